@@ -1,0 +1,135 @@
+//! `runner generate`
+
+use std::path::Path;
+use std::sync::Arc;
+
+use clap::{ArgGroup, Args};
+use serde_json::json;
+
+use crate::decode::{Completion, Generator};
+use crate::error::{Error, FileContext, Result};
+use crate::model::{self, Repository};
+use crate::ops::{self, Backend};
+use crate::recipe::locate_source;
+use crate::store::Store;
+use crate::types::{Key, Sample};
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("input").required(true))]
+pub struct GenerateArguments {
+    /// A model folder or a hub id
+    model: String,
+    /// A draft for speculative decoding, which leaves the output as it is
+    #[arg(long, value_name = "DIR")]
+    draft: Option<String>,
+    /// The tokens that the draft proposes in a round
+    #[arg(long, value_name = "K", default_value_t = 4, requires = "draft", value_parser = clap::value_parser!(u16).range(1..=256))]
+    draft_tokens: u16,
+    /// A user's message, put in the model's chat template if it has one
+    #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long, conflicts_with = "ids")]
+    raw: bool,
+    /// Token ids, such as 1,2,3
+    #[arg(long, group = "input", value_delimiter = ',', value_parser = |id: &str| id.trim().parse::<u32>())]
+    ids: Option<Vec<u32>>,
+    /// The most tokens to write
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    max_new_tokens: usize,
+    /// 0 is greedy
+    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature)]
+    temperature: f32,
+    /// Decides the draws when sampling
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Print `ids`, `text` and, with a draft, `rounds` as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn temperature(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("it must be a number ≥ 0")
+}
+
+impl GenerateArguments {
+    pub fn execute(self, store: &Store) -> Result<String> {
+        ops::set_threads(None);
+        let here = std::env::current_dir().reading(Path::new("the working folder"))?;
+        let open = |name: &str| Repository::open(store, &locate_source(name, &here), None);
+        let (source, draft) = (open(&self.model)?, self.draft.as_deref().map(open).transpose()?);
+        draft.iter().try_for_each(|draft| source.check_draft(draft))?;
+        let prompt = self.prompt(&source)?;
+        let (target, draft) =
+            (source.load(&Backend::CPU)?, draft.map(|draft| model::load(&draft, &Backend::CPU)).transpose()?);
+        let generator = Generator {
+            target: &target,
+            draft: draft.as_deref().map(|draft| (draft, self.draft_tokens.into())),
+            max_new_tokens: self.max_new_tokens,
+            max_length: target.config.max_positions,
+            temperature: self.temperature,
+            stop_tokens: &source.stop_tokens,
+            key: Key::new(self.seed),
+            monitor: &store.monitor,
+        };
+        let Completion { ids, rounds, times } =
+            generator.generate(std::slice::from_ref(&prompt), 0, &|_| {})?.remove(0);
+        if prompt.tokens.len() + ids.len() == generator.max_length && ids.len() < self.max_new_tokens {
+            store
+                .monitor
+                .warn(format!("the answer ends at the model's context of {} tokens", generator.max_length));
+        }
+        if let [first, .., last] = times[..] {
+            let rate = (ids.len() - 1) as f64 / (last - first);
+            let acceptance = draft
+                .as_ref()
+                .map(|_| format!(", {:.2} a round", (ids.len() - 1) as f64 / rounds.len() as f64));
+            store.monitor.note(format!(
+                "{} tokens, {rate:.1} a second after the prefill{}",
+                ids.len(),
+                acceptance.unwrap_or_default()
+            ));
+        }
+        let text = source.tokenizer()?.map(|tokenizer| tokenizer.decode(&ids)).transpose()?;
+        if !self.json {
+            return Ok(
+                text.unwrap_or_else(|| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",")) + "\n"
+            );
+        }
+        let fields = [
+            ("ids", Some(json!(ids))),
+            ("text", text.map(Into::into)),
+            ("rounds", draft.map(|_| json!(rounds))),
+        ];
+        Ok(format!(
+            "{}\n",
+            fields
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value?)))
+                .collect::<serde_json::Value>()
+        ))
+    }
+
+    fn prompt(&self, source: &Arc<Repository>) -> Result<Sample> {
+        let no_tokenizer = || {
+            Error::input(format!("{} has no tokenizer.json", source.source.name))
+                .hint("give token ids with --ids")
+        };
+        let tokens = match &self.prompt {
+            Some(text) if self.raw => source.tokenizer()?.ok_or_else(no_tokenizer)?.raw(text)?,
+            Some(text) => source.tokenizer()?.ok_or_else(no_tokenizer)?.question(text)?,
+            None => self.ids.clone().unwrap_or_default(),
+        };
+        let (vocab, context) = (source.decoder.vocab, source.decoder.max_positions);
+        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {
+            return Err(Error::input(format!("the id {id} lies outside the model's vocabulary of {vocab}")));
+        } else if !(1..context).contains(&tokens.len()) {
+            return Err(Error::input(format!(
+                "the prompt has {} tokens, and the model takes 1 to {}",
+                tokens.len(),
+                context - 1
+            )));
+        }
+        Ok(Sample::unlabelled(tokens))
+    }
+}

@@ -1,0 +1,113 @@
+//! The commands. Only this module prints.
+
+mod generate;
+mod plan;
+mod run;
+mod terminal;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::error::{Error, FileContext, Kind, Result};
+use crate::model::ExportType;
+use crate::store::{Store, atomic};
+use crate::{graph, ops, recipe};
+
+const STARTER: &str = include_str!("starter.toml");
+
+/// Runs a TOML recipe: trains a speculative-decoding draft or a small language model, and measures it.
+///
+/// The same command resumes an interrupted run, and prints the summary of a finished one.
+#[derive(Parser)]
+#[command(name = "runner", version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: run::RunArguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check a recipe, and show its graph and costs. Downloads no weights
+    Plan(plan::PlanArguments),
+    /// Decode with a model, and with a draft if one is given
+    Generate(generate::GenerateArguments),
+    /// Write a kept checkpoint as a model folder
+    Export {
+        /// The run's folder
+        run: PathBuf,
+        /// The checkpoint's step [default: the best, or else the newest]
+        #[arg(long, value_name = "N")]
+        step: Option<u64>,
+        /// The weights' type [default: the source's]
+        #[arg(long)]
+        dtype: Option<ExportType>,
+        /// A new or empty folder
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Print the JSON Schema of recipes
+    Schema,
+    /// Print a commented starter recipe
+    New {
+        /// Write it to this new file instead
+        file: Option<PathBuf>,
+    },
+    /// Print a shell's completion script
+    Completions {
+        /// [default: from $SHELL, or bash]
+        shell: Option<clap_complete::Shell>,
+    },
+}
+
+/// Runs the command line of this process, and returns its exit code.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = terminal::monitor().and_then(|monitor| dispatch(cli, &Store::from_env(monitor)));
+    let printed = outcome.and_then(|text| match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.writing("the standard output".as_ref()),
+    });
+    let Err(error) = printed else { return ExitCode::SUCCESS };
+    terminal::report(&error);
+    ExitCode::from(match error.0.kind {
+        Kind::Failed => 1,
+        Kind::Input => 2,
+        Kind::Stopped(signal) => 128 + signal,
+    })
+}
+
+/// Returns what goes to the standard output.
+fn dispatch(cli: Cli, store: &Store) -> Result<String> {
+    match cli.command {
+        None => cli.run.execute(store),
+        Some(Command::Plan(arguments)) => arguments.execute(store),
+        Some(Command::Generate(arguments)) => arguments.execute(store),
+        Some(Command::Export { run, step, dtype, out }) => {
+            ops::set_threads(None);
+            let step = graph::export(store, &run, step, dtype.map(Into::into), &out)?;
+            Ok(format!("exported step {step} to {}\n", out.display()))
+        }
+        Some(Command::Schema) => Ok(recipe::json_schema()),
+        Some(Command::New { file: None }) => Ok(STARTER.into()),
+        Some(Command::New { file: Some(file) }) if file.exists() => {
+            Err(Error::input(format!("{} already exists", file.display())).hint("choose another name"))
+        }
+        Some(Command::New { file: Some(file) }) => {
+            atomic::write(&file, STARTER).map(|()| format!("wrote {}\n", file.display()))
+        }
+        Some(Command::Completions { shell }) => {
+            let (shell, mut script) = (
+                shell.or_else(clap_complete::Shell::from_env).unwrap_or(clap_complete::Shell::Bash),
+                Vec::new(),
+            );
+            clap_complete::generate(shell, &mut Cli::command(), "runner", &mut script);
+            Ok(String::from_utf8_lossy(&script).into())
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! `runner plan`
+
+use std::path::Path;
+use std::time::Duration;
+
+use clap::Args;
+use comfy_table::{ContentArrangement, Table, presets};
+use indicatif::{DecimalBytes, HumanCount, HumanDuration};
+use serde_json::{Value, json};
+
+use super::run::RunArguments;
+use crate::error::Result;
+use crate::graph::{Estimate, Graph, Node};
+use crate::optim::Group;
+use crate::store::Store;
+
+#[derive(Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    run: RunArguments,
+    /// Print the plan as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl PlanArguments {
+    pub fn execute(self, store: &Store) -> Result<String> {
+        self.run.with_graph(store, |graph, folder| {
+            let estimate = graph.estimate()?;
+            Ok(if self.json {
+                format!("{:#}\n", as_json(graph, folder, &estimate))
+            } else {
+                as_text(graph, folder, &estimate)
+            })
+        })
+    }
+}
+
+fn parameters(group: &Group) -> usize {
+    group.specs.iter().map(|spec| spec.count()).sum()
+}
+
+fn as_json(graph: &Graph, folder: &Path, estimate: &Estimate) -> Value {
+    let optimizers = graph.groups.iter().map(|group| {
+        let tensors: Vec<&String> = group.specs.iter().map(|spec| &spec.name).collect();
+        (group.name, json!({ "parameters": parameters(group), "tensors": tensors }))
+    });
+    let (total, trained) = graph.parameters();
+    json!({
+        "format": 1,
+        "name": graph.recipe.name(),
+        "id": graph.id,
+        "folder": folder.to_string_lossy(),
+        "nodes": graph.nodes(),
+        "parameters": total,
+        "trained_parameters": trained,
+        "optimizers": optimizers.collect::<Value>(),
+        "estimate": estimate,
+        "recipe": graph.recipe,
+    })
+}
+
+fn as_text(graph: &Graph, folder: &Path, estimate: &Estimate) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::UTF8_FULL).set_content_arrangement(ContentArrangement::Dynamic);
+    table.set_header(["part", "what", "reads", "gives"]).add_rows(graph.nodes().iter().map(row));
+    let (total, trained) = graph.parameters();
+    let mut text = format!("{} runs in {}\n{table}\n", graph.recipe.name(), folder.display());
+    text += &format!("parameters: {} trained, of {}\n", HumanCount(trained as u64), HumanCount(total as u64));
+    for group in &graph.groups {
+        text += &format!(
+            "{}: {} parameters in {}\n",
+            group.name,
+            HumanCount(parameters(group) as u64),
+            tensors(group).join(", ")
+        );
+    }
+    let pending = || "pending until the data is read".to_owned();
+    let time = estimate
+        .seconds
+        .map(|seconds| HumanDuration(Duration::from_secs(seconds.ceil().min(1e12) as u64)).to_string());
+    text += &format!("steps:  {}\n", estimate.steps.map_or_else(pending, |steps| steps.to_string()));
+    text += &format!("memory: about {}\n", DecimalBytes(estimate.memory_bytes));
+    text += &format!(
+        "disk:   {}\n",
+        estimate.disk_bytes.map_or_else(pending, |bytes| format!("about {}", DecimalBytes(bytes)))
+    );
+    text += &format!("time:   {}\n", time.map_or_else(pending, |time| format!("about {time}")));
+    text + if estimate.data_known {
+        ""
+    } else {
+        "The data has not been read yet, so these guess the samples' lengths.\n"
+    }
+}
+
+fn row(node: &Node) -> [String; 4] {
+    let state = node.cached.map_or("", |cached| if cached { " (cached)" } else { " (pending)" });
+    let reads: Vec<&str> = node.needs.iter().map(|edge| edge.from.as_str()).collect();
+    let gives: Vec<String> = node.gives.iter().map(ToString::to_string).collect();
+    [node.name.clone(), format!("{}{state}", node.detail), reads.join("\n"), gives.join("\n")]
+}
+
+/// The group's tensors, with those that differ only in their layer's number as one entry.
+fn tensors(group: &Group) -> Vec<String> {
+    let mut entries: Vec<(String, &str, usize)> = Vec::new();
+    for spec in &group.specs {
+        let parts = spec.name.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });
+        let pattern = parts.collect::<Vec<_>>().join(".");
+        match entries.iter_mut().find(|(known, ..)| *known == pattern) {
+            Some((.., count)) => *count += 1,
+            None => entries.push((pattern, &spec.name, 1)),
+        }
+    }
+    entries
+        .into_iter()
+        .map(|(pattern, first, count)| if count == 1 { first.into() } else { format!("{pattern} ×{count}") })
+        .collect()
+}

@@ -1,0 +1,81 @@
+//! `runner RECIPE`
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, CommandFactory};
+use comfy_table::presets;
+
+use crate::error::{Error, FileContext, Result, suggest};
+use crate::graph::Graph;
+use crate::ops;
+use crate::recipe::{Overrides, Recipe};
+use crate::results::MODEL;
+use crate::store::Store;
+use crate::train::checkpoint::Checkpoint;
+
+#[derive(Args)]
+pub struct RunArguments {
+    /// The recipe, a TOML file
+    #[arg(required = true)]
+    recipe: Option<PathBuf>,
+    /// Set a dotted key to a TOML value; a bare word is text
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Drop a dotted key, before any --set
+    #[arg(long, value_name = "KEY")]
+    unset: Vec<String>,
+    /// The run's folder [default: results/NAME/ID]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Start from another run's weights, optimizer state and data position
+    #[arg(long, value_name = "CHECKPOINT")]
+    from: Option<PathBuf>,
+}
+
+impl RunArguments {
+    /// Builds the graph, and gives it and the run's folder to `then`, whose errors point into the recipe.
+    pub fn with_graph(
+        self,
+        store: &Store,
+        then: impl FnOnce(&Graph, &Path) -> Result<String>,
+    ) -> Result<String> {
+        let path = self.recipe.unwrap_or_default();
+        if !path.exists() && path.extension().is_none() {
+            let (name, cli) = (path.to_string_lossy(), super::Cli::command());
+            let hint = suggest(&name, cli.get_subcommands().map(clap::Command::get_name));
+            return Err(Error::input(format!("`{name}` is neither a command nor a recipe file")).hint(hint));
+        }
+        let variables = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+        let (recipe, origins) = Recipe::load(
+            &path,
+            &Overrides { variables: variables.collect(), unset: self.unset, set: self.set },
+        )?;
+        ops::set_threads(recipe.train.threads);
+        let from =
+            self.from.map(|from| Checkpoint::open(&from.canonicalize().reading(&from)?)).transpose()?;
+        let outcome = Graph::new(recipe, store, from).and_then(|graph| {
+            if !graph.evaluates() {
+                store.monitor.warn("there is no held-out data, so there is no evaluation; set `data.holdout` or `eval.path` for one");
+            }
+            then(&graph, &self.out.unwrap_or_else(|| ["results", graph.recipe.name(), &graph.id].iter().collect()))
+        });
+        outcome.map_err(|error| origins.locate(error))
+    }
+
+    pub fn execute(self, store: &Store) -> Result<String> {
+        self.with_graph(store, |graph, folder| {
+            store.monitor.note(format!("{} runs in {}", graph.recipe.name(), folder.display()));
+            let summary = graph.run(folder)?;
+            let mut table = summary.table();
+            let mut text =
+                format!("{}\n{}\n", summary.headline(), table.load_style(presets::UTF8_FULL_CONDENSED));
+            text.extend(summary.verdict().map(|verdict| verdict + "\n"));
+            text += &format!("results: {}\n", folder.display());
+            text.extend(
+                folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())),
+            );
+            Ok(text)
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! Standard error: progress bars or plain lines, warnings and errors. And the signals that stop a run.
+
+use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use indicatif::{DecimalBytes, HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+use crate::error::{Error, Result};
+use crate::monitor::{Event, Monitor, Unit};
+
+/// The longest silence of a task in a plain log.
+const PLAIN_INTERVAL: Duration = Duration::from_secs(15);
+
+/// A monitor that draws on standard error. The first signal asks for a stop, and a second ends the process.
+pub fn monitor() -> Result<Monitor> {
+    let (signal, asked) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
+    for number in [SIGINT, SIGTERM] {
+        // Only Ctrl-C insists. Schedulers and wrappers may send SIGTERM more than once.
+        let insist = (number == SIGINT)
+            .then(|| flag::register_conditional_shutdown(number, 128 + number, asked.clone()));
+        let record = [
+            flag::register(number, asked.clone()),
+            flag::register_usize(number, signal.clone(), number as usize),
+        ];
+        if let Some(Err(error)) = insist.into_iter().chain(record).find(std::io::Result::is_err) {
+            return Err(Error::failed(format!("cannot handle signal {number}: {error}")));
+        }
+    }
+    let screen = Mutex::new(Screen { bars: MultiProgress::new(), tasks: Vec::new() });
+    Ok(Monitor::new(
+        move |event| screen.lock().into_iter().for_each(|mut screen| screen.show(&event)),
+        signal,
+    ))
+}
+
+struct Screen {
+    /// Draws nothing unless standard error is a terminal.
+    bars: MultiProgress,
+    tasks: Vec<Running>,
+}
+
+struct Running {
+    bar: ProgressBar,
+    unit: Unit,
+    first: u64,
+    last_line: Instant,
+}
+
+impl Screen {
+    fn print(&self, line: &str) {
+        self.bars.suspend(|| print(line));
+    }
+
+    fn show(&mut self, event: &Event) {
+        match event {
+            Event::Note(text) => self.print(text),
+            Event::Warning(text) => self.print(&format!("warning: {text}")),
+            Event::Begin { name, unit, done, total } => {
+                let template = match (unit, total) {
+                    (Unit::Items, 0) => "{prefix} {pos}",
+                    (Unit::Items, _) => "{prefix} {bar:24} {pos}/{len}, {eta} left  {msg}",
+                    (Unit::Bytes, _) => "{prefix} {bar:24} {decimal_bytes}/{decimal_total_bytes}, {eta} left",
+                };
+                let style = ProgressStyle::with_template(template).expect("the templates are valid");
+                let bar = self.bars.add(
+                    ProgressBar::hidden().with_style(style).with_prefix(name.clone()).with_position(*done),
+                );
+                bar.set_length(*total);
+                bar.reset_eta();
+                self.tasks.push(Running { bar, unit: *unit, first: *done, last_line: Instant::now() });
+            }
+            Event::Advance { done, detail, milestone } => {
+                let Some(task) = self.tasks.last_mut() else { return };
+                task.bar.set_position(*done);
+                task.bar.set_message(detail.clone());
+                if self.bars.is_hidden() && (*milestone || task.last_line.elapsed() > PLAIN_INTERVAL) {
+                    task.last_line = Instant::now();
+                    print(&task.line());
+                }
+            }
+            Event::End => {
+                let Some(task) = self.tasks.pop() else { return };
+                task.bar.finish_and_clear();
+                self.bars.remove(&task.bar);
+                if task.bar.elapsed() > Duration::from_secs(1) {
+                    self.print(&format!(
+                        "{} took {:.1} s",
+                        task.bar.prefix(),
+                        task.bar.elapsed().as_secs_f64()
+                    ));
+                }
+            }
+        }
+    }
+}
+
+impl Running {
+    fn line(&self) -> String {
+        let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
+        let amount = |count: u64| {
+            if self.unit == Unit::Bytes { DecimalBytes(count).to_string() } else { count.to_string() }
+        };
+        let mut line = format!("{} {}", self.bar.prefix(), amount(done));
+        line.extend((total > 0).then(|| format!("/{}", amount(total))));
+        line.extend(
+            Some(self.bar.message()).filter(|detail| !detail.is_empty()).map(|detail| format!(", {detail}")),
+        );
+        if (self.first + 1..total).contains(&done) {
+            let left = self.bar.elapsed().as_secs_f64() * (total - done) as f64 / (done - self.first) as f64;
+            line += &format!(", {:#} left", HumanDuration(Duration::from_secs(left.min(1e12) as u64)));
+        }
+        line
+    }
+}
+
+/// Prints a line, with paths under the working folder as the user would type them.
+fn print(text: &str) {
+    let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
+    let text = here.map_or(text.into(), |here| text.replace(&format!(" {}/", here.display()), " "));
+    // A closed standard error must not end a run.
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+pub fn report(error: &Error) {
+    let details = &error.0;
+    let mut group = Group::with_title(
+        if error.is_stop() { Level::NOTE } else { Level::ERROR }.primary_title(&details.message),
+    );
+    if let Some(place) = &details.place {
+        let underline = AnnotationKind::Primary.span(place.span.clone());
+        group = group.element(Snippet::source(&*place.text).path(&*place.origin).annotation(underline));
+    }
+    let group = group.elements(details.hint.iter().map(|hint| Level::HELP.message(hint)));
+    let coloured = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    print(&if coloured { Renderer::styled() } else { Renderer::plain() }.render(&[group]));
+}

@@ -1,0 +1,53 @@
+//! One row of a table, whatever its file's format.
+
+use std::borrow::Cow;
+
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result, suggest};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Row {
+    /// Its file and line, for messages.
+    pub place: String,
+    pub fields: Map<String, Value>,
+}
+
+impl Row {
+    /// A column that is there and not null.
+    pub fn find(&self, column: &str) -> Option<&Value> {
+        self.fields.get(column).filter(|value| !value.is_null())
+    }
+
+    pub fn get(&self, column: &str) -> Result<&Value> {
+        self.find(column).ok_or_else(|| match self.fields.contains_key(column) {
+            true => Error::input(format!("`{column}` is null")).hint("fill it in, or remove the row"),
+            false => {
+                Error::input(format!("the row has no `{column}`")).hint(suggest(column, self.fields.keys()))
+            }
+        })
+    }
+
+    pub fn text(&self, column: &str) -> Result<String> {
+        match self.get(column)? {
+            Value::String(text) if text.trim().is_empty() => {
+                Err(Error::input(format!("`{column}` is empty")).hint("fill it in, or remove the row"))
+            }
+            Value::String(text) => Ok(text.clone()),
+            value @ (Value::Number(_) | Value::Bool(_)) => Ok(value.to_string()),
+            _ => Err(Error::input(format!("`{column}` is not text"))),
+        }
+    }
+
+    /// A list, which a CSV cell holds as JSON.
+    pub fn list(&self, column: &str) -> Result<Cow<'_, [Value]>> {
+        let not_a_list = |why: String| Error::input(format!("`{column}` is not a list{why}"));
+        match self.get(column)? {
+            Value::Array(items) => Ok(items.into()),
+            Value::String(text) => serde_json::from_str::<Vec<Value>>(text)
+                .map(Cow::from)
+                .map_err(|error| not_a_list(format!(" in JSON: {error}"))),
+            _ => Err(not_a_list(String::new())),
+        }
+    }
+}

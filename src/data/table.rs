@@ -1,0 +1,243 @@
+//! Rows of JSONL, JSON, CSV, TSV and Parquet files, streamed.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde_json::Value;
+
+use super::{DataFile, Row};
+use crate::error::{Error, FileContext, Result};
+use crate::store::{Store, text};
+
+pub const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet"];
+const MAX_LINE_BYTES: u64 = 64 << 20;
+
+type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
+
+/// Shows `visit` each row of each file, until it breaks off.
+pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result<()> {
+    for file in files {
+        let (path, (extension, gzipped)) = (file.fetch(store)?, file.format());
+        let mut table = Table { name: &file.name, visit, flow: ControlFlow::Continue(()) };
+        let bytes = File::open(&path).reading(&path)?;
+        let as_text = |bytes: File| -> BufReader<Box<dyn Read>> {
+            let bytes: Box<dyn Read> =
+                if gzipped { Box::new(flate2::read::MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
+            BufReader::with_capacity(1 << 16, Box::new(text::decoded(bytes)))
+        };
+        match extension.as_str() {
+            "jsonl" | "ndjson" | "json" => table.json(as_text(bytes))?,
+            "csv" | "tsv" => table.csv(as_text(bytes))?,
+            "parquet" => table.parquet(bytes)?,
+            _ => {
+                return Err(Error::input(format!("the format of {} is not known", file.name))
+                    .hint(format!("its name must end in .{}", EXTENSIONS.join(", ."))));
+            }
+        }
+        if table.flow.is_break() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+struct Table<'a, 'b> {
+    name: &'a str,
+    visit: &'a mut Visit<'b>,
+    flow: ControlFlow<()>,
+}
+
+impl Table<'_, '_> {
+    fn path(&self) -> &Path {
+        Path::new(self.name)
+    }
+
+    /// Passes a row on, and says whether more are wanted.
+    fn give(&mut self, place: String, value: Value) -> Result<bool> {
+        let Value::Object(fields) = value else {
+            return Err(Error::input(format!("{place}: the row is not an object"))
+                .hint(r#"a row looks like {"column": ...}"#));
+        };
+        self.flow = (self.visit)(Row { place, fields })?;
+        Ok(self.flow.is_continue())
+    }
+
+    /// One array, or one object on each line: both go by both extensions.
+    fn json(&mut self, mut text: impl BufRead) -> Result<()> {
+        if text.fill_buf().reading(self.path())?.trim_ascii_start().starts_with(b"[") {
+            return self.json_array(text);
+        }
+        let mut line = Vec::new();
+        for number in 1.. {
+            line.clear();
+            let place = format!("{}:{number}", self.name);
+            match text
+                .by_ref()
+                .take(MAX_LINE_BYTES)
+                .read_until(b'\n', &mut line)
+                .reading(Path::new(&place))? as u64
+            {
+                0 => break,
+                MAX_LINE_BYTES => {
+                    return Err(Error::input(format!("{place}: the line is longer than the limit of 64 MiB")));
+                }
+                _ if line.trim_ascii().is_empty() => continue,
+                _ => {}
+            }
+            let value = serde_json::from_slice(line.trim_ascii_end()).map_err(|error| {
+                Error::input(format!("{place}: {}", error.to_string().replace(" at line 1 ", " at ")))
+                    .hint("each line must be one JSON object in UTF-8, or the whole file one array of them")
+            })?;
+            if !self.give(place, value)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn json_array(&mut self, text: impl Read) -> Result<()> {
+        struct Each<F>(F);
+
+        impl<'de, F: FnMut(usize, Value) -> bool> Visitor<'de> for Each<F> {
+            type Value = ();
+
+            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.write_str("an array of rows")
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+                let mut number = 0;
+                while let Some(item) = items.next_element()? {
+                    number += 1;
+                    if !(self.0)(number, item) {
+                        return Err(de::Error::custom("left early"));
+                    }
+                }
+                Ok(())
+            }
+        }
+
+        let (mut parser, mut more) = (serde_json::Deserializer::from_reader(text), Ok(true));
+        let parsed = parser.deserialize_seq(Each(|number, item| {
+            more = self.give(format!("{}, row {number}", self.name), item);
+            matches!(more, Ok(true))
+        }));
+        if more? { parsed.and_then(|()| parser.end()).reading(self.path()) } else { Ok(()) }
+    }
+
+    fn csv(&mut self, mut text: impl BufRead) -> Result<()> {
+        // Spreadsheets choose the delimiter by locale, and the header shows which they chose.
+        let start = text.fill_buf().reading(self.path())?.trim_ascii_start();
+        let header = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let count = |delimiter: &u8| header.iter().filter(|&byte| byte == delimiter).count();
+        let usual = if self.name.to_lowercase().contains(".tsv") { b'\t' } else { b',' };
+        let delimiter = [b';', b'\t', b',', usual].into_iter().max_by_key(count).unwrap_or(usual);
+        let mut reader = csv::ReaderBuilder::new()
+            .delimiter(delimiter)
+            .trim(csv::Trim::Headers)
+            .flexible(true)
+            .from_reader(text);
+        let unreadable = |error: Error| error.hint("save the file as CSV in UTF-8");
+        let columns = reader.headers().reading(self.path()).map_err(unreadable)?.clone();
+        for record in reader.records() {
+            let record = record.reading(self.path()).map_err(unreadable)?;
+            let place = format!("{}:{}", self.name, record.position().map_or(0, csv::Position::line));
+            if record.iter().all(|cell| cell.trim().is_empty()) {
+                continue;
+            }
+            if record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
+                return Err(Error::input(format!(
+                    "{place}: {} cells under {} column names",
+                    record.len(),
+                    columns.len()
+                ))
+                .hint(
+                    "the first line must name the columns, and a cell that holds the delimiter needs quotes",
+                ));
+            }
+            if !self.give(place, columns.iter().zip(&record).collect())? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn parquet(&mut self, file: File) -> Result<()> {
+        let reader = SerializedFileReader::new(file).reading(self.path())?;
+        for (number, row) in (1..).zip(reader.get_row_iter(None).reading(self.path())?) {
+            let place = format!("{}, row {number}", self.name);
+            let value = row.reading(Path::new(&place))?.to_json_value();
+            if !self.give(place, value)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::data::DataPath;
+    use crate::testing::fixture;
+
+    fn rows(path: &Path) -> Result<Vec<Value>> {
+        let (store, mut rows) = (Store::temporary().0, Vec::new());
+        let files = DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &EXTENSIONS)?;
+        read_rows(&store, &files, &mut |row| {
+            rows.push(row.fields.into());
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(rows)
+    }
+
+    fn saved(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<Value>> {
+        let folder = tempfile::Builder::new().prefix("a [b] ").tempdir().unwrap();
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        rows(folder.path())
+    }
+
+    #[test]
+    fn every_format_gives_the_same_rows() {
+        assert_eq!(rows(&fixture("chat/rows.parquet")).unwrap(), rows(&fixture("chat/rows.jsonl")).unwrap());
+        let lines = "{\"q\": \"é, \\\"x\\\"\", \"a\": \"1\"}\n{\"q\": \"two\\nlines\", \"a\": \"2\"}\n";
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        gzip.write_all(lines.as_bytes()).unwrap();
+        let utf16: Vec<u8> = format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let clean = saved("a.jsonl", lines).unwrap();
+        assert_eq!(clean.len(), 2);
+        for (name, bytes) in [
+            ("A.JSONL", format!("\u{feff}\r\n{}", lines.replace('\n', "\r\n\r\n")).into_bytes()),
+            ("a.jsonl.gz", gzip.finish().unwrap()),
+            ("utf16.jsonl", utf16),
+            ("lines.json", lines.into()),
+            ("a.json", format!(" [{}]", lines.trim().replace('\n', ",\n")).into_bytes()),
+            ("a.csv", "\u{feff}q,a\r\n\"é, \"\"x\"\"\",1\r\n,\r\n\"two\nlines\",2".into()),
+            ("semicolons.csv", "q; a\n\"é, \"\"x\"\"\";1\n\"two\nlines\";2\n".into()),
+            ("a.tsv", "q\ta\n\"é, \"\"x\"\"\"\t1\n\"two\nlines\"\t2\n".into()),
+        ] {
+            assert_eq!(saved(name, bytes).unwrap(), clean, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_bad_row_is_named() {
+        for (name, bytes, place) in [
+            ("a.jsonl", &b"{}\n\n{\"q\": }\n"[..], "a.jsonl:3"),
+            ("a.jsonl", b"{}\n{\"q\": \"\xe9\"}\n", "a.jsonl:2"),
+            ("a.json", b"[{}, 7]", "a.json, row 2"),
+            ("a.json", b"[{},\n{}", "line 2"),
+            ("a.csv", b"q,a\n1,2\n1,2,3\n", "a.csv:3"),
+            ("a.parquet", b"not parquet", "a.parquet"),
+        ] {
+            let message = saved(name, bytes).unwrap_err().to_string();
+            assert!(message.contains(place), "{message}");
+        }
+    }
+}

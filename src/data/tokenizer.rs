@@ -1,0 +1,196 @@
+//! A model's tokenizer, with its chat template.
+
+use serde_json::Value;
+
+use super::template::{Conversation, Template};
+use crate::error::{Error, FileContext, Result};
+use crate::store::{Source, text};
+use crate::types::Sample;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Fails only where it is used, since ids and raw text need none.
+    template: Option<Result<Template>>,
+    source: String,
+}
+
+impl Tokenizer {
+    /// The files that it is read from.
+    pub const FILES: [&str; 4] =
+        ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+
+    pub fn exists(source: &Source) -> bool {
+        source.has(Self::FILES[0])
+    }
+
+    pub fn open(source: &Source) -> Result<Option<Self>> {
+        let [vocabulary, config, specials, template] = Self::FILES;
+        if !Self::exists(source) {
+            return Ok(None);
+        }
+        let path = source.fetch(vocabulary)?;
+        let mut inner = tokenizers::Tokenizer::from_file(&path).reading(&path)?;
+        inner.with_padding(None).with_truncation(None).reading(&path)?;
+        let config: Value = source.json(config)?.unwrap_or_default();
+        let specials: Value = source.json(specials)?.unwrap_or_default();
+        let variables = ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter().filter_map(|name| {
+            let text = [&config[name], &specials[name]]
+                .into_iter()
+                .find_map(|token| token.as_str().or(token["content"].as_str()));
+            Some((name.to_owned(), text?.into()))
+        });
+        let template = match &config["chat_template"] {
+            _ if source.has(template) => Some(text::read_text(&source.fetch(template)?, 1 << 20)?),
+            Value::Array(named) => named
+                .iter()
+                .find(|entry| entry["name"] == "default")
+                .and_then(|entry| entry["template"].as_str())
+                .map(String::from),
+            other => other.as_str().map(String::from),
+        };
+        let template = template.map(|text| {
+            Template::new(&text, variables.collect()).map_err(|error| error.within(&source.name))
+        });
+        Ok(Some(Self { inner, template, source: source.name.clone() }))
+    }
+
+    fn failure(&self, error: tokenizers::Error) -> Error {
+        Error::input(format!("the tokenizer of {} fails: {error}", self.source))
+    }
+
+    fn template(&self) -> Result<&Template> {
+        let missing = || {
+            Error::input(format!("{} has no chat template", self.source))
+                .hint("use an instruction-tuned model, or add a chat_template.jinja to a copy of its folder")
+        };
+        self.template.as_ref().ok_or_else(missing)?.as_ref().map_err(Error::clone)
+    }
+
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self
+            .inner
+            .encode_fast(text, add_special_tokens)
+            .map_err(|error| self.failure(error))?
+            .get_ids()
+            .into())
+    }
+
+    /// Text to continue, with no template.
+    pub fn raw(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, true)
+    }
+
+    /// A user's message, ready for the model's answer.
+    pub fn question(&self, text: &str) -> Result<Vec<u32>> {
+        self.prompt(&Conversation::asking(text))
+    }
+
+    /// A conversation, ready for the model's answer. A model with no template continues a lone message.
+    pub fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        match (&self.template, &conversation.messages[..]) {
+            (None, [only]) => self.raw(only["content"].as_str().unwrap_or_default()),
+            _ => self.ids(&self.template()?.render(conversation, true)?, false),
+        }
+    }
+
+    /// A whole conversation, in which each answer and its end marker are labelled.
+    pub fn conversation(&self, conversation: &Conversation) -> Result<Sample> {
+        let (text, answers) = self.template()?.render_with_answers(conversation)?;
+        let encoding = self.inner.encode(text.as_str(), false).map_err(|error| self.failure(error))?;
+        let mut labelled = vec![false; encoding.len()];
+        for answer in answers {
+            let tokens = encoding.get_offsets().iter().zip(encoding.get_tokens()).zip(&mut labelled);
+            for ((&(start, end), token), labelled) in
+                tokens.filter(|(((_, end), _), _)| *end > answer.text.start)
+            {
+                *labelled |= start < answer.closed;
+                // The model stops at the first special token, so what follows is the template's.
+                if start >= answer.closed
+                    || end > answer.text.end && self.inner.get_added_vocabulary().is_special_token(token)
+                {
+                    break;
+                }
+            }
+        }
+        Ok(Sample::new(encoding.get_ids().into(), labelled))
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, true).map_err(|error| self.failure(error))
+    }
+
+    /// The first id that both know, and read differently.
+    pub fn first_difference(&self, other: &Self) -> Option<String> {
+        (0..self.inner.get_vocab_size(true) as u32).find_map(|id| {
+            let (ours, theirs) = (self.inner.id_to_token(id)?, other.inner.id_to_token(id)?);
+            (ours != theirs).then(|| format!("id {id} is {ours:?} in one and {theirs:?} in the other"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::data::{Row, chat};
+    use crate::testing::{fixture, repository};
+
+    fn with_template(template: &str) -> Tokenizer {
+        let mut tokenizer = Tokenizer::open(&repository("llama").source).unwrap().unwrap();
+        let variables = json!({"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"});
+        tokenizer.template = Some(Template::new(template, variables.as_object().unwrap().clone()));
+        tokenizer
+    }
+
+    #[test]
+    fn conversations_match_transformers() {
+        let cases: Vec<Value> = text::read_json(&fixture("chat/cases.json")).unwrap();
+        assert!(!cases.is_empty());
+        for case in cases {
+            let tokenizer = with_template(case["template"].as_str().unwrap());
+            let mut conversation =
+                Conversation { messages: case["messages"].as_array().unwrap().clone(), tools: None };
+            let sample = tokenizer.conversation(&conversation).unwrap();
+            assert_eq!(json!(sample.tokens), case["ids"], "{}", case["name"]);
+            assert_eq!(
+                json!(Vec::from_iter(sample.labelled.into_iter().map(u8::from))),
+                case["labels"],
+                "{}",
+                case["name"]
+            );
+            conversation.messages.pop();
+            assert_eq!(
+                json!(tokenizer.prompt(&conversation).unwrap()),
+                case["prompt_ids"],
+                "{}",
+                case["name"]
+            );
+        }
+    }
+
+    #[test]
+    fn sharegpt_and_parts_read_like_plain_messages() {
+        let read = |messages: Value| {
+            let row = Row { place: String::new(), fields: [("m".into(), messages)].into_iter().collect() };
+            chat::conversation(&row, "m").unwrap().messages
+        };
+        let plain = read(json!([{"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}]));
+        let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
+        assert_eq!(
+            read(json!([{"from": "Human", "value": parts}, {"from": "gpt", "value": "c", "weight": null}])),
+            plain
+        );
+    }
+
+    #[test]
+    fn tojson_is_spaced_like_python() {
+        let tokenizer = with_template("{{ tools | tojson }}");
+        let conversation =
+            Conversation { messages: vec![], tools: Some(vec![json!({"b": "<,\n>", "a": [1, 2], "c": {}})]) };
+        assert_eq!(
+            tokenizer.template().unwrap().render(&conversation, false).unwrap(),
+            r#"[{"b": "<,\n>", "a": [1, 2], "c": {}}]"#
+        );
+    }
+}

@@ -1,0 +1,198 @@
+//! Decoding, plain or speculative, for a batch of prompts.
+
+mod sampling;
+#[cfg(test)]
+mod tests;
+
+use std::time::Instant;
+
+use sampling::{Distribution, Proposal, verify};
+
+use crate::data::Dataset;
+use crate::error::Result;
+use crate::model::decoder::{Decoder, DecoderConfig, Feed, Session};
+use crate::model::{Drafter, Model, Wanted};
+use crate::monitor::{Monitor, Task};
+use crate::types::{Key, Sample};
+
+/// The most prompts that are decoded together, and the most cache that they may fill.
+const BATCH_PROMPTS: usize = 64;
+const BATCH_CACHE_BYTES: usize = 1 << 30;
+
+/// The cache of a full batch of sequences of this length.
+pub fn batch_cache_bytes(config: &DecoderConfig, length: usize) -> usize {
+    let one = length * config.cache_bytes_per_token();
+    (BATCH_PROMPTS * one).min(BATCH_CACHE_BYTES).max(one)
+}
+
+#[derive(Clone, Copy)]
+pub struct Generator<'a> {
+    pub target: &'a Decoder,
+    /// A draft, and how many tokens it proposes in a round.
+    pub draft: Option<(&'a dyn Model, usize)>,
+    pub max_new_tokens: usize,
+    /// The most tokens of a prompt and its answer together.
+    pub max_length: usize,
+    /// 0 is greedy.
+    pub temperature: f32,
+    pub stop_tokens: &'a [u32],
+    pub key: Key,
+    pub monitor: &'a Monitor,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Completion {
+    /// The new tokens, the stop token included.
+    pub ids: Vec<u32>,
+    /// The tokens that each pass of the target committed. The prefill's token is not a round.
+    pub rounds: Vec<usize>,
+    /// The seconds from the start of its batch to the end of the prefill, and of each round.
+    pub times: Vec<f64>,
+}
+
+struct Sequence {
+    /// Its place in the batch.
+    index: usize,
+    tokens: Vec<u32>,
+    /// The length at which it ends.
+    end: usize,
+    key: Key,
+    proposals: Vec<Proposal>,
+}
+
+impl Generator<'_> {
+    /// Answers the prompts of `samples` from number `first` on, and gives `take` each batch. A batch
+    /// depends only on where it starts, so a resumed stage forms the same ones.
+    pub fn answer_all(
+        &self,
+        samples: &Dataset,
+        mut first: usize,
+        task: &Task,
+        mut take: impl FnMut(Vec<Sample>, Vec<Completion>) -> Result<()>,
+    ) -> Result<()> {
+        while first < samples.len() {
+            let (mut prompts, mut bytes) = (Vec::new(), 0);
+            for index in first..samples.len().min(first + BATCH_PROMPTS) {
+                let prompt = samples.get(index)?.into_prompt();
+                let length = self.max_length.min(prompt.tokens.len().saturating_add(self.max_new_tokens));
+                bytes += length * self.target.config.cache_bytes_per_token();
+                if bytes > BATCH_CACHE_BYTES && !prompts.is_empty() {
+                    break;
+                }
+                prompts.push(prompt);
+            }
+            let count = prompts.len();
+            let completions = self.generate(&prompts, first, &|share| {
+                task.advance((first as f64 + share * count as f64) as u64)
+            })?;
+            take(prompts, completions)?;
+            first += count;
+        }
+        Ok(())
+    }
+
+    /// Answers the prompts together. `first` is the number of the first one, for its random draws.
+    /// `progress` hears which share of the work is done.
+    pub fn generate(
+        &self,
+        prompts: &[Sample],
+        first: usize,
+        progress: &dyn Fn(f64),
+    ) -> Result<Vec<Completion>> {
+        let start = Instant::now();
+        let room =
+            |prompt: &Sample| self.max_new_tokens.min(self.max_length.saturating_sub(prompt.tokens.len()));
+        let longest = prompts.iter().map(room).max().unwrap_or(0);
+        let mut session = Session::new(self.target, prompts, longest)?;
+        let mut drafter = self.draft.map(|(draft, _)| draft.drafter(prompts, longest)).transpose()?;
+        let mut completions = vec![Completion::default(); prompts.len()];
+        let open = prompts.iter().enumerate().map(|(index, prompt)| Sequence {
+            index,
+            tokens: prompt.tokens.clone(),
+            end: prompt.tokens.len() + room(prompt),
+            key: self.key.with(first + index),
+            proposals: Vec::new(),
+        });
+        let mut open: Vec<Sequence> = open.filter(|sequence| sequence.tokens.len() < sequence.end).collect();
+        let mut prefilled = false;
+        while !open.is_empty() {
+            self.monitor.proceed()?;
+            if let Some(drafter) = drafter.as_deref_mut().filter(|_| prefilled) {
+                self.propose(drafter, &mut open)?;
+            }
+            let verdicts = self.verify(&mut session, &mut open)?;
+            for (sequence, mut tokens) in open.iter_mut().zip(verdicts) {
+                if let Some(stop) = tokens.iter().position(|token| self.stop_tokens.contains(token)) {
+                    tokens.truncate(stop + 1);
+                    sequence.end = sequence.tokens.len() + tokens.len();
+                }
+                let completion = &mut completions[sequence.index];
+                completion.rounds.extend(prefilled.then_some(tokens.len()));
+                completion.times.push(start.elapsed().as_secs_f64());
+                completion.ids.extend(&tokens);
+                sequence.tokens.extend(tokens);
+            }
+            open.retain(|sequence| sequence.tokens.len() < sequence.end);
+            let left: usize = open.iter().map(|sequence| sequence.end - sequence.tokens.len()).sum();
+            progress(1.0 - left as f64 / (prompts.len() * longest) as f64);
+            prefilled = true;
+        }
+        Ok(completions)
+    }
+
+    fn propose(&self, drafter: &mut dyn Drafter, open: &mut [Sequence]) -> Result<()> {
+        let most = self.draft.map_or(0, |(_, count)| count);
+        let mut proposals: Vec<Vec<Proposal>> = open.iter().map(|_| Vec::new()).collect();
+        let wanted = open.iter().map(|sequence| Wanted {
+            sequence: sequence.index,
+            tokens: &sequence.tokens,
+            // The target adds a token of its own.
+            count: most.min(sequence.end - sequence.tokens.len() - 1),
+        });
+        drafter.propose(&wanted.collect::<Vec<_>>(), &mut |head, states, owners| {
+            let distributions = Distribution::read(head, states, self.target.config.vocab, self.temperature)?;
+            let chosen = distributions.into_iter().zip(owners).map(|(distribution, &owner)| {
+                // A fresh draw for each round and slot, so that a rejected one is never met again.
+                let key = open[owner]
+                    .key
+                    .purpose("propose")
+                    .with(open[owner].tokens.len())
+                    .with(proposals[owner].len());
+                let token = distribution.draw(key);
+                proposals[owner].push(Proposal { token, distribution });
+                token
+            });
+            Ok(chosen.collect())
+        })?;
+        open.iter_mut().zip(proposals).for_each(|(sequence, proposals)| sequence.proposals = proposals);
+        Ok(())
+    }
+
+    /// One pass of the target: for each sequence, the accepted proposals and one token more.
+    fn verify(&self, session: &mut Session, open: &mut [Sequence]) -> Result<Vec<Vec<u32>>> {
+        let text = |sequence: &Sequence| -> Vec<u32> {
+            sequence
+                .tokens
+                .iter()
+                .copied()
+                .chain(sequence.proposals.iter().map(|proposal| proposal.token))
+                .collect()
+        };
+        let texts: Vec<Vec<u32>> = open.iter().map(text).collect();
+        let feeds = open.iter().zip(&texts).map(|(sequence, tokens)| Feed {
+            sequence: sequence.index,
+            tokens,
+            outputs: sequence.proposals.len() + 1,
+        });
+        let states = session.advance(&feeds.collect::<Vec<_>>())?;
+        let distributions = Distribution::read(&self.target.head, &states, usize::MAX, self.temperature)?;
+        let mut rest = distributions.as_slice();
+        let verdicts = open.iter_mut().map(|sequence| {
+            let (proposals, own);
+            proposals = std::mem::take(&mut sequence.proposals);
+            (own, rest) = rest.split_at(proposals.len() + 1);
+            verify(&proposals, own, sequence.key.purpose("verify").with(sequence.tokens.len()))
+        });
+        Ok(verdicts.collect())
+    }
+}

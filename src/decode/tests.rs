@@ -1,0 +1,144 @@
+//! Speculative decoding is lossless, and counts its rounds honestly.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use candle_core::{DType, Device};
+
+use super::*;
+use crate::model::{self, Build, Choose, Head, ModelConfig, Surroundings};
+use crate::ops::{Backend, Param, Tape, Value};
+use crate::testing::{fixture, repository};
+use crate::types::{Batch, Rows};
+
+fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usize) -> Generator<'a> {
+    let key = Key::new(1);
+    Generator {
+        target,
+        draft: None,
+        max_new_tokens,
+        max_length: 256,
+        temperature: 0.0,
+        stop_tokens: &[],
+        key,
+        monitor,
+    }
+}
+
+fn pruned(family: &str, layers: &[usize]) -> Box<dyn Model> {
+    let source = repository(family);
+    let surroundings = Surroundings { store: &source.source.store, target: Some(&source), prune: None };
+    let build = Build { backend: &Backend::CPU, trained: &[], recompute: false, layers };
+    ModelConfig::default().blueprint(&surroundings).unwrap().build(&build).unwrap()
+}
+
+fn run(generator: Generator, prompts: &[Sample]) -> Vec<Completion> {
+    generator.generate(prompts, 0, &|_| {}).unwrap()
+}
+
+#[test]
+fn greedy_output_matches_transformers_with_and_without_a_draft() {
+    for family in ["llama", "llama3", "mistral", "qwen2", "qwen3"] {
+        let path = fixture(&format!("models/{family}/expected.safetensors"));
+        let expected = candle_core::safetensors::load(path, &Device::Cpu).unwrap();
+        let ids = |name: &str| expected[name].to_dtype(DType::U32).unwrap().to_vec1::<u32>().unwrap();
+        let prompts = [10, 3, 31].map(|length| Sample::unlabelled(ids("input_ids")[..length].to_vec()));
+        let (target, monitor) = (repository(family).load(&Backend::CPU).unwrap(), Monitor::silent());
+        let plain = run(generator(&target, &monitor, 24), &prompts);
+        assert_eq!(plain[0].ids, ids("greedy"), "{family}");
+        let draft = pruned(family, &Vec::from_iter(0..target.config.windows.len() - 1));
+        for count in [1, 4, 30] {
+            let drafted = run(
+                Generator { draft: Some((&*draft, count)), ..generator(&target, &monitor, 24) },
+                &prompts,
+            );
+            for (drafted, plain) in drafted.iter().zip(&plain) {
+                assert_eq!((&drafted.ids, drafted.rounds.iter().sum()), (&plain.ids, 23), "{family}");
+            }
+        }
+    }
+}
+
+/// Proposes what the model inside finds least likely.
+struct Contrary(Box<dyn Model>);
+
+struct ContraryDrafter<'a>(Box<dyn Drafter + 'a>);
+
+impl Drafter for ContraryDrafter<'_> {
+    fn propose(&mut self, wanted: &[Wanted], choose: &mut Choose) -> Result<()> {
+        self.0.propose(wanted, &mut |head, states, owners| choose(head, &states.neg()?, owners))
+    }
+}
+
+impl Model for Contrary {
+    fn params(&self) -> Vec<Param> {
+        self.0.params()
+    }
+    fn rows(&self, batch: &Batch) -> Rows {
+        self.0.rows(batch)
+    }
+    fn forward(&self, tape: &Tape, batch: &Batch, rows: &Rows) -> Result<Value> {
+        self.0.forward(tape, batch, rows)
+    }
+    fn head(&self) -> &Head {
+        self.0.head()
+    }
+    fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
+        Ok(Box::new(ContraryDrafter(self.0.drafter(prompts, max_new_tokens)?)))
+    }
+    fn export(&self, folder: &Path, dtype: Option<DType>) -> Result<()> {
+        self.0.export(folder, dtype)
+    }
+}
+
+#[test]
+fn a_perfect_draft_commits_five_a_round_and_a_wrong_one_commits_one() {
+    let (source, monitor) = (repository("llama"), Monitor::silent());
+    let (target, prompts) = (source.load(&Backend::CPU).unwrap(), [Sample::unlabelled(vec![5, 6, 7])]);
+    let plain = run(generator(&target, &monitor, 21), &prompts).remove(0);
+    let twin = || model::load(&source, &Backend::CPU).unwrap();
+    for (draft, rounds) in [(&*twin(), vec![5; 4]), (&Contrary(twin()), vec![1; 20])] {
+        let drafted = Generator { draft: Some((draft, 4)), ..generator(&target, &monitor, 21) };
+        let whole = run(drafted, &prompts).remove(0);
+        assert_eq!((&whole.ids, whole.rounds), (&plain.ids, rounds));
+        let stop = plain.ids.iter().position(|token| *token == plain.ids[7]).unwrap();
+        assert_eq!(
+            run(Generator { stop_tokens: &plain.ids[7..8], ..drafted }, &prompts)[0].ids,
+            plain.ids[..=stop]
+        );
+    }
+}
+
+#[test]
+fn sampling_with_a_draft_keeps_the_targets_distribution() {
+    const DRAWS: usize = 20_000;
+    let (target, monitor) = (repository("qwen3").load(&Backend::CPU).unwrap(), Monitor::silent());
+    let (draft, prompt, temperature) = (pruned("qwen3", &[0, 1, 2]), vec![5, 6, 7], 0.2);
+
+    // The exact chance of every likely answer of four tokens, from whole forward passes.
+    let mut exact = vec![(Vec::new(), 1.0)];
+    for _ in 0..4 {
+        let longer = exact.iter().flat_map(|(answer, chance): &(Vec<u32>, f64)| {
+            let batch: Batch = [Sample::unlabelled([&prompt[..], answer].concat())].into_iter().collect();
+            let states = target.states(&batch, &[batch.tokens.len() as u32 - 1]).unwrap();
+            let next = target.head.probabilities(&states, usize::MAX, temperature).unwrap().remove(0);
+            (0..)
+                .zip(next)
+                .map(move |(token, next)| ([&answer[..], &[token]].concat(), chance * f64::from(next)))
+        });
+        exact = longer.filter(|(_, chance)| *chance > 0.002).collect();
+    }
+    assert!(exact.len() > 10 && exact.iter().map(|(_, chance)| chance).sum::<f64>() > 0.5);
+
+    let sampled = Generator { draft: Some((&*draft, 2)), temperature, ..generator(&target, &monitor, 4) };
+    let completions = run(sampled, &vec![Sample::unlabelled(prompt); DRAWS]);
+    assert!(
+        (1..=3).all(|committed| completions.iter().filter(|done| done.rounds[0] == committed).count() > 500)
+    );
+    let mut counts: HashMap<&[u32], f64> = HashMap::new();
+    completions.iter().for_each(|completion| *counts.entry(&completion.ids).or_default() += 1.0);
+    for (answer, chance) in &exact {
+        let (seen, expected) = (counts.get(answer.as_slice()).copied().unwrap_or(0.0), chance * DRAWS as f64);
+        assert!((seen - expected).abs() < 4.0 * expected.sqrt(), "{answer:?}: {seen} times, not {expected}");
+    }
+}

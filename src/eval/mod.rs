@@ -1,0 +1,161 @@
+//! Evaluation on held-out data.
+
+mod speculative;
+mod speed;
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use speculative::SpeculativeConfig;
+
+use crate::data::{DataPath, Dataset, Order, Sampler, Sha256s};
+use crate::error::{Error, Result, suggest};
+use crate::loss::{Losses, Purpose, Tally, Teacher};
+use crate::model::decoder::Decoder;
+use crate::model::{Model, Repository};
+use crate::monitor::{Monitor, Unit};
+use crate::ops::{Backend, Tape};
+use crate::types::{Batch, Key, Metrics};
+
+/// Evaluation, before the first step and after the last too. It reads `path` or `data.holdout`,
+/// with the other keys of `[data]`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct EvalConfig {
+    /// Held-out data, in the forms that `data.path` takes.
+    pub path: Option<DataPath>,
+    /// The SHA-256 of the file, or one for each file.
+    pub sha256: Option<Sha256s>,
+    /// Also evaluates after every so many steps.
+    #[schemars(range(min = 1))]
+    pub every: Option<u64>,
+    /// Reads only the first so many held-out rows.
+    #[schemars(range(min = 1))]
+    pub limit: Option<usize>,
+    /// The order in which the loss reads them. Every evaluation of a run reads the same ones.
+    pub order: Order,
+    /// How many batches the loss reads, by default one pass.
+    #[schemars(range(min = 1))]
+    pub batches: Option<usize>,
+    /// The samples in a batch, by default `train.batch_size`.
+    #[schemars(range(min = 1), extend("x-outside-id" = true))]
+    pub batch_size: Option<usize>,
+    pub best: Option<BestConfig>,
+    pub speculative: Option<SpeculativeConfig>,
+}
+
+impl Default for EvalConfig {
+    fn default() -> Self {
+        let (path, sha256, every, limit, batches, batch_size, best, speculative) = Default::default();
+        Self { path, sha256, every, limit, order: Order::Sequential, batches, batch_size, best, speculative }
+    }
+}
+
+/// Keeps the checkpoint of the best evaluation, and exports that one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BestConfig {
+    /// A metric that is better when lower, such as `eval.loss`.
+    #[schemars(extend("x-displaces" = ["maximize"]))]
+    pub minimize: Option<String>,
+    /// A metric that is better when higher, such as `eval.acceptance_length`.
+    #[schemars(extend("x-displaces" = ["minimize"]))]
+    pub maximize: Option<String>,
+}
+
+impl BestConfig {
+    pub fn check(&self, measured: &[&str]) -> Result<()> {
+        let (key, metric) = match (&self.minimize, &self.maximize) {
+            (Some(metric), _) => ("eval.best.minimize", metric),
+            (_, Some(metric)) => ("eval.best.maximize", metric),
+            _ => {
+                return Err(Error::input("[eval.best] names no metric")
+                    .hint("set `minimize` or `maximize`")
+                    .key("eval.best"));
+            }
+        };
+        if !measured.contains(&metric.as_str()) {
+            let hint = format!(
+                "{}; they measure {}",
+                suggest(metric, measured).trim_end_matches('?'),
+                measured.join(", ")
+            );
+            return Err(Error::input(format!("this run's evaluations do not measure `{metric}`"))
+                .hint(hint)
+                .key(key));
+        }
+        Ok(())
+    }
+
+    /// The chosen metric, signed so that lower is better.
+    pub fn cost(&self, metrics: &Metrics) -> Option<f64> {
+        let value =
+            |name: &Option<String>| metrics.get(name.as_ref()?).copied().filter(|value| value.is_finite());
+        value(&self.minimize).or(value(&self.maximize).map(|value| -value))
+    }
+}
+
+impl EvalConfig {
+    /// The metrics that every evaluation gives.
+    pub fn measured(&self, has_target: bool) -> Vec<&'static str> {
+        let mut names = vec!["eval.loss", "eval.perplexity", "eval.accuracy"];
+        names.extend(has_target.then_some("eval.top1_agreement"));
+        names.extend(self.speculative.is_some().then_some(speculative::ACCEPTANCE));
+        names
+    }
+}
+
+pub struct Evaluator<'a> {
+    pub config: &'a EvalConfig,
+    pub data: Dataset,
+    /// Loaded for each evaluation, unless the loop holds it anyway.
+    pub target: Option<&'a Arc<Repository>>,
+    pub batch_size: usize,
+    /// The length of a decoded answer, unless `[eval.speculative]` sets its own.
+    pub max_new_tokens: usize,
+    pub backend: &'a Backend,
+    pub key: Key,
+    pub monitor: &'a Monitor,
+}
+
+impl Evaluator<'_> {
+    /// With `timed`, it also measures the wall-clock speed-up.
+    pub fn run(&self, model: &dyn Model, timed: bool) -> Result<Metrics> {
+        let target = self.target.map(|target| target.load(self.backend)).transpose()?;
+        let mut metrics = self.teacher_forced(model, target.as_ref())?;
+        if let (Some(config), Some(target), Some(source)) = (&self.config.speculative, &target, self.target) {
+            metrics.extend(config.measure(self, model, target, &source.stop_tokens, timed)?);
+        }
+        Ok(metrics)
+    }
+
+    /// The loss is always cross-entropy on the data's labels, so that runs with different loss terms compare.
+    fn teacher_forced(&self, model: &dyn Model, target: Option<&Decoder>) -> Result<Metrics> {
+        let sampler =
+            Sampler::new(self.config.order, self.data.len(), self.batch_size, Some(false), self.key)?;
+        let count = self.config.batches.unwrap_or(sampler.steps_per_epoch());
+        let task = self.monitor.task("evaluate", Unit::Items, 0, count as u64);
+        let mut tally = Tally::default();
+        for (done, indices) in (1..).zip(sampler.batches().take(count)) {
+            self.monitor.proceed()?;
+            let batch: Batch = self.data.gather(indices)?;
+            let rows = model.rows(&batch);
+            let teacher = target.map(|target| Teacher::read(target, &batch, &rows)).transpose()?;
+            let states = model.forward(&Tape::new(self.backend, false), &batch, &rows)?.detach();
+            tally.add(
+                &Losses::cross_entropy()
+                    .score(model.head(), &states, &batch, &rows, teacher.as_ref(), Purpose::Evaluate)?
+                    .0,
+            );
+            task.advance(done);
+        }
+        let figures = [
+            ("eval.loss", tally.mean(0)),
+            ("eval.perplexity", tally.mean(0).exp()),
+            ("eval.accuracy", tally.accuracy()),
+        ];
+        let agreement = target.map(|_| ("eval.top1_agreement", tally.agreement()));
+        Ok(figures.into_iter().chain(agreement).map(|(name, value)| (name.into(), value)).collect())
+    }
+}

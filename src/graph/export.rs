@@ -1,0 +1,61 @@
+//! A kept checkpoint of a run as a model folder. It needs the run's source, but not its data.
+
+use std::path::Path;
+
+use candle_core::DType;
+
+use super::Models;
+use crate::error::{Error, Result};
+use crate::ops::Backend;
+use crate::recipe::{Overrides, Recipe};
+use crate::results::{CHECKPOINTS, Lock, RECIPE};
+use crate::store::{Store, atomic};
+use crate::train::checkpoint::{self, BEST, Checkpoint, Origin};
+
+/// Without `step`, the best checkpoint if the run keeps one, and else the newest. Returns its step.
+pub fn export(store: &Store, run: &Path, step: Option<u64>, dtype: Option<DType>, out: &Path) -> Result<u64> {
+    let lock = Lock::read(run)?.ok_or_else(|| {
+        Error::input(format!("{} is not a run folder", run.display()))
+            .hint("name a folder such as results/NAME/ID, which has a lock.json")
+    })?;
+    if out.is_file() || out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(Error::input(format!("{} exists and is not an empty folder", out.display()))
+            .hint("choose another --out"));
+    }
+    let checkpoint = find(run, step)?;
+    let (mut recipe, origins) = Recipe::load(&run.join(RECIPE), &Overrides::default())?;
+    let pinned = |table: &str| lock.models.get(table).and_then(|model| model.revision.clone());
+    recipe.target.iter_mut().for_each(|target| target.revision = pinned("target"));
+    recipe.model.pin(pinned("model"));
+    let models = Models::open(&recipe, store).map_err(|error| origins.locate(error))?;
+
+    let stored = &checkpoint.state.origin;
+    checkpoint.check_fit(
+        &Origin { source: models.blueprint.repository().hash(), ..stored.clone() },
+        &models.trained,
+    )?;
+    let model = models.build(&Backend::CPU, false, &stored.layers)?;
+    checkpoint.restore_weights(&model.params())?;
+    let step = checkpoint.state.progress.step;
+    atomic::write_folder(out, |folder| {
+        model.export(folder, dtype)?;
+        models.card(recipe.name(), step, None).write(folder)
+    })?;
+    Ok(step)
+}
+
+fn find(run: &Path, step: Option<u64>) -> Result<Checkpoint> {
+    let (best, mut kept) = (run.join(CHECKPOINTS).join(BEST), checkpoint::steps(run));
+    if let Some(step) = step.filter(|step| kept.contains(step)) {
+        return Checkpoint::open(&checkpoint::step_folder(run, step));
+    }
+    let found = Checkpoint::open(if best.exists() { &best } else { run })?;
+    match step.filter(|&step| step != found.state.progress.step) {
+        None => Ok(found),
+        Some(step) => {
+            kept.reverse();
+            Err(Error::input(format!("{} has no checkpoint of step {step}", run.display()))
+                .hint(format!("it has the steps {kept:?}")))
+        }
+    }
+}

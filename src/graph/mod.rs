@@ -1,0 +1,267 @@
+//! The typed graph: a recipe's parts, wired and checked before anything heavy starts. The pipeline
+//! is built from it and from nothing else.
+
+mod estimate;
+mod export;
+mod models;
+mod pipeline;
+mod record;
+mod supply;
+mod wiring;
+
+use serde_json::json;
+
+pub use estimate::Estimate;
+pub use export::export;
+use models::{Models, TARGET};
+use supply::{Input, Supply};
+pub use wiring::Node;
+use wiring::{Flow, Phase, Port, Wiring};
+
+use crate::error::{Error, Result};
+use crate::eval::EvalConfig;
+use crate::loss::Term;
+use crate::model::{self, Pruning};
+use crate::ops::{Backend, ParamSpec};
+use crate::optim::{Group, OptimizerConfig};
+use crate::recipe::Recipe;
+use crate::stages::Rank;
+use crate::store::{Store, hash};
+use crate::train::checkpoint::Checkpoint;
+use crate::types::Need;
+
+pub struct Graph {
+    pub recipe: Recipe,
+    /// A hash of the recipe and of its inputs' contents.
+    pub id: String,
+    pub groups: Vec<Group>,
+    wiring: Wiring,
+    store: Store,
+    backend: Backend,
+    models: Models,
+    training: Supply,
+    /// From `eval.path`. A holdout is part of `training`.
+    held_out: Option<Supply>,
+    layers: Layers,
+    terms: Vec<(&'static str, Box<dyn Term>)>,
+    from: Option<Checkpoint>,
+}
+
+enum Layers {
+    Known(Vec<usize>),
+    Pending(Rank),
+}
+
+impl Graph {
+    pub fn new(recipe: Recipe, store: &Store, from: Option<Checkpoint>) -> Result<Self> {
+        if recipe.train.steps.is_none() && recipe.train.epochs.is_none() {
+            return Err(Error::input("[train] does not say how long to train")
+                .hint("set `steps` or `epochs`")
+                .key("train"));
+        }
+        let backend = recipe.train.backend()?;
+        let (models, mut wiring) = (Models::open(&recipe, store)?, Wiring::default());
+        models.wire(&mut wiring)?;
+        let (training, held_out) = wire_data(&recipe, &models, &backend, &mut wiring)?;
+        let layers = match *models.blueprint.pruning() {
+            Pruning::Listed(ref layers) => Layers::Known(layers.clone()),
+            Pruning::Ranked { keep, samples } => {
+                let (repository, data) =
+                    (models.blueprint.repository().clone(), json!([training.key(), recipe.data.holdout]));
+                Layers::Pending(Rank { repository, data, samples, keep, backend: backend.clone() })
+            }
+        };
+        let (id, groups, store, terms) = (String::new(), Vec::new(), store.clone(), recipe.loss.terms());
+        let mut graph = Self {
+            recipe,
+            id,
+            groups,
+            wiring,
+            store,
+            backend,
+            models,
+            training,
+            held_out,
+            layers,
+            terms,
+            from,
+        };
+        graph.wire_model()?;
+        if graph.recipe.train.steps != Some(0) {
+            graph.wire_training()?;
+        }
+        graph.wire_evaluation()?;
+        graph.check_target_is_used()?;
+        graph.id = graph.identify();
+        Ok(graph)
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.wiring.0
+    }
+
+    /// The number of parameters, and of those that train.
+    pub fn parameters(&self) -> (usize, usize) {
+        let count = |specs: &[ParamSpec]| specs.iter().map(ParamSpec::count).sum();
+        (count(&self.models.blueprint.specs()), count(&self.models.trained))
+    }
+
+    pub fn evaluates(&self) -> bool {
+        self.wiring.0.iter().any(|node| node.phase == Phase::Evaluation)
+    }
+
+    fn wire_model(&mut self) -> Result<()> {
+        let mut needs = vec![Flow::Samples];
+        if let Layers::Pending(rank) = &self.layers {
+            let kept = rank.cached();
+            let detail =
+                kept.as_ref().map_or(format!("by importance, on {} samples", rank.samples), |kept| {
+                    format!("by importance: {kept:?}")
+                });
+            self.wiring.add("prune rank", Phase::Stage, detail, &needs, &[Flow::KeptLayers.into()])?.cached =
+                Some(kept.is_some());
+            needs.push(Flow::KeptLayers);
+        }
+        let dimensions = self.models.blueprint.dimensions();
+        let predictions =
+            Port { flow: Flow::Predictions, width: Some(dimensions.width), vocab: Some(dimensions.vocab) };
+        self.wiring
+            .add("model", Phase::Step, self.models.blueprint.describe(), &needs, &[predictions])
+            .map(drop)
+    }
+
+    fn wire_training(&mut self) -> Result<()> {
+        for (name, term) in &self.terms {
+            let needs = Vec::from_iter([Flow::Predictions].into_iter().chain(term.need().map(Flow::from)));
+            self.wiring.add(
+                &format!("loss.{name}"),
+                Phase::Step,
+                format!("weight {}", term.weight()),
+                &needs,
+                &[Flow::Gradients.into()],
+            )?;
+        }
+        if self.terms.iter().all(|(_, term)| term.weight() == 0.0) {
+            let hint = "add a term such as [loss.cross_entropy], with a weight above 0";
+            return Err(Error::input("[loss] has no term with any weight").hint(hint).key("loss"));
+        }
+        self.groups = assign(self.recipe.optimizer.as_ref(), &self.models.trained)?;
+        for Group { name, rule, specs } in &self.groups {
+            let detail = format!("lr {:e}, {} tensors", rule.lr(), specs.len());
+            self.wiring.add(&format!("optimizer.{name}"), Phase::Step, detail, &[Flow::Gradients], &[])?;
+        }
+        Ok(())
+    }
+
+    fn wire_evaluation(&mut self) -> Result<()> {
+        let (config, has_target) = (&self.recipe.eval, self.models.target.is_some());
+        let reads = [Flow::HeldOutSamples, Flow::Predictions];
+        if self.held_out.is_some() || self.recipe.data.holdout.is_some() {
+            let needs =
+                Vec::from_iter(reads.into_iter().chain(has_target.then_some(Need::TargetStates.into())));
+            let detail = if has_target { "loss and top-1 agreement" } else { "loss" };
+            self.wiring.add("eval", Phase::Evaluation, detail.into(), &needs, &[])?;
+        }
+        if let Some(speculative) = &config.speculative {
+            let (detail, needs) = (
+                format!("{} draft tokens", speculative.draft_tokens),
+                [reads[0], reads[1], Need::TargetDecoding.into()],
+            );
+            self.wiring.add("eval.speculative", Phase::Evaluation, detail, &needs, &[])?;
+        }
+        if let Some(best) = &config.best {
+            let metric = best.minimize.clone().or(best.maximize.clone()).unwrap_or_default();
+            self.wiring.add("eval.best", Phase::Evaluation, format!("by {metric}"), &reads, &[])?;
+            best.check(&config.measured(has_target))?;
+        }
+        Ok(())
+    }
+
+    fn check_target_is_used(&self) -> Result<()> {
+        let Some(target) = &self.models.target else { return Ok(()) };
+        if self.wiring.uses(TARGET, None) || target.hash() == self.models.blueprint.repository().hash() {
+            return Ok(());
+        }
+        Err(Error::input("nothing uses the [target]")
+            .hint(
+                "remove it, or add what reads it: [loss.kl], data of `kind = \"prompts\"`, or held-out data",
+            )
+            .key(TARGET))
+    }
+
+    fn eval_batch_size(&self) -> usize {
+        self.recipe.eval.batch_size.unwrap_or(self.recipe.train.batch_size)
+    }
+
+    fn identify(&self) -> String {
+        let EvalConfig { batches, .. } = self.recipe.eval;
+        let mut identity = json!({
+            "recipe": self.recipe.identity(),
+            "samples_per_step": self.recipe.train.samples_per_step(),
+            "samples_per_evaluation": batches.map(|batches| batches.saturating_mul(self.eval_batch_size())),
+            "target": self.models.target.as_ref().map(|target| target.hash()),
+            "model": self.models.blueprint.repository().hash(),
+            "data": self.training.identity(),
+            "held_out": self.held_out.as_ref().map(Supply::identity),
+            "from": self.from.as_ref().map(|from| &from.checksum),
+        });
+        // What a run does not use leaves no trace, so that new kinds of input keep earlier ids.
+        identity.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        hash::of_json(&identity)[..12].into()
+    }
+}
+
+fn wire_data(
+    recipe: &Recipe,
+    models: &Models,
+    backend: &Backend,
+    wiring: &mut Wiring,
+) -> Result<(Supply, Option<Supply>)> {
+    let Recipe { data, eval, .. } = recipe;
+    if data.holdout.is_some() && eval.path.is_some() {
+        return Err(Error::input("`data.holdout` and `eval.path` both name held-out data")
+            .hint("keep one; `unset = [\"eval.path\"]` or `--unset` drops an inherited key")
+            .key("data.holdout"));
+    }
+    let samples =
+        Vec::from_iter([Flow::Samples].into_iter().chain(data.holdout.map(|_| Flow::HeldOutSamples)));
+    let training = Input {
+        table: "data",
+        path: &data.path,
+        sha256: data.sha256.as_ref(),
+        limit: data.limit,
+        gives: (Flow::Prompts, &samples),
+    };
+    let held_out = eval.path.as_ref().map(|path| Input {
+        table: "eval",
+        path,
+        sha256: eval.sha256.as_ref(),
+        limit: eval.limit,
+        gives: (Flow::HeldOutPrompts, &[Flow::HeldOutSamples]),
+    });
+    let mut wire = |input: &Input| Supply::wire(input, recipe, models, backend, wiring);
+    Ok((wire(&training)?, held_out.as_ref().map(wire).transpose()?))
+}
+
+/// Gives every trained tensor exactly one optimizer.
+fn assign(config: Option<&OptimizerConfig>, trained: &[ParamSpec]) -> Result<Vec<Group>> {
+    let (mut groups, mut free) = (Vec::new(), trained.to_vec());
+    for (name, rule) in config.map(OptimizerConfig::rules).unwrap_or_default() {
+        let specs =
+            rule.patterns().map_or_else(|| Ok(free.clone()), |patterns| model::select(&free, patterns));
+        let specs = specs.map_err(|error| error.key(format!("optimizer.{name}.params")))?;
+        free.retain(|spec| !specs.contains(spec));
+        groups.push(Group { name, rule, specs });
+    }
+    match (free.first(), groups.last()) {
+        (_, None) => Err(Error::input("the recipe has no optimizer")
+            .hint("add [optimizer.adamw] with an `lr`")
+            .key("optimizer")),
+        (Some(spec), Some(Group { name, .. })) => {
+            Err(Error::input(format!("{} trains, and no optimizer has it", spec.name))
+                .hint("widen `params`, or narrow `model.trainable`")
+                .key(format!("optimizer.{name}.params")))
+        }
+        (None, _) => Ok(groups),
+    }
+}

@@ -1,0 +1,192 @@
+//! Running a graph: its stages, the loop, the export, and the evaluation of the export.
+
+use std::path::Path;
+
+use super::models::TARGET;
+use super::wiring::Phase;
+use super::{Graph, Layers, Supply};
+use crate::data::{Dataset, Sampler};
+use crate::error::{Error, Result};
+use crate::eval::Evaluator;
+use crate::model::{self, Repository};
+use crate::results::{Log, MODEL, RunFolder, Status, Summary};
+use crate::store::atomic;
+use crate::train::checkpoint::Origin;
+use crate::train::{self, Parts, Start};
+use crate::types::Key;
+
+/// The length of a decoded answer when neither the data nor the evaluation sets one.
+const ANSWER_TOKENS: usize = 64;
+
+/// What the stages give.
+struct Prepared {
+    training: Dataset,
+    held_out: Option<Dataset>,
+    sampler: Sampler,
+    layers: Vec<usize>,
+    steps: u64,
+}
+
+impl Graph {
+    /// Runs or resumes in `path`, or returns the summary if the run has finished there.
+    pub fn run(&self, path: &Path) -> Result<Summary> {
+        if let Some(summary) = RunFolder::finished(path, &self.id)? {
+            self.store.monitor.note("this run has already finished");
+            return Ok(summary);
+        }
+        // Bad data must not leave a folder behind that the mended recipe could not use.
+        let early = path.exists().then(|| RunFolder::claim(path)).transpose()?;
+        let prepared = self.prepare()?;
+        let folder = early.map_or_else(|| RunFolder::claim(path), Ok)?;
+        if let Some(summary) = RunFolder::finished(path, &self.id)? {
+            return Ok(summary);
+        }
+        self.record(&folder)?;
+
+        let monitor = &self.store.monitor;
+        let start = Start::find(path, &self.id, self.from.as_ref(), monitor)?;
+        let mut log = Log::open(path, start.progress.log_lines)?;
+        if log.overview.lines < start.progress.log_lines {
+            monitor
+                .warn("metrics.jsonl has lost lines that the checkpoint had seen, and goes on without them");
+        }
+        log.overview.step = start.progress.step;
+        let mut summary =
+            Summary::new(self.recipe.name(), &self.id, self.models.blueprint.describe(), &prepared.layers);
+        summary.write(path)?;
+        let outcome = self.produce(&prepared, path, start, &mut log, &mut summary);
+        summary.absorb(&log.overview);
+        if let Err(error) = outcome {
+            summary.status = if error.is_stop() { Status::Interrupted } else { Status::Failed };
+            summary.error = Some(error.to_string());
+            // The first error is the one to report.
+            let _ = summary.write(path);
+            return Err(error);
+        }
+        summary.status = Status::Finished;
+        self.models
+            .card(self.recipe.name(), summary.exported_step.unwrap_or(0), Some(&summary))
+            .write(&path.join(MODEL))?;
+        summary.write(path)?;
+        Ok(summary)
+    }
+
+    fn key(&self, purpose: &str) -> Key {
+        Key::new(self.recipe.seed).purpose(purpose)
+    }
+
+    /// The sampler over the part of `samples` that is not held out.
+    pub(super) fn sampler(&self, samples: usize) -> Result<Sampler> {
+        let data = &self.recipe.data;
+        let count = data.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))?;
+        Sampler::new(
+            data.order,
+            count,
+            self.recipe.train.samples_per_step(),
+            data.drop_last,
+            self.key("order"),
+        )
+    }
+
+    fn prepare(&self) -> Result<Prepared> {
+        // All that can be wrong with the data shows before the slow stages.
+        let (training, held_out) =
+            (self.training.read()?, self.held_out.as_ref().map(Supply::read).transpose()?);
+        self.sampler(training.len())?;
+        self.models.check_weights(true)?;
+
+        let all = self.training.complete(training)?;
+        let sampler = self.sampler(all.len())?;
+        let (training, rest) = all.split(sampler.count);
+        let held_out = match self.held_out.as_ref().zip(held_out) {
+            Some((supply, read)) => Some(supply.complete(read)?),
+            None => {
+                self.recipe.data.holdout.map(|_| rest.split(self.recipe.eval.limit.unwrap_or(usize::MAX)).0)
+            }
+        };
+        let layers = match &self.layers {
+            Layers::Known(layers) => layers.clone(),
+            Layers::Pending(rank) => rank.run(&training)?,
+        };
+        let steps = self.recipe.train.total_steps(Some(sampler.steps_per_epoch())).unwrap_or(0);
+        if let Some(from) = &self.from {
+            from.check_fit(&self.origin(&layers), &self.models.trained)?;
+            let reached = from.state.progress.step;
+            if (1..reached).contains(&steps) {
+                return Err(Error::input(format!(
+                    "the checkpoint is at step {reached}, past this recipe's {steps} steps"
+                ))
+                .hint("`steps` counts from the first run's start; 0 only evaluates the checkpoint")
+                .key("train.steps"));
+            }
+        }
+        Ok(Prepared { training, held_out, sampler, layers, steps })
+    }
+
+    fn origin(&self, layers: &[usize]) -> Origin {
+        Origin {
+            run: self.id.clone(),
+            source: self.models.blueprint.repository().hash(),
+            layers: layers.into(),
+        }
+    }
+
+    fn produce(
+        &self,
+        prepared: &Prepared,
+        folder: &Path,
+        start: Start,
+        log: &mut Log,
+        summary: &mut Summary,
+    ) -> Result<()> {
+        let (recipe, backend, monitor) = (&self.recipe, &self.backend, &self.store.monitor);
+        let target_in = |phase| self.models.target.as_ref().filter(|_| self.wiring.uses(TARGET, Some(phase)));
+        let evaluator = prepared.held_out.clone().map(|data| Evaluator {
+            config: &recipe.eval,
+            data,
+            target: target_in(Phase::Evaluation),
+            batch_size: self.eval_batch_size(),
+            max_new_tokens: self
+                .training
+                .tokenize
+                .reader
+                .answering()
+                .map_or(ANSWER_TOKENS, |settings| settings.max_new_tokens),
+            backend,
+            key: self.key("eval"),
+            monitor,
+        });
+        let model = self.models.build(backend, recipe.train.recompute, &prepared.layers)?;
+        let parts = Parts {
+            config: &recipe.train,
+            steps: prepared.steps,
+            model: &*model,
+            target: target_in(Phase::Step).map(|target| target.load(backend)).transpose()?,
+            terms: &self.terms,
+            groups: &self.groups,
+            schedule: &recipe.schedule,
+            data: &prepared.training,
+            sampler: &prepared.sampler,
+            evaluator: evaluator.as_ref(),
+            origin: self.origin(&prepared.layers),
+            folder,
+            backend,
+            key: self.key("train"),
+            monitor,
+        };
+        let step = train::train(parts, start, log)?;
+        atomic::write_folder(&folder.join(MODEL), |folder| model.export(folder, None))?;
+        summary.exported_step = Some(step);
+        drop(model);
+
+        // What is reported is what users get: the export, rounded to its type and loaded back.
+        if let Some(evaluator) = &evaluator {
+            let exported = model::load(&Repository::folder(&self.store, &folder.join(MODEL))?, backend)?;
+            summary.metrics = evaluator.run(&*exported, true)?;
+            if recipe.eval.best.is_none() || log.overview.last_step.is_empty() {
+                log.append(log.overview.step, &summary.metrics)?;
+            }
+        }
+        Ok(())
+    }
+}

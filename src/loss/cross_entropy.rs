@@ -1,0 +1,39 @@
+//! `[loss.cross_entropy]`
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Term;
+use crate::ops::Objective;
+use crate::types::{Key, Need};
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct CrossEntropy {
+    /// Its weight in the sum.
+    #[schemars(range(min = 0))]
+    pub weight: f64,
+    /// The share of steps, drawn at random, whose labels are the target's argmax.
+    #[schemars(range(min = 0, max = 1))]
+    pub target_label_fraction: f64,
+}
+
+impl Default for CrossEntropy {
+    fn default() -> Self {
+        Self { weight: 1.0, target_label_fraction: 0.0 }
+    }
+}
+
+impl Term for CrossEntropy {
+    fn weight(&self) -> f64 {
+        self.weight
+    }
+
+    fn need(&self) -> Option<Need> {
+        (self.target_label_fraction > 0.0).then_some(Need::TargetStates)
+    }
+
+    fn objective(&self, key: Key) -> Objective {
+        Objective::CrossEntropy { target_labels: key.uniform() < self.target_label_fraction }
+    }
+}

@@ -1,0 +1,48 @@
+//! `[loss.kl]`
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Term;
+use crate::ops::Objective;
+use crate::types::{Key, Need};
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Kl {
+    /// Its weight in the sum.
+    #[schemars(range(min = 0))]
+    pub weight: f64,
+    /// Divides both sets of logits. The loss is multiplied by its square.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub temperature: f64,
+    /// `forward` is KL(target ‖ model), and `reverse` is KL(model ‖ target).
+    pub direction: Direction,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Direction {
+    Forward,
+    Reverse,
+}
+
+impl Default for Kl {
+    fn default() -> Self {
+        Self { weight: 1.0, temperature: 1.0, direction: Direction::Forward }
+    }
+}
+
+impl Term for Kl {
+    fn weight(&self) -> f64 {
+        self.weight
+    }
+
+    fn need(&self) -> Option<Need> {
+        Some(Need::TargetStates)
+    }
+
+    fn objective(&self, _: Key) -> Objective {
+        Objective::Kl { temperature: self.temperature as f32, reverse: self.direction == Direction::Reverse }
+    }
+}

@@ -1,0 +1,66 @@
+//! Loss terms, and the driver that scores them through the head.
+
+mod cross_entropy;
+mod driver;
+mod kl;
+mod total_variation;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use driver::{Losses, Purpose, Tally, Teacher};
+
+use crate::ops::Objective;
+use crate::types::{Key, Need};
+
+/// Any mix of loss terms. Each is a mean over the labelled tokens of the whole step. Without this
+/// table, the loss is cross-entropy.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct LossConfig {
+    /// Cross-entropy against the data's tokens, or against the target's argmax.
+    pub cross_entropy: Option<cross_entropy::CrossEntropy>,
+    /// The Kullback-Leibler divergence between the target's distribution and the model's.
+    pub kl: Option<kl::Kl>,
+    /// Half the summed difference between the two distributions: the chance that sampled
+    /// speculative decoding rejects a proposal.
+    pub total_variation: Option<total_variation::TotalVariation>,
+}
+
+impl Default for LossConfig {
+    fn default() -> Self {
+        Self { cross_entropy: Some(Default::default()), kl: None, total_variation: None }
+    }
+}
+
+impl LossConfig {
+    pub fn terms(&self) -> Vec<(&'static str, Box<dyn Term>)> {
+        fn part<T: Term + Clone + 'static>(
+            name: &'static str,
+            term: &Option<T>,
+        ) -> Option<(&'static str, Box<dyn Term>)> {
+            Some((name, Box::new(term.clone()?)))
+        }
+        [
+            part("cross_entropy", &self.cross_entropy),
+            part("kl", &self.kl),
+            part("total_variation", &self.total_variation),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
+    }
+}
+
+pub trait Term {
+    fn weight(&self) -> f64;
+    fn need(&self) -> Option<Need>;
+    /// What it computes in the step that `key` belongs to.
+    fn objective(&self, key: Key) -> Objective;
+}
+
+/// The terms of a recipe, as one step computes them.
+pub fn for_step(terms: &[(&'static str, Box<dyn Term>)], key: Key) -> Losses {
+    Losses(
+        terms.iter().map(|(name, term)| (term.objective(key.purpose(name)), term.weight() as f32)).collect(),
+    )
+}

@@ -1,0 +1,271 @@
+//! A decoder's shape, from the `config.json` of a Llama, Mistral, Qwen2 or Qwen3.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::rope::Rope;
+use super::{EMBEDDING, HEAD, NORM};
+use crate::error::{Error, Result};
+use crate::model::Dimensions;
+use crate::ops::{Heads, ParamSpec, Role};
+use crate::store::text::from_json;
+
+const MAX_LAYERS: usize = 1024;
+const MAX_SIZE: usize = 1 << 22;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct DecoderConfig {
+    pub vocab: usize,
+    pub width: usize,
+    pub mlp_width: usize,
+    pub heads: Heads,
+    pub eps: f32,
+    pub rope: Rope,
+    /// For each layer, how many tokens a query sees, its own included. `None` is all of them.
+    pub windows: Vec<Option<usize>>,
+    pub max_positions: usize,
+    pub tied: bool,
+    pub qk_norm: bool,
+    qkv_bias: bool,
+    output_bias: bool,
+    mlp_bias: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
+#[derive(Deserialize)]
+struct Written {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    rms_norm_eps: Option<f32>,
+    max_position_embeddings: Option<usize>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<LayerType>>,
+    architectures: Option<Vec<String>>,
+}
+
+/// Refuses settings that would change what the model computes, and that are not implemented.
+fn check_settings(config: &Value, family: Family) -> Result<()> {
+    let neutral = [
+        ("hidden_act", json!("silu")),
+        ("rope_interleaved", json!(false)),
+        ("is_causal", json!(true)),
+        ("quantization_config", Value::Null),
+        ("attn_logit_softcapping", Value::Null),
+        ("final_logit_softcapping", Value::Null),
+        ("attention_chunk_size", Value::Null),
+        ("dual_chunk_attention_config", Value::Null),
+        ("per_layer_config", Value::Null),
+    ];
+    let windowless = (family == Family::Llama).then_some(("sliding_window", Value::Null));
+    match neutral
+        .into_iter()
+        .chain(windowless)
+        .find(|(key, value)| !config[key].is_null() && config[key] != *value)
+    {
+        Some((key, _)) => Err(Error::input(format!("`{key}` = {} is not implemented", config[key]))
+            .hint("use a checkpoint without that setting")),
+        None => Ok(()),
+    }
+}
+
+impl Written {
+    fn windows(&self, config: &Value, family: Family) -> Result<Vec<Option<usize>>> {
+        let depth = self.num_hidden_layers;
+        let size = if config.get("sliding_window").is_some() { self.sliding_window } else { Some(4096) };
+        let (size, first_sliding) = match family {
+            Family::Llama => (None, depth),
+            Family::Mistral => (size, 0),
+            _ => {
+                (size.filter(|_| self.use_sliding_window == Some(true)), self.max_window_layers.unwrap_or(28))
+            }
+        };
+        if size == Some(0) {
+            return Err(Error::input("`sliding_window` is 0").hint("write null for no window"));
+        }
+        match &self.layer_types {
+            None => Ok((0..depth).map(|layer| size.filter(|_| layer >= first_sliding)).collect()),
+            Some(types) if types.len() != depth => {
+                Err(Error::input(format!("`layer_types` has {} entries for {depth} layers", types.len())))
+            }
+            Some(types) if size.is_none() && types.contains(&LayerType::SlidingAttention) => {
+                Err(Error::input("`layer_types` has sliding layers, but no `sliding_window` is in use"))
+            }
+            Some(types) => {
+                Ok(types.iter().map(|kind| size.filter(|_| *kind == LayerType::SlidingAttention)).collect())
+            }
+        }
+    }
+}
+
+impl DecoderConfig {
+    pub fn parse(config: &Value) -> Result<Self> {
+        let family: Family = from_json(&config["model_type"]).map_err(|_| {
+            Error::input(format!("`model_type` = {} is not implemented", config["model_type"]))
+                .hint("the implemented types are llama, mistral, qwen2 and qwen3")
+        })?;
+        check_settings(config, family)?;
+        let written: Written = from_json(config)?;
+        if let Some(other) =
+            written.architectures.iter().flatten().find(|name| !name.ends_with("ForCausalLM"))
+        {
+            return Err(Error::input(format!("the architecture {other} is not implemented"))
+                .hint("use a causal language model"));
+        }
+        let query = written.num_attention_heads;
+        let default_dim = if family == Family::Qwen3 { 128 } else { written.hidden_size / query.max(1) };
+        let heads = Heads {
+            query,
+            kv: written.num_key_value_heads.unwrap_or(query),
+            dim: written.head_dim.unwrap_or(default_dim),
+        };
+        for (key, size, limit) in [
+            ("vocab_size", written.vocab_size, MAX_SIZE),
+            ("hidden_size", written.hidden_size, MAX_SIZE),
+            ("intermediate_size", written.intermediate_size, MAX_SIZE),
+            ("num_hidden_layers", written.num_hidden_layers, MAX_LAYERS),
+            ("num_attention_heads", heads.query, 4096),
+            ("num_key_value_heads", heads.kv, 4096),
+            ("head_dim", heads.dim, 4096),
+        ] {
+            if !(1..=limit).contains(&size) {
+                return Err(Error::input(format!("`{key}` is {size}, and must lie between 1 and {limit}")));
+            }
+        }
+        if !heads.query.is_multiple_of(heads.kv) || !heads.dim.is_multiple_of(2) {
+            return Err(Error::input(
+                "`num_key_value_heads` must divide `num_attention_heads`, and `head_dim` must be even",
+            ));
+        }
+        let max_positions =
+            written.max_position_embeddings.unwrap_or(if family == Family::Llama { 2048 } else { 32_768 });
+        let rope = Rope::parse(config, heads.dim, max_positions)?;
+        let attention_bias =
+            written.attention_bias == Some(true) && matches!(family, Family::Llama | Family::Qwen3);
+        Ok(Self {
+            vocab: written.vocab_size,
+            width: written.hidden_size,
+            mlp_width: written.intermediate_size,
+            heads,
+            eps: written.rms_norm_eps.unwrap_or(1e-6),
+            windows: written.windows(config, family)?,
+            max_positions: max_positions.max(rope.reach),
+            rope,
+            tied: written.tie_word_embeddings == Some(true),
+            qk_norm: family == Family::Qwen3,
+            qkv_bias: attention_bias || family == Family::Qwen2,
+            output_bias: attention_bias,
+            mlp_bias: written.mlp_bias == Some(true) && family == Family::Llama,
+        })
+    }
+
+    /// The same decoder with only these layers.
+    pub fn keep(&self, layers: &[usize]) -> Self {
+        Self { windows: layers.iter().map(|&layer| self.windows[layer]).collect(), ..self.clone() }
+    }
+
+    /// What a tensor of the decoder that keeps `layers` was called before they were renumbered.
+    pub fn name_in_source(name: &str, layers: &[usize]) -> String {
+        let renumbered = || {
+            let (index, rest) = name.strip_prefix("layers.")?.split_once('.')?;
+            Some(format!("layers.{}.{rest}", layers[index.parse::<usize>().ok()?]))
+        };
+        renumbered().unwrap_or_else(|| name.into())
+    }
+
+    /// Makes the source's `config.json` describe this decoder's layers.
+    pub fn write_layers(&self, config: &mut Value) {
+        config["num_hidden_layers"] = self.windows.len().into();
+        let sliding = config["use_sliding_window"] == true;
+        if !config["layer_types"].is_null() || sliding {
+            let name = |window: &Option<usize>| {
+                if window.is_some() { "sliding_attention" } else { "full_attention" }
+            };
+            config["layer_types"] = self.windows.iter().map(name).collect();
+        }
+        if !config["max_window_layers"].is_null() || sliding {
+            config["max_window_layers"] =
+                self.windows.iter().take_while(|window| window.is_none()).count().into();
+        }
+    }
+
+    /// Every tensor, a tied one once.
+    pub fn specs(&self) -> Vec<ParamSpec> {
+        let (width, mlp) = (self.width, self.mlp_width);
+        let (queries, keys) = (self.heads.query * self.heads.dim, self.heads.kv * self.heads.dim);
+        let table = |name: &str| ParamSpec::new(name, &[self.vocab, width], Role::Table);
+        let mut specs = vec![ParamSpec { alias: self.tied.then(|| HEAD.into()), ..table(EMBEDDING) }];
+        for layer in 0..self.windows.len() {
+            let vector =
+                |name: &str, size| ParamSpec::new(format!("layers.{layer}.{name}"), &[size], Role::Vector);
+            for (name, outs, ins, bias) in [
+                ("self_attn.q_proj", queries, width, self.qkv_bias),
+                ("self_attn.k_proj", keys, width, self.qkv_bias),
+                ("self_attn.v_proj", keys, width, self.qkv_bias),
+                ("self_attn.o_proj", width, queries, self.output_bias),
+                ("mlp.gate_proj", mlp, width, self.mlp_bias),
+                ("mlp.up_proj", mlp, width, self.mlp_bias),
+                ("mlp.down_proj", width, mlp, self.mlp_bias),
+            ] {
+                specs.push(ParamSpec::new(
+                    format!("layers.{layer}.{name}.weight"),
+                    &[outs, ins],
+                    Role::Matrix,
+                ));
+                specs.extend(bias.then(|| vector(&format!("{name}.bias"), outs)));
+            }
+            if self.qk_norm {
+                specs.extend(
+                    ["self_attn.q_norm.weight", "self_attn.k_norm.weight"]
+                        .map(|name| vector(name, self.heads.dim)),
+                );
+            }
+            specs.extend(
+                ["input_layernorm.weight", "post_attention_layernorm.weight"].map(|name| vector(name, width)),
+            );
+        }
+        specs.push(ParamSpec::new(NORM, &[width], Role::Vector));
+        specs.extend((!self.tied).then(|| table(HEAD)));
+        specs
+    }
+
+    pub fn dimensions(&self) -> Dimensions {
+        let Heads { query, kv, dim } = self.heads;
+        Dimensions {
+            vocab: self.vocab,
+            width: self.width,
+            layers: self.windows.len(),
+            max_positions: self.max_positions,
+            saved_per_layer: 4 * self.width + 2 * (query + kv) * dim + 3 * self.mlp_width,
+        }
+    }
+
+    /// The bytes of cached keys and values for one token.
+    pub fn cache_bytes_per_token(&self) -> usize {
+        self.windows.len() * 2 * self.heads.kv * self.heads.dim * size_of::<f32>()
+    }
+}

@@ -1,0 +1,91 @@
+//! The line between the work and whoever watches it: events go out, and a request to stop comes in.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::error::{Error, Result};
+
+#[derive(Debug, Clone)]
+pub enum Event {
+    Note(String),
+    Warning(String),
+    /// A task begins, perhaps partly done. Tasks nest.
+    Begin {
+        name: String,
+        unit: Unit,
+        done: u64,
+        total: u64,
+    },
+    /// The innermost task advances. `milestone` asks a plain log to show this one.
+    Advance {
+        done: u64,
+        detail: String,
+        milestone: bool,
+    },
+    /// The innermost task ends.
+    End,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unit {
+    Items,
+    Bytes,
+}
+
+#[derive(Clone)]
+pub struct Monitor {
+    listener: Arc<dyn Fn(Event) + Send + Sync>,
+    /// The number of the signal that asked for a stop, or 0.
+    signal: Arc<AtomicUsize>,
+}
+
+impl Monitor {
+    pub fn new(listener: impl Fn(Event) + Send + Sync + 'static, signal: Arc<AtomicUsize>) -> Self {
+        Self { listener: Arc::new(listener), signal }
+    }
+
+    #[cfg(test)]
+    pub fn silent() -> Self {
+        Self::new(|_| {}, Arc::default())
+    }
+
+    pub fn note(&self, text: impl Into<String>) {
+        (self.listener)(Event::Note(text.into()));
+    }
+
+    pub fn warn(&self, text: impl Into<String>) {
+        (self.listener)(Event::Warning(text.into()));
+    }
+
+    pub fn task(&self, name: impl Into<String>, unit: Unit, done: u64, total: u64) -> Task {
+        (self.listener)(Event::Begin { name: name.into(), unit, done, total });
+        Task(self.clone())
+    }
+
+    /// Fails once a signal has asked for a stop. Long work calls it wherever stopping is safe.
+    pub fn proceed(&self) -> Result<()> {
+        match self.signal.load(Ordering::Relaxed) {
+            0 => Ok(()),
+            signal => Err(Error::stopped(signal as u8)),
+        }
+    }
+}
+
+/// Work with a progress bar, which ends when this is dropped.
+pub struct Task(Monitor);
+
+impl Task {
+    pub fn advance(&self, done: u64) {
+        self.report(done, String::new(), false);
+    }
+
+    pub fn report(&self, done: u64, detail: String, milestone: bool) {
+        (self.0.listener)(Event::Advance { done, detail, milestone });
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        (self.0.listener)(Event::End);
+    }
+}

@@ -1,0 +1,141 @@
+//! The matrix product `C (+)= A·B`: its blocking for the caches, and its split over threads.
+//!
+//! A is f32 and row-major, or the transpose of such a matrix. B may be any [`Matrix`].
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::kernel::{STRIP, Strip, gather, pack};
+use super::matrix::{Matrix, Out};
+use super::simd::{Element, LANES};
+
+/// A packed block of B is at most `DEPTH × WIDTH`, and stays in the L2 cache.
+const DEPTH: usize = 288;
+const WIDTH: usize = 288;
+/// Rows of a transposed A that are gathered at a time: whole strips and whole panels.
+const HEIGHT: usize = 48;
+/// Up to this many rows, B is read where it lies, since a packed copy would hardly be reused.
+const FEW_ROWS: usize = 4 * STRIP;
+/// Multiply-adds that are worth a second thread.
+const WORTH_SPLITTING: usize = 1 << 16;
+
+pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
+    let (m, n, k) = checked_dims(&c, &a, &b);
+    let threads = rayon::current_num_threads();
+    if threads == 1 || m * n * k < WORTH_SPLITTING {
+        return block(c, a, b, (0, 0), add);
+    }
+    // Each task packs its own columns of B, so columns are split first, and rows only to feed more threads.
+    let column_tasks = n.div_ceil(WIDTH);
+    let row_tasks = if column_tasks >= threads { 1 } else { (threads / column_tasks).min(m / 128).max(1) };
+    let column_tasks = (column_tasks * row_tasks).next_multiple_of(threads).div_ceil(row_tasks);
+    let (rows, cols) = (split(0..m, row_tasks, HEIGHT), split(0..n, column_tasks, LANES));
+    let tasks: Vec<_> = rows.flat_map(|rows| cols.clone().map(move |cols| (rows.clone(), cols))).collect();
+    tasks.into_par_iter().with_max_len(1).for_each(|(rows, cols)| {
+        let corner = (rows.start, cols.start);
+        // SAFETY: the tasks tile C without overlap.
+        block(unsafe { c.part(rows, cols) }, a, b, corner, add);
+    });
+}
+
+pub fn serial<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
+    checked_dims(&c, &a, &b);
+    block(c, a, b, (0, 0), add);
+}
+
+fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>) -> (usize, usize, usize) {
+    let ((m, k), (_, n)) = (a.dims(), b.dims());
+    assert!(
+        k > 0 && b.dims().0 == k && c.dims() == (m, n),
+        "{:?} = {:?} x {:?}",
+        c.dims(),
+        a.dims(),
+        b.dims()
+    );
+    assert_eq!(a.strides().1, LANES, "the left factor cannot be in panels");
+    (m, n, k)
+}
+
+/// At most `parts` nearly equal pieces of `range`, each starting at a multiple of `unit` from its start.
+fn split(range: Range<usize>, parts: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let (units, Range { start, end }) = (range.len().div_ceil(unit), range);
+    let parts = parts.min(units);
+    let edge = move |part: usize| end.min(start + units * part / parts * unit);
+    (0..parts).map(move |part| edge(part)..edge(part + 1))
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct CacheLine([f32; LANES]);
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<CacheLine>> =
+        RefCell::new(vec![CacheLine([0.0; LANES]); DEPTH * (WIDTH + HEIGHT) / LANES]);
+}
+
+/// Computes the part `c` of the product, whose first element is the product's element `corner`.
+fn block<E: Element>(mut c: Out, a: Matrix<f32>, b: Matrix<E>, (top, left): (usize, usize), add: bool) {
+    let ((m, n), k) = (c.dims(), a.dims().1);
+    let (c, c_row) = c.raw();
+    let (a_step, (b_step, b_jump)) = (a.strides().0, b.strides());
+    if m <= FEW_ROWS && !a.is_transposed() && b.has_whole_vectors() {
+        for cols in split(0..n, if m <= STRIP { 1 } else { n.div_ceil(4 * LANES) }, 4 * LANES) {
+            for row in (0..m).step_by(STRIP) {
+                let strip = Strip {
+                    rows: STRIP.min(m - row),
+                    cols: cols.len(),
+                    depth: k,
+                    a: a.at(top + row, 0).as_ptr(),
+                    a_row: a_step,
+                    b: b.at(0, left + cols.start).as_ptr(),
+                    b_step,
+                    b_jump,
+                    c: c.wrapping_add(row * c_row + cols.start),
+                    c_row,
+                    add,
+                };
+                // SAFETY: the strip lies inside the three views, and B has whole vectors.
+                unsafe { strip.run() };
+            }
+        }
+        return;
+    }
+    SCRATCH.with_borrow_mut(|scratch| {
+        // SAFETY: a cache line is 16 floats and nothing else.
+        let scratch =
+            unsafe { std::slice::from_raw_parts_mut(scratch.as_mut_ptr().cast(), scratch.len() * LANES) };
+        let (packed_b, packed_a) = scratch.split_at_mut(DEPTH * WIDTH);
+        for cols in split(0..n, n.div_ceil(WIDTH), LANES) {
+            for depth in split(0..k, k.div_ceil(DEPTH), LANES) {
+                pack(b, depth.clone(), left + cols.start..left + cols.end, packed_b);
+                for row in (0..m).step_by(STRIP) {
+                    let (a, a_row) = if a.is_transposed() {
+                        if row % HEIGHT == 0 {
+                            gather(a, top + row..top + m.min(row + HEIGHT), depth.clone(), packed_a, DEPTH);
+                        }
+                        (packed_a[row % HEIGHT * DEPTH..].as_ptr(), DEPTH)
+                    } else {
+                        (a.at(top + row, depth.start).as_ptr(), a_step)
+                    };
+                    let strip = Strip {
+                        rows: STRIP.min(m - row),
+                        cols: cols.len(),
+                        depth: depth.len(),
+                        a,
+                        a_row,
+                        b: packed_b.as_ptr(),
+                        b_step: LANES,
+                        b_jump: depth.len() * LANES,
+                        c: c.wrapping_add(row * c_row + cols.start),
+                        c_row,
+                        add: add || depth.start > 0,
+                    };
+                    // SAFETY: the strip lies inside C, A or its gathered copy, and the packed B.
+                    unsafe { strip.run() };
+                }
+            }
+        }
+    });
+}

@@ -1,0 +1,188 @@
+//! The innermost loops of the matrix product.
+//!
+//! Each output is one chain of multiply-adds in rising k, whatever the tile's shape. That is why
+//! a result depends on neither blocking, threads nor the number of rows.
+
+use std::ops::Range;
+
+use super::matrix::Matrix;
+use super::simd::{Element, LANES, Vector, wide};
+
+/// The most rows in a strip.
+pub const STRIP: usize = 6;
+
+/// `C (+)= A·B` for a few rows of A.
+#[derive(Clone, Copy)]
+pub struct Strip<E> {
+    pub rows: usize,
+    pub cols: usize,
+    pub depth: usize,
+    /// Element (r, k) lies at `a + r·a_row + k`.
+    pub a: *const f32,
+    pub a_row: usize,
+    /// Sixteen columns from (k, 16p) lie at `b + k·b_step + p·b_jump`, also in the last, partial group.
+    pub b: *const E,
+    pub b_step: usize,
+    pub b_jump: usize,
+    pub c: *mut f32,
+    pub c_row: usize,
+    pub add: bool,
+}
+
+impl<E: Element> Strip<E> {
+    /// # Safety
+    /// The pointers must be valid as the fields describe.
+    #[inline(never)]
+    pub unsafe fn run(self) {
+        wide!(V, unsafe {
+            match self.rows {
+                1 => self.sweep::<V, 1>(),
+                2 => self.sweep::<V, 2>(),
+                3 => self.sweep::<V, 3>(),
+                4 => self.sweep::<V, 4>(),
+                5 => self.sweep::<V, 5>(),
+                _ => self.sweep::<V, STRIP>(),
+            }
+        })
+    }
+
+    /// Covers the columns with the widest tiles that fit in registers.
+    #[inline(always)]
+    unsafe fn sweep<V: Vector, const R: usize>(mut self) {
+        unsafe {
+            while R * 4 <= V::ACCUMULATORS && self.cols >= 4 * LANES {
+                self.tile::<V, R, 4>();
+            }
+            while R * 2 <= V::ACCUMULATORS && self.cols >= 2 * LANES {
+                self.tile::<V, R, 2>();
+            }
+            while self.cols >= LANES {
+                self.tile::<V, R, 1>();
+            }
+            if self.cols > 0 {
+                let mut edge = [[0.0; LANES]; R];
+                for (r, row) in edge.iter_mut().enumerate().filter(|_| self.add) {
+                    self.c.add(r * self.c_row).copy_to(row.as_mut_ptr(), self.cols);
+                }
+                Self { c: edge.as_mut_ptr().cast(), c_row: LANES, cols: LANES, ..self }.tile::<V, R, 1>();
+                for (r, row) in edge.iter().enumerate() {
+                    self.c.add(r * self.c_row).copy_from(row.as_ptr(), self.cols);
+                }
+            }
+        }
+    }
+
+    /// Computes R rows of the next P panels, and moves past them.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+    unsafe fn tile<V: Vector, const R: usize, const P: usize>(&mut self) {
+        unsafe {
+            let mut sums = [[V::splat(0.0); P]; R];
+            for r in 0..R {
+                prefetch(self.c.wrapping_add(r * self.c_row + (P + 1) * LANES - 1));
+                for p in 0..P {
+                    if self.add {
+                        sums[r][p] = V::load_f32(self.c.add(r * self.c_row + p * LANES));
+                    }
+                }
+            }
+            let (mut a, mut b) = (self.a, self.b);
+            for _ in 0..self.depth {
+                let mut panels = [V::splat(0.0); P];
+                for p in 0..P {
+                    panels[p] = E::load(b.add(p * self.b_jump));
+                    prefetch(b.wrapping_add(p * self.b_jump + AHEAD));
+                }
+                for r in 0..R {
+                    let value = V::splat(*a.add(r * self.a_row));
+                    for p in 0..P {
+                        sums[r][p] = value.mul_add(panels[p], sums[r][p]);
+                    }
+                }
+                (a, b) = (a.wrapping_add(1), b.wrapping_add(self.b_step));
+            }
+            for r in 0..R {
+                for p in 0..P {
+                    sums[r][p].store(self.c.add(r * self.c_row + p * LANES));
+                }
+            }
+        }
+        self.b = self.b.wrapping_add(P * self.b_jump);
+        self.c = self.c.wrapping_add(P * LANES);
+        self.cols -= P * LANES;
+    }
+}
+
+/// How many elements of a panel are requested before they are needed.
+const AHEAD: usize = 32 * LANES;
+
+#[inline(always)]
+fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// Copies a block of `b`, whose corner lies at multiples of 16, into f32 panels padded with zeros.
+#[inline(never)]
+pub fn pack<E: Element>(b: Matrix<E>, rows: Range<usize>, cols: Range<usize>, out: &mut [f32]) {
+    assert!(rows.start.is_multiple_of(LANES) && cols.start.is_multiple_of(LANES));
+    assert!(rows.end <= b.dims().0 && cols.end <= b.dims().1);
+    assert!(out.len() >= rows.len() * cols.len().next_multiple_of(LANES));
+    let (step, _) = b.strides();
+    let (whole_rows, whole_cols) = (rows.len() / LANES * LANES, cols.len() / LANES * LANES);
+    let place = |row: usize, col: usize| col / LANES * LANES * rows.len() + row * LANES + col % LANES;
+    let to = out.as_mut_ptr();
+    // Follow the source's memory, so that the processor's prefetcher can follow too.
+    let panel_by_panel = b.is_transposed() != (step == LANES);
+    let (outer, inner) = if panel_by_panel { (whole_cols, whole_rows) } else { (whole_rows, whole_cols) };
+    // SAFETY: each 16 × 16 block lies inside `b` and `out`, by the assertions above.
+    wide!(V, unsafe {
+        for i in (0..outer).step_by(LANES) {
+            for j in (0..inner).step_by(LANES) {
+                let (row, col) = if panel_by_panel { (j, i) } else { (i, j) };
+                let (from, to) = (b.at(rows.start + row, cols.start + col).as_ptr(), to.add(place(row, col)));
+                if b.is_transposed() {
+                    V::transpose(from, step, to, LANES);
+                } else {
+                    for line in 0..LANES {
+                        E::load::<V>(from.add(line * step)).store(to.add(line * LANES));
+                    }
+                }
+            }
+        }
+    });
+    for col in 0..cols.len().next_multiple_of(LANES) {
+        for row in if col < whole_cols { whole_rows } else { 0 }..rows.len() {
+            let inside = col < cols.len();
+            out[place(row, col)] =
+                if inside { b.at(rows.start + row, cols.start + col)[0].widen() } else { 0.0 };
+        }
+    }
+}
+
+/// Copies a block of the transposed matrix `a` into rows that are `out_row` apart.
+#[inline(never)]
+pub fn gather(a: Matrix<f32>, rows: Range<usize>, cols: Range<usize>, out: &mut [f32], out_row: usize) {
+    assert!(a.is_transposed() && rows.end <= a.dims().0 && cols.end <= a.dims().1);
+    assert!(cols.len() <= out_row && out.len() >= rows.len() * out_row);
+    let (step, _) = a.strides();
+    let (whole_rows, whole_cols) = (rows.len() / LANES * LANES, cols.len() / LANES * LANES);
+    let to = out.as_mut_ptr();
+    // SAFETY: each 16 × 16 block lies inside `a` and `out`, by the assertions above.
+    wide!(V, unsafe {
+        for col in (0..whole_cols).step_by(LANES) {
+            for row in (0..whole_rows).step_by(LANES) {
+                let from = a.at(rows.start + row, cols.start + col).as_ptr();
+                V::transpose(from, step, to.add(row * out_row + col), out_row);
+            }
+        }
+    });
+    for row in 0..rows.len() {
+        for col in if row < whole_rows { whole_cols } else { 0 }..cols.len() {
+            out[row * out_row + col] = a.at(rows.start + row, cols.start + col)[0];
+        }
+    }
+}

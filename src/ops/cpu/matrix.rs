@@ -1,0 +1,130 @@
+//! Bounds-checked views of matrices, for the kernels that index them without checks.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::simd::{Element, LANES};
+
+/// A matrix to read. Element (r, c) of the stored form lies at `r·step + (c / 16)·jump + c % 16`,
+/// which covers both row-major matrices and panels; `transposed` views that form turned over.
+#[derive(Clone, Copy)]
+pub struct Matrix<'a, E> {
+    data: &'a [E],
+    rows: usize,
+    cols: usize,
+    step: usize,
+    jump: usize,
+    transposed: bool,
+    /// Whether the stored form's last group of 16 columns can be read whole.
+    padded: bool,
+}
+
+impl<'a, E: Element> Matrix<'a, E> {
+    pub fn new(data: &'a [E], rows: usize, cols: usize) -> Self {
+        Self::strided(data, rows, cols, cols)
+    }
+
+    pub fn strided(data: &'a [E], rows: usize, cols: usize, step: usize) -> Self {
+        assert!(rows == 0 || (rows - 1) * step + cols <= data.len(), "a matrix outruns its memory");
+        Self { data, rows, cols, step, jump: LANES, transposed: false, padded: cols.is_multiple_of(LANES) }
+    }
+
+    /// Panels of 16 columns, each `[rows, 16]`: the form that a product reads fastest.
+    pub fn panels(data: &'a [E], rows: usize, cols: usize) -> Self {
+        assert!(rows * cols.next_multiple_of(LANES) <= data.len(), "panels outrun their memory");
+        Self { data, rows, cols, step: LANES, jump: rows * LANES, transposed: false, padded: true }
+    }
+
+    pub fn t(self) -> Self {
+        Self { rows: self.cols, cols: self.rows, transposed: !self.transposed, ..self }
+    }
+
+    pub fn dims(&self) -> (usize, usize) {
+        (self.rows, self.cols)
+    }
+
+    pub fn is_transposed(&self) -> bool {
+        self.transposed
+    }
+
+    /// Whether 16 consecutive columns can be loaded at every multiple of 16.
+    pub fn has_whole_vectors(&self) -> bool {
+        !self.transposed && self.padded
+    }
+
+    /// The distances between the stored form's rows, and between its groups of 16 columns.
+    pub fn strides(&self) -> (usize, usize) {
+        (self.step, self.jump)
+    }
+
+    /// The memory from element (row, col) on.
+    #[inline(always)]
+    pub fn at(&self, row: usize, col: usize) -> &'a [E] {
+        let (r, c) = if self.transposed { (col, row) } else { (row, col) };
+        &self.data[r * self.step + c / LANES * self.jump + c % LANES..]
+    }
+
+    /// A copy in the form that [`Matrix::panels`] views.
+    pub fn to_panels(self) -> Vec<E> {
+        let mut out = vec![E::from_f64(0.0); self.rows * self.cols.next_multiple_of(LANES)];
+        out.par_chunks_mut(self.rows * LANES).enumerate().for_each(|(index, panel)| {
+            for (row, lanes) in panel.chunks_exact_mut(LANES).enumerate() {
+                for (lane, col) in lanes.iter_mut().zip(index * LANES..self.cols) {
+                    *lane = self.at(row, col)[0];
+                }
+            }
+        });
+        out
+    }
+}
+
+/// A row-major matrix to write.
+pub struct Out<'a> {
+    start: *mut f32,
+    rows: usize,
+    cols: usize,
+    step: usize,
+    memory: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: an `Out` is an exclusive borrow. A shared one gives access only through `part`, which is unsafe.
+unsafe impl Send for Out<'_> {}
+unsafe impl Sync for Out<'_> {}
+
+impl<'a> Out<'a> {
+    pub fn new(data: &'a mut [f32], rows: usize, cols: usize) -> Self {
+        Self::strided(data, rows, cols, cols)
+    }
+
+    pub fn strided(data: &'a mut [f32], rows: usize, cols: usize, step: usize) -> Self {
+        assert!(cols <= step && (rows == 0 || (rows - 1) * step + cols <= data.len()));
+        Self { start: data.as_mut_ptr(), rows, cols, step, memory: PhantomData }
+    }
+
+    pub fn dims(&self) -> (usize, usize) {
+        (self.rows, self.cols)
+    }
+
+    /// The first element, and the distance between rows.
+    pub fn raw(&mut self) -> (*mut f32, usize) {
+        (self.start, self.step)
+    }
+
+    pub fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies inside the borrowed memory.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.step), self.cols) }
+    }
+
+    /// A block of this matrix, for one thread to write.
+    ///
+    /// # Safety
+    /// Parts that are alive at the same time must not overlap.
+    pub unsafe fn part(&self, rows: Range<usize>, cols: Range<usize>) -> Out<'_> {
+        assert!(rows.end <= self.rows && cols.end <= self.cols);
+        let start = self.start.wrapping_add(rows.start * self.step + cols.start);
+        Out { start, rows: rows.len(), cols: cols.len(), step: self.step, memory: PhantomData }
+    }
+}

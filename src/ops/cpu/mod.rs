@@ -1,0 +1,107 @@
+//! What the fast CPU paths are made of: threads, vector instructions and views of tensors' memory.
+
+pub mod attention;
+pub mod gemm;
+mod kernel;
+pub mod math;
+pub mod matrix;
+pub mod simd;
+
+use std::cell::Cell;
+use std::ops::{Deref, Range};
+use std::time::Instant;
+
+use candle_core::{
+    CpuStorage, Device, InplaceOp1, Layout, Result, Storage, StorageRef, Tensor, WithDType, bail,
+};
+use rayon::prelude::*;
+
+use matrix::{Matrix, Out};
+
+/// Elements that are worth handing to another thread.
+pub const GRAIN: usize = 1 << 14;
+
+/// Sets the number of threads, once for a process, and returns the number in use.
+pub fn set_threads(threads: Option<usize>) -> usize {
+    // With the caller in the pool, handing out work needs no sleep and wake-up.
+    // A second call fails, and leaves the first one's pool.
+    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0));
+    let _ = builder.use_current_thread().build_global();
+    rayon::current_num_threads()
+}
+
+/// This machine's matrix product in FLOP/s, from a probe of a few milliseconds.
+pub fn matmul_rate() -> f64 {
+    const N: usize = 384;
+    let (a, mut c) = (vec![0.5f32; N * N], vec![0.0; N * N]);
+    let seconds = (0..4).map(|_| {
+        let start = Instant::now();
+        gemm::parallel(Out::new(&mut c, N, N), Matrix::new(&a, N, N), Matrix::new(&a, N, N), false);
+        start.elapsed().as_secs_f64()
+    });
+    2.0 * (N * N * N) as f64 / seconds.fold(f64::INFINITY, f64::min)
+}
+
+/// A contiguous CPU tensor, locked for reading, as a slice.
+pub struct Read<'a, T> {
+    storage: StorageRef<'a>,
+    range: Range<usize>,
+    slice: fn(&CpuStorage) -> Result<&[T]>,
+}
+
+pub fn read<T: WithDType>(tensor: &Tensor) -> Result<Read<'_, T>> {
+    let (storage, layout) = tensor.storage_and_layout();
+    match (&*storage, layout.contiguous_offsets()) {
+        (Storage::Cpu(_), Some((start, end))) if tensor.dtype() == T::DTYPE => {
+            Ok(Read { storage, range: start..end, slice: T::cpu_storage_as_slice })
+        }
+        _ => bail!("expected a contiguous {:?} tensor on the CPU, found {tensor:?}", T::DTYPE),
+    }
+}
+
+impl<T> Deref for Read<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        let Storage::Cpu(storage) = &*self.storage else { unreachable!("`read` checked the device") };
+        &(self.slice)(storage).expect("`read` checked the type")[self.range.clone()]
+    }
+}
+
+/// Runs `edit` on the memory of a contiguous f32 tensor. Every clone of the tensor sees the change.
+pub fn write(tensor: &Tensor, edit: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
+    struct Edit<F>(Cell<Option<F>>);
+
+    impl<F: FnOnce(&mut [f32]) -> Result<()>> InplaceOp1 for Edit<F> {
+        fn name(&self) -> &'static str {
+            "write"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+            match (storage, layout.contiguous_offsets(), self.0.take()) {
+                (CpuStorage::F32(data), Some((start, end)), Some(edit)) => edit(&mut data[start..end]),
+                _ => bail!("write: expected a contiguous f32 tensor, found {layout:?}"),
+            }
+        }
+    }
+
+    tensor.inplace_op1(&Edit(Cell::new(Some(edit))))
+}
+
+pub fn tensor(data: Vec<f32>, rows: usize, width: usize) -> Result<Tensor> {
+    Tensor::from_vec(data, (rows, width), &Device::Cpu)
+}
+
+/// A new `[rows, width]` tensor, each row filled by `fill(index, row)` on some thread.
+pub fn map_rows(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+    let mut data = vec![0.0; rows * width];
+    let each = data.par_chunks_mut(width).enumerate().with_min_len(GRAIN.div_ceil(width));
+    each.for_each(|(index, row)| fill(index, row));
+    tensor(data, rows, width)
+}
+
+/// Row `index` of a row-major matrix.
+#[inline(always)]
+pub fn row<T>(data: &[T], index: usize, width: usize) -> &[T] {
+    &data[index * width..][..width]
+}

@@ -1,0 +1,156 @@
+//! The AVX2 and AVX-512 forms of [`Vector`].
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::{Element, Level, Vector, level};
+
+#[inline(always)]
+pub fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn run<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+    assert!(level() >= Level::Avx2);
+    // SAFETY: `level` detected these features.
+    unsafe { run(work) }
+}
+
+#[inline(always)]
+pub fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+    #[target_feature(enable = "avx512f,avx2,fma,f16c")]
+    fn run<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+    assert!(level() >= Level::Avx512);
+    // SAFETY: `level` detected these features.
+    unsafe { run(work) }
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx2(__m256, __m256);
+
+impl Vector for Avx2 {
+    const ACCUMULATORS: usize = 6;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        unsafe { Self(_mm256_set1_ps(value), _mm256_set1_ps(value)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f32(from: *const f32) -> Self {
+        unsafe { Self(_mm256_loadu_ps(from), _mm256_loadu_ps(from.add(8))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const bf16) -> Self {
+        unsafe {
+            let low = _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())));
+            let high = _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.add(8).cast())));
+            Self(_mm256_castsi256_ps(low), _mm256_castsi256_ps(high))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self {
+        unsafe {
+            let (low, high) = (_mm_loadu_si128(from.cast()), _mm_loadu_si128(from.add(8).cast()));
+            Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        unsafe {
+            _mm256_storeu_ps(to, self.0);
+            _mm256_storeu_ps(to.add(8), self.1);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(self, factor: Self, sum: Self) -> Self {
+        unsafe { Self(_mm256_fmadd_ps(self.0, factor.0, sum.0), _mm256_fmadd_ps(self.1, factor.1, sum.1)) }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose<E: Element>(from: *const E, step: usize, to: *mut f32, to_step: usize) {
+        unsafe {
+            for first in [0, 8] {
+                let (mut left, mut right) = ([_mm256_setzero_ps(); 8], [_mm256_setzero_ps(); 8]);
+                for row in 0..8 {
+                    Self(left[row], right[row]) = E::load(from.add((first + row) * step));
+                }
+                transpose_eight(left, to.add(first), to_step);
+                transpose_eight(right, to.add(8 * to_step + first), to_step);
+            }
+        }
+    }
+}
+
+/// Writes the transpose of an 8 × 8 block as rows that are `step` apart.
+#[inline(always)]
+unsafe fn transpose_eight(rows: [__m256; 8], to: *mut f32, step: usize) {
+    unsafe {
+        // quads[h][c]: column c of rows 4h..4h+4 in the low half, and column c + 4 in the high half.
+        let mut quads = [[_mm256_setzero_ps(); 4]; 2];
+        for (quad, r) in quads.iter_mut().zip(rows.chunks_exact(4)) {
+            let (a, b) = (_mm256_unpacklo_ps(r[0], r[1]), _mm256_unpacklo_ps(r[2], r[3]));
+            let (c, d) = (_mm256_unpackhi_ps(r[0], r[1]), _mm256_unpackhi_ps(r[2], r[3]));
+            quad[0] = _mm256_shuffle_ps::<0x44>(a, b);
+            quad[1] = _mm256_shuffle_ps::<0xEE>(a, b);
+            quad[2] = _mm256_shuffle_ps::<0x44>(c, d);
+            quad[3] = _mm256_shuffle_ps::<0xEE>(c, d);
+        }
+        for (column, (&top, &bottom)) in quads[0].iter().zip(&quads[1]).enumerate() {
+            _mm256_storeu_ps(to.add(column * step), _mm256_permute2f128_ps::<0x20>(top, bottom));
+            _mm256_storeu_ps(to.add((column + 4) * step), _mm256_permute2f128_ps::<0x31>(top, bottom));
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx512(__m512);
+
+impl Vector for Avx512 {
+    const ACCUMULATORS: usize = 24;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        unsafe { Self(_mm512_set1_ps(value)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f32(from: *const f32) -> Self {
+        unsafe { Self(_mm512_loadu_ps(from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const bf16) -> Self {
+        unsafe {
+            let bits = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(bits)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self {
+        unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        unsafe { _mm512_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(self, factor: Self, sum: Self) -> Self {
+        unsafe { Self(_mm512_fmadd_ps(self.0, factor.0, sum.0)) }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose<E: Element>(from: *const E, step: usize, to: *mut f32, to_step: usize) {
+        unsafe { Avx2::transpose(from, step, to, to_step) }
+    }
+}

@@ -1,0 +1,124 @@
+//! `x·Wᵀ + b`, with no work for the gradients of frozen weights.
+
+use candle_core::{DType, Result, Tensor, bail};
+use rayon::prelude::*;
+
+use super::cpu::math::add_scaled;
+use super::cpu::matrix::{Matrix, Out};
+use super::cpu::{self, gemm, read, write};
+use super::param::with_matrix;
+use super::{Param, Tape, Value};
+
+#[derive(Clone)]
+pub struct Linear {
+    /// `[out, in]`
+    pub weight: Param,
+    pub bias: Option<Param>,
+}
+
+fn reference(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    residual: Option<&Tensor>,
+) -> Result<Tensor> {
+    bias.into_iter().chain(residual).try_fold(x.matmul(&weight.t()?)?, |sum, term| sum.broadcast_add(term))
+}
+
+impl Tape {
+    pub fn linear(&self, x: &Value, layer: &Linear) -> Result<Value> {
+        Ok(self.project(x, &[layer], None)?.remove(0))
+    }
+
+    /// `residual + layer(x)`
+    pub fn linear_onto(&self, residual: &Value, x: &Value, layer: &Linear) -> Result<Value> {
+        Ok(self.project(x, &[layer], Some(residual))?.remove(0))
+    }
+
+    /// Several layers on one input, which then has one gradient instead of several to add up.
+    pub fn linears<const N: usize>(&self, x: &Value, layers: [&Linear; N]) -> Result<[Value; N]> {
+        let mut outputs = self.project(x, &layers, None)?.into_iter();
+        Ok(layers.map(|_| outputs.next().expect("one output for each layer")))
+    }
+
+    fn project(&self, x: &Value, layers: &[&Linear], residual: Option<&Value>) -> Result<Vec<Value>> {
+        let inputs: Vec<&Value> = [x].into_iter().chain(residual).collect();
+        if !self.backend.fast() {
+            let each = layers.iter().map(|layer| {
+                self.plain(&inputs, &layer.params().collect::<Vec<_>>(), |t| {
+                    reference(&t[0], &t[inputs.len()], t.get(inputs.len() + 1), residual.map(|_| &t[1]))
+                })
+            });
+            return each.collect();
+        }
+        let start = residual.map(|residual| &residual.tensor);
+        let outputs =
+            layers.par_iter().map(|layer| layer.forward(&x.tensor, start)).collect::<Result<_>>()?;
+        let params: Vec<&Param> = layers.iter().flat_map(|layer| layer.params()).collect();
+        let layers: Vec<Linear> = layers.iter().map(|&layer| layer.clone()).collect();
+        let (rows, width) = x.tensor.dims2()?;
+        let saved = layers.iter().any(|layer| layer.weight.trains()).then(|| x.detach());
+        let tracked = x.is_tracked();
+        self.record_many(&inputs, &params, outputs, move |grads| {
+            let mut d_x = tracked.then(|| vec![0.0; rows * width]);
+            for (layer, grad) in layers.iter().zip(&grads) {
+                layer.backward(saved.as_ref(), grad, d_x.as_deref_mut())?;
+            }
+            Ok(vec![d_x.map(|d_x| cpu::tensor(d_x, rows, width)).transpose()?, grads.into_iter().next()])
+        })
+    }
+}
+
+impl Linear {
+    pub fn params(&self) -> impl Iterator<Item = &Param> {
+        [&self.weight].into_iter().chain(&self.bias)
+    }
+
+    fn dims(&self) -> (usize, usize) {
+        (self.weight.spec().shape[0], self.weight.spec().shape[1])
+    }
+
+    fn forward(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        let ((rows, width), (outs, ins)) = (x.dims2()?, self.dims());
+        if width != ins || residual.is_some_and(|residual| residual.dims() != [rows, outs]) {
+            bail!("linear {}: [{outs}, {ins}] does not fit {x:?} and {residual:?}", self.weight.name());
+        }
+        let mut y = match residual {
+            Some(residual) => read::<f32>(residual)?.to_vec(),
+            None => vec![0.0; rows * outs],
+        };
+        if let Some(bias) = &self.bias {
+            let bias = bias.stored().to_dtype(DType::F32)?;
+            let bias = read::<f32>(&bias)?;
+            y.chunks_exact_mut(outs).for_each(|row| add_scaled(row, 1.0, &bias));
+        }
+        let (x, add) = (read::<f32>(x)?, residual.is_some() || self.bias.is_some());
+        let (out, x) = (Out::new(&mut y, rows, outs), Matrix::new(&x, rows, ins));
+        with_matrix!(&self.weight, |weight| gemm::parallel(out, x, weight.t(), add));
+        cpu::tensor(y, rows, outs)
+    }
+
+    /// Adds to the gradients of the trained parameters, and to `d_x`.
+    fn backward(&self, x: Option<&Tensor>, grad: &Tensor, d_x: Option<&mut [f32]>) -> Result<()> {
+        let (rows, (outs, ins)) = (grad.dim(0)?, self.dims());
+        let data = read::<f32>(grad)?;
+        let d_y = Matrix::new(&data, rows, outs);
+        if let Some(d_x) = d_x {
+            with_matrix!(&self.weight, |weight| gemm::parallel(Out::new(d_x, rows, ins), d_y, weight, true));
+        }
+        if let Some(x) = x.filter(|_| self.weight.trains() && rows > 0) {
+            write(&self.weight.gradient()?, |d_weight| {
+                let x = read::<f32>(x)?;
+                gemm::parallel(Out::new(d_weight, outs, ins), d_y.t(), Matrix::new(&x, rows, ins), true);
+                Ok(())
+            })?;
+        }
+        if let Some(bias) = self.bias.as_ref().filter(|bias| bias.trains()) {
+            write(&bias.gradient()?, |d_bias| {
+                data.chunks_exact(outs).for_each(|row| add_scaled(d_bias, 1.0, row));
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}

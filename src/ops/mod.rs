@@ -1,0 +1,31 @@
+//! Differentiable operations over candle's tensors.
+//!
+//! Each op's file holds its reference form in plain candle ops, which defines it and runs on any
+//! device, and its fast CPU path with a hand-written backward. Activations are `[rows, width]`.
+//!
+//! On the CPU every sum runs in an order that depends on neither the number of threads nor the
+//! other rows. Exact resumes and lossless speculative decoding both rest on that.
+
+mod activation;
+mod attention;
+mod cpu;
+mod linear;
+mod norm;
+mod objective;
+mod param;
+mod rope;
+mod rows;
+mod tape;
+#[cfg(test)]
+pub mod tests;
+mod update;
+
+pub use attention::{Heads, Segment};
+pub use cpu::{matmul_rate, set_threads};
+pub use linear::Linear;
+pub use objective::{Objective, Truth, argmax, probabilities, score};
+pub use param::{Param, ParamSpec, Role, WeakParam};
+pub use rope::Rotation;
+pub use rows::write_rows;
+pub use tape::{Backend, Tape, Value};
+pub use update::{AdamWStep, sum_of_squares};

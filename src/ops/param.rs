@@ -1,0 +1,206 @@
+//! Parameters: weights that own their gradients.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::Backend;
+use super::cpu::matrix::Matrix;
+use super::cpu::read;
+use super::cpu::simd::{Element, LANES};
+
+/// What a tensor does in its model, which decides its optimizer and its decay.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// An embedding or a head.
+    Table,
+    /// A hidden matrix, stored as `[out, in]`.
+    Matrix,
+    /// A norm's weight or a bias.
+    Vector,
+}
+
+/// A parameter before it has any numbers.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ParamSpec {
+    pub name: String,
+    /// The other name of a tied weight.
+    pub alias: Option<String>,
+    pub shape: Vec<usize>,
+    pub role: Role,
+}
+
+impl ParamSpec {
+    pub fn new(name: impl Into<String>, shape: &[usize], role: Role) -> Self {
+        Self { name: name.into(), alias: None, shape: shape.to_vec(), role }
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+/// A shared handle: clones are the same weight, which is how weights are tied.
+#[derive(Clone)]
+pub struct Param {
+    spec: Arc<ParamSpec>,
+    inner: Arc<Inner>,
+}
+
+struct Inner {
+    compute: Tensor,
+    /// Whether `compute` holds the transposed weight in panels, `[⌈out / 16⌉, in, 16]`.
+    panels: bool,
+    /// The f32 weight that the optimizer updates. In f32 it shares its memory with `compute`.
+    master: Option<Tensor>,
+    gradient: Mutex<Option<Tensor>>,
+}
+
+/// Evaluates `$body` with `$matrix` bound to the `[out, in]` weight, whatever its type and layout.
+macro_rules! with_matrix {
+    ($param:expr, |$matrix:ident| $body:expr) => {{
+        use candle_core::DType;
+        use $crate::ops::cpu::read;
+        let param: &$crate::ops::Param = $param;
+        match param.stored().dtype() {
+            DType::BF16 => with_matrix!(@as half::bf16, param, $matrix, $body),
+            DType::F16 => with_matrix!(@as half::f16, param, $matrix, $body),
+            _ => with_matrix!(@as f32, param, $matrix, $body),
+        }
+    }};
+    (@as $type:ty, $param:ident, $matrix:ident, $body:expr) => {{
+        let data = read::<$type>($param.stored())?;
+        let $matrix = $param.view(&data);
+        $body
+    }};
+}
+pub(super) use with_matrix;
+
+impl Param {
+    /// A weight that never changes. A matrix keeps its type, and is laid out once for fast products.
+    pub fn frozen(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
+        let value = value.to_device(&backend.device)?.contiguous()?;
+        let panels = backend.fast() && spec.role != Role::Vector;
+        let compute = match value.dtype() {
+            _ if !panels => value.to_dtype(DType::F32)?,
+            DType::BF16 => to_panels::<half::bf16>(&value)?,
+            DType::F16 => to_panels::<half::f16>(&value)?,
+            _ => to_panels::<f32>(&value)?,
+        };
+        Ok(Self::new(spec, compute, panels, None))
+    }
+
+    /// A weight that trains. It takes over `value`'s memory when that is f32.
+    pub fn trained(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
+        let master = value.to_device(&backend.device)?.to_dtype(DType::F32)?.contiguous()?;
+        let compute = if backend.bf16 { master.to_dtype(DType::BF16)? } else { master.clone() };
+        Ok(Self::new(spec, compute, false, Some(master)))
+    }
+
+    fn new(spec: ParamSpec, compute: Tensor, panels: bool, master: Option<Tensor>) -> Self {
+        Self {
+            spec: spec.into(),
+            inner: Arc::new(Inner { compute, panels, master, gradient: Mutex::default() }),
+        }
+    }
+
+    /// The same weight under the name that another model has for it.
+    pub fn renamed(self, spec: ParamSpec) -> Self {
+        assert_eq!(spec.shape, self.spec.shape);
+        Self { spec: spec.into(), ..self }
+    }
+
+    pub fn spec(&self) -> &ParamSpec {
+        &self.spec
+    }
+
+    pub fn name(&self) -> &str {
+        &self.spec.name
+    }
+
+    pub fn trains(&self) -> bool {
+        self.inner.master.is_some()
+    }
+
+    /// The weight as ops see it, in its own shape.
+    pub fn value(&self) -> Result<Tensor> {
+        let Inner { compute, panels, .. } = &*self.inner;
+        if *panels {
+            compute.transpose(1, 2)?.flatten_to(1)?.narrow(0, 0, self.spec.shape[0])
+        } else {
+            Ok(compute.clone())
+        }
+    }
+
+    pub fn master(&self) -> Result<&Tensor> {
+        match &self.inner.master {
+            Some(master) => Ok(master),
+            None => bail!("{} is frozen", self.name()),
+        }
+    }
+
+    /// Replaces a trained weight.
+    pub fn set(&self, value: &Tensor) -> Result<()> {
+        let master = self.master()?;
+        master.slice_set(&value.to_device(master.device())?.to_dtype(DType::F32)?.contiguous()?, 0, 0)?;
+        self.publish()
+    }
+
+    /// Makes a change of the master visible to ops.
+    pub(super) fn publish(&self) -> Result<()> {
+        match self.inner.compute.dtype() {
+            DType::F32 => Ok(()),
+            dtype => self.inner.compute.slice_set(&self.master()?.to_dtype(dtype)?, 0, 0),
+        }
+    }
+
+    /// The f32 gradient, which starts as zeros and is added to in place.
+    pub fn gradient(&self) -> Result<Tensor> {
+        let mut slot = self.inner.gradient.lock().expect("no holder of this lock panics");
+        if let Some(gradient) = &*slot {
+            return Ok(gradient.clone());
+        }
+        Ok(slot.insert(self.master()?.zeros_like()?).clone())
+    }
+
+    pub(super) fn add_gradient(&self, more: &Tensor) -> Result<()> {
+        let gradient = self.gradient()?;
+        gradient.slice_set(&(&gradient + more)?, 0, 0)
+    }
+
+    /// Gives the gradient's memory back.
+    pub fn drop_gradient(&self) {
+        *self.inner.gradient.lock().expect("no holder of this lock panics") = None;
+    }
+
+    pub(super) fn stored(&self) -> &Tensor {
+        &self.inner.compute
+    }
+
+    pub(super) fn view<'a, E: Element>(&self, data: &'a [E]) -> Matrix<'a, E> {
+        let (rows, cols) = (self.spec.shape[0], self.spec.shape[1]);
+        if self.inner.panels { Matrix::panels(data, cols, rows).t() } else { Matrix::new(data, rows, cols) }
+    }
+
+    /// A handle that does not keep the weight in memory.
+    pub fn downgrade(&self) -> WeakParam {
+        WeakParam { spec: self.spec.clone(), inner: Arc::downgrade(&self.inner) }
+    }
+}
+
+pub struct WeakParam {
+    spec: Arc<ParamSpec>,
+    inner: Weak<Inner>,
+}
+
+impl WeakParam {
+    pub fn upgrade(&self) -> Option<Param> {
+        Some(Param { spec: self.spec.clone(), inner: self.inner.upgrade()? })
+    }
+}
+
+fn to_panels<E: Element>(weight: &Tensor) -> Result<Tensor> {
+    let (rows, cols) = weight.dims2()?;
+    let panels = Matrix::new(&read::<E>(weight)?, rows, cols).t().to_panels();
+    Tensor::from_vec(panels, (rows.div_ceil(LANES), cols, LANES), weight.device())
+}

@@ -1,0 +1,70 @@
+//! Rotary position embedding at explicit positions, in the half-split layout.
+
+use candle_core::{Device, Result, Tensor, bail};
+
+use super::cpu::simd::wide;
+use super::cpu::{map_rows, read, row};
+use super::{Tape, Value};
+
+/// The cosines and sines for some rows, each `[rows, head_dim / 2]`.
+#[derive(Clone)]
+pub struct Rotation {
+    cos: Tensor,
+    sin: Tensor,
+}
+
+impl Rotation {
+    pub fn new(positions: &[u32], frequencies: &[f32], amplitude: f32, device: &Device) -> Result<Self> {
+        // The angles are rounded to f32, as they were when the checkpoints were trained.
+        let angles =
+            positions.iter().flat_map(|&position| frequencies.iter().map(move |f| position as f32 * f));
+        let (sin, cos): (Vec<f32>, Vec<f32>) =
+            angles.map(f32::sin_cos).map(|(sin, cos)| (sin * amplitude, cos * amplitude)).unzip();
+        let shape = (positions.len(), frequencies.len());
+        Ok(Self { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
+    }
+
+    fn reference(&self, x: &Tensor) -> Result<Tensor> {
+        let (rows, half) = self.cos.dims2()?;
+        let heads = x.reshape((rows, (), 2 * half))?;
+        let (first, second) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
+        let (cos, sin) = (self.cos.unsqueeze(1)?, self.sin.unsqueeze(1)?);
+        let turned = [
+            (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
+            (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?,
+        ];
+        Tensor::cat(&turned, 2)?.reshape(x.shape())
+    }
+
+    /// Turns every head forwards (`direction` 1) or back (−1).
+    fn turn(&self, x: &Tensor, direction: f32) -> Result<Tensor> {
+        let ((rows, width), (positions, half)) = (x.dims2()?, self.cos.dims2()?);
+        if rows != positions || !width.is_multiple_of(2 * half) {
+            bail!("rope: {:?} does not fit {x:?}", self.cos);
+        }
+        let (x, cos, sin) = (&*read::<f32>(x)?, &*read::<f32>(&self.cos)?, &*read::<f32>(&self.sin)?);
+        map_rows(rows, width, |index, out| {
+            let (cos, sin) = (row(cos, index, half), row(sin, index, half));
+            let heads = out.chunks_exact_mut(2 * half).zip(row(x, index, width).chunks_exact(2 * half));
+            wide!(for (out, x) in heads {
+                let ((out_first, out_second), (first, second)) = (out.split_at_mut(half), x.split_at(half));
+                for i in 0..half {
+                    out_first[i] = first[i] * cos[i] - second[i] * sin[i] * direction;
+                    out_second[i] = second[i] * cos[i] + first[i] * sin[i] * direction;
+                }
+            })
+        })
+    }
+}
+
+impl Tape {
+    pub fn rope(&self, x: &Value, rotation: &Rotation) -> Result<Value> {
+        if !self.backend.fast() {
+            return self.plain(&[x], &[], |t| rotation.reference(&t[0]));
+        }
+        let saved = rotation.clone();
+        self.record(&[x], &[], rotation.turn(&x.tensor, 1.0)?, move |grad| {
+            Ok(vec![Some(saved.turn(&grad, -1.0)?)])
+        })
+    }
+}

@@ -1,0 +1,76 @@
+//! Ops that move whole rows: embedding, selection, and writing into a cache.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::cpu::math::add_scaled;
+use super::cpu::simd::Element;
+use super::cpu::{self, map_rows, read, row, write};
+use super::param::with_matrix;
+use super::{Param, Tape, Value};
+
+fn reference(table: &Tensor, indices: &[u32]) -> Result<Tensor> {
+    table.index_select(&Tensor::new(indices, table.device())?, 0)
+}
+
+fn check(op: &str, indices: &[u32], rows: usize) -> Result<()> {
+    match indices.iter().find(|&&index| index as usize >= rows) {
+        Some(index) => bail!("{op}: row {index} of {rows}"),
+        None => Ok(()),
+    }
+}
+
+/// Adds row i of `grad` to row `indices[i]` of `total`, in order.
+fn scatter_add(total: &mut [f32], indices: &[u32], grad: &Tensor) -> Result<()> {
+    let width = grad.dim(1)?;
+    for (&index, grad) in indices.iter().zip(read::<f32>(grad)?.chunks_exact(width)) {
+        add_scaled(&mut total[index as usize * width..][..width], 1.0, grad);
+    }
+    Ok(())
+}
+
+impl Tape {
+    pub fn embedding(&self, table: &Param, ids: &[u32]) -> Result<Value> {
+        if !self.backend.fast() {
+            return self.plain(&[], &[table], |t| reference(&t[0], ids));
+        }
+        check(table.name(), ids, table.spec().shape[0])?;
+        let output = with_matrix!(table, |table| map_rows(ids.len(), table.dims().1, |index, out| {
+            for (column, out) in out.iter_mut().enumerate() {
+                *out = table.at(ids[index] as usize, column)[0].widen();
+            }
+        }))?;
+        let (owner, ids) = (table.clone(), ids.to_vec());
+        self.record(&[], &[table], output, move |grad| {
+            write(&owner.gradient()?, |total| scatter_add(total, &ids, &grad))?;
+            Ok(Vec::new())
+        })
+    }
+
+    pub fn select_rows(&self, x: &Value, indices: &[u32]) -> Result<Value> {
+        if !self.backend.fast() {
+            return self.plain(&[x], &[], |t| reference(&t[0], indices));
+        }
+        let (rows, width) = x.tensor.dims2()?;
+        check("select_rows", indices, rows)?;
+        let data = &*read::<f32>(&x.tensor)?;
+        let output = map_rows(indices.len(), width, |i, out| {
+            out.copy_from_slice(row(data, indices[i] as usize, width))
+        })?;
+        let indices = indices.to_vec();
+        self.record(&[x], &[], output, move |grad| {
+            let mut total = vec![0.0; rows * width];
+            scatter_add(&mut total, &indices, &grad)?;
+            Ok(vec![Some(cpu::tensor(total, rows, width)?)])
+        })
+    }
+}
+
+/// Writes row i of `rows` to row `slots[i]` of `cache`, in place.
+pub fn write_rows(cache: &Tensor, slots: &[u32], rows: &Tensor) -> Result<()> {
+    let mut done = 0;
+    for run in slots.chunk_by(|a, b| a + 1 == *b) {
+        cache.slice_set(&rows.narrow(0, done, run.len())?, 0, run[0] as usize)?;
+        done += run.len();
+    }
+    Ok(())
+}

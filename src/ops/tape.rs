@@ -1,0 +1,223 @@
+//! The tape: it records what each op needs for its backward pass, and plays that in reverse.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use candle_core::{DType, Device, Result, Tensor, Var};
+
+use super::Param;
+use super::cpu::{map_rows, read, row};
+
+/// Where and how ops compute.
+#[derive(Debug, Clone)]
+pub struct Backend {
+    pub device: Device,
+    /// Round trained weights, activations and their gradients to bf16.
+    pub bf16: bool,
+    /// Use the reference forms even where a fast path exists.
+    pub reference: bool,
+}
+
+impl Backend {
+    pub const CPU: Self = Self { device: Device::Cpu, bf16: false, reference: false };
+
+    pub(super) fn fast(&self) -> bool {
+        self.device.is_cpu() && !self.reference
+    }
+
+    pub fn device_kind(&self) -> &'static str {
+        if self.device.is_cpu() { "cpu" } else { "cuda" }
+    }
+
+    /// Names the device's kind and the precision, which a computed result's last bits depend on.
+    pub fn arithmetic(&self) -> String {
+        format!("{}, {}", self.device_kind(), if self.bf16 { "bf16" } else { "f32" })
+    }
+
+    /// The same, without rounding: for logits and statistics.
+    pub fn exact(&self) -> Self {
+        Self { bf16: false, ..self.clone() }
+    }
+
+    fn round(&self, tensor: Tensor) -> Result<Tensor> {
+        if self.bf16 { tensor.to_dtype(DType::BF16)?.to_dtype(DType::F32) } else { Ok(tensor) }
+    }
+}
+
+/// An activation. Only ops can compute with it, so nothing cuts its gradient unseen.
+#[derive(Debug, Clone)]
+pub struct Value {
+    pub(super) tensor: Tensor,
+    /// Its place on the tape, if a gradient flows through it.
+    id: Option<usize>,
+}
+
+impl Value {
+    pub fn constant(tensor: Tensor) -> Self {
+        Self { tensor, id: None }
+    }
+
+    /// The numbers, without their gradient.
+    pub fn detach(&self) -> Tensor {
+        self.tensor.clone()
+    }
+
+    pub(super) fn is_tracked(&self) -> bool {
+        self.id.is_some()
+    }
+}
+
+/// Takes the outputs' gradients, adds to the parameters' own, and gives the inputs'.
+type Backward = Box<dyn FnOnce(Vec<Tensor>) -> Result<Vec<Option<Tensor>>>>;
+
+struct Node {
+    inputs: Vec<Option<usize>>,
+    outputs: Vec<(usize, candle_core::Shape)>,
+    backward: Backward,
+}
+
+pub struct Tape {
+    pub(super) backend: Backend,
+    recording: bool,
+    nodes: RefCell<Vec<Node>>,
+    next_id: Cell<usize>,
+}
+
+impl Tape {
+    pub fn new(backend: &Backend, recording: bool) -> Self {
+        Self { backend: backend.clone(), recording, nodes: RefCell::default(), next_id: Cell::new(0) }
+    }
+
+    /// A value whose gradient [`Tape::backward`] can return.
+    pub fn leaf(&self, tensor: Tensor) -> Value {
+        Value { tensor, id: self.recording.then(|| self.next_id.replace(self.next_id.get() + 1)) }
+    }
+
+    /// Adds an op with any number of outputs. If nothing before it trains, `backward` is dropped.
+    pub(super) fn record_many(
+        &self,
+        inputs: &[&Value],
+        params: &[&Param],
+        outputs: Vec<Tensor>,
+        backward: impl FnOnce(Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + 'static,
+    ) -> Result<Vec<Value>> {
+        let outputs = outputs.into_iter().map(|tensor| self.backend.round(tensor));
+        if !self.tracks(inputs, params) {
+            return outputs.map(|tensor| Ok(Value::constant(tensor?))).collect();
+        }
+        let outputs: Vec<Value> = outputs.map(|tensor| Ok(self.leaf(tensor?))).collect::<Result<_>>()?;
+        self.nodes.borrow_mut().push(Node {
+            inputs: inputs.iter().map(|input| input.id).collect(),
+            outputs: outputs.iter().filter_map(|out| Some((out.id?, out.tensor.shape().clone()))).collect(),
+            backward: Box::new(backward),
+        });
+        Ok(outputs)
+    }
+
+    pub(super) fn record(
+        &self,
+        inputs: &[&Value],
+        params: &[&Param],
+        output: Tensor,
+        backward: impl FnOnce(Tensor) -> Result<Vec<Option<Tensor>>> + 'static,
+    ) -> Result<Value> {
+        Ok(self.record_many(inputs, params, vec![output], |mut grads| backward(grads.remove(0)))?.remove(0))
+    }
+
+    fn tracks(&self, inputs: &[&Value], params: &[&Param]) -> bool {
+        self.recording && (inputs.iter().any(|v| v.is_tracked()) || params.iter().any(|p| p.trains()))
+    }
+
+    /// Runs plain candle code on the inputs and then the parameters, and differentiates it with
+    /// candle's own autograd. `f` must avoid candle's fused ops, which cut the gradient silently.
+    pub fn plain(
+        &self,
+        inputs: &[&Value],
+        params: &[&Param],
+        f: impl FnOnce(&[Tensor]) -> Result<Tensor>,
+    ) -> Result<Value> {
+        let watch = |tensor: Tensor, tracked: bool| match tracked && self.recording {
+            true => Ok(Var::from_tensor(&tensor)?.into_inner()),
+            false => Ok(tensor),
+        };
+        let values = inputs.iter().map(|input| watch(input.detach(), input.is_tracked()));
+        let weights = params.iter().map(|param| watch(param.value()?.to_dtype(DType::F32)?, param.trains()));
+        let arguments: Vec<Tensor> = values.chain(weights).collect::<Result<_>>()?;
+        let output = f(&arguments)?;
+        let owners: Vec<Param> = params.iter().map(|&param| param.clone()).collect();
+        self.record(inputs, params, output.detach().contiguous()?, move |gradient| {
+            let grads = (output * gradient)?.sum_all()?.backward()?;
+            let of = |tensor: &Tensor| grads.get(tensor).map(|grad| grad.detach().contiguous()).transpose();
+            let (values, weights) = arguments.split_at(arguments.len() - owners.len());
+            for (param, weight) in owners.iter().zip(weights).filter(|(param, _)| param.trains()) {
+                of(weight)?.map(|grad| param.add_gradient(&grad)).transpose()?;
+            }
+            values.iter().map(of).collect()
+        })
+    }
+
+    /// Runs the pure function `f` without keeping its activations, and again in the backward pass.
+    /// `params` are those that it uses.
+    pub fn recompute(
+        &self,
+        inputs: &[&Value],
+        params: &[&Param],
+        f: impl Fn(&Tape, &[Value]) -> Result<Vec<Value>> + 'static,
+    ) -> Result<Vec<Value>> {
+        let saved: Vec<Value> = inputs.iter().map(|&input| input.clone()).collect();
+        let outputs = f(&Tape::new(&self.backend, false), &saved)?;
+        let backend = self.backend.clone();
+        self.record_many(inputs, params, outputs.iter().map(Value::detach).collect(), move |grads| {
+            let tape = Tape::new(&backend, true);
+            let again = |value: Value| if value.is_tracked() { tape.leaf(value.tensor) } else { value };
+            let inputs: Vec<Value> = saved.into_iter().map(again).collect();
+            let outputs = f(&tape, &inputs)?;
+            tape.backward(outputs.into_iter().zip(grads).collect(), &inputs)
+        })
+    }
+
+    /// Sends the `seeds`' gradients back, freeing each node as it goes. Parameters keep their own
+    /// gradients; those of `leaves` are returned.
+    pub fn backward(self, seeds: Vec<(Value, Tensor)>, leaves: &[Value]) -> Result<Vec<Option<Tensor>>> {
+        let Self { backend, nodes, .. } = self;
+        let mut grads: HashMap<usize, Tensor> = HashMap::new();
+        let deposit = |grads: &mut HashMap<usize, Tensor>, id: Option<usize>, grad: Tensor| -> Result<()> {
+            let Some(id) = id else { return Ok(()) };
+            let total = match grads.remove(&id) {
+                Some(earlier) => add(&backend, &earlier, &grad)?,
+                None => grad,
+            };
+            grads.insert(id, backend.round(total)?);
+            Ok(())
+        };
+        for (value, grad) in seeds {
+            deposit(&mut grads, value.id, grad)?;
+        }
+        for node in nodes.into_inner().into_iter().rev() {
+            if node.outputs.iter().all(|(id, _)| !grads.contains_key(id)) {
+                continue;
+            }
+            let upstream = node.outputs.iter().map(|(id, shape)| {
+                grads.remove(id).map_or_else(|| Tensor::zeros(shape, DType::F32, &backend.device), Ok)
+            });
+            let downstream = (node.backward)(upstream.collect::<Result<_>>()?)?;
+            for (id, grad) in node.inputs.into_iter().zip(downstream) {
+                grad.map(|grad| deposit(&mut grads, id, grad)).transpose()?;
+            }
+        }
+        Ok(leaves.iter().map(|leaf| grads.remove(&leaf.id?)).collect())
+    }
+}
+
+fn add(backend: &Backend, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    if !backend.fast() {
+        return a + b;
+    }
+    let (rows, width) = a.dims2()?;
+    let (a, b) = (&*read::<f32>(a)?, &*read::<f32>(b)?);
+    map_rows(rows, width, |index, out| {
+        for ((out, a), b) in out.iter_mut().zip(row(a, index, width)).zip(row(b, index, width)) {
+            *out = a + b;
+        }
+    })
+}

@@ -1,0 +1,236 @@
+//! Every fast path against its reference form, forwards and backwards, at awkward sizes.
+
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::types::Key;
+
+pub const REFERENCE: Backend = Backend { device: Device::Cpu, bf16: false, reference: true };
+
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() }
+}
+
+pub fn random(seed: u64, shape: &[usize]) -> Tensor {
+    let values = (0..shape.iter().product()).map(|i| Key::new(seed).with(i).uniform() as f32 * 2.0 - 1.0);
+    Tensor::from_vec(values.collect(), shape, &Device::Cpu).unwrap()
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap()
+}
+
+#[track_caller]
+pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32, what: &str) {
+    assert_eq!(found.dims(), expected.dims(), "{what}");
+    for (index, (found, expected)) in values(found).into_iter().zip(values(expected)).enumerate() {
+        assert!((found - expected).abs() <= tolerance, "{what}[{index}] is {found}, not {expected}");
+    }
+}
+
+fn spec(shape: &[usize]) -> ParamSpec {
+    ParamSpec::new("weight", shape, if shape.len() == 1 { Role::Vector } else { Role::Matrix })
+}
+
+/// Runs `op` on both backends, and compares its output and every gradient.
+#[track_caller]
+pub fn compare(
+    inputs: &[&[usize]],
+    params: &[&[usize]],
+    op: impl Fn(&Tape, &[Value], &[Param]) -> Result<Value>,
+) {
+    let [fast, slow] = [Backend::CPU, REFERENCE].map(|backend| {
+        let tape = Tape::new(&backend, true);
+        let inputs: Vec<Value> =
+            (1..).zip(inputs).map(|(seed, shape)| tape.leaf(random(seed, shape))).collect();
+        let trained =
+            |(seed, shape): (u64, &&[usize])| Param::trained(spec(shape), random(seed, shape), &backend);
+        let params: Vec<Param> = (50..).zip(params).map(trained).collect::<Result<_>>().unwrap();
+        let output = op(&tape, &inputs, &params).unwrap();
+        let mut all = vec![output.detach()];
+        let grads = tape.backward(vec![(output, random(99, all[0].dims()))], &inputs).unwrap();
+        all.extend(grads.into_iter().map(|grad| grad.expect("every input has a gradient")));
+        all.extend(params.iter().map(|param| param.gradient().unwrap()));
+        all
+    });
+    for (index, (fast, slow)) in fast.iter().zip(&slow).enumerate() {
+        let size = values(slow).into_iter().fold(1.0, |size: f32, value| size.max(value.abs()));
+        assert_close(fast, slow, 1e-5 * size, &format!("result {index}"));
+    }
+}
+
+fn linear(weight: &Param, bias: Option<&Param>) -> Linear {
+    Linear { weight: weight.clone(), bias: bias.cloned() }
+}
+
+/// Ranges that never decrease, with empty ones and jumps among them, and the keys that they need.
+fn bounds(moves: &[(u32, u32)]) -> (std::sync::Arc<[Range<u32>]>, usize) {
+    let mut last = 0..0;
+    let ranges = moves.iter().map(|&(lo, hi)| {
+        let start = if lo == 0 { last.end } else { last.start + u32::from(lo < 4) };
+        last = start..start.max(last.end + hi);
+        last.clone()
+    });
+    (ranges.collect(), last.end as usize + 2)
+}
+
+proptest! {
+    #![proptest_config(seeded(24))]
+
+    #[test]
+    fn linear_matches(m in 1..330usize, n in 1..620usize, k in 1..620usize) {
+        compare(&[&[m, k], &[m, n]], &[&[n, k], &[n]], |tape, x, p| {
+            tape.linear_onto(&x[1], &x[0], &linear(&p[0], Some(&p[1])))
+        });
+    }
+
+    #[test]
+    fn frozen_weights_match_in_every_type(m in 1..40usize, n in 1..330usize, k in 1..330usize) {
+        for dtype in [DType::F32, DType::BF16, DType::F16] {
+            let stored = random(5, &[n, k]).to_dtype(dtype).unwrap();
+            let frozen = |tape: &Tape| Param::frozen(spec(&[n, k]), stored.clone(), &tape.backend);
+            compare(&[&[m, k]], &[], |tape, x, _| tape.linear(&x[0], &linear(&frozen(tape)?, None)));
+            let tape = Tape::new(&Backend::CPU, false);
+            let table = frozen(&tape).unwrap();
+            assert_eq!(table.stored().dtype(), dtype);
+            assert_close(&table.value().unwrap(), &stored, 0.0, "the weight read back");
+            let last = tape.embedding(&table, &[n as u32 - 1]).unwrap().detach();
+            assert_close(&last, &stored.narrow(0, n - 1, 1).unwrap(), 0.0, "its last row");
+        }
+    }
+
+    #[test]
+    fn a_row_does_not_depend_on_its_neighbours(m in 2..200usize, n in 1..400usize, k in 1..700usize) {
+        let (tape, x) = (Tape::new(&Backend::CPU, false), random(1, &[m, k]));
+        let weight = random(2, &[n, k]).to_dtype(DType::BF16).unwrap();
+        let run = |x: Tensor, weight: Result<Param>| {
+            tape.linear(&Value::constant(x), &linear(&weight.unwrap(), None)).unwrap().detach()
+        };
+        let all = run(x.clone(), Param::trained(spec(&[n, k]), weight.clone(), &Backend::CPU));
+        let alone = run(x.narrow(0, m - 1, 1).unwrap(), Param::frozen(spec(&[n, k]), weight, &Backend::CPU));
+        assert_close(&alone, &all.narrow(0, m - 1, 1).unwrap(), 0.0, "the last row");
+    }
+
+    #[test]
+    fn attention_matches(
+        moves in prop::collection::vec(((0..30u32, 0..3u32), (0..3u32, 0..2u32)), 1..150),
+        kv in 1..3usize,
+        group in 1..4usize,
+        dim in prop::sample::select(vec![6usize, 16, 40]),
+    ) {
+        let (first, second): (Vec<_>, Vec<_>) = moves.into_iter().unzip();
+        let segments = [bounds(&first), bounds(&second)];
+        let [a, b] = [0, 1].map(|index| [segments[index].1, kv * dim]);
+        compare(&[&[first.len(), kv * group * dim], &a, &a, &b, &b], &[], |tape, x, _| {
+            let segment = |i: usize| Segment {
+                keys: x[2 * i + 1].clone(),
+                values: x[2 * i + 2].clone(),
+                bounds: segments[i].0.clone(),
+            };
+            tape.attention(&x[0], &[segment(0), segment(1)], Heads { query: kv * group, kv, dim })
+        });
+    }
+
+    #[test]
+    fn row_wise_ops_match(rows in 1..300usize, heads in 1..4usize, half in 1..40usize) {
+        let (dim, shape) = (2 * half, [rows, heads * 2 * half]);
+        compare(&[&shape], &[&[dim]], |tape, x, p| tape.rms_norm(&x[0], &p[0], 1e-2));
+        compare(&[&shape, &shape], &[], |tape, x, _| tape.swiglu(&x[0], &x[1]));
+        let picks: Vec<u32> = (0..rows as u32).map(|row| row * row % rows as u32).collect();
+        let rotation = Rotation::new(&picks, &values(&random(3, &[half])), 1.1, &Device::Cpu).unwrap();
+        compare(&[&shape], &[], |tape, x, _| tape.rope(&x[0], &rotation));
+        compare(&[&shape], &[], |tape, x, _| tape.select_rows(&x[0], &picks));
+        compare(&[], &[&shape], |tape, _, p| tape.embedding(&p[0], &picks));
+    }
+
+    #[test]
+    fn objectives_match(rows in 1..9usize, width in 2..700usize, padding in -1..2isize) {
+        let objectives = [
+            (Objective::CrossEntropy { target_labels: false }, 0.3),
+            (Objective::CrossEntropy { target_labels: true }, 0.9),
+            (Objective::Kl { temperature: 2.0, reverse: false }, 0.5),
+            (Objective::Kl { temperature: 0.7, reverse: true }, 1.5),
+            (Objective::TotalVariation, 0.7),
+        ];
+        let target = (random(2, &[rows, width.saturating_add_signed(padding)]) * 4.0).unwrap();
+        let labels: Vec<u32> = (0..rows).map(|row| (row * 37 % width) as u32).collect();
+        let (truth, scales) = (Truth { labels: &labels, target_logits: Some(&target) }, values(&random(3, &[rows])));
+        let [fast, slow] = [Backend::CPU, REFERENCE].map(|backend| {
+            score(&backend, (random(1, &[rows, width]) * 4.0).unwrap(), &truth, &objectives, Some(&scales)).unwrap()
+        });
+        assert_eq!((&fast.argmax, &fast.target_argmax), (&slow.argmax, &slow.target_argmax));
+        let table = |scored: &objective::Scored| Tensor::new(scored.losses.clone(), &Device::Cpu).unwrap();
+        assert_close(&table(&fast), &table(&slow), 2e-5, "losses");
+        assert_close(&fast.gradient.unwrap(), &slow.gradient.unwrap(), 1e-5, "gradient");
+        let [fast, slow] = [Backend::CPU, REFERENCE].map(|b| probabilities(&b, &target, width - 1, 0.8).unwrap());
+        assert_close(&fast, &slow, 1e-6, "probabilities");
+    }
+}
+
+#[test]
+fn shared_inputs_and_recomputation_keep_every_gradient() {
+    compare(&[&[9, 20]], &[&[20, 20], &[20, 20]], |tape, x, p| {
+        let (gate, up) = (linear(&p[0], None), linear(&p[1], None));
+        let block = move |tape: &Tape, x: &[Value]| {
+            let [a, b] = tape.linears(&x[0], [&gate, &up])?;
+            Ok(vec![tape.linear_onto(&x[0], &tape.swiglu(&a, &b)?, &gate)?])
+        };
+        let outputs = if tape.backend.fast() {
+            tape.recompute(&[&x[0]], &[&p[0], &p[1]], block)
+        } else {
+            block(tape, x)
+        };
+        Ok(outputs?.remove(0))
+    });
+}
+
+#[test]
+fn a_padding_slot_of_the_target_is_left_out() {
+    let target = Tensor::new(&[[0.0, 3f32.ln(), 50.0]], &Device::Cpu).unwrap();
+    let logits = Tensor::zeros((1, 2), DType::F32, &Device::Cpu).unwrap();
+    let kl = [(Objective::Kl { temperature: 1.0, reverse: false }, 1.0)];
+    let scored =
+        score(&Backend::CPU, logits, &Truth { labels: &[0], target_logits: Some(&target) }, &kl, None)
+            .unwrap();
+    assert!((scored.losses[0][0] - 0.13081).abs() < 1e-5);
+    assert_eq!(scored.target_argmax, Some(vec![1]));
+}
+
+#[test]
+fn adamw_and_the_norm_match() {
+    let shape = [130, 301];
+    let [fast, slow] = [Backend::CPU, REFERENCE].map(|backend| {
+        let param = Param::trained(spec(&shape), random(1, &shape), &backend).unwrap();
+        let moments = [(); 2].map(|()| Tensor::zeros(&shape, DType::F32, &Device::Cpu).unwrap());
+        let mut squares = 0.0;
+        for count in 1..4 {
+            param.add_gradient(&random(count + 1, &shape)).unwrap();
+            squares += sum_of_squares(&backend, &param.gradient().unwrap()).unwrap();
+            let step = AdamWStep {
+                lr: 0.1,
+                betas: [0.9, 0.95],
+                eps: 1e-3,
+                weight_decay: 0.2,
+                count,
+                gradient_scale: 0.5,
+            };
+            step.apply(&backend, &param, [&moments[0], &moments[1]]).unwrap();
+        }
+        (param.value().unwrap(), squares)
+    });
+    assert_close(&fast.0, &slow.0, 1e-6, "weights");
+    assert!((fast.1 / slow.1 - 1.0).abs() < 1e-6);
+}
+
+#[test]
+fn exp_is_accurate() {
+    for x in (-68_000..88_000).map(|x| x as f32 / 1000.0) {
+        assert!((f64::from(cpu::math::exp(x)) / f64::from(x).exp() - 1.0).abs() < 2e-7, "exp({x})");
+    }
+    assert_eq!(cpu::math::exp(f32::NEG_INFINITY), 0.0);
+    assert!(cpu::math::exp(f32::NAN).is_nan());
+}

@@ -1,0 +1,123 @@
+//! Optimizers and schedules.
+
+mod adamw;
+mod schedule;
+
+use candle_core::{DType, Tensor};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use schedule::ScheduleConfig;
+
+use crate::error::Result;
+use crate::ops::{self, Backend, Param, ParamSpec};
+
+/// The optimizers. Every trained tensor has exactly one.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct OptimizerConfig {
+    /// Adam with decoupled weight decay, as in PyTorch.
+    pub adamw: Option<adamw::AdamW>,
+}
+
+impl OptimizerConfig {
+    pub fn rules(&self) -> Vec<(&'static str, Box<dyn Rule>)> {
+        fn part<R: Rule + Clone + 'static>(
+            name: &'static str,
+            rule: &Option<R>,
+        ) -> Option<(&'static str, Box<dyn Rule>)> {
+            Some((name, Box::new(rule.clone()?)))
+        }
+        [part("adamw", &self.adamw)].into_iter().flatten().collect()
+    }
+}
+
+/// What one update shares among its tensors.
+pub struct Update<'a> {
+    pub backend: &'a Backend,
+    /// The schedule's multiplier.
+    pub rate: f64,
+    /// Clipping's multiplier.
+    pub gradient_scale: f64,
+    /// Which update this is, from 1.
+    pub count: u64,
+}
+
+/// How an optimizer changes one tensor.
+pub trait Rule {
+    fn lr(&self) -> f64;
+    /// The globs that choose its tensors, if the recipe gives any.
+    fn patterns(&self) -> Option<&[String]>;
+    /// The names of the state that it keeps for each tensor, in that tensor's shape and from zero.
+    fn slots(&self) -> &'static [&'static str];
+    /// Updates the weight and the state, and leaves the gradient at zero.
+    fn apply(&self, update: &Update, param: &Param, state: &[Tensor]) -> Result<()>;
+}
+
+/// An optimizer and the tensors that it has.
+pub struct Group {
+    pub name: &'static str,
+    pub rule: Box<dyn Rule>,
+    pub specs: Vec<ParamSpec>,
+}
+
+struct Member<'a> {
+    group: &'a Group,
+    param: Param,
+    /// Empty until it is needed.
+    state: Vec<Tensor>,
+}
+
+/// All the optimizers of a run, with their state.
+pub struct Optimizers<'a> {
+    backend: Backend,
+    members: Vec<Member<'a>>,
+    pub updates: u64,
+}
+
+impl<'a> Optimizers<'a> {
+    pub fn new(groups: &'a [Group], params: &[Param], backend: &Backend) -> Self {
+        let members = params.iter().filter_map(|param| {
+            let group = groups.iter().find(|group| group.specs.contains(param.spec()))?;
+            Some(Member { group, param: param.clone(), state: Vec::new() })
+        });
+        Self { backend: backend.clone(), members: members.collect(), updates: 0 }
+    }
+
+    pub fn gradient_norm(&self) -> Result<f64> {
+        let squares =
+            self.members.iter().map(|member| ops::sum_of_squares(&self.backend, &member.param.gradient()?));
+        Ok(squares.sum::<candle_core::Result<f64>>()?.sqrt())
+    }
+
+    pub fn update(&mut self, rate: f64, gradient_scale: f64) -> Result<()> {
+        self.updates += 1;
+        let update = Update { backend: &self.backend, rate, gradient_scale, count: self.updates };
+        for member in &mut self.members {
+            member.allocate()?;
+            member.group.rule.apply(&update, &member.param, &member.state)?;
+        }
+        Ok(())
+    }
+
+    /// The state by name. The tensors share their memory with it, so writing to them restores it.
+    /// There is none before the first update.
+    pub fn state(&mut self) -> Result<Vec<(String, Tensor)>> {
+        let mut all = Vec::new();
+        for member in self.members.iter_mut().filter(|_| self.updates > 0) {
+            member.allocate()?;
+            let name = |slot| format!("{}.{slot}.{}", member.group.name, member.param.name());
+            all.extend(member.group.rule.slots().iter().map(name).zip(member.state.iter().cloned()));
+        }
+        Ok(all)
+    }
+}
+
+impl Member<'_> {
+    fn allocate(&mut self) -> Result<()> {
+        let master = self.param.master()?;
+        for _ in self.state.len()..self.group.rule.slots().len() {
+            self.state.push(Tensor::zeros(master.shape(), DType::F32, master.device())?);
+        }
+        Ok(())
+    }
+}

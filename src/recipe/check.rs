@@ -1,0 +1,169 @@
+//! Checking values against the schema, with errors that name the key and the mend.
+
+use toml::{Table, Value};
+
+use super::schema::Node;
+use crate::error::{Error, Result, suggest};
+
+pub fn join(table: &str, key: &str) -> String {
+    if table.is_empty() { key.into() } else { format!("{table}.{key}") }
+}
+
+pub fn kind_of(table: &Table) -> Option<&str> {
+    table.get("kind")?.as_str()
+}
+
+fn fits(node: Node, value: &Value) -> bool {
+    if node.0["anyOf"].is_array() {
+        return node.list("anyOf").any(|choice| fits(choice, value));
+    }
+    let holds = |keyword: &str, number: f64, test: fn(&f64, &f64) -> bool| {
+        node.0[keyword].as_f64().is_none_or(|limit| test(&number, &limit))
+    };
+    let in_range = |number: f64| {
+        number.is_finite()
+            && holds("minimum", number, f64::ge)
+            && holds("exclusiveMinimum", number, f64::gt)
+            && holds("maximum", number, f64::le)
+            && holds("exclusiveMaximum", number, f64::lt)
+    };
+    match (Node(&node.0["type"]).text(), value) {
+        ("integer" | "number", Value::Integer(number)) => in_range(*number as f64),
+        ("number", Value::Float(number)) => in_range(*number),
+        ("boolean", Value::Boolean(flag)) => node.0["const"].as_bool().is_none_or(|only| only == *flag),
+        ("string", Value::String(text)) => {
+            node.0["enum"].is_null() || node.list("enum").any(|choice| choice.text() == text)
+        }
+        ("array", Value::Array(items)) => {
+            holds("minItems", items.len() as f64, f64::ge)
+                && holds("maxItems", items.len() as f64, f64::le)
+                && items.iter().all(|item| fits(Node(&node.0["items"]), item))
+        }
+        _ => false,
+    }
+}
+
+fn misfit(node: Node, key: &str, value: &Value) -> Error {
+    let error = Error::input(format!("`{key}` must be {}", node.expects())).key(key);
+    let unquoted = value.as_str().and_then(|text| text.parse::<Value>().ok());
+    match value {
+        Value::String(text) if node.0["enum"].is_array() => {
+            error.hint(suggest(text, node.list("enum").map(Node::text)))
+        }
+        _ if unquoted.is_some_and(|value| fits(node, &value)) => error.hint("remove the quotes"),
+        Value::Float(number) if number.fract() == 0.0 && fits(node, &Value::Integer(*number as i64)) => {
+            error.hint(format!("write {number}"))
+        }
+        _ if node.is_table() => {
+            error.hint(format!("write [{key}] and its keys below it, or `false` to remove it"))
+        }
+        _ if node.0["type"] == "array" && !value.is_array() => {
+            error.hint("a list is written in brackets, such as [1, 2] or [\"a\"]")
+        }
+        _ => error,
+    }
+}
+
+/// Every dotted key under a table.
+fn dotted_keys(node: Node, path: &str) -> Vec<String> {
+    let each = node
+        .keys(None)
+        .flat_map(|(name, key)| [join(path, name)].into_iter().chain(dotted_keys(key, &join(path, name))));
+    each.collect()
+}
+
+fn unknown(table: Node, path: &str, name: &str) -> Error {
+    let mut homes = dotted_keys(Node::root(), "");
+    homes.retain(|key| key.rsplit('.').next() == Some(name));
+    homes.dedup();
+    let mut neighbours: Vec<&str> = table.keys(None).map(|(name, _)| name).collect();
+    neighbours.sort_unstable();
+    neighbours.dedup();
+    let hint = match homes.is_empty() {
+        true => suggest(name, neighbours),
+        false => format!("did you mean `{}`? Each key belongs to the [table] above it", homes.join("` or `")),
+    };
+    Error::input(format!("unknown key `{}`", join(path, name))).hint(hint).key(join(path, name))
+}
+
+/// Checks that a dotted key exists, and gives its schema.
+pub fn dotted(key: &str) -> Result<Node> {
+    let (mut node, mut path) = (Node::root(), String::new());
+    for name in key.split('.') {
+        node = node.key(name, None).ok_or_else(|| unknown(node, &path, name))?;
+        path = join(&path, name);
+    }
+    Ok(node)
+}
+
+/// Checks one layer, whose tables may be incomplete and may inherit their kinds.
+pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
+    for (name, value) in table {
+        let (child, key) = (node.key(name, None).ok_or_else(|| unknown(node, path, name))?, join(path, name));
+        match value {
+            Value::Table(inner) if child.is_table() => layer(child, inner, &key)?,
+            Value::Boolean(false) if child.is_table() => {}
+            _ if name == "kind" => {
+                let kind = value.as_str().map_or_else(|| value.to_string(), String::from);
+                if node.kind(&kind).is_none() {
+                    let hint = suggest(&kind, node.kinds().map(|(name, _)| name));
+                    return Err(Error::input(format!("[{path}] has no kind `{kind}`")).hint(hint).key(key));
+                }
+            }
+            _ if fits(child, value) => {}
+            _ => return Err(misfit(child, &key, value)),
+        }
+        if let Some(rival) =
+            child.list("x-displaces").map(Node::text).find(|rival| table.contains_key(*rival))
+        {
+            return Err(Error::input(format!("`{key}` and `{}` exclude each other", join(path, rival)))
+                .hint("keep one of them")
+                .key(key));
+        }
+    }
+    Ok(())
+}
+
+/// Checks the merged recipe for missing keys and for keys of other kinds, and fills in default kinds.
+pub fn whole(node: Node, table: &mut Table, path: &str) -> Result<()> {
+    if let Some(kind) = node.default_kind() {
+        table.entry("kind").or_insert(kind.into());
+    }
+    let kind = kind_of(table).map(String::from);
+    let kinds = |has: &dyn Fn(Node) -> bool| {
+        Vec::from_iter(node.kinds().filter(|(_, kind)| has(*kind)).map(|(name, _)| name)).join("`, `")
+    };
+    if kind.is_none() && node.kinds().next().is_some() {
+        return Err(Error::input(format!("[{path}] needs a `kind`"))
+            .hint(format!("choose from `{}`", kinds(&|_| true)))
+            .key(path));
+    }
+    let variant = kind.as_deref().and_then(|kind| node.kind(kind));
+    let mut required =
+        variant.into_iter().chain([node]).flat_map(|node| node.list("required")).map(Node::text);
+    if let Some(name) = required.find(|name| !table.contains_key(*name)) {
+        let hint = match node.key(name, kind.as_deref()).filter(|key| !key.is_table()) {
+            Some(key) => format!("add it as {}", key.expects()),
+            None => "`runner new` prints a recipe to start from".into(),
+        };
+        return Err(Error::input(format!("`{}` is missing", join(path, name))).hint(hint).key(path));
+    }
+    for (name, value) in table.iter_mut() {
+        let key = join(path, name);
+        let child = node.key(name, kind.as_deref()).ok_or_else(|| {
+            Error::input(format!(
+                "`{key}` does nothing with `kind = \"{}\"`",
+                kind.as_deref().unwrap_or_default()
+            ))
+            .hint(format!(
+                "remove it, or choose a kind that has it: `{}`",
+                kinds(&|kind| kind.key(name, None).is_some())
+            ))
+            .key(&key)
+        })?;
+        if let Value::Table(inner) = value {
+            whole(child, inner, &key)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! Reading layers from files, variables and flags, with the place of every key.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use toml::de::{DeTable, DeValue};
+use toml::{Table, Value};
+
+use super::check::{self, join};
+use super::schema::Node;
+use super::{Origins, Overrides, paths};
+use crate::error::{Error, FileContext, Place, Result};
+use crate::store::text::read_text;
+
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_FILES: usize = 64;
+const VARIABLE_PREFIX: &str = "RUNNER__";
+
+/// A checked layer, whose paths are absolute.
+#[derive(Default)]
+pub struct Layer {
+    pub values: Table,
+    pub unset: Vec<String>,
+    pub origins: Origins,
+}
+
+impl Layer {
+    /// A file and all that it extends, the weakest first.
+    pub fn files(path: &Path) -> Result<Vec<Self>> {
+        let mut layers = Vec::new();
+        Self::collect(path, &mut Vec::new(), &mut layers)?;
+        Ok(layers)
+    }
+
+    fn collect(path: &Path, descendants: &mut Vec<PathBuf>, layers: &mut Vec<Self>) -> Result<()> {
+        let text = read_text(path, MAX_BYTES)?;
+        let full = path.canonicalize().reading(path)?;
+        if descendants.contains(&full) {
+            return Err(Error::input(format!("{} extends itself", path.display()))
+                .hint("remove one `extends` from the cycle"));
+        } else if descendants.len() + layers.len() >= MAX_FILES {
+            return Err(Error::input(format!("the recipe extends more than the limit of {MAX_FILES} files")));
+        }
+        let mut layer = Self::parse(&path.to_string_lossy(), &text)?;
+        layer.settle(full.parent().unwrap_or(&full))?;
+        if !descendants.is_empty() {
+            layer.values.remove("name");
+        }
+        descendants.push(full);
+        for parent in strings(layer.values.remove("extends")) {
+            Self::collect(Path::new(&parent), descendants, layers)
+                .map_err(|error| layer.origins.locate(error.key("extends")))?;
+        }
+        descendants.pop();
+        layers.push(layer);
+        Ok(())
+    }
+
+    pub fn overrides(overrides: &Overrides) -> Result<Vec<Self>> {
+        let mut variables: Vec<_> = overrides
+            .variables
+            .iter()
+            .filter_map(|(name, value)| Some((name.strip_prefix(VARIABLE_PREFIX)?, value)))
+            .collect();
+        variables.sort();
+        let variables = variables.into_iter().map(|(name, value)| {
+            let place = whole("the environment", format!("{VARIABLE_PREFIX}{name}={value}"));
+            Self::assignment(&name.to_lowercase().replace("__", "."), value)
+                .map_err(|error| error.at(place.clone()))
+                .map(|layer| layer.blaming(&place))
+        });
+        let unset = overrides.unset.iter().map(|key| {
+            check::dotted(key).map_err(|error| error.at(whole("--unset", key.clone())))?;
+            Ok(Self { unset: vec![key.clone()], ..Self::default() })
+        });
+        let set = overrides.set.iter().map(|text| {
+            let place = whole("--set", text.clone());
+            let no_value = || {
+                Error::input("there is no value").hint("write --set KEY=VALUE, such as --set train.steps=100")
+            };
+            let layer = text
+                .split_once('=')
+                .ok_or_else(no_value)
+                .and_then(|(key, value)| Self::assignment(key.trim(), value));
+            layer.map_err(|error| error.at(place.clone())).map(|layer| layer.blaming(&place))
+        });
+        variables.chain(unset).chain(set).collect()
+    }
+
+    /// `value` is TOML, or a bare word, which is text.
+    fn assignment(key: &str, value: &str) -> Result<Self> {
+        if key == "extends" {
+            return Err(
+                Error::input("`extends` works only in a file").hint("write a recipe that extends both")
+            );
+        }
+        let (wants_text, value) = (check::dotted(key)?.0["type"] == "string", value.trim());
+        let value = match value.parse::<Value>() {
+            Ok(parsed) if parsed.is_str() || !wants_text => parsed,
+            Err(error) if !wants_text && value.starts_with(['[', '{', '"', '\'']) => {
+                return Err(Error::input(format!("the value is not TOML: {}", error.message()))
+                    .hint(r#"text in a list needs quotes, and so does the flag: --set 'model.trainable=["layers.*"]'"#));
+            }
+            _ => value.into(),
+        };
+        let mut layer = Self::parse(key, &format!("{key} = {value}"))?;
+        // Errors are to point at the flag or variable, not at this text.
+        let origins = std::mem::take(&mut layer.origins);
+        layer.settle(&std::env::current_dir().reading(Path::new("the working folder"))?)?;
+        Ok(Self { origins, ..layer })
+    }
+
+    /// Blames all of a flag or variable for what it sets, and leaves the tables around that to the file.
+    fn blaming(mut self, place: &Place) -> Self {
+        let keys: Vec<String> = self.origins.0.keys().cloned().collect();
+        self.origins.0.retain(|key, _| !keys.iter().any(|other| other.starts_with(&format!("{key}."))));
+        self.origins.0.values_mut().for_each(|origin| origin.clone_from(place));
+        self
+    }
+
+    fn parse(origin: &str, text: &str) -> Result<Self> {
+        let (origin, text): (Arc<str>, Arc<str>) = (origin.into(), text.into());
+        let place = |span: Range<usize>| Place { origin: origin.clone(), text: text.clone(), span };
+        let invalid = |error: toml::de::Error| {
+            Error::input(format!("this is not valid TOML: {}", error.message()))
+                .at(place(error.span().unwrap_or(0..0)))
+        };
+        let mut layer = Self { values: text.parse().map_err(invalid)?, ..Self::default() };
+        record(DeTable::parse(&text).map_err(invalid)?.get_ref(), "", &mut |key, span| {
+            layer.origins.0.insert(key, place(span));
+        });
+        Ok(layer)
+    }
+
+    /// Checks the keys, and makes paths absolute from `base`.
+    fn settle(&mut self, base: &Path) -> Result<()> {
+        check::layer(Node::root(), &self.values, "").map_err(|error| self.origins.locate(error))?;
+        self.unset = strings(self.values.remove("unset"));
+        for key in &self.unset {
+            check::dotted(key).map_err(|mut error| {
+                error.0.key = Some("unset".into());
+                self.origins.locate(error)
+            })?;
+        }
+        paths::rewrite(Node::root(), &mut self.values, &|text, is_source| {
+            if is_source { paths::locate_source(text, base) } else { paths::absolute(text, base) }
+        });
+        Ok(())
+    }
+}
+
+fn whole(origin: &str, text: String) -> Place {
+    Place { origin: origin.into(), span: 0..text.len(), text: text.into() }
+}
+
+fn strings(value: Option<Value>) -> Vec<String> {
+    let items = match value {
+        Some(Value::Array(items)) => items,
+        other => Vec::from_iter(other),
+    };
+    items.iter().filter_map(|item| item.as_str().map(String::from)).collect()
+}
+
+/// Reports the span of each table's name, and of each other key with its value.
+fn record(table: &DeTable, path: &str, found: &mut impl FnMut(String, Range<usize>)) {
+    for (name, value) in table {
+        let key = join(path, name.get_ref());
+        match value.get_ref() {
+            DeValue::Table(inner) => {
+                record(inner, &key, found);
+                found(key, name.span());
+            }
+            _ => found(key, name.span().start..value.span().end.max(name.span().end)),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Recipes: their keys, how layers of them combine, and where each key was written.
+
+mod check;
+mod layer;
+mod merge;
+mod paths;
+#[cfg(test)]
+mod reference;
+mod schema;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use layer::Layer;
+pub use paths::{locate_source, relative};
+use schema::Node;
+pub use schema::published as json_schema;
+
+use crate::data::{DataConfig, DataPath};
+use crate::error::{Error, FileContext, Place, Result};
+use crate::eval::EvalConfig;
+use crate::loss::LossConfig;
+use crate::model::{ModelConfig, PruneConfig, TargetConfig};
+use crate::optim::{OptimizerConfig, ScheduleConfig};
+use crate::train::TrainConfig;
+
+/// An experiment for `runner`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Recipe {
+    /// The run's folder under `results/`, by default the file's stem. It is not inherited.
+    #[schemars(extend("x-outside-id" = true))]
+    pub name: Option<String>,
+    /// A note for people.
+    #[schemars(extend("x-outside-id" = true))]
+    pub description: Option<String>,
+    /// Decides every random draw.
+    #[serde(default)]
+    pub seed: u64,
+    /// A recipe that this one builds on, or a list of them, the weakest first.
+    extends: Option<DataPath>,
+    /// Dotted keys to drop from what is inherited.
+    unset: Option<Vec<String>>,
+    pub target: Option<TargetConfig>,
+    #[serde(default)]
+    pub model: ModelConfig,
+    pub prune: Option<PruneConfig>,
+    pub data: DataConfig,
+    #[serde(default)]
+    pub loss: LossConfig,
+    pub optimizer: Option<OptimizerConfig>,
+    #[serde(default)]
+    pub schedule: ScheduleConfig,
+    pub train: TrainConfig,
+    #[serde(default)]
+    pub eval: EvalConfig,
+}
+
+/// The layers above the file, weakest first.
+#[derive(Debug, Default)]
+pub struct Overrides {
+    /// The environment, of which the `RUNNER__` variables are read.
+    pub variables: Vec<(String, String)>,
+    pub unset: Vec<String>,
+    pub set: Vec<String>,
+}
+
+/// Where each dotted key was last written.
+#[derive(Debug, Clone, Default)]
+pub struct Origins(HashMap<String, Place>);
+
+impl Origins {
+    /// Underlines the key that an error blames, or else the nearest table around it.
+    pub fn locate(&self, error: Error) -> Error {
+        let mut outwards = std::iter::successors(error.0.key.as_deref(), |key| Some(key.rsplit_once('.')?.0));
+        match outwards.find_map(|key| self.0.get(key)) {
+            Some(place) => error.at(place.clone()),
+            None => error,
+        }
+    }
+}
+
+impl Recipe {
+    pub fn load(path: &Path, overrides: &Overrides) -> Result<(Self, Origins)> {
+        let mut layers = Layer::files(path)?;
+        layers.extend(Layer::overrides(overrides)?);
+        let (mut values, mut origins) = (toml::Table::new(), Origins::default());
+        for mut layer in layers {
+            origins.0.extend(std::mem::take(&mut layer.origins.0));
+            values = merge::apply(values, layer).map_err(|error| origins.locate(error))?;
+        }
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        values.entry("name").or_insert(stem.as_ref().into());
+        let recipe = Self::from_values(values).map_err(|error| match origins.locate(error) {
+            error if error.0.place.is_none() => error.within(path.display()),
+            error => error,
+        });
+        Ok((recipe?, origins))
+    }
+
+    fn from_values(mut values: toml::Table) -> Result<Self> {
+        check::whole(Node::root(), &mut values, "")?;
+        let recipe: Self =
+            values.try_into().map_err(|error: toml::de::Error| Error::input(error.message()))?;
+        let name = recipe.name();
+        if ["", ".", ".."].contains(&name)
+            || name.len() > 200
+            || name.contains(|c: char| c == '/' || c.is_control())
+        {
+            return Err(Error::input(format!("{name:?} cannot name a folder"))
+                .hint("choose a short name with no `/`")
+                .key("name"));
+        }
+        Ok(recipe)
+    }
+
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or_default()
+    }
+
+    /// The settings that are part of a run's id. Defaults are left out, so that a new key leaves
+    /// the ids of earlier runs as they are.
+    pub fn identity(&self) -> serde_json::Value {
+        Node::root().identity(&serde_json::json!(self))
+    }
+
+    /// The text of a copy in `folder` that runs as it is.
+    pub fn resolved(&self, folder: &Path) -> Result<String> {
+        let mut values = toml::Table::try_from(self).writing(folder)?;
+        let folder = folder.canonicalize().writing(folder)?;
+        paths::rewrite(Node::root(), &mut values, &|path, _| relative(path, &folder));
+        toml::to_string(&values).writing(&folder)
+    }
+}

@@ -1,0 +1,170 @@
+//! The schema that is derived from the config structs. Checking, merging, path resolution, run
+//! ids and the reference page all read it, so that a key is declared in one place.
+//!
+//! Beside the standard keywords, a field may carry `x-displaces` (inherited keys that it removes),
+//! `x-outside-id` (it is no part of a run's id) and `format` = `path` or `source`; a table with
+//! kinds may carry `x-default-kind`.
+
+use std::sync::LazyLock;
+
+use schemars::generate::SchemaSettings;
+use serde_json::{Map, Value, json};
+
+use super::Recipe;
+
+static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
+    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+    let mut schema = settings.into_generator().into_root_schema_for::<Recipe>().to_value();
+    drop_nulls(&mut schema);
+    schema
+});
+
+/// TOML has no null: an optional key is simply absent.
+fn drop_nulls(schema: &mut Value) {
+    match schema {
+        Value::Array(items) => {
+            items.retain(|item| {
+                !item.is_null() && item != "null" && item.get("type").is_none_or(|kind| kind != "null")
+            });
+            items.iter_mut().for_each(drop_nulls);
+        }
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(drop_nulls);
+            if let Some([only]) = fields.get("type").and_then(Value::as_array).cloned().as_deref() {
+                fields["type"] = only.clone();
+            }
+            if let Some([Value::Object(only)]) =
+                fields.get("anyOf").and_then(Value::as_array).cloned().as_deref()
+            {
+                fields.shift_remove("anyOf");
+                for (key, value) in only {
+                    fields.entry(key).or_insert(value.clone());
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// The schema of one key or table.
+#[derive(Clone, Copy)]
+pub struct Node(pub &'static Value);
+
+impl Node {
+    pub fn root() -> Self {
+        Self(&SCHEMA)
+    }
+
+    pub fn is_table(self) -> bool {
+        self.0["type"] == "object" || self.0["oneOf"].is_array()
+    }
+
+    /// The nodes or names under a keyword that holds a list.
+    pub fn list(self, keyword: &str) -> impl Iterator<Item = Self> + use<> {
+        self.0[keyword].as_array().into_iter().flatten().map(Self)
+    }
+
+    pub fn text(self) -> &'static str {
+        self.0.as_str().unwrap_or_default()
+    }
+
+    pub fn kinds(self) -> impl Iterator<Item = (&'static str, Self)> {
+        self.list("oneOf").map(|kind| (Self(&kind.0["properties"]["kind"]["const"]).text(), kind))
+    }
+
+    pub fn kind(self, name: &str) -> Option<Self> {
+        self.kinds().find(|(kind, _)| *kind == name).map(|(_, node)| node)
+    }
+
+    pub fn default_kind(self) -> Option<&'static str> {
+        self.0["x-default-kind"].as_str()
+    }
+
+    pub fn own_keys(self) -> impl Iterator<Item = (&'static str, Self)> {
+        self.0["properties"].as_object().into_iter().flatten().map(|(name, node)| (name.as_str(), Self(node)))
+    }
+
+    /// The table's keys under one kind, or under any of them.
+    pub fn keys(self, kind: Option<&str>) -> impl Iterator<Item = (&'static str, Self)> {
+        let kinds = self.kinds().filter(move |(name, _)| kind.is_none_or(|kind| kind == *name));
+        kinds.flat_map(|(_, node)| node.own_keys()).chain(self.own_keys())
+    }
+
+    pub fn key(self, name: &str, kind: Option<&str>) -> Option<Self> {
+        self.keys(kind).find(|(key, _)| *key == name).map(|(_, node)| node)
+    }
+
+    /// What a value must be, in words.
+    pub fn expects(self) -> String {
+        let choices: Vec<String> = self.list("enum").map(|choice| format!("`{}`", choice.text())).collect();
+        if self.0["anyOf"].is_array() {
+            return self.list("anyOf").map(Self::expects).collect::<Vec<_>>().join(", or ");
+        } else if !self.0["const"].is_null() {
+            return format!("`{}`", self.0["const"]);
+        } else if !choices.is_empty() {
+            return format!("one of {}", choices.join(", "));
+        }
+        let limits =
+            [("minimum", "≥"), ("exclusiveMinimum", ">"), ("maximum", "≤"), ("exclusiveMaximum", "<")];
+        let limits =
+            limits.iter().filter_map(|(keyword, sign)| Some(format!(" {sign} {}", self.0.get(keyword)?)));
+        let limits = limits.collect::<Vec<_>>().join(" and");
+        match Self(&self.0["type"]).text() {
+            "integer" => format!("a whole number{limits}"),
+            "number" => format!("a number{limits}"),
+            "boolean" => "`true` or `false`".into(),
+            "string" => "text".into(),
+            "array" => match (
+                self.0["minItems"].as_u64(),
+                self.0["maxItems"].as_u64(),
+                Self(&self.0["items"]).expects(),
+            ) {
+                (_, Some(count), item) => format!("a list of {count}, each {item}"),
+                (Some(1..), _, item) => format!("a list of one or more, each {item}"),
+                (_, _, item) => format!("a list, each {item}"),
+            },
+            _ => "a table".into(),
+        }
+    }
+
+    /// `value` without its defaults and without the keys that are no part of a run's id.
+    pub fn identity(self, value: &Value) -> Value {
+        let Some(fields) = value.as_object().filter(|_| self.is_table()) else { return value.clone() };
+        let kept = fields.iter().filter(|(_, value)| !value.is_null()).filter_map(|(name, field)| {
+            let node =
+                self.key(name, value["kind"].as_str()).filter(|node| node.0["x-outside-id"] != true)?;
+            let identity = node.identity(field);
+            (identity != node.identity(&node.0["default"])).then(|| (name.clone(), identity))
+        });
+        kept.collect::<Map<_, _>>().into()
+    }
+}
+
+/// The schema for editors. A file is only one layer, so nothing is required, a table may be
+/// `false`, and its kind may be inherited.
+pub fn published() -> String {
+    fn relax(node: Node) -> Value {
+        let mut out = node.0.as_object().cloned().unwrap_or_default();
+        out.retain(|keyword, _| {
+            !keyword.starts_with("x-") && !["required", "oneOf", "format"].contains(&keyword.as_str())
+        });
+        if !node.is_table() {
+            return out.into();
+        }
+        let mut keys: Map<String, Value> =
+            node.keys(None).map(|(name, key)| (name.into(), relax(key))).collect();
+        if let Some(kind) = keys.get_mut("kind") {
+            let describe =
+                |(name, kind): (&str, Node)| json!({ "const": name, "description": kind.0["description"] });
+            *kind = json!({ "type": "string", "oneOf": Vec::from_iter(node.kinds().map(describe)) });
+        }
+        out.shift_remove("default");
+        out.insert("type".into(), json!(["object", "boolean"]));
+        out.insert("not".into(), json!({ "const": true }));
+        out.insert("properties".into(), keys.into());
+        out.insert("additionalProperties".into(), false.into());
+        out.into()
+    }
+    format!("{:#}\n", relax(Node::root()))
+}

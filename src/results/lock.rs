@@ -1,0 +1,81 @@
+//! `lock.json`: exactly which inputs a run read, and what it ran on.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::store::{atomic, text};
+
+const FILE: &str = "lock.json";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lock {
+    pub format: u32,
+    pub id: String,
+    #[serde(flatten)]
+    pub setup: Setup,
+    /// By their table in the recipe.
+    pub models: BTreeMap<String, LockedModel>,
+    pub data: BTreeMap<String, Vec<LockedFile>>,
+    /// The checkpoint that `--from` named.
+    pub from: Option<LockedFile>,
+}
+
+/// What is no part of a run's id, and may change between a stop and its resume.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub version: String,
+    pub commit: Option<String>,
+    pub device: String,
+    pub architecture: String,
+    pub threads: usize,
+    pub batch_size: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LockedModel {
+    pub source: String,
+    pub revision: Option<String>,
+    /// SHA-256 hashes of a folder's files, or the hub's git hashes.
+    pub files: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LockedFile {
+    pub path: String,
+    pub hash: String,
+}
+
+impl Lock {
+    pub const FORMAT: u32 = 1;
+
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(FILE);
+        text::check_format(&path, Self::FORMAT)?;
+        path.exists().then(|| text::read_json(&path)).transpose()
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        atomic::write_json(&folder.join(FILE), self)
+    }
+}
+
+impl Setup {
+    /// The changes since `earlier` that can move a result's last bits. The number of threads cannot.
+    pub fn changes(&self, earlier: &Self) -> Vec<String> {
+        let facts = |setup: &Self| {
+            let Self { version, commit, device, architecture, batch_size, .. } = setup.clone();
+            let version = commit.map_or(version.clone(), |commit| format!("{version} ({commit})"));
+            [
+                ("runner", version),
+                ("the device", device),
+                ("the processor", architecture),
+                ("`batch_size`", batch_size.to_string()),
+            ]
+        };
+        let changed = facts(earlier).into_iter().zip(facts(self)).filter(|(old, new)| old != new);
+        changed.map(|((what, old), (_, new))| format!("{what} was {old} and is {new}")).collect()
+    }
+}

@@ -1,0 +1,83 @@
+//! `metrics.jsonl`: a line for each step, and one for each evaluation.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::error::{FileContext, Result};
+use crate::types::Metrics;
+
+pub const FILE: &str = "metrics.jsonl";
+
+pub struct Log {
+    file: File,
+    path: PathBuf,
+    pub overview: Overview,
+}
+
+/// What a summary needs of all the lines.
+#[derive(Default)]
+pub struct Overview {
+    pub lines: usize,
+    pub step: u64,
+    pub last_step: Metrics,
+    /// The evaluation that came before any step.
+    pub before: Metrics,
+    pub tokens: f64,
+    pub seconds: f64,
+}
+
+impl Overview {
+    fn absorb(&mut self, step: u64, metrics: &Metrics) {
+        if let (Some(tokens), Some(seconds)) = (metrics.get("train.tokens"), metrics.get("perf.step_seconds"))
+        {
+            self.tokens += tokens;
+            self.seconds += seconds;
+            self.last_step.clone_from(metrics);
+        } else if self.lines == 0 {
+            self.before.clone_from(metrics);
+        }
+        self.lines += 1;
+        self.step = step;
+    }
+}
+
+impl Log {
+    /// Keeps at most the first `lines` whole lines: those that the resumed checkpoint had seen.
+    pub fn open(folder: &Path, lines: usize) -> Result<Self> {
+        let path = folder.join(FILE);
+        let file = File::options().create(true).read(true).append(true).open(&path).writing(&path)?;
+        let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
+        let (mut overview, mut length) = (Overview::default(), 0);
+        while overview.lines < lines && reader.read_until(b'\n', &mut line).reading(&path)? > 0 {
+            let Some(fields) =
+                line.strip_suffix(b"\n").and_then(|line| serde_json::from_slice::<Map<_, _>>(line).ok())
+            else {
+                break;
+            };
+            let mut metrics: Metrics =
+                fields.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?))).collect();
+            let step = metrics.remove("step").unwrap_or(0.0) as u64;
+            overview.absorb(step, &metrics);
+            length += line.len() as u64;
+            line.clear();
+        }
+        file.set_len(length).writing(&path)?;
+        Ok(Self { file, path, overview })
+    }
+
+    pub fn append(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
+        let figures = metrics.iter().map(|(name, &value)| (name.as_str(), Value::from(value)));
+        let line: Value = [("step", Value::from(step))].into_iter().chain(figures).collect();
+        self.file.write_all(format!("{line}\n").as_bytes()).writing(&self.path)?;
+        self.overview.absorb(step, metrics);
+        Ok(())
+    }
+
+    /// Called before a checkpoint, which counts on these lines.
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_data().writing(&self.path)
+    }
+}

@@ -1,0 +1,72 @@
+//! A run's folder, and the records in it.
+
+mod card;
+mod lock;
+mod log;
+mod summary;
+
+use std::path::{Path, PathBuf};
+
+pub use card::Card;
+pub use lock::{Lock, LockedFile, LockedModel, Setup};
+pub use log::{Log, Overview};
+pub use summary::{Status, Summary, figure};
+
+use crate::error::{Error, Result};
+use crate::store::atomic::{self, FolderLock};
+
+pub const RECIPE: &str = "recipe.toml";
+pub const MODEL: &str = "model";
+pub const CHECKPOINTS: &str = "checkpoints";
+
+/// A run folder that this process alone may write.
+pub struct RunFolder {
+    pub path: PathBuf,
+    _lock: FolderLock,
+}
+
+impl RunFolder {
+    /// The run's summary, if it has finished here. Fails if the folder holds something else.
+    pub fn finished(path: &Path, id: &str) -> Result<Option<Summary>> {
+        let elsewhere = "choose another folder with --out, or move this one away";
+        match Lock::read(path)? {
+            Some(lock) if lock.id == id => {
+                Ok(Summary::read(path)?.filter(|summary| summary.status == Status::Finished))
+            }
+            Some(lock) => Err(Error::input(format!(
+                "{} holds a different run: {}, not {id}",
+                path.display(),
+                lock.id
+            ))
+            .hint(format!(
+                "the recipe or its inputs have changed; {elsewhere}; --from continues from its weights"
+            ))),
+            None if path.is_file() => {
+                Err(Error::input(format!("{} is a file", path.display())).hint(elsewhere))
+            }
+            None => {
+                let written = [RECIPE, MODEL, CHECKPOINTS, log::FILE, summary::JSON, summary::MARKDOWN];
+                written.into_iter().find(|name| path.join(name).exists()).map_or(Ok(None), |name| {
+                    Err(Error::input(format!(
+                        "{} is no run folder, and a run would overwrite its {name}",
+                        path.display()
+                    ))
+                    .hint(elsewhere))
+                })
+            }
+        }
+    }
+
+    pub fn claim(path: &Path) -> Result<Self> {
+        let lock = FolderLock::try_take(path)?.ok_or_else(|| {
+            Error::failed(format!(
+                "another process is already running in {}, and holds its lock",
+                path.display()
+            ))
+            .hint("wait for it or stop it; or choose another folder with --out")
+        })?;
+        atomic::sweep(path);
+        atomic::sweep(&path.join(CHECKPOINTS));
+        Ok(Self { path: path.into(), _lock: lock })
+    }
+}

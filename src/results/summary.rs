@@ -1,0 +1,168 @@
+//! `summary.json` and `summary.md`: how a run ended.
+
+use std::path::Path;
+
+use comfy_table::{CellAlignment, Table, presets};
+use serde::{Deserialize, Serialize};
+
+use super::Overview;
+use crate::error::Result;
+use crate::store::{atomic, text};
+use crate::types::Metrics;
+
+const FORMAT: u32 = 1;
+pub const JSON: &str = "summary.json";
+pub const MARKDOWN: &str = "summary.md";
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Running,
+    Finished,
+    Interrupted,
+    Failed,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Summary {
+    pub format: u32,
+    pub name: String,
+    pub id: String,
+    pub status: Status,
+    /// Why it did not finish.
+    pub error: Option<String>,
+    pub steps: u64,
+    /// What was trained.
+    pub model: String,
+    /// The source's layers that it keeps.
+    pub layers: Vec<usize>,
+    /// The step of the weights in `model/`.
+    pub exported_step: Option<u64>,
+    /// The last step's, and the exported model's evaluation.
+    pub metrics: Metrics,
+    /// The evaluation before the first step.
+    pub metrics_before: Metrics,
+}
+
+impl Summary {
+    pub fn new(name: &str, id: &str, model: String, layers: &[usize]) -> Self {
+        let (name, id, layers) = (name.into(), id.into(), layers.into());
+        let (error, steps, exported_step, metrics, metrics_before) = Default::default();
+        Self {
+            format: FORMAT,
+            name,
+            id,
+            status: Status::Running,
+            error,
+            steps,
+            model,
+            layers,
+            exported_step,
+            metrics,
+            metrics_before,
+        }
+    }
+
+    /// Takes in the training's figures.
+    pub fn absorb(&mut self, overview: &Overview) {
+        self.steps = overview.step;
+        if overview.seconds > 0.0 {
+            self.metrics.extend(overview.last_step.clone());
+            self.metrics.retain(|name, _| !["train.tokens", "perf.step_seconds"].contains(&name.as_str()));
+            self.metrics.insert("perf.train_seconds".into(), overview.seconds);
+            self.metrics.insert("perf.tokens_per_second".into(), overview.tokens / overview.seconds);
+            self.metrics_before.clone_from(&overview.before);
+        }
+        self.metrics.extend(peak_memory().map(|bytes| ("perf.peak_memory_bytes".into(), bytes)));
+        // JSON cannot hold the rest.
+        self.metrics.retain(|_, value| value.is_finite());
+        self.metrics_before.retain(|_, value| value.is_finite());
+    }
+
+    /// A damaged summary counts as none, since the run can write it again.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        text::check_format(&folder.join(JSON), FORMAT)?;
+        Ok(text::read_json(&folder.join(JSON)).ok())
+    }
+
+    /// The JSON comes last, since it marks the run as finished.
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let page =
+            format!("# {}\n\n{}\n\n{}\n", code(&self.name), code(&self.headline()), self.markdown_table());
+        atomic::write(
+            &folder.join(MARKDOWN),
+            page + &self.verdict().map(|text| format!("\n{text}\n")).unwrap_or_default(),
+        )?;
+        atomic::write_json(&folder.join(JSON), self)
+    }
+
+    pub fn headline(&self) -> String {
+        let status = format!("{:?}", self.status).to_lowercase();
+        let best = self
+            .exported_step
+            .filter(|&step| step != self.steps)
+            .map(|step| format!("; the best is step {step}"));
+        let tail = best.or(self.error.as_ref().map(|error| format!(": {error}"))).unwrap_or_default();
+        format!("{}: {status} after {} steps{tail}", self.model, self.steps)
+    }
+
+    /// What the draft gains, in words.
+    pub fn verdict(&self) -> Option<String> {
+        let (speedup, count) =
+            (self.metrics.get("eval.speedup")?, self.metrics.get("eval.speedup_draft_tokens")?);
+        let gain = if *speedup > 1.0 { "" } else { ": the draft does not pay for itself on this machine" };
+        Some(format!(
+            "With the draft proposing {count} a round, decoding ran at {speedup:.2}× the plain speed{gain}."
+        ))
+    }
+
+    pub fn table(&self) -> Table {
+        let compares = !self.metrics_before.is_empty();
+        let mut table = Table::new();
+        table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
+        let mut names: Vec<&String> = self.metrics.keys().collect();
+        names.sort_by_key(|name| {
+            ["eval.", "train.", "loss.", "perf."].iter().position(|group| name.starts_with(group))
+        });
+        for name in names {
+            let cell =
+                |metrics: &Metrics| metrics.get(name).map(|&value| figure(name, value)).unwrap_or_default();
+            let before = compares.then(|| cell(&self.metrics_before));
+            table.add_row(
+                [name.clone()].into_iter().chain(before).chain([cell(&self.metrics)]).collect::<Vec<_>>(),
+            );
+        }
+        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        table
+    }
+
+    pub fn markdown_table(&self) -> String {
+        self.table().load_style(presets::ASCII_MARKDOWN).to_string()
+    }
+}
+
+/// Users' text as a Markdown code span, in which nothing is markup.
+pub fn code(text: &str) -> String {
+    let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+    let (fence, gap) = ("`".repeat(longest + 1), if longest > 0 { " " } else { "" });
+    format!("{fence}{gap}{}{gap}{fence}", text.replace(['\n', '\r'], " "))
+}
+
+/// A metric's value, for people.
+pub fn figure(name: &str, value: f64) -> String {
+    match value.abs() {
+        _ if name.ends_with("_bytes") => indicatif::DecimalBytes(value as u64).to_string(),
+        _ if name.ends_with("accuracy") || name.ends_with("agreement") => format!("{:.1}%", value * 100.0),
+        _ if name.ends_with("_tokens") => format!("{value:.0}"),
+        size if size != 0.0 && !(1e-2..1e6).contains(&size) => format!("{value:.2e}"),
+        100.0.. => format!("{value:.0}"),
+        _ => format!("{value:.3}"),
+    }
+}
+
+/// This process's largest resident memory so far, where the system tells.
+fn peak_memory() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.split_whitespace().next()?.parse::<f64>().ok()? * 1024.0)
+}

@@ -1,0 +1,86 @@
+//! The stage that ranks a model's layers by how much they change the residual stream.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Entry;
+use crate::data::Dataset;
+use crate::error::Result;
+use crate::model::Repository;
+use crate::monitor::Unit;
+use crate::ops::Backend;
+use crate::store::{atomic, text};
+use crate::types::Batch;
+
+const FORMAT: u32 = 1;
+
+pub struct Rank {
+    pub repository: Arc<Repository>,
+    /// Identifies the training samples, of which the first `samples` are read.
+    pub data: serde_json::Value,
+    pub samples: usize,
+    pub keep: usize,
+    pub backend: Backend,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Ranking {
+    format: u32,
+    /// For each layer, 1 − the mean cosine between its input and its output.
+    importance: Vec<f64>,
+}
+
+impl Rank {
+    pub fn entry(&self) -> Entry {
+        let identity = json!([self.repository.hash(), self.data, self.samples, self.backend.arithmetic()]);
+        Entry::new(&self.repository.source.store, "rank", identity)
+    }
+
+    /// The layers to keep, in rising order, if the stage has run.
+    pub fn cached(&self) -> Option<Vec<usize>> {
+        let ranking: Ranking = text::read_json(&self.entry().folder.join("ranking.json")).ok()?;
+        let fits =
+            ranking.format == FORMAT && ranking.importance.len() == self.repository.decoder.windows.len();
+        fits.then(|| self.choose(&ranking.importance))
+    }
+
+    pub fn run(&self, data: &Dataset) -> Result<Vec<usize>> {
+        if let Some(layers) = self.cached() {
+            return Ok(layers);
+        }
+        let ranking = Ranking { format: FORMAT, importance: self.measure(data)? };
+        atomic::write_json(&self.entry().folder.join("ranking.json"), &ranking)?;
+        Ok(self.choose(&ranking.importance))
+    }
+
+    fn choose(&self, importance: &[f64]) -> Vec<usize> {
+        let mut layers: Vec<usize> = (0..importance.len()).collect();
+        layers.sort_by(|&a, &b| importance[b].total_cmp(&importance[a]));
+        layers.truncate(self.keep);
+        layers.sort_unstable();
+        layers
+    }
+
+    fn measure(&self, data: &Dataset) -> Result<Vec<f64>> {
+        let (decoder, monitor) =
+            (self.repository.load(&self.backend)?, &self.repository.source.store.monitor);
+        let count = self.samples.min(data.len());
+        let task = monitor.task("rank layers", Unit::Items, 0, count as u64);
+        let (mut cosines, mut tokens) = (vec![0.0; decoder.config.windows.len()], 0);
+        for index in 0..count {
+            monitor.proceed()?;
+            let batch: Batch = data.gather([index])?;
+            tokens += batch.tokens.len();
+            decoder.trace(&batch, |layer, input, output| {
+                let lengths = (input.sqr()?.sum(1)? * output.sqr()?.sum(1)?)?.sqrt()?.maximum(1e-12)?;
+                cosines[layer] +=
+                    f64::from(((input * output)?.sum(1)? / lengths)?.sum_all()?.to_scalar::<f32>()?);
+                Ok(())
+            })?;
+            task.advance(index as u64 + 1);
+        }
+        Ok(cosines.into_iter().map(|sum| 1.0 - sum / tokens as f64).collect())
+    }
+}

@@ -1,0 +1,111 @@
+//! Writes that a crash leaves either whole or absent, and locks.
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::error::{FileContext, Result};
+use crate::monitor::Monitor;
+
+/// Ends the name of everything that is still being written.
+const PARTIAL: &str = ".partial";
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn sync(path: &Path) -> Result<()> {
+    File::open(path).and_then(|file| file.sync_all()).writing(path)
+}
+
+/// Creates or replaces a file with what `fill` writes.
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+    fs::create_dir_all(parent(path)).writing(path)?;
+    let builder =
+        tempfile::Builder::new().suffix(PARTIAL).make_in(parent(path), |path| File::create_new(path));
+    let mut file = builder.writing(path)?;
+    fill(file.as_file_mut())?;
+    file.as_file().sync_all().writing(path)?;
+    file.persist(path).writing(path)?;
+    sync(parent(path))
+}
+
+pub fn write(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
+    write_with(path, |file| file.write_all(bytes.as_ref()).writing(path))
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write(path, serde_json::to_string_pretty(value).writing(path)? + "\n")
+}
+
+/// Creates or replaces a folder with the files that `fill` puts in the folder that it is given.
+pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    fs::create_dir_all(parent(path)).writing(path)?;
+    let staged = tempfile::Builder::new().suffix(PARTIAL).tempdir_in(parent(path)).writing(path)?;
+    let new = staged.path().join("new");
+    fs::create_dir(&new).writing(path)?;
+    fill(&new)?;
+    for entry in fs::read_dir(&new).writing(path)? {
+        sync(&entry.writing(path)?.path())?;
+    }
+    sync(&new)?;
+    if path.exists() {
+        fs::rename(path, staged.path().join("old")).writing(path)?;
+    }
+    fs::rename(&new, path).writing(path)?;
+    sync(parent(path))
+}
+
+/// Removes a folder so that a crash leaves no half of it under its name.
+pub fn remove_folder(path: &Path) -> Result<()> {
+    let bin = tempfile::Builder::new().suffix(PARTIAL).tempdir_in(parent(path)).writing(path)?;
+    fs::rename(path, bin.path().join("old")).writing(path)
+}
+
+/// Removes what killed writers left in a folder. The caller holds the folder's lock.
+pub fn sweep(folder: &Path) {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    for entry in entries {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with(".tmp") && name.ends_with(PARTIAL) {
+            // A leftover that cannot be removed does no harm.
+            let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
+        }
+    }
+}
+
+/// A process's exclusive claim on a folder. The system releases it however the process ends.
+pub struct FolderLock {
+    _file: File,
+}
+
+impl FolderLock {
+    /// Creates the folder if need be. `None` means that another process holds it.
+    pub fn try_take(folder: &Path) -> Result<Option<Self>> {
+        let path: PathBuf = folder.join(".lock");
+        fs::create_dir_all(folder).writing(folder)?;
+        let file = File::options().create(true).append(true).open(&path).writing(&path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self { _file: file })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).writing(&path),
+        }
+    }
+
+    pub fn wait(folder: &Path, monitor: &Monitor) -> Result<Self> {
+        let mut announced = false;
+        loop {
+            if let Some(lock) = Self::try_take(folder)? {
+                return Ok(lock);
+            }
+            if !std::mem::replace(&mut announced, true) {
+                monitor.note(format!("waiting for another process that is writing {}", folder.display()));
+            }
+            monitor.proceed()?;
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+}

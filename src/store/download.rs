@@ -1,0 +1,64 @@
+//! Files from URLs, kept in the cache under their hashes.
+
+use std::error::Error as _;
+use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use super::{Store, atomic};
+use crate::error::{Error, FileContext, Result};
+use crate::monitor::Unit;
+
+/// How long a server may stay silent.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The innermost cause, which is the one that says what went wrong.
+pub(super) fn cause(error: &reqwest::Error) -> String {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    causes.last().map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+impl Store {
+    /// Where the file with this hash is kept, whether or not it has been downloaded.
+    pub fn download_path(&self, sha256: &str) -> PathBuf {
+        self.cache.join("downloads-v1").join(sha256)
+    }
+
+    pub fn download(&self, url: &str, sha256: &str) -> Result<PathBuf> {
+        let path = self.download_path(sha256);
+        if path.exists() && self.hash(&path)? == sha256 {
+            return Ok(path);
+        }
+        let failed = |why: String| {
+            Error::input(format!("cannot download {url}: {why}"))
+                .hint("check the network, or set the path to a local copy; the hash still checks it")
+        };
+        let client = reqwest::blocking::Client::builder().timeout(PATIENCE).build();
+        let response = client.and_then(|client| client.get(url).send()?.error_for_status());
+        let mut response = response.map_err(|error| failed(cause(&error)))?;
+        let task = self.monitor.task(
+            format!("download {url}"),
+            Unit::Bytes,
+            0,
+            response.content_length().unwrap_or(0),
+        );
+        atomic::write_with(&path, |file| {
+            let (mut hasher, mut buffer, mut done) = (Sha256::new(), vec![0; 1 << 16], 0);
+            while let count @ 1.. = response.read(&mut buffer).map_err(|error| failed(error.to_string()))? {
+                self.monitor.proceed()?;
+                hasher.update(&buffer[..count]);
+                file.write_all(&buffer[..count]).writing(&path)?;
+                done += count as u64;
+                task.advance(done);
+            }
+            match hex::encode(hasher.finalize()) {
+                found if found == sha256 => Ok(()),
+                found => Err(Error::input(format!("{url} has the SHA-256 {found}, not {sha256}"))
+                    .hint("if the file was meant to change, put its new hash in the recipe")),
+            }
+        })?;
+        Ok(path)
+    }
+}

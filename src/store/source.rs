@@ -1,0 +1,83 @@
+//! A model's files, from a folder or from the hub.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use super::text::read_json;
+use super::{Repo, RepoKind, Store};
+use crate::error::{Error, Result};
+
+pub struct Source {
+    /// The folder or hub id, as the user knows it.
+    pub name: String,
+    pub store: Store,
+    repo: Option<Repo>,
+}
+
+impl Source {
+    /// Whether `name` has the form `model` or `owner/model`.
+    pub fn could_be_hub_id(name: &str) -> bool {
+        let word = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        name.splitn(2, '/').all(word)
+    }
+
+    pub fn folder(store: &Store, folder: &Path) -> Result<Self> {
+        if folder.join("config.json").is_file() {
+            return Ok(Self { name: folder.to_string_lossy().into(), store: store.clone(), repo: None });
+        }
+        let problem = if folder.exists() { "is not a folder with a config.json" } else { "does not exist" };
+        let hint = match folder.join("model/config.json").is_file() {
+            true => format!("this is a run; its model is {}", folder.join("model").display()),
+            false => "name a Hugging Face model folder, or a hub id such as `owner/model`".into(),
+        };
+        Err(Error::input(format!("{} {problem}", folder.display())).hint(hint))
+    }
+
+    /// A hub id if `name` has that form, and else a folder. Callers make folders' names absolute.
+    pub fn open(store: &Store, name: &str, revision: Option<&str>) -> Result<Self> {
+        if Self::could_be_hub_id(name) {
+            let repo = Repo::open(store, RepoKind::Model, name, revision, "config.json")?;
+            return Ok(Self { name: name.into(), store: store.clone(), repo: Some(repo) });
+        }
+        if revision.is_some() {
+            return Err(
+                Error::input(format!("{name} is a folder, which has no revisions")).hint("remove `revision`")
+            );
+        }
+        Self::folder(store, Path::new(name))
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.repo.as_ref().map(|repo| repo.commit.as_str())
+    }
+
+    fn local(&self, file: &str) -> Result<PathBuf> {
+        let path = Path::new(&self.name).join(file);
+        if path.is_file() { Ok(path) } else { Err(Error::input(format!("{} has no file {file}", self.name))) }
+    }
+
+    pub fn has(&self, file: &str) -> bool {
+        self.repo.as_ref().map_or_else(|| self.local(file).is_ok(), |repo| repo.has(file))
+    }
+
+    pub fn needs_download(&self, file: &str) -> bool {
+        self.repo.as_ref().is_some_and(|repo| !repo.is_cached(file))
+    }
+
+    /// Identifies the file's contents without downloading it.
+    pub fn hash(&self, file: &str) -> Result<String> {
+        self.repo.as_ref().map_or_else(|| self.store.hash(&self.local(file)?), |repo| repo.hash(file))
+    }
+
+    pub fn fetch(&self, file: &str) -> Result<PathBuf> {
+        self.repo.as_ref().map_or_else(|| self.local(file), |repo| repo.fetch(&self.store, file))
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        self.has(file).then(|| read_json(&self.fetch(file)?)).transpose()
+    }
+}

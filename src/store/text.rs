@@ -1,0 +1,55 @@
+//! Reading text and JSON files.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::{Error, FileContext, Result};
+
+/// The largest JSON file that is read whole: a config, an index or a record.
+const MAX_JSON_BYTES: u64 = 256 << 20;
+
+/// A stream as UTF-8, following its byte-order mark if it has one.
+pub fn decoded(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(bytes)
+}
+
+pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
+    let mut text = Vec::new();
+    decoded(File::open(path).reading(path)?).take(max_bytes + 1).read_to_end(&mut text).reading(path)?;
+    if text.len() as u64 > max_bytes {
+        return Err(Error::input(format!(
+            "{} is larger than the limit of {} MiB",
+            path.display(),
+            max_bytes >> 20
+        )));
+    }
+    String::from_utf8(text).reading(path).map_err(|error| error.hint("save the file as UTF-8"))
+}
+
+/// Reads a value's fields, naming the one that is wrong.
+pub fn from_json<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| Error::input(error.to_string()))
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let value = serde_json::from_str(&read_text(path, MAX_JSON_BYTES)?).reading(path)?;
+    from_json(&value).map_err(|error| error.within(path.display()))
+}
+
+/// Refuses a stored file whose `format` is newer than this version reads. What else may be wrong
+/// with the file is for its reader to say.
+pub fn check_format(path: &Path, newest: u32) -> Result<()> {
+    match read_json::<Value>(path).ok().and_then(|value| value.get("format")?.as_u64()) {
+        Some(format) if format > u64::from(newest) => {
+            let message =
+                format!("{} has format {format}, and this version reads up to {newest}", path.display());
+            Err(Error::input(message).hint("upgrade runner"))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,223 @@
+//! Checkpoints: all that an exact resume needs, written atomically and checked before use.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::data::Position;
+use crate::error::{Error, Result};
+use crate::ops::{Param, ParamSpec};
+use crate::optim::Optimizers;
+use crate::results::CHECKPOINTS;
+use crate::store::weights::{self, Pending};
+use crate::store::{atomic, hash, text};
+
+const FORMAT: u32 = 1;
+const STATE: &str = "state.json";
+const WEIGHTS: &str = "weights.safetensors";
+const OPTIMIZER: &str = "optimizer.safetensors";
+pub const BEST: &str = "best";
+
+/// How far a run has come. It holds no timings, so that equal runs write equal bytes.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub step: u64,
+    pub position: Position,
+    pub smoothed_loss: Option<f64>,
+    /// The step of the latest evaluation.
+    pub evaluated: Option<u64>,
+    pub best: Option<Best>,
+    /// The lines of `metrics.jsonl` that lead up to here.
+    pub log_lines: usize,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Best {
+    pub step: u64,
+    /// Lower is better.
+    pub cost: f64,
+}
+
+/// What the stored weights belong to. Frozen weights are not stored, but read from the source again.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub run: String,
+    /// The hash of the source's files.
+    pub source: String,
+    pub layers: Vec<usize>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct State {
+    pub origin: Origin,
+    pub progress: Progress,
+    updates: u64,
+    /// Each file's SHA-256.
+    files: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Envelope {
+    /// Of `state`.
+    checksum: String,
+    state: serde_json::Value,
+}
+
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    pub state: State,
+    /// Identifies its whole contents.
+    pub checksum: String,
+}
+
+pub fn step_folder(run: &Path, step: u64) -> PathBuf {
+    run.join(CHECKPOINTS).join(format!("step-{step:06}"))
+}
+
+/// The steps that a run has checkpoints of, the newest first.
+pub fn steps(run: &Path) -> Vec<u64> {
+    let names =
+        fs::read_dir(run.join(CHECKPOINTS)).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let mut steps: Vec<u64> =
+        names.filter_map(|name| name.to_str()?.strip_prefix("step-")?.parse().ok()).collect();
+    steps.sort_unstable_by(|a, b| b.cmp(a));
+    steps
+}
+
+fn weights_of(params: &[Param]) -> Result<Vec<(String, Tensor)>> {
+    params
+        .iter()
+        .filter(|param| param.trains())
+        .map(|param| Ok((param.name().into(), param.master()?.clone())))
+        .collect()
+}
+
+impl Checkpoint {
+    pub fn save(
+        folder: &Path,
+        origin: &Origin,
+        progress: &Progress,
+        params: &[Param],
+        optimizers: &mut Optimizers,
+    ) -> Result<()> {
+        atomic::write_folder(folder, |folder| {
+            let mut files = BTreeMap::new();
+            for (name, tensors) in [(WEIGHTS, weights_of(params)?), (OPTIMIZER, optimizers.state()?)] {
+                let tensors: Vec<Pending> =
+                    tensors.into_iter().map(|(name, tensor)| Pending::ready(name, tensor)).collect();
+                weights::write(&folder.join(name), &tensors)?;
+                files.insert(name.into(), hash::of_file(&folder.join(name))?);
+            }
+            let state = json!(State {
+                origin: origin.clone(),
+                progress: progress.clone(),
+                updates: optimizers.updates,
+                files
+            });
+            atomic::write_json(
+                &folder.join(STATE),
+                &json!({ "format": FORMAT, "checksum": hash::of_json(&state), "state": state }),
+            )
+        })
+    }
+
+    /// Fails for a format that is too new. The inner result says whether the checkpoint is whole.
+    pub fn inspect(folder: &Path) -> Result<Result<Self>> {
+        text::check_format(&folder.join(STATE), FORMAT)?;
+        Ok(Self::verify(folder)
+            .map_err(|error| error.within(format!("the checkpoint {} is damaged", folder.display()))))
+    }
+
+    fn verify(folder: &Path) -> Result<Self> {
+        let Envelope { checksum, state } = text::read_json(&folder.join(STATE))?;
+        let mismatch = |name: &str| {
+            Error::input(format!("{name} does not match its checksum")).hint("use an earlier checkpoint")
+        };
+        if hash::of_json(&state) != checksum {
+            return Err(mismatch(STATE));
+        }
+        let state: State = text::from_json(&state)?;
+        for name in [WEIGHTS, OPTIMIZER] {
+            if state.files.get(name) != Some(&hash::of_file(&folder.join(name))?) {
+                return Err(mismatch(name));
+            }
+        }
+        Ok(Self { folder: folder.into(), state, checksum })
+    }
+
+    /// A checkpoint's folder, or a run's, which stands for its newest checkpoint.
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder = steps(path).first().map_or(path.into(), |&step| step_folder(path, step));
+        if ![STATE, WEIGHTS].iter().any(|name| folder.join(name).exists()) {
+            return Err(Error::input(format!(
+                "{} is neither a checkpoint nor a run that has one",
+                path.display()
+            ))
+            .hint("name a folder such as results/NAME/ID/checkpoints/step-000050"));
+        }
+        Self::inspect(&folder)?
+    }
+
+    /// Refuses weights that were trained as part of another model.
+    pub fn check_fit(&self, origin: &Origin, trained: &[ParamSpec]) -> Result<()> {
+        let (folder, ours) = (self.folder.display(), &self.state.origin);
+        let stored: BTreeSet<String> = weights::list(&self.folder.join(WEIGHTS))?.into_keys().collect();
+        let wanted: BTreeSet<String> = trained.iter().map(|spec| spec.name.clone()).collect();
+        let problem = if ours.source != origin.source {
+            format!("{folder} was trained from other source files than these")
+        } else if ours.layers != origin.layers {
+            format!("{folder} keeps the layers {:?}, and the recipe keeps {:?}", ours.layers, origin.layers)
+        } else if let Some(name) = stored.symmetric_difference(&wanted).next() {
+            format!("{name} trains in only one of {folder} and the recipe")
+        } else {
+            return Ok(());
+        };
+        Err(Error::input(problem)
+            .hint("to start a different model from it, export it and name that as `model.source`"))
+    }
+
+    pub fn restore_weights(&self, params: &[Param]) -> Result<()> {
+        let trained: Vec<&Param> = params.iter().filter(|param| param.trains()).collect();
+        self.restore(WEIGHTS, &weights_of(params)?, |index, value| Ok(trained[index].set(&value)?))
+    }
+
+    pub fn restore_optimizers(&self, optimizers: &mut Optimizers) -> Result<()> {
+        optimizers.updates = self.state.updates;
+        let state = optimizers.state()?;
+        self.restore(OPTIMIZER, &state, |index, value| {
+            Ok(state[index].1.slice_set(&value.to_device(state[index].1.device())?, 0, 0)?)
+        })
+    }
+
+    fn restore(
+        &self,
+        file: &str,
+        wanted: &[(String, Tensor)],
+        set: impl Fn(usize, Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let path = self.folder.join(file);
+        let mut stored = weights::list(&path)?;
+        let misfit = |problem: String| {
+            Error::input(format!("{} {problem}", path.display())).hint(
+                "the recipe must train the same tensors, with the same optimizers, as the checkpoint's run",
+            )
+        };
+        for (index, (name, like)) in wanted.iter().enumerate() {
+            let found = stored.remove(name).filter(|found| found.shape == like.dims());
+            set(
+                index,
+                found
+                    .ok_or_else(|| misfit(format!("has no {name} of the shape {:?}", like.dims())))?
+                    .read()?,
+            )?;
+        }
+        stored
+            .keys()
+            .next()
+            .map_or(Ok(()), |name| Err(misfit(format!("holds {name}, which the recipe does not train"))))
+    }
+}

@@ -1,0 +1,121 @@
+//! `[train]`
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::ops::Backend;
+
+/// The training loop.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct TrainConfig {
+    /// How many updates to make. 0 only evaluates and exports.
+    #[schemars(extend("x-displaces" = ["epochs"]))]
+    pub steps: Option<u64>,
+    /// How many passes to make over the data, instead of `steps`.
+    #[schemars(extend("exclusiveMinimum" = 0, "x-displaces" = ["steps"]))]
+    pub epochs: Option<f64>,
+    /// The samples in a micro-batch.
+    #[schemars(range(min = 1, max = 1_000_000), extend("x-outside-id" = true))]
+    pub batch_size: usize,
+    /// The micro-batches in a step.
+    #[schemars(range(min = 1, max = 1_000_000), extend("x-outside-id" = true))]
+    pub accumulate: usize,
+    /// The largest norm of the whole gradient, or `false` for no clipping.
+    pub clip_norm: Clip,
+    /// `auto`, `cpu`, `cuda` or `cuda:N`. This version runs on the CPU only.
+    #[schemars(extend("x-outside-id" = true))]
+    pub device: String,
+    /// `auto` is f32 on a CPU, where `bf16` only emulates the rounding. Trained weights and the
+    /// optimizer's state stay f32.
+    pub precision: Precision,
+    /// CPU threads, by default one for each core. Results do not depend on it.
+    #[schemars(range(min = 1, max = 4096), extend("x-outside-id" = true))]
+    pub threads: Option<usize>,
+    /// Runs each layer again in the backward pass instead of keeping its activations.
+    #[schemars(extend("x-outside-id" = true))]
+    pub recompute: bool,
+    /// The steps between progress lines when stderr is not a terminal. `metrics.jsonl` has every step.
+    #[schemars(range(min = 1), extend("x-outside-id" = true))]
+    pub log_every: u64,
+    /// The steps between checkpoints. The last step, and a stop by a signal, are saved too.
+    #[schemars(range(min = 1), extend("x-outside-id" = true))]
+    pub checkpoint_every: u64,
+    /// How many of the newest checkpoints to keep, besides the best. By default all of them.
+    #[schemars(range(min = 1), extend("x-outside-id" = true))]
+    pub keep_checkpoints: Option<usize>,
+}
+
+impl Default for TrainConfig {
+    fn default() -> Self {
+        Self {
+            steps: None,
+            epochs: None,
+            batch_size: 1,
+            accumulate: 1,
+            clip_norm: Clip::Norm(1.0),
+            device: "auto".into(),
+            precision: Precision::Auto,
+            threads: None,
+            recompute: false,
+            log_every: 10,
+            checkpoint_every: 500,
+            keep_checkpoints: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Clip {
+    Norm(#[schemars(extend("exclusiveMinimum" = 0))] f64),
+    Off(#[schemars(extend("const" = false))] bool),
+}
+
+impl Clip {
+    /// What the gradient is multiplied by, as in PyTorch.
+    pub fn scale(self, norm: f64) -> f64 {
+        match self {
+            Self::Norm(limit) => (limit / (norm + 1e-6)).min(1.0),
+            Self::Off(_) => 1.0,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Precision {
+    Auto,
+    F32,
+    Bf16,
+}
+
+impl TrainConfig {
+    pub fn samples_per_step(&self) -> usize {
+        self.batch_size * self.accumulate
+    }
+
+    /// The length of the run, if it follows from the steps in an epoch as far as they are known.
+    pub fn total_steps(&self, steps_per_epoch: Option<usize>) -> Option<u64> {
+        self.steps.or_else(|| Some((self.epochs? * steps_per_epoch? as f64 - 1e-9).ceil().max(1.0) as u64))
+    }
+
+    pub fn backend(&self) -> Result<Backend> {
+        let device = self.device.as_str();
+        let error = match device
+            .split_once(':')
+            .filter(|(_, index)| index.parse::<u32>().is_ok())
+            .map_or(device, |(kind, _)| kind)
+        {
+            "auto" | "cpu" if !device.contains(':') => {
+                return Ok(Backend { bf16: self.precision == Precision::Bf16, ..Backend::CPU });
+            }
+            "cuda" => Error::input("this build of runner has no CUDA support")
+                .hint("set `device = \"cpu\"`, or `\"auto\"`"),
+            _ => Error::input(format!("`{device}` is not a device"))
+                .hint("choose from `auto`, `cpu`, `cuda`, `cuda:N`"),
+        };
+        Err(error.key("train.device"))
+    }
+}

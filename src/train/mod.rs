@@ -1,0 +1,246 @@
+//! The training loop, which is the same for every method.
+
+pub mod checkpoint;
+mod config;
+mod resume;
+
+use std::path::Path;
+use std::time::Instant;
+
+use checkpoint::{BEST, Best, Checkpoint, Origin, Progress};
+pub use config::TrainConfig;
+pub use resume::Start;
+
+use crate::data::{Dataset, Sampler};
+use crate::error::{Error, Result};
+use crate::eval::Evaluator;
+use crate::loss::{self, Losses, Purpose, Tally, Teacher, Term};
+use crate::model::Model;
+use crate::model::decoder::Decoder;
+use crate::monitor::{Monitor, Task, Unit};
+use crate::ops::{self, Backend, Param, Tape};
+use crate::optim::{Group, Optimizers, ScheduleConfig};
+use crate::results::{CHECKPOINTS, Log, figure};
+use crate::store::atomic;
+use crate::types::{Batch, Key, Metrics, Rows};
+
+/// The weight of the past in `train.loss_smoothed`.
+const SMOOTHING: f64 = 0.98;
+
+/// What a run is made of.
+pub struct Parts<'a> {
+    pub config: &'a TrainConfig,
+    pub steps: u64,
+    pub model: &'a dyn Model,
+    /// There only if a loss term reads it.
+    pub target: Option<Decoder>,
+    pub terms: &'a [(&'static str, Box<dyn Term>)],
+    pub groups: &'a [Group],
+    pub schedule: &'a ScheduleConfig,
+    pub data: &'a Dataset,
+    pub sampler: &'a Sampler,
+    pub evaluator: Option<&'a Evaluator<'a>>,
+    pub origin: Origin,
+    pub folder: &'a Path,
+    pub backend: &'a Backend,
+    pub key: Key,
+    pub monitor: &'a Monitor,
+}
+
+struct Trainer<'a> {
+    parts: Parts<'a>,
+    params: Vec<Param>,
+    optimizers: Optimizers<'a>,
+    progress: Progress,
+    log: &'a mut Log,
+    /// The step that has a checkpoint, or needs none.
+    saved: u64,
+}
+
+/// Trains to the last step, leaves the weights to export in the model, and returns their step.
+pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<u64> {
+    let params = parts.model.params();
+    let mut optimizers = Optimizers::new(parts.groups, &params, parts.backend);
+    if let Some(checkpoint) = start.checkpoint() {
+        checkpoint.restore_weights(&params)?;
+        if start.progress.step < parts.steps {
+            checkpoint.restore_optimizers(&mut optimizers)?;
+        }
+    }
+    let mut trainer =
+        Trainer { parts, params, optimizers, saved: start.progress.step, progress: start.progress, log };
+    let outcome = trainer.run();
+    if outcome.as_ref().is_err_and(Error::is_stop) {
+        trainer.save()?;
+    }
+    outcome?;
+    trainer.restore_best()
+}
+
+impl Trainer<'_> {
+    fn run(&mut self) -> Result<()> {
+        let Parts { config, steps, monitor, .. } = self.parts;
+        let mut task = None;
+        loop {
+            let step = self.progress.step;
+            self.evaluate()?;
+            if step.is_multiple_of(config.checkpoint_every) || step >= steps {
+                self.save()?;
+            }
+            if step >= steps {
+                return Ok(());
+            }
+            let task = task.get_or_insert_with(|| monitor.task("train", Unit::Items, step, steps));
+            self.step(task)?;
+        }
+    }
+
+    /// Nothing but the gradients changes before the update, so a step can be abandoned until then.
+    fn step(&mut self, task: &Task) -> Result<()> {
+        let start = Instant::now();
+        let Parts { config, model, terms, data, monitor, steps, .. } = self.parts;
+        let step = self.progress.step;
+        let (indices, position) = self.parts.sampler.next(self.progress.position);
+        let micro_batches = indices.chunks(config.batch_size).map(|indices| {
+            let batch: Batch = data.gather(indices.iter().copied())?;
+            Ok((model.rows(&batch), batch))
+        });
+        let micro_batches: Vec<(Rows, Batch)> = micro_batches.collect::<Result<_>>()?;
+        let total_weight = micro_batches.iter().map(|(rows, _)| rows.total_weight()).sum();
+        let losses = loss::for_step(terms, self.parts.key.purpose("loss").with(step as usize));
+
+        let mut tally = Tally::default();
+        for (rows, batch) in &micro_batches {
+            monitor.proceed()?;
+            tally.add(&self.accumulate(batch, rows, &losses, total_weight)?);
+        }
+        let loss: f64 =
+            terms.iter().enumerate().map(|(index, (_, term))| term.weight() * tally.mean(index)).sum();
+        let norm = self.optimizers.gradient_norm()?;
+        if !(loss.is_finite() && norm.is_finite()) {
+            return Err(
+                self.diverged(step + 1, &format!("the loss is {loss} and the gradient's norm is {norm}"))
+            );
+        }
+        let rate = self.parts.schedule.rate(step, steps);
+        self.optimizers.update(rate, config.clip_norm.scale(norm))?;
+
+        let smoothed =
+            self.progress.smoothed_loss.map_or(loss, |past| SMOOTHING * past + (1.0 - SMOOTHING) * loss);
+        self.progress = Progress { step: step + 1, position, smoothed_loss: Some(smoothed), ..self.progress };
+        let figures = [
+            ("train.loss", loss),
+            ("train.loss_smoothed", smoothed),
+            ("train.accuracy", tally.accuracy()),
+            ("train.grad_norm", norm),
+            ("train.lr", rate * self.parts.groups[0].rule.lr()),
+            ("train.tokens", micro_batches.iter().map(|(_, batch)| batch.tokens.len() as f64).sum()),
+            ("perf.step_seconds", start.elapsed().as_secs_f64()),
+        ];
+        let each_term =
+            terms.iter().enumerate().map(|(index, (name, _))| (format!("loss.{name}"), tally.mean(index)));
+        self.log.append(
+            step + 1,
+            &figures.into_iter().map(|(name, value)| (name.into(), value)).chain(each_term).collect(),
+        )?;
+        task.report(
+            step + 1,
+            format!("loss {loss:.4}"),
+            (step + 1).is_multiple_of(config.log_every) || step + 1 == steps,
+        );
+        Ok(())
+    }
+
+    /// Adds one micro-batch's share to the gradients.
+    fn accumulate(&self, batch: &Batch, rows: &Rows, losses: &Losses, total_weight: f64) -> Result<Tally> {
+        let Parts { model, target, backend, .. } = &self.parts;
+        let target = target.as_ref().filter(|_| losses.reads_target());
+        let teacher = target.map(|target| Teacher::read(target, batch, rows)).transpose()?;
+        let tape = Tape::new(backend, true);
+        let states = model.forward(&tape, batch, rows)?;
+        let purpose = Purpose::Train { total_weight };
+        let (tally, gradient) =
+            losses.score(model.head(), &states.detach(), batch, rows, teacher.as_ref(), purpose)?;
+        tape.backward(gradient.map(|gradient| (states, gradient)).into_iter().collect(), &[])?;
+        Ok(tally)
+    }
+
+    fn diverged(&self, step: u64, why: &str) -> Error {
+        let kept = match checkpoint::steps(self.parts.folder).into_iter().find(|&saved| saved < step) {
+            Some(saved) => format!(
+                "the last good checkpoint is {}",
+                checkpoint::step_folder(self.parts.folder, saved).display()
+            ),
+            None => "no checkpoint had been saved yet".into(),
+        };
+        Error::failed(format!("training became non-finite at step {step}: {why}"))
+            .hint(format!("lower `lr`, or lengthen the warm-up; {kept}"))
+    }
+
+    /// The last evaluation is of the export, so here it runs only if it can change which weights those are.
+    fn evaluate(&mut self) -> Result<()> {
+        let (Some(evaluator), step) = (self.parts.evaluator, self.progress.step) else { return Ok(()) };
+        let scheduled = evaluator.config.every.is_some_and(|every| step.is_multiple_of(every));
+        let due = match self.progress.evaluated {
+            Some(evaluated) if evaluated == step => false,
+            earlier if step >= self.parts.steps => earlier.is_some() && evaluator.config.best.is_some(),
+            earlier => earlier.is_none() || scheduled,
+        };
+        if !due {
+            return Ok(());
+        }
+        self.params.iter().for_each(Param::drop_gradient);
+        let metrics = evaluator.run(self.parts.model, false)?;
+        self.log.append(step, &metrics)?;
+        self.parts.monitor.note(describe(step, &metrics));
+        self.progress.evaluated = Some(step);
+        let cost = evaluator.config.best.as_ref().and_then(|best| best.cost(&metrics));
+        if let Some(cost) = cost.filter(|&cost| self.progress.best.is_none_or(|best| cost < best.cost)) {
+            self.progress.best = Some(Best { step, cost });
+            self.write_checkpoint(&self.parts.folder.join(CHECKPOINTS).join(BEST))?;
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let (folder, step) = (self.parts.folder, self.progress.step);
+        if self.saved == step {
+            return Ok(());
+        }
+        self.write_checkpoint(&checkpoint::step_folder(folder, step))?;
+        self.saved = step;
+        let so_far = checkpoint::steps(folder).into_iter().filter(|&saved| saved <= step);
+        let mut surplus = so_far.skip(self.parts.config.keep_checkpoints.unwrap_or(usize::MAX));
+        surplus.try_for_each(|old| atomic::remove_folder(&checkpoint::step_folder(folder, old)))
+    }
+
+    fn write_checkpoint(&mut self, folder: &Path) -> Result<()> {
+        for param in self.params.iter().filter(|param| param.trains()) {
+            if !ops::sum_of_squares(self.parts.backend, param.master()?)?.is_finite() {
+                return Err(
+                    self.diverged(self.progress.step, &format!("the update overflowed {}", param.name()))
+                );
+            }
+        }
+        self.log.sync()?;
+        self.progress.log_lines = self.log.overview.lines;
+        Checkpoint::save(folder, &self.parts.origin, &self.progress, &self.params, &mut self.optimizers)
+    }
+
+    fn restore_best(&self) -> Result<u64> {
+        if self.progress.best.is_none_or(|best| best.step == self.progress.step) {
+            return Ok(self.progress.step);
+        }
+        let best = Checkpoint::open(&self.parts.folder.join(CHECKPOINTS).join(BEST))?;
+        best.restore_weights(&self.params)?;
+        Ok(best.state.progress.step)
+    }
+}
+
+/// An evaluation in one line.
+fn describe(step: u64, metrics: &Metrics) -> String {
+    let each = metrics
+        .iter()
+        .map(|(name, &value)| format!("{} {}", name.trim_start_matches("eval."), figure(name, value)));
+    format!("evaluation at step {step}: {}", each.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,46 @@
+//! Finding where a run starts.
+
+use std::path::Path;
+
+use super::checkpoint::{self, BEST, Checkpoint, Progress};
+use crate::error::Result;
+use crate::monitor::Monitor;
+use crate::results::CHECKPOINTS;
+
+pub struct Start<'a> {
+    pub progress: Progress,
+    own: Option<Checkpoint>,
+    from: Option<&'a Checkpoint>,
+}
+
+impl<'a> Start<'a> {
+    /// The run's own newest whole checkpoint; or else `from`, another run's; or else the beginning.
+    pub fn find(folder: &Path, run: &str, from: Option<&'a Checkpoint>, monitor: &Monitor) -> Result<Self> {
+        for step in checkpoint::steps(folder) {
+            match Checkpoint::inspect(&checkpoint::step_folder(folder, step))? {
+                Ok(own) if own.state.origin.run == run => {
+                    monitor.note(format!("resuming from step {step}"));
+                    let mut progress = own.state.progress.clone();
+                    if progress.best.is_some()
+                        && let Err(damage) = Checkpoint::inspect(&folder.join(CHECKPOINTS).join(BEST))?
+                    {
+                        monitor
+                            .warn(format!("{damage}; the best is chosen among the evaluations from here on"));
+                        progress.best = None;
+                    }
+                    return Ok(Self { progress, own: Some(own), from });
+                }
+                Ok(other) => monitor
+                    .warn(format!("{} belongs to another run, and is passed over", other.folder.display())),
+                Err(damage) => monitor.warn(format!("{damage}; falling back to what came before it")),
+            }
+        }
+        let inherited =
+            from.map(|from| Progress { evaluated: None, best: None, log_lines: 0, ..from.state.progress });
+        Ok(Self { progress: inherited.unwrap_or_default(), own: None, from })
+    }
+
+    pub(super) fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.own.as_ref().or(self.from)
+    }
+}

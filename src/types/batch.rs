@@ -1,0 +1,89 @@
+//! Samples, the batches that they are packed into, and the rows that a model predicts.
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Sample {
+    pub tokens: Vec<u32>,
+    /// Whether each token is to be predicted. The first never is.
+    pub labelled: Vec<bool>,
+}
+
+impl Sample {
+    pub fn new(tokens: Vec<u32>, mut labelled: Vec<bool>) -> Self {
+        if let Some(first) = labelled.first_mut() {
+            *first = false;
+        }
+        Self { tokens, labelled }
+    }
+
+    /// A prompt with no answer yet.
+    pub fn unlabelled(tokens: Vec<u32>) -> Self {
+        Self { labelled: vec![false; tokens.len()], tokens }
+    }
+
+    pub fn push_answer(&mut self, answer: &[u32]) {
+        self.tokens.extend(answer);
+        self.labelled.resize(self.tokens.len(), true);
+    }
+
+    pub fn truncate(&mut self, length: usize) {
+        self.tokens.truncate(length);
+        self.labelled.truncate(length);
+    }
+
+    /// The number of tokens before the first label.
+    pub fn prompt_len(&self) -> usize {
+        self.labelled.iter().position(|&labelled| labelled).unwrap_or(self.tokens.len())
+    }
+
+    pub fn into_prompt(mut self) -> Self {
+        self.truncate(self.prompt_len());
+        self
+    }
+}
+
+/// Samples end to end, with no padding.
+#[derive(Debug, Clone, Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub labelled: Vec<bool>,
+    /// Each token's position in its own sample.
+    pub positions: Vec<u32>,
+}
+
+impl FromIterator<Sample> for Batch {
+    fn from_iter<I: IntoIterator<Item = Sample>>(samples: I) -> Self {
+        let mut batch = Self::default();
+        for sample in samples {
+            batch.positions.extend(0..sample.tokens.len() as u32);
+            batch.tokens.extend(sample.tokens);
+            batch.labelled.extend(sample.labelled);
+        }
+        batch
+    }
+}
+
+/// The predictions that a model makes on a batch, one for each row of its output.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Rows {
+    /// The index in the batch of the token that each row predicts.
+    pub predicted: Vec<u32>,
+    pub weights: Vec<f32>,
+}
+
+impl Rows {
+    /// One row of weight 1 for each labelled token.
+    pub fn next_token(batch: &Batch) -> Self {
+        let predicted: Vec<u32> =
+            (0..).zip(&batch.labelled).filter(|(_, on)| **on).map(|(index, _)| index).collect();
+        Self { weights: vec![1.0; predicted.len()], predicted }
+    }
+
+    /// The index of the token before each predicted one, whose state a decoder predicts from.
+    pub fn preceding(&self) -> Vec<u32> {
+        self.predicted.iter().map(|index| index - 1).collect()
+    }
+
+    pub fn total_weight(&self) -> f64 {
+        self.weights.iter().copied().map(f64::from).sum()
+    }
+}
