@@ -43,7 +43,7 @@ pub struct GenerateArguments {
     /// Decides the draws when sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Print `ids`, `text` and, with a draft, `rounds` as JSON
+    /// Print `prompt_ids`, `ids`, `text` and, with a draft, `rounds` as JSON
     #[arg(long)]
     json: bool,
 }
@@ -97,6 +97,7 @@ impl GenerateArguments {
             );
         }
         let fields = [
+            ("prompt_ids", Some(json!(prompt.tokens))),
             ("ids", Some(json!(ids))),
             ("text", text.map(Into::into)),
             ("rounds", draft.map(|_| json!(rounds))),

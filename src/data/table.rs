@@ -83,7 +83,9 @@ impl Table<'_, '_> {
             {
                 0 => break,
                 MAX_LINE_BYTES => {
-                    return Err(Error::input(format!("{place}: the line is longer than the limit of 64 MiB")));
+                    return Err(Error::input(format!(
+                        "{place}: the line is longer than the limit of 64 MiB"
+                    )));
                 }
                 _ if line.trim_ascii().is_empty() => continue,
                 _ => {}

@@ -125,8 +125,9 @@ impl Trainer<'_> {
         let rate = self.parts.schedule.rate(step, steps);
         self.optimizers.update(rate, config.clip_norm.scale(norm))?;
 
-        let smoothed =
-            self.progress.smoothed_loss.map_or(loss, |past| SMOOTHING * past + (1.0 - SMOOTHING) * loss);
+        // Dividing by the weight so far keeps the first loss from lingering.
+        let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf((step + 1) as f64));
+        let smoothed = self.progress.smoothed_loss.map_or(loss, |past| past + share * (loss - past));
         self.progress = Progress { step: step + 1, position, smoothed_loss: Some(smoothed), ..self.progress };
         let figures = [
             ("train.loss", loss),

@@ -18,6 +18,8 @@ const WIDTH: usize = 288;
 const HEIGHT: usize = 48;
 /// Up to this many rows, B is read where it lies, since a packed copy would hardly be reused.
 const FEW_ROWS: usize = 4 * STRIP;
+/// Panels are also read where they lie while A has no more elements than this, and so stays in the L2 cache.
+const SMALL_A: usize = 112 << 10;
 /// Multiply-adds that are worth a second thread.
 const WORTH_SPLITTING: usize = 1 << 16;
 
@@ -80,7 +82,8 @@ fn block<E: Element>(mut c: Out, a: Matrix<f32>, b: Matrix<E>, (top, left): (usi
     let ((m, n), k) = (c.dims(), a.dims().1);
     let (c, c_row) = c.raw();
     let (a_step, (b_step, b_jump)) = (a.strides().0, b.strides());
-    if m <= FEW_ROWS && !a.is_transposed() && b.has_whole_vectors() {
+    let small = m <= FEW_ROWS || b_step == LANES && m * k <= SMALL_A;
+    if small && !a.is_transposed() && b.has_whole_vectors() {
         for cols in split(0..n, if m <= STRIP { 1 } else { n.div_ceil(4 * LANES) }, 4 * LANES) {
             for row in (0..m).step_by(STRIP) {
                 let strip = Strip {

@@ -79,7 +79,9 @@ impl<E: Element> Strip<E> {
         unsafe {
             let mut sums = [[V::splat(0.0); P]; R];
             for r in 0..R {
+                // A line of the next tile of C, and with each tile one more of the next strip of A.
                 prefetch(self.c.wrapping_add(r * self.c_row + (P + 1) * LANES - 1));
+                prefetch(self.a.wrapping_add((R + r) * self.a_row + self.cols - LANES));
                 for p in 0..P {
                     if self.add {
                         sums[r][p] = V::load_f32(self.c.add(r * self.c_row + p * LANES));

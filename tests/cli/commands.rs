@@ -1,0 +1,149 @@
+//! The commands, and the run folder that scripts rely on.
+
+use candle_core::DType;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn a_run_fills_its_folder() {
+    let project = Project::new();
+    let outcome = project
+        .command("recipe.toml --set train.log_every=5")
+        .expect(0, &["train 5/10, loss", "no evaluation"]);
+    let run = format!("results/recipe/{}", project.list("results/recipe")[0]);
+    assert!(outcome.stdout.contains("train.loss") && outcome.stdout.contains(&run));
+    assert_eq!(
+        project.list(&run),
+        [
+            ".lock",
+            "checkpoints",
+            "lock.json",
+            "metrics.jsonl",
+            "model",
+            "recipe.toml",
+            "summary.json",
+            "summary.md"
+        ]
+    );
+    let files = [
+        "README.md",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ];
+    assert_eq!(project.list(&format!("{run}/model")), files);
+    let summary = project.json(&format!("{run}/summary.json"));
+    assert_eq!(
+        json!([summary["format"], summary["name"], summary["status"], summary["steps"]]),
+        json!([1, "recipe", "finished", 10])
+    );
+    assert!(project.metric(&run, "perf.tokens_per_second") > 0.0);
+    assert_eq!(project.metric(&run, "train.loss"), project.series(&run, "train.loss")[9]);
+    assert_eq!(project.series(&run, "step"), Vec::from_iter((1..=10).map(f64::from)));
+    assert!(project.text(&format!("{run}/recipe.toml")).contains(r#"path = "../../../samples.jsonl""#));
+    assert_eq!(project.json(&format!("{run}/lock.json"))["models"]["target"]["source"], "../../../target");
+}
+
+#[test]
+fn plan_shows_the_graph_and_does_no_work() {
+    let project = Project::new();
+    let plan = |settings: &str| {
+        project.command(&format!("plan recipe.toml --json {settings}")).expect(0, &[]).json()
+    };
+    let node = |plan: &Value, name: &str| {
+        plan["nodes"].as_array().unwrap().iter().find(|node| node["name"] == name).unwrap().clone()
+    };
+    let before = plan("");
+    assert_eq!(before["trained_parameters"], 2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 44 * 32 + 2 * 32));
+    assert_eq!(before["optimizers"]["adamw"]["tensors"].as_array().unwrap().len(), 18);
+    assert_eq!(node(&before, "data tokenize")["cached"], false);
+    assert_eq!(
+        node(&plan("--set loss.kl={}"), "loss.kl")["needs"][1],
+        json!({"flow": "target_states", "from": "target"})
+    );
+    assert!(!project.path("results").exists() && !project.path("cache").exists());
+    project.run("run", "");
+    let after = plan("--set train.epochs=2.5");
+    assert_eq!(
+        json!([node(&after, "data tokenize")["cached"], after["estimate"]["steps"]]),
+        json!([true, 10])
+    );
+    assert_eq!(before["id"], project.json("run/lock.json")["id"]);
+    assert!(project.command("plan recipe.toml").stdout.contains("14,720 trained"));
+}
+
+#[test]
+fn export_writes_any_kept_step_in_any_type() {
+    let project = Project::new();
+    project.run("run", "train.checkpoint_every=4");
+    std::fs::remove_file(project.path("samples.jsonl")).unwrap();
+    project.command("export run --step 4 --dtype bf16 --out four").expect(0, &[]);
+    let (exported, name) = (project.tensors("four/model.safetensors"), "layers.1.mlp.up_proj.weight");
+    let trained = project.tensors("run/checkpoints/step-000004/weights.safetensors")[name]
+        .to_dtype(DType::BF16)
+        .unwrap();
+    assert_eq!(
+        exported[&format!("model.{name}")].to_vec2::<half::bf16>().unwrap(),
+        trained.to_vec2::<half::bf16>().unwrap()
+    );
+    assert_eq!(project.json("four/config.json")["torch_dtype"], "bfloat16");
+    project.command("export run --step 5 --out five").expect(2, &["no checkpoint of step 5", "[4, 8, 10]"]);
+    project.command("export run --out four").expect(2, &["not an empty folder"]);
+    project.halve("run/checkpoints/step-000008/weights.safetensors");
+    project
+        .command("export run --step 8 --out eight")
+        .expect(2, &["step-000008 is damaged", "weights.safetensors"]);
+}
+
+#[test]
+fn generate_decodes_text_and_ids() {
+    let project = Project::new();
+    project.run("run", "");
+    let generate = |flags: &str| project.command(&format!("generate target --max-new-tokens 16 {flags}"));
+    let (plain, drafted) = (
+        generate("--prompt Hello --json").json(),
+        generate("--prompt Hello --json --draft run/model").json(),
+    );
+    assert!(plain["text"].is_string() && plain["rounds"].is_null() && drafted["rounds"].is_array());
+    assert_eq!(drafted["ids"], plain["ids"]);
+    assert_eq!(generate("--prompt Hello").stdout, format!("{}\n", plain["text"].as_str().unwrap()));
+    let sampled = |seed: u32| {
+        generate(&format!("--ids 5,6 --temperature 1 --draft run/model --seed {seed}")).expect(0, &[]).stdout
+    };
+    assert!(sampled(1) == sampled(1) && sampled(1) != sampled(2));
+    generate("--ids 5,320").expect(2, &["id 320"]);
+    generate("--ids 5 --draft run").expect(2, &["its model is"]);
+    generate("").expect(2, &["--prompt"]);
+}
+
+#[test]
+fn the_starter_and_the_shipped_recipes_are_valid() {
+    let project = Project::new();
+    project.command("new starter.toml").expect(0, &[]);
+    assert_eq!(project.text("starter.toml"), project.command("new").stdout);
+    project.command("new starter.toml").expect(2, &["already exists"]);
+    copy(&repository("recipes"), &project.path("recipes"));
+    let shipped = project
+        .list("recipes")
+        .into_iter()
+        .filter(|name| name.ends_with(".toml"))
+        .map(|name| format!("recipes/{name}"));
+    for recipe in shipped.chain(["starter.toml".into()]) {
+        project
+            .command(&format!("plan {recipe} --set target.source=target --set prune.keep=2"))
+            .expect(0, &[]);
+    }
+}
+
+#[test]
+fn schema_and_completions_print() {
+    let project = Project::new();
+    assert_eq!(
+        project.command("schema").stdout,
+        std::fs::read_to_string(repository("schemas/recipe.json")).unwrap()
+    );
+    assert!(project.command("completions zsh").stdout.contains("--draft-tokens"));
+}

@@ -1,0 +1,117 @@
+//! Bad recipes and models are refused before any work, with the place and the mend.
+
+use candle_core::{DType, Device, Tensor};
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn a_misspelt_key_is_underlined() {
+    let mut project = Project::new();
+    project.write("typo.toml", "extends = \"recipe.toml\"\n\n[optimizer.adamw]\nweight_dekay = 0.1\n");
+    let expected = "\
+error: unknown key `optimizer.adamw.weight_dekay`
+ --> typo.toml:4:1
+  |
+4 | weight_dekay = 0.1
+  | ^^^^^^^^^^^^^^^^^^
+  |
+  = help: did you mean `weight_decay`?
+";
+    assert_eq!(project.command("typo.toml").expect(2, &[]).stderr, expected);
+    project.write("child.toml", "extends = \"typo.toml\"");
+    project.command("child.toml").expect(2, &["typo.toml:4:1"]);
+    project.command("recipe.toml --unset train.stesp").expect(2, &["--unset", "did you mean `steps`?"]);
+    project.command("plna").expect(2, &["did you mean `plan`?"]);
+    project.variables.push(("RUNNER__TRAIN__STEP", "3".into()));
+    project.command("recipe.toml").expect(2, &["RUNNER__TRAIN__STEP=3", "did you mean `steps`?"]);
+    assert!(!project.path("results").exists() && !project.path("cache").exists());
+}
+
+#[test]
+fn parts_that_do_not_fit_are_refused() {
+    let project = Project::new();
+    copy(&fixture("models/qwen2"), &project.path("qwen2"));
+    copy(&project.path("target"), &project.path("other"));
+    project.write(
+        "other/tokenizer.json",
+        project.text("target/tokenizer.json").replace("<|endoftext|>", "<|other|>"),
+    );
+    for (settings, said) in [
+        (
+            "target=false model.source=target loss.kl={}",
+            &["[loss.kl] needs the target's states", "add a [target]"][..],
+        ),
+        ("target=false model.source=target data.kind=prompts", &["[data] needs the target's decoding"]),
+        ("target=false", &["the model has no source"]),
+        ("model.source=qwen2 prune=false", &["nothing uses the [target]", "recipe.toml:1"]),
+        ("model.source=other loss.kl={}", &["different tokenizers", "<|other|>"]),
+        ("target.source=qwen2 data.kind=chat", &["[data] needs a tokenizer"]),
+        ("eval.speculative={}", &["[eval.speculative] needs held-out samples"]),
+        (
+            "data.holdout=2 eval.best.maximize=eval.acceptance_length",
+            &["do not measure `eval.acceptance_length`"],
+        ),
+        ("data.holdout=2 eval.path=samples.jsonl", &["both name held-out data"]),
+        ("data.holdout=16", &["none of the 16 samples"]),
+        ("prune.keep_layers=[0,4]", &["no layer 4", "0 to 3"]),
+        ("prune.keep_layers=[1,1]", &["repeated"]),
+        ("model.trainable=['model.layers.*']", &["matches no tensor"]),
+        (
+            "optimizer.adamw.params=['layers.0.*']",
+            &["layers.1.self_attn.q_proj.weight trains, and no optimizer has it"],
+        ),
+        ("optimizer=false", &["no optimizer"]),
+        ("loss.kl.weight=0", &["no term with any weight"]),
+        ("--unset=train.steps", &["`steps` or `epochs`"]),
+        ("train.device=cuda:1", &["no CUDA support"]),
+        ("data.path=nowhere.jsonl", &["nowhere.jsonl matches no file"]),
+        ("data.path=https://127.0.0.1/rows.jsonl", &["has no `sha256`"]),
+        (&format!("data.sha256={}", "a".repeat(64)), &["samples.jsonl has the SHA-256"]),
+        ("target.source=./nowhere", &["nowhere does not exist"]),
+        ("target.source=owner/model", &["not in the Hugging Face cache", "HF_HUB_OFFLINE"]),
+    ] {
+        project.attempt("run", settings).expect(2, said);
+        assert!(!project.path("run").exists());
+    }
+}
+
+#[test]
+fn what_the_decoder_does_not_implement_is_refused_by_name() {
+    let project = Project::new();
+    let original = project.text("target/config.json");
+    for (key, value, said) in [
+        ("model_type", json!("gemma2"), "gemma2"),
+        ("hidden_act", json!("gelu"), "`hidden_act`"),
+        ("quantization_config", json!({"bits": 4}), "`quantization_config`"),
+        ("rope_scaling", json!({"type": "dynamic", "factor": 2}), "dynamic"),
+        ("architectures", json!(["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
+        ("hidden_size", json!("32"), "hidden_size"),
+        ("num_attention_heads", json!(0), "`num_attention_heads` is 0"),
+        ("intermediate_size", json!(45), "gate_proj.weight is [44, 32]"),
+        ("attention_bias", json!(true), "lack model.layers.0.self_attn.q_proj.bias"),
+        ("tie_word_embeddings", json!(true), "but they differ"),
+    ] {
+        project.write("target/config.json", &original);
+        project.edit_json("target/config.json", |config| config[key] = value);
+        project.command("plan recipe.toml").expect(2, &[said, "recipe.toml:2"]);
+    }
+}
+
+#[test]
+fn damaged_weights_are_named() {
+    let project = Project::new();
+    let mut tensors: std::collections::HashMap<_, _> =
+        project.tensors("target/model.safetensors").into_iter().collect();
+    project.halve("target/model.safetensors");
+    project.attempt("run", "").expect(2, &["model.safetensors is not a whole safetensors file"]);
+    project.write("target/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+    project.attempt("run", "").expect(2, &["Git LFS"]);
+    tensors.insert("model.layers.1.mlp.extra".into(), Tensor::zeros(2, DType::F32, &Device::Cpu).unwrap());
+    candle_core::safetensors::save(&tensors, project.path("target/model.safetensors")).unwrap();
+    project.attempt("run", "").expect(2, &["model.layers.1.mlp.extra has no place"]);
+    std::fs::rename(project.path("target/model.safetensors"), project.path("outside.safetensors")).unwrap();
+    project
+        .write("target/model.safetensors.index.json", r#"{"weight_map": {"a": "../outside.safetensors"}}"#);
+    project.attempt("run", "").expect(2, &["outside the folder"]);
+}

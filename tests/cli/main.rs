@@ -1,0 +1,9 @@
+//! Tests of the real binary, on tiny models and with no network.
+
+mod commands;
+mod data;
+mod errors;
+mod hub;
+mod resume;
+mod support;
+mod training;
