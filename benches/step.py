@@ -102,22 +102,27 @@ def write_inputs(folder: Path, workload: Workload, steps: int, threads: int) -> 
     return recipe
 
 
-def measure(program: list[str], recipe: Path, out: Path, warmup: int) -> Measurement:
-    command = [*program, str(recipe), "--out", str(out)]
+def run_child(command: list[str], cache: Path, success: tuple[int, ...] = (0,)) -> int:
+    """Run a command to its end, and return its peak RSS in bytes."""
     # RUNNER__ variables would change the recipe for one side only.
     env = {key: value for key, value in os.environ.items() if not key.startswith("RUNNER__")}
-    env["RUNNER_CACHE"] = str(recipe.parent / "cache")
+    env["RUNNER_CACHE"] = str(cache)
     child = subprocess.Popen(command, stdout=sys.stderr, env=env)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode != 0:
+    if child.returncode not in success:
         raise SystemExit(f"{' '.join(command)} exited with {child.returncode}")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def measure(program: list[str], recipe: Path, out: Path, warmup: int) -> Measurement:
+    peak_bytes = run_child([*program, str(recipe), "--out", str(out)], recipe.parent / "cache")
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     steps = [line for line in lines if "train.loss" in line]
     return Measurement(
         losses=[step["train.loss"] for step in steps],
         step_seconds=statistics.median(step["perf.step_seconds"] for step in steps[warmup:]),
-        peak_bytes=usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+        peak_bytes=peak_bytes,
     )
 
 

@@ -1,0 +1,99 @@
+"""Time nanoGPT's character-level Shakespeare run in runner and in PyTorch.
+
+The sides run in turn, each in a process of its own. They draw different weights and batches, so
+their losses differ as two seeds do. Exits 1 if a side fails.
+"""
+
+# Keep torch out of this process: a child's peak RSS starts from its parent's.
+import argparse
+import json
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from step import BENCHES, available_cores, run_child
+
+RECIPE = BENCHES.parent / "recipes/published/nanogpt_shakespeare.toml"
+STEPS = 2000
+# runner's exit code for a finished run that missed the published loss, as a shortened one will.
+MISSED_FIGURE = 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    wall_seconds: float
+    train_seconds: float
+    loss: float
+    peak_bytes: int
+
+
+def runner_command(runner: Path, text: Path, steps: int, threads: int) -> list[str]:
+    settings = {
+        "data.path": str(text),
+        "train.steps": steps,
+        "train.threads": threads,
+        "train.device": "cpu",
+    }
+    command = [str(runner.resolve()), str(RECIPE)]
+    for key, value in settings.items():
+        command += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
+    return command
+
+
+def pytorch_command(text: Path, steps: int, threads: int) -> list[str]:
+    script = BENCHES / "torch_nanogpt.py"
+    return [sys.executable, str(script), str(text), f"--steps={steps}", f"--threads={threads}"]
+
+
+def measure(command: list[str]) -> Measurement:
+    with tempfile.TemporaryDirectory() as temporary:
+        out, cache = Path(temporary, "run"), Path(temporary, "cache")
+        start = time.perf_counter()
+        peak_bytes = run_child([*command, "--out", str(out)], cache, success=(0, MISSED_FIGURE))
+        wall_seconds = time.perf_counter() - start
+        metrics = json.loads((out / "summary.json").read_bytes())["metrics"]
+    return Measurement(
+        wall_seconds, metrics["perf.train_seconds"], metrics["eval.loss"], peak_bytes
+    )
+
+
+def print_table(results: dict[str, Measurement]) -> None:
+    print("| Program | Whole process, s | In steps, s | Validation loss | Peak MiB |")
+    print("|---|" + "---:|" * 4)
+    for name, result in results.items():
+        print(
+            f"| {name} | {result.wall_seconds:.1f} | {result.train_seconds:.1f} "
+            f"| {result.loss:.4f} | {result.peak_bytes / 2**20:.0f} |"
+        )
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="Tiny Shakespeare's input.txt")
+    parser.add_argument("--runner", type=Path, default=BENCHES.parent / "target/release/runner")
+    parser.add_argument("--steps", type=int, default=STEPS, help=f"default: {STEPS}")
+    parser.add_argument("--threads", type=int, default=available_cores(), help="default: all")
+    args = parser.parse_args()
+    if min(args.steps, args.threads) < 1:
+        parser.error("--steps and --threads must be at least 1")
+    if not args.text.is_file():
+        parser.error(f"{args.text} is not a file")
+    if not args.runner.is_file():
+        parser.error(f"{args.runner} does not exist: run `cargo build --release`")
+    return args
+
+
+def main() -> None:
+    args = parse_args()
+    results = {
+        "runner": measure(runner_command(args.runner, args.text, args.steps, args.threads)),
+        "PyTorch": measure(pytorch_command(args.text, args.steps, args.threads)),
+    }
+    print_table(results)
+    print(f"\nSteps: {args.steps}; threads: {args.threads}.")
+
+
+if __name__ == "__main__":
+    main()
