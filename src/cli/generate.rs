@@ -1,13 +1,16 @@
 //! `runner generate`
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
+use crate::data::audio;
+use crate::data::tokenizer::Conversation;
 use crate::decode::{Completion, Generator};
 use crate::error::{Error, FileContext, Result};
+use crate::model::voxtral::Listener;
 use crate::model::{self, Repository};
 use crate::ops::{self, Backend};
 use crate::recipe::locate_source;
@@ -29,8 +32,14 @@ pub struct GenerateArguments {
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Continue the prompt as it is, without the chat template
-    #[arg(long, conflicts_with = "ids")]
+    #[arg(long, conflicts_with_all = ["ids", "audio"])]
     raw: bool,
+    /// A WAV, FLAC, MP3 or Ogg clip for a Voxtral to transcribe
+    #[arg(long, value_name = "FILE", group = "input")]
+    audio: Option<PathBuf>,
+    /// The clip's language, or `auto`
+    #[arg(long, value_name = "CODE", default_value = "en", conflicts_with_all = ["prompt", "ids"])]
+    language: String,
     /// Token ids, such as 1,2,3
     #[arg(long, group = "input", value_delimiter = ',', value_parser = |id: &str| id.trim().parse::<u32>())]
     ids: Option<Vec<u32>>,
@@ -60,6 +69,14 @@ impl GenerateArguments {
         let (source, draft) = (open(&self.model)?, self.draft.as_deref().map(open).transpose()?);
         draft.iter().try_for_each(|draft| source.check_draft(draft))?;
         let prompt = self.prompt(&source)?;
+        if let Some(draft) =
+            draft.iter().find(|draft| self.audio.is_some() && draft.decoder.width != source.decoder.width)
+        {
+            return Err(Error::input(format!(
+                "{} is not as wide as its target, so it cannot read the audio",
+                draft.source.name
+            )));
+        }
         let (target, draft) =
             (source.load(&Backend::CPU)?, draft.map(|draft| model::load(&draft, &Backend::CPU)).transpose()?);
         let generator = Generator {
@@ -112,13 +129,19 @@ impl GenerateArguments {
     }
 
     fn prompt(&self, source: &Arc<Repository>) -> Result<Sample> {
+        if let Some(clip) = &self.audio {
+            let (samples, language) = (audio::read_clip(clip)?, audio::language(&self.language)?);
+            return Listener::load(source, language.as_deref(), &Backend::CPU)?.prompt(&samples);
+        }
         let no_tokenizer = || {
             Error::input(format!("{} has no tokenizer.json", source.source.name))
                 .hint("give token ids with --ids")
         };
         let tokens = match &self.prompt {
             Some(text) if self.raw => source.tokenizer()?.ok_or_else(no_tokenizer)?.raw(text)?,
-            Some(text) => source.tokenizer()?.ok_or_else(no_tokenizer)?.question(text)?,
+            Some(text) => {
+                source.tokenizer()?.ok_or_else(no_tokenizer)?.prompt(&Conversation::asking(text))?
+            }
             None => self.ids.clone().unwrap_or_default(),
         };
         let (vocab, context) = (source.decoder.vocab, source.decoder.max_positions);

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use clap::{Args, CommandFactory};
 use comfy_table::presets;
 
-use crate::error::{Error, FileContext, Result, suggest};
+use crate::error::{Error, Result, suggest};
 use crate::graph::Graph;
 use crate::ops;
 use crate::recipe::{Overrides, Recipe};
 use crate::results::MODEL;
 use crate::store::Store;
-use crate::train::checkpoint::Checkpoint;
 
 #[derive(Args)]
 pub struct RunArguments {
@@ -29,7 +28,7 @@ pub struct RunArguments {
     out: Option<PathBuf>,
     /// Start from another run's weights, optimizer state and data position
     #[arg(long, value_name = "CHECKPOINT")]
-    from: Option<PathBuf>,
+    from: Option<String>,
 }
 
 impl RunArguments {
@@ -47,14 +46,12 @@ impl RunArguments {
         }
         let variables = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
-        let (recipe, origins) = Recipe::load(
-            &path,
-            &Overrides { variables: variables.collect(), unset: self.unset, set: self.set },
-        )?;
+        let from = self.from.map(|from| format!("train.from={}", toml::Value::from(from)));
+        let set = self.set.into_iter().chain(from).collect();
+        let (recipe, origins) =
+            Recipe::load(&path, &Overrides { variables: variables.collect(), unset: self.unset, set })?;
         ops::set_threads(recipe.train.threads);
-        let from =
-            self.from.map(|from| Checkpoint::open(&from.canonicalize().reading(&from)?)).transpose()?;
-        let outcome = Graph::new(recipe, store, from).and_then(|graph| {
+        let outcome = Graph::new(recipe, store).and_then(|graph| {
             if !graph.evaluates() {
                 store.monitor.warn("there is no held-out data, so there is no evaluation; set `data.holdout` or `eval.path` for one");
             }

@@ -63,8 +63,10 @@ impl Screen {
             Event::Begin { name, unit, done, total } => {
                 let template = match (unit, total) {
                     (Unit::Items, 0) => "{prefix} {pos}",
-                    (Unit::Items, _) => "{prefix} {bar:24} {pos}/{len}, {eta} left  {msg}",
-                    (Unit::Bytes, _) => "{prefix} {bar:24} {decimal_bytes}/{decimal_total_bytes}, {eta} left",
+                    (Unit::Items, _) => "{prefix} {wide_bar} {pos}/{len}, {eta} left  {msg}",
+                    (Unit::Bytes, _) => {
+                        "{prefix} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left"
+                    }
                 };
                 let style = ProgressStyle::with_template(template).expect("the templates are valid");
                 let bar = self.bars.add(

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::template::Conversation;
+use super::tokenizer::Conversation;
 use super::{Reader, Row, Tokenizer};
 use crate::error::{Error, Result};
 use crate::types::Sample;
@@ -35,10 +35,9 @@ impl Reader for Chat {
         true
     }
 
-    fn sample(&self, row: &Row, tokenizer: Option<&Tokenizer>) -> Result<Sample> {
+    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>) -> Result<Sample> {
         let conversation = if self.prompt_column.is_some() || self.response_column.is_some() {
-            let prompt = row.text(self.prompt_column.as_deref().unwrap_or("prompt"))?;
-            let mut conversation = Conversation::asking(&prompt);
+            let mut conversation = question(row, self.prompt_column.as_deref().unwrap_or("prompt"))?;
             let answer = row.text(self.response_column.as_deref().unwrap_or("response"))?;
             conversation.messages.push(json!({ "role": "assistant", "content": answer }));
             conversation
@@ -62,11 +61,22 @@ pub fn conversation(row: &Row, column: &str) -> Result<Conversation> {
         .iter()
         .enumerate()
         .map(|(index, item)| message(item).map_err(|e| e.within(format!("`{column}[{index}]`"))));
-    let mut messages: Vec<Value> = each.collect::<Result<_>>()?;
-    let first = messages
-        .first()
-        .ok_or_else(|| Error::input(format!("`{column}` is empty")).hint("remove the row"))?;
-    if let Some(system) = row.find("system").filter(|system| *system != "" && first["role"] != "system") {
+    let messages: Vec<Value> = each.collect::<Result<_>>()?;
+    if messages.is_empty() {
+        return Err(Error::input(format!("`{column}` is empty")).hint("remove the row"));
+    }
+    with_context(row, messages)
+}
+
+/// Reads a column of text as a user's message.
+pub fn question(row: &Row, column: &str) -> Result<Conversation> {
+    with_context(row, Conversation::asking(&row.text(column)?).messages)
+}
+
+/// Adds the row's `system` and `tools`, if it has any.
+fn with_context(row: &Row, mut messages: Vec<Value>) -> Result<Conversation> {
+    if let Some(system) = row.find("system").filter(|system| *system != "" && messages[0]["role"] != "system")
+    {
         messages.insert(0, json!({ "role": "system", "content": system }));
     }
     let tools = row.find("tools").filter(|tools| *tools != "").map(|_| row.list("tools")).transpose()?;

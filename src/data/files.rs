@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -40,13 +41,21 @@ enum Origin {
     Hub(Arc<Repo>, String),
 }
 
+/// The files that a kind of data takes from a folder.
+pub struct Wanted {
+    pub extensions: &'static [&'static str],
+    /// What to do when there are none.
+    pub advice: &'static str,
+}
+
 impl DataPath {
-    /// The files, in a fixed order. Of a folder's files, those with one of `extensions` are taken.
+    /// The first `limit` files, in a fixed order.
     pub fn resolve(
         &self,
         store: &Store,
         sha256: Option<&Sha256s>,
-        extensions: &[&str],
+        wanted: &Wanted,
+        limit: usize,
     ) -> Result<Vec<DataFile>> {
         let entries = match self {
             Self::One(entry) => std::slice::from_ref(entry),
@@ -71,16 +80,16 @@ impl DataPath {
                 })?;
                 files.push(DataFile { name: entry.clone(), hash: hash.clone(), origin: Origin::Url });
             } else {
-                for path in local_files(Path::new(entry), extensions)? {
-                    files.push(DataFile {
-                        name: path.to_string_lossy().into(),
-                        hash: store.hash(&path)?,
-                        origin: Origin::Local,
-                    });
-                }
+                let paths = local_files(Path::new(entry), wanted)?;
+                let hashed = paths
+                    .par_iter()
+                    .take(limit.saturating_sub(files.len()))
+                    .map(|path| Ok(DataFile::local(path, store.hash(path)?)));
+                files.extend(hashed.collect::<Result<Vec<_>>>()?);
             }
         }
-        pinned.map_or(Ok(()), |pinned| check_pins(store, &files, &pinned))?;
+        files.truncate(limit);
+        pinned.map_or(Ok(()), |pinned| check_pins(store, &files, &pinned[..limit.min(pinned.len())]))?;
         Ok(files)
     }
 }
@@ -115,7 +124,7 @@ fn extension(name: &str) -> (String, bool) {
     )
 }
 
-fn local_files(path: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
+fn local_files(path: &Path, wanted: &Wanted) -> Result<Vec<PathBuf>> {
     if path.is_file() {
         return Ok(vec![path.into()]);
     }
@@ -128,21 +137,34 @@ fn local_files(path: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
         let found = found.reading(path)?;
         let inside = found.strip_prefix(root).unwrap_or(&found);
         let hidden = inside.iter().any(|part| part.to_string_lossy().starts_with('.'));
-        let wanted = root != path || extensions.contains(&extension(&found.to_string_lossy()).0.as_str());
-        files.extend((found.is_file() && !hidden && wanted).then_some(found));
+        let taken =
+            root != path || wanted.extensions.contains(&extension(&found.to_string_lossy()).0.as_str());
+        // A run that was put among the data is no data.
+        let in_run = || {
+            found
+                .ancestors()
+                .take_while(|folder| *folder != root)
+                .any(|folder| folder.join("lock.json").exists())
+        };
+        files.extend((taken && !hidden && found.is_file() && !in_run()).then_some(found));
     }
     files.sort();
     if files.is_empty() {
         let problem = if root == path { "holds no data files" } else { "matches no file" };
-        return Err(Error::input(format!("{} {problem}", path.display())).hint(format!(
-            "this kind of data reads .{}; a relative path starts at the recipe that has it, or in `--set` at the working folder",
-            extensions.join(", .")
-        )));
+        let hint = format!(
+            "{}; a relative path starts at its recipe, or in --set at the working folder",
+            wanted.advice
+        );
+        return Err(Error::input(format!("{} {problem}", path.display())).hint(hint));
     }
     Ok(files)
 }
 
 impl DataFile {
+    pub fn local(path: &Path, hash: String) -> Self {
+        Self { name: path.to_string_lossy().into(), hash, origin: Origin::Local }
+    }
+
     fn on_hub(store: &Store, url: &str, rest: &str) -> Result<Self> {
         let ["datasets", owner, name, file] = rest.splitn(4, '/').collect::<Vec<_>>()[..] else {
             return Err(Error::input(format!("{url} does not name a file of a dataset"))

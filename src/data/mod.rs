@@ -1,14 +1,15 @@
 //! Data: where samples come from, how rows become samples, and the order in which they are read.
 
+pub mod audio;
 mod chat;
 mod files;
 mod order;
 mod prompts;
+mod pseudo_labels;
 mod row;
 mod table;
-mod template;
-mod tokenized;
-mod tokenizer;
+pub mod tokenized;
+pub mod tokenizer;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,14 +17,18 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use files::Wanted;
 pub use files::{DataFile, DataPath, Sha256s};
 pub use order::{Order, Position, Sampler};
+pub use prompts::Prompts;
+pub use pseudo_labels::LabelFile;
 pub use row::Row;
-pub use table::{EXTENSIONS, read_rows};
-pub use tokenizer::Tokenizer;
+pub use table::read_rows;
+use tokenizer::Tokenizer;
 
 use crate::error::{Error, Result};
-use crate::types::Sample;
+use crate::store::Store;
+use crate::types::{Flow, Sample};
 
 /// The training data.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -58,15 +63,49 @@ pub enum DataKind {
     /// Conversations, in the model's own chat template. The assistant's answers are the labels.
     Chat(chat::Chat),
     /// Prompts, which the target answers. Its answers are the labels.
-    Prompts(prompts::Prompts),
+    Prompts(Prompts),
+    /// Clips, from a folder or a manifest, which a Voxtral target transcribes. Its transcripts are the labels.
+    Audio(audio::Audio),
+    /// Stored labels of clips: `.pt` or safetensors files with `input_ids`, `audio_embeds` and `teacher_token_ids`.
+    PseudoLabels,
 }
 
 impl DataKind {
-    pub fn reader(&self) -> Arc<dyn Reader> {
+    /// What it needs from the models.
+    pub fn needs(&self) -> Vec<Flow> {
         match self {
-            Self::Tokenized => Arc::new(tokenized::Tokenized),
-            Self::Chat(chat) => Arc::new(chat.clone()),
-            Self::Prompts(prompts) => Arc::new(prompts.clone()),
+            Self::Tokenized => vec![],
+            Self::Chat(_) => vec![Flow::Tokenizer],
+            Self::Prompts(_) => vec![Flow::Tokenizer, Flow::TargetDecoding],
+            Self::Audio(_) => vec![Flow::AudioInput, Flow::TargetDecoding],
+            Self::PseudoLabels => vec![Flow::AudioInput],
+        }
+    }
+
+    /// The length of the target's answers, if it writes any.
+    pub fn max_new_tokens(&self) -> Option<usize> {
+        match self {
+            Self::Prompts(Prompts { max_new_tokens, .. })
+            | Self::Audio(audio::Audio { max_new_tokens, .. }) => Some(*max_new_tokens),
+            _ => None,
+        }
+    }
+
+    /// The files that it reads. Where each file is one sample, `limit` applies to them.
+    pub fn files(
+        &self,
+        store: &Store,
+        path: &DataPath,
+        sha256: Option<&Sha256s>,
+        limit: Option<usize>,
+    ) -> Result<Vec<DataFile>> {
+        let limit = limit.unwrap_or(usize::MAX);
+        match self {
+            Self::Audio(config) => {
+                config.clips(store, path.resolve(store, sha256, &audio::WANTED, limit)?, limit)
+            }
+            Self::PseudoLabels => path.resolve(store, sha256, &pseudo_labels::WANTED, limit),
+            _ => path.resolve(store, sha256, &table::WANTED, usize::MAX),
         }
     }
 }
@@ -77,18 +116,12 @@ pub trait Reader: Send + Sync {
     /// The settings that its samples depend on.
     fn identity(&self) -> serde_json::Value;
     fn needs_tokenizer(&self) -> bool;
-    /// Set if its samples are prompts that the target has yet to answer.
-    fn answering(&self) -> Option<Answering> {
-        None
+    /// Samples, or prompts that the target has yet to answer.
+    fn gives(&self) -> Flow {
+        Flow::Samples
     }
     /// `tokenizer` is there if it is needed.
-    fn sample(&self, row: &Row, tokenizer: Option<&Tokenizer>) -> Result<Sample>;
-}
-
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Answering {
-    pub max_new_tokens: usize,
-    pub temperature: f64,
+    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>) -> Result<Sample>;
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
@@ -119,6 +152,16 @@ impl Holdout {
 pub trait Samples {
     fn len(&self) -> usize;
     fn get(&self, index: usize) -> Result<Sample>;
+}
+
+impl Samples for Vec<Sample> {
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    fn get(&self, index: usize) -> Result<Sample> {
+        Ok(self[index].clone())
+    }
 }
 
 /// A stretch of some samples.

@@ -4,10 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::template::Conversation;
-use super::{Answering, Reader, Row, Tokenizer, chat};
+use super::{Reader, Row, Tokenizer, chat};
 use crate::error::Result;
-use crate::types::Sample;
+use crate::types::{Flow, Sample};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -41,16 +40,15 @@ impl Reader for Prompts {
         true
     }
 
-    fn answering(&self) -> Option<Answering> {
-        Some(Answering { max_new_tokens: self.max_new_tokens, temperature: self.temperature })
+    fn gives(&self) -> Flow {
+        Flow::Prompts
     }
 
-    fn sample(&self, row: &Row, tokenizer: Option<&Tokenizer>) -> Result<Sample> {
+    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>) -> Result<Sample> {
         let column = &self.prompt_column;
-        let mut conversation = match row.get(column)? {
-            Value::Array(_) => chat::conversation(row, column)?,
-            _ => Conversation::asking(&row.text(column)?),
-        };
+        let lists_messages = row.list(column).is_ok_and(|items| items.first().is_some_and(Value::is_object));
+        let mut conversation =
+            if lists_messages { chat::conversation(row, column)? } else { chat::question(row, column)? };
         conversation.messages.pop_if(|last| last["role"] == "assistant");
         tokenizer.expect("the graph supplies what is needed").prompt(&conversation).map(Sample::unlabelled)
     }

@@ -9,12 +9,19 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::{DataFile, Row};
+use super::{DataFile, Row, Wanted};
 use crate::error::{Error, FileContext, Result};
 use crate::store::{Store, text};
 
 pub const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet"];
+pub const WANTED: Wanted = Wanted {
+    extensions: &EXTENSIONS,
+    advice: "name a JSONL, JSON, CSV, TSV or Parquet file, or a folder of them",
+};
 const MAX_LINE_BYTES: u64 = 64 << 20;
+
+/// A last row that is added to a CSV file. It ends up inside a cell if a quote was left open.
+const END_MARK: &str = "\n\u{10FFFD}";
 
 type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 
@@ -142,13 +149,16 @@ impl Table<'_, '_> {
             .delimiter(delimiter)
             .trim(csv::Trim::Headers)
             .flexible(true)
-            .from_reader(text);
+            .from_reader(text.chain(END_MARK.as_bytes()));
         let unreadable = |error: Error| error.hint("save the file as CSV in UTF-8");
         let columns = reader.headers().reading(self.path()).map_err(unreadable)?.clone();
         for record in reader.records() {
             let record = record.reading(self.path()).map_err(unreadable)?;
             let place = format!("{}:{}", self.name, record.position().map_or(0, csv::Position::line));
-            if record.iter().all(|cell| cell.trim().is_empty()) {
+            if record.iter().any(|cell| cell.ends_with(END_MARK)) {
+                return Err(Error::input(format!("{place}: a quote is never closed"))
+                    .hint(r#"close it, and write a quote inside a cell as """#));
+            } else if record.iter().all(|cell| cell.trim().is_empty() || cell == END_MARK.trim()) {
                 continue;
             }
             if record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
@@ -191,7 +201,8 @@ mod tests {
 
     fn rows(path: &Path) -> Result<Vec<Value>> {
         let (store, mut rows) = (Store::temporary().0, Vec::new());
-        let files = DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &EXTENSIONS)?;
+        let files =
+            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &WANTED, usize::MAX)?;
         read_rows(&store, &files, &mut |row| {
             rows.push(row.fields.into());
             Ok(ControlFlow::Continue(()))
@@ -236,6 +247,7 @@ mod tests {
             ("a.json", b"[{}, 7]", "a.json, row 2"),
             ("a.json", b"[{},\n{}", "line 2"),
             ("a.csv", b"q,a\n1,2\n1,2,3\n", "a.csv:3"),
+            ("a.csv", b"q,a\n1,\"2\n3,4\n", "a.csv:2: a quote"),
             ("a.parquet", b"not parquet", "a.parquet"),
         ] {
             let message = saved(name, bytes).unwrap_err().to_string();

@@ -40,7 +40,7 @@ impl Reader for Tokenized {
         false
     }
 
-    fn sample(&self, row: &Row, _: Option<&Tokenizer>) -> Result<Sample> {
+    fn sample(&self, row: &Row, _: Option<&dyn Tokenizer>) -> Result<Sample> {
         let tokens = column(row, "input_ids", "a token id", |item| u32::try_from(whole(item)?).ok())?;
         let mask = |name: &str, expected: &str, read: &dyn Fn(i64) -> Option<bool>| -> Result<Vec<bool>> {
             let mask = column(row, name, expected, |item| read(whole(item)?))?;
@@ -55,6 +55,18 @@ impl Reader for Tokenized {
         };
         let flags = |name: &str| mask(name, "0 or 1", &|flag| (0..=1).contains(&flag).then_some(flag == 1));
         let labelled = if row.find("loss_mask").is_none() && row.find("labels").is_some() {
+            let labels = column(row, "labels", "a token id or -100", whole)?;
+            if let Some(at) = labels
+                .iter()
+                .zip(&tokens)
+                .position(|(&label, &token)| ![IGNORED, token.into()].contains(&label))
+            {
+                return Err(Error::input(format!(
+                    "`labels[{at}]` is {}, and must be -100 or the token there, {}",
+                    labels[at], tokens[at]
+                ))
+                .hint("labels are not shifted; or give a `loss_mask`"));
+            }
             mask("labels", "a token id or -100", &|label| Some(label != IGNORED))?
         } else {
             flags("loss_mask")?
@@ -87,13 +99,14 @@ mod tests {
 
     #[test]
     fn an_end_token_that_doubles_as_padding_is_a_label() {
-        let expected = Sample { tokens: vec![5, 7, 8, 2], labelled: vec![false, true, true, true] };
+        let expected = (vec![5, 7, 8, 2], vec![false, true, true, true]);
         for row in [
             json!({"input_ids": [5, 7, 8, 2], "loss_mask": [1, 1, 1, 1]}),
             json!({"input_ids": "[5, 7, 8, 2]", "loss_mask": [false, true, true, 1.0]}),
             json!({"input_ids": [5, 7, 8, 2, 2], "labels": [-100, 7, 8, 2, 2], "attention_mask": [1, 1, 1, 1, 0]}),
         ] {
-            assert_eq!(sample(row).unwrap(), expected);
+            let Sample { tokens, labelled, .. } = sample(row).unwrap();
+            assert_eq!((tokens, labelled), expected);
         }
     }
 
@@ -103,6 +116,7 @@ mod tests {
             (json!({"input_ids": [5, -1], "loss_mask": [1, 1]}), "`input_ids[1]` is -1"),
             (json!({"input_ids": [5, 6], "loss_mask": [1, 2]}), "`loss_mask[1]` is 2"),
             (json!({"input_ids": [5, 6], "loss_mask": [1]}), "1 entries for 2"),
+            (json!({"input_ids": [5, 6], "labels": [6, -100]}), "`labels[0]` is 6"),
             (json!({"input_ids": [5, 6], "lossmask": [1, 1]}), "no `loss_mask`"),
         ] {
             assert!(sample(row).unwrap_err().to_string().contains(message), "{message}");

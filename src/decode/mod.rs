@@ -12,7 +12,7 @@ use crate::data::Dataset;
 use crate::error::Result;
 use crate::model::decoder::{Decoder, DecoderConfig, Feed, Session};
 use crate::model::{Drafter, Model, Wanted};
-use crate::monitor::{Monitor, Task};
+use crate::monitor::Monitor;
 use crate::types::{Key, Sample};
 
 /// The most prompts that are decoded together, and the most cache that they may fill.
@@ -67,7 +67,7 @@ impl Generator<'_> {
         &self,
         samples: &Dataset,
         mut first: usize,
-        task: &Task,
+        progress: &dyn Fn(u64),
         mut take: impl FnMut(Vec<Sample>, Vec<Completion>) -> Result<()>,
     ) -> Result<()> {
         while first < samples.len() {
@@ -82,9 +82,8 @@ impl Generator<'_> {
                 prompts.push(prompt);
             }
             let count = prompts.len();
-            let completions = self.generate(&prompts, first, &|share| {
-                task.advance((first as f64 + share * count as f64) as u64)
-            })?;
+            let completions = self
+                .generate(&prompts, first, &|share| progress((first as f64 + share * count as f64) as u64))?;
             take(prompts, completions)?;
             first += count;
         }

@@ -58,7 +58,7 @@ impl SpeculativeConfig {
         };
         let mut rounds = Vec::new();
         let task = monitor.task("decode with the draft", Unit::Items, 0, data.len() as u64);
-        generator.answer_all(data, 0, &task, |_, completions| {
+        generator.answer_all(data, 0, &|done| task.advance(done), |_, completions| {
             rounds.extend(completions.into_iter().flat_map(|completion| completion.rounds));
             Ok(())
         })?;

@@ -4,11 +4,13 @@ use serde::Serialize;
 
 use super::models::TARGET;
 use super::wiring::Phase;
-use super::{Graph, Supply};
+use super::{Graph, Input};
 use crate::error::Result;
+use crate::model::voxtral::AudioConfig;
 use crate::model::{CHUNK_ROWS, Dimensions};
 use crate::ops::{self, ParamSpec, Role};
 use crate::stages::Counts;
+use crate::types::Flow;
 
 /// The program, its tokenizer and the allocator's slack.
 const BASE_BYTES: f64 = 120e6;
@@ -46,8 +48,9 @@ fn forward_flops(specs: &[ParamSpec], size: Dimensions, tokens: f64, labels: f64
 impl Graph {
     pub fn estimate(&self) -> Result<Estimate> {
         let (train, blueprint) = (&self.recipe.train, &self.models.blueprint);
-        let (specs, size, known) = (blueprint.specs(), blueprint.dimensions(), self.training.forecast());
-        let guess = self.training.tokenize.seq_len.min(GUESSED_TOKENS);
+        let (specs, size, known) =
+            (blueprint.specs(), blueprint.dimensions(), self.training.supply.forecast());
+        let guess = self.models.seq_len(&self.recipe).min(GUESSED_TOKENS);
         let shape = known.unwrap_or(Counts {
             samples: 1,
             tokens: guess,
@@ -82,7 +85,7 @@ impl Graph {
         let activations = (train.batch_size * shape.longest * (saved + size.saved_per_layer / 2)) as f64;
         let logits = (CHUNK_ROWS * size.vocab) as f64 * (1.0 + in_step);
         let stepping = model_bytes + 4.0 * (trained + state + activations + logits) + in_step * target_bytes;
-        let decodes = self.recipe.eval.speculative.is_some() || self.training.has_answers_to_write();
+        let decodes = self.recipe.eval.speculative.is_some() || self.training.supply.unanswered() > 0;
         let reading =
             if self.wiring.uses(TARGET, None) { model_bytes + target_bytes + 8.0 * logits } else { 0.0 };
         let memory = BASE_BYTES + stepping.max(reading + f64::from(decodes) * cache_bytes);
@@ -99,16 +102,22 @@ impl Graph {
             let step = forward * (2.0 + f64::from(train.recompute))
                 + 2.0 * tokens * trained
                 + in_step * target_flops;
-            let samples = |supply: &Supply| {
-                supply.forecast().map(|counts| counts.samples).or(supply.tokenize.limit).unwrap_or(0) as f64
+            let samples = |input: &Input| {
+                input.supply.forecast().map(|counts| counts.samples).or(self.recipe.eval.limit).unwrap_or(0)
+                    as f64
             };
-            let unanswered: f64 = self
+            let unanswered = self
                 .held_out
                 .iter()
                 .chain([&self.training])
-                .filter(|s| s.has_answers_to_write())
-                .map(samples)
-                .sum();
+                .map(|input| input.supply.unanswered())
+                .sum::<usize>() as f64;
+            let audio = self
+                .models
+                .reader()
+                .audio
+                .as_ref()
+                .filter(|_| self.recipe.data.kind.needs().contains(&Flow::AudioInput));
             let holdout = sampler.map_or(0.0, |sampler| (shape.samples - sampler.count) as f64);
             let evaluations = 2 + self.recipe.eval.every.map_or(0, |every| steps.saturating_sub(1) / every);
             // About half of the proposed tokens are read twice.
@@ -121,7 +130,7 @@ impl Graph {
                     .map_or(0.0, |config| config.draft_tokens as f64 / 2.0 + 1.0);
             let evaluated = self.held_out.as_ref().map_or(holdout, samples) * evaluations as f64;
             steps as f64 * train.samples_per_step() as f64 * step
-                + unanswered * target_flops
+                + unanswered * (target_flops + audio.map_or(0.0, AudioConfig::flops))
                 + evaluated * passes * (forward + target_flops)
         });
         Ok(Estimate {

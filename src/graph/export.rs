@@ -22,6 +22,8 @@ pub fn export(store: &Store, run: &Path, step: Option<u64>, dtype: Option<DType>
         return Err(Error::input(format!("{} exists and is not an empty folder", out.display()))
             .hint("choose another --out"));
     }
+    // An existing folder is replaced, which must not be done to a link to it or to `.`.
+    let out = &out.canonicalize().unwrap_or(out.into());
     let checkpoint = find(run, step)?;
     let (mut recipe, origins) = Recipe::load(&run.join(RECIPE), &Overrides::default())?;
     let pinned = |table: &str| lock.models.get(table).and_then(|model| model.revision.clone());

@@ -14,9 +14,9 @@ use serde_json::json;
 pub use estimate::Estimate;
 pub use export::export;
 use models::{Models, TARGET};
-use supply::{Input, Supply};
+use supply::{Files, Input};
 pub use wiring::Node;
-use wiring::{Flow, Phase, Port, Wiring};
+use wiring::{Phase, Port, Wiring};
 
 use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
@@ -28,7 +28,7 @@ use crate::recipe::Recipe;
 use crate::stages::Rank;
 use crate::store::{Store, hash};
 use crate::train::checkpoint::Checkpoint;
-use crate::types::Need;
+use crate::types::Flow;
 
 pub struct Graph {
     pub recipe: Recipe,
@@ -39,9 +39,9 @@ pub struct Graph {
     store: Store,
     backend: Backend,
     models: Models,
-    training: Supply,
+    training: Input,
     /// From `eval.path`. A holdout is part of `training`.
-    held_out: Option<Supply>,
+    held_out: Option<Input>,
     layers: Layers,
     terms: Vec<(&'static str, Box<dyn Term>)>,
     from: Option<Checkpoint>,
@@ -53,21 +53,29 @@ enum Layers {
 }
 
 impl Graph {
-    pub fn new(recipe: Recipe, store: &Store, from: Option<Checkpoint>) -> Result<Self> {
+    pub fn new(mut recipe: Recipe, store: &Store) -> Result<Self> {
         if recipe.train.steps.is_none() && recipe.train.epochs.is_none() {
             return Err(Error::input("[train] does not say how long to train")
                 .hint("set `steps` or `epochs`")
                 .key("train"));
         }
         let backend = recipe.train.backend()?;
+        let from = recipe.train.from.as_ref().map(|from| Checkpoint::open(from.as_ref())).transpose();
+        let from = from.map_err(|error| error.key("train.from"))?;
+        // The record names the checkpoint itself, since its run may gain newer ones.
+        recipe.train.from = from.as_ref().map(|from| from.folder.to_string_lossy().into());
+        let (training, held_out) = Files::find(&recipe, store)?;
         let (models, mut wiring) = (Models::open(&recipe, store)?, Wiring::default());
         models.wire(&mut wiring)?;
-        let (training, held_out) = wire_data(&recipe, &models, &backend, &mut wiring)?;
+        let mut wire = |files: Files| files.wire(&recipe, &models, store, &backend, &mut wiring);
+        let (training, held_out) = (wire(training)?, held_out.map(wire).transpose()?);
         let layers = match *models.blueprint.pruning() {
             Pruning::Listed(ref layers) => Layers::Known(layers.clone()),
             Pruning::Ranked { keep, samples } => {
-                let (repository, data) =
-                    (models.blueprint.repository().clone(), json!([training.key(), recipe.data.holdout]));
+                let (repository, data) = (
+                    models.blueprint.repository().clone(),
+                    json!([training.supply.key(), recipe.data.holdout]),
+                );
                 Layers::Pending(Rank { repository, data, samples, keep, backend: backend.clone() })
             }
         };
@@ -123,6 +131,17 @@ impl Graph {
             needs.push(Flow::KeptLayers);
         }
         let dimensions = self.models.blueprint.dimensions();
+        if let Some(seq_len) = self.recipe.data.seq_len.filter(|&seq_len| seq_len > dimensions.max_positions)
+        {
+            self.store.monitor.warn(format!(
+                "`seq_len` is {seq_len}, and the model was made for {} positions",
+                dimensions.max_positions
+            ));
+        }
+        if self.recipe.data.kind.needs().contains(&Flow::AudioInput) {
+            self.models.check_audio()?;
+            needs.push(Flow::AudioInput);
+        }
         let predictions =
             Port { flow: Flow::Predictions, width: Some(dimensions.width), vocab: Some(dimensions.vocab) };
         self.wiring
@@ -132,7 +151,7 @@ impl Graph {
 
     fn wire_training(&mut self) -> Result<()> {
         for (name, term) in &self.terms {
-            let needs = Vec::from_iter([Flow::Predictions].into_iter().chain(term.need().map(Flow::from)));
+            let needs = Vec::from_iter([Flow::Predictions].into_iter().chain(term.need()));
             self.wiring.add(
                 &format!("loss.{name}"),
                 Phase::Step,
@@ -157,15 +176,14 @@ impl Graph {
         let (config, has_target) = (&self.recipe.eval, self.models.target.is_some());
         let reads = [Flow::HeldOutSamples, Flow::Predictions];
         if self.held_out.is_some() || self.recipe.data.holdout.is_some() {
-            let needs =
-                Vec::from_iter(reads.into_iter().chain(has_target.then_some(Need::TargetStates.into())));
+            let needs = Vec::from_iter(reads.into_iter().chain(has_target.then_some(Flow::TargetStates)));
             let detail = if has_target { "loss and top-1 agreement" } else { "loss" };
             self.wiring.add("eval", Phase::Evaluation, detail.into(), &needs, &[])?;
         }
         if let Some(speculative) = &config.speculative {
             let (detail, needs) = (
                 format!("{} draft tokens", speculative.draft_tokens),
-                [reads[0], reads[1], Need::TargetDecoding.into()],
+                [reads[0], reads[1], Flow::TargetDecoding],
             );
             self.wiring.add("eval.speculative", Phase::Evaluation, detail, &needs, &[])?;
         }
@@ -202,45 +220,13 @@ impl Graph {
             "target": self.models.target.as_ref().map(|target| target.hash()),
             "model": self.models.blueprint.repository().hash(),
             "data": self.training.identity(),
-            "held_out": self.held_out.as_ref().map(Supply::identity),
+            "held_out": self.held_out.as_ref().map(Input::identity),
             "from": self.from.as_ref().map(|from| &from.checksum),
         });
         // What a run does not use leaves no trace, so that new kinds of input keep earlier ids.
         identity.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         hash::of_json(&identity)[..12].into()
     }
-}
-
-fn wire_data(
-    recipe: &Recipe,
-    models: &Models,
-    backend: &Backend,
-    wiring: &mut Wiring,
-) -> Result<(Supply, Option<Supply>)> {
-    let Recipe { data, eval, .. } = recipe;
-    if data.holdout.is_some() && eval.path.is_some() {
-        return Err(Error::input("`data.holdout` and `eval.path` both name held-out data")
-            .hint("keep one; `unset = [\"eval.path\"]` or `--unset` drops an inherited key")
-            .key("data.holdout"));
-    }
-    let samples =
-        Vec::from_iter([Flow::Samples].into_iter().chain(data.holdout.map(|_| Flow::HeldOutSamples)));
-    let training = Input {
-        table: "data",
-        path: &data.path,
-        sha256: data.sha256.as_ref(),
-        limit: data.limit,
-        gives: (Flow::Prompts, &samples),
-    };
-    let held_out = eval.path.as_ref().map(|path| Input {
-        table: "eval",
-        path,
-        sha256: eval.sha256.as_ref(),
-        limit: eval.limit,
-        gives: (Flow::HeldOutPrompts, &[Flow::HeldOutSamples]),
-    });
-    let mut wire = |input: &Input| Supply::wire(input, recipe, models, backend, wiring);
-    Ok((wire(&training)?, held_out.as_ref().map(wire).transpose()?))
 }
 
 /// Gives every trained tensor exactly one optimizer.

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use super::wiring::{Flow, Phase, Port, Wiring};
-use crate::data::Tokenizer;
-use crate::error::Result;
+use super::wiring::{Phase, Port, Wiring};
+use crate::data::tokenizer;
+use crate::error::{Error, Result};
 use crate::model::{self, Blueprint, Build, Model, Repository, Surroundings};
 use crate::ops::{Backend, ParamSpec};
 use crate::recipe::Recipe;
 use crate::results::{Card, Summary};
 use crate::store::Store;
-use crate::types::Need;
+use crate::types::Flow;
 
 pub const TARGET: &str = "target";
+const PROCESSOR: &str = "processor";
 
 pub struct Models {
     pub target: Option<Arc<Repository>>,
@@ -57,30 +58,46 @@ impl Models {
         })
     }
 
-    /// A draft must read its target's prompts, so the target's chat template comes first.
-    pub fn tokenizer_source(&self) -> &Arc<Repository> {
-        self.target
-            .as_ref()
-            .filter(|target| Tokenizer::exists(&target.source))
-            .unwrap_or(self.blueprint.repository())
+    /// The model whose form the samples take. A draft must read its target's prompts.
+    pub fn reader(&self) -> &Arc<Repository> {
+        let reads = |target: &&Arc<Repository>| tokenizer::exists(&target.source) || target.audio.is_some();
+        self.target.as_ref().filter(reads).unwrap_or(self.blueprint.repository())
+    }
+
+    pub fn seq_len(&self, recipe: &Recipe) -> usize {
+        recipe.data.seq_len.unwrap_or(self.blueprint.dimensions().max_positions)
     }
 
     pub fn wire(&self, wiring: &mut Wiring) -> Result<()> {
         if let Some(target) = &self.target {
             let config = &target.decoder;
-            let states = Port {
-                flow: Need::TargetStates.into(),
-                width: Some(config.width),
-                vocab: Some(config.vocab),
-            };
+            let states =
+                Port { flow: Flow::TargetStates, width: Some(config.width), vocab: Some(config.vocab) };
             let detail = format!("{}, {} layers, frozen", target.short_name(), config.windows.len());
             wiring.add(TARGET, Phase::Source, detail, &[], &[states, Flow::TargetDecoding.into()])?;
         }
-        let source = self.tokenizer_source();
-        if Tokenizer::exists(&source.source) {
-            wiring.add("tokenizer", Phase::Source, source.short_name(), &[], &[Flow::Tokenizer.into()])?;
+        let reader = self.reader();
+        let tokens = tokenizer::exists(&reader.source).then_some(Flow::Tokenizer.into());
+        let audio =
+            reader.audio.as_ref().map(|audio| Port { width: Some(audio.width), ..Flow::AudioInput.into() });
+        let gives = Vec::from_iter(tokens.into_iter().chain(audio));
+        if !gives.is_empty() {
+            wiring.add(PROCESSOR, Phase::Source, reader.short_name(), &[], &gives)?;
         }
         Ok(())
+    }
+
+    /// Audio embeddings are made for the reader's width, and the model must share it.
+    pub fn check_audio(&self) -> Result<()> {
+        let width = self.blueprint.dimensions().width;
+        self.reader().audio.iter().find(|audio| audio.width != width).map_or(Ok(()), |audio| {
+            Err(Error::input(format!(
+                "[data] gives audio embeddings of width {}, and [model] reads width {width}",
+                audio.width
+            ))
+            .hint("a draft for audio must be as wide as its target")
+            .key("model.source"))
+        })
     }
 
     pub fn build(&self, backend: &Backend, recompute: bool, layers: &[usize]) -> Result<Box<dyn Model>> {

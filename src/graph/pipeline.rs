@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::models::TARGET;
 use super::wiring::Phase;
-use super::{Graph, Layers, Supply};
+use super::{Graph, Layers};
 use crate::data::{Dataset, Sampler};
 use crate::error::{Error, Result};
 use crate::eval::Evaluator;
@@ -32,6 +32,11 @@ impl Graph {
     pub fn run(&self, path: &Path) -> Result<Summary> {
         if let Some(summary) = RunFolder::finished(path, &self.id)? {
             self.store.monitor.note("this run has already finished");
+            if !path.join(MODEL).exists() {
+                self.store
+                    .monitor
+                    .warn("its model/ is gone; `runner export` writes one from a kept checkpoint");
+            }
             return Ok(summary);
         }
         // Bad data must not leave a folder behind that the mended recipe could not use.
@@ -90,16 +95,15 @@ impl Graph {
 
     fn prepare(&self) -> Result<Prepared> {
         // All that can be wrong with the data shows before the slow stages.
-        let (training, held_out) =
-            (self.training.read()?, self.held_out.as_ref().map(Supply::read).transpose()?);
-        self.sampler(training.len())?;
+        self.sampler(self.training.blaming(|supply| supply.check())?)?;
+        self.held_out.iter().try_for_each(|input| input.blaming(|supply| supply.check()).map(drop))?;
         self.models.check_weights(true)?;
 
-        let all = self.training.complete(training)?;
+        let all = self.training.blaming(|supply| supply.run())?;
         let sampler = self.sampler(all.len())?;
         let (training, rest) = all.split(sampler.count);
-        let held_out = match self.held_out.as_ref().zip(held_out) {
-            Some((supply, read)) => Some(supply.complete(read)?),
+        let held_out = match &self.held_out {
+            Some(input) => Some(input.blaming(|supply| supply.run())?),
             None => {
                 self.recipe.data.holdout.map(|_| rest.split(self.recipe.eval.limit.unwrap_or(usize::MAX)).0)
             }
@@ -109,15 +113,21 @@ impl Graph {
             Layers::Pending(rank) => rank.run(&training)?,
         };
         let steps = self.recipe.train.total_steps(Some(sampler.steps_per_epoch())).unwrap_or(0);
+        let warmup = self.recipe.schedule.warmup(steps);
+        if (1..warmup).contains(&steps) {
+            self.store
+                .monitor
+                .warn(format!("the run ends after {steps} steps, inside its warm-up of {warmup}"));
+        }
         if let Some(from) = &self.from {
             from.check_fit(&self.origin(&layers), &self.models.trained)?;
             let reached = from.state.progress.step;
-            if (1..reached).contains(&steps) {
+            if (1..=reached).contains(&steps) {
                 return Err(Error::input(format!(
-                    "the checkpoint is at step {reached}, past this recipe's {steps} steps"
+                    "the checkpoint is at step {reached}, which leaves none of this recipe's {steps} steps to take"
                 ))
                 .hint("`steps` counts from the first run's start; 0 only evaluates the checkpoint")
-                .key("train.steps"));
+                .key(if self.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
             }
         }
         Ok(Prepared { training, held_out, sampler, layers, steps })
@@ -146,12 +156,7 @@ impl Graph {
             data,
             target: target_in(Phase::Evaluation),
             batch_size: self.eval_batch_size(),
-            max_new_tokens: self
-                .training
-                .tokenize
-                .reader
-                .answering()
-                .map_or(ANSWER_TOKENS, |settings| settings.max_new_tokens),
+            max_new_tokens: recipe.data.kind.max_new_tokens().unwrap_or(ANSWER_TOKENS),
             backend,
             key: self.key("eval"),
             monitor,
@@ -183,6 +188,10 @@ impl Graph {
         if let Some(evaluator) = &evaluator {
             let exported = model::load(&Repository::folder(&self.store, &folder.join(MODEL))?, backend)?;
             summary.metrics = evaluator.run(&*exported, true)?;
+            if !summary.metrics["eval.loss"].is_finite() {
+                return Err(Error::failed("the exported model's held-out loss is non-finite")
+                    .hint("lower `lr`, or lengthen the warm-up"));
+            }
             if recipe.eval.best.is_none() || log.overview.last_step.is_empty() {
                 log.append(log.overview.step, &summary.metrics)?;
             }

@@ -1,6 +1,6 @@
 //! Writing down what a run reads: `lock.json` and `recipe.toml`.
 
-use super::{Graph, Supply};
+use super::{Graph, Input};
 use crate::error::{FileContext, Result};
 use crate::model::Repository;
 use crate::recipe::relative;
@@ -16,8 +16,7 @@ impl Graph {
             revision: repository.source.commit().map(String::from),
             files: repository.hashes.clone(),
         };
-        let files =
-            |supply: &Supply| supply.files().iter().map(|data| file(&data.name, &data.hash)).collect();
+        let files = |input: &Input| input.files.iter().map(|data| file(&data.name, &data.hash)).collect();
         let models =
             [("target", self.models.target.as_ref()), ("model", Some(self.models.blueprint.repository()))];
         let data = [("data", Some(&self.training)), ("eval", self.held_out.as_ref())];

@@ -5,32 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::error::{Error, Result};
-use crate::types::Need;
-
-/// What flows along an edge.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Flow {
-    Tokenizer,
-    Prompts,
-    Samples,
-    HeldOutPrompts,
-    HeldOutSamples,
-    KeptLayers,
-    TargetStates,
-    TargetDecoding,
-    Predictions,
-    Gradients,
-}
-
-impl From<Need> for Flow {
-    fn from(need: Need) -> Self {
-        match need {
-            Need::TargetStates => Self::TargetStates,
-            Need::TargetDecoding => Self::TargetDecoding,
-        }
-    }
-}
+use crate::types::Flow;
 
 impl Flow {
     /// Its name, and how a recipe provides it.
@@ -44,7 +19,8 @@ impl Flow {
             ),
             Self::Prompts => ("prompts", "set `data.path`"),
             Self::Samples => ("samples", "set `data.path`"),
-            Self::HeldOutPrompts => ("held-out prompts", HELD_OUT),
+            Self::Transcripts => ("transcripts", "set `data.path`"),
+            Self::AudioInput => ("audio input", "use a Voxtral as the target or the model"),
             Self::HeldOutSamples => ("held-out samples", HELD_OUT),
             Self::KeptLayers => ("the kept layers", "add a [prune]"),
             Self::TargetStates => ("the target's states", TARGET),
@@ -115,7 +91,26 @@ pub struct Edge {
 pub struct Wiring(pub Vec<Node>);
 
 impl Wiring {
-    /// Connects each need to the earlier nodes that give it.
+    /// Finds the nearest earlier node that gives each of a table's needs. Gradients come from all their givers.
+    pub fn connect(&self, table: &str, needs: &[Flow]) -> Result<Vec<Edge>> {
+        let mut edges = Vec::new();
+        for &flow in needs {
+            let givers: Vec<&Node> =
+                self.0.iter().filter(|node| node.gives.iter().any(|port| port.flow == flow)).collect();
+            if givers.is_empty() {
+                let (what, mend) = flow.words();
+                return Err(Error::input(format!(
+                    "[{table}] needs {what}, which no part of the recipe gives"
+                ))
+                .hint(mend)
+                .key(table));
+            }
+            let first = if flow == Flow::Gradients { 0 } else { givers.len() - 1 };
+            edges.extend(givers[first..].iter().map(|node| Edge { flow, from: node.name.clone() }));
+        }
+        Ok(edges)
+    }
+
     pub fn add(
         &mut self,
         name: &str,
@@ -124,20 +119,7 @@ impl Wiring {
         needs: &[Flow],
         gives: &[Port],
     ) -> Result<&mut Node> {
-        let mut edges = Vec::new();
-        for &flow in needs {
-            let before = edges.len();
-            let givers = self.0.iter().filter(|node| node.gives.iter().any(|port| port.flow == flow));
-            edges.extend(givers.map(|node| Edge { flow, from: node.name.clone() }));
-            if edges.len() == before {
-                let ((what, mend), table) = (flow.words(), name.split(' ').next().unwrap_or(name));
-                return Err(Error::input(format!(
-                    "[{table}] needs {what}, which no part of the recipe gives"
-                ))
-                .hint(mend)
-                .key(table));
-            }
-        }
+        let edges = self.connect(name.split(' ').next().unwrap_or(name), needs)?;
         Ok(self.0.push_mut(Node {
             name: name.into(),
             phase,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Term;
 use crate::ops::Objective;
-use crate::types::{Key, Need};
+use crate::types::{Flow, Key};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -29,8 +29,8 @@ impl Term for CrossEntropy {
         self.weight
     }
 
-    fn need(&self) -> Option<Need> {
-        (self.target_label_fraction > 0.0).then_some(Need::TargetStates)
+    fn need(&self) -> Option<Flow> {
+        (self.target_label_fraction > 0.0).then_some(Flow::TargetStates)
     }
 
     fn objective(&self, key: Key) -> Objective {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use driver::{Losses, Purpose, Tally, Teacher};
 
 use crate::ops::Objective;
-use crate::types::{Key, Need};
+use crate::types::{Flow, Key};
 
 /// Any mix of loss terms. Each is a mean over the labelled tokens of the whole step. Without this
 /// table, the loss is cross-entropy.
@@ -53,7 +53,7 @@ impl LossConfig {
 
 pub trait Term {
     fn weight(&self) -> f64;
-    fn need(&self) -> Option<Need>;
+    fn need(&self) -> Option<Flow>;
     /// What it computes in the step that `key` belongs to.
     fn objective(&self, key: Key) -> Objective;
 }

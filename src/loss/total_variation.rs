@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Term;
 use crate::ops::Objective;
-use crate::types::{Key, Need};
+use crate::types::{Flow, Key};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -26,8 +26,8 @@ impl Term for TotalVariation {
         self.weight
     }
 
-    fn need(&self) -> Option<Need> {
-        Some(Need::TargetStates)
+    fn need(&self) -> Option<Flow> {
+        Some(Flow::TargetStates)
     }
 
     fn objective(&self, _: Key) -> Objective {

@@ -3,19 +3,28 @@
 use std::fs;
 use std::path::Path;
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 
 use super::Repository;
 use super::decoder::{Decoder, DecoderConfig};
-use super::repository::stored_name;
-use crate::data::Tokenizer;
-use crate::error::{FileContext, Result};
+
+use crate::data::tokenizer;
+use crate::error::{Error, FileContext, Result};
+use crate::ops::ParamSpec;
 use crate::store::atomic;
 use crate::store::weights::{self, Pending};
 
 /// Copied from the source where it has them, beside the tokenizer's own files.
-const CARRIED: [&str; 6] =
-    ["generation_config.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "LICENSE"];
+const CARRIED: [&str; 8] = [
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "LICENSE",
+];
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum ExportType {
@@ -42,7 +51,7 @@ pub fn write(
     dtype: Option<DType>,
 ) -> Result<()> {
     let mut config = repository.config.clone();
-    decoder.config.write_layers(&mut config);
+    repository.layout.write_layers(&decoder.config, &mut config);
     let declared = match dtype.map_or_else(|| repository.dtype(), Ok)? {
         DType::F16 => "float16",
         DType::BF16 => "bfloat16",
@@ -55,23 +64,33 @@ pub fn write(
     atomic::write_json(&folder.join("config.json"), &config)?;
 
     let stored = repository.tensors()?;
-    let tensors = decoder.params().into_iter().map(|param| {
-        let origin = &stored[&DecoderConfig::name_in_source(param.name(), layers)];
-        Ok(Pending {
-            name: stored_name(param.name()),
-            shape: param.spec().shape.clone(),
-            dtype: dtype.map_or_else(|| origin.dtype(), Ok)?,
-            produce: Box::new(
-                move || if param.trains() { Ok(param.master()?.clone()) } else { origin.read() },
-            ),
-        })
+    let params = decoder.params();
+    let own = params.iter().map(|param| (param.spec().clone(), param.master().ok()));
+    let others = repository.other_specs().into_iter().map(|spec| (spec, None));
+    let tensors = own.chain(others).map(|(ParamSpec { name, shape, .. }, trained)| {
+        let origin = &stored[&DecoderConfig::name_in_source(&name, layers)];
+        let dtype = dtype.map_or_else(|| origin.dtype(), Ok)?;
+        let produce = Box::new(move || {
+            narrowed(&origin.name, trained.cloned().map_or_else(|| origin.read(), Ok)?, dtype)
+        });
+        Ok(Pending { name, shape, dtype, produce })
     });
-    weights::write_model(folder, &tensors.collect::<Result<Vec<_>>>()?)?;
+    weights::write_model(folder, &repository.layout.pack(tensors.collect::<Result<_>>()?))?;
 
-    for file in Tokenizer::FILES.into_iter().chain(CARRIED).filter(|file| repository.source.has(file)) {
+    for file in tokenizer::FILES.into_iter().chain(CARRIED).filter(|file| repository.source.has(file)) {
         let from = repository.source.fetch(file)?;
         // Not `fs::copy`, which would carry a read-only mode along.
         atomic::write(&folder.join(file), fs::read(&from).reading(&from)?)?;
     }
     Ok(())
+}
+
+/// Of the three types, only f16 cannot hold every finite weight.
+fn narrowed(name: &str, tensor: Tensor, dtype: DType) -> Result<Tensor> {
+    let largest = || tensor.abs()?.max_all()?.to_dtype(DType::F32)?.to_scalar::<f32>();
+    if dtype == DType::F16 && tensor.dtype() != dtype && largest()? > half::f16::MAX.into() {
+        return Err(Error::failed(format!("{name} holds values that are non-finite in f16"))
+            .hint("lower `lr`, or use `runner export --dtype bf16`"));
+    }
+    Ok(tensor)
 }

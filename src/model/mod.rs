@@ -3,10 +3,13 @@
 pub mod decoder;
 mod export;
 mod head;
+mod layer;
+mod layout;
 mod pretrained;
 mod prune;
 mod pruned;
 mod repository;
+pub mod voxtral;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -41,7 +44,7 @@ pub struct ModelConfig {
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[schemars(extend("x-default-kind" = "pretrained"))]
 pub enum ModelKind {
-    /// A Llama, Mistral, Qwen2 or Qwen3 checkpoint, with the layers that `[prune]` keeps.
+    /// A Llama, Mistral, Qwen2, Qwen3 or Voxtral checkpoint, with the layers that `[prune]` keeps.
     Pretrained(pretrained::PretrainedConfig),
 }
 

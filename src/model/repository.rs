@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 
 use super::Build;
 use super::decoder::{Decoder, DecoderConfig, EMBEDDING, HEAD};
-use crate::data::Tokenizer;
+use super::layout::{self, Layout};
+use super::voxtral::AudioConfig;
+use crate::data::tokenizer::{self, Tokenizer};
 use crate::error::{Error, Result};
 use crate::ops::{Backend, Param, ParamSpec, WeakParam};
 use crate::store::weights::{self, INDEX, SINGLE, Stored};
@@ -37,6 +39,9 @@ pub struct Repository {
     /// `config.json`, as it is written.
     pub config: Value,
     pub decoder: DecoderConfig,
+    /// Set if it takes audio.
+    pub audio: Option<AudioConfig>,
+    pub(super) layout: &'static dyn Layout,
     /// The tokens that end an answer.
     pub stop_tokens: Vec<u32>,
     /// The hash of each file that results depend on.
@@ -44,7 +49,7 @@ pub struct Repository {
     weight_files: BTreeSet<String>,
     /// By decoder-relative name, once the headers have been read.
     tensors: OnceLock<BTreeMap<String, Stored>>,
-    tokenizer: OnceLock<Option<Arc<Tokenizer>>>,
+    tokenizer: OnceLock<Option<Arc<dyn Tokenizer>>>,
     /// Frozen weights that some model holds, so that a draft and its target share them.
     in_memory: Mutex<HashMap<String, WeakParam>>,
 }
@@ -61,10 +66,11 @@ impl Repository {
 
     fn read(source: Source) -> Result<Arc<Self>> {
         let config: Value = source.json("config.json")?.unwrap_or_default();
-        let decoder = DecoderConfig::parse(&config)
-            .map_err(|error| error.within(format!("{}/config.json", source.name)))?;
+        let (layout, place) = (layout::of(&config), format!("{}/config.json", source.name));
+        let decoder = layout.decoder(&config).map_err(|error| error.within(&place))?;
+        let audio = layout.audio(&config, &decoder).map_err(|error| error.within(&place))?;
         let generation: Value = source.json("generation_config.json")?.unwrap_or_default();
-        let stop_tokens = match [&generation, &config]
+        let stop_tokens = match [&generation, &config, &config["text_config"]]
             .map(|file| &file["eos_token_id"])
             .into_iter()
             .find(|ids| !ids.is_null())
@@ -76,7 +82,7 @@ impl Repository {
         let stop_tokens =
             stop_tokens.map_err(|error| error.within(format!("{}: eos_token_id", source.name)))?;
         let weight_files = weight_files(&source)?;
-        let settings = ["config.json", "generation_config.json"].into_iter().chain(Tokenizer::FILES);
+        let settings = ["config.json", "generation_config.json"].into_iter().chain(tokenizer::FILES);
         let files = settings.filter(|file| source.has(file)).chain(weight_files.iter().map(String::as_str));
         let hashes = files.map(|file| Ok((file.to_owned(), source.hash(file)?))).collect::<Result<_>>()?;
         let (tensors, tokenizer, in_memory) = Default::default();
@@ -84,6 +90,8 @@ impl Repository {
             source,
             config,
             decoder,
+            audio,
+            layout,
             stop_tokens,
             hashes,
             weight_files,
@@ -107,8 +115,8 @@ impl Repository {
         self.weight_files.iter().any(|file| self.source.needs_download(file))
     }
 
-    pub fn tokenizer(&self) -> Result<Option<Arc<Tokenizer>>> {
-        once(&self.tokenizer, || Ok(Tokenizer::open(&self.source)?.map(Arc::new))).cloned()
+    pub fn tokenizer(&self) -> Result<Option<Arc<dyn Tokenizer>>> {
+        once(&self.tokenizer, || tokenizer::open(&self.source)).cloned()
     }
 
     /// The type that the weights are stored in, as far as the config knows before they are here.
@@ -125,9 +133,8 @@ impl Repository {
         once(&self.tensors, || {
             let mut found = BTreeMap::new();
             for file in &self.weight_files {
-                for (name, stored) in weights::list(&self.source.fetch(file)?)? {
-                    found.insert(name.strip_prefix("model.").unwrap_or(&name).to_owned(), stored);
-                }
+                let listed = weights::list(&self.source.fetch(file)?)?;
+                found.extend(listed.into_values().flat_map(|stored| self.layout.unpack(stored)));
             }
             // Old checkpoints store these, which follow from the config.
             found.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
@@ -157,11 +164,10 @@ impl Repository {
 
     fn check(&self, found: &BTreeMap<String, Stored>) -> Result<()> {
         let mend = "the weights and config.json must belong to the same model";
-        let specs = self.decoder.specs();
+        let specs = [self.decoder.specs(), self.other_specs()].concat();
         for ParamSpec { name, shape, .. } in &specs {
-            let stored = found
-                .get(name)
-                .ok_or_else(|| Error::input(format!("the weights lack {}", stored_name(name))).hint(mend))?;
+            let stored =
+                found.get(name).ok_or_else(|| Error::input(format!("the weights lack {name}")).hint(mend))?;
             if stored.shape != *shape {
                 let message =
                     format!("{} is {:?}, and config.json calls for {shape:?}", stored.name, stored.shape);
@@ -176,6 +182,11 @@ impl Repository {
             }
             None => Ok(()),
         }
+    }
+
+    /// The tensors that are not the decoder's.
+    pub(super) fn other_specs(&self) -> Vec<ParamSpec> {
+        self.audio.iter().flat_map(AudioConfig::specs).collect()
     }
 
     /// The whole decoder, frozen.
@@ -212,7 +223,7 @@ impl Repository {
             return Ok(());
         }
         let (Some(ours), Some(theirs)) = (self.tokenizer()?, draft.tokenizer()?) else { return Ok(()) };
-        ours.first_difference(&theirs).map_or(Ok(()), |difference| {
+        tokenizer::first_difference(&*ours, &*theirs, self.decoder.vocab).map_or(Ok(()), |difference| {
             let (target, draft) = (&self.source.name, &draft.source.name);
             Err(Error::input(format!(
                 "the target {target} and the model {draft} have different tokenizers: {difference}"
@@ -220,11 +231,6 @@ impl Repository {
             .hint("a draft must share its target's tokenizer"))
         })
     }
-}
-
-/// The name that a decoder's tensor has in a file.
-pub fn stored_name(name: &str) -> String {
-    if name == HEAD { name.into() } else { format!("model.{name}") }
 }
 
 fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {

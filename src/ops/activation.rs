@@ -1,4 +1,6 @@
-//! Gated activations.
+//! Activations.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use candle_core::{Result, Tensor, bail};
 use rayon::prelude::*;
@@ -17,7 +19,76 @@ fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// x·Φ(x), with the normal distribution's Φ or with its tanh approximation.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Gelu {
+    Erf,
+    Tanh,
+}
+
+impl Gelu {
+    fn reference(self, x: &Tensor) -> Result<Tensor> {
+        // Written out, since the derivatives of candle's own GELUs have short constants.
+        let odd = match self {
+            Self::Erf => (x * FRAC_1_SQRT_2)?.erf()?,
+            Self::Tanh => ((x + (x.sqr()? * x)?.affine(CUBIC, 0.0)?)? * SQRT_2_OVER_PI)?.tanh()?,
+        };
+        x * odd.affine(0.5, 0.5)?
+    }
+
+    /// `each(Φ(x), x·Φ′(x), other)`, element by element.
+    fn map(self, x: &Tensor, other: &Tensor, each: impl Fn(f32, f32, f32) -> f32 + Sync) -> Result<Tensor> {
+        let ((rows, width), x, other) = (x.dims2()?, &*read::<f32>(x)?, &*read::<f32>(other)?);
+        map_rows(rows, width, |index, out| {
+            let items = out.iter_mut().zip(row(x, index, width)).zip(row(other, index, width));
+            wide!(match self {
+                Self::Erf => {
+                    for ((out, &x), &other) in items {
+                        let (share, density) = normal(x);
+                        *out = each(share, x * density, other);
+                    }
+                }
+                Self::Tanh => {
+                    let (steep, cubic) = (2.0 * SQRT_2_OVER_PI as f32, CUBIC as f32);
+                    for ((out, &x), &other) in items {
+                        let share = sigmoid(steep * x * (1.0 + cubic * x * x));
+                        *out = each(
+                            share,
+                            x * share * (1.0 - share) * steep * (1.0 + 3.0 * cubic * x * x),
+                            other,
+                        );
+                    }
+                }
+            })
+        })
+    }
+}
+
+const SQRT_2_OVER_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+const CUBIC: f64 = 0.044715;
+
+/// The normal distribution's Φ to within 1e-7 (Abramowitz and Stegun, 26.2.17), and its density.
+#[inline(always)]
+fn normal(x: f32) -> (f32, f32) {
+    let density = exp(-0.5 * x * x) * (0.5 * SQRT_2_OVER_PI as f32);
+    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
+    let tail = density
+        * t
+        * (0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5))));
+    (if x < 0.0 { tail } else { 1.0 - tail }, density)
+}
+
 impl Tape {
+    pub fn gelu(&self, x: &Value, form: Gelu) -> Result<Value> {
+        if !self.backend.fast() {
+            return self.plain(&[x], &[], |t| form.reference(&t[0]));
+        }
+        let input = x.detach();
+        self.record(&[x], &[], form.map(&input, &input, |share, _, x| x * share)?, move |grad| {
+            Ok(vec![Some(form.map(&input, &grad, |share, slope, grad| grad * (share + slope))?)])
+        })
+    }
+
     /// `silu(gate) · up`
     pub fn swiglu(&self, gate: &Value, up: &Value) -> Result<Value> {
         if !self.backend.fast() {

@@ -20,9 +20,11 @@ mod tape;
 pub mod tests;
 mod update;
 
+pub use activation::Gelu;
 pub use attention::{Heads, Segment};
 pub use cpu::{matmul_rate, set_threads};
 pub use linear::Linear;
+pub use norm::Norm;
 pub use objective::{Objective, Truth, argmax, probabilities, score};
 pub use param::{Param, ParamSpec, Role, WeakParam};
 pub use rope::Rotation;

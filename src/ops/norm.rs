@@ -1,4 +1,4 @@
-//! RMS normalisation, over each row or over each of its heads.
+//! RMS and layer normalisation, over each row or over each of its heads.
 
 use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
@@ -8,72 +8,101 @@ use super::cpu::simd::wide;
 use super::cpu::{self, GRAIN, map_rows, read, row, write};
 use super::{Param, Tape, Value};
 
-fn reference(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
-    candle_nn::ops::rms_norm_slow(&x.reshape(((), weight.dim(0)?))?, weight, eps)?.reshape(x.shape())
+#[derive(Clone)]
+pub struct Norm {
+    pub weight: Param,
+    pub bias: Option<Param>,
+    pub eps: f32,
+    /// Whether the mean is subtracted first: a layer norm, rather than an RMS norm.
+    pub centred: bool,
 }
 
-#[inline(always)]
-fn inverse_rms(x: &[f32], eps: f32) -> f32 {
-    1.0 / (dot(x, x) / x.len() as f32 + eps).sqrt()
+impl Norm {
+    pub fn params(&self) -> impl Iterator<Item = &Param> {
+        [&self.weight].into_iter().chain(&self.bias)
+    }
+
+    fn reference(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let rows = x.reshape(((), weight.dim(0)?))?;
+        let rows = if self.centred { rows.broadcast_sub(&rows.mean_keepdim(1)?)? } else { rows };
+        let scaled = candle_nn::ops::rms_norm_slow(&rows, weight, self.eps)?;
+        bias.into_iter().try_fold(scaled, |sum, bias| sum.broadcast_add(bias))?.reshape(x.shape())
+    }
+
+    /// The mean to subtract, and the factor that then gives unit size.
+    #[inline(always)]
+    fn statistics(&self, x: &[f32]) -> (f32, f32) {
+        let mean = if self.centred { sum3(x, x, x, |x, _, _| x) / x.len() as f32 } else { 0.0 };
+        let variance = sum3(x, x, x, |x, _, _| (x - mean) * (x - mean)) / x.len() as f32;
+        (mean, 1.0 / (variance + self.eps).sqrt())
+    }
+
+    /// The input's gradient, and for each fixed block of rows the weight's and the bias's.
+    fn backward(&self, input: &[f32], gain: &[f32], grad: &[f32]) -> (Vec<f32>, Vec<[Vec<f32>; 2]>) {
+        let width = gain.len();
+        let block = GRAIN.next_multiple_of(width);
+        let mut d_input = vec![0.0; input.len()];
+        let blocks = d_input.par_chunks_mut(block).zip(input.par_chunks(block)).zip(grad.par_chunks(block));
+        let parts = blocks.map(|((d_input, input), grad)| {
+            let (mut d_gain, mut d_bias) = (vec![0.0; width], vec![0.0; width]);
+            wide!(for (index, d_x) in d_input.chunks_exact_mut(width).enumerate() {
+                let (x, d_y) = (row(input, index, width), row(grad, index, width));
+                let (mean, scale) = self.statistics(x);
+                let along = sum3(x, d_y, gain, |x, d_y, gain| (x - mean) * d_y * gain) * scale / width as f32;
+                let level = if self.centred { dot(d_y, gain) / width as f32 } else { 0.0 };
+                let inputs = x.iter().zip(d_y).zip(gain);
+                for ((d_x, d_gain), ((x, d_y), gain)) in d_x.iter_mut().zip(&mut d_gain).zip(inputs) {
+                    let unit = (x - mean) * scale;
+                    *d_x = scale * (d_y * gain - level - unit * along);
+                    *d_gain += d_y * unit;
+                }
+                add_scaled(&mut d_bias, 1.0, d_y);
+            });
+            [d_gain, d_bias]
+        });
+        let parts = parts.collect();
+        (d_input, parts)
+    }
 }
 
 impl Tape {
-    /// Normalises each stretch of a row that is as long as `weight`.
-    pub fn rms_norm(&self, x: &Value, weight: &Param, eps: f32) -> Result<Value> {
+    /// Normalises each stretch of a row that is as long as the norm's weight.
+    pub fn norm(&self, x: &Value, norm: &Norm) -> Result<Value> {
+        let params: Vec<&Param> = norm.params().collect();
         if !self.backend.fast() {
-            return self.plain(&[x], &[weight], |t| reference(&t[0], &t[1], eps));
+            return self.plain(&[x], &params, |t| norm.reference(&t[0], &t[1], t.get(2)));
         }
-        let (input, gain) = (x.detach(), weight.stored().to_dtype(DType::F32)?);
+        let (input, gain) = (x.detach(), norm.weight.stored().to_dtype(DType::F32)?);
         let ((rows, columns), width) = (input.dims2()?, gain.dims1()?);
         if !columns.is_multiple_of(width) {
-            bail!("rms_norm {}: [{width}] does not fit {input:?}", weight.name());
+            bail!("norm {}: [{width}] does not fit {input:?}", norm.weight.name());
         }
         let output = {
+            let bias = norm.bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
+            let bias = bias.as_ref().map(read::<f32>).transpose()?;
             let (input, gain) = (&*read::<f32>(&input)?, &*read::<f32>(&gain)?);
+            let bias = bias.as_deref().unwrap_or_default();
             map_rows(input.len() / width, width, |index, out| {
                 let x = row(input, index, width);
                 wide!({
-                    let scale = inverse_rms(x, eps);
+                    let (mean, scale) = norm.statistics(x);
                     for ((out, x), gain) in out.iter_mut().zip(x).zip(gain) {
-                        *out = x * scale * gain;
+                        *out = (x - mean) * scale * gain;
                     }
+                    add_scaled(out, 1.0, bias);
                 })
             })?
         };
-        let owner = weight.clone();
-        self.record(&[x], &[weight], output.reshape((rows, columns))?, move |grad| {
-            let (d_x, d_gains) = backward(&read(&input)?, &read(&gain)?, &read(&grad)?, eps);
-            if owner.trains() {
-                write(&owner.gradient()?, |total| {
-                    d_gains.iter().for_each(|part| add_scaled(total, 1.0, part));
+        let norm = norm.clone();
+        self.record(&[x], &params, output.reshape((rows, columns))?, move |grad| {
+            let (d_x, parts) = norm.backward(&read(&input)?, &read(&gain)?, &read(&grad)?);
+            for (index, param) in norm.params().enumerate().filter(|(_, param)| param.trains()) {
+                write(&param.gradient()?, |total| {
+                    parts.iter().for_each(|part| add_scaled(total, 1.0, &part[index]));
                     Ok(())
                 })?;
             }
             Ok(vec![Some(cpu::tensor(d_x, rows, columns)?)])
         })
     }
-}
-
-/// The input's gradient, and the weight's as one part for each fixed block of rows.
-fn backward(input: &[f32], gain: &[f32], grad: &[f32], eps: f32) -> (Vec<f32>, Vec<Vec<f32>>) {
-    let width = gain.len();
-    let block = GRAIN.next_multiple_of(width);
-    let mut d_input = vec![0.0; input.len()];
-    let blocks = d_input.par_chunks_mut(block).zip(input.par_chunks(block)).zip(grad.par_chunks(block));
-    let d_gains = blocks.map(|((d_input, input), grad)| {
-        let mut d_gain = vec![0.0; width];
-        wide!(for (index, d_x) in d_input.chunks_exact_mut(width).enumerate() {
-            let (x, d_y) = (row(input, index, width), row(grad, index, width));
-            let scale = inverse_rms(x, eps);
-            let along = sum3(x, d_y, gain, |x, d_y, gain| x * d_y * gain) * scale * scale / width as f32;
-            for ((((d_x, d_gain), x), d_y), gain) in d_x.iter_mut().zip(&mut d_gain).zip(x).zip(d_y).zip(gain)
-            {
-                *d_x = scale * (d_y * gain - x * along);
-                *d_gain += d_y * x * scale;
-            }
-        });
-        d_gain
-    });
-    let d_gains = d_gains.collect();
-    (d_input, d_gains)
 }

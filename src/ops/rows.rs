@@ -1,6 +1,6 @@
-//! Ops that move whole rows: embedding, selection, and writing into a cache.
+//! Ops that move whole rows: embedding, selection, replacement, and writing into a cache.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 use super::cpu::math::add_scaled;
 use super::cpu::simd::Element;
@@ -43,6 +43,18 @@ impl Tape {
         self.record(&[], &[table], output, move |grad| {
             write(&owner.gradient()?, |total| scatter_add(total, &ids, &grad))?;
             Ok(Vec::new())
+        })
+    }
+
+    /// `x`, with the constant `rows` in place of its rows at `indices`.
+    pub fn replace_rows(&self, x: &Value, indices: &[u32], rows: &Tensor) -> Result<Value> {
+        let (indices, rows) = (indices.to_vec(), rows.to_device(&self.backend.device)?.to_dtype(DType::F32)?);
+        let replaced = move |x: &Tensor, rows: &Tensor| {
+            let copy = x.force_contiguous()?;
+            write_rows(&copy, &indices, rows).map(|()| copy)
+        };
+        self.record(&[x], &[], replaced(&x.tensor, &rows)?, move |grad| {
+            Ok(vec![Some(replaced(&grad, &rows.zeros_like()?)?)])
         })
     }
 

@@ -176,6 +176,10 @@ impl Tape {
         })
     }
 
+    pub fn add(&self, a: &Value, b: &Value) -> Result<Value> {
+        self.record(&[a, b], &[], add(&self.backend, &a.tensor, &b.tensor)?, |grad| Ok(vec![Some(grad); 2]))
+    }
+
     /// Sends the `seeds`' gradients back, freeing each node as it goes. Parameters keep their own
     /// gradients; those of `leaves` are returned.
     pub fn backward(self, seeds: Vec<(Value, Tensor)>, leaves: &[Value]) -> Result<Vec<Option<Tensor>>> {
@@ -210,7 +214,7 @@ impl Tape {
 }
 
 fn add(backend: &Backend, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    if !backend.fast() {
+    if !backend.fast() || a.shape() != b.shape() {
         return a + b;
     }
     let (rows, width) = a.dims2()?;

@@ -138,7 +138,14 @@ proptest! {
     #[test]
     fn row_wise_ops_match(rows in 1..300usize, heads in 1..4usize, half in 1..40usize) {
         let (dim, shape) = (2 * half, [rows, heads * 2 * half]);
-        compare(&[&shape], &[&[dim]], |tape, x, p| tape.rms_norm(&x[0], &p[0], 1e-2));
+        for (centred, params) in [(false, &[&[dim][..]][..]), (true, &[&[dim], &[dim]])] {
+            compare(&[&shape], params, |tape, x, p| {
+                tape.norm(&x[0], &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, centred })
+            });
+        }
+        for form in [Gelu::Erf, Gelu::Tanh] {
+            compare(&[&shape, &shape], &[], |tape, x, _| tape.gelu(&tape.add(&tape.add(&x[0], &x[1])?, &x[0])?, form));
+        }
         compare(&[&shape, &shape], &[], |tape, x, _| tape.swiglu(&x[0], &x[1]));
         let picks: Vec<u32> = (0..rows as u32).map(|row| row * row % rows as u32).collect();
         let rotation = Rotation::new(&picks, &values(&random(3, &[half])), 1.1, &Device::Cpu).unwrap();
@@ -186,6 +193,17 @@ fn shared_inputs_and_recomputation_keep_every_gradient() {
         };
         Ok(outputs?.remove(0))
     });
+}
+
+#[test]
+fn replaced_rows_pass_no_gradient() {
+    let tape = Tape::new(&Backend::CPU, true);
+    let column = |values: &[f32]| Tensor::from_slice(values, (values.len(), 1), &Device::Cpu).unwrap();
+    let x = tape.leaf(column(&[1.0, 2.0, 3.0, 4.0]));
+    let y = tape.replace_rows(&x, &[0, 2], &column(&[8.0, 9.0])).unwrap();
+    assert_eq!([values(&x.detach()), values(&y.detach())], [[1.0, 2.0, 3.0, 4.0], [8.0, 2.0, 9.0, 4.0]]);
+    let grads = tape.backward(vec![(y, column(&[5.0; 4]))], &[x]).unwrap();
+    assert_eq!(values(grads[0].as_ref().unwrap()), [0.0, 5.0, 0.0, 5.0]);
 }
 
 #[test]

@@ -54,7 +54,8 @@ impl Lock {
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
         text::check_format(&path, Self::FORMAT)?;
-        path.exists().then(|| text::read_json(&path)).transpose()
+        let lock = path.exists().then(|| text::read_json(&path)).transpose();
+        lock.map_err(|error| error.hint("without it the run is not known; restore it, or continue from its checkpoints with --from in another folder"))
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {

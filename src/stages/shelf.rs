@@ -1,7 +1,8 @@
 //! A stage's samples on disk: written a batch at a time, resumable, and read by index.
 //!
-//! `tokens.bin` has one little-endian u32 a token, whose top bit marks a label. `ends.bin` has one
-//! u64 a sample: where it ends, in tokens. `state.json` says how much of them is committed.
+//! `tokens.bin` has one little-endian u32 a token, whose top bit marks a label. `index.bin` has two
+//! u64 a sample: where it ends, in tokens, and the row of input that it came from. `state.json`
+//! says how much of them is committed.
 
 use std::fs::File;
 use std::io::Write;
@@ -11,8 +12,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Entry;
-use crate::data::{Dataset, Samples};
+use super::{Counts, Entry};
+use crate::data::Samples;
 use crate::error::{FileContext, Result};
 use crate::store::atomic::{self, FolderLock};
 use crate::store::{hash, text};
@@ -20,24 +21,7 @@ use crate::types::Sample;
 
 const FORMAT: u32 = 1;
 const LABEL: u32 = 1 << 31;
-const FILES: [&str; 2] = ["tokens.bin", "ends.bin"];
-
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Counts {
-    /// The rows of input that have been dealt with.
-    pub rows: usize,
-    pub samples: usize,
-    pub tokens: usize,
-    pub labels: usize,
-    pub longest: usize,
-    /// Samples that lost their end to `seq_len`.
-    pub cut: usize,
-    /// Rows skipped because `seq_len` leaves them no label, and the least `seq_len` that would keep them all.
-    pub too_long: usize,
-    pub needed_len: usize,
-    /// Rows skipped because they have no label at any length.
-    pub unlabelled: usize,
-}
+const FILES: [&str; 2] = ["tokens.bin", "index.bin"];
 
 #[derive(Serialize, Deserialize)]
 struct State {
@@ -50,7 +34,7 @@ struct State {
 
 impl Counts {
     fn bytes(&self) -> [u64; 2] {
-        [self.tokens as u64 * 4, self.samples as u64 * 8]
+        [self.tokens as u64 * 4, self.samples as u64 * 16]
     }
 }
 
@@ -76,7 +60,7 @@ impl Entry {
     }
 
     /// The cached samples. What is missing of them, `fill` writes first, going on from `Writer::counts`.
-    pub(super) fn samples(&self, fill: impl FnOnce(&mut Writer) -> Result<()>) -> Result<(Dataset, Counts)> {
+    pub(super) fn shelf(&self, fill: impl FnOnce(&mut Writer) -> Result<()>) -> Result<Shelf> {
         let counts = match self.whole() {
             Some(counts) => counts,
             None => {
@@ -85,16 +69,8 @@ impl Entry {
                 self.whole().map_or_else(|| Writer::resume(self)?.finish(fill), Ok)?
             }
         };
-        let [tokens, ends] = FILES.map(|name| File::open(self.folder.join(name)).reading(&self.folder));
-        Ok((
-            Dataset::new(Shelf {
-                tokens: tokens?,
-                ends: ends?,
-                count: counts.samples,
-                folder: self.folder.clone(),
-            }),
-            counts,
-        ))
+        let [tokens, index] = FILES.map(|name| File::open(self.folder.join(name)).reading(&self.folder));
+        Ok(Shelf { tokens: tokens?, index: index?, counts, folder: self.folder.clone() })
     }
 }
 
@@ -136,8 +112,11 @@ impl<'a> Writer<'a> {
         [0, 1].map(|index| hex::encode(self.files[index].1.clone().finalize()))
     }
 
-    pub fn push(&mut self, sample: &Sample) {
+    /// Deals with the next row, which gives a sample or none.
+    pub fn push(&mut self, sample: Option<&Sample>) {
         let counts = &mut self.counts;
+        counts.rows += 1;
+        let Some(sample) = sample else { return };
         counts.samples += 1;
         counts.tokens += sample.tokens.len();
         counts.labels += sample.labelled.iter().filter(|&&labelled| labelled).count();
@@ -148,7 +127,9 @@ impl<'a> Writer<'a> {
             .zip(&sample.labelled)
             .map(|(token, &labelled)| token | (u32::from(labelled) * LABEL));
         self.pending[0].extend(words.flat_map(u32::to_le_bytes));
-        self.pending[1].extend((counts.tokens as u64).to_le_bytes());
+        self.pending[1].extend(
+            [counts.tokens, counts.rows - 1].into_iter().flat_map(|number| (number as u64).to_le_bytes()),
+        );
     }
 
     /// Makes what has been pushed survive a crash.
@@ -172,24 +153,33 @@ impl<'a> Writer<'a> {
     }
 }
 
-struct Shelf {
+pub struct Shelf {
     tokens: File,
-    ends: File,
-    count: usize,
+    index: File,
+    pub counts: Counts,
     folder: PathBuf,
 }
 
 impl Shelf {
-    fn end(&self, index: usize) -> Result<u64> {
+    fn number(&self, place: usize) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.ends.read_exact_at(&mut bytes, index as u64 * 8).reading(&self.folder)?;
+        self.index.read_exact_at(&mut bytes, place as u64 * 8).reading(&self.folder)?;
         Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn end(&self, index: usize) -> Result<u64> {
+        self.number(2 * index)
+    }
+
+    /// The row of input that a sample came from.
+    pub fn row(&self, index: usize) -> Result<usize> {
+        Ok(self.number(2 * index + 1)? as usize)
     }
 }
 
 impl Samples for Shelf {
     fn len(&self) -> usize {
-        self.count
+        self.counts.samples
     }
 
     fn get(&self, index: usize) -> Result<Sample> {

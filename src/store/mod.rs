@@ -4,8 +4,10 @@ pub mod atomic;
 mod download;
 pub mod hash;
 mod hub;
+mod pickle;
 mod source;
 pub mod text;
+pub mod torch;
 pub mod weights;
 
 use std::path::PathBuf;

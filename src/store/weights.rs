@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{BufWriter, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use candle_core::{DType, Device, Tensor, WithDType};
 use half::{bf16, f16};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
@@ -25,8 +27,11 @@ pub struct Stored {
     pub name: String,
     pub file: Arc<Path>,
     pub shape: Vec<usize>,
-    dtype: Dtype,
-    offset: u64,
+    pub(super) dtype: Dtype,
+    /// Of its first element, in bytes.
+    pub(super) offset: u64,
+    /// In elements, if it is not stored row by row.
+    pub(super) strides: Option<Vec<usize>>,
 }
 
 /// The tensors of a file, from its header.
@@ -51,7 +56,7 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     }
     let each = metadata.tensors().into_iter().map(|(name, info)| {
         let (shape, dtype, offset) = (info.shape.clone(), info.dtype, start + info.data_offsets.0 as u64);
-        (name.clone(), Stored { name, file: file.clone(), shape, dtype, offset })
+        (name.clone(), Stored { name, file: file.clone(), shape, dtype, offset, strides: None })
     });
     Ok(each.collect())
 }
@@ -77,12 +82,42 @@ impl Stored {
         }
     }
 
-    fn read_as<T: WithDType + bytemuck::Pod>(&self) -> Result<Tensor> {
-        let mut data: Vec<T> = vec![T::zeroed(); self.shape.iter().product()];
-        let mut file = File::open(&self.file).reading(&self.file)?;
-        file.seek(SeekFrom::Start(self.offset)).reading(&self.file)?;
-        file.read_exact(bytemuck::cast_slice_mut(&mut data)).reading(&self.file)?;
-        Ok(Tensor::from_vec(data, self.shape.as_slice(), &Device::Cpu)?)
+    /// Whole numbers, flattened.
+    pub fn read_integers(&self) -> Result<Vec<i64>> {
+        fn wide<T: Into<i64>>(values: Vec<T>) -> Vec<i64> {
+            values.into_iter().map(Into::into).collect()
+        }
+        match self.dtype {
+            Dtype::I64 => self.elements(),
+            Dtype::I32 => self.elements::<i32>().map(wide),
+            Dtype::U32 => self.elements::<u32>().map(wide),
+            Dtype::I16 => self.elements::<i16>().map(wide),
+            other => {
+                Err(Error::input(format!("{} has the type {other}, and must hold whole numbers", self.name)))
+            }
+        }
+    }
+
+    fn read_as<T: WithDType + Pod>(&self) -> Result<Tensor> {
+        Ok(Tensor::from_vec(self.elements::<T>()?, self.shape.as_slice(), &Device::Cpu)?)
+    }
+
+    fn elements<T: Pod>(&self) -> Result<Vec<T>> {
+        let count: usize = self.shape.iter().product();
+        let strides = self.strides.as_ref().filter(|_| count > 0);
+        let span = |strides: &Vec<usize>| {
+            1 + self.shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
+        };
+        let mut data = vec![T::zeroed(); strides.map_or(count, span)];
+        let file = File::open(&self.file).reading(&self.file)?;
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut data), self.offset).reading(&self.file)?;
+        let Some(strides) = strides else { return Ok(data) };
+        let place = |index: usize| {
+            let axes = self.shape.iter().zip(strides).rev();
+            axes.fold((index, 0), |(rest, place), (size, stride)| (rest / size, place + rest % size * stride))
+                .1
+        };
+        Ok((0..count).map(|index| data[place(index)]).collect())
     }
 }
 
@@ -107,6 +142,10 @@ impl Pending<'_> {
 
 /// Equal tensors give equal bytes.
 pub fn write(path: &Path, tensors: &[Pending]) -> Result<()> {
+    atomic::write_with(path, |file| write_into(file, path, tensors))
+}
+
+fn write_into(file: &mut File, path: &Path, tensors: &[Pending]) -> Result<()> {
     let mut end = 0;
     let infos = tensors.iter().map(|tensor| {
         let data_offsets = (end, end + tensor.bytes());
@@ -121,7 +160,7 @@ pub fn write(path: &Path, tensors: &[Pending]) -> Result<()> {
     let mut header =
         serde_json::to_vec(&Metadata::new(Some(about), infos.collect()).writing(path)?).writing(path)?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    let mut file = BufWriter::new(File::create(path).writing(path)?);
+    let mut file = BufWriter::new(file);
     file.write_all(&(header.len() as u64).to_le_bytes())
         .and_then(|()| file.write_all(&header))
         .writing(path)?;
@@ -134,6 +173,7 @@ pub fn write(path: &Path, tensors: &[Pending]) -> Result<()> {
             match tensor.dtype {
                 DType::F16 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<f16>()?)),
                 DType::BF16 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<bf16>()?)),
+                DType::I64 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<i64>()?)),
                 _ => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<f32>()?)),
             }
             .writing(path)?;

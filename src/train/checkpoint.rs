@@ -157,7 +157,7 @@ impl Checkpoint {
                 "{} is neither a checkpoint nor a run that has one",
                 path.display()
             ))
-            .hint("name a folder such as results/NAME/ID/checkpoints/step-000050"));
+            .hint("name a folder such as results/NAME/ID/checkpoints/step-000050; a run with `steps = 0` has only its model/"));
         }
         Self::inspect(&folder)?
     }

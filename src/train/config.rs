@@ -16,6 +16,10 @@ pub struct TrainConfig {
     /// How many passes to make over the data, instead of `steps`.
     #[schemars(extend("exclusiveMinimum" = 0, "x-displaces" = ["steps"]))]
     pub epochs: Option<f64>,
+    /// Another run's checkpoint, whose weights, optimizer state, data position and step this run
+    /// starts from. `--from` sets it.
+    #[schemars(extend("format" = "path", "x-outside-id" = true))]
+    pub from: Option<String>,
     /// The samples in a micro-batch.
     #[schemars(range(min = 1, max = 1_000_000), extend("x-outside-id" = true))]
     pub batch_size: usize,
@@ -52,6 +56,7 @@ impl Default for TrainConfig {
         Self {
             steps: None,
             epochs: None,
+            from: None,
             batch_size: 1,
             accumulate: 1,
             clip_norm: Clip::Norm(1.0),

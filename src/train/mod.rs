@@ -63,7 +63,10 @@ pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<u64> {
     let mut optimizers = Optimizers::new(parts.groups, &params, parts.backend);
     if let Some(checkpoint) = start.checkpoint() {
         checkpoint.restore_weights(&params)?;
-        if start.progress.step < parts.steps {
+        // At the last step the state is only saved again, with a best checkpoint.
+        let may_save =
+            parts.steps > 0 && parts.evaluator.is_some_and(|evaluator| evaluator.config.best.is_some());
+        if start.progress.step < parts.steps || may_save {
             checkpoint.restore_optimizers(&mut optimizers)?;
         }
     }

@@ -1,10 +1,23 @@
 //! Samples, the batches that they are packed into, and the rows that a model predicts.
 
-#[derive(Debug, Clone, Default, PartialEq)]
+use candle_core::Tensor;
+
+/// Embeddings that stand in for those of some tokens: a clip's, at the audio tokens of a prompt.
+#[derive(Debug, Clone)]
+pub struct Overrides {
+    /// The tokens' indices, rising.
+    pub at: Vec<u32>,
+    /// One row for each.
+    pub embeddings: Tensor,
+}
+
+#[derive(Debug, Clone, Default)]
 pub struct Sample {
     pub tokens: Vec<u32>,
     /// Whether each token is to be predicted. The first never is.
     pub labelled: Vec<bool>,
+    /// They lie before the first label.
+    pub overrides: Option<Overrides>,
 }
 
 impl Sample {
@@ -12,12 +25,21 @@ impl Sample {
         if let Some(first) = labelled.first_mut() {
             *first = false;
         }
-        Self { tokens, labelled }
+        Self { tokens, labelled, overrides: None }
     }
 
     /// A prompt with no answer yet.
     pub fn unlabelled(tokens: Vec<u32>) -> Self {
-        Self { labelled: vec![false; tokens.len()], tokens }
+        Self { labelled: vec![false; tokens.len()], tokens, overrides: None }
+    }
+
+    /// Puts `embeddings` at the prompt's occurrences of `token`.
+    pub fn overriding(self, token: u32, embeddings: Tensor) -> Self {
+        let at = (0..)
+            .zip(&self.tokens[..self.prompt_len()])
+            .filter(|(_, id)| **id == token)
+            .map(|(index, _)| index);
+        Self { overrides: Some(Overrides { at: at.collect(), embeddings }), ..self }
     }
 
     pub fn push_answer(&mut self, answer: &[u32]) {
@@ -48,12 +70,17 @@ pub struct Batch {
     pub labelled: Vec<bool>,
     /// Each token's position in its own sample.
     pub positions: Vec<u32>,
+    pub overrides: Vec<Overrides>,
 }
 
 impl FromIterator<Sample> for Batch {
     fn from_iter<I: IntoIterator<Item = Sample>>(samples: I) -> Self {
         let mut batch = Self::default();
         for sample in samples {
+            if let Some(mut overrides) = sample.overrides {
+                overrides.at.iter_mut().for_each(|index| *index += batch.tokens.len() as u32);
+                batch.overrides.push(overrides);
+            }
             batch.positions.extend(0..sample.tokens.len() as u32);
             batch.tokens.extend(sample.tokens);
             batch.labelled.extend(sample.labelled);

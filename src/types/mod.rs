@@ -5,17 +5,27 @@ mod key;
 
 use std::collections::BTreeMap;
 
-pub use batch::{Batch, Rows, Sample};
+pub use batch::{Batch, Overrides, Rows, Sample};
 pub use key::Key;
 
 /// Figures by their dotted names.
 pub type Metrics = BTreeMap<String, f64>;
 
-/// What a part needs from the target, which is loaded only where something needs it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Need {
-    /// Its final states at the predicted positions, and its head.
+/// What flows from one part to another. The target is loaded only where something needs it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flow {
+    Tokenizer,
+    /// A model's way of taking audio embeddings in its prompts.
+    AudioInput,
+    Prompts,
+    Transcripts,
+    Samples,
+    HeldOutSamples,
+    KeptLayers,
+    /// The target's final states at the predicted positions, and its head.
     TargetStates,
-    /// Decoding with it.
     TargetDecoding,
+    Predictions,
+    Gradients,
 }

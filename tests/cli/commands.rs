@@ -126,15 +126,26 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
     assert_eq!(project.text("starter.toml"), project.command("new").stdout);
     project.command("new starter.toml").expect(2, &["already exists"]);
     copy(&repository("recipes"), &project.path("recipes"));
+    copy(&fixture("voxtral"), &project.path("voxtral"));
     let shipped = project
         .list("recipes")
         .into_iter()
         .filter(|name| name.ends_with(".toml"))
         .map(|name| format!("recipes/{name}"));
     for recipe in shipped.chain(["starter.toml".into()]) {
-        project
-            .command(&format!("plan {recipe} --set target.source=target --set prune.keep=2"))
-            .expect(0, &[]);
+        // Tiny stand-ins for what is downloaded, or is the user's to supply.
+        let stand_ins = match recipe.trim_start_matches("recipes/") {
+            "voxtral_smoke.toml" => "",
+            "voxtral_distill.toml" => {
+                "target.source=recipes/data/voxtral_smoke/model prune.keep=2 data.path=recipes/data/voxtral_smoke/clips data.holdout=1"
+            }
+            "voxtral_distill_from_labels.toml" => {
+                "target.source=voxtral/target prune.keep=2 data.path=voxtral/labels data.holdout=1"
+            }
+            _ => "target.source=target prune.keep=2",
+        };
+        let flags: String = stand_ins.split_whitespace().map(|setting| format!(" --set {setting}")).collect();
+        project.command(&format!("plan {recipe}{flags}")).expect(0, &[]);
     }
 }
 

@@ -7,3 +7,4 @@ mod hub;
 mod resume;
 mod support;
 mod training;
+mod voxtral;

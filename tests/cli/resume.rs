@@ -72,6 +72,20 @@ fn a_damaged_checkpoint_falls_back_to_the_one_before() {
 }
 
 #[test]
+fn a_resume_at_the_last_step_keeps_the_optimizer_in_the_best() {
+    let project = Project::new();
+    let settings = "eval.path=samples.jsonl eval.batches=2000 eval.best.minimize=eval.loss";
+    project.run("whole", settings);
+    let mut child = project.start("run", settings);
+    wait_for(&mut child, || project.logged_lines("run") >= 11);
+    signal(&child, "INT");
+    Outcome::of(child).expect(130, &[]);
+    project.run("run", settings);
+    let best = |run: &str| project.bytes(&format!("{run}/checkpoints/best/optimizer.safetensors"));
+    assert!(best("run") == best("whole"));
+}
+
+#[test]
 fn a_newer_format_is_refused_and_left_alone() {
     let project = Project::new();
     project.run("run", "");
@@ -103,12 +117,13 @@ fn from_continues_with_the_optimizer_and_the_data_position() {
     assert!(
         project.bytes("longer/model/model.safetensors") == project.bytes("whole/model/model.safetensors")
     );
+    project.command("longer/recipe.toml --out longer").expect(0, &["already finished"]);
     project.run("judged", "--from=whole train.steps=0 data.holdout=2");
     assert!(
         project.bytes("judged/model/model.safetensors") == project.bytes("whole/model/model.safetensors")
     );
 
-    project.attempt("bad", "--from=short train.steps=4").expect(2, &["at step 6, past"]);
+    project.attempt("bad", "--from=short train.steps=6").expect(2, &["at step 6, which leaves none"]);
     project.attempt("bad", "--from=short prune.keep_layers=[1,2]").expect(2, &["keeps the layers [0, 3]"]);
     project
         .attempt("bad", "--from=short --unset=model.trainable")

@@ -7,6 +7,7 @@ use super::rope::Rope;
 use super::{EMBEDDING, HEAD, NORM};
 use crate::error::{Error, Result};
 use crate::model::Dimensions;
+use crate::model::layer::Style;
 use crate::ops::{Heads, ParamSpec, Role};
 use crate::store::text::from_json;
 
@@ -18,14 +19,13 @@ pub struct DecoderConfig {
     pub vocab: usize,
     pub width: usize,
     pub mlp_width: usize,
-    pub heads: Heads,
-    pub eps: f32,
+    pub style: Style,
     pub rope: Rope,
     /// For each layer, how many tokens a query sees, its own included. `None` is all of them.
     pub windows: Vec<Option<usize>>,
     pub max_positions: usize,
     pub tied: bool,
-    pub qk_norm: bool,
+    qk_norm: bool,
     qkv_bias: bool,
     output_bias: bool,
     mlp_bias: bool,
@@ -126,7 +126,7 @@ impl DecoderConfig {
     pub fn parse(config: &Value) -> Result<Self> {
         let family: Family = from_json(&config["model_type"]).map_err(|_| {
             Error::input(format!("`model_type` = {} is not implemented", config["model_type"]))
-                .hint("the implemented types are llama, mistral, qwen2 and qwen3")
+                .hint("the implemented types are llama, mistral, qwen2, qwen3 and voxtral")
         })?;
         check_settings(config, family)?;
         let written: Written = from_json(config)?;
@@ -170,8 +170,7 @@ impl DecoderConfig {
             vocab: written.vocab_size,
             width: written.hidden_size,
             mlp_width: written.intermediate_size,
-            heads,
-            eps: written.rms_norm_eps.unwrap_or(1e-6),
+            style: Style { heads, eps: written.rms_norm_eps.unwrap_or(1e-6), centred: false, gelu: None },
             windows: written.windows(config, family)?,
             max_positions: max_positions.max(rope.reach),
             rope,
@@ -216,7 +215,8 @@ impl DecoderConfig {
     /// Every tensor, a tied one once.
     pub fn specs(&self) -> Vec<ParamSpec> {
         let (width, mlp) = (self.width, self.mlp_width);
-        let (queries, keys) = (self.heads.query * self.heads.dim, self.heads.kv * self.heads.dim);
+        let (queries, keys) =
+            (self.style.heads.query * self.style.heads.dim, self.style.heads.kv * self.style.heads.dim);
         let table = |name: &str| ParamSpec::new(name, &[self.vocab, width], Role::Table);
         let mut specs = vec![ParamSpec { alias: self.tied.then(|| HEAD.into()), ..table(EMBEDDING) }];
         for layer in 0..self.windows.len() {
@@ -241,7 +241,7 @@ impl DecoderConfig {
             if self.qk_norm {
                 specs.extend(
                     ["self_attn.q_norm.weight", "self_attn.k_norm.weight"]
-                        .map(|name| vector(name, self.heads.dim)),
+                        .map(|name| vector(name, self.style.heads.dim)),
                 );
             }
             specs.extend(
@@ -254,7 +254,7 @@ impl DecoderConfig {
     }
 
     pub fn dimensions(&self) -> Dimensions {
-        let Heads { query, kv, dim } = self.heads;
+        let Heads { query, kv, dim } = self.style.heads;
         Dimensions {
             vocab: self.vocab,
             width: self.width,
@@ -266,6 +266,6 @@ impl DecoderConfig {
 
     /// The bytes of cached keys and values for one token.
     pub fn cache_bytes_per_token(&self) -> usize {
-        self.windows.len() * 2 * self.heads.kv * self.heads.dim * size_of::<f32>()
+        self.windows.len() * 2 * self.style.heads.kv * self.style.heads.dim * size_of::<f32>()
     }
 }

@@ -1,7 +1,7 @@
 //! The Llama-style decoder, for training and for decoding.
 
 mod config;
-mod layer;
+
 mod rope;
 mod session;
 #[cfg(test)]
@@ -10,19 +10,20 @@ mod tests;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 pub use config::DecoderConfig;
-use layer::{Layer, Places, Work};
+
 pub use session::{Feed, Session};
 
 use super::Head;
+use super::layer::{Layer, Modules, Places, Sight, Work};
 use crate::error::Result;
-use crate::ops::{Backend, Param, Rotation, Tape, Value};
+use crate::ops::{Backend, Norm, Param, Rotation, Tape, Value};
 use crate::types::Batch;
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
-pub const NORM: &str = "norm.weight";
+const NORM: &str = "norm.weight";
 pub const HEAD: &str = "lm_head.weight";
 
 pub struct Decoder {
@@ -31,7 +32,7 @@ pub struct Decoder {
     pub head: Head,
     embedding: Param,
     layers: Vec<Layer>,
-    norm: Param,
+    norm: Norm,
     params: Vec<Param>,
     recompute: bool,
 }
@@ -41,9 +42,14 @@ impl Decoder {
     pub fn new(config: DecoderConfig, params: Vec<Param>, backend: &Backend, recompute: bool) -> Self {
         let by_name: HashMap<&str, &Param> = params.iter().map(|param| (param.name(), param)).collect();
         let find = |name: &str| by_name.get(name).map(|&param| param.clone());
-        let [embedding, norm] = [EMBEDDING, NORM].map(|name| by_name[name].clone());
+        let embedding = by_name[EMBEDDING].clone();
         let head = Head::new(find(HEAD).unwrap_or_else(|| embedding.clone()), backend);
-        let layers = (0..config.windows.len()).map(|index| Layer::new(&config, index, &find)).collect();
+        let norm = Modules(&|module, kind| find(&format!("{module}.{kind}"))).norm("norm", config.style);
+        let layers = config.windows.iter().enumerate().map(|(index, &window)| {
+            let modules = Modules(&|module, kind| find(&format!("layers.{index}.{module}.{kind}")));
+            Layer::new(config.style, Sight::Past(window), &modules)
+        });
+        let layers = layers.collect();
         Self { config, backend: backend.clone(), head, embedding, layers, norm, params, recompute }
     }
 
@@ -69,13 +75,23 @@ impl Decoder {
     ) -> Result<()> {
         let tape = Tape::new(&self.backend, false);
         let work = Work { places: self.packed(batch)?, only: None, cache: None };
-        let mut x = tape.embedding(&self.embedding, &batch.tokens)?;
+        let mut x = self.embed(&tape, batch)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let next = layer.forward(&tape, &x, &work)?;
             visit(index, &x.detach(), &next.detach())?;
             x = next;
         }
         Ok(())
+    }
+
+    fn embed(&self, tape: &Tape, batch: &Batch) -> Result<Value> {
+        let x = tape.embedding(&self.embedding, &batch.tokens)?;
+        if batch.overrides.is_empty() {
+            return Ok(x);
+        }
+        let at: Vec<u32> = batch.overrides.iter().flat_map(|overrides| &overrides.at).copied().collect();
+        let rows = batch.overrides.iter().map(|overrides| overrides.embeddings.to_dtype(DType::F32));
+        Ok(tape.replace_rows(&x, &at, &Tensor::cat(&rows.collect::<Result<Vec<_>, _>>()?, 0)?)?)
     }
 
     fn packed(&self, batch: &Batch) -> Result<Places> {
@@ -85,7 +101,7 @@ impl Decoder {
     fn places(&self, positions: Arc<[u32]>, slots: Arc<[u32]>) -> Result<Places> {
         let rope = &self.config.rope;
         let rotation = Rotation::new(&positions, &rope.frequencies, rope.amplitude, &self.backend.device)?;
-        Ok(Places { positions, slots, rotation })
+        Ok(Places { positions, slots, rotation: Some(rotation) })
     }
 
     fn run(
@@ -96,7 +112,7 @@ impl Decoder {
         wanted: &[u32],
         cache: Option<&[[Tensor; 2]]>,
     ) -> Result<Value> {
-        let mut x = tape.embedding(&self.embedding, &batch.tokens)?;
+        let mut x = self.embed(tape, batch)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let mut work =
                 Work { places: places.clone(), only: None, cache: cache.map(|cache| cache[index].clone()) };
@@ -114,6 +130,6 @@ impl Decoder {
                 layer.forward(tape, &x, &work)?
             };
         }
-        Ok(tape.rms_norm(&x, &self.norm, self.config.eps)?)
+        Ok(tape.norm(&x, &self.norm)?)
     }
 }

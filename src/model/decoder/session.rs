@@ -5,13 +5,14 @@ use candle_core::{DType, Tensor};
 use super::Decoder;
 use crate::error::Result;
 use crate::ops::Tape;
-use crate::types::{Batch, Sample};
+use crate::types::{Batch, Overrides, Sample};
 
 /// The most tokens in one pass, which bounds the memory of a prefill.
 const PASS_TOKENS: usize = 1024;
 
 pub struct Session<'a> {
     decoder: &'a Decoder,
+    prompts: &'a [Sample],
     /// Each layer's keys and values. Sequence i has the rows from `starts[i]` to `starts[i + 1]`.
     cache: Vec<[Tensor; 2]>,
     starts: Vec<usize>,
@@ -38,18 +39,23 @@ impl<'a> Session<'a> {
         for (index, prompt) in prompts.iter().enumerate() {
             starts.push(starts[index] + prompt.tokens.len() + max_new_tokens);
         }
-        let shape = (starts[prompts.len()], config.heads.kv * config.heads.dim);
+        let shape = (starts[prompts.len()], config.style.heads.kv * config.style.heads.dim);
         let empty = || Tensor::zeros(shape, DType::F32, &decoder.backend.device);
         let cache = config.windows.iter().map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()?;
-        let mut session = Self { decoder, cache, starts, cached: vec![Vec::new(); prompts.len()] };
-        session.share_prefix(prompts)?;
+        let mut session = Self { decoder, prompts, cache, starts, cached: vec![Vec::new(); prompts.len()] };
+        session.share_prefix()?;
         Ok(session)
     }
 
     /// Computes once what all the prompts begin with, such as a system message.
-    fn share_prefix(&mut self, prompts: &[Sample]) -> Result<()> {
-        let Some((first, rest)) = prompts.split_first() else { return Ok(()) };
-        let length = rest.iter().map(|other| common_prefix(&first.tokens, &other.tokens)).min().unwrap_or(0);
+    fn share_prefix(&mut self) -> Result<()> {
+        let prompts = self.prompts;
+        let [first, _, ..] = prompts else { return Ok(()) };
+        let shared = prompts.iter().map(|prompt| {
+            let overridden = prompt.overrides.as_ref().and_then(|overrides| overrides.at.first());
+            common_prefix(&first.tokens, &prompt.tokens).min(overridden.map_or(usize::MAX, |&at| at as usize))
+        });
+        let length = shared.min().unwrap_or(0);
         if length == 0 {
             return Ok(());
         }
@@ -60,6 +66,24 @@ impl<'a> Session<'a> {
         }
         self.cached.fill(first.tokens[..length].to_vec());
         Ok(())
+    }
+
+    /// The prompts' overrides that fall into a pass, at its rows.
+    fn overrides(&self, pass: &[(&Feed, usize)]) -> Result<Vec<Overrides>> {
+        let (mut all, mut row) = (Vec::new(), 0);
+        for run in pass.chunk_by(|a, b| a.0.sequence == b.0.sequence) {
+            let (feed, start) = run[0];
+            if let Some(Overrides { at, embeddings }) = &self.prompts[feed.sequence].overrides {
+                let [first, last] =
+                    [start, start + run.len()].map(|edge| at.partition_point(|&at| (at as usize) < edge));
+                let at: Vec<u32> = at[first..last].iter().map(|at| at - start as u32 + row).collect();
+                if first < last {
+                    all.push(Overrides { at, embeddings: embeddings.narrow(0, first, last - first)? });
+                }
+            }
+            row += run.len() as u32;
+        }
+        Ok(all)
     }
 
     /// Reads what is new in each feed, and returns the wanted states. Feeds come in rising order.
@@ -81,6 +105,7 @@ impl<'a> Session<'a> {
             let batch = Batch {
                 tokens: pass.iter().map(|(feed, position)| feed.tokens[*position]).collect(),
                 positions: pass.iter().map(|(_, position)| *position as u32).collect(),
+                overrides: self.overrides(pass)?,
                 ..Batch::default()
             };
             let slots = pass.iter().map(|(feed, position)| (self.starts[feed.sequence] + position) as u32);

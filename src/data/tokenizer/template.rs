@@ -8,24 +8,13 @@ use minijinja::{Environment, ErrorKind};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use super::Conversation;
 use crate::error::{Error, Result};
 
 /// Stands in for an answer. No template changes it, and no text holds it.
 const PLACEHOLDER: &str = "\u{10FFFD}answer\u{10FFFD}";
 /// A template's budget of instructions for one conversation.
 const FUEL: u64 = 50_000_000;
-
-#[derive(Debug, Clone)]
-pub struct Conversation {
-    pub messages: Vec<Value>,
-    pub tools: Option<Vec<Value>>,
-}
-
-impl Conversation {
-    pub fn asking(text: &str) -> Self {
-        Self { messages: vec![json!({ "role": "user", "content": text })], tools: None }
-    }
-}
 
 /// Bytes of a rendered conversation.
 pub struct Answer {
@@ -84,7 +73,7 @@ impl Template {
         let text = self.render(conversation, false)?;
         let mut answers = Vec::new();
         for (index, message) in conversation.messages.iter().enumerate() {
-            if message["role"] != "assistant" || message["weight"] == 0 {
+            if message["role"] != "assistant" || message["weight"] == 0.0 {
                 continue;
             }
             let mut changed = conversation.clone();

@@ -1,38 +1,31 @@
-//! A model's tokenizer, with its chat template.
+//! A `tokenizer.json`, with its chat template.
 
 use serde_json::Value;
 
-use super::template::{Conversation, Template};
+use super::template::Template;
+use super::{Conversation, JSON, Tokenizer};
 use crate::error::{Error, FileContext, Result};
 use crate::store::{Source, text};
 use crate::types::Sample;
 
-pub struct Tokenizer {
+pub struct Json {
     inner: tokenizers::Tokenizer,
     /// Fails only where it is used, since ids and raw text need none.
     template: Option<Result<Template>>,
     source: String,
 }
 
-impl Tokenizer {
-    /// The files that it is read from.
-    pub const FILES: [&str; 4] =
-        ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+pub const CONFIG: &str = "tokenizer_config.json";
+pub const SPECIALS: &str = "special_tokens_map.json";
+pub const TEMPLATE: &str = "chat_template.jinja";
 
-    pub fn exists(source: &Source) -> bool {
-        source.has(Self::FILES[0])
-    }
-
-    pub fn open(source: &Source) -> Result<Option<Self>> {
-        let [vocabulary, config, specials, template] = Self::FILES;
-        if !Self::exists(source) {
-            return Ok(None);
-        }
-        let path = source.fetch(vocabulary)?;
+impl Json {
+    pub fn open(source: &Source) -> Result<Self> {
+        let path = source.fetch(JSON)?;
         let mut inner = tokenizers::Tokenizer::from_file(&path).reading(&path)?;
         inner.with_padding(None).with_truncation(None).reading(&path)?;
-        let config: Value = source.json(config)?.unwrap_or_default();
-        let specials: Value = source.json(specials)?.unwrap_or_default();
+        let config: Value = source.json(CONFIG)?.unwrap_or_default();
+        let specials: Value = source.json(SPECIALS)?.unwrap_or_default();
         let variables = ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter().filter_map(|name| {
             let text = [&config[name], &specials[name]]
                 .into_iter()
@@ -40,7 +33,7 @@ impl Tokenizer {
             Some((name.to_owned(), text?.into()))
         });
         let template = match &config["chat_template"] {
-            _ if source.has(template) => Some(text::read_text(&source.fetch(template)?, 1 << 20)?),
+            _ if source.has(TEMPLATE) => Some(text::read_text(&source.fetch(TEMPLATE)?, 1 << 20)?),
             Value::Array(named) => named
                 .iter()
                 .find(|entry| entry["name"] == "default")
@@ -51,7 +44,7 @@ impl Tokenizer {
         let template = template.map(|text| {
             Template::new(&text, variables.collect()).map_err(|error| error.within(&source.name))
         });
-        Ok(Some(Self { inner, template, source: source.name.clone() }))
+        Ok(Self { inner, template, source: source.name.clone() })
     }
 
     fn failure(&self, error: tokenizers::Error) -> Error {
@@ -74,27 +67,26 @@ impl Tokenizer {
             .get_ids()
             .into())
     }
+}
 
-    /// Text to continue, with no template.
-    pub fn raw(&self, text: &str) -> Result<Vec<u32>> {
+impl Tokenizer for Json {
+    fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, false)
+    }
+
+    fn raw(&self, text: &str) -> Result<Vec<u32>> {
         self.ids(text, true)
     }
 
-    /// A user's message, ready for the model's answer.
-    pub fn question(&self, text: &str) -> Result<Vec<u32>> {
-        self.prompt(&Conversation::asking(text))
-    }
-
-    /// A conversation, ready for the model's answer. A model with no template continues a lone message.
-    pub fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+    /// A model with no template continues a lone message.
+    fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
         match (&self.template, &conversation.messages[..]) {
             (None, [only]) => self.raw(only["content"].as_str().unwrap_or_default()),
             _ => self.ids(&self.template()?.render(conversation, true)?, false),
         }
     }
 
-    /// A whole conversation, in which each answer and its end marker are labelled.
-    pub fn conversation(&self, conversation: &Conversation) -> Result<Sample> {
+    fn conversation(&self, conversation: &Conversation) -> Result<Sample> {
         let (text, answers) = self.template()?.render_with_answers(conversation)?;
         let encoding = self.inner.encode(text.as_str(), false).map_err(|error| self.failure(error))?;
         let mut labelled = vec![false; encoding.len()];
@@ -115,16 +107,12 @@ impl Tokenizer {
         Ok(Sample::new(encoding.get_ids().into(), labelled))
     }
 
-    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+    fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, true).map_err(|error| self.failure(error))
     }
 
-    /// The first id that both know, and read differently.
-    pub fn first_difference(&self, other: &Self) -> Option<String> {
-        (0..self.inner.get_vocab_size(true) as u32).find_map(|id| {
-            let (ours, theirs) = (self.inner.id_to_token(id)?, other.inner.id_to_token(id)?);
-            (ours != theirs).then(|| format!("id {id} is {ours:?} in one and {theirs:?} in the other"))
-        })
+    fn token(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
     }
 }
 
@@ -136,8 +124,8 @@ mod tests {
     use crate::data::{Row, chat};
     use crate::testing::{fixture, repository};
 
-    fn with_template(template: &str) -> Tokenizer {
-        let mut tokenizer = Tokenizer::open(&repository("llama").source).unwrap().unwrap();
+    fn with_template(template: &str) -> Json {
+        let mut tokenizer = Json::open(&repository("llama").source).unwrap();
         let variables = json!({"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"});
         tokenizer.template = Some(Template::new(template, variables.as_object().unwrap().clone()));
         tokenizer

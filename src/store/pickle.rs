@@ -1,0 +1,161 @@
+//! Python's pickle format, read as data. Nothing is imported or called: a call is only written down.
+
+/// An object's place in the list of all objects, which keeps any nesting flat.
+pub type Id = usize;
+
+#[derive(Debug)]
+pub enum Object {
+    Integer(i64),
+    Text(String),
+    /// A tuple, a list or a set.
+    Items(Vec<Id>),
+    /// `module.name`
+    Global(String),
+    /// A dict, whose keys and values alternate; or the result of a call, and what was then set in it.
+    Built {
+        call: Option<(Id, Id)>,
+        pairs: Vec<Id>,
+    },
+    /// A reference to something outside the pickle.
+    Persistent(Id),
+    /// Anything that is of no use here.
+    Other,
+}
+
+#[derive(Default)]
+struct Machine<'a> {
+    input: &'a [u8],
+    objects: Vec<Object>,
+    stack: Vec<Id>,
+    marks: Vec<usize>,
+    memo: std::collections::HashMap<u64, Id>,
+}
+
+/// All the objects and the outermost one, or else the offset at which the pickle stops making sense.
+pub fn parse(input: &[u8]) -> Result<(Vec<Object>, Id), usize> {
+    let mut machine = Machine { input, ..Machine::default() };
+    loop {
+        let offset = input.len() - machine.input.len();
+        match machine.take(1).ok_or(offset)?[0] {
+            b'.' => return Ok((machine.objects, machine.stack.pop().ok_or(offset)?)),
+            opcode => machine.execute(opcode).ok_or(offset)?,
+        }
+    }
+}
+
+impl<'a> Machine<'a> {
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.input.split_off(..count)
+    }
+
+    fn number(&mut self, bytes: usize) -> Option<u64> {
+        Some(self.take(bytes)?.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
+    }
+
+    /// Bytes that follow their own length.
+    fn counted(&mut self, prefix: usize) -> Option<&'a [u8]> {
+        let count = self.number(prefix)?;
+        self.take(count.try_into().ok()?)
+    }
+
+    fn text(&mut self, prefix: usize) -> Option<Object> {
+        Some(Object::Text(String::from_utf8_lossy(self.counted(prefix)?).into()))
+    }
+
+    fn line(&mut self) -> Option<String> {
+        let line = self.take(self.input.iter().position(|&byte| byte == b'\n')? + 1)?;
+        Some(String::from_utf8_lossy(line).trim_end().into())
+    }
+
+    fn pop(&mut self, count: usize) -> Option<Vec<Id>> {
+        Some(self.stack.split_off(self.stack.len().checked_sub(count)?))
+    }
+
+    fn pop_to_mark(&mut self) -> Option<Vec<Id>> {
+        let mark = self.marks.pop()?;
+        self.pop(self.stack.len().checked_sub(mark)?)
+    }
+
+    /// Adds to the container on top of the stack.
+    fn fill(&mut self, more: Vec<Id>) -> Option<()> {
+        if let Object::Items(all) | Object::Built { pairs: all, .. } =
+            &mut self.objects[*self.stack.last()?]
+        {
+            all.extend(more);
+        }
+        Some(())
+    }
+
+    /// The binary opcodes, of protocols 2 to 5.
+    fn execute(&mut self, opcode: u8) -> Option<()> {
+        let object = match opcode {
+            0x80 => return self.take(1).map(drop),       // PROTO
+            0x95 => return self.take(8).map(drop),       // FRAME
+            b'0' | b'b' => return self.pop(1).map(drop), // POP, BUILD
+            b'1' => return self.pop_to_mark().map(drop), // POP_MARK
+            b'(' => {
+                self.marks.push(self.stack.len());
+                return Some(());
+            }
+            b'q' | b'r' | 0x94 => {
+                // BINPUT, LONG_BINPUT, MEMOIZE
+                let slot = if opcode == 0x94 {
+                    self.memo.len() as u64
+                } else {
+                    self.number(if opcode == b'q' { 1 } else { 4 })?
+                };
+                self.memo.insert(slot, *self.stack.last()?);
+                return Some(());
+            }
+            b'h' | b'j' => {
+                // BINGET, LONG_BINGET
+                let slot = self.number(if opcode == b'h' { 1 } else { 4 })?;
+                self.stack.push(*self.memo.get(&slot)?);
+                return Some(());
+            }
+            b'a' => return self.pop(1).and_then(|more| self.fill(more)), // APPEND
+            b's' => return self.pop(2).and_then(|more| self.fill(more)), // SETITEM
+            b'e' | b'u' | 0x90 => return self.pop_to_mark().and_then(|more| self.fill(more)), // APPENDS, SETITEMS, ADDITEMS
+            b'N' | 0x88 | 0x89 => Object::Other, // NONE, NEWTRUE, NEWFALSE
+            b'G' => self.take(8).map(|_| Object::Other)?, // BINFLOAT
+            b'C' => self.counted(1).map(|_| Object::Other)?, // SHORT_BINBYTES
+            b'B' | 0x8b => self.counted(4).map(|_| Object::Other)?, // BINBYTES, LONG4
+            0x8e | 0x96 => self.counted(8).map(|_| Object::Other)?, // BINBYTES8, BYTEARRAY8
+            b'K' => Object::Integer(self.number(1)? as i64),
+            b'M' => Object::Integer(self.number(2)? as i64),
+            b'J' => Object::Integer((self.number(4)? as i32).into()),
+            0x8a => match self.number(1)? as usize {
+                // LONG1
+                size @ 1..=8 => {
+                    Object::Integer((self.number(size)? as i64) << (64 - 8 * size) >> (64 - 8 * size))
+                }
+                size => self.take(size).map(|_| Object::Other)?,
+            },
+            0x8c | b'U' => self.text(1)?,
+            b'X' | b'T' => self.text(4)?,
+            0x8d => self.text(8)?,
+            b')' | b']' | 0x8f => Object::Items(Vec::new()),
+            0x85..=0x87 => Object::Items(self.pop(usize::from(opcode - 0x84))?), // TUPLE1 to TUPLE3
+            b't' | b'l' | 0x91 => Object::Items(self.pop_to_mark()?),
+            b'}' => Object::Built { call: None, pairs: Vec::new() },
+            b'c' => Object::Global(format!("{}.{}", self.line()?, self.line()?)),
+            0x93 => match self.pop(2)?.iter().map(|&id| &self.objects[id]).collect::<Vec<_>>()[..] {
+                // STACK_GLOBAL
+                [Object::Text(module), Object::Text(name)] if module.len() + name.len() < 1024 => {
+                    Object::Global(format!("{module}.{name}"))
+                }
+                _ => return None,
+            },
+            b'R' | 0x81 | 0x92 => {
+                // REDUCE, NEWOBJ, NEWOBJ_EX
+                let parts = self.pop(if opcode == 0x92 { 3 } else { 2 })?;
+                Object::Built { call: Some((parts[0], parts[1])), pairs: Vec::new() }
+            }
+            b'Q' => Object::Persistent(self.stack.pop()?),
+            _ => return None,
+        };
+        self.stack.push(self.objects.len());
+        self.objects.push(object);
+        Some(())
+    }
+}
