@@ -10,7 +10,7 @@ fn expected() -> Value {
 }
 
 const MIX: &str =
-    "loss.cross_entropy.weight=0.3 loss.kl={weight=0.5,temperature=2} loss.total_variation.weight=0.7";
+    "loss.cross_entropy.weight=0.3 loss.kl={weight=0.5,temperature=2} loss.total_variation.weight=0.35";
 
 #[test]
 fn ten_steps_follow_pytorch() {
