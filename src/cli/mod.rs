@@ -2,6 +2,7 @@
 
 mod generate;
 mod plan;
+mod reproduce;
 mod run;
 mod terminal;
 
@@ -37,6 +38,8 @@ enum Command {
     Plan(plan::PlanArguments),
     /// Decode with a model, and with a draft if one is given
     Generate(generate::GenerateArguments),
+    /// Run again from a record or a recipe, and give a verdict on each figure
+    Reproduce(reproduce::ReproduceArguments),
     /// Write a kept checkpoint as a model folder
     Export {
         /// The run's folder
@@ -44,6 +47,9 @@ enum Command {
         /// The checkpoint's step [default: the best, or else the newest]
         #[arg(long, value_name = "N")]
         step: Option<u64>,
+        /// Export the running average of the weights
+        #[arg(long)]
+        ema: bool,
         /// The weights' type [default: the source's]
         #[arg(long)]
         dtype: Option<ExportType>,
@@ -69,11 +75,17 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = terminal::monitor().and_then(|monitor| dispatch(cli, &Store::from_env(monitor)));
-    let printed = outcome.and_then(|text| match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.writing("the standard output".as_ref()),
-    });
-    let Err(error) = printed else { return ExitCode::SUCCESS };
+    let printed =
+        outcome.and_then(|Output { text, missed }| match std::io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                Err(error).writing("the standard output".as_ref())
+            }
+            _ => Ok(missed),
+        });
+    let error = match printed {
+        Ok(missed) => return ExitCode::from(if missed { 3 } else { 0 }),
+        Err(error) => error,
+    };
     terminal::report(&error);
     ExitCode::from(match error.0.kind {
         Kind::Failed => 1,
@@ -82,15 +94,28 @@ pub fn main() -> ExitCode {
     })
 }
 
-/// Returns what goes to the standard output.
-fn dispatch(cli: Cli, store: &Store) -> Result<String> {
-    match cli.command {
-        None => cli.run.execute(store),
+/// What a command has to say.
+struct Output {
+    text: String,
+    /// Whether a run finished, but missed an expected figure.
+    missed: bool,
+}
+
+impl From<String> for Output {
+    fn from(text: String) -> Self {
+        Self { text, missed: false }
+    }
+}
+
+fn dispatch(cli: Cli, store: &Store) -> Result<Output> {
+    let text = match cli.command {
+        None => return cli.run.execute(store),
+        Some(Command::Reproduce(arguments)) => return arguments.execute(store),
         Some(Command::Plan(arguments)) => arguments.execute(store),
         Some(Command::Generate(arguments)) => arguments.execute(store),
-        Some(Command::Export { run, step, dtype, out }) => {
+        Some(Command::Export { run, step, ema, dtype, out }) => {
             ops::set_threads(None);
-            let step = graph::export(store, &run, step, dtype.map(Into::into), &out)?;
+            let step = graph::export(store, &run, step, ema, dtype.map(Into::into), &out)?;
             Ok(format!("exported step {step} to {}\n", out.display()))
         }
         Some(Command::Schema) => Ok(recipe::json_schema()),
@@ -109,5 +134,6 @@ fn dispatch(cli: Cli, store: &Store) -> Result<String> {
             clap_complete::generate(shell, &mut Cli::command(), "runner", &mut script);
             Ok(String::from_utf8_lossy(&script).into())
         }
-    }
+    };
+    text.map(Output::from)
 }

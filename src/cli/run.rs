@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use clap::{Args, CommandFactory};
 use comfy_table::presets;
 
+use super::Output;
 use crate::error::{Error, Result, suggest};
 use crate::graph::Graph;
 use crate::ops;
-use crate::recipe::{Overrides, Recipe};
-use crate::results::MODEL;
+use crate::recipe::{Origins, Overrides, Recipe};
+use crate::results::{MODEL, Summary, Verdict};
 use crate::store::Store;
 
 #[derive(Args)]
@@ -31,13 +32,49 @@ pub struct RunArguments {
     from: Option<String>,
 }
 
+/// Builds the graph and gives it to `then`. Errors of both point into the recipe.
+pub fn with_graph<T>(
+    recipe: Recipe,
+    origins: &Origins,
+    store: &Store,
+    then: impl FnOnce(&Graph) -> Result<T>,
+) -> Result<T> {
+    ops::set_threads(recipe.train.threads);
+    let outcome = Graph::new(recipe, store).and_then(|graph| {
+        if !graph.evaluates() {
+            store.monitor.warn("there is no held-out data, so there is no evaluation; `data.holdout` or `eval.path` gives some");
+        }
+        then(&graph)
+    });
+    outcome.map_err(|error| origins.locate(error))
+}
+
+pub fn default_folder(graph: &Graph) -> PathBuf {
+    ["results", graph.recipe.name(), &graph.id].iter().collect()
+}
+
+/// Holds a finished run to the recipe's `[expect]`, if it has one.
+pub fn judge(graph: &Graph, summary: &Summary, folder: &Path) -> Result<Output> {
+    if graph.recipe.expect.is_empty() {
+        return Ok(String::new().into());
+    }
+    let verdict = Verdict::of_expectations(&graph.recipe.expect, summary, folder)?;
+    verdict.write(folder)?;
+    let (count, misses, mut table) = (verdict.len(), verdict.misses(), verdict.table(str::to_owned));
+    let tally = format!(
+        "verdict: {}, with {} of {count} expected figures met",
+        if misses == 0 { "pass" } else { "MISS" },
+        count - misses
+    );
+    Ok(Output {
+        text: format!("{}\n{tally}\n", table.load_style(presets::UTF8_FULL_CONDENSED)),
+        missed: misses > 0,
+    })
+}
+
 impl RunArguments {
-    /// Builds the graph, and gives it and the run's folder to `then`, whose errors point into the recipe.
-    pub fn with_graph(
-        self,
-        store: &Store,
-        then: impl FnOnce(&Graph, &Path) -> Result<String>,
-    ) -> Result<String> {
+    /// Gives `then` the recipe's graph and the run's folder.
+    pub fn with_graph<T>(self, store: &Store, then: impl FnOnce(&Graph, &Path) -> Result<T>) -> Result<T> {
         let path = self.recipe.unwrap_or_default();
         if !path.exists() && path.extension().is_none() {
             let (name, cli) = (path.to_string_lossy(), super::Cli::command());
@@ -50,29 +87,24 @@ impl RunArguments {
         let set = self.set.into_iter().chain(from).collect();
         let (recipe, origins) =
             Recipe::load(&path, &Overrides { variables: variables.collect(), unset: self.unset, set })?;
-        ops::set_threads(recipe.train.threads);
-        let outcome = Graph::new(recipe, store).and_then(|graph| {
-            if !graph.evaluates() {
-                store.monitor.warn("there is no held-out data, so there is no evaluation; set `data.holdout` or `eval.path` for one");
-            }
-            then(&graph, &self.out.unwrap_or_else(|| ["results", graph.recipe.name(), &graph.id].iter().collect()))
-        });
-        outcome.map_err(|error| origins.locate(error))
+        with_graph(recipe, &origins, store, |graph| {
+            then(graph, &self.out.unwrap_or_else(|| default_folder(graph)))
+        })
     }
 
-    pub fn execute(self, store: &Store) -> Result<String> {
+    pub fn execute(self, store: &Store) -> Result<Output> {
         self.with_graph(store, |graph, folder| {
             store.monitor.note(format!("{} runs in {}", graph.recipe.name(), folder.display()));
             let summary = graph.run(folder)?;
-            let mut table = summary.table();
+            let (mut table, judged) = (summary.table(), judge(graph, &summary, folder)?);
             let mut text =
                 format!("{}\n{}\n", summary.headline(), table.load_style(presets::UTF8_FULL_CONDENSED));
             text.extend(summary.verdict().map(|verdict| verdict + "\n"));
-            text += &format!("results: {}\n", folder.display());
+            text += &format!("{}results: {}\n", judged.text, folder.display());
             text.extend(
                 folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())),
             );
-            Ok(text)
+            Ok(Output { text, ..judged })
         })
     }
 }

@@ -1,5 +1,7 @@
 //! From a recipe's `path` to files, each known by its hash before anything is downloaded.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, FileContext, Result};
-use crate::store::{Repo, RepoKind, Store, hash};
+use crate::store::{Repo, RepoKind, Store, hash, text};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
@@ -188,6 +190,19 @@ impl DataFile {
     /// What reading it depends on.
     pub fn identity(&self) -> serde_json::Value {
         serde_json::json!([self.hash, self.format()])
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self.origin, Origin::Local)
+    }
+
+    /// Its text as UTF-8, unpacked if it is gzipped.
+    pub(super) fn open_text(&self, store: &Store) -> Result<impl BufRead + use<>> {
+        let path = self.fetch(store)?;
+        let file = File::open(&path).reading(&path)?;
+        let bytes: Box<dyn Read> =
+            if self.format().1 { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
+        Ok(BufReader::with_capacity(1 << 16, text::decoded(bytes)))
     }
 
     pub fn fetch(&self, store: &Store) -> Result<PathBuf> {

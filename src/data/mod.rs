@@ -2,21 +2,22 @@
 
 pub mod audio;
 mod chat;
+mod dataset;
 mod files;
 mod order;
 mod prompts;
 mod pseudo_labels;
 mod row;
 mod table;
+pub mod text;
 pub mod tokenized;
 pub mod tokenizer;
-
-use std::ops::Range;
-use std::sync::Arc;
+pub mod tokens;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use dataset::{Dataset, Holdout, Pick, Samples, Stream};
 use files::Wanted;
 pub use files::{DataFile, DataPath, Sha256s};
 pub use order::{Order, Position, Sampler};
@@ -36,20 +37,23 @@ pub struct DataConfig {
     #[serde(flatten)]
     pub kind: DataKind,
     /// A file, a folder, a glob, an `https://` URL, an `hf://datasets/OWNER/NAME/FILE`, or a list of these.
-    pub path: DataPath,
+    /// Every kind but `random` needs it.
+    pub path: Option<DataPath>,
     /// The SHA-256 of the file, or one for each file. A URL needs it, and a local file is checked against it.
     pub sha256: Option<Sha256s>,
     /// The most tokens in a sample, by default the model's context. What is cut off is no label.
+    /// In a token stream, the inputs of a window, which spans one token more.
     #[schemars(range(min = 2))]
     pub seq_len: Option<usize>,
     /// `shuffled` is drawn anew each epoch, `random` draws with replacement, and in `streams` each
     /// row of the batch reads its own stretch of the data.
     #[serde(default)]
     pub order: Order,
-    /// Reads only the first so many rows.
+    /// Reads only the first so many rows, files or windows.
     #[schemars(range(min = 1))]
     pub limit: Option<usize>,
-    /// A count, or a share below 1, of the samples at the end that are kept for evaluation.
+    /// A count, or a share below 1, of the samples at the end that are kept for evaluation. In a
+    /// token stream, a share is of its tokens.
     pub holdout: Option<Holdout>,
     /// Leaves out an epoch's last, short batch. By default it does, unless that is the only batch.
     pub drop_last: Option<bool>,
@@ -68,17 +72,47 @@ pub enum DataKind {
     Audio(audio::Audio),
     /// Stored labels of clips: `.pt` or safetensors files with `input_ids`, `audio_embeds` and `teacher_token_ids`.
     PseudoLabels,
+    /// A token stream from text: `.txt` files, or documents in rows.
+    Text(text::Text),
+    /// A token stream from `.bin` files, with or without llm.c's header, and `.npy` files.
+    Tokens(tokens::Tokens),
+    /// An endless stream of uniform random ids. Evaluation draws its own.
+    #[schemars(extend("x-lacks" = ["path", "sha256", "holdout"]))]
+    Random,
 }
 
 impl DataKind {
     /// What it needs from the models.
     pub fn needs(&self) -> Vec<Flow> {
         match self {
-            Self::Tokenized => vec![],
+            Self::Text(text) => Vec::from_iter(text.tokenizer.is_none().then_some(Flow::Tokenizer)),
+            Self::Tokenized | Self::Tokens(_) | Self::Random => vec![],
             Self::Chat(_) => vec![Flow::Tokenizer],
             Self::Prompts(_) => vec![Flow::Tokenizer, Flow::TargetDecoding],
             Self::Audio(_) => vec![Flow::AudioInput, Flow::TargetDecoding],
             Self::PseudoLabels => vec![Flow::AudioInput],
+        }
+    }
+
+    /// Whether it makes up its samples, held-out ones included.
+    pub fn is_endless(&self) -> bool {
+        matches!(self, Self::Random)
+    }
+
+    /// How a stream that is read from files is cut into windows.
+    pub fn windows(&self) -> Option<tokens::Windows> {
+        match self {
+            Self::Text(text::Text { windows, .. }) | Self::Tokens(tokens::Tokens { windows, .. }) => {
+                Some(*windows)
+            }
+            _ => None,
+        }
+    }
+
+    /// Holds a tokenizer of its own, if it has one, to a recorded revision.
+    pub fn pin(&mut self, revision: impl Fn(&str) -> Option<String>) {
+        if let Self::Text(text) = self {
+            text.revision = text.tokenizer.as_deref().and_then(revision);
         }
     }
 
@@ -95,12 +129,25 @@ impl DataKind {
     pub fn files(
         &self,
         store: &Store,
-        path: &DataPath,
+        path: Option<&DataPath>,
         sha256: Option<&Sha256s>,
         limit: Option<usize>,
     ) -> Result<Vec<DataFile>> {
         let limit = limit.unwrap_or(usize::MAX);
+        let path = match (path, self.is_endless()) {
+            (Some(path), false) => path,
+            (None, true) => return Ok(Vec::new()),
+            (Some(_), true) => {
+                return Err(Error::input("random data reads no files")
+                    .hint("drop the path with `unset` or `--unset`"));
+            }
+            (None, false) => {
+                return Err(Error::input("`data.path` is missing").hint("name a file, a folder or a URL"));
+            }
+        };
         match self {
+            Self::Text(_) => path.resolve(store, sha256, &text::WANTED, usize::MAX),
+            Self::Tokens(_) => path.resolve(store, sha256, &tokens::WANTED, usize::MAX),
             Self::Audio(config) => {
                 config.clips(store, path.resolve(store, sha256, &audio::WANTED, limit)?, limit)
             }
@@ -122,78 +169,4 @@ pub trait Reader: Send + Sync {
     }
     /// `tokenizer` is there if it is needed.
     fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>) -> Result<Sample>;
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
-#[serde(untagged)]
-pub enum Holdout {
-    Count(#[schemars(range(min = 1))] usize),
-    Share(#[schemars(extend("exclusiveMinimum" = 0, "exclusiveMaximum" = 1))] f64),
-}
-
-impl Holdout {
-    /// How many of `total` samples are left for training.
-    pub fn remainder(self, total: usize) -> Result<usize> {
-        let rest = match self {
-            Self::Count(count) => total.saturating_sub(count),
-            // The margin keeps 0.9 × 10 from rounding down to 8.
-            Self::Share(share) => (((1.0 - share) * total as f64 + 1e-9) as usize).min(total - 1),
-        };
-        if rest == 0 {
-            return Err(Error::input(format!("the holdout leaves none of the {total} samples to train on"))
-                .hint("hold out fewer, or name separate data in `eval.path`")
-                .key("data.holdout"));
-        }
-        Ok(rest)
-    }
-}
-
-/// Samples by index, which need not fit in memory.
-pub trait Samples {
-    fn len(&self) -> usize;
-    fn get(&self, index: usize) -> Result<Sample>;
-}
-
-impl Samples for Vec<Sample> {
-    fn len(&self) -> usize {
-        self.len()
-    }
-
-    fn get(&self, index: usize) -> Result<Sample> {
-        Ok(self[index].clone())
-    }
-}
-
-/// A stretch of some samples.
-#[derive(Clone)]
-pub struct Dataset {
-    samples: Arc<dyn Samples + Send + Sync>,
-    range: Range<usize>,
-}
-
-impl Dataset {
-    pub fn new(samples: impl Samples + Send + Sync + 'static) -> Self {
-        Self { range: 0..samples.len(), samples: Arc::new(samples) }
-    }
-
-    pub fn len(&self) -> usize {
-        self.range.len()
-    }
-
-    pub fn get(&self, index: usize) -> Result<Sample> {
-        self.samples.get(self.range.start + index)
-    }
-
-    pub fn gather<T: FromIterator<Sample>>(&self, indices: impl IntoIterator<Item = usize>) -> Result<T> {
-        indices.into_iter().map(|index| self.get(index)).collect()
-    }
-
-    /// The first `count` samples, and the rest.
-    pub fn split(&self, count: usize) -> (Self, Self) {
-        let middle = self.range.start + count.min(self.len());
-        (
-            Self { range: self.range.start..middle, ..self.clone() },
-            Self { range: middle..self.range.end, ..self.clone() },
-        )
-    }
 }

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Pick;
 use crate::error::{Error, Result};
 use crate::types::Key;
 
@@ -49,7 +50,7 @@ impl Sampler {
     }
 
     /// The samples of the step at `position`, and the position after it.
-    pub fn next(&self, mut position: Position) -> (Vec<usize>, Position) {
+    pub fn next(&self, mut position: Position) -> (Vec<Pick>, Position) {
         let Self { order, count, batch, .. } = *self;
         let needed = if self.drop_last { batch } else { 1 };
         if position.offset > 0 && position.offset + needed > count {
@@ -59,16 +60,16 @@ impl Sampler {
             if order == Order::Random { position.offset + batch } else { count.min(position.offset + batch) };
         let (key, stretch) = (self.key.with(position.epoch), count / batch);
         let indices = (position.offset..end).map(|place| match order {
-            Order::Shuffled => key.permute(place, count),
-            Order::Random => key.with(place).below(count),
-            Order::Streams if place < stretch * batch => place % batch * stretch + place / batch,
-            Order::Sequential | Order::Streams => place,
+            Order::Shuffled => Pick::At(key.permute(place, count)),
+            Order::Random => Pick::Any(key.with(place)),
+            Order::Streams if place < stretch * batch => Pick::At(place % batch * stretch + place / batch),
+            Order::Sequential | Order::Streams => Pick::At(place),
         });
         (indices.collect(), Position { offset: end, ..position })
     }
 
     /// The steps' samples from the beginning, without end.
-    pub fn batches(&self) -> impl Iterator<Item = Vec<usize>> {
+    pub fn batches(&self) -> impl Iterator<Item = Vec<Pick>> {
         std::iter::successors(Some(self.next(Position::default())), |(_, position)| {
             Some(self.next(*position))
         })
@@ -81,7 +82,12 @@ mod tests {
     use super::*;
 
     fn batches(order: Order, count: usize, drop_last: Option<bool>, steps: usize) -> Vec<Vec<usize>> {
-        Sampler::new(order, count, 2, drop_last, Key::new(0)).unwrap().batches().take(steps).collect()
+        let index = |pick| match pick {
+            Pick::At(index) => index,
+            Pick::Any(key) => key.below(count),
+        };
+        let sampler = Sampler::new(order, count, 2, drop_last, Key::new(0)).unwrap();
+        sampler.batches().take(steps).map(|batch| batch.into_iter().map(index).collect()).collect()
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Rows of JSONL, JSON, CSV, TSV and Parquet files, streamed.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{DataFile, Row, Wanted};
 use crate::error::{Error, FileContext, Result};
-use crate::store::{Store, text};
+use crate::store::Store;
 
 pub const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet"];
 pub const WANTED: Wanted = Wanted {
@@ -28,18 +28,11 @@ type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 /// Shows `visit` each row of each file, until it breaks off.
 pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result<()> {
     for file in files {
-        let (path, (extension, gzipped)) = (file.fetch(store)?, file.format());
         let mut table = Table { name: &file.name, visit, flow: ControlFlow::Continue(()) };
-        let bytes = File::open(&path).reading(&path)?;
-        let as_text = |bytes: File| -> BufReader<Box<dyn Read>> {
-            let bytes: Box<dyn Read> =
-                if gzipped { Box::new(flate2::read::MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
-            BufReader::with_capacity(1 << 16, Box::new(text::decoded(bytes)))
-        };
-        match extension.as_str() {
-            "jsonl" | "ndjson" | "json" => table.json(as_text(bytes))?,
-            "csv" | "tsv" => table.csv(as_text(bytes))?,
-            "parquet" => table.parquet(bytes)?,
+        match file.format().0.as_str() {
+            "jsonl" | "ndjson" | "json" => table.json(file.open_text(store)?)?,
+            "csv" | "tsv" => table.csv(file.open_text(store)?)?,
+            "parquet" => table.parquet(File::open(file.fetch(store)?).reading(table.path())?)?,
             _ => {
                 return Err(Error::input(format!("the format of {} is not known", file.name))
                     .hint(format!("its name must end in .{}", EXTENSIONS.join(", ."))));

@@ -27,7 +27,13 @@ fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usiz
 
 fn pruned(family: &str, layers: &[usize]) -> Box<dyn Model> {
     let source = repository(family);
-    let surroundings = Surroundings { store: &source.source.store, target: Some(&source), prune: None };
+    let surroundings = Surroundings {
+        store: &source.source.store,
+        target: Some(&source),
+        prune: None,
+        tokenizer: None,
+        seed: 0,
+    };
     let build = Build { backend: &Backend::CPU, trained: &[], recompute: false, layers };
     ModelConfig::default().blueprint(&surroundings).unwrap().build(&build).unwrap()
 }
@@ -38,7 +44,7 @@ fn run(generator: Generator, prompts: &[Sample]) -> Vec<Completion> {
 
 #[test]
 fn greedy_output_matches_transformers_with_and_without_a_draft() {
-    for family in ["llama", "llama3", "mistral", "qwen2", "qwen3"] {
+    for family in ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"] {
         let path = fixture(&format!("models/{family}/expected.safetensors"));
         let expected = candle_core::safetensors::load(path, &Device::Cpu).unwrap();
         let ids = |name: &str| expected[name].to_dtype(DType::U32).unwrap().to_vec1::<u32>().unwrap();

@@ -36,7 +36,7 @@ pub struct EvalConfig {
     pub limit: Option<usize>,
     /// The order in which the loss reads them. Every evaluation of a run reads the same ones.
     pub order: Order,
-    /// How many batches the loss reads, by default one pass.
+    /// How many batches the loss reads, by default one pass; of `random` data, 8 windows.
     #[schemars(range(min = 1))]
     pub batches: Option<usize>,
     /// The samples in a batch, by default `train.batch_size`.
@@ -65,7 +65,7 @@ pub struct BestConfig {
 }
 
 impl BestConfig {
-    pub fn check(&self, measured: &[&str]) -> Result<()> {
+    pub fn check(&self, measured: &[String]) -> Result<()> {
         let (key, metric) = match (&self.minimize, &self.maximize) {
             (Some(metric), _) => ("eval.best.minimize", metric),
             (_, Some(metric)) => ("eval.best.maximize", metric),
@@ -75,7 +75,7 @@ impl BestConfig {
                     .key("eval.best"));
             }
         };
-        if !measured.contains(&metric.as_str()) {
+        if !measured.contains(metric) {
             let hint = format!(
                 "{}; they measure {}",
                 suggest(metric, measured).trim_end_matches('?'),
@@ -98,12 +98,17 @@ impl BestConfig {
 
 impl EvalConfig {
     /// The metrics that every evaluation gives.
-    pub fn measured(&self, has_target: bool) -> Vec<&'static str> {
+    pub fn measured(&self, has_target: bool, has_ema: bool) -> Vec<String> {
         let mut names = vec!["eval.loss", "eval.perplexity", "eval.accuracy"];
         names.extend(has_target.then_some("eval.top1_agreement"));
+        let averaged: Vec<String> = names.iter().filter(|_| has_ema).map(|name| of_average(name)).collect();
         names.extend(self.speculative.is_some().then_some(speculative::ACCEPTANCE));
-        names
+        names.into_iter().map(String::from).chain(averaged).collect()
     }
+}
+
+fn of_average(metric: &str) -> String {
+    metric.replacen("eval.", "eval.ema.", 1)
 }
 
 pub struct Evaluator<'a> {
@@ -128,6 +133,16 @@ impl Evaluator<'_> {
             metrics.extend(config.measure(self, model, target, &source.stop_tokens, timed)?);
         }
         Ok(metrics)
+    }
+
+    /// The figures of a model that holds the averaged weights, as `eval.ema.*`.
+    pub fn run_averaged(&self, model: &dyn Model) -> Result<Metrics> {
+        let target = self.target.map(|target| target.load(self.backend)).transpose()?;
+        Ok(self
+            .teacher_forced(model, target.as_ref())?
+            .into_iter()
+            .map(|(name, value)| (of_average(&name), value))
+            .collect())
     }
 
     /// The loss is always cross-entropy on the data's labels, so that runs with different loss terms compare.

@@ -9,6 +9,8 @@ use crate::types::{Metrics, Sample};
 
 /// Enough rounds for a steady median.
 const PROBE_ROUNDS: usize = 7;
+/// The probes read only the end of a prompt, since a long prefill would cost more than their rounds.
+const PROBE_TOKENS: usize = 64;
 
 /// `rounds` are the tokens committed by each round of `drafted` on the held-out prompts.
 pub fn measure(drafted: Generator, prompts: &[Sample], rounds: &[usize]) -> Result<Metrics> {
@@ -17,6 +19,8 @@ pub fn measure(drafted: Generator, prompts: &[Sample], rounds: &[usize]) -> Resu
     let task = drafted.monitor.task("time decoding", Unit::Items, 0, prompts.len() as u64);
 
     // With fewer proposals a round commits at most one more than their number, and costs less.
+    let first = &prompts[0].tokens;
+    let short = [Sample::unlabelled(first[first.len().saturating_sub(PROBE_TOKENS)..].into())];
     let mut best = (1, 0.0);
     for count in 1..=most {
         let tokens = rounds.iter().map(|&committed| committed.min(count + 1)).sum::<usize>() as f64
@@ -26,7 +30,7 @@ pub fn measure(drafted: Generator, prompts: &[Sample], rounds: &[usize]) -> Resu
             stop_tokens: &[],
             ..with(count)
         };
-        let rate = tokens / seconds_per_round(&probe.generate(&prompts[..1], 0, &|_| {})?[0]);
+        let rate = tokens / seconds_per_round(&probe.generate(&short, 0, &|_| {})?[0]);
         if rate > best.1 {
             best = (count, rate);
         }

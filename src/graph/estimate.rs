@@ -60,7 +60,7 @@ impl Graph {
         });
         let [tokens, labels] =
             [shape.tokens, shape.labels].map(|total| total as f64 / shape.samples.max(1) as f64);
-        let sampler = known.map(|counts| self.sampler(counts.samples)).transpose()?;
+        let sampler = known.map(|counts| self.foresee_sampler(counts.samples)).transpose()?;
         let steps = train.total_steps(sampler.as_ref().map(|sampler| sampler.steps_per_epoch()));
 
         let (mut target_bytes, mut target_flops, mut cache_bytes) = (0.0, 0.0, 0.0);
@@ -73,8 +73,12 @@ impl Graph {
         let in_step = f64::from(self.wiring.uses(TARGET, Some(Phase::Step)));
         let (all, trained) = (count(&specs, None), count(&self.models.trained, None));
         let stored = blueprint.repository().dtype()?.size_in_bytes() as f64;
-        let state: f64 =
-            self.groups.iter().map(|group| count(&group.specs, None) * group.rule.slots().len() as f64).sum();
+        let state = f64::from(train.ema.is_some()) * trained
+            + self
+                .groups
+                .iter()
+                .map(|group| count(&group.specs, None) * group.rule.slots().len() as f64)
+                .sum::<f64>();
 
         let model_bytes = (all - trained) * stored + 4.0 * trained;
         let saved = if train.recompute {
@@ -119,6 +123,8 @@ impl Graph {
                 .as_ref()
                 .filter(|_| self.recipe.data.kind.needs().contains(&Flow::AudioInput));
             let holdout = sampler.map_or(0.0, |sampler| (shape.samples - sampler.count) as f64);
+            let batched =
+                self.recipe.eval.batches.map(|batches| batches as f64 * self.recipe.eval_batch_size() as f64);
             let evaluations = 2 + self.recipe.eval.every.map_or(0, |every| steps.saturating_sub(1) / every);
             // About half of the proposed tokens are read twice.
             let passes = 1.0
@@ -128,7 +134,8 @@ impl Graph {
                     .speculative
                     .as_ref()
                     .map_or(0.0, |config| config.draft_tokens as f64 / 2.0 + 1.0);
-            let evaluated = self.held_out.as_ref().map_or(holdout, samples) * evaluations as f64;
+            let evaluated =
+                batched.unwrap_or(self.held_out.as_ref().map_or(holdout, samples)) * evaluations as f64;
             steps as f64 * train.samples_per_step() as f64 * step
                 + unanswered * (target_flops + audio.map_or(0.0, AudioConfig::flops))
                 + evaluated * passes * (forward + target_flops)

@@ -8,12 +8,19 @@ use super::Models;
 use crate::error::{Error, Result};
 use crate::ops::Backend;
 use crate::recipe::{Overrides, Recipe};
-use crate::results::{CHECKPOINTS, Lock, RECIPE};
-use crate::store::{Store, atomic};
+use crate::results::{CHECKPOINTS, Lock, RECIPE, TOKENIZER};
+use crate::store::{Source, Store, atomic};
 use crate::train::checkpoint::{self, BEST, Checkpoint, Origin};
 
 /// Without `step`, the best checkpoint if the run keeps one, and else the newest. Returns its step.
-pub fn export(store: &Store, run: &Path, step: Option<u64>, dtype: Option<DType>, out: &Path) -> Result<u64> {
+pub fn export(
+    store: &Store,
+    run: &Path,
+    step: Option<u64>,
+    averaged: bool,
+    dtype: Option<DType>,
+    out: &Path,
+) -> Result<u64> {
     let lock = Lock::read(run)?.ok_or_else(|| {
         Error::input(format!("{} is not a run folder", run.display()))
             .hint("name a folder such as results/NAME/ID, which has a lock.json")
@@ -26,18 +33,16 @@ pub fn export(store: &Store, run: &Path, step: Option<u64>, dtype: Option<DType>
     let out = &out.canonicalize().unwrap_or(out.into());
     let checkpoint = find(run, step)?;
     let (mut recipe, origins) = Recipe::load(&run.join(RECIPE), &Overrides::default())?;
-    let pinned = |table: &str| lock.models.get(table).and_then(|model| model.revision.clone());
-    recipe.target.iter_mut().for_each(|target| target.revision = pinned("target"));
-    recipe.model.pin(pinned("model"));
-    let models = Models::open(&recipe, store).map_err(|error| origins.locate(error))?;
+    super::pin(&mut recipe, &lock);
+    let kept = run.join(TOKENIZER).canonicalize().ok();
+    let tokenizer =
+        kept.map(|folder| Source::tokenizer(store, &folder.to_string_lossy(), None)).transpose()?;
+    let models = Models::open(&recipe, store, tokenizer).map_err(|error| origins.locate(error))?;
 
     let stored = &checkpoint.state.origin;
-    checkpoint.check_fit(
-        &Origin { source: models.blueprint.repository().hash(), ..stored.clone() },
-        &models.trained,
-    )?;
+    checkpoint.check_fit(&Origin { source: models.frozen_origin(), ..stored.clone() }, &models.trained)?;
     let model = models.build(&Backend::CPU, false, &stored.layers)?;
-    checkpoint.restore_weights(&model.params())?;
+    checkpoint.restore_weights(&model.params(), averaged)?;
     let step = checkpoint.state.progress.step;
     atomic::write_folder(out, |folder| {
         model.export(folder, dtype)?;

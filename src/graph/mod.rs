@@ -1,9 +1,11 @@
 //! The typed graph: a recipe's parts, wired and checked before anything heavy starts. The pipeline
 //! is built from it and from nothing else.
 
+mod checks;
 mod estimate;
 mod export;
 mod models;
+mod optimizers;
 mod pipeline;
 mod record;
 mod supply;
@@ -13,7 +15,8 @@ use serde_json::json;
 
 pub use estimate::Estimate;
 pub use export::export;
-use models::{Models, TARGET};
+use models::Models;
+pub use record::pin;
 use supply::{Files, Input};
 pub use wiring::Node;
 use wiring::{Phase, Port, Wiring};
@@ -21,11 +24,11 @@ use wiring::{Phase, Port, Wiring};
 use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
 use crate::loss::Term;
-use crate::model::{self, Pruning};
+use crate::model::Pruning;
 use crate::ops::{Backend, ParamSpec};
-use crate::optim::{Group, OptimizerConfig};
+use crate::optim::Group;
 use crate::recipe::Recipe;
-use crate::stages::Rank;
+use crate::stages::{self, Rank};
 use crate::store::{Store, hash};
 use crate::train::checkpoint::Checkpoint;
 use crate::types::Flow;
@@ -65,7 +68,8 @@ impl Graph {
         // The record names the checkpoint itself, since its run may gain newer ones.
         recipe.train.from = from.as_ref().map(|from| from.folder.to_string_lossy().into());
         let (training, held_out) = Files::find(&recipe, store)?;
-        let (models, mut wiring) = (Models::open(&recipe, store)?, Wiring::default());
+        let tokenizer = stages::tokenizer(&recipe.data.kind, store, &training.files)?;
+        let (models, mut wiring) = (Models::open(&recipe, store, tokenizer)?, Wiring::default());
         models.wire(&mut wiring)?;
         let mut wire = |files: Files| files.wire(&recipe, &models, store, &backend, &mut wiring);
         let (training, held_out) = (wire(training)?, held_out.map(wire).transpose()?);
@@ -100,6 +104,8 @@ impl Graph {
         }
         graph.wire_evaluation()?;
         graph.check_target_is_used()?;
+        graph.check_position()?;
+        graph.check_expectations()?;
         graph.id = graph.identify();
         Ok(graph)
     }
@@ -131,13 +137,7 @@ impl Graph {
             needs.push(Flow::KeptLayers);
         }
         let dimensions = self.models.blueprint.dimensions();
-        if let Some(seq_len) = self.recipe.data.seq_len.filter(|&seq_len| seq_len > dimensions.max_positions)
-        {
-            self.store.monitor.warn(format!(
-                "`seq_len` is {seq_len}, and the model was made for {} positions",
-                dimensions.max_positions
-            ));
-        }
+        self.check_context()?;
         if self.recipe.data.kind.needs().contains(&Flow::AudioInput) {
             self.models.check_audio()?;
             needs.push(Flow::AudioInput);
@@ -164,7 +164,7 @@ impl Graph {
             let hint = "add a term such as [loss.cross_entropy], with a weight above 0";
             return Err(Error::input("[loss] has no term with any weight").hint(hint).key("loss"));
         }
-        self.groups = assign(self.recipe.optimizer.as_ref(), &self.models.trained)?;
+        self.groups = optimizers::assign(self.recipe.optimizer.as_ref(), &self.models.trained)?;
         for Group { name, rule, specs } in &self.groups {
             let detail = format!("lr {:e}, {} tensors", rule.lr(), specs.len());
             self.wiring.add(&format!("optimizer.{name}"), Phase::Step, detail, &[Flow::Gradients], &[])?;
@@ -190,25 +190,9 @@ impl Graph {
         if let Some(best) = &config.best {
             let metric = best.minimize.clone().or(best.maximize.clone()).unwrap_or_default();
             self.wiring.add("eval.best", Phase::Evaluation, format!("by {metric}"), &reads, &[])?;
-            best.check(&config.measured(has_target))?;
+            best.check(&config.measured(has_target, self.recipe.train.ema.is_some()))?;
         }
         Ok(())
-    }
-
-    fn check_target_is_used(&self) -> Result<()> {
-        let Some(target) = &self.models.target else { return Ok(()) };
-        if self.wiring.uses(TARGET, None) || target.hash() == self.models.blueprint.repository().hash() {
-            return Ok(());
-        }
-        Err(Error::input("nothing uses the [target]")
-            .hint(
-                "remove it, or add what reads it: [loss.kl], data of `kind = \"prompts\"`, or held-out data",
-            )
-            .key(TARGET))
-    }
-
-    fn eval_batch_size(&self) -> usize {
-        self.recipe.eval.batch_size.unwrap_or(self.recipe.train.batch_size)
     }
 
     fn identify(&self) -> String {
@@ -216,38 +200,16 @@ impl Graph {
         let mut identity = json!({
             "recipe": self.recipe.identity(),
             "samples_per_step": self.recipe.train.samples_per_step(),
-            "samples_per_evaluation": batches.map(|batches| batches.saturating_mul(self.eval_batch_size())),
+            "samples_per_evaluation": batches.map(|batches| batches.saturating_mul(self.recipe.eval_batch_size())),
             "target": self.models.target.as_ref().map(|target| target.hash()),
             "model": self.models.blueprint.repository().hash(),
             "data": self.training.identity(),
+            "tokenizer": self.models.tokenizer.as_ref().map(|(_, hashes)| hashes),
             "held_out": self.held_out.as_ref().map(Input::identity),
             "from": self.from.as_ref().map(|from| &from.checksum),
         });
         // What a run does not use leaves no trace, so that new kinds of input keep earlier ids.
         identity.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         hash::of_json(&identity)[..12].into()
-    }
-}
-
-/// Gives every trained tensor exactly one optimizer.
-fn assign(config: Option<&OptimizerConfig>, trained: &[ParamSpec]) -> Result<Vec<Group>> {
-    let (mut groups, mut free) = (Vec::new(), trained.to_vec());
-    for (name, rule) in config.map(OptimizerConfig::rules).unwrap_or_default() {
-        let specs =
-            rule.patterns().map_or_else(|| Ok(free.clone()), |patterns| model::select(&free, patterns));
-        let specs = specs.map_err(|error| error.key(format!("optimizer.{name}.params")))?;
-        free.retain(|spec| !specs.contains(spec));
-        groups.push(Group { name, rule, specs });
-    }
-    match (free.first(), groups.last()) {
-        (_, None) => Err(Error::input("the recipe has no optimizer")
-            .hint("add [optimizer.adamw] with an `lr`")
-            .key("optimizer")),
-        (Some(spec), Some(Group { name, .. })) => {
-            Err(Error::input(format!("{} trains, and no optimizer has it", spec.name))
-                .hint("widen `params`, or narrow `model.trainable`")
-                .key(format!("optimizer.{name}.params")))
-        }
-        (None, _) => Ok(groups),
     }
 }

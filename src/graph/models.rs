@@ -1,5 +1,6 @@
 //! The target and the model of a recipe, as far as their configs tell.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::wiring::{Phase, Port, Wiring};
@@ -9,7 +10,7 @@ use crate::model::{self, Blueprint, Build, Model, Repository, Surroundings};
 use crate::ops::{Backend, ParamSpec};
 use crate::recipe::Recipe;
 use crate::results::{Card, Summary};
-use crate::store::Store;
+use crate::store::{Source, Store};
 use crate::types::Flow;
 
 pub const TARGET: &str = "target";
@@ -19,10 +20,12 @@ pub struct Models {
     pub target: Option<Arc<Repository>>,
     pub blueprint: Box<dyn Blueprint>,
     pub trained: Vec<ParamSpec>,
+    /// The tokenizer that the data names, and its files' hashes.
+    pub tokenizer: Option<(Source, BTreeMap<String, String>)>,
 }
 
 impl Models {
-    pub fn open(recipe: &Recipe, store: &Store) -> Result<Self> {
+    pub fn open(recipe: &Recipe, store: &Store, tokenizer: Option<Source>) -> Result<Self> {
         let target = recipe
             .target
             .as_ref()
@@ -32,6 +35,8 @@ impl Models {
             store,
             target: target.as_ref(),
             prune: recipe.prune.as_ref(),
+            tokenizer: tokenizer.as_ref(),
+            seed: recipe.seed,
         })?;
         target
             .iter()
@@ -43,9 +48,36 @@ impl Models {
             }
             None => blueprint.specs(),
         };
-        let models = Self { target, blueprint, trained };
+        let tokenizer =
+            tokenizer.map(|source| tokenizer::hashes(&source).map(|hashes| (source, hashes))).transpose()?;
+        let models = Self { target, blueprint, trained, tokenizer };
+        models.check_tokenizer()?;
         models.check_weights(false)?;
         Ok(models)
+    }
+
+    /// A tokenizer that the data names must agree with a pretrained model's own.
+    fn check_tokenizer(&self) -> Result<()> {
+        let (Some((source, _)), repository) = (&self.tokenizer, self.blueprint.repository()) else {
+            return Ok(());
+        };
+        let Some((own, named)) =
+            repository.tokenizer()?.zip(tokenizer::open(source)?).filter(|_| repository.init.is_none())
+        else {
+            return Ok(());
+        };
+        tokenizer::first_difference(&*own, &*named, repository.decoder.vocab).map_or(Ok(()), |difference| {
+            Err(Error::input(format!("[model] and [data] have different tokenizers: {difference}"))
+                .hint("remove `data.tokenizer`")
+                .key("data.tokenizer"))
+        })
+    }
+
+    /// Identifies the weights that a checkpoint does not hold.
+    pub fn frozen_origin(&self) -> String {
+        let repository = self.blueprint.repository();
+        let seed = repository.init.filter(|_| self.trained.len() < self.blueprint.specs().len());
+        repository.hash() + &seed.map(|init| format!(", seed {}", init.seed)).unwrap_or_default()
     }
 
     /// Checks the tensors' headers against the configs, downloading the weights only if told to.
@@ -107,7 +139,10 @@ impl Models {
     pub fn card<'a>(&'a self, name: &'a str, step: u64, summary: Option<&'a Summary>) -> Card<'a> {
         let source = &self.blueprint.repository().source;
         let (base, target) = (
-            source.commit().map(|_| source.name.as_str()),
+            source
+                .commit()
+                .filter(|_| self.blueprint.repository().init.is_none())
+                .map(|_| source.name.as_str()),
             self.target.as_ref().map(|target| target.short_name()),
         );
         Card { name, model: self.blueprint.describe(), step, base, target, summary }

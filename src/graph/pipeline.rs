@@ -5,14 +5,15 @@ use std::path::Path;
 use super::models::TARGET;
 use super::wiring::Phase;
 use super::{Graph, Layers};
-use crate::data::{Dataset, Sampler};
+use crate::data::tokens::Windows;
+use crate::data::{Dataset, Position, Sampler};
 use crate::error::{Error, Result};
 use crate::eval::Evaluator;
 use crate::model::{self, Repository};
-use crate::results::{Log, MODEL, RunFolder, Status, Summary};
+use crate::results::{AVERAGED_MODEL, Log, MODEL, RunFolder, Status, Summary};
 use crate::store::atomic;
 use crate::train::checkpoint::Origin;
-use crate::train::{self, Parts, Start};
+use crate::train::{self, Parts, Start, Trained};
 use crate::types::Key;
 
 /// The length of a decoded answer when neither the data nor the evaluation sets one.
@@ -23,6 +24,8 @@ struct Prepared {
     training: Dataset,
     held_out: Option<Dataset>,
     sampler: Sampler,
+    /// Where the first step reads.
+    position: Position,
     layers: Vec<usize>,
     steps: u64,
 }
@@ -49,7 +52,7 @@ impl Graph {
         self.record(&folder)?;
 
         let monitor = &self.store.monitor;
-        let start = Start::find(path, &self.id, self.from.as_ref(), monitor)?;
+        let start = Start::find(path, &self.id, self.from.as_ref(), prepared.position, monitor)?;
         let mut log = Log::open(path, start.progress.log_lines)?;
         if log.overview.lines < start.progress.log_lines {
             monitor
@@ -80,10 +83,8 @@ impl Graph {
         Key::new(self.recipe.seed).purpose(purpose)
     }
 
-    /// The sampler over the part of `samples` that is not held out.
-    pub(super) fn sampler(&self, samples: usize) -> Result<Sampler> {
+    fn sampler(&self, count: usize) -> Result<Sampler> {
         let data = &self.recipe.data;
-        let count = data.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))?;
         Sampler::new(
             data.order,
             count,
@@ -93,26 +94,50 @@ impl Graph {
         )
     }
 
+    /// The sampler that so many samples would give, once the holdout is taken off them.
+    pub(super) fn foresee_sampler(&self, samples: usize) -> Result<Sampler> {
+        self.sampler(self.recipe.data.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))?)
+    }
+
+    /// The steps of the first pass that `start_token` leaves out.
+    fn skipped_steps(&self, sampler: &Sampler) -> Result<usize> {
+        let Some(Windows { stride, start_token: Some(start) }) = self.recipe.data.kind.windows() else {
+            return Ok(0);
+        };
+        let skipped = start
+            / stride.unwrap_or(self.models.seq_len(&self.recipe))
+            / self.recipe.train.samples_per_step();
+        if skipped >= sampler.steps_per_epoch() {
+            return Err(Error::input(format!("token {start} lies past the last whole step of the data"))
+                .key("data.start_token"));
+        }
+        Ok(skipped)
+    }
+
     fn prepare(&self) -> Result<Prepared> {
         // All that can be wrong with the data shows before the slow stages.
-        self.sampler(self.training.blaming(|supply| supply.check())?)?;
+        self.foresee_sampler(self.training.blaming(|supply| supply.check())?)?;
         self.held_out.iter().try_for_each(|input| input.blaming(|supply| supply.check()).map(drop))?;
         self.models.check_weights(true)?;
 
         let all = self.training.blaming(|supply| supply.run())?;
-        let sampler = self.sampler(all.len())?;
-        let (training, rest) = all.split(sampler.count);
-        let held_out = match &self.held_out {
-            Some(input) => Some(input.blaming(|supply| supply.run())?),
+        let (training, held_out) = match self.recipe.data.holdout {
+            Some(holdout) => all
+                .hold_out(holdout)
+                .map(|(training, rest)| (training, Some(rest.first(self.recipe.eval.limit))))?,
             None => {
-                self.recipe.data.holdout.map(|_| rest.split(self.recipe.eval.limit.unwrap_or(usize::MAX)).0)
+                (all, self.held_out.as_ref().map(|input| input.blaming(|supply| supply.run())).transpose()?)
             }
         };
+        let sampler = self.sampler(training.len())?;
+        let skipped = self.skipped_steps(&sampler)?;
+        let position = Position { epoch: 0, offset: skipped * self.recipe.train.samples_per_step() };
         let layers = match &self.layers {
             Layers::Known(layers) => layers.clone(),
             Layers::Pending(rank) => rank.run(&training)?,
         };
         let steps = self.recipe.train.total_steps(Some(sampler.steps_per_epoch())).unwrap_or(0);
+        let steps = self.recipe.train.steps.unwrap_or(steps.saturating_sub(skipped as u64).max(1));
         let warmup = self.recipe.schedule.warmup(steps);
         if (1..warmup).contains(&steps) {
             self.store
@@ -130,15 +155,11 @@ impl Graph {
                 .key(if self.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
             }
         }
-        Ok(Prepared { training, held_out, sampler, layers, steps })
+        Ok(Prepared { training, held_out, sampler, position, layers, steps })
     }
 
     fn origin(&self, layers: &[usize]) -> Origin {
-        Origin {
-            run: self.id.clone(),
-            source: self.models.blueprint.repository().hash(),
-            layers: layers.into(),
-        }
+        Origin { run: self.id.clone(), source: self.models.frozen_origin(), layers: layers.into() }
     }
 
     fn produce(
@@ -155,7 +176,7 @@ impl Graph {
             config: &recipe.eval,
             data,
             target: target_in(Phase::Evaluation),
-            batch_size: self.eval_batch_size(),
+            batch_size: recipe.eval_batch_size(),
             max_new_tokens: recipe.data.kind.max_new_tokens().unwrap_or(ANSWER_TOKENS),
             backend,
             key: self.key("eval"),
@@ -179,15 +200,27 @@ impl Graph {
             key: self.key("train"),
             monitor,
         };
-        let step = train::train(parts, start, log)?;
-        atomic::write_folder(&folder.join(MODEL), |folder| model.export(folder, None))?;
-        summary.exported_step = Some(step);
+        let Trained { step, ema } = train::train(parts, start, log)?;
+        let export =
+            |name: &str| atomic::write_folder(&folder.join(name), |folder| model.export(folder, None));
+        export(MODEL)?;
+        if let Some(ema) = ema {
+            ema.swapped_in(|| export(AVERAGED_MODEL))?;
+            self.models.card(recipe.name(), step, None).write(&folder.join(AVERAGED_MODEL))?;
+        }
         drop(model);
+        let reopen = |name: &str| Repository::folder(&self.store, &folder.join(name));
+        let exported = reopen(MODEL)?;
+        (summary.exported_step, summary.weights_sha256) = (Some(step), Some(exported.weights_hash()));
 
         // What is reported is what users get: the export, rounded to its type and loaded back.
         if let Some(evaluator) = &evaluator {
-            let exported = model::load(&Repository::folder(&self.store, &folder.join(MODEL))?, backend)?;
-            summary.metrics = evaluator.run(&*exported, true)?;
+            summary.metrics = evaluator.run(&*model::load(&exported, backend)?, true)?;
+            if recipe.train.ema.is_some() {
+                summary
+                    .metrics
+                    .extend(evaluator.run_averaged(&*model::load(&reopen(AVERAGED_MODEL)?, backend)?)?);
+            }
             if !summary.metrics["eval.loss"].is_finite() {
                 return Err(Error::failed("the exported model's held-out loss is non-finite")
                     .hint("lower `lr`, or lengthen the warm-up"));

@@ -1,28 +1,55 @@
-//! Writing down what a run reads: `lock.json` and `recipe.toml`.
+//! Writing down what a run reads: `lock.json`, `recipe.toml`, and a tokenizer that only the run has.
+
+use std::collections::BTreeMap;
+use std::path::Path;
 
 use super::{Graph, Input};
+
 use crate::error::{FileContext, Result};
-use crate::model::Repository;
-use crate::recipe::relative;
-use crate::results::{Lock, LockedFile, LockedModel, RECIPE, RunFolder, Setup};
-use crate::store::atomic;
+use crate::model;
+use crate::recipe::{Recipe, relative};
+use crate::results::{Lock, LockedFile, LockedModel, RECIPE, RunFolder, Setup, TOKENIZER};
+use crate::store::{Source, atomic};
+
+/// Holds the recipe's hub sources to the revisions that a run recorded.
+pub fn pin(recipe: &mut Recipe, lock: &Lock) {
+    let revision = |table: &str, source: &str| {
+        lock.models.get(table).filter(|model| model.source == source).and_then(|model| model.revision.clone())
+    };
+    recipe.target.iter_mut().for_each(|target| target.revision = revision("target", &target.source.0));
+    recipe.model.pin(|source| revision("model", source));
+    recipe.data.kind.pin(|source| revision("tokenizer", source));
+}
 
 impl Graph {
-    pub(super) fn record(&self, folder: &RunFolder) -> Result<()> {
-        let here = folder.path.canonicalize().writing(&folder.path)?;
-        let file = |name: &str, hash: &str| LockedFile { path: relative(name, &here), hash: hash.into() };
-        let model = |repository: &Repository| LockedModel {
-            source: relative(&repository.source.name, &here),
-            revision: repository.source.commit().map(String::from),
-            files: repository.hashes.clone(),
+    /// Its paths start at the folder `here`.
+    pub fn lock(&self, here: &Path) -> Lock {
+        let file = |name: &str, hash: &str| LockedFile { path: relative(name, here), hash: hash.into() };
+        let locked = |source: &Source, files: &BTreeMap<String, String>| LockedModel {
+            source: if std::path::absolute(&self.store.cache)
+                .is_ok_and(|cache| Path::new(&source.name).starts_with(cache))
+            {
+                "the cache".into()
+            } else {
+                relative(&source.name, here)
+            },
+            revision: source.commit().map(String::from),
+            files: files.clone(),
         };
-        let files = |input: &Input| input.files.iter().map(|data| file(&data.name, &data.hash)).collect();
-        let models =
-            [("target", self.models.target.as_ref()), ("model", Some(self.models.blueprint.repository()))];
-        let data = [("data", Some(&self.training)), ("eval", self.held_out.as_ref())];
-        let lock = Lock {
+        let own = Some(self.models.blueprint.repository()).filter(|repository| repository.init.is_none());
+        let repositories = [("target", self.models.target.as_ref()), ("model", own)].into_iter();
+        let models = repositories.filter_map(|(table, found)| {
+            found.map(|found| (table.into(), locked(&found.source, &found.hashes)))
+        });
+        let tokenizer =
+            self.models.tokenizer.iter().map(|(source, hashes)| ("tokenizer".into(), locked(source, hashes)));
+        let files = |input: &Input| {
+            (input.table.into(), input.files.iter().map(|data| file(&data.name, &data.hash)).collect())
+        };
+        Lock {
             format: Lock::FORMAT,
             id: self.id.clone(),
+
             setup: Setup {
                 version: env!("CARGO_PKG_VERSION").into(),
                 commit: option_env!("RUNNER_COMMIT").map(String::from),
@@ -31,16 +58,15 @@ impl Graph {
                 threads: rayon::current_num_threads(),
                 batch_size: self.recipe.train.batch_size,
             },
-            models: models
-                .into_iter()
-                .filter_map(|(table, source)| Some((table.into(), model(source?))))
-                .collect(),
-            data: data
-                .into_iter()
-                .filter_map(|(table, supply)| Some((table.into(), files(supply?))))
-                .collect(),
+            models: models.chain(tokenizer).collect(),
+            data: [&self.training].into_iter().chain(&self.held_out).map(files).collect(),
             from: self.from.as_ref().map(|from| file(&from.folder.to_string_lossy(), &from.checksum)),
-        };
+        }
+    }
+
+    pub(super) fn record(&self, folder: &RunFolder) -> Result<()> {
+        let here = folder.path.canonicalize().writing(&folder.path)?;
+        let lock = self.lock(&here);
         let changes =
             Lock::read(&here)?.map(|earlier| lock.setup.changes(&earlier.setup)).unwrap_or_default();
         if !changes.is_empty() {
@@ -51,6 +77,12 @@ impl Graph {
         }
         // The lock comes first, since it marks the folder as this run's.
         lock.write(&here)?;
-        atomic::write(&here.join(RECIPE), self.recipe.resolved(&here)?)
+        atomic::write(&here.join(RECIPE), self.recipe.resolved(&here)?)?;
+        // `runner export` reads no data, which is where a model from scratch gets its tokenizer.
+        let repository = self.models.blueprint.repository();
+        if repository.init.is_some() && self.models.tokenizer.is_some() {
+            model::carry_files(&repository.source, &here.join(TOKENIZER))?;
+        }
+        Ok(())
     }
 }

@@ -12,10 +12,13 @@ use crate::stages::{self, Request, Supply};
 use crate::store::Store;
 use crate::types::Flow;
 
+/// The held-out samples of data that is made up, unless `[eval]` says how many.
+const DRAWN_SAMPLES: usize = 8;
+
 /// The files of `[data]` or of `[eval]`.
 pub struct Files {
     table: &'static str,
-    files: Vec<DataFile>,
+    pub files: Vec<DataFile>,
     limit: Option<usize>,
     /// What its samples serve as.
     gives: Vec<Flow>,
@@ -44,11 +47,13 @@ impl Files {
             Ok::<_, Error>(Self { table, files, limit, gives })
         };
         let gives = [Flow::Samples].into_iter().chain(data.holdout.map(|_| Flow::HeldOutSamples)).collect();
-        let training = find("data", &data.path, data.sha256.as_ref(), data.limit, gives)?;
-        let held_out = eval
-            .path
-            .as_ref()
-            .map(|path| find("eval", path, eval.sha256.as_ref(), eval.limit, vec![Flow::HeldOutSamples]));
+        let training = find("data", data.path.as_ref(), data.sha256.as_ref(), data.limit, gives)?;
+        let drawn =
+            || eval.batches.map_or(DRAWN_SAMPLES, |batches| batches.saturating_mul(recipe.eval_batch_size()));
+        let limit = eval.limit.or(data.kind.is_endless().then(drawn));
+        let held_out = (eval.path.is_some() || data.kind.is_endless()).then(|| {
+            find("eval", eval.path.as_ref(), eval.sha256.as_ref(), limit, vec![Flow::HeldOutSamples])
+        });
         Ok((training, held_out.transpose()?))
     }
 
@@ -67,6 +72,8 @@ impl Files {
             .iter()
             .fold(models.blueprint.dimensions().vocab, |vocab, target| vocab.min(target.decoder.vocab));
         let request = Request {
+            table,
+            tokenizer: models.tokenizer.as_ref().map(|(source, _)| source.clone()),
             store: store.clone(),
             files: files.clone(),
             limit,

@@ -11,8 +11,8 @@ use super::decoder::{Decoder, DecoderConfig};
 use crate::data::tokenizer;
 use crate::error::{Error, FileContext, Result};
 use crate::ops::ParamSpec;
-use crate::store::atomic;
 use crate::store::weights::{self, Pending};
+use crate::store::{Source, atomic};
 
 /// Copied from the source where it has them, beside the tokenizer's own files.
 const CARRIED: [&str; 8] = [
@@ -63,22 +63,26 @@ pub fn write(
     }
     atomic::write_json(&folder.join("config.json"), &config)?;
 
-    let stored = repository.tensors()?;
     let params = decoder.params();
     let own = params.iter().map(|param| (param.spec().clone(), param.master().ok()));
     let others = repository.other_specs().into_iter().map(|spec| (spec, None));
-    let tensors = own.chain(others).map(|(ParamSpec { name, shape, .. }, trained)| {
-        let origin = &stored[&DecoderConfig::name_in_source(&name, layers)];
-        let dtype = dtype.map_or_else(|| origin.dtype(), Ok)?;
+    let tensors = own.chain(others).map(|(spec, trained)| {
+        let origin = ParamSpec { name: DecoderConfig::name_in_source(&spec.name, layers), ..spec.clone() };
+        let dtype = dtype.map_or_else(|| repository.dtype_of(&origin.name), Ok)?;
         let produce = Box::new(move || {
-            narrowed(&origin.name, trained.cloned().map_or_else(|| origin.read(), Ok)?, dtype)
+            narrowed(&origin.name, trained.cloned().map_or_else(|| repository.read(&origin), Ok)?, dtype)
         });
-        Ok(Pending { name, shape, dtype, produce })
+        Ok(Pending { name: spec.name, shape: spec.shape, dtype, produce })
     });
     weights::write_model(folder, &repository.layout.pack(tensors.collect::<Result<_>>()?))?;
 
-    for file in tokenizer::FILES.into_iter().chain(CARRIED).filter(|file| repository.source.has(file)) {
-        let from = repository.source.fetch(file)?;
+    carry_files(&repository.source, folder)
+}
+
+/// Copies the tokenizer, processor and generation files.
+pub fn carry_files(source: &Source, folder: &Path) -> Result<()> {
+    for file in tokenizer::FILES.into_iter().chain(CARRIED).filter(|file| source.has(file)) {
+        let from = source.fetch(file)?;
         // Not `fs::copy`, which would carry a read-only mode along.
         atomic::write(&folder.join(file), fs::read(&from).reading(&from)?)?;
     }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::decoder::{DecoderConfig, HEAD};
+use super::gpt2::Gpt2;
 use super::voxtral::{AudioConfig, Voxtral};
 use crate::error::Result;
 use crate::store::weights::{Pending, Stored};
@@ -22,6 +23,7 @@ pub trait Layout: Send + Sync {
 
 pub fn of(config: &Value) -> &'static dyn Layout {
     match config["model_type"].as_str() {
+        Some("gpt2") => &Gpt2,
         Some("voxtral") => &Voxtral,
         _ => &Causal,
     }

@@ -2,14 +2,18 @@
 
 pub mod decoder;
 mod export;
+mod gpt2;
 mod head;
 mod layer;
 mod layout;
+mod llama;
 mod pretrained;
 mod prune;
 mod pruned;
 mod repository;
+mod scratch;
 pub mod voxtral;
+mod weights;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,14 +23,14 @@ use globset::Glob;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use export::ExportType;
+pub use export::{ExportType, carry_files};
 pub use head::{CHUNK_ROWS, Head};
 pub use prune::{PruneConfig, Pruning};
 pub use repository::{Repository, SourceName, TargetConfig};
 
 use crate::error::{Error, Result, suggest};
 use crate::ops::{Backend, Param, ParamSpec, Tape, Value};
-use crate::store::Store;
+use crate::store::{Source, Store};
 use crate::types::{Batch, Rows, Sample};
 
 /// What is trained.
@@ -44,8 +48,12 @@ pub struct ModelConfig {
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[schemars(extend("x-default-kind" = "pretrained"))]
 pub enum ModelKind {
-    /// A Llama, Mistral, Qwen2, Qwen3 or Voxtral checkpoint, with the layers that `[prune]` keeps.
+    /// A Llama, Mistral, Qwen2, Qwen3, Voxtral or GPT-2 checkpoint, with the layers that `[prune]` keeps.
     Pretrained(pretrained::PretrainedConfig),
+    /// A Llama from seeded random weights.
+    Llama(llama::LlamaConfig),
+    /// A GPT-2 from seeded random weights.
+    Gpt2(gpt2::Gpt2Config),
 }
 
 impl Default for ModelKind {
@@ -59,19 +67,24 @@ pub struct Surroundings<'a> {
     pub store: &'a Store,
     pub target: Option<&'a Arc<Repository>>,
     pub prune: Option<&'a PruneConfig>,
+    /// The tokenizer that the data names.
+    pub tokenizer: Option<&'a Source>,
+    pub seed: u64,
 }
 
 impl ModelConfig {
     pub fn blueprint(&self, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
         match &self.kind {
             ModelKind::Pretrained(config) => config.blueprint(surroundings),
+            ModelKind::Llama(config) => config.blueprint(surroundings),
+            ModelKind::Gpt2(config) => config.blueprint(surroundings),
         }
     }
 
     /// Holds a source of its own, if it has one, to a recorded revision.
-    pub fn pin(&mut self, revision: Option<String>) {
-        match &mut self.kind {
-            ModelKind::Pretrained(config) => config.revision = revision.filter(|_| config.source.is_some()),
+    pub fn pin(&mut self, revision: impl Fn(&str) -> Option<String>) {
+        if let ModelKind::Pretrained(config) = &mut self.kind {
+            config.revision = config.source.as_ref().and_then(|source| revision(&source.0));
         }
     }
 }
@@ -109,6 +122,8 @@ pub struct Dimensions {
     pub width: usize,
     pub layers: usize,
     pub max_positions: usize,
+    /// Whether it cannot read past `max_positions` at all.
+    pub learned_positions: bool,
     /// The floats that one layer keeps for each token until the backward pass.
     pub saved_per_layer: usize,
 }

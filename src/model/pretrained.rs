@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::decoder::DecoderConfig;
 use super::pruned::Pruned;
-use super::{Blueprint, Build, Dimensions, Model, Pruning, Repository, SourceName, Surroundings};
+use super::{
+    Blueprint, Build, Dimensions, Model, PruneConfig, Pruning, Repository, SourceName, Surroundings,
+};
 use crate::error::{Error, Result};
 use crate::ops::ParamSpec;
 
@@ -20,7 +22,7 @@ pub struct PretrainedConfig {
     pub revision: Option<String>,
 }
 
-struct Pretrained {
+pub struct Pretrained {
     repository: Arc<Repository>,
     pruning: Pruning,
     /// With the right number of layers, though perhaps not yet the right ones.
@@ -48,12 +50,16 @@ impl PretrainedConfig {
                     .key("model"));
             }
         };
+        Pretrained::plan(repository, surroundings.prune)
+    }
+}
+
+impl Pretrained {
+    pub fn plan(repository: Arc<Repository>, prune: Option<&PruneConfig>) -> Result<Box<dyn Blueprint>> {
         let depth = repository.decoder.windows.len();
-        let pruning = surroundings
-            .prune
-            .map_or(Ok(Pruning::Listed((0..depth).collect())), |prune| prune.plan(depth))?;
+        let pruning = prune.map_or(Ok(Pruning::Listed((0..depth).collect())), |prune| prune.plan(depth))?;
         let config = repository.decoder.keep(&(0..pruning.count()).collect::<Vec<_>>());
-        Ok(Box::new(Pretrained { repository, pruning, config }))
+        Ok(Box::new(Self { repository, pruning, config }))
     }
 }
 
@@ -61,7 +67,7 @@ impl Blueprint for Pretrained {
     fn describe(&self) -> String {
         let (name, depth) = (self.repository.short_name(), self.repository.decoder.windows.len());
         match &self.pruning {
-            Pruning::Listed(layers) if layers.len() == depth => format!("{name}, all {depth} layers"),
+            Pruning::Listed(layers) if layers.len() == depth => format!("{name}, {depth} layers"),
             Pruning::Listed(layers) => format!("{name}, layers {layers:?} of {depth}"),
             Pruning::Ranked { keep, .. } => format!("{name}, the {keep} most important of {depth} layers"),
         }

@@ -46,7 +46,9 @@ impl Model for Pruned {
 
     fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
         let session = Session::new(&self.decoder, prompts, max_new_tokens)?;
-        Ok(Box::new(TokenByToken { session, head: self.head() }))
+        let config = &self.decoder.config;
+        let context = if config.rope.is_none() { config.max_positions } else { usize::MAX };
+        Ok(Box::new(TokenByToken { session, head: self.head(), context }))
     }
 
     fn export(&self, folder: &Path, dtype: Option<DType>) -> Result<()> {
@@ -57,6 +59,8 @@ impl Model for Pruned {
 struct TokenByToken<'a> {
     session: Session<'a>,
     head: &'a Head,
+    /// Past so many tokens it has no positions, and proposes nothing.
+    context: usize,
 }
 
 impl Drafter for TokenByToken<'_> {
@@ -66,7 +70,12 @@ impl Drafter for TokenByToken<'_> {
         let mut texts: Vec<Vec<u32>> =
             wanted.iter().map(|wanted| wanted.tokens.iter().map(known).collect()).collect();
         for slot in 0..wanted.iter().map(|wanted| wanted.count).max().unwrap_or(0) {
-            let owners: Vec<usize> = (0..wanted.len()).filter(|&index| slot < wanted[index].count).collect();
+            let owners: Vec<usize> = (0..wanted.len())
+                .filter(|&index| slot < wanted[index].count && texts[index].len() <= self.context)
+                .collect();
+            if owners.is_empty() {
+                break;
+            }
             let feed =
                 |&index: &usize| Feed { sequence: wanted[index].sequence, tokens: &texts[index], outputs: 1 };
             let states = self.session.advance(&owners.iter().map(feed).collect::<Vec<_>>())?;

@@ -245,6 +245,32 @@ fn adamw_and_the_norm_match() {
 }
 
 #[test]
+fn muon_matches_and_updates_a_stack_as_its_matrices() {
+    let updated = |backend: &Backend, weight: Tensor, gradient: Tensor| {
+        let (mean, param) = (
+            weight.zeros_like().unwrap(),
+            Param::trained(spec(weight.dims()), weight.force_contiguous().unwrap(), backend).unwrap(),
+        );
+        for _ in 0..2 {
+            param.add_gradient(&gradient).unwrap();
+            MuonStep { rate: 0.1, keep: 0.9, momentum: 0.95, gradient_scale: 0.5 }
+                .apply(backend, &param, &mean)
+                .unwrap();
+            param.step(backend, &mean, 2.0).unwrap();
+        }
+        param.value().unwrap()
+    };
+    for shape in [[2, 4, 8], [2, 70, 33], [2, 33, 70]] {
+        let [fast, slow] =
+            [Backend::CPU, REFERENCE].map(|backend| updated(&backend, random(1, &shape), random(2, &shape)));
+        assert_close(&fast, &slow, 1e-5, "the stack");
+        let alone =
+            updated(&Backend::CPU, random(1, &shape).get(1).unwrap(), random(2, &shape).get(1).unwrap());
+        assert_close(&alone, &fast.get(1).unwrap(), 0.0, "its second matrix");
+    }
+}
+
+#[test]
 fn exp_is_accurate() {
     for x in (-68_000..88_000).map(|x| x as f32 / 1000.0) {
         assert!((f64::from(cpu::math::exp(x)) / f64::from(x).exp() - 1.0).abs() < 2e-7, "exp({x})");

@@ -16,6 +16,29 @@ pub fn sum_of_squares(backend: &Backend, tensor: &Tensor) -> Result<f64> {
     Ok(parts.into_iter().map(f64::from).sum())
 }
 
+/// `tensor` ← keep·`tensor` + scale·`other`, in place.
+pub fn blend(backend: &Backend, tensor: &Tensor, keep: f64, other: &Tensor, scale: f64) -> Result<()> {
+    if !backend.fast() {
+        return tensor.slice_set(&((tensor * keep)? + (other * scale)?)?, 0, 0);
+    }
+    let (other, keep, scale) = (&*read::<f32>(other)?, keep as f32, scale as f32);
+    write(tensor, |values| {
+        values.par_chunks_mut(GRAIN).zip(other.par_chunks(GRAIN)).for_each(|(values, other)| {
+            wide!(for (value, other) in values.iter_mut().zip(other) {
+                *value = *value * keep + other * scale;
+            })
+        });
+        Ok(())
+    })
+}
+
+impl Param {
+    /// Adds `scale` times `direction` to a trained weight.
+    pub fn step(&self, backend: &Backend, direction: &Tensor, scale: f64) -> Result<()> {
+        blend(backend, self.master()?, 1.0, direction, scale).and_then(|()| self.publish())
+    }
+}
+
 /// One update of AdamW.
 pub struct AdamWStep {
     pub lr: f64,

@@ -1,22 +1,30 @@
 //! Optimizers and schedules.
 
 mod adamw;
+mod ema;
+mod muon;
 mod schedule;
+mod sgd;
 
 use candle_core::{DType, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use ema::{Ema, EmaConfig};
 pub use schedule::ScheduleConfig;
 
 use crate::error::Result;
-use crate::ops::{self, Backend, Param, ParamSpec};
+use crate::ops::{self, Backend, Param, ParamSpec, Role};
 
 /// The optimizers. Every trained tensor has exactly one.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct OptimizerConfig {
     /// Adam with decoupled weight decay, as in PyTorch.
     pub adamw: Option<adamw::AdamW>,
+    /// Orthogonalised momentum, for hidden matrices. Another optimizer takes embeddings, heads, norms and biases.
+    pub muon: Option<muon::Muon>,
+    /// Gradient descent with momentum, as in PyTorch.
+    pub sgd: Option<sgd::Sgd>,
 }
 
 impl OptimizerConfig {
@@ -27,7 +35,10 @@ impl OptimizerConfig {
         ) -> Option<(&'static str, Box<dyn Rule>)> {
             Some((name, Box::new(rule.clone()?)))
         }
-        [part("adamw", &self.adamw)].into_iter().flatten().collect()
+        [part("muon", &self.muon), part("adamw", &self.adamw), part("sgd", &self.sgd)]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }
 
@@ -47,6 +58,10 @@ pub trait Rule {
     fn lr(&self) -> f64;
     /// The globs that choose its tensors, if the recipe gives any.
     fn patterns(&self) -> Option<&[String]>;
+    /// The one role that it can update, if it is so limited.
+    fn only(&self) -> Option<Role> {
+        None
+    }
     /// The names of the state that it keeps for each tensor, in that tensor's shape and from zero.
     fn slots(&self) -> &'static [&'static str];
     /// Updates the weight and the state, and leaves the gradient at zero.

@@ -34,6 +34,15 @@ pub enum Shape {
     Linear(Decay),
     /// Falls along half a cosine over the steps after the warm-up.
     Cosine(Decay),
+    /// Holds 1 after the warm-up, and falls in a straight line over the last steps.
+    Wsd {
+        #[serde(flatten)]
+        decay: Decay,
+        /// The share of the steps over which it falls, rounded to the nearest step.
+        #[serde(default = "decay_fraction")]
+        #[schemars(range(min = 0, max = 1))]
+        decay_fraction: f64,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +51,10 @@ pub struct Decay {
     #[serde(default)]
     #[schemars(range(min = 0, max = 1))]
     pub floor: f64,
+}
+
+fn decay_fraction() -> f64 {
+    0.2
 }
 
 impl ScheduleConfig {
@@ -58,6 +71,9 @@ impl ScheduleConfig {
         let progress = (step - warmup) as f64 / (steps - warmup) as f64;
         let (floor, height) = match self.kind {
             Shape::Constant => return 1.0,
+            Shape::Wsd { decay: Decay { floor }, decay_fraction } => {
+                (floor, ((steps - step) as f64 / (decay_fraction * steps as f64).round()).min(1.0))
+            }
             Shape::Linear(Decay { floor }) => (floor, 1.0 - progress),
             Shape::Cosine(Decay { floor }) => (floor, 0.5 * (1.0 + (PI * progress).cos())),
         };

@@ -73,6 +73,13 @@ fn dotted_keys(node: Node, path: &str) -> Vec<String> {
 }
 
 fn unknown(table: Node, path: &str, name: &str) -> Error {
+    if let Some((map, start)) = path.split_once('.').filter(|(map, start)| {
+        !start.contains('.') && Node::root().key(map, None).and_then(Node::entries).is_some()
+    }) {
+        return Error::input(format!("a name with dots needs quotes in [{map}]"))
+            .hint(format!("write \"{start}.{name}\""))
+            .key(join(path, name));
+    }
     let mut homes = dotted_keys(Node::root(), "");
     homes.retain(|key| key.rsplit('.').next() == Some(name));
     homes.dedup();
@@ -86,10 +93,19 @@ fn unknown(table: Node, path: &str, name: &str) -> Error {
     Error::input(format!("unknown key `{}`", join(path, name))).hint(hint).key(join(path, name))
 }
 
+/// The parts of a dotted key, any of which may be quoted.
+pub fn segments(key: &str) -> Vec<String> {
+    let Ok(table) = format!("{key} = 0").parse::<Table>() else {
+        return key.split('.').map(String::from).collect();
+    };
+    let levels = std::iter::successors(table.iter().next(), |(_, inner)| inner.as_table()?.iter().next());
+    levels.map(|(name, _)| name.clone()).collect()
+}
+
 /// Checks that a dotted key exists, and gives its schema.
 pub fn dotted(key: &str) -> Result<Node> {
     let (mut node, mut path) = (Node::root(), String::new());
-    for name in key.split('.') {
+    for name in &segments(key) {
         node = node.key(name, None).ok_or_else(|| unknown(node, &path, name))?;
         path = join(&path, name);
     }
@@ -110,7 +126,7 @@ pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
                     return Err(Error::input(format!("[{path}] has no kind `{kind}`")).hint(hint).key(key));
                 }
             }
-            _ if fits(child, value) => {}
+            _ if node.keys(None).filter(|(other, _)| other == name).any(|(_, other)| fits(other, value)) => {}
             _ => return Err(misfit(child, &key, value)),
         }
         if let Some(rival) =
@@ -130,8 +146,8 @@ pub fn whole(node: Node, table: &mut Table, path: &str) -> Result<()> {
         table.entry("kind").or_insert(kind.into());
     }
     let kind = kind_of(table).map(String::from);
-    let kinds = |has: &dyn Fn(Node) -> bool| {
-        Vec::from_iter(node.kinds().filter(|(_, kind)| has(*kind)).map(|(name, _)| name)).join("`, `")
+    let kinds = |has: &dyn Fn(&str) -> bool| {
+        Vec::from_iter(node.kinds().filter(|(kind, _)| has(kind)).map(|(name, _)| name)).join("`, `")
     };
     if kind.is_none() && node.kinds().next().is_some() {
         return Err(Error::input(format!("[{path}] needs a `kind`"))
@@ -157,7 +173,7 @@ pub fn whole(node: Node, table: &mut Table, path: &str) -> Result<()> {
             ))
             .hint(format!(
                 "remove it, or choose a kind that has it: `{}`",
-                kinds(&|kind| kind.key(name, None).is_some())
+                kinds(&|kind| node.key(name, Some(kind)).is_some())
             ))
             .key(&key)
         })?;

@@ -4,7 +4,7 @@ use figment::Figment;
 use figment::providers::Serialized;
 use toml::{Table, Value};
 
-use super::check::kind_of;
+use super::check::{kind_of, segments};
 use super::layer::Layer;
 use super::schema::Node;
 use crate::error::{Error, Result};
@@ -12,21 +12,22 @@ use crate::error::{Error, Result};
 /// Tables merge and all else replaces, once the layer has removed what it displaces.
 pub fn apply(mut below: Table, mut layer: Layer) -> Result<Table> {
     for key in &layer.unset {
-        remove(&mut below, key);
+        remove(&mut below, &segments(key));
     }
     displace(Node::root(), &mut below, &mut layer.values);
     let merged = Figment::from(Serialized::defaults(below)).merge(Serialized::defaults(layer.values));
     merged.extract().map_err(|error| Error::input(error.to_string()))
 }
 
-fn remove(table: &mut Table, key: &str) {
-    match key.split_once('.') {
-        Some((name, rest)) => table
+fn remove(table: &mut Table, key: &[String]) {
+    match key {
+        [] => {}
+        [name] => drop(table.remove(name)),
+        [name, rest @ ..] => table
             .get_mut(name)
             .and_then(Value::as_table_mut)
             .into_iter()
             .for_each(|inner| remove(inner, rest)),
-        None => drop(table.remove(key)),
     }
 }
 

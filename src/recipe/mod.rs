@@ -27,6 +27,7 @@ use crate::eval::EvalConfig;
 use crate::loss::LossConfig;
 use crate::model::{ModelConfig, PruneConfig, TargetConfig};
 use crate::optim::{OptimizerConfig, ScheduleConfig};
+use crate::results::Expectations;
 use crate::train::TrainConfig;
 
 /// An experiment for `runner`.
@@ -58,6 +59,11 @@ pub struct Recipe {
     pub train: TrainConfig,
     #[serde(default)]
     pub eval: EvalConfig,
+    /// Figures that the finished run should give, each under its metric's name in quotes, such as
+    /// `"eval.loss" = { value = 1.88, tolerance = 0.04 }`. A miss makes the exit code 3.
+    #[serde(default, skip_serializing_if = "Expectations::is_empty")]
+    #[schemars(extend("x-outside-id" = true))]
+    pub expect: Expectations,
 }
 
 /// The layers above the file, weakest first.
@@ -120,6 +126,10 @@ impl Recipe {
 
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn eval_batch_size(&self) -> usize {
+        self.eval.batch_size.unwrap_or(self.train.batch_size)
     }
 
     /// The settings that are part of a run's id. Defaults are left out, so that a new key leaves

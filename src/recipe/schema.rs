@@ -3,7 +3,7 @@
 //!
 //! Beside the standard keywords, a field may carry `x-displaces` (inherited keys that it removes),
 //! `x-outside-id` (it is no part of a run's id) and `format` = `path` or `source`; a table with
-//! kinds may carry `x-default-kind`.
+//! kinds may carry `x-default-kind`, and a kind `x-lacks` (common keys that it does not have).
 
 use std::sync::LazyLock;
 
@@ -88,11 +88,21 @@ impl Node {
     /// The table's keys under one kind, or under any of them.
     pub fn keys(self, kind: Option<&str>) -> impl Iterator<Item = (&'static str, Self)> {
         let kinds = self.kinds().filter(move |(name, _)| kind.is_none_or(|kind| kind == *name));
-        kinds.flat_map(|(_, node)| node.own_keys()).chain(self.own_keys())
+        let own = kind.and_then(|kind| self.kind(kind));
+        let lacks =
+            move |name: &str| own.is_some_and(|own| own.list("x-lacks").any(|lacked| lacked.text() == name));
+        kinds
+            .flat_map(|(_, node)| node.own_keys())
+            .chain(self.own_keys().filter(move |(name, _)| !lacks(name)))
     }
 
     pub fn key(self, name: &str, kind: Option<&str>) -> Option<Self> {
-        self.keys(kind).find(|(key, _)| *key == name).map(|(_, node)| node)
+        self.keys(kind).find(|(key, _)| *key == name).map(|(_, node)| node).or(self.entries())
+    }
+
+    /// The schema of every entry, in a table whose keys the user chooses.
+    pub fn entries(self) -> Option<Self> {
+        self.0.get("additionalProperties").filter(|entries| entries.is_object()).map(Self)
     }
 
     /// What a value must be, in words.
@@ -163,7 +173,7 @@ pub fn published() -> String {
         out.insert("type".into(), json!(["object", "boolean"]));
         out.insert("not".into(), json!({ "const": true }));
         out.insert("properties".into(), keys.into());
-        out.insert("additionalProperties".into(), false.into());
+        out.insert("additionalProperties".into(), node.entries().map_or(false.into(), relax));
         out.into()
     }
     format!("{:#}\n", relax(Node::root()))

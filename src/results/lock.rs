@@ -58,6 +58,36 @@ impl Lock {
         lock.map_err(|error| error.hint("without it the run is not known; restore it, or continue from its checkpoints with --from in another folder"))
     }
 
+    /// What differs from a record: the inputs, and what it ran on.
+    pub fn differences(&self, record: &Self) -> Vec<String> {
+        let mut found = Vec::new();
+        for (table, model) in &self.models {
+            if record.models.get(table).is_none_or(|recorded| recorded.files != model.files) {
+                found.push(format!("the files of the {table} are not the recorded ones"));
+            }
+        }
+        for (table, files) in &self.data {
+            let recorded = record.data.get(table).map(Vec::as_slice).unwrap_or_default();
+            match files.iter().zip(recorded).find(|(ours, theirs)| ours.hash != theirs.hash) {
+                Some((ours, theirs)) => {
+                    let name = ours.path.rsplit('/').next().unwrap_or_default();
+                    found.push(format!(
+                        "the data of [{table}]: {name} has the hash {}, and the record has {}",
+                        ours.hash, theirs.hash
+                    ));
+                }
+                None if files.len() != recorded.len() => found.push(format!(
+                    "the data of [{table}] is {} files, not {}",
+                    files.len(),
+                    recorded.len()
+                )),
+                None => {}
+            }
+        }
+        found.extend(self.setup.changes(&record.setup));
+        found
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
         atomic::write_json(&folder.join(FILE), self)
     }
@@ -70,7 +100,7 @@ impl Setup {
             let Self { version, commit, device, architecture, batch_size, .. } = setup.clone();
             let version = commit.map_or(version.clone(), |commit| format!("{version} ({commit})"));
             [
-                ("runner", version),
+                ("runner's version", version),
                 ("the device", device),
                 ("the processor", architecture),
                 ("`batch_size`", batch_size.to_string()),

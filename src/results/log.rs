@@ -1,5 +1,6 @@
 //! `metrics.jsonl`: a line for each step, and one for each evaluation.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -80,4 +81,13 @@ impl Log {
     pub fn sync(&self) -> Result<()> {
         self.file.sync_data().writing(&self.path)
     }
+}
+
+/// A metric's values in a run's log, by step.
+pub fn series(folder: &Path, metric: &str) -> Result<BTreeMap<u64, f64>> {
+    let path = folder.join(FILE);
+    let lines = BufReader::new(File::open(&path).reading(&path)?)
+        .lines()
+        .map_while(|line| serde_json::from_str::<Value>(&line.ok()?).ok());
+    Ok(lines.filter_map(|line| Some((line["step"].as_u64()?, line[metric].as_f64()?))).collect())
 }

@@ -4,6 +4,7 @@ mod card;
 mod lock;
 mod log;
 mod summary;
+mod verdict;
 
 use std::path::{Path, PathBuf};
 
@@ -12,11 +13,15 @@ pub use lock::{Lock, LockedFile, LockedModel, Setup};
 pub use log::{Log, Overview};
 pub use summary::{Status, Summary, figure};
 
+pub use verdict::{Expectations, Verdict, is_timing};
+
 use crate::error::{Error, Result};
 use crate::store::atomic::{self, FolderLock};
 
 pub const RECIPE: &str = "recipe.toml";
 pub const MODEL: &str = "model";
+pub const AVERAGED_MODEL: &str = "model-ema";
+pub const TOKENIZER: &str = "tokenizer";
 pub const CHECKPOINTS: &str = "checkpoints";
 
 /// A run folder that this process alone may write.
@@ -45,7 +50,16 @@ impl RunFolder {
                 Err(Error::input(format!("{} is a file", path.display())).hint(elsewhere))
             }
             None => {
-                let written = [RECIPE, MODEL, CHECKPOINTS, log::FILE, summary::JSON, summary::MARKDOWN];
+                let written = [
+                    RECIPE,
+                    MODEL,
+                    AVERAGED_MODEL,
+                    TOKENIZER,
+                    CHECKPOINTS,
+                    log::FILE,
+                    summary::JSON,
+                    summary::MARKDOWN,
+                ];
                 written.into_iter().find(|name| path.join(name).exists()).map_or(Ok(None), |name| {
                     Err(Error::input(format!(
                         "{} is no run folder, and a run would overwrite its {name}",

@@ -38,6 +38,8 @@ pub struct Summary {
     pub layers: Vec<usize>,
     /// The step of the weights in `model/`.
     pub exported_step: Option<u64>,
+    /// Of the hashes of its weight files, so that a record without them can still be compared.
+    pub weights_sha256: Option<String>,
     /// The last step's, and the exported model's evaluation.
     pub metrics: Metrics,
     /// The evaluation before the first step.
@@ -47,7 +49,7 @@ pub struct Summary {
 impl Summary {
     pub fn new(name: &str, id: &str, model: String, layers: &[usize]) -> Self {
         let (name, id, layers) = (name.into(), id.into(), layers.into());
-        let (error, steps, exported_step, metrics, metrics_before) = Default::default();
+        let (error, steps, exported_step, weights_sha256, metrics, metrics_before) = Default::default();
         Self {
             format: FORMAT,
             name,
@@ -58,6 +60,7 @@ impl Summary {
             model,
             layers,
             exported_step,
+            weights_sha256,
             metrics,
             metrics_before,
         }
@@ -122,7 +125,7 @@ impl Summary {
         table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
         let mut names: Vec<&String> = self.metrics.keys().collect();
         names.sort_by_key(|name| {
-            ["eval.", "train.", "loss.", "perf."].iter().position(|group| name.starts_with(group))
+            ["eval.", "train.", "loss.", "lr.", "perf."].iter().position(|group| name.starts_with(group))
         });
         for name in names {
             let cell =

@@ -6,6 +6,8 @@ mod counts;
 mod labels;
 mod rank;
 mod shelf;
+mod stream;
+mod text;
 mod tokenize;
 mod transcribe;
 
@@ -19,7 +21,7 @@ use crate::data::{DataFile, DataKind, Dataset, Reader, tokenized};
 use crate::error::Result;
 use crate::model::Repository;
 use crate::ops::Backend;
-use crate::store::{Store, hash};
+use crate::store::{Source, Store, hash};
 use crate::types::Flow;
 
 /// Part of every stage's key. Raise it when a stage's output would change for the same inputs.
@@ -44,6 +46,8 @@ impl Entry {
 /// Some files, and the models that their samples are for.
 #[derive(Clone)]
 pub struct Request {
+    /// `data` or `eval`.
+    pub table: &'static str,
     pub store: Store,
     pub files: Vec<DataFile>,
     pub limit: Option<usize>,
@@ -54,13 +58,15 @@ pub struct Request {
     /// The model whose tokenizer and audio token the samples use.
     pub reader: Arc<Repository>,
     pub target: Option<Arc<Repository>>,
+    /// The tokenizer that the data names.
+    pub tokenizer: Option<Source>,
 }
 
 impl Request {
     /// The files, for people.
     fn input(&self) -> String {
-        let name = self.files[0].name.rsplit('/').next().unwrap_or_default();
-        if self.files.len() == 1 { name.into() } else { format!("{name} and {} more", self.files.len() - 1) }
+        let name = self.files.first().and_then(|file| file.name.rsplit('/').next()).unwrap_or("the data");
+        if self.files.len() <= 1 { name.into() } else { format!("{name} and {} more", self.files.len() - 1) }
     }
 
     fn contents(&self) -> Vec<serde_json::Value> {
@@ -108,5 +114,16 @@ pub fn supply(kind: &DataKind, request: Request) -> Result<Box<dyn Supply>> {
         }
         DataKind::Audio(config) => Box::new(transcribe::Transcribe::new(config, request)?),
         DataKind::PseudoLabels => Box::new(labels::Labels::of_files(request)),
+        DataKind::Text(config) => Box::new(text::TokenizeText::new(config, request)?),
+        DataKind::Tokens(config) => Box::new(stream::TokenFiles { config: config.clone(), request }),
+        DataKind::Random => Box::new(stream::Random(request)),
     })
+}
+
+/// The tokenizer that the data brings, which a model from scratch needs before anything else.
+pub fn tokenizer(kind: &DataKind, store: &Store, files: &[DataFile]) -> Result<Option<Source>> {
+    match kind {
+        DataKind::Text(config) => text::open_tokenizer(config, store, files),
+        _ => Ok(None),
+    }
 }

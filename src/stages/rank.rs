@@ -71,7 +71,9 @@ impl Rank {
         let (mut cosines, mut tokens) = (vec![0.0; decoder.config.windows.len()], 0);
         for index in 0..count {
             monitor.proceed()?;
-            let batch: Batch = data.gather([index])?;
+            let mut sample = data.get(index)?;
+            sample.truncate(decoder.config.max_positions);
+            let batch: Batch = [sample].into_iter().collect();
             tokens += batch.tokens.len();
             decoder.trace(&batch, |layer, input, output| {
                 let lengths = (input.sqr()?.sum(1)? * output.sqr()?.sum(1)?)?.sqrt()?.maximum(1e-12)?;

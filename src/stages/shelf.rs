@@ -39,6 +39,10 @@ impl Counts {
 }
 
 impl Entry {
+    pub(super) fn tokens_path(&self) -> PathBuf {
+        self.folder.join(FILES[0])
+    }
+
     fn state(&self) -> Option<State> {
         text::read_json(&self.folder.join("state.json")).ok().filter(|state: &State| state.format == FORMAT)
     }

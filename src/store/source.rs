@@ -1,6 +1,7 @@
 //! A model's files, from a folder or from the hub.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
@@ -8,11 +9,12 @@ use super::text::read_json;
 use super::{Repo, RepoKind, Store};
 use crate::error::{Error, Result};
 
+#[derive(Clone)]
 pub struct Source {
-    /// The folder or hub id, as the user knows it.
+    /// The folder or hub id, as the user knows it. Empty for a source that has no files.
     pub name: String,
     pub store: Store,
-    repo: Option<Repo>,
+    repo: Option<Arc<Repo>>,
 }
 
 impl Source {
@@ -39,16 +41,33 @@ impl Source {
 
     /// A hub id if `name` has that form, and else a folder. Callers make folders' names absolute.
     pub fn open(store: &Store, name: &str, revision: Option<&str>) -> Result<Self> {
+        Self::on_hub(store, name, revision, "config.json")?
+            .map_or_else(|| Self::folder(store, Path::new(name)), Ok)
+    }
+
+    /// The same for a tokenizer, which needs no model beside it.
+    pub fn tokenizer(store: &Store, name: &str, revision: Option<&str>) -> Result<Self> {
+        let source = Self::on_hub(store, name, revision, "tokenizer.json")?
+            .unwrap_or_else(|| Self { name: name.into(), ..Self::empty(store) });
+        if source.has("tokenizer.json") || source.has("tekken.json") {
+            return Ok(source);
+        }
+        Err(Error::input(format!("{name} has no tokenizer.json"))
+            .hint("name a folder or a hub id that has one, or `char`"))
+    }
+
+    pub fn empty(store: &Store) -> Self {
+        Self { name: String::new(), store: store.clone(), repo: None }
+    }
+
+    fn on_hub(store: &Store, name: &str, revision: Option<&str>, witness: &str) -> Result<Option<Self>> {
         if Self::could_be_hub_id(name) {
-            let repo = Repo::open(store, RepoKind::Model, name, revision, "config.json")?;
-            return Ok(Self { name: name.into(), store: store.clone(), repo: Some(repo) });
+            let repo = Repo::open(store, RepoKind::Model, name, revision, witness)?;
+            return Ok(Some(Self { name: name.into(), store: store.clone(), repo: Some(repo.into()) }));
         }
-        if revision.is_some() {
-            return Err(
-                Error::input(format!("{name} is a folder, which has no revisions")).hint("remove `revision`")
-            );
-        }
-        Self::folder(store, Path::new(name))
+        revision.map_or(Ok(None), |_| {
+            Err(Error::input(format!("{name} is a folder, which has no revisions")).hint("remove `revision`"))
+        })
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -57,7 +76,11 @@ impl Source {
 
     fn local(&self, file: &str) -> Result<PathBuf> {
         let path = Path::new(&self.name).join(file);
-        if path.is_file() { Ok(path) } else { Err(Error::input(format!("{} has no file {file}", self.name))) }
+        if !self.name.is_empty() && path.is_file() {
+            Ok(path)
+        } else {
+            Err(Error::input(format!("{} has no file {file}", self.name)))
+        }
     }
 
     pub fn has(&self, file: &str) -> bool {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use candle_core::{DType, Device, Tensor, WithDType};
 use half::{bf16, f16};
+use rayon::prelude::*;
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde_json::json;
 
@@ -82,6 +83,39 @@ impl Stored {
         }
     }
 
+    fn strides(&self) -> Vec<usize> {
+        let row_major =
+            || (0..self.shape.len()).map(|axis| self.shape[axis + 1..].iter().product()).collect();
+        self.strides.clone().unwrap_or_else(row_major)
+    }
+
+    /// The same numbers, with the axes in reverse.
+    pub fn transposed(&self) -> Self {
+        let reversed = |sizes: &[usize]| sizes.iter().rev().copied().collect();
+        Self { shape: reversed(&self.shape), strides: Some(reversed(&self.strides())), ..self.clone() }
+    }
+
+    /// Equal parts along the first axis; or the whole, if it does not divide.
+    pub fn split(&self, parts: usize) -> Vec<Self> {
+        let Some(size) = self
+            .shape
+            .first()
+            .filter(|size| parts > 1 && size.is_multiple_of(parts))
+            .map(|size| size / parts)
+        else {
+            return vec![self.clone()];
+        };
+        let (strides, shape) = (self.strides(), [&[size], &self.shape[1..]].concat());
+        let bytes = (size * strides[0] * self.dtype.bitsize() / 8) as u64;
+        let part = |index| Self {
+            shape: shape.clone(),
+            offset: self.offset + index * bytes,
+            strides: Some(strides.clone()),
+            ..self.clone()
+        };
+        (0..parts as u64).map(part).collect()
+    }
+
     /// Whole numbers, flattened.
     pub fn read_integers(&self) -> Result<Vec<i64>> {
         fn wide<T: Into<i64>>(values: Vec<T>) -> Vec<i64> {
@@ -102,7 +136,7 @@ impl Stored {
         Ok(Tensor::from_vec(self.elements::<T>()?, self.shape.as_slice(), &Device::Cpu)?)
     }
 
-    fn elements<T: Pod>(&self) -> Result<Vec<T>> {
+    fn elements<T: Pod + Send + Sync>(&self) -> Result<Vec<T>> {
         let count: usize = self.shape.iter().product();
         let strides = self.strides.as_ref().filter(|_| count > 0);
         let span = |strides: &Vec<usize>| {
@@ -117,7 +151,7 @@ impl Stored {
             axes.fold((index, 0), |(rest, place), (size, stride)| (rest / size, place + rest % size * stride))
                 .1
         };
-        Ok((0..count).map(|index| data[place(index)]).collect())
+        Ok((0..count).into_par_iter().map(|index| data[place(index)]).collect())
     }
 }
 

@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::data::Position;
 use crate::error::{Error, Result};
 use crate::ops::{Param, ParamSpec};
-use crate::optim::Optimizers;
+use crate::optim::{Ema, Optimizers};
 use crate::results::CHECKPOINTS;
 use crate::store::weights::{self, Pending};
 use crate::store::{atomic, hash, text};
@@ -20,6 +20,7 @@ const FORMAT: u32 = 1;
 const STATE: &str = "state.json";
 const WEIGHTS: &str = "weights.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
+const AVERAGES: &str = "ema.safetensors";
 pub const BEST: &str = "best";
 
 /// How far a run has come. It holds no timings, so that equal runs write equal bytes.
@@ -96,6 +97,10 @@ fn weights_of(params: &[Param]) -> Result<Vec<(String, Tensor)>> {
         .collect()
 }
 
+fn averages_of(ema: &Ema) -> Vec<(String, Tensor)> {
+    ema.averages.iter().map(|(param, average)| (param.name().into(), average.clone())).collect()
+}
+
 impl Checkpoint {
     pub fn save(
         folder: &Path,
@@ -103,10 +108,14 @@ impl Checkpoint {
         progress: &Progress,
         params: &[Param],
         optimizers: &mut Optimizers,
+        ema: Option<&Ema>,
     ) -> Result<()> {
         atomic::write_folder(folder, |folder| {
             let mut files = BTreeMap::new();
-            for (name, tensors) in [(WEIGHTS, weights_of(params)?), (OPTIMIZER, optimizers.state()?)] {
+            for (name, tensors) in [(WEIGHTS, weights_of(params)?), (OPTIMIZER, optimizers.state()?)]
+                .into_iter()
+                .chain(ema.map(|ema| (AVERAGES, averages_of(ema))))
+            {
                 let tensors: Vec<Pending> =
                     tensors.into_iter().map(|(name, tensor)| Pending::ready(name, tensor)).collect();
                 weights::write(&folder.join(name), &tensors)?;
@@ -141,7 +150,9 @@ impl Checkpoint {
             return Err(mismatch(STATE));
         }
         let state: State = text::from_json(&state)?;
-        for name in [WEIGHTS, OPTIMIZER] {
+        for name in
+            [WEIGHTS, OPTIMIZER].into_iter().chain(state.files.contains_key(AVERAGES).then_some(AVERAGES))
+        {
             if state.files.get(name) != Some(&hash::of_file(&folder.join(name))?) {
                 return Err(mismatch(name));
             }
@@ -180,17 +191,36 @@ impl Checkpoint {
             .hint("to start a different model from it, export it and name that as `model.source`"))
     }
 
-    pub fn restore_weights(&self, params: &[Param]) -> Result<()> {
+    pub fn has_averages(&self) -> bool {
+        self.state.files.contains_key(AVERAGES)
+    }
+
+    /// Gives the model the trained weights, or their running averages.
+    pub fn restore_weights(&self, params: &[Param], averaged: bool) -> Result<()> {
+        if averaged && !self.has_averages() {
+            return Err(Error::input(format!("{} has no averaged weights", self.folder.display()))
+                .hint("its run had no [train.ema]"));
+        }
         let trained: Vec<&Param> = params.iter().filter(|param| param.trains()).collect();
-        self.restore(WEIGHTS, &weights_of(params)?, |index, value| Ok(trained[index].set(&value)?))
+        self.restore(if averaged { AVERAGES } else { WEIGHTS }, &weights_of(params)?, |index, value| {
+            Ok(trained[index].set(&value)?)
+        })
+    }
+
+    /// Without stored averages, they stay at the weights that they were made from.
+    pub fn restore_averages(&self, ema: &Ema) -> Result<()> {
+        if self.has_averages() { self.restore_in_place(AVERAGES, &averages_of(ema)) } else { Ok(()) }
+    }
+
+    fn restore_in_place(&self, file: &str, state: &[(String, Tensor)]) -> Result<()> {
+        self.restore(file, state, |index, value| {
+            Ok(state[index].1.slice_set(&value.to_device(state[index].1.device())?, 0, 0)?)
+        })
     }
 
     pub fn restore_optimizers(&self, optimizers: &mut Optimizers) -> Result<()> {
         optimizers.updates = self.state.updates;
-        let state = optimizers.state()?;
-        self.restore(OPTIMIZER, &state, |index, value| {
-            Ok(state[index].1.slice_set(&value.to_device(state[index].1.device())?, 0, 0)?)
-        })
+        self.restore_in_place(OPTIMIZER, &optimizers.state()?)
     }
 
     fn restore(

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::ops::Backend;
+use crate::optim::EmaConfig;
 
 /// The training loop.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -49,6 +50,7 @@ pub struct TrainConfig {
     /// How many of the newest checkpoints to keep, besides the best. By default all of them.
     #[schemars(range(min = 1), extend("x-outside-id" = true))]
     pub keep_checkpoints: Option<usize>,
+    pub ema: Option<EmaConfig>,
 }
 
 impl Default for TrainConfig {
@@ -67,6 +69,7 @@ impl Default for TrainConfig {
             log_every: 10,
             checkpoint_every: 500,
             keep_checkpoints: None,
+            ema: None,
         }
     }
 }

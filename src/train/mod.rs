@@ -19,7 +19,7 @@ use crate::model::Model;
 use crate::model::decoder::Decoder;
 use crate::monitor::{Monitor, Task, Unit};
 use crate::ops::{self, Backend, Param, Tape};
-use crate::optim::{Group, Optimizers, ScheduleConfig};
+use crate::optim::{Ema, Group, Optimizers, ScheduleConfig};
 use crate::results::{CHECKPOINTS, Log, figure};
 use crate::store::atomic;
 use crate::types::{Batch, Key, Metrics, Rows};
@@ -51,18 +51,25 @@ struct Trainer<'a> {
     parts: Parts<'a>,
     params: Vec<Param>,
     optimizers: Optimizers<'a>,
+    ema: Option<Ema>,
     progress: Progress,
     log: &'a mut Log,
     /// The step that has a checkpoint, or needs none.
     saved: u64,
 }
 
-/// Trains to the last step, leaves the weights to export in the model, and returns their step.
-pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<u64> {
+/// The weights to export.
+pub struct Trained {
+    pub step: u64,
+    pub ema: Option<Ema>,
+}
+
+/// Trains to the last step, and leaves the weights to export in the model.
+pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<Trained> {
     let params = parts.model.params();
     let mut optimizers = Optimizers::new(parts.groups, &params, parts.backend);
     if let Some(checkpoint) = start.checkpoint() {
-        checkpoint.restore_weights(&params)?;
+        checkpoint.restore_weights(&params, false)?;
         // At the last step the state is only saved again, with a best checkpoint.
         let may_save =
             parts.steps > 0 && parts.evaluator.is_some_and(|evaluator| evaluator.config.best.is_some());
@@ -70,14 +77,16 @@ pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<u64> {
             checkpoint.restore_optimizers(&mut optimizers)?;
         }
     }
+    let ema = parts.config.ema.map(|config| Ema::new(config, &params)).transpose()?;
+    ema.iter().zip(start.checkpoint()).try_for_each(|(ema, checkpoint)| checkpoint.restore_averages(ema))?;
     let mut trainer =
-        Trainer { parts, params, optimizers, saved: start.progress.step, progress: start.progress, log };
+        Trainer { parts, params, optimizers, ema, saved: start.progress.step, progress: start.progress, log };
     let outcome = trainer.run();
     if outcome.as_ref().is_err_and(Error::is_stop) {
         trainer.save()?;
     }
     outcome?;
-    trainer.restore_best()
+    Ok(Trained { step: trainer.restore_best()?, ema: trainer.ema })
 }
 
 impl Trainer<'_> {
@@ -127,6 +136,7 @@ impl Trainer<'_> {
         }
         let rate = self.parts.schedule.rate(step, steps);
         self.optimizers.update(rate, config.clip_norm.scale(norm))?;
+        self.ema.iter().try_for_each(|ema| ema.update(self.parts.backend, self.optimizers.updates))?;
 
         // Dividing by the weight so far keeps the first loss from lingering.
         let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf((step + 1) as f64));
@@ -143,9 +153,16 @@ impl Trainer<'_> {
         ];
         let each_term =
             terms.iter().enumerate().map(|(index, (name, _))| (format!("loss.{name}"), tally.mean(index)));
+        let groups = self.parts.groups.iter().filter(|_| self.parts.groups.len() > 1);
+        let each_rate = groups.map(|group| (format!("lr.{}", group.name), rate * group.rule.lr()));
         self.log.append(
             step + 1,
-            &figures.into_iter().map(|(name, value)| (name.into(), value)).chain(each_term).collect(),
+            &figures
+                .into_iter()
+                .map(|(name, value)| (name.into(), value))
+                .chain(each_term)
+                .chain(each_rate)
+                .collect(),
         )?;
         task.report(
             step + 1,
@@ -194,7 +211,10 @@ impl Trainer<'_> {
             return Ok(());
         }
         self.params.iter().for_each(Param::drop_gradient);
-        let metrics = evaluator.run(self.parts.model, false)?;
+        let mut metrics = evaluator.run(self.parts.model, false)?;
+        if let Some(ema) = &self.ema {
+            metrics.extend(ema.swapped_in(|| evaluator.run_averaged(self.parts.model))?);
+        }
         self.log.append(step, &metrics)?;
         self.parts.monitor.note(describe(step, &metrics));
         self.progress.evaluated = Some(step);
@@ -228,7 +248,14 @@ impl Trainer<'_> {
         }
         self.log.sync()?;
         self.progress.log_lines = self.log.overview.lines;
-        Checkpoint::save(folder, &self.parts.origin, &self.progress, &self.params, &mut self.optimizers)
+        Checkpoint::save(
+            folder,
+            &self.parts.origin,
+            &self.progress,
+            &self.params,
+            &mut self.optimizers,
+            self.ema.as_ref(),
+        )
     }
 
     fn restore_best(&self) -> Result<u64> {
@@ -236,7 +263,8 @@ impl Trainer<'_> {
             return Ok(self.progress.step);
         }
         let best = Checkpoint::open(&self.parts.folder.join(CHECKPOINTS).join(BEST))?;
-        best.restore_weights(&self.params)?;
+        best.restore_weights(&self.params, false)?;
+        self.ema.iter().try_for_each(|ema| best.restore_averages(ema))?;
         Ok(best.state.progress.step)
     }
 }

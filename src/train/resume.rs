@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::checkpoint::{self, BEST, Checkpoint, Progress};
+use crate::data::Position;
 use crate::error::Result;
 use crate::monitor::Monitor;
 use crate::results::CHECKPOINTS;
@@ -14,8 +15,14 @@ pub struct Start<'a> {
 }
 
 impl<'a> Start<'a> {
-    /// The run's own newest whole checkpoint; or else `from`, another run's; or else the beginning.
-    pub fn find(folder: &Path, run: &str, from: Option<&'a Checkpoint>, monitor: &Monitor) -> Result<Self> {
+    /// The run's own newest whole checkpoint; or else `from`, another run's; or else step 0 at `position`.
+    pub fn find(
+        folder: &Path,
+        run: &str,
+        from: Option<&'a Checkpoint>,
+        position: Position,
+        monitor: &Monitor,
+    ) -> Result<Self> {
         for step in checkpoint::steps(folder) {
             match Checkpoint::inspect(&checkpoint::step_folder(folder, step))? {
                 Ok(own) if own.state.origin.run == run => {
@@ -37,7 +44,11 @@ impl<'a> Start<'a> {
         }
         let inherited =
             from.map(|from| Progress { evaluated: None, best: None, log_lines: 0, ..from.state.progress });
-        Ok(Self { progress: inherited.unwrap_or_default(), own: None, from })
+        Ok(Self {
+            progress: inherited.unwrap_or(Progress { position, ..Progress::default() }),
+            own: None,
+            from,
+        })
     }
 
     pub(super) fn checkpoint(&self) -> Option<&Checkpoint> {

@@ -57,8 +57,10 @@ impl Sample {
         self.labelled.iter().position(|&labelled| labelled).unwrap_or(self.tokens.len())
     }
 
+    /// What comes before the first label; or of text that is all labels, its first half.
     pub fn into_prompt(mut self) -> Self {
-        self.truncate(self.prompt_len());
+        let all_labels = self.labelled.iter().skip(1).all(|&labelled| labelled);
+        self.truncate(if all_labels { self.tokens.len().div_ceil(2) } else { self.prompt_len() });
         self
     }
 }
@@ -86,6 +88,41 @@ impl FromIterator<Sample> for Batch {
             batch.labelled.extend(sample.labelled);
         }
         batch
+    }
+}
+
+impl Batch {
+    /// Without the tokens that come after the last wanted one of their sample, which a causal model
+    /// need not read. Also gives the wanted tokens' new indices.
+    pub fn through(&self, wanted: &[u32]) -> (Self, Vec<u32>) {
+        let mut needed = vec![false; self.tokens.len()];
+        wanted.iter().for_each(|&index| needed[index as usize] = true);
+        for index in (1..needed.len()).rev().filter(|&index| self.positions[index] > 0) {
+            needed[index - 1] |= needed[index];
+        }
+        let kept: Vec<u32> =
+            (0..).zip(needed).filter(|(_, needed)| *needed).map(|(index, _)| index).collect();
+        let pick = |from: &[u32]| kept.iter().map(|&index| from[index as usize]).collect();
+        let moved = |indices: &[u32]| {
+            indices.iter().map(|index| kept.partition_point(|other| other < index) as u32).collect()
+        };
+        // Overrides lie before their sample's labels, so either all of them stay or the whole sample goes.
+        let overrides = self
+            .overrides
+            .iter()
+            .filter(|own| own.at.last().is_some_and(|last| kept.binary_search(last).is_ok()));
+        let overrides = overrides
+            .map(|own| Overrides { at: moved(&own.at), embeddings: own.embeddings.clone() })
+            .collect();
+        (
+            Self {
+                tokens: pick(&self.tokens),
+                positions: pick(&self.positions),
+                labelled: Vec::new(),
+                overrides,
+            },
+            moved(wanted),
+        )
     }
 }
 

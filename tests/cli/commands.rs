@@ -127,15 +127,18 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
     project.command("new starter.toml").expect(2, &["already exists"]);
     copy(&repository("recipes"), &project.path("recipes"));
     copy(&fixture("voxtral"), &project.path("voxtral"));
-    let shipped = project
-        .list("recipes")
-        .into_iter()
-        .filter(|name| name.ends_with(".toml"))
-        .map(|name| format!("recipes/{name}"));
+    copy(&fixture("gpt2"), &project.path("tests/fixtures/gpt2"));
+    project.write("play.txt", "To be.");
+    let shipped = glob::glob(project.path("recipes/**/*.toml").to_str().unwrap()).unwrap();
+    let shipped = shipped
+        .map(|path| path.unwrap().strip_prefix(project.path("")).unwrap().to_str().unwrap().to_owned());
     for recipe in shipped.chain(["starter.toml".into()]) {
         // Tiny stand-ins for what is downloaded, or is the user's to supply.
         let stand_ins = match recipe.trim_start_matches("recipes/") {
-            "voxtral_smoke.toml" => "",
+            "voxtral_smoke.toml" | "ivme_smoke.toml" => "",
+            "ivme_pretrain.toml" => "data.path=tests/fixtures/gpt2 eval.path=tests/fixtures/gpt2",
+            "published/llmc_gpt2.toml" => "model.source=target",
+            name if name.contains("shakespeare") => "data.path=play.txt --unset=data.sha256",
             "voxtral_distill.toml" => {
                 "target.source=recipes/data/voxtral_smoke/model prune.keep=2 data.path=recipes/data/voxtral_smoke/clips data.holdout=1"
             }
@@ -144,9 +147,16 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             }
             _ => "target.source=target prune.keep=2",
         };
-        let flags: String = stand_ins.split_whitespace().map(|setting| format!(" --set {setting}")).collect();
+        let flags: String = stand_ins
+            .split_whitespace()
+            .map(|word| if word.starts_with("--") { format!(" {word}") } else { format!(" --set {word}") })
+            .collect();
         project.command(&format!("plan {recipe}{flags}")).expect(0, &[]);
     }
+    assert_eq!(
+        project.command("plan recipes/ivme_smoke.toml --json").json()["trained_parameters"],
+        22_028_160
+    );
 }
 
 #[test]

@@ -4,6 +4,8 @@ mod commands;
 mod data;
 mod errors;
 mod hub;
+mod pretraining;
+mod reproduce;
 mod resume;
 mod support;
 mod training;

@@ -13,6 +13,7 @@ pub struct Json {
     /// Fails only where it is used, since ids and raw text need none.
     template: Option<Result<Template>>,
     source: String,
+    end_token: Option<u32>,
 }
 
 pub const CONFIG: &str = "tokenizer_config.json";
@@ -32,6 +33,10 @@ impl Json {
                 .find_map(|token| token.as_str().or(token["content"].as_str()));
             Some((name.to_owned(), text?.into()))
         });
+        let variables: serde_json::Map<String, Value> = variables.collect();
+        // GPT-2's files do not name theirs.
+        let end_token =
+            inner.token_to_id(variables.get("eos_token").and_then(Value::as_str).unwrap_or("<|endoftext|>"));
         let template = match &config["chat_template"] {
             _ if source.has(TEMPLATE) => Some(text::read_text(&source.fetch(TEMPLATE)?, 1 << 20)?),
             Value::Array(named) => named
@@ -41,10 +46,9 @@ impl Json {
                 .map(String::from),
             other => other.as_str().map(String::from),
         };
-        let template = template.map(|text| {
-            Template::new(&text, variables.collect()).map_err(|error| error.within(&source.name))
-        });
-        Ok(Self { inner, template, source: source.name.clone() })
+        let template =
+            template.map(|text| Template::new(&text, variables).map_err(|error| error.within(&source.name)));
+        Ok(Self { inner, template, source: source.name.clone(), end_token })
     }
 
     fn failure(&self, error: tokenizers::Error) -> Error {
@@ -109,6 +113,14 @@ impl Tokenizer for Json {
 
     fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, true).map_err(|error| self.failure(error))
+    }
+
+    fn size(&self) -> usize {
+        self.inner.get_vocab_size(true)
+    }
+
+    fn end_token(&self) -> Option<u32> {
+        self.end_token
     }
 
     fn token(&self, id: u32) -> Option<String> {

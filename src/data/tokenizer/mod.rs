@@ -4,6 +4,7 @@ mod json;
 mod tekken;
 mod template;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -43,6 +44,10 @@ pub trait Tokenizer: Send + Sync {
     /// Leaves out special tokens.
     fn decode(&self, ids: &[u32]) -> Result<String>;
     fn token(&self, id: u32) -> Option<String>;
+    /// The number of ids.
+    fn size(&self) -> usize;
+    /// The token that ends a document.
+    fn end_token(&self) -> Option<u32>;
 }
 
 pub fn exists(source: &Source) -> bool {
@@ -55,6 +60,30 @@ pub fn open(source: &Source) -> Result<Option<Arc<dyn Tokenizer>>> {
         (_, true) => Some(Arc::new(tekken::Tekken::read(&source.fetch(TEKKEN)?)?)),
         _ => None,
     })
+}
+
+/// The hashes of those of its files that it has.
+pub fn hashes(source: &Source) -> Result<BTreeMap<String, String>> {
+    FILES
+        .into_iter()
+        .filter(|file| source.has(file))
+        .map(|file| Ok((file.into(), source.hash(file)?)))
+        .collect()
+}
+
+/// The files of a tokenizer with one id for each character, in their order.
+pub fn of_characters(alphabet: &BTreeSet<char>) -> [(&'static str, Value); 2] {
+    let vocab: Value = alphabet.iter().map(char::to_string).zip(0..).collect();
+    let config =
+        json!({ "tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false });
+    let model = json!({ "type": "BPE", "vocab": vocab, "merges": [] });
+    [
+        (json::CONFIG, config),
+        (
+            JSON,
+            json!({ "version": "1.0", "added_tokens": [], "decoder": { "type": "Fuse" }, "model": model }),
+        ),
+    ]
 }
 
 /// The first id below `vocab` that both know, and read differently.

@@ -147,6 +147,14 @@ impl Tokenizer for Tekken {
         Ok(runs.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).collect())
     }
 
+    fn size(&self) -> usize {
+        self.specials as usize + self.pieces.len()
+    }
+
+    fn end_token(&self) -> Option<u32> {
+        Some(END)
+    }
+
     fn token(&self, id: u32) -> Option<String> {
         Some(self.pieces.get(id.checked_sub(self.specials)? as usize)?.escape_ascii().to_string())
     }

@@ -4,14 +4,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::rope::Rope;
-use super::{EMBEDDING, HEAD, NORM};
+use super::{EMBEDDING, HEAD, POSITIONS};
 use crate::error::{Error, Result};
 use crate::model::Dimensions;
 use crate::model::layer::Style;
 use crate::ops::{Heads, ParamSpec, Role};
 use crate::store::text::from_json;
 
-const MAX_LAYERS: usize = 1024;
+const MAX_COUNT: usize = 4096;
 const MAX_SIZE: usize = 1 << 22;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -20,15 +20,17 @@ pub struct DecoderConfig {
     pub width: usize,
     pub mlp_width: usize,
     pub style: Style,
-    pub rope: Rope,
+    /// Without it, positions are learned.
+    pub rope: Option<Rope>,
     /// For each layer, how many tokens a query sees, its own included. `None` is all of them.
     pub windows: Vec<Option<usize>>,
     pub max_positions: usize,
     pub tied: bool,
-    qk_norm: bool,
-    qkv_bias: bool,
-    output_bias: bool,
-    mlp_bias: bool,
+    pub qk_norm: bool,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    pub norm_bias: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -93,6 +95,15 @@ fn check_settings(config: &Value, family: Family) -> Result<()> {
     }
 }
 
+/// Refuses widths, and counts of layers or heads, that are 0 or beyond any real model's.
+pub fn check_sizes(widths: &[(&str, usize)], counts: &[(&str, usize)]) -> Result<()> {
+    let mut all =
+        widths.iter().map(|width| (width, MAX_SIZE)).chain(counts.iter().map(|count| (count, MAX_COUNT)));
+    all.find(|((_, size), limit)| !(1..=*limit).contains(size)).map_or(Ok(()), |((key, size), limit)| {
+        Err(Error::input(format!("`{key}` is {size}, and must lie between 1 and {limit}")))
+    })
+}
+
 impl Written {
     fn windows(&self, config: &Value, family: Family) -> Result<Vec<Option<usize>>> {
         let depth = self.num_hidden_layers;
@@ -126,7 +137,7 @@ impl DecoderConfig {
     pub fn parse(config: &Value) -> Result<Self> {
         let family: Family = from_json(&config["model_type"]).map_err(|_| {
             Error::input(format!("`model_type` = {} is not implemented", config["model_type"]))
-                .hint("the implemented types are llama, mistral, qwen2, qwen3 and voxtral")
+                .hint("the implemented types are llama, mistral, qwen2, qwen3, voxtral and gpt2")
         })?;
         check_settings(config, family)?;
         let written: Written = from_json(config)?;
@@ -143,19 +154,19 @@ impl DecoderConfig {
             kv: written.num_key_value_heads.unwrap_or(query),
             dim: written.head_dim.unwrap_or(default_dim),
         };
-        for (key, size, limit) in [
-            ("vocab_size", written.vocab_size, MAX_SIZE),
-            ("hidden_size", written.hidden_size, MAX_SIZE),
-            ("intermediate_size", written.intermediate_size, MAX_SIZE),
-            ("num_hidden_layers", written.num_hidden_layers, MAX_LAYERS),
-            ("num_attention_heads", heads.query, 4096),
-            ("num_key_value_heads", heads.kv, 4096),
-            ("head_dim", heads.dim, 4096),
-        ] {
-            if !(1..=limit).contains(&size) {
-                return Err(Error::input(format!("`{key}` is {size}, and must lie between 1 and {limit}")));
-            }
-        }
+        check_sizes(
+            &[
+                ("vocab_size", written.vocab_size),
+                ("hidden_size", written.hidden_size),
+                ("intermediate_size", written.intermediate_size),
+            ],
+            &[
+                ("num_hidden_layers", written.num_hidden_layers),
+                ("num_attention_heads", heads.query),
+                ("num_key_value_heads", heads.kv),
+                ("head_dim", heads.dim),
+            ],
+        )?;
         if !heads.query.is_multiple_of(heads.kv) || !heads.dim.is_multiple_of(2) {
             return Err(Error::input(
                 "`num_key_value_heads` must divide `num_attention_heads`, and `head_dim` must be even",
@@ -173,7 +184,8 @@ impl DecoderConfig {
             style: Style { heads, eps: written.rms_norm_eps.unwrap_or(1e-6), centred: false, gelu: None },
             windows: written.windows(config, family)?,
             max_positions: max_positions.max(rope.reach),
-            rope,
+            rope: Some(rope),
+            norm_bias: false,
             tied: written.tie_word_embeddings == Some(true),
             qk_norm: family == Family::Qwen3,
             qkv_bias: attention_bias || family == Family::Qwen2,
@@ -219,6 +231,14 @@ impl DecoderConfig {
             (self.style.heads.query * self.style.heads.dim, self.style.heads.kv * self.style.heads.dim);
         let table = |name: &str| ParamSpec::new(name, &[self.vocab, width], Role::Table);
         let mut specs = vec![ParamSpec { alias: self.tied.then(|| HEAD.into()), ..table(EMBEDDING) }];
+        specs.extend(
+            self.rope.is_none().then(|| ParamSpec::new(POSITIONS, &[self.max_positions, width], Role::Table)),
+        );
+        let norm = |name: String| {
+            ["weight", "bias"][..1 + usize::from(self.norm_bias)]
+                .iter()
+                .map(move |kind| ParamSpec::new(format!("{name}.{kind}"), &[width], Role::Vector))
+        };
         for layer in 0..self.windows.len() {
             let vector =
                 |name: &str, size| ParamSpec::new(format!("layers.{layer}.{name}"), &[size], Role::Vector);
@@ -231,6 +251,9 @@ impl DecoderConfig {
                 ("mlp.up_proj", mlp, width, self.mlp_bias),
                 ("mlp.down_proj", width, mlp, self.mlp_bias),
             ] {
+                if name == "mlp.gate_proj" && self.style.gelu.is_some() {
+                    continue;
+                }
                 specs.push(ParamSpec::new(
                     format!("layers.{layer}.{name}.weight"),
                     &[outs, ins],
@@ -245,10 +268,12 @@ impl DecoderConfig {
                 );
             }
             specs.extend(
-                ["input_layernorm.weight", "post_attention_layernorm.weight"].map(|name| vector(name, width)),
+                ["input_layernorm", "post_attention_layernorm"]
+                    .into_iter()
+                    .flat_map(|name| norm(format!("layers.{layer}.{name}"))),
             );
         }
-        specs.push(ParamSpec::new(NORM, &[width], Role::Vector));
+        specs.extend(norm("norm".into()));
         specs.extend((!self.tied).then(|| table(HEAD)));
         specs
     }
@@ -260,7 +285,10 @@ impl DecoderConfig {
             width: self.width,
             layers: self.windows.len(),
             max_positions: self.max_positions,
-            saved_per_layer: 4 * self.width + 2 * (query + kv) * dim + 3 * self.mlp_width,
+            learned_positions: self.rope.is_none(),
+            saved_per_layer: 4 * self.width
+                + 2 * (query + kv) * dim
+                + (2 + usize::from(self.style.gelu.is_none())) * self.mlp_width,
         }
     }
 

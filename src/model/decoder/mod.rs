@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
-pub use config::DecoderConfig;
+pub use config::{DecoderConfig, check_sizes};
 
 pub use session::{Feed, Session};
 
@@ -23,7 +23,7 @@ use crate::ops::{Backend, Norm, Param, Rotation, Tape, Value};
 use crate::types::Batch;
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
-const NORM: &str = "norm.weight";
+const POSITIONS: &str = "embed_positions.weight";
 pub const HEAD: &str = "lm_head.weight";
 
 pub struct Decoder {
@@ -31,6 +31,7 @@ pub struct Decoder {
     pub backend: Backend,
     pub head: Head,
     embedding: Param,
+    positions: Option<Param>,
     layers: Vec<Layer>,
     norm: Norm,
     params: Vec<Param>,
@@ -43,6 +44,7 @@ impl Decoder {
         let by_name: HashMap<&str, &Param> = params.iter().map(|param| (param.name(), param)).collect();
         let find = |name: &str| by_name.get(name).map(|&param| param.clone());
         let embedding = by_name[EMBEDDING].clone();
+        let positions = find(POSITIONS);
         let head = Head::new(find(HEAD).unwrap_or_else(|| embedding.clone()), backend);
         let norm = Modules(&|module, kind| find(&format!("{module}.{kind}"))).norm("norm", config.style);
         let layers = config.windows.iter().enumerate().map(|(index, &window)| {
@@ -50,7 +52,7 @@ impl Decoder {
             Layer::new(config.style, Sight::Past(window), &modules)
         });
         let layers = layers.collect();
-        Self { config, backend: backend.clone(), head, embedding, layers, norm, params, recompute }
+        Self { config, backend: backend.clone(), head, embedding, positions, layers, norm, params, recompute }
     }
 
     pub fn params(&self) -> Vec<Param> {
@@ -59,7 +61,8 @@ impl Decoder {
 
     /// The final, normed states of the tokens at the rising indices `wanted`.
     pub fn forward(&self, tape: &Tape, batch: &Batch, wanted: &[u32]) -> Result<Value> {
-        self.run(tape, batch, self.packed(batch)?, wanted, None)
+        let (batch, wanted) = batch.through(wanted);
+        self.run(tape, &batch, self.packed(&batch)?, &wanted, None)
     }
 
     /// The same, without a gradient.
@@ -85,7 +88,10 @@ impl Decoder {
     }
 
     fn embed(&self, tape: &Tape, batch: &Batch) -> Result<Value> {
-        let x = tape.embedding(&self.embedding, &batch.tokens)?;
+        let mut x = tape.embedding(&self.embedding, &batch.tokens)?;
+        if let Some(positions) = &self.positions {
+            x = tape.add(&x, &tape.embedding(positions, &batch.positions)?)?;
+        }
         if batch.overrides.is_empty() {
             return Ok(x);
         }
@@ -99,9 +105,11 @@ impl Decoder {
     }
 
     fn places(&self, positions: Arc<[u32]>, slots: Arc<[u32]>) -> Result<Places> {
-        let rope = &self.config.rope;
-        let rotation = Rotation::new(&positions, &rope.frequencies, rope.amplitude, &self.backend.device)?;
-        Ok(Places { positions, slots, rotation: Some(rotation) })
+        let rotation =
+            self.config.rope.as_ref().map(|rope| {
+                Rotation::new(&positions, &rope.frequencies, rope.amplitude, &self.backend.device)
+            });
+        Ok(Places { rotation: rotation.transpose()?, positions, slots })
     }
 
     fn run(

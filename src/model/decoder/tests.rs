@@ -11,7 +11,7 @@ use crate::ops::tests::{REFERENCE, assert_close};
 use crate::testing::{fixture, repository};
 use crate::types::{Rows, Sample};
 
-const FAMILIES: [&str; 5] = ["llama", "llama3", "mistral", "qwen2", "qwen3"];
+const FAMILIES: [&str; 6] = ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"];
 
 fn expected(family: &str) -> (HashMap<String, Tensor>, Sample) {
     let path = fixture(&format!("models/{family}/expected.safetensors"));
@@ -40,7 +40,7 @@ fn logits_match_transformers() {
 
 #[test]
 fn every_gradient_matches_pytorch() {
-    for family in ["llama", "llama3", "qwen2", "qwen3"] {
+    for family in ["gpt2", "llama", "llama3", "qwen2", "qwen3"] {
         for (backend, recompute) in [(Backend::CPU, false), (Backend::CPU, true), (REFERENCE, false)] {
             let (source, (tensors, sample)) = (repository(family), expected(family));
             let (trained, layers) = (source.decoder.specs(), Vec::from_iter(0..source.decoder.windows.len()));
@@ -81,7 +81,9 @@ fn cached_decoding_equals_one_pass_bit_for_bit() {
         let (decoder, (_, sample)) = (repository(family).load(&Backend::CPU).unwrap(), expected(family));
         let whole = all_states(&decoder, &[&sample]);
         // So many prompts that their prefill takes several passes, one of them with no wanted row.
-        let mut prompts = vec![Sample::unlabelled([&sample.tokens[..4], &[9; 2100]].concat())];
+        let mut prompts = vec![Sample::unlabelled(
+            [&sample.tokens[..4], &vec![9; if family == "gpt2" { 9 } else { 2100 }]].concat(),
+        )];
         prompts.push(Sample::unlabelled(sample.tokens[..9].to_vec()));
         let mut session = Session::new(&decoder, &prompts, 40).unwrap();
         let wrong = [&sample.tokens[..9], &[1, 1, 1]].concat();

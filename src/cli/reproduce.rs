@@ -1,0 +1,133 @@
+//! `runner reproduce`
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use comfy_table::presets;
+
+use super::Output;
+use super::run::{default_folder, judge, with_graph};
+use crate::error::{Error, Result};
+use crate::graph::{self, Graph};
+use crate::recipe::{Overrides, Recipe};
+use crate::results::{Lock, RECIPE, RunFolder, Status, Summary, Verdict};
+use crate::store::Store;
+
+#[derive(Args)]
+pub struct ReproduceArguments {
+    /// A finished run's folder, or a recipe with an [expect] table
+    #[arg(value_name = "RUN_OR_RECIPE")]
+    source: PathBuf,
+    /// Set a dotted key to a TOML value, such as the path of a local copy of the data
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Drop a dotted key, before any --set
+    #[arg(long, value_name = "KEY")]
+    unset: Vec<String>,
+    /// The new run's folder [default: results/NAME/ID-again-N]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+impl ReproduceArguments {
+    pub fn execute(self, store: &Store) -> Result<Output> {
+        let overrides = Overrides { variables: Vec::new(), unset: self.unset, set: self.set };
+        let record = self.source.is_dir().then(|| Record::read(&self.source)).transpose()?;
+        let (mut recipe, origins) = Recipe::load(
+            &record.as_ref().map_or(self.source.clone(), |_| self.source.join(RECIPE)),
+            &overrides,
+        )?;
+        match &record {
+            Some(record) => graph::pin(&mut recipe, &record.lock),
+            None if recipe.expect.is_empty() => {
+                return Err(Error::input(format!("{} expects no figure", self.source.display()))
+                    .hint("add an [expect] table, or name a finished run's folder"));
+            }
+            None => {}
+        }
+        with_graph(recipe, &origins, store, |graph| {
+            let folder = self.out.unwrap_or_else(|| fresh_folder(graph));
+            if record.is_some() && RunFolder::finished(&folder, &graph.id)?.is_some() {
+                return Err(Error::input(format!(
+                    "{} holds a finished run, so nothing would run again",
+                    folder.display()
+                ))
+                .hint("choose another --out"));
+            }
+            let changes = record.as_ref().map(|record| record.changes(graph)).unwrap_or_default();
+            changes.iter().for_each(|change| store.monitor.warn(change));
+            store.monitor.note(format!("{} runs in {}", graph.recipe.name(), folder.display()));
+            let summary = graph.run(&folder)?;
+            let mut output = judge(graph, &summary, &folder)?;
+            record
+                .iter()
+                .try_for_each(|record| record.compare(graph, &summary, &folder, &changes, &mut output))?;
+            output.text += &format!("results: {}\n", folder.display());
+            Ok(output)
+        })
+    }
+}
+
+/// The first folder without a finished run. One that was interrupted is resumed.
+fn fresh_folder(graph: &Graph) -> PathBuf {
+    let first = default_folder(graph);
+    let mut folders = [first.clone()]
+        .into_iter()
+        .chain((1..).map(|number| first.with_file_name(format!("{}-again-{number}", graph.id))));
+    folders.find(|folder| !matches!(RunFolder::finished(folder, &graph.id), Ok(Some(_)))).unwrap_or_default()
+}
+
+struct Record {
+    folder: PathBuf,
+    lock: Lock,
+    summary: Summary,
+    recipe: Recipe,
+}
+
+impl Record {
+    fn read(folder: &Path) -> Result<Self> {
+        match (Lock::read(folder)?, Summary::read(folder)?) {
+            (Some(lock), Some(summary)) if summary.status == Status::Finished => Ok(Self {
+                folder: folder.into(),
+                lock,
+                summary,
+                recipe: Recipe::load(&folder.join(RECIPE), &Overrides::default())?.0,
+            }),
+            _ => Err(Error::input(format!("{} is not a finished run", folder.display()))
+                .hint("it needs its recipe.toml, lock.json and summary.json")),
+        }
+    }
+
+    fn changes(&self, graph: &Graph) -> Vec<String> {
+        let [now, then] =
+            [&graph.recipe, &self.recipe].map(|recipe| (recipe.identity(), recipe.train.samples_per_step()));
+        let settings = (now != then).then(|| "the recipe's settings are not the recorded ones".to_owned());
+        settings.into_iter().chain(graph.lock(Path::new("/")).differences(&self.lock)).collect()
+    }
+
+    fn compare(
+        &self,
+        graph: &Graph,
+        summary: &Summary,
+        folder: &Path,
+        changes: &[String],
+        output: &mut Output,
+    ) -> Result<()> {
+        let verdict =
+            Verdict::of_record(&graph.recipe.expect, [(&self.summary, &self.folder), (summary, folder)])?;
+        let word = match verdict.misses() {
+            0 if verdict.is_exact() && summary.weights_sha256 == self.summary.weights_sha256 => {
+                "bit-identical to"
+            }
+            0 => "within tolerance of",
+            _ => "different from",
+        };
+        output.missed |= verdict.misses() > 0;
+        output.text += &format!(
+            "{}\nverdict: {word} the record\n",
+            verdict.table(str::to_owned).load_style(presets::UTF8_FULL_CONDENSED)
+        );
+        output.text.extend(changes.iter().map(|change| format!("changed: {change}\n")));
+        Ok(())
+    }
+}

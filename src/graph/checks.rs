@@ -1,0 +1,84 @@
+//! Checks that concern several parts at once.
+
+use super::Graph;
+use super::models::TARGET;
+use crate::data::Order;
+use crate::error::{Error, Result, suggest};
+use crate::results::is_timing;
+
+impl Graph {
+    pub(super) fn check_target_is_used(&self) -> Result<()> {
+        let Some(target) = &self.models.target else { return Ok(()) };
+        if self.wiring.uses(TARGET, None) || target.hash() == self.models.blueprint.repository().hash() {
+            return Ok(());
+        }
+        Err(Error::input("nothing uses the [target]")
+            .hint(
+                "remove it, or add what reads it: [loss.kl], data of `kind = \"prompts\"`, or held-out data",
+            )
+            .key(TARGET))
+    }
+
+    pub(super) fn check_context(&self) -> Result<()> {
+        let seq_len = self.models.seq_len(&self.recipe);
+        let target = self.models.target.iter().map(|target| ("target", target.decoder.dimensions()));
+        for (whose, size) in target
+            .chain([("model", self.models.blueprint.dimensions())])
+            .filter(|(_, size)| seq_len > size.max_positions)
+        {
+            let message = format!(
+                "`seq_len` is {seq_len}, and the {whose} was made for {} positions",
+                size.max_positions
+            );
+            if size.learned_positions {
+                return Err(Error::input(message)
+                    .hint("lower it, since the positions are learned")
+                    .key("data.seq_len"));
+            }
+            self.store.monitor.warn(message);
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_position(&self) -> Result<()> {
+        let (data, train) = (&self.recipe.data, &self.recipe.train);
+        if data.kind.windows().is_some_and(|windows| windows.start_token.is_some())
+            && data.order != Order::Sequential
+        {
+            return Err(Error::input("`start_token` means nothing in this order")
+                .hint("set `order = \"sequential\"`")
+                .key("data.start_token"));
+        } else if data.kind.is_endless() && data.limit.is_none() && train.epochs.is_some() {
+            return Err(Error::input("random data has no end, and so no epochs")
+                .hint("set `steps`, or `data.limit`")
+                .key("train.epochs"));
+        }
+        Ok(())
+    }
+
+    /// An expected figure must be one that the run will give.
+    pub(super) fn check_expectations(&self) -> Result<()> {
+        let mut known = Vec::from(
+            ["loss", "loss_smoothed", "accuracy", "grad_norm", "lr"].map(|name| format!("train.{name}")),
+        );
+        known.extend(self.terms.iter().map(|(name, _)| format!("loss.{name}")));
+        known.extend(
+            self.groups.iter().filter(|_| self.groups.len() > 1).map(|group| format!("lr.{}", group.name)),
+        );
+        if self.evaluates() {
+            known.extend(
+                self.recipe.eval.measured(self.models.target.is_some(), self.recipe.train.ema.is_some()),
+            );
+        }
+        self.recipe.expect.keys().find(|metric| !known.contains(metric)).map_or(Ok(()), |metric| {
+            let hint = if is_timing(metric) {
+                "timings are left out of verdicts".into()
+            } else {
+                suggest(metric, &known)
+            };
+            Err(Error::input(format!("this run gives no `{metric}` to expect"))
+                .hint(hint)
+                .key(format!("expect.{metric}")))
+        })
+    }
+}

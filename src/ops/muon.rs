@@ -1,0 +1,96 @@
+//! Muon's update: Nesterov momentum, made nearly orthogonal by five Newton-Schulz steps.
+
+use candle_core::{Result, Tensor};
+use rayon::prelude::*;
+
+use super::cpu::math::dot;
+use super::cpu::matrix::{Matrix, Out};
+use super::cpu::simd::wide;
+use super::cpu::{GRAIN, gemm, write};
+use super::{Backend, Param};
+
+/// X ← a·X + (b·A + c·A²)·X with A = X·Xᵀ, from Keller Jordan's Muon.
+const QUINTIC: [f64; 3] = [3.4445, -4.7750, 2.0315];
+const ITERATIONS: usize = 5;
+const SMALLEST_NORM: f64 = 1e-7;
+
+pub struct MuonStep {
+    /// The learning rate, times the scale for the matrix's shape.
+    pub rate: f64,
+    /// What weight decay leaves of the weight.
+    pub keep: f64,
+    pub momentum: f64,
+    pub gradient_scale: f64,
+}
+
+fn reference(update: &Tensor) -> Result<Tensor> {
+    let tall = update.dim(0)? > update.dim(1)?;
+    let norm = update.sqr()?.sum_all()?.sqrt()?.maximum(SMALLEST_NORM)?;
+    let mut x = if tall { update.t()? } else { update.clone() }.broadcast_div(&norm)?;
+    let [a, b, c] = QUINTIC;
+    for _ in 0..ITERATIONS {
+        let gram = x.matmul(&x.t()?)?;
+        x = ((&x * a)? + ((&gram * b)? + (gram.matmul(&gram)? * c)?)?.matmul(&x)?)?;
+    }
+    if tall { x.t() } else { Ok(x) }
+}
+
+/// A tall matrix is multiplied from the right, which saves transposing it.
+fn orthogonalise(x: &mut [f32], rows: usize, cols: usize) {
+    let norm = x.chunks(GRAIN).map(|part| f64::from(wide!(dot(part, part)))).sum::<f64>().sqrt();
+    let (scale, [a, b, c]) = (norm.max(SMALLEST_NORM).recip() as f32, QUINTIC.map(|value| value as f32));
+    x.iter_mut().for_each(|value| *value *= scale);
+    let side = rows.min(cols);
+    let (mut gram, mut factor, mut next) =
+        (vec![0.0; side * side], vec![0.0; side * side], vec![0.0; x.len()]);
+    for _ in 0..ITERATIONS {
+        let whole = Matrix::new(&*x, rows, cols);
+        let flat = if rows > cols { whole.t() } else { whole };
+        gemm::parallel(Out::new(&mut gram, side, side), flat, flat.t(), false);
+        let square = Matrix::new(&gram, side, side);
+        gemm::parallel(Out::new(&mut factor, side, side), square, square, false);
+        factor.iter_mut().zip(&gram).for_each(|(factor, gram)| *factor = b * gram + c * *factor);
+        factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
+        let square = Matrix::new(&factor, side, side);
+        let (left, right) = if rows > cols { (whole, square) } else { (square, whole) };
+        gemm::parallel(Out::new(&mut next, rows, cols), left, right, false);
+        x.copy_from_slice(&next);
+    }
+}
+
+impl MuonStep {
+    /// Updates the weight and its momentum in place, and zeroes the gradient. The last two axes are
+    /// a matrix's, so a stack updates as its separate matrices.
+    pub fn apply(&self, backend: &Backend, param: &Param, mean: &Tensor) -> Result<()> {
+        let (weight, gradient) = (param.master()?, param.gradient()?);
+        let (rows, cols) = (weight.dim(weight.rank() - 2)?, weight.dim(weight.rank() - 1)?);
+        let (past, fresh) = (self.momentum, (1.0 - self.momentum) * self.gradient_scale);
+        if !backend.fast() {
+            mean.slice_set(&((mean * past)? + (&gradient * fresh)?)?, 0, 0)?;
+            let stack = ((&gradient * fresh)? + (mean * past)?)?.reshape(((), rows, cols))?;
+            let steps: Vec<Tensor> =
+                (0..stack.dim(0)?).map(|index| reference(&stack.get(index)?)).collect::<Result<_>>()?;
+            gradient.zero_set()?;
+            return param.set(
+                &((weight * self.keep)? - (Tensor::stack(&steps, 0)?.reshape(weight.shape())? * self.rate)?)?,
+            );
+        }
+        let [past, fresh, keep, rate] = [past, fresh, self.keep, self.rate].map(|value| value as f32);
+        let fused = |w: &mut [f32], g: &mut [f32], m: &mut [f32]| {
+            let size = rows * cols;
+            (w.par_chunks_mut(size), g.par_chunks_mut(size), m.par_chunks_mut(size))
+                .into_par_iter()
+                .for_each(|(w, g, m)| {
+                    for (g, m) in g.iter_mut().zip(m) {
+                        *m = *m * past + *g * fresh;
+                        *g = *g * fresh + *m * past;
+                    }
+                    orthogonalise(g, rows, cols);
+                    w.iter_mut().zip(g).for_each(|(w, g)| *w = *w * keep - rate * std::mem::take(g));
+                });
+            Ok(())
+        };
+        write(weight, |w| write(&gradient, |g| write(mean, |m| fused(w, g, m))))?;
+        param.publish()
+    }
+}

@@ -1,0 +1,79 @@
+//! `[optimizer.muon]`
+
+use candle_core::Tensor;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Rule, Update};
+use crate::error::Result;
+use crate::ops::{MuonStep, Param, Role};
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Muon {
+    /// The peak learning rate.
+    #[schemars(range(min = 0))]
+    pub lr: f64,
+    /// The decay of the gradient's running mean.
+    #[serde(default = "momentum")]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub momentum: f64,
+    /// Each update shrinks a weight by this times the learning rate.
+    #[serde(default)]
+    #[schemars(range(min = 0))]
+    pub weight_decay: f64,
+    /// An `[out, in]` matrix's update is multiplied by √max(1, out / in) with `original`, or by
+    /// 0.2·√max(out, in) with `match_adamw`, which lets it share AdamW's rate.
+    #[serde(default)]
+    pub scale: Scale,
+    /// Globs over the trained tensors, of which it takes the hidden matrices. Without it, all that
+    /// no other optimizer names.
+    #[schemars(length(min = 1))]
+    pub params: Option<Vec<String>>,
+}
+
+fn momentum() -> f64 {
+    0.95
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Scale {
+    #[default]
+    Original,
+    MatchAdamw,
+}
+
+impl Rule for Muon {
+    fn lr(&self) -> f64 {
+        self.lr
+    }
+
+    fn patterns(&self) -> Option<&[String]> {
+        self.params.as_deref()
+    }
+
+    fn only(&self) -> Option<Role> {
+        Some(Role::Matrix)
+    }
+
+    fn slots(&self) -> &'static [&'static str] {
+        &["mean"]
+    }
+
+    fn apply(&self, update: &Update, param: &Param, state: &[Tensor]) -> Result<()> {
+        let shape = &param.spec().shape;
+        let (rows, cols, lr) =
+            (shape[shape.len() - 2] as f64, shape[shape.len() - 1] as f64, self.lr * update.rate);
+        let scale = match self.scale {
+            Scale::Original => (rows / cols).max(1.0).sqrt(),
+            Scale::MatchAdamw => 0.2 * rows.max(cols).sqrt(),
+        };
+        let step = MuonStep {
+            rate: lr * scale,
+            keep: 1.0 - lr * self.weight_decay,
+            momentum: self.momentum,
+            gradient_scale: update.gradient_scale,
+        };
+        Ok(step.apply(update.backend, param, &state[0])?)
+    }
+}

@@ -1,0 +1,167 @@
+//! What the token streams share, and the two that need no tokenizer: files of ids, and random ones.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+use serde_json::json;
+
+use super::{Counts, Entry, Planned, Request, Supply};
+use crate::data::tokens::{Shard, Tokens, Windows};
+use crate::data::{Dataset, Stream};
+use crate::error::{Error, Result};
+use crate::monitor::Unit;
+use crate::types::{Flow, Key};
+
+/// Ids that are checked at a time.
+const BLOCK: usize = 1 << 18;
+
+impl Request {
+    pub(super) fn windows(&self, stream: impl Stream + 'static, windows: Windows) -> Result<Dataset> {
+        let (tokens, seq_len) = (stream.len(), self.seq_len);
+        if tokens <= seq_len {
+            let message = format!(
+                "{} has {tokens} tokens, and one window of `seq_len` = {seq_len} takes {}",
+                self.input(),
+                seq_len + 1
+            );
+            return Err(Error::input(message).hint("lower `seq_len`").key("data.seq_len"));
+        }
+        Ok(Dataset::windows(stream, seq_len, windows.stride.unwrap_or(seq_len)).first(self.limit))
+    }
+
+    pub(super) fn window_counts(&self, dataset: &Dataset) -> Counts {
+        let (samples, longest) = (dataset.len(), self.seq_len);
+        Counts { samples, tokens: samples * longest, labels: samples * longest, longest, ..Counts::default() }
+    }
+}
+
+pub struct TokenFiles {
+    pub config: Tokens,
+    pub request: Request,
+}
+
+impl TokenFiles {
+    /// It holds no samples, and records only that every id has been checked.
+    fn entry(&self) -> Entry {
+        Entry::new(
+            &self.request.store,
+            "check",
+            json!([self.request.contents(), self.config.dtype, self.request.vocab]),
+        )
+    }
+
+    fn shards(&self) -> Result<Vec<Shard>> {
+        self.request
+            .files
+            .iter()
+            .map(|file| Shard::open(&file.fetch(&self.request.store)?, self.config.dtype))
+            .collect()
+    }
+
+    fn check_ids(&self, shard: &Shard) -> Result<()> {
+        let Request { store, vocab, .. } = &self.request;
+        let (path, sample) = (shard.path.display(), shard.read(0..shard.count.min(BLOCK))?);
+        if shard.headerless
+            && self.config.dtype.is_none()
+            && sample.len() >= 64
+            && sample.iter().skip(1).step_by(2).all(|&id| id == 0)
+        {
+            return Err(Error::input(format!(
+                "every second id of {path} is 0, as when ids of 4 bytes are read as u16"
+            ))
+            .hint("set `dtype = \"u32\"`, or `\"u16\"` to insist"));
+        }
+        let task = store.monitor.task(format!("check {path}"), Unit::Items, 0, shard.count as u64);
+        for first in (0..shard.count).step_by(16 * BLOCK) {
+            store.monitor.proceed()?;
+            let blocks =
+                (first..shard.count.min(first + 16 * BLOCK)).into_par_iter().step_by(BLOCK).map(|start| {
+                    let ids = shard.read(start..shard.count.min(start + BLOCK))?;
+                    (start..).zip(ids).find(|(_, id)| !(0..*vocab as i64).contains(id)).map_or(
+                        Ok(()),
+                        |(at, id)| {
+                            Err(Error::input(format!(
+                                "{path}: token {at} has the id {id}, outside the vocabulary of {vocab}"
+                            ))
+                            .hint(format!(
+                                "raise `model.vocab_size`, or check `dtype`: each id was read from {} bytes",
+                                shard.width
+                            )))
+                        },
+                    )
+                });
+            blocks.find_first(Result::is_err).transpose()?;
+            task.advance(first as u64);
+        }
+        Ok(())
+    }
+}
+
+impl Supply for TokenFiles {
+    fn stages(&self) -> Vec<Planned> {
+        let (detail, cached) =
+            (format!("the ids of {}", self.request.input()), Some(self.entry().counts().is_some()));
+        vec![Planned { name: "check", detail, cached, needs: Vec::new(), gives: Flow::Samples }]
+    }
+
+    fn key(&self) -> String {
+        json!([self.entry().key, self.request.seq_len, self.request.limit, self.config.windows]).to_string()
+    }
+
+    fn forecast(&self) -> Option<Counts> {
+        let dataset = self.request.files.iter().all(|file| file.is_local()).then(|| self.run().ok())??;
+        Some(self.request.window_counts(&dataset))
+    }
+
+    fn check(&self) -> Result<usize> {
+        self.entry().shelf(|_| self.shards()?.iter().try_for_each(|shard| self.check_ids(shard)))?;
+        Ok(self.run()?.len())
+    }
+
+    fn run(&self) -> Result<Dataset> {
+        self.request.windows(self.shards()?, self.config.windows)
+    }
+}
+
+/// Uniform ids, each a function of its place.
+#[derive(Clone)]
+pub struct Random(pub Request);
+
+impl Stream for Random {
+    fn len(&self) -> usize {
+        1 << 48
+    }
+
+    fn read(&self, range: Range<usize>) -> Result<Vec<u32>> {
+        let key = Key::new(self.0.seed).purpose("random tokens").purpose(self.0.table);
+        Ok(range.map(|place| key.with(place).below(self.0.vocab) as u32).collect())
+    }
+}
+
+impl Supply for Random {
+    fn stages(&self) -> Vec<Planned> {
+        vec![Planned {
+            name: "draw",
+            detail: "uniform random ids".into(),
+            cached: None,
+            needs: Vec::new(),
+            gives: Flow::Samples,
+        }]
+    }
+
+    fn key(&self) -> String {
+        json!([self.0.seed, self.0.vocab, self.0.seq_len, self.0.limit]).to_string()
+    }
+
+    fn forecast(&self) -> Option<Counts> {
+        Some(self.0.window_counts(&self.run().ok()?))
+    }
+
+    fn check(&self) -> Result<usize> {
+        Ok(self.run()?.len())
+    }
+
+    fn run(&self) -> Result<Dataset> {
+        self.0.windows(self.clone(), Windows { stride: None, start_token: None })
+    }
+}

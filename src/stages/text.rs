@@ -1,0 +1,166 @@
+//! The stages that turn text into a token stream, and that find its characters.
+
+use std::collections::BTreeSet;
+
+use rayon::prelude::*;
+use serde_json::json;
+
+use super::shelf::Writer;
+use super::{Counts, Entry, Planned, Request, Supply};
+use crate::data::text::{CHARACTERS, Piece, Text};
+use crate::data::tokenizer::{self, Tokenizer};
+use crate::data::tokens::{IdType, Shard};
+use crate::data::{DataFile, Dataset};
+use crate::error::{Error, Result};
+use crate::monitor::Unit;
+use crate::store::{Source, Store, atomic};
+use crate::types::{Flow, Sample};
+
+/// The text that is tokenized together, and then committed.
+const BATCH_BYTES: usize = 4 << 20;
+
+/// The tokenizer that the recipe names. That of characters takes one pass over `files`, which is cached.
+pub fn open_tokenizer(config: &Text, store: &Store, files: &[DataFile]) -> Result<Option<Source>> {
+    let source = match config.tokenizer.as_deref() {
+        None => return Ok(None),
+        Some(CHARACTERS) => {
+            let entry = Entry::new(
+                store,
+                "characters",
+                json!([Vec::from_iter(files.iter().map(DataFile::identity)), config.text_column]),
+            );
+            let cached = || {
+                Source::tokenizer(
+                    store,
+                    &std::path::absolute(&entry.folder).unwrap_or_default().to_string_lossy(),
+                    None,
+                )
+            };
+            if cached().and_then(|source| tokenizer::open(&source)).is_err() {
+                let (mut alphabet, mut documents) = (BTreeSet::new(), 0);
+                let read = config.read(store, files, &mut |piece| {
+                    alphabet.extend(piece.text.chars());
+                    documents += usize::from(piece.opens_document);
+                    store.monitor.proceed()
+                });
+                read.map_err(|error| error.key("data.path"))?;
+                alphabet.extend((documents > 1).then_some('\n'));
+                tokenizer::of_characters(&alphabet)
+                    .iter()
+                    .try_for_each(|(name, file)| atomic::write_json(&entry.folder.join(name), file))?;
+            }
+            cached()
+        }
+        Some(name) => Source::tokenizer(store, name, config.revision.as_deref()),
+    };
+    source.map(Some).map_err(|error| error.key("data.tokenizer"))
+}
+
+pub struct TokenizeText {
+    config: Text,
+    request: Request,
+    source: Source,
+    entry: Entry,
+}
+
+impl TokenizeText {
+    pub fn new(config: &Text, request: Request) -> Result<Self> {
+        let source = request.tokenizer.clone().unwrap_or_else(|| request.reader.source.clone());
+        let entry = Entry::new(
+            &request.store,
+            "text",
+            json!([request.contents(), tokenizer::hashes(&source)?, config.text_column, request.vocab]),
+        );
+        Ok(Self { config: config.clone(), request, source, entry })
+    }
+
+    fn encode(&self, tokenizer: &dyn Tokenizer, piece: &Piece, first: bool) -> Result<Vec<u32>> {
+        let separator = match tokenizer.end_token() {
+            _ if first || !piece.opens_document => Vec::new(),
+            Some(end) => vec![end],
+            None => tokenizer.encode("\n")?,
+        };
+        let ids = tokenizer.encode(&piece.text)?;
+        // A tokenizer of characters drops those that it does not know.
+        if self.config.tokenizer.as_deref() == Some(CHARACTERS) && ids.len() != piece.text.chars().count() {
+            let unknown = piece
+                .text
+                .chars()
+                .find(|letter| tokenizer.encode(&letter.to_string()).is_ok_and(|ids| ids.is_empty()));
+            return Err(Error::input(format!(
+                "the character {:?} is not in the training text",
+                unknown.unwrap_or_default()
+            ))
+            .hint("remove it, or hold out part of the training text with `data.holdout`"));
+        }
+        let ids = [separator, ids].concat();
+        self.request.check_ids(&ids).map(|()| ids)
+    }
+
+    fn fill(&self, writer: &mut Writer) -> Result<()> {
+        let Request { store, files, .. } = &self.request;
+        let tokenizer = tokenizer::open(&self.source)?.expect("the graph supplies what a kind of data needs");
+        let (done, task) = (
+            writer.counts.rows,
+            store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, 0, 0),
+        );
+        let mut flush = |pieces: Vec<Piece>| {
+            let start = writer.counts.rows;
+            let encode = |(index, piece): (usize, &Piece)| {
+                self.encode(&*tokenizer, piece, start + index == 0)
+                    .map_err(|error| error.within(&piece.place))
+            };
+            for ids in pieces.par_iter().enumerate().map(encode).collect::<Vec<_>>() {
+                writer.push(Some(&Sample::unlabelled(ids?)));
+            }
+            task.advance(writer.counts.tokens as u64);
+            writer.commit()?;
+            store.monitor.proceed()
+        };
+        let (mut pieces, mut seen, mut bytes) = (Vec::new(), 0, 0);
+        self.config.read(store, files, &mut |piece| {
+            seen += 1;
+            if seen > done {
+                bytes += piece.text.len() + piece.place.len();
+                pieces.push(piece);
+            }
+            if bytes >= BATCH_BYTES {
+                bytes = 0;
+                flush(std::mem::take(&mut pieces))?;
+            }
+            Ok(())
+        })?;
+        flush(pieces)
+    }
+
+    /// With no labels in it, the stage's file of tokens is a plain shard.
+    fn windows(&self) -> Result<Dataset> {
+        self.request
+            .windows(vec![Shard::open(&self.entry.tokens_path(), Some(IdType::U32))?], self.config.windows)
+    }
+}
+
+impl Supply for TokenizeText {
+    fn stages(&self) -> Vec<Planned> {
+        let needs = Vec::from_iter(self.request.tokenizer.is_none().then_some(Flow::Tokenizer));
+        let (detail, cached) =
+            (format!("the text of {}", self.request.input()), Some(self.entry.counts().is_some()));
+        vec![Planned { name: "tokenize", detail, cached, needs, gives: Flow::Samples }]
+    }
+
+    fn key(&self) -> String {
+        json!([self.entry.key, self.request.seq_len, self.request.limit, self.config.windows]).to_string()
+    }
+
+    fn forecast(&self) -> Option<Counts> {
+        self.entry.counts().and_then(|_| Some(self.request.window_counts(&self.windows().ok()?)))
+    }
+
+    fn check(&self) -> Result<usize> {
+        Ok(self.run()?.len())
+    }
+
+    fn run(&self) -> Result<Dataset> {
+        self.entry.shelf(|writer| self.fill(writer)).and_then(|_| self.windows())
+    }
+}
