@@ -6,7 +6,7 @@ use clap::Args;
 use comfy_table::presets;
 
 use super::Output;
-use super::run::{default_folder, judge, with_graph};
+use super::run::{Edits, default_folder, judge, with_graph};
 use crate::error::{Error, Result};
 use crate::graph::{self, Graph};
 use crate::recipe::{Overrides, Recipe};
@@ -18,12 +18,8 @@ pub struct ReproduceArguments {
     /// A finished run's folder, or a recipe with an [expect] table
     #[arg(value_name = "RUN_OR_RECIPE")]
     source: PathBuf,
-    /// Set a dotted key to a TOML value, such as the path of a local copy of the data
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-    /// Drop a dotted key, before any --set
-    #[arg(long, value_name = "KEY")]
-    unset: Vec<String>,
+    #[command(flatten)]
+    edits: Edits,
     /// The new run's folder [default: results/NAME/ID-again-N]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -31,7 +27,7 @@ pub struct ReproduceArguments {
 
 impl ReproduceArguments {
     pub fn execute(self, store: &Store) -> Result<Output> {
-        let overrides = Overrides { variables: Vec::new(), unset: self.unset, set: self.set };
+        let overrides = Overrides { variables: Vec::new(), unset: self.edits.unset, set: self.edits.set };
         let record = self.source.is_dir().then(|| Record::read(&self.source)).transpose()?;
         let (mut recipe, origins) = Recipe::load(
             &record.as_ref().map_or(self.source.clone(), |_| self.source.join(RECIPE)),

@@ -14,16 +14,22 @@ use crate::results::{MODEL, Summary, Verdict};
 use crate::store::Store;
 
 #[derive(Args)]
+pub struct Edits {
+    /// Set a dotted key to a TOML value; a bare word is text
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Drop a dotted key, before any --set
+    #[arg(long, value_name = "KEY")]
+    pub unset: Vec<String>,
+}
+
+#[derive(Args)]
 pub struct RunArguments {
     /// The recipe, a TOML file
     #[arg(required = true)]
     recipe: Option<PathBuf>,
-    /// Set a dotted key to a TOML value; a bare word is text
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-    /// Drop a dotted key, before any --set
-    #[arg(long, value_name = "KEY")]
-    unset: Vec<String>,
+    #[command(flatten)]
+    edits: Edits,
     /// The run's folder [default: results/NAME/ID]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -84,9 +90,9 @@ impl RunArguments {
         let variables = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
         let from = self.from.map(|from| format!("train.from={}", toml::Value::from(from)));
-        let set = self.set.into_iter().chain(from).collect();
+        let set = self.edits.set.into_iter().chain(from).collect();
         let (recipe, origins) =
-            Recipe::load(&path, &Overrides { variables: variables.collect(), unset: self.unset, set })?;
+            Recipe::load(&path, &Overrides { variables: variables.collect(), unset: self.edits.unset, set })?;
         with_graph(recipe, &origins, store, |graph| {
             then(graph, &self.out.unwrap_or_else(|| default_folder(graph)))
         })

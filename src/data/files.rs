@@ -150,7 +150,12 @@ fn local_files(path: &Path, wanted: &Wanted) -> Result<Vec<PathBuf>> {
         };
         files.extend((taken && !hidden && found.is_file() && !in_run()).then_some(found));
     }
-    files.sort();
+    // Numbers in names count as numbers, so that shard 10 follows shard 9.
+    let digits = regex::Regex::new("[0-9]+").expect("a valid pattern");
+    files.sort_by_cached_key(|file| {
+        let padded = |number: &regex::Captures| format!("{:0>20}", &number[0]);
+        (PathBuf::from(&*digits.replace_all(&file.to_string_lossy(), padded)), file.clone())
+    });
     if files.is_empty() {
         let problem = if root == path { "holds no data files" } else { "matches no file" };
         let hint = format!(

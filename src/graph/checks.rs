@@ -1,5 +1,7 @@
 //! Checks that concern several parts at once.
 
+use std::collections::HashSet;
+
 use super::Graph;
 use super::models::TARGET;
 use crate::data::Order;
@@ -38,6 +40,17 @@ impl Graph {
             self.store.monitor.warn(message);
         }
         Ok(())
+    }
+
+    pub(super) fn warn_of_leaks(&self) {
+        let trained_on: HashSet<&String> = self.training.files.iter().map(|file| &file.hash).collect();
+        if let Some(file) =
+            self.held_out.iter().flat_map(|input| &input.files).find(|file| trained_on.contains(&file.hash))
+        {
+            self.store
+                .monitor
+                .warn(format!("{} is among the training files too, so it is not held out", file.name));
+        }
     }
 
     pub(super) fn check_position(&self) -> Result<()> {

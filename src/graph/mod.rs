@@ -106,6 +106,7 @@ impl Graph {
         graph.check_target_is_used()?;
         graph.check_position()?;
         graph.check_expectations()?;
+        graph.warn_of_leaks();
         graph.id = graph.identify();
         Ok(graph)
     }

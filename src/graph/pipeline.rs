@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::eval::Evaluator;
 use crate::model::{self, Repository};
 use crate::results::{AVERAGED_MODEL, Log, MODEL, RunFolder, Status, Summary};
-use crate::store::atomic;
+use crate::store::{atomic, hash};
 use crate::train::checkpoint::Origin;
 use crate::train::{self, Parts, Start, Trained};
 use crate::types::Key;
@@ -159,7 +159,10 @@ impl Graph {
     }
 
     fn origin(&self, layers: &[usize]) -> Origin {
-        Origin { run: self.id.clone(), source: self.models.frozen_origin(), layers: layers.into() }
+        let named =
+            self.models.tokenizer.as_ref().filter(|_| self.models.blueprint.repository().init.is_some());
+        let tokenizer = named.map(|(_, hashes)| hash::of_json(&serde_json::json!(hashes)));
+        Origin { run: self.id.clone(), source: self.models.frozen_origin(), layers: layers.into(), tokenizer }
     }
 
     fn produce(

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::scratch::{self, Init};
 use super::{Blueprint, Surroundings};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LlamaConfig {
@@ -73,6 +73,11 @@ fn deviation() -> f64 {
 
 impl LlamaConfig {
     pub fn blueprint(&self, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
+        // `transformers` refuses such a config, whatever its `head_dim`.
+        if !self.hidden_size.is_multiple_of(self.num_attention_heads) {
+            return Err(Error::input("`num_attention_heads` must divide `hidden_size`")
+                .key("model.num_attention_heads"));
+        }
         let mut config = json!(self);
         config["model_type"] = "llama".into();
         config["architectures"] = json!(["LlamaForCausalLM"]);

@@ -1,5 +1,7 @@
 //! The stage that checks label files and gathers their ids. Their embeddings stay where they are.
 
+use std::collections::HashSet;
+
 use rayon::prelude::*;
 use serde_json::json;
 
@@ -13,6 +15,8 @@ use crate::store::Store;
 use crate::types::{Flow, Sample};
 
 const BATCH_FILES: usize = 256;
+/// How many of the skipped files a warning names.
+const NAMED_FILES: usize = 5;
 
 pub struct Labels {
     request: Request,
@@ -70,10 +74,15 @@ impl Labels {
         Ok(())
     }
 
-    pub fn gather(&self, files: Vec<DataFile>, report: bool) -> Result<Dataset> {
+    /// With `names`, one for each file, it reports what is skipped.
+    pub fn gather(&self, files: Vec<DataFile>, names: Option<Vec<&str>>) -> Result<Dataset> {
         let shelf = self.entry().shelf(|writer| self.fill(&files, writer))?;
-        if report {
+        if let Some(names) = names {
             shelf.counts.report(&self.request)?;
+            let kept: HashSet<usize> =
+                (0..shelf.len()).map(|index| shelf.row(index)).collect::<Result<_>>()?;
+            let skipped = (0..names.len()).filter(|row| !kept.contains(row)).take(NAMED_FILES);
+            skipped.for_each(|row| self.request.store.monitor.warn(format!("{} is skipped", names[row])));
         }
         Ok(Dataset::new(WithAudio {
             shelf,
@@ -110,11 +119,16 @@ impl Supply for Labels {
     }
 
     fn check(&self) -> Result<usize> {
-        Ok(self.gather(self.request.files.clone(), true)?.len())
+        Ok(self
+            .gather(
+                self.request.files.clone(),
+                Some(self.request.files.iter().map(|file| file.name.as_str()).collect()),
+            )?
+            .len())
     }
 
     fn run(&self) -> Result<Dataset> {
-        self.gather(self.request.files.clone(), false)
+        self.gather(self.request.files.clone(), None)
     }
 }
 

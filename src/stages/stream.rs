@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Counts, Entry, Planned, Request, Supply};
 use crate::data::tokens::{Shard, Tokens, Windows};
-use crate::data::{Dataset, Stream};
+use crate::data::{Dataset, Stream, text};
 use crate::error::{Error, Result};
 use crate::monitor::Unit;
 use crate::types::{Flow, Key};
@@ -51,6 +51,12 @@ impl TokenFiles {
     }
 
     fn shards(&self) -> Result<Vec<Shard>> {
+        if let Some(file) =
+            self.request.files.iter().find(|file| text::WANTED.extensions.contains(&file.format().0.as_str()))
+        {
+            return Err(Error::input(format!("{} is no file of ids", file.name))
+                .hint("`kind = \"text\"` tokenizes text"));
+        }
         self.request
             .files
             .iter()

@@ -44,6 +44,9 @@ pub fn open_tokenizer(config: &Text, store: &Store, files: &[DataFile]) -> Resul
                     store.monitor.proceed()
                 });
                 read.map_err(|error| error.key("data.path"))?;
+                if documents == 0 {
+                    return Err(Error::input(format!("{} holds no text", files[0].name)).key("data.path"));
+                }
                 alphabet.extend((documents > 1).then_some('\n'));
                 tokenizer::of_characters(&alphabet)
                     .iter()
@@ -80,20 +83,7 @@ impl TokenizeText {
             Some(end) => vec![end],
             None => tokenizer.encode("\n")?,
         };
-        let ids = tokenizer.encode(&piece.text)?;
-        // A tokenizer of characters drops those that it does not know.
-        if self.config.tokenizer.as_deref() == Some(CHARACTERS) && ids.len() != piece.text.chars().count() {
-            let unknown = piece
-                .text
-                .chars()
-                .find(|letter| tokenizer.encode(&letter.to_string()).is_ok_and(|ids| ids.is_empty()));
-            return Err(Error::input(format!(
-                "the character {:?} is not in the training text",
-                unknown.unwrap_or_default()
-            ))
-            .hint("remove it, or hold out part of the training text with `data.holdout`"));
-        }
-        let ids = [separator, ids].concat();
+        let ids = [separator, tokenizer.encode(&piece.text)?].concat();
         self.request.check_ids(&ids).map(|()| ids)
     }
 

@@ -160,8 +160,8 @@ impl Transcribe {
         Ok(())
     }
 
-    /// The label files, in the clips' order.
-    fn label(&self) -> Result<Vec<DataFile>> {
+    /// The label files in the clips' order, each with its clip's name.
+    fn label(&self) -> Result<Vec<(DataFile, &str)>> {
         let Request { store, backend, files, .. } = &self.request;
         let _lock = FolderLock::wait(&self.entry.folder, &store.monitor)?;
         atomic::sweep(&self.entry.folder);
@@ -185,7 +185,8 @@ impl Transcribe {
             };
             for (clip, sha256) in batch.zip(receipt.sha256) {
                 match sha256 {
-                    Some(sha256) => labelled.push(DataFile::local(&self.label_path(clip), sha256)),
+                    Some(sha256) => labelled
+                        .push((DataFile::local(&self.label_path(clip), sha256), files[clip].name.as_str())),
                     None => {
                         failed += 1;
                         self.skip(clip, failed)?;
@@ -245,6 +246,7 @@ impl Supply for Transcribe {
     }
 
     fn run(&self) -> Result<Dataset> {
-        self.labels.gather(self.label()?, true)
+        let (files, names) = self.label()?.into_iter().unzip();
+        self.labels.gather(files, Some(names))
     }
 }

@@ -50,6 +50,8 @@ pub struct Origin {
     /// The hash of the source's files.
     pub source: String,
     pub layers: Vec<usize>,
+    /// The hash of the tokenizer that a model from scratch took from its data.
+    pub tokenizer: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -180,6 +182,13 @@ impl Checkpoint {
         let wanted: BTreeSet<String> = trained.iter().map(|spec| spec.name.clone()).collect();
         let problem = if ours.source != origin.source {
             format!("{folder} was trained from other source files than these")
+        } else if ours
+            .tokenizer
+            .as_ref()
+            .zip(origin.tokenizer.as_ref())
+            .is_some_and(|(then, now)| then != now)
+        {
+            format!("{folder} was trained with another tokenizer, or on text with other characters")
         } else if ours.layers != origin.layers {
             format!("{folder} keeps the layers {:?}, and the recipe keeps {:?}", ours.layers, origin.layers)
         } else if let Some(name) = stored.symmetric_difference(&wanted).next() {

@@ -104,8 +104,8 @@ fn muon_takes_only_the_hidden_matrices() {
 fn every_form_of_the_same_ids_trains_the_same() {
     let project = project();
     let raw = project.bytes("ids/train.bin");
-    project.write("shards/0.bin", &raw[..50]);
-    project.write("shards/1.BIN", &raw[50..]);
+    project.write("shards/9.bin", &raw[..50]);
+    project.write("shards/10.BIN", &raw[50..]);
     project.write("wide.bin", Vec::from_iter(raw.chunks(2).flat_map(|id| [id[0], id[1], 0, 0])));
     project.run("raw", "");
     let files = ["train_llmc.bin", "train_llmc_u32.bin", "train_i32.npy", "train_u16.npy", "train_i64.npy"]
@@ -114,6 +114,7 @@ fn every_form_of_the_same_ids_trains_the_same() {
         project.run(&format!("run{index}"), &format!("data.path={path}"));
         project.assert_same_run("raw", &format!("run{index}"));
     }
+    project.attempt("leak", "data.path=ids/*l.bin").expect(0, &["val.bin is among the training files"]);
     project.run("wide", "data.path=wide.bin data.dtype=u32 eval.path=ids/train_i32.npy");
     assert_eq!(project.series("wide", "train.loss"), project.series("raw", "train.loss"));
     project.attempt("bad", "data.path=wide.bin").expect(2, &["every second id", "u32"]);
@@ -149,6 +150,8 @@ fn bad_token_files_say_where() {
         ("data.path=ids/train_llmc.bin", &["its header's 1500"]),
         ("data.path=ids/train_i32.npy", &["its header's 1500"]),
         ("data.path=ids/train_llmc_u32.bin data.dtype=u16", &["an id has 4 bytes"]),
+        ("data.path=play.txt", &["no file of ids"]),
+        (&format!("{LLAMA} model.num_attention_heads=5"), &["must divide"]),
         (GPT2, &["`model.vocab_size` is missing"]),
         (&format!("{GPT2} model.vocab_size=320 data.seq_len=17"), &["made for 16 positions"]),
     ] {
@@ -180,6 +183,11 @@ fn models_from_scratch_learn_text_and_export_their_tokenizer() {
         project.run(&format!("{name}-seed"), &format!("{settings} seed=1 train.steps=0"));
         assert_ne!(project.metric(&format!("{name}-seed"), "eval.loss"), losses[0]);
     }
+    project.command("generate gpt2/model --prompt Zoo").expect(2, &["'Z'"]);
+    project.write("other.txt", project.text("play.txt").replace('L', "~"));
+    project
+        .attempt("bad", &format!("{GPT2} {TEXT} data.path=other.txt train.steps=99 --from=gpt2"))
+        .expect(2, &["other characters"]);
     std::fs::remove_file(project.path("play.txt")).unwrap();
     std::fs::remove_dir_all(project.path("cache")).unwrap();
     project.command("export gpt2 --out again").expect(0, &[]);

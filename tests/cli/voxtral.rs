@@ -198,6 +198,8 @@ fn manifests_and_nested_folders_give_the_same_run() {
     for path in ["libri", "lists/a.csv", "b.tsv", "c.jsonl"] {
         project.attempt("folder", &format!("data.path={path}")).expect(0, &["already finished"]);
     }
+    project.write("parts.csv", "audio,offset\nclips/1_tone_22k.wav,0.2\n");
+    project.attempt("bad", "data.path=parts.csv").expect(2, &["parts.csv:2", "`offset`"]);
     project.write("d.csv", "id,text\n1,x\n");
     project.attempt("bad", "data.path=d.csv").expect(2, &["d.csv:2", "audio_column"]);
 }
@@ -207,13 +209,14 @@ fn unreadable_clips_are_named_skipped_and_counted() {
     let project = smoke();
     project.run("clean", "");
     project.write("clips/3_noise.wav", "not audio");
-    project.write("clips/5_empty.flac", "");
+    project.write("clips/5_cut.flac", project.bytes("clips/2_chord_44k_stereo.flac"));
+    project.halve("clips/5_cut.flac");
     project
         .attempt("run", "")
-        .expect(2, &["3_noise.wav", "5_empty.flac", "2 of 10 clips", "max_failed_fraction"]);
+        .expect(2, &["3_noise.wav", "5_cut.flac", "2 of 10 clips", "max_failed_fraction"]);
     project
         .attempt("run", "data.max_failed_fraction=0.2")
-        .expect(0, &["3_noise.wav", "5_empty.flac", "2 of 10 clips"]);
+        .expect(0, &["3_noise.wav", "5_cut.flac", "2 of 10 clips"]);
     project.assert_same_run("clean", "run");
 }
 
@@ -221,7 +224,9 @@ fn unreadable_clips_are_named_skipped_and_counted() {
 fn a_long_clip_trains_or_is_told_the_length_that_it_needs() {
     let project = smoke();
     write_long_clip(&project, "clips/0_long.wav");
-    project.attempt("short", "").expect(0, &["1 of 9 rows are skipped", "758 tokens", "770"]);
+    project
+        .attempt("short", "")
+        .expect(0, &["1 of 9 rows are skipped", "758 tokens", "770", "0_long.wav is skipped"]);
     project.run("long", "data.seq_len=770 data.order=sequential");
     assert_eq!(project.series("long", "train.tokens")[0], 395.0 + 770.0);
     assert_eq!(project.list("cache/stages").iter().filter(|name| name.starts_with("transcribe")).count(), 1);

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler, WindowFunction};
+use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
 use symphonia::core::errors::Error as AudioError;
 use symphonia::core::formats::TrackType;
 use symphonia::core::formats::probe::Hint;
@@ -39,6 +40,8 @@ fn decode(path: &Path) -> Result<(Vec<f32>, usize), Problem> {
         track.id,
         track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or("its codec is not known")?,
     );
+    // An MP3's length is only estimated.
+    let claimed = track.num_frames.filter(|_| codec.codec != CODEC_ID_MP3).unwrap_or(0) as usize;
     let mut decoder = symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default())?;
     let (mut mono, mut interleaved, mut rate) = (Vec::new(), Vec::<f32>::new(), None);
     loop {
@@ -46,7 +49,7 @@ fn decode(path: &Path) -> Result<(Vec<f32>, usize), Problem> {
             Ok(Some(packet)) if packet.track_id == id => packet,
             Ok(Some(_)) => continue,
             Ok(None) => break,
-            // A file that was written to a pipe claims more than it holds.
+
             Err(AudioError::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
             Err(error) => return Err(error.into()),
         };
@@ -67,6 +70,12 @@ fn decode(path: &Path) -> Result<(Vec<f32>, usize), Problem> {
         return Err("some of its samples are not numbers".into());
     }
     let rate = rate.filter(|_| !mono.is_empty()).ok_or("it has no samples")?;
+    // Decoders pass over damage in silence. A file that was written to a pipe claims many hours.
+    if (mono.len() + rate / 10..=MAX_SECONDS * rate).contains(&claimed) {
+        return Err(
+            format!("it is damaged or cut short, with {} of its {claimed} samples", mono.len()).into()
+        );
+    }
     Ok((mono, rate))
 }
 

@@ -87,6 +87,15 @@ impl Audio {
     }
 
     fn path_in(&self, row: &Row) -> Result<String> {
+        let starts_late = |value: &serde_json::Value| {
+            value.as_f64().or(value.as_str().and_then(|text| text.parse().ok())).is_some_and(|at| at > 0.0)
+        };
+        if let Some(column) =
+            ["offset", "start"].into_iter().find(|column| row.find(column).is_some_and(starts_late))
+        {
+            return Err(Error::input(format!("`{column}` marks a part of a file, and clips are read whole"))
+                .hint("cut the parts into files of their own"));
+        }
         let usual = USUAL_COLUMNS
             .iter()
             .find_map(|name| row.fields.keys().find(|column| column.eq_ignore_ascii_case(name)));

@@ -64,6 +64,15 @@ impl Json {
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        // A tokenizer of characters would drop those that it does not know.
+        let by_characters = matches!(self.inner.get_decoder(), Some(tokenizers::DecoderWrapper::Fuse(_)));
+        let unknown = |letter: &char| self.inner.token_to_id(letter.encode_utf8(&mut [0; 4])).is_none();
+        if let Some(letter) = by_characters.then(|| text.chars().find(unknown)).flatten() {
+            return Err(Error::input(format!(
+                "the character {letter:?} is not in the training text, and has no id"
+            ))
+            .hint("remove it"));
+        }
         Ok(self
             .inner
             .encode_fast(text, add_special_tokens)
