@@ -11,7 +11,7 @@ use crate::data::tokenizer::Conversation;
 use crate::decode::{Completion, Generator};
 use crate::error::{Error, FileContext, Result};
 use crate::model::voxtral::Listener;
-use crate::model::{self, Repository};
+use crate::model::{self, Model, Repository};
 use crate::ops::{self, Backend};
 use crate::recipe::locate_source;
 use crate::store::Store;
@@ -25,9 +25,9 @@ pub struct GenerateArguments {
     /// A draft for speculative decoding, which leaves the output as it is
     #[arg(long, value_name = "DIR")]
     draft: Option<String>,
-    /// The tokens that the draft proposes in a round
-    #[arg(long, value_name = "K", default_value_t = 4, requires = "draft", value_parser = clap::value_parser!(u16).range(1..=256))]
-    draft_tokens: u16,
+    /// The tokens that the draft proposes in a round [default: 4, or a whole DFlash block]
+    #[arg(long, value_name = "K", requires = "draft", value_parser = clap::value_parser!(u16).range(1..=256))]
+    draft_tokens: Option<u16>,
     /// A user's message, put in the model's chat template if it has one
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -65,23 +65,21 @@ impl GenerateArguments {
     pub fn execute(self, store: &Store) -> Result<String> {
         ops::set_threads(None);
         let here = std::env::current_dir().reading(Path::new("the working folder"))?;
-        let open = |name: &str| Repository::open(store, &locate_source(name, &here), None);
-        let (source, draft) = (open(&self.model)?, self.draft.as_deref().map(open).transpose()?);
-        draft.iter().try_for_each(|draft| source.check_draft(draft))?;
-        let prompt = self.prompt(&source)?;
-        if let Some(draft) =
-            draft.iter().find(|draft| self.audio.is_some() && draft.decoder.width != source.decoder.width)
-        {
-            return Err(Error::input(format!(
-                "{} is not as wide as its target, so it cannot read the audio",
-                draft.source.name
-            )));
+        let source = Repository::open(store, &locate_source(&self.model, &here), None)?;
+        let load = |name: &String| {
+            model::load(store, &locate_source(name, &here), Some(&source), None, &Backend::CPU)
+        };
+        let (draft, prompt) = (self.draft.as_ref().map(load).transpose()?, self.prompt(&source)?);
+        let narrow = |draft: &dyn Model| draft.head().weight().spec().shape[1] != source.decoder.width;
+        if self.audio.is_some() && draft.as_deref().is_some_and(narrow) {
+            return Err(Error::input("the draft is not as wide as its target, so it cannot read the audio"));
         }
-        let (target, draft) =
-            (source.load(&Backend::CPU)?, draft.map(|draft| model::load(&draft, &Backend::CPU)).transpose()?);
+        let target = source.load(&Backend::CPU)?;
         let generator = Generator {
             target: &target,
-            draft: draft.as_deref().map(|draft| (draft, self.draft_tokens.into())),
+            draft: draft.as_deref().map(|draft| {
+                (draft, draft.drafting().count(self.draft_tokens.map(Into::into), &store.monitor))
+            }),
             max_new_tokens: self.max_new_tokens,
             max_length: target.config.max_positions,
             temperature: self.temperature,

@@ -105,7 +105,7 @@ impl RunArguments {
             let (mut table, judged) = (summary.table(), judge(graph, &summary, folder)?);
             let mut text =
                 format!("{}\n{}\n", summary.headline(), table.load_style(presets::UTF8_FULL_CONDENSED));
-            text.extend(summary.verdict().map(|verdict| verdict + "\n"));
+            text.extend(summary.remarks().into_iter().map(|remark| remark + "\n"));
             text += &format!("{}results: {}\n", judged.text, folder.display());
             text.extend(
                 folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())),

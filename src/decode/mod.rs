@@ -6,7 +6,8 @@ mod tests;
 
 use std::time::Instant;
 
-use sampling::{Distribution, Proposal, verify};
+pub use sampling::Distribution;
+use sampling::{Proposal, verify};
 
 use crate::data::Dataset;
 use crate::error::Result;
@@ -102,7 +103,8 @@ impl Generator<'_> {
         let room =
             |prompt: &Sample| self.max_new_tokens.min(self.max_length.saturating_sub(prompt.tokens.len()));
         let longest = prompts.iter().map(room).max().unwrap_or(0);
-        let mut session = Session::new(self.target, prompts, longest)?;
+        let drafting = self.draft.map(|(draft, _)| draft.drafting()).unwrap_or_default();
+        let mut session = Session::new(self.target, prompts, longest, &drafting.taps)?;
         let mut drafter = self.draft.map(|(draft, _)| draft.drafter(prompts, longest)).transpose()?;
         let mut completions = vec![Completion::default(); prompts.len()];
         let open = prompts.iter().enumerate().map(|(index, prompt)| Sequence {
@@ -117,7 +119,7 @@ impl Generator<'_> {
         while !open.is_empty() {
             self.monitor.proceed()?;
             if let Some(drafter) = drafter.as_deref_mut().filter(|_| prefilled) {
-                self.propose(drafter, &mut open)?;
+                self.propose(drafter, drafting.most, &session, &mut open)?;
             }
             let verdicts = self.verify(&mut session, &mut open)?;
             for (sequence, mut tokens) in open.iter_mut().zip(verdicts) {
@@ -139,16 +141,27 @@ impl Generator<'_> {
         Ok(completions)
     }
 
-    fn propose(&self, drafter: &mut dyn Drafter, open: &mut [Sequence]) -> Result<()> {
-        let most = self.draft.map_or(0, |(_, count)| count);
+    fn propose(
+        &self,
+        drafter: &mut dyn Drafter,
+        most: usize,
+        target: &Session,
+        open: &mut [Sequence],
+    ) -> Result<()> {
+        let most = self.draft.map_or(0, |(_, count)| count).min(most);
+        // The target adds a token of its own.
+        let room = |sequence: &Sequence| most.min(sequence.end - sequence.tokens.len() - 1);
+        let open: Vec<&mut Sequence> = open.iter_mut().filter(|sequence| room(sequence) > 0).collect();
+        if open.is_empty() {
+            return Ok(());
+        }
         let mut proposals: Vec<Vec<Proposal>> = open.iter().map(|_| Vec::new()).collect();
         let wanted = open.iter().map(|sequence| Wanted {
             sequence: sequence.index,
             tokens: &sequence.tokens,
-            // The target adds a token of its own.
-            count: most.min(sequence.end - sequence.tokens.len() - 1),
+            count: room(sequence),
         });
-        drafter.propose(&wanted.collect::<Vec<_>>(), &mut |head, states, owners| {
+        drafter.propose(&wanted.collect::<Vec<_>>(), target, &mut |head, states, owners| {
             let distributions = Distribution::read(head, states, self.target.config.vocab, self.temperature)?;
             let chosen = distributions.into_iter().zip(owners).map(|(distribution, &owner)| {
                 // A fresh draw for each round and slot, so that a rejected one is never met again.
@@ -163,7 +176,7 @@ impl Generator<'_> {
             });
             Ok(chosen.collect())
         })?;
-        open.iter_mut().zip(proposals).for_each(|(sequence, proposals)| sequence.proposals = proposals);
+        open.into_iter().zip(proposals).for_each(|(sequence, proposals)| sequence.proposals = proposals);
         Ok(())
     }
 

@@ -6,10 +6,10 @@ use std::path::Path;
 use candle_core::{DType, Device};
 
 use super::*;
-use crate::model::{self, Build, Choose, Head, ModelConfig, Surroundings};
+use crate::model::{Build, Choose, Head, ModelConfig, Pass, Surroundings};
 use crate::ops::{Backend, Param, Tape, Value};
 use crate::testing::{fixture, repository};
-use crate::types::{Batch, Rows};
+use crate::types::Batch;
 
 fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usize) -> Generator<'a> {
     let key = Key::new(1);
@@ -27,15 +27,8 @@ fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usiz
 
 fn pruned(family: &str, layers: &[usize]) -> Box<dyn Model> {
     let source = repository(family);
-    let surroundings = Surroundings {
-        store: &source.source.store,
-        target: Some(&source),
-        prune: None,
-        tokenizer: None,
-        seed: 0,
-    };
-    let build = Build { backend: &Backend::CPU, trained: &[], recompute: false, layers };
-    ModelConfig::default().blueprint(&surroundings).unwrap().build(&build).unwrap()
+    let plan = ModelConfig::default().plan(&Surroundings::new(&source.source.store, Some(&source))).unwrap();
+    plan.blueprint.build(&Build::frozen(&Backend::CPU, layers)).unwrap()
 }
 
 fn run(generator: Generator, prompts: &[Sample]) -> Vec<Completion> {
@@ -71,8 +64,8 @@ struct Contrary(Box<dyn Model>);
 struct ContraryDrafter<'a>(Box<dyn Drafter + 'a>);
 
 impl Drafter for ContraryDrafter<'_> {
-    fn propose(&mut self, wanted: &[Wanted], choose: &mut Choose) -> Result<()> {
-        self.0.propose(wanted, &mut |head, states, owners| choose(head, &states.neg()?, owners))
+    fn propose(&mut self, wanted: &[Wanted], target: &Session, choose: &mut Choose) -> Result<()> {
+        self.0.propose(wanted, target, &mut |head, states, owners| choose(head, &states.neg()?, owners))
     }
 }
 
@@ -80,11 +73,8 @@ impl Model for Contrary {
     fn params(&self) -> Vec<Param> {
         self.0.params()
     }
-    fn rows(&self, batch: &Batch) -> Rows {
-        self.0.rows(batch)
-    }
-    fn forward(&self, tape: &Tape, batch: &Batch, rows: &Rows) -> Result<Value> {
-        self.0.forward(tape, batch, rows)
+    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Value> {
+        self.0.forward(tape, pass)
     }
     fn head(&self) -> &Head {
         self.0.head()
@@ -102,7 +92,7 @@ fn a_perfect_draft_commits_five_a_round_and_a_wrong_one_commits_one() {
     let (source, monitor) = (repository("llama"), Monitor::silent());
     let (target, prompts) = (source.load(&Backend::CPU).unwrap(), [Sample::unlabelled(vec![5, 6, 7])]);
     let plain = run(generator(&target, &monitor, 21), &prompts).remove(0);
-    let twin = || model::load(&source, &Backend::CPU).unwrap();
+    let twin = || pruned("llama", &[0, 1, 2, 3]);
     for (draft, rounds) in [(&*twin(), vec![5; 4]), (&Contrary(twin()), vec![1; 20])] {
         let drafted = Generator { draft: Some((draft, 4)), ..generator(&target, &monitor, 21) };
         let whole = run(drafted, &prompts).remove(0);

@@ -2,6 +2,7 @@
 
 mod speculative;
 mod speed;
+mod streak;
 
 use std::sync::Arc;
 
@@ -12,12 +13,12 @@ pub use speculative::SpeculativeConfig;
 
 use crate::data::{DataPath, Dataset, Order, Sampler, Sha256s};
 use crate::error::{Error, Result, suggest};
-use crate::loss::{Losses, Purpose, Tally, Teacher};
+use crate::loss::{Losses, Purpose, Reading, Tally};
 use crate::model::decoder::Decoder;
-use crate::model::{Model, Repository};
+use crate::model::{Drafting, Model, Pass, Repository};
 use crate::monitor::{Monitor, Unit};
 use crate::ops::{Backend, Tape};
-use crate::types::{Batch, Key, Metrics};
+use crate::types::{Batch, Draws, Key, Metrics, slot_metric};
 
 /// Evaluation, before the first step and after the last too. It reads `path` or `data.holdout`,
 /// with the other keys of `[data]`.
@@ -79,7 +80,7 @@ impl BestConfig {
             let hint = format!(
                 "{}; they measure {}",
                 suggest(metric, measured).trim_end_matches('?'),
-                measured.join(", ")
+                Vec::from_iter(measured.iter().filter(|name| !name.contains(".slot_")).cloned()).join(", ")
             );
             return Err(Error::input(format!("this run's evaluations do not measure `{metric}`"))
                 .hint(hint)
@@ -98,12 +99,27 @@ impl BestConfig {
 
 impl EvalConfig {
     /// The metrics that every evaluation gives.
-    pub fn measured(&self, has_target: bool, has_ema: bool) -> Vec<String> {
-        let mut names = vec!["eval.loss", "eval.perplexity", "eval.accuracy"];
-        names.extend(has_target.then_some("eval.top1_agreement"));
-        let averaged: Vec<String> = names.iter().filter(|_| has_ema).map(|name| of_average(name)).collect();
-        names.extend(self.speculative.is_some().then_some(speculative::ACCEPTANCE));
-        names.into_iter().map(String::from).chain(averaged).collect()
+    pub fn measured(
+        &self,
+        drafting: &Drafting,
+        draft_tokens: usize,
+        has_target: bool,
+        has_ema: bool,
+    ) -> Vec<String> {
+        let mut names = Vec::from(["eval.loss", "eval.perplexity", "eval.accuracy"].map(String::from));
+        names.extend(has_target.then(|| "eval.top1_agreement".into()));
+        names.extend(
+            (0..drafting.slots)
+                .filter(|_| drafting.slots > 1)
+                .map(|slot| slot_metric("eval", slot, "accuracy")),
+        );
+        names.extend(Vec::from_iter(names.iter().filter(|_| has_ema).map(|name| of_average(name))));
+        names.extend(streak::METRICS.into_iter().filter(|_| !drafting.taps.is_empty()).map(String::from));
+        if self.speculative.is_some() {
+            names.push(speculative::ACCEPTANCE.into());
+            names.extend((0..draft_tokens).map(|slot| slot_metric("eval", slot, "acceptance")));
+        }
+        names
     }
 }
 
@@ -119,6 +135,7 @@ pub struct Evaluator<'a> {
     pub batch_size: usize,
     /// The length of a decoded answer, unless `[eval.speculative]` sets its own.
     pub max_new_tokens: usize,
+    pub draft_tokens: usize,
     pub backend: &'a Backend,
     pub key: Key,
     pub monitor: &'a Monitor,
@@ -129,6 +146,9 @@ impl Evaluator<'_> {
     pub fn run(&self, model: &dyn Model, timed: bool) -> Result<Metrics> {
         let target = self.target.map(|target| target.load(self.backend)).transpose()?;
         let mut metrics = self.teacher_forced(model, target.as_ref())?;
+        if let Some(target) = target.as_ref().filter(|_| !model.drafting().taps.is_empty()) {
+            metrics.extend(streak::measure(self, model, target)?);
+        }
         if let (Some(config), Some(target), Some(source)) = (&self.config.speculative, &target, self.target) {
             metrics.extend(config.measure(self, model, target, &source.stop_tokens, timed)?);
         }
@@ -151,26 +171,32 @@ impl Evaluator<'_> {
             Sampler::new(self.config.order, self.data.len(), self.batch_size, Some(false), self.key)?;
         let count = self.config.batches.unwrap_or(sampler.steps_per_epoch());
         let task = self.monitor.task("evaluate", Unit::Items, 0, count as u64);
-        let mut tally = Tally::default();
-        for (done, indices) in (1..).zip(sampler.batches().take(count)) {
+        let (mut tally, mut draws) = (Tally::default(), Draws { key: self.key.purpose("rows"), first: 0 });
+        for (done, picks) in (1..).zip(sampler.batches().take(count)) {
             self.monitor.proceed()?;
-            let batch: Batch = self.data.gather(indices)?;
-            let rows = model.rows(&batch);
-            let teacher = target.map(|target| Teacher::read(target, &batch, &rows)).transpose()?;
-            let states = model.forward(&Tape::new(self.backend, false), &batch, &rows)?.detach();
-            tally.add(
-                &Losses::cross_entropy()
-                    .score(model.head(), &states, &batch, &rows, teacher.as_ref(), Purpose::Evaluate)?
-                    .0,
-            );
+            let batch: &Batch = &self.data.gather(picks.iter().copied())?;
+            let rows = &model.rows(batch, draws);
+            draws.first += picks.len();
+            if !rows.is_empty() {
+                let Reading { features, teacher } =
+                    Reading::of(target, &model.drafting().taps, true, batch, rows)?;
+                let pass = Pass { batch, rows, features: features.as_ref(), guesses: &[] };
+                let states = model.forward(&Tape::new(self.backend, false), &pass)?.detach();
+                let losses = Losses::cross_entropy();
+                tally.add(
+                    &losses.score(model.head(), &states, batch, rows, teacher.as_ref(), Purpose::Evaluate)?.0,
+                );
+            }
             task.advance(done);
         }
-        let figures = [
-            ("eval.loss", tally.mean(0)),
-            ("eval.perplexity", tally.mean(0).exp()),
-            ("eval.accuracy", tally.accuracy()),
-        ];
+        if tally.is_empty() {
+            return Err(Error::input("no held-out answer is long enough for this draft to predict")
+                .hint("it needs two labelled tokens in a row; hold out more")
+                .key("eval"));
+        }
+        let figures = [("eval.loss", tally.mean(0)), ("eval.perplexity", tally.mean(0).exp())];
         let agreement = target.map(|_| ("eval.top1_agreement", tally.agreement()));
-        Ok(figures.into_iter().chain(agreement).map(|(name, value)| (name.into(), value)).collect())
+        let figures = figures.into_iter().chain(agreement).map(|(name, value)| (name.into(), value));
+        Ok(figures.chain(tally.accuracies("eval")).collect())
     }
 }

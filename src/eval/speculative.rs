@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::model::Model;
 use crate::model::decoder::Decoder;
 use crate::monitor::Unit;
-use crate::types::{Metrics, Sample};
+use crate::types::{Metrics, Sample, slot_metric};
 
 pub const ACCEPTANCE: &str = "eval.acceptance_length";
 
@@ -17,9 +17,9 @@ pub const ACCEPTANCE: &str = "eval.acceptance_length";
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SpeculativeConfig {
-    /// The tokens that the draft proposes in a round.
+    /// The tokens that the draft proposes in a round, by default 4, or a whole DFlash block.
     #[schemars(range(min = 1, max = 256))]
-    pub draft_tokens: usize,
+    pub draft_tokens: Option<usize>,
     /// The most tokens in an answer, by default `data.max_new_tokens` or else 64.
     #[schemars(range(min = 2))]
     pub max_new_tokens: Option<usize>,
@@ -32,7 +32,7 @@ pub struct SpeculativeConfig {
 
 impl Default for SpeculativeConfig {
     fn default() -> Self {
-        Self { draft_tokens: 4, max_new_tokens: None, temperature: 0.0, timed_prompts: 8 }
+        Self { draft_tokens: None, max_new_tokens: None, temperature: 0.0, timed_prompts: 8 }
     }
 }
 
@@ -48,7 +48,7 @@ impl SpeculativeConfig {
         let Evaluator { data, monitor, .. } = evaluator;
         let generator = Generator {
             target,
-            draft: Some((model, self.draft_tokens)),
+            draft: Some((model, evaluator.draft_tokens)),
             max_new_tokens: self.max_new_tokens.unwrap_or(evaluator.max_new_tokens),
             max_length: target.config.max_positions,
             temperature: self.temperature as f32,
@@ -69,6 +69,12 @@ impl SpeculativeConfig {
         }
         let mut metrics =
             Metrics::from([(ACCEPTANCE.into(), rounds.iter().sum::<usize>() as f64 / rounds.len() as f64)]);
+        let accepted = |slot: usize| {
+            rounds.iter().filter(|&&committed| committed > slot + 1).count() as f64 / rounds.len() as f64
+        };
+        metrics.extend(
+            (0..evaluator.draft_tokens).map(|slot| (slot_metric("eval", slot, "acceptance"), accepted(slot))),
+        );
         if timed && self.timed_prompts > 0 {
             let samples: Vec<Sample> = data.gather(0..self.timed_prompts.min(data.len()))?;
             let prompts: Vec<Sample> = samples.into_iter().map(Sample::into_prompt).collect();

@@ -11,7 +11,7 @@ use crate::results::is_timing;
 impl Graph {
     pub(super) fn check_target_is_used(&self) -> Result<()> {
         let Some(target) = &self.models.target else { return Ok(()) };
-        if self.wiring.uses(TARGET, None) || target.hash() == self.models.blueprint.repository().hash() {
+        if self.wiring.uses(TARGET, None) || target.hash() == self.models.plan.blueprint.repository().hash() {
             return Ok(());
         }
         Err(Error::input("nothing uses the [target]")
@@ -25,7 +25,7 @@ impl Graph {
         let seq_len = self.models.seq_len(&self.recipe);
         let target = self.models.target.iter().map(|target| ("target", target.decoder.dimensions()));
         for (whose, size) in target
-            .chain([("model", self.models.blueprint.dimensions())])
+            .chain([("model", self.models.plan.blueprint.dimensions())])
             .filter(|(_, size)| seq_len > size.max_positions)
         {
             let message = format!(
@@ -79,9 +79,7 @@ impl Graph {
             self.groups.iter().filter(|_| self.groups.len() > 1).map(|group| format!("lr.{}", group.name)),
         );
         if self.evaluates() {
-            known.extend(
-                self.recipe.eval.measured(self.models.target.is_some(), self.recipe.train.ema.is_some()),
-            );
+            known.extend(self.measured());
         }
         self.recipe.expect.keys().find(|metric| !known.contains(metric)).map_or(Ok(()), |metric| {
             let hint = if is_timing(metric) {

@@ -47,9 +47,10 @@ fn forward_flops(specs: &[ParamSpec], size: Dimensions, tokens: f64, labels: f64
 
 impl Graph {
     pub fn estimate(&self) -> Result<Estimate> {
-        let (train, blueprint) = (&self.recipe.train, &self.models.blueprint);
+        let (train, blueprint) = (&self.recipe.train, &self.models.plan.blueprint);
         let (specs, size, known) =
             (blueprint.specs(), blueprint.dimensions(), self.training.supply.forecast());
+        let size = Dimensions { vocab: self.models.plan.vocabulary_size.unwrap_or(size.vocab), ..size };
         let guess = self.models.seq_len(&self.recipe).min(GUESSED_TOKENS);
         let shape = known.unwrap_or(Counts {
             samples: 1,
@@ -71,7 +72,7 @@ impl Graph {
             cache_bytes = crate::decode::batch_cache_bytes(&target.decoder, tokens as usize) as f64;
         }
         let in_step = f64::from(self.wiring.uses(TARGET, Some(Phase::Step)));
-        let (all, trained) = (count(&specs, None), count(&self.models.trained, None));
+        let (all, trained) = (count(&specs, None), count(&self.models.plan.trained, None));
         let stored = blueprint.repository().dtype()?.size_in_bytes() as f64;
         let state = f64::from(train.ema.is_some()) * trained
             + self
@@ -86,7 +87,8 @@ impl Graph {
         } else {
             size.layers * size.saved_per_layer
         };
-        let activations = (train.batch_size * shape.longest * (saved + size.saved_per_layer / 2)) as f64;
+        let activations = blueprint.workload(shape.longest as f64, labels)[0]
+            * (train.batch_size * (saved + size.saved_per_layer / 2)) as f64;
         let logits = (CHUNK_ROWS * size.vocab) as f64 * (1.0 + in_step);
         let stepping = model_bytes + 4.0 * (trained + state + activations + logits) + in_step * target_bytes;
         let decodes = self.recipe.eval.speculative.is_some() || self.training.supply.unanswered() > 0;
@@ -102,6 +104,7 @@ impl Graph {
                 + all * stored
         });
         let flops = steps.map(|steps| {
+            let [tokens, labels] = blueprint.workload(tokens, labels);
             let forward = forward_flops(&specs, size, tokens, labels);
             let step = forward * (2.0 + f64::from(train.recompute))
                 + 2.0 * tokens * trained
@@ -128,12 +131,7 @@ impl Graph {
             let evaluations = 2 + self.recipe.eval.every.map_or(0, |every| steps.saturating_sub(1) / every);
             // About half of the proposed tokens are read twice.
             let passes = 1.0
-                + self
-                    .recipe
-                    .eval
-                    .speculative
-                    .as_ref()
-                    .map_or(0.0, |config| config.draft_tokens as f64 / 2.0 + 1.0);
+                + self.recipe.eval.speculative.as_ref().map_or(0.0, |_| self.draft_tokens as f64 / 2.0 + 1.0);
             let evaluated =
                 batched.unwrap_or(self.held_out.as_ref().map_or(holdout, samples)) * evaluations as f64;
             steps as f64 * train.samples_per_step() as f64 * step

@@ -6,6 +6,7 @@ use candle_core::DType;
 
 use super::Models;
 use crate::error::{Error, Result};
+use crate::model::Build;
 use crate::ops::Backend;
 use crate::recipe::{Overrides, Recipe};
 use crate::results::{CHECKPOINTS, Lock, RECIPE, TOKENIZER};
@@ -40,8 +41,12 @@ pub fn export(
     let models = Models::open(&recipe, store, tokenizer).map_err(|error| origins.locate(error))?;
 
     let stored = &checkpoint.state.origin;
-    checkpoint.check_fit(&Origin { source: models.frozen_origin(), ..stored.clone() }, &models.trained)?;
-    let model = models.build(&Backend::CPU, false, &stored.layers)?;
+    checkpoint
+        .check_fit(&Origin { source: models.plan.frozen_origin(), ..stored.clone() }, &models.plan.trained)?;
+    let model = models.plan.build(Build {
+        vocabulary: stored.vocabulary.as_ref(),
+        ..Build::frozen(&Backend::CPU, &stored.layers)
+    })?;
     checkpoint.restore_weights(&model.params(), averaged)?;
     let step = checkpoint.state.progress.step;
     atomic::write_folder(out, |folder| {

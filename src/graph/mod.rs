@@ -24,11 +24,11 @@ use wiring::{Phase, Port, Wiring};
 use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
 use crate::loss::Term;
-use crate::model::Pruning;
+use crate::model::{Plan, Pruning};
 use crate::ops::{Backend, ParamSpec};
 use crate::optim::Group;
 use crate::recipe::Recipe;
-use crate::stages::{self, Rank};
+use crate::stages::{self, Census, Rank};
 use crate::store::{Store, hash};
 use crate::train::checkpoint::Checkpoint;
 use crate::types::Flow;
@@ -46,6 +46,8 @@ pub struct Graph {
     /// From `eval.path`. A holdout is part of `training`.
     held_out: Option<Input>,
     layers: Layers,
+    /// How many tokens it proposes in an evaluation.
+    draft_tokens: usize,
     terms: Vec<(&'static str, Box<dyn Term>)>,
     from: Option<Checkpoint>,
 }
@@ -73,17 +75,19 @@ impl Graph {
         models.wire(&mut wiring)?;
         let mut wire = |files: Files| files.wire(&recipe, &models, store, &backend, &mut wiring);
         let (training, held_out) = (wire(training)?, held_out.map(wire).transpose()?);
-        let layers = match *models.blueprint.pruning() {
+        let layers = match *models.plan.blueprint.pruning() {
             Pruning::Listed(ref layers) => Layers::Known(layers.clone()),
             Pruning::Ranked { keep, samples } => {
                 let (repository, data) = (
-                    models.blueprint.repository().clone(),
+                    models.plan.blueprint.repository().clone(),
                     json!([training.supply.key(), recipe.data.holdout]),
                 );
                 Layers::Pending(Rank { repository, data, samples, keep, backend: backend.clone() })
             }
         };
         let (id, groups, store, terms) = (String::new(), Vec::new(), store.clone(), recipe.loss.terms());
+        let asked = recipe.eval.speculative.as_ref().and_then(|config| config.draft_tokens);
+        let draft_tokens = models.plan.blueprint.drafting().count(asked, &store.monitor);
         let mut graph = Self {
             recipe,
             id,
@@ -95,6 +99,7 @@ impl Graph {
             training,
             held_out,
             layers,
+            draft_tokens,
             terms,
             from,
         };
@@ -118,7 +123,7 @@ impl Graph {
     /// The number of parameters, and of those that train.
     pub fn parameters(&self) -> (usize, usize) {
         let count = |specs: &[ParamSpec]| specs.iter().map(ParamSpec::count).sum();
-        (count(&self.models.blueprint.specs()), count(&self.models.trained))
+        (count(&self.models.plan.blueprint.specs()), count(&self.models.plan.trained))
     }
 
     pub fn evaluates(&self) -> bool {
@@ -137,22 +142,57 @@ impl Graph {
                 Some(kept.is_some());
             needs.push(Flow::KeptLayers);
         }
-        let dimensions = self.models.blueprint.dimensions();
+        let Plan { blueprint, vocabulary_size, .. } = &self.models.plan;
+        let (dimensions, drafting) = (blueprint.dimensions(), blueprint.drafting());
+        if let Some(size) = *vocabulary_size {
+            let inherits = self.from.is_some() || self.models.plan.warm.is_some();
+            let detail =
+                if inherits { "that of the first weights, if they have one" } else { "the commonest labels" };
+            let (cached, port) = (
+                self.census().cached().is_some(),
+                Port { vocab: Some(size), ..Flow::DraftVocabulary.into() },
+            );
+            self.wiring
+                .add("model vocabulary", Phase::Stage, detail.into(), &[Flow::Samples], &[port])?
+                .cached = (!inherits).then_some(cached);
+            needs.push(Flow::DraftVocabulary);
+        }
+        needs.extend((!drafting.taps.is_empty()).then_some(Flow::TargetFeatures));
         self.check_context()?;
         if self.recipe.data.kind.needs().contains(&Flow::AudioInput) {
             self.models.check_audio()?;
             needs.push(Flow::AudioInput);
         }
-        let predictions =
-            Port { flow: Flow::Predictions, width: Some(dimensions.width), vocab: Some(dimensions.vocab) };
-        self.wiring
-            .add("model", Phase::Step, self.models.blueprint.describe(), &needs, &[predictions])
-            .map(drop)
+        let (width, vocab) = (Some(dimensions.width), vocabulary_size.or(Some(dimensions.vocab)));
+        let mut gives = vec![Port { flow: Flow::Predictions, width, vocab }];
+        // What only some recipes read is shown only in those.
+        let compared = self.terms.iter().any(|(_, term)| term.needs().contains(&Flow::PredictedFeatures));
+        let alike = self.models.target.as_ref().is_some_and(|target| Some(target.decoder.width) == width);
+        gives.extend((compared && alike).then(|| Port { width, ..Flow::PredictedFeatures.into() }));
+        let mixed = self.recipe.train.scheduled_sampling.is_some();
+        gives.extend((mixed && drafting.reads_predictions).then(|| Port::from(Flow::TokenInputs)));
+        self.wiring.add("model", Phase::Step, blueprint.describe(), &needs, &gives).map(drop)
+    }
+
+    fn census(&self) -> Census {
+        let data = json!([self.training.supply.key(), self.recipe.identity()["data"]]);
+        Census::new(&self.store, data, self.models.plan.vocab)
+    }
+
+    /// The metrics that every evaluation gives.
+    fn measured(&self) -> Vec<String> {
+        let (drafting, has_target) = (self.models.plan.blueprint.drafting(), self.models.target.is_some());
+        self.recipe.eval.measured(&drafting, self.draft_tokens, has_target, self.recipe.train.ema.is_some())
     }
 
     fn wire_training(&mut self) -> Result<()> {
+        if let Some(sampling) = self.recipe.train.scheduled_sampling {
+            sampling.check()?;
+            let detail = format!("{} of the inputs", sampling.token_fraction);
+            self.wiring.add("train.scheduled_sampling", Phase::Step, detail, &[Flow::TokenInputs], &[])?;
+        }
         for (name, term) in &self.terms {
-            let needs = Vec::from_iter([Flow::Predictions].into_iter().chain(term.need()));
+            let needs = Vec::from_iter([Flow::Predictions].into_iter().chain(term.needs()));
             self.wiring.add(
                 &format!("loss.{name}"),
                 Phase::Step,
@@ -165,7 +205,7 @@ impl Graph {
             let hint = "add a term such as [loss.cross_entropy], with a weight above 0";
             return Err(Error::input("[loss] has no term with any weight").hint(hint).key("loss"));
         }
-        self.groups = optimizers::assign(self.recipe.optimizer.as_ref(), &self.models.trained)?;
+        self.groups = optimizers::assign(self.recipe.optimizer.as_ref(), &self.models.plan.trained)?;
         for Group { name, rule, specs } in &self.groups {
             let detail = format!("lr {:e}, {} tensors", rule.lr(), specs.len());
             self.wiring.add(&format!("optimizer.{name}"), Phase::Step, detail, &[Flow::Gradients], &[])?;
@@ -181,17 +221,15 @@ impl Graph {
             let detail = if has_target { "loss and top-1 agreement" } else { "loss" };
             self.wiring.add("eval", Phase::Evaluation, detail.into(), &needs, &[])?;
         }
-        if let Some(speculative) = &config.speculative {
-            let (detail, needs) = (
-                format!("{} draft tokens", speculative.draft_tokens),
-                [reads[0], reads[1], Flow::TargetDecoding],
-            );
+        if config.speculative.is_some() {
+            let (detail, needs) =
+                (format!("{} draft tokens", self.draft_tokens), [reads[0], reads[1], Flow::TargetDecoding]);
             self.wiring.add("eval.speculative", Phase::Evaluation, detail, &needs, &[])?;
         }
         if let Some(best) = &config.best {
             let metric = best.minimize.clone().or(best.maximize.clone()).unwrap_or_default();
             self.wiring.add("eval.best", Phase::Evaluation, format!("by {metric}"), &reads, &[])?;
-            best.check(&config.measured(has_target, self.recipe.train.ema.is_some()))?;
+            best.check(&self.measured())?;
         }
         Ok(())
     }
@@ -203,7 +241,9 @@ impl Graph {
             "samples_per_step": self.recipe.train.samples_per_step(),
             "samples_per_evaluation": batches.map(|batches| batches.saturating_mul(self.recipe.eval_batch_size())),
             "target": self.models.target.as_ref().map(|target| target.hash()),
-            "model": self.models.blueprint.repository().hash(),
+            "model": self.models.plan.blueprint.hash(),
+            "init": self.models.plan.warm.as_ref().map(|warm| warm.hash()),
+            "micro_batch": self.recipe.train.has_second_pass().then_some(self.recipe.train.batch_size),
             "data": self.training.identity(),
             "tokenizer": self.models.tokenizer.as_ref().map(|(_, hashes)| hashes),
             "held_out": self.held_out.as_ref().map(Input::identity),

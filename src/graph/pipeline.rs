@@ -7,14 +7,15 @@ use super::wiring::Phase;
 use super::{Graph, Layers};
 use crate::data::tokens::Windows;
 use crate::data::{Dataset, Position, Sampler};
-use crate::error::{Error, Result};
+use crate::error::{Error, FileContext, Result};
 use crate::eval::Evaluator;
-use crate::model::{self, Repository};
+use crate::model::decoder::{Decoder, Tap};
+use crate::model::{self, Build, Vocabulary};
 use crate::results::{AVERAGED_MODEL, Log, MODEL, RunFolder, Status, Summary};
-use crate::store::{atomic, hash};
+use crate::store::{Source, atomic, hash};
 use crate::train::checkpoint::Origin;
 use crate::train::{self, Parts, Start, Trained};
-use crate::types::Key;
+use crate::types::{Flow, Key};
 
 /// The length of a decoded answer when neither the data nor the evaluation sets one.
 const ANSWER_TOKENS: usize = 64;
@@ -27,6 +28,7 @@ struct Prepared {
     /// Where the first step reads.
     position: Position,
     layers: Vec<usize>,
+    vocabulary: Option<Vocabulary>,
     steps: u64,
 }
 
@@ -59,8 +61,12 @@ impl Graph {
                 .warn("metrics.jsonl has lost lines that the checkpoint had seen, and goes on without them");
         }
         log.overview.step = start.progress.step;
-        let mut summary =
-            Summary::new(self.recipe.name(), &self.id, self.models.blueprint.describe(), &prepared.layers);
+        let mut summary = Summary::new(
+            self.recipe.name(),
+            &self.id,
+            self.models.plan.blueprint.describe(),
+            &prepared.layers,
+        );
         summary.write(path)?;
         let outcome = self.produce(&prepared, path, start, &mut log, &mut summary);
         summary.absorb(&log.overview);
@@ -136,6 +142,8 @@ impl Graph {
             Layers::Known(layers) => layers.clone(),
             Layers::Pending(rank) => rank.run(&training)?,
         };
+        let vocabulary =
+            self.models.plan.vocabulary_size.map(|size| self.vocabulary(&training, size)).transpose()?;
         let steps = self.recipe.train.total_steps(Some(sampler.steps_per_epoch())).unwrap_or(0);
         let steps = self.recipe.train.steps.unwrap_or(steps.saturating_sub(skipped as u64).max(1));
         let warmup = self.recipe.schedule.warmup(steps);
@@ -145,7 +153,7 @@ impl Graph {
                 .warn(format!("the run ends after {steps} steps, inside its warm-up of {warmup}"));
         }
         if let Some(from) = &self.from {
-            from.check_fit(&self.origin(&layers), &self.models.trained)?;
+            from.check_fit(&self.origin(&layers, &vocabulary), &self.models.plan.trained)?;
             let reached = from.state.progress.step;
             if (1..=reached).contains(&steps) {
                 return Err(Error::input(format!(
@@ -155,14 +163,38 @@ impl Graph {
                 .key(if self.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
             }
         }
-        Ok(Prepared { training, held_out, sampler, position, layers, steps })
+        Ok(Prepared { training, held_out, sampler, position, layers, vocabulary, steps })
     }
 
-    fn origin(&self, layers: &[usize]) -> Origin {
+    /// Weights keep the vocabulary that they were trained with, whatever the data.
+    fn vocabulary(&self, training: &Dataset, size: usize) -> Result<Vocabulary> {
+        let resumed = self.from.as_ref().and_then(|from| from.state.origin.vocabulary.clone());
+        let kept = resumed.filter(|kept| kept.len() == size).or(self.models.plan.inherited_vocabulary()?);
+        kept.map_or_else(|| self.census().run(training, size), Ok)
+    }
+
+    /// The target, as deep as a step reads it.
+    fn step_target(&self) -> Result<Option<Decoder>> {
+        let Some(target) = &self.models.target else { return Ok(None) };
+        let teaches = self.terms.iter().any(|(_, term)| term.needs().contains(&Flow::TargetStates));
+        let taps = if teaches { vec![Tap::Final] } else { self.models.plan.blueprint.drafting().taps };
+        let needed = self.wiring.uses(TARGET, Some(Phase::Step));
+        needed
+            .then(|| target.load_first(Tap::depth(&taps, target.decoder.windows.len()), &self.backend))
+            .transpose()
+    }
+
+    fn origin(&self, layers: &[usize], vocabulary: &Option<Vocabulary>) -> Origin {
         let named =
-            self.models.tokenizer.as_ref().filter(|_| self.models.blueprint.repository().init.is_some());
+            self.models.tokenizer.as_ref().filter(|_| self.models.plan.blueprint.repository().init.is_some());
         let tokenizer = named.map(|(_, hashes)| hash::of_json(&serde_json::json!(hashes)));
-        Origin { run: self.id.clone(), source: self.models.frozen_origin(), layers: layers.into(), tokenizer }
+        Origin {
+            run: self.id.clone(),
+            source: self.models.plan.frozen_origin(),
+            layers: layers.into(),
+            tokenizer,
+            vocabulary: vocabulary.clone(),
+        }
     }
 
     fn produce(
@@ -174,30 +206,35 @@ impl Graph {
         summary: &mut Summary,
     ) -> Result<()> {
         let (recipe, backend, monitor) = (&self.recipe, &self.backend, &self.store.monitor);
-        let target_in = |phase| self.models.target.as_ref().filter(|_| self.wiring.uses(TARGET, Some(phase)));
+        let target = self.models.target.as_ref();
         let evaluator = prepared.held_out.clone().map(|data| Evaluator {
             config: &recipe.eval,
             data,
-            target: target_in(Phase::Evaluation),
+            target,
+            draft_tokens: self.draft_tokens,
             batch_size: recipe.eval_batch_size(),
             max_new_tokens: recipe.data.kind.max_new_tokens().unwrap_or(ANSWER_TOKENS),
             backend,
             key: self.key("eval"),
             monitor,
         });
-        let model = self.models.build(backend, recipe.train.recompute, &prepared.layers)?;
+        let model = self.models.plan.build(Build {
+            recompute: recipe.train.recompute,
+            vocabulary: prepared.vocabulary.as_ref(),
+            ..Build::frozen(backend, &prepared.layers)
+        })?;
         let parts = Parts {
             config: &recipe.train,
             steps: prepared.steps,
             model: &*model,
-            target: target_in(Phase::Step).map(|target| target.load(backend)).transpose()?,
+            target: self.step_target()?,
             terms: &self.terms,
             groups: &self.groups,
             schedule: &recipe.schedule,
             data: &prepared.training,
             sampler: &prepared.sampler,
             evaluator: evaluator.as_ref(),
-            origin: self.origin(&prepared.layers),
+            origin: self.origin(&prepared.layers, &prepared.vocabulary),
             folder,
             backend,
             key: self.key("train"),
@@ -212,17 +249,24 @@ impl Graph {
             self.models.card(recipe.name(), step, None).write(&folder.join(AVERAGED_MODEL))?;
         }
         drop(model);
-        let reopen = |name: &str| Repository::folder(&self.store, &folder.join(name));
-        let exported = reopen(MODEL)?;
-        (summary.exported_step, summary.weights_sha256) = (Some(step), Some(exported.weights_hash()));
+        let weights = model::weights_hash(&Source::folder(&self.store, &folder.join(MODEL))?)?;
+        (summary.exported_step, summary.weights_sha256) = (Some(step), Some(weights));
+        let whole = std::path::absolute(folder).reading(folder)?;
+        let reopen = |name: &str| {
+            model::load(
+                &self.store,
+                &whole.join(name).to_string_lossy(),
+                target,
+                Some(&recipe.model.kind),
+                backend,
+            )
+        };
 
         // What is reported is what users get: the export, rounded to its type and loaded back.
         if let Some(evaluator) = &evaluator {
-            summary.metrics = evaluator.run(&*model::load(&exported, backend)?, true)?;
+            summary.metrics = evaluator.run(&*reopen(MODEL)?, true)?;
             if recipe.train.ema.is_some() {
-                summary
-                    .metrics
-                    .extend(evaluator.run_averaged(&*model::load(&reopen(AVERAGED_MODEL)?, backend)?)?);
+                summary.metrics.extend(evaluator.run_averaged(&*reopen(AVERAGED_MODEL)?)?);
             }
             if !summary.metrics["eval.loss"].is_finite() {
                 return Err(Error::failed("the exported model's held-out loss is non-finite")

@@ -17,7 +17,7 @@ pub fn pin(recipe: &mut Recipe, lock: &Lock) {
         lock.models.get(table).filter(|model| model.source == source).and_then(|model| model.revision.clone())
     };
     recipe.target.iter_mut().for_each(|target| target.revision = revision("target", &target.source.0));
-    recipe.model.pin(|source| revision("model", source));
+    recipe.model.pin(|source| revision("init", source).or(revision("model", source)));
     recipe.data.kind.pin(|source| revision("tokenizer", source));
 }
 
@@ -36,13 +36,16 @@ impl Graph {
             revision: source.commit().map(String::from),
             files: files.clone(),
         };
-        let own = Some(self.models.blueprint.repository()).filter(|repository| repository.init.is_none());
+        let own =
+            Some(self.models.plan.blueprint.repository()).filter(|repository| repository.init.is_none());
         let repositories = [("target", self.models.target.as_ref()), ("model", own)].into_iter();
         let models = repositories.filter_map(|(table, found)| {
             found.map(|found| (table.into(), locked(&found.source, &found.hashes)))
         });
         let tokenizer =
             self.models.tokenizer.iter().map(|(source, hashes)| ("tokenizer".into(), locked(source, hashes)));
+        let warm =
+            self.models.plan.warm.iter().map(|warm| ("init".into(), locked(&warm.source, &warm.hashes)));
         let files = |input: &Input| {
             (input.table.into(), input.files.iter().map(|data| file(&data.name, &data.hash)).collect())
         };
@@ -58,7 +61,7 @@ impl Graph {
                 threads: rayon::current_num_threads(),
                 batch_size: self.recipe.train.batch_size,
             },
-            models: models.chain(tokenizer).collect(),
+            models: models.chain(warm).chain(tokenizer).collect(),
             data: [&self.training].into_iter().chain(&self.held_out).map(files).collect(),
             from: self.from.as_ref().map(|from| file(&from.folder.to_string_lossy(), &from.checksum)),
         }
@@ -79,7 +82,7 @@ impl Graph {
         lock.write(&here)?;
         atomic::write(&here.join(RECIPE), self.recipe.resolved(&here)?)?;
         // `runner export` reads no data, which is where a model from scratch gets its tokenizer.
-        let repository = self.models.blueprint.repository();
+        let repository = self.models.plan.blueprint.repository();
         if repository.init.is_some() && self.models.tokenizer.is_some() {
             model::carry_files(&repository.source, &here.join(TOKENIZER))?;
         }

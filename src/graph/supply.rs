@@ -67,10 +67,7 @@ impl Files {
     ) -> Result<Input> {
         let Self { table, files, limit, gives } = self;
         wiring.connect(table, &recipe.data.kind.needs())?;
-        let vocab = models
-            .target
-            .iter()
-            .fold(models.blueprint.dimensions().vocab, |vocab, target| vocab.min(target.decoder.vocab));
+        let vocab = models.plan.vocab;
         let request = Request {
             table,
             tokenizer: models.tokenizer.as_ref().map(|(source, _)| source.clone()),

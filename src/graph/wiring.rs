@@ -24,6 +24,16 @@ impl Flow {
             Self::HeldOutSamples => ("held-out samples", HELD_OUT),
             Self::KeptLayers => ("the kept layers", "add a [prune]"),
             Self::TargetStates => ("the target's states", TARGET),
+            Self::DraftVocabulary => ("the draft vocabulary", "set `model.draft_vocab_size`"),
+            Self::TargetFeatures => ("the target's inner states", TARGET),
+            Self::PredictedFeatures => (
+                "states to compare with the target's",
+                "make the [model] as wide as its [target], or remove this table",
+            ),
+            Self::TokenInputs => (
+                "inputs that predictions can replace",
+                "this kind of [model] reads only masks there; remove this table",
+            ),
             Self::TargetDecoding => ("the target's decoding", TARGET),
             Self::Predictions => ("predictions", "add a [model]"),
             Self::Gradients => {

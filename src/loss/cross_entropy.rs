@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Term;
+use super::{Measure, Term};
 use crate::ops::Objective;
 use crate::types::{Flow, Key};
 
@@ -29,11 +29,11 @@ impl Term for CrossEntropy {
         self.weight
     }
 
-    fn need(&self) -> Option<Flow> {
-        (self.target_label_fraction > 0.0).then_some(Flow::TargetStates)
+    fn needs(&self) -> Vec<Flow> {
+        Vec::from_iter((self.target_label_fraction > 0.0).then_some(Flow::TargetStates))
     }
 
-    fn objective(&self, key: Key) -> Objective {
-        Objective::CrossEntropy { target_labels: key.uniform() < self.target_label_fraction }
+    fn measure(&self, key: Key) -> Measure {
+        Measure::Logits(Objective::CrossEntropy { target_labels: key.uniform() < self.target_label_fraction })
     }
 }

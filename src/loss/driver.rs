@@ -2,26 +2,14 @@
 
 use candle_core::Tensor;
 
+use super::{Measure, Tally, Teacher};
 use crate::error::Result;
 use crate::model::Head;
-use crate::model::decoder::Decoder;
 use crate::ops::{self, Objective, Tape, Truth};
 use crate::types::{Batch, Rows};
 
-/// Weighted objectives.
-pub struct Losses(pub Vec<(Objective, f32)>);
-
-/// The target's view of the predicted positions.
-pub struct Teacher<'a> {
-    head: &'a Head,
-    states: Tensor,
-}
-
-impl<'a> Teacher<'a> {
-    pub fn read(target: &'a Decoder, batch: &Batch, rows: &Rows) -> Result<Self> {
-        Ok(Self { head: &target.head, states: target.states(batch, &rows.preceding())? })
-    }
-}
+/// What each term measures, and its weight.
+pub struct Losses(pub Vec<(Measure, f32)>);
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -32,47 +20,27 @@ pub enum Purpose {
     Evaluate,
 }
 
-/// Weighted sums over rows, which add up across chunks and micro-batches.
-#[derive(Debug, Clone, Default)]
-pub struct Tally {
-    weight: f64,
-    losses: Vec<f64>,
-    /// Rows whose argmax is the label.
-    correct: f64,
-    /// Rows whose argmax is the target's.
-    agreed: f64,
-}
-
-impl Tally {
-    pub fn add(&mut self, other: &Self) {
-        self.losses.resize(other.losses.len(), 0.0);
-        self.losses.iter_mut().zip(&other.losses).for_each(|(sum, more)| *sum += more);
-        self.weight += other.weight;
-        self.correct += other.correct;
-        self.agreed += other.agreed;
-    }
-
-    /// The unweighted loss of one objective.
-    pub fn mean(&self, objective: usize) -> f64 {
-        self.losses[objective] / self.weight
-    }
-
-    pub fn accuracy(&self) -> f64 {
-        self.correct / self.weight
-    }
-
-    pub fn agreement(&self) -> f64 {
-        self.agreed / self.weight
-    }
-}
-
 impl Losses {
     pub fn cross_entropy() -> Self {
-        Self(vec![(Objective::CrossEntropy { target_labels: false }, 1.0)])
+        Self(vec![(Measure::Logits(Objective::CrossEntropy { target_labels: false }), 1.0)])
+    }
+
+    pub fn scaled(&self, factor: f64) -> Self {
+        Self(self.0.iter().map(|&(measure, weight)| (measure, weight * factor as f32)).collect())
     }
 
     pub fn reads_target(&self) -> bool {
-        self.0.iter().any(|(objective, _)| objective.reads_target())
+        self.0.iter().any(|(measure, _)| measure.reads_target())
+    }
+
+    /// The terms on logits. The accuracy needs a pass through the head even where there are none.
+    fn objectives(&self) -> Vec<(Objective, f32)> {
+        let own = self.0.iter().filter_map(|&(measure, weight)| match measure {
+            Measure::Logits(objective) => Some((objective, weight)),
+            _ => None,
+        });
+        let own: Vec<_> = own.collect();
+        if own.is_empty() { vec![(Objective::CrossEntropy { target_labels: false }, 0.0)] } else { own }
     }
 
     /// In training, this adds to a trained head's gradient, and returns that of `states`.
@@ -85,57 +53,57 @@ impl Losses {
         teacher: Option<&Teacher>,
         purpose: Purpose,
     ) -> Result<(Tally, Option<Tensor>)> {
+        let objectives = self.objectives();
         let target_labels =
-            self.0.iter().any(|(kind, _)| *kind == Objective::CrossEntropy { target_labels: true });
-        let mut tally = Tally { losses: vec![0.0; self.0.len()], ..Tally::default() };
-        let mut gradients = Vec::new();
+            objectives.iter().any(|(kind, _)| *kind == Objective::CrossEntropy { target_labels: true });
+        let compares =
+            objectives.iter().any(|(kind, _)| kind.reads_target()) || matches!(purpose, Purpose::Evaluate);
+        let feature = self.0.iter().position(|(measure, _)| *measure == Measure::Feature).zip(teacher);
+        let (mut tally, mut gradients) = (Tally::default(), Vec::new());
         for chunk in Head::chunks(rows.predicted.len()) {
-            let labels: Vec<u32> =
-                rows.predicted[chunk.clone()].iter().map(|&at| batch.tokens[at as usize]).collect();
-            let weights = &rows.weights[chunk.clone()];
+            let labels =
+                rows.predicted[chunk.clone()].iter().map(|&at| head.logit(batch.tokens[at as usize]));
+            let (labels, weights) = (Vec::from_iter(labels), &rows.weights[chunk.clone()]);
             let scales: Option<Vec<f32>> = match purpose {
                 Purpose::Train { total_weight } => {
                     Some(weights.iter().map(|&w| (f64::from(w) / total_weight) as f32).collect())
                 }
                 Purpose::Evaluate => None,
             };
-            let target_logits =
-                teacher.map(|teacher| teacher.head.logits(&teacher.states, chunk.clone())).transpose()?;
-            let truth = Truth { labels: &labels, target_logits: target_logits.as_ref() };
+            let taught = teacher.filter(|_| compares).map(|teacher| teacher.logits(chunk.clone(), head));
+            let (target_logits, target_argmax) = taught.transpose()?.unzip();
+            let target_argmax =
+                Vec::from_iter(target_argmax.into_iter().flatten().map(|token| head.logit(token)));
+            let truth = Truth {
+                labels: &labels,
+                target_argmax: &target_argmax,
+                target_logits: target_logits.as_ref(),
+            };
 
             let tape = Tape::new(&head.backend, scales.is_some());
             let input = tape.leaf(states.narrow(0, chunk.start, chunk.len())?);
             let logits = head.project(&tape, &input)?;
-            let scored = ops::score(&head.backend, logits.detach(), &truth, &self.0, scales.as_deref())?;
-            if let Some(gradient) = scored.gradient {
-                gradients.extend(tape.backward(vec![(logits, gradient)], &[input])?.into_iter().flatten());
-            }
-
-            for (row, weight) in weights.iter().copied().map(f64::from).enumerate() {
-                let correct = scored.argmax[row] == labels[row];
-                let agreed =
-                    scored.target_argmax.as_ref().is_some_and(|target| target[row] == scored.argmax[row]);
-                tally.weight += weight;
-                tally.correct += weight * f64::from(if target_labels { agreed } else { correct });
-                tally.agreed += weight * f64::from(agreed);
-                for (sum, &loss) in tally.losses.iter_mut().zip(&scored.losses[row]) {
-                    *sum += weight * f64::from(loss);
+            let mut scored =
+                ops::score(&head.backend, logits.detach(), &truth, &objectives, scales.as_deref())?;
+            let mut seeds = Vec::from_iter(scored.gradient.map(|gradient| (logits, gradient)));
+            if let Some((term, teacher)) = feature {
+                let (losses, slopes) = ops::smooth_l1(&input.detach(), &teacher.states(chunk.clone())?)?;
+                scored.losses.iter_mut().zip(losses).for_each(|(all, loss)| all.insert(term, loss));
+                if let Some(scales) = &scales {
+                    let scales =
+                        (Tensor::new(scales.as_slice(), slopes.device())? * f64::from(self.0[term].1))?;
+                    seeds.push((input.clone(), slopes.broadcast_mul(&scales.unsqueeze(1)?)?));
                 }
+            }
+            gradients.extend(tape.backward(seeds, &[input])?.into_iter().flatten());
+
+            for (row, slot) in rows.slots[chunk].iter().enumerate() {
+                let guess = Some(scored.argmax[row]);
+                let agreed = target_argmax.get(row) == Some(&guess);
+                let correct = if target_labels { agreed } else { guess == labels[row] };
+                tally.add_row(*slot as usize, weights[row].into(), &scored.losses[row], correct, agreed);
             }
         }
         Ok((tally, (!gradients.is_empty()).then(|| Tensor::cat(&gradients, 0)).transpose()?))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_loss_is_never_a_mean_of_means() {
-        let mut step = Tally::default();
-        step.add(&Tally { weight: 1.0, losses: vec![4.0], ..Tally::default() });
-        step.add(&Tally { weight: 3.0, losses: vec![3.0 * 2.0], ..Tally::default() });
-        assert_eq!(step.mean(0), 2.5);
     }
 }

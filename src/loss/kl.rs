@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Term;
+use super::{Measure, Term};
 use crate::ops::Objective;
 use crate::types::{Flow, Key};
 
@@ -38,11 +38,12 @@ impl Term for Kl {
         self.weight
     }
 
-    fn need(&self) -> Option<Flow> {
-        Some(Flow::TargetStates)
+    fn needs(&self) -> Vec<Flow> {
+        vec![Flow::TargetStates]
     }
 
-    fn objective(&self, _: Key) -> Objective {
-        Objective::Kl { temperature: self.temperature as f32, reverse: self.direction == Direction::Reverse }
+    fn measure(&self, _: Key) -> Measure {
+        let reverse = self.direction == Direction::Reverse;
+        Measure::Logits(Objective::Kl { temperature: self.temperature as f32, reverse })
     }
 }

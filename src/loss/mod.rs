@@ -2,19 +2,24 @@
 
 mod cross_entropy;
 mod driver;
+mod feature;
 mod kl;
+mod tally;
+mod teacher;
 mod total_variation;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use driver::{Losses, Purpose, Tally, Teacher};
+pub use driver::{Losses, Purpose};
+pub use tally::Tally;
+pub use teacher::{Reading, Teacher};
 
 use crate::ops::Objective;
 use crate::types::{Flow, Key};
 
-/// Any mix of loss terms. Each is a mean over the labelled tokens of the whole step. Without this
-/// table, the loss is cross-entropy.
+/// Any mix of loss terms. Each is a weighted mean over the predictions of the whole step. Without
+/// this table, the loss is cross-entropy.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LossConfig {
     /// Cross-entropy against the data's tokens, or against the target's argmax.
@@ -24,11 +29,13 @@ pub struct LossConfig {
     /// Half the summed difference between the two distributions: the chance that sampled
     /// speculative decoding rejects a proposal.
     pub total_variation: Option<total_variation::TotalVariation>,
+    /// The smooth-L1 distance between the model's final state and the target's, as a mean over the width.
+    pub feature: Option<feature::Feature>,
 }
 
 impl Default for LossConfig {
     fn default() -> Self {
-        Self { cross_entropy: Some(Default::default()), kl: None, total_variation: None }
+        Self { cross_entropy: Some(Default::default()), kl: None, total_variation: None, feature: None }
     }
 }
 
@@ -44,6 +51,7 @@ impl LossConfig {
             part("cross_entropy", &self.cross_entropy),
             part("kl", &self.kl),
             part("total_variation", &self.total_variation),
+            part("feature", &self.feature),
         ]
         .into_iter()
         .flatten()
@@ -53,14 +61,29 @@ impl LossConfig {
 
 pub trait Term {
     fn weight(&self) -> f64;
-    fn need(&self) -> Option<Flow>;
+    /// Besides the predictions.
+    fn needs(&self) -> Vec<Flow>;
     /// What it computes in the step that `key` belongs to.
-    fn objective(&self, key: Key) -> Objective;
+    fn measure(&self, key: Key) -> Measure;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Measure {
+    Logits(Objective),
+    /// Compares hidden states with the target's.
+    Feature,
+}
+
+impl Measure {
+    fn reads_target(self) -> bool {
+        match self {
+            Self::Logits(objective) => objective.reads_target(),
+            Self::Feature => true,
+        }
+    }
 }
 
 /// The terms of a recipe, as one step computes them.
 pub fn for_step(terms: &[(&'static str, Box<dyn Term>)], key: Key) -> Losses {
-    Losses(
-        terms.iter().map(|(name, term)| (term.objective(key.purpose(name)), term.weight() as f32)).collect(),
-    )
+    Losses(terms.iter().map(|(name, term)| (term.measure(key.purpose(name)), term.weight() as f32)).collect())
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Term;
+use super::{Measure, Term};
 use crate::ops::Objective;
 use crate::types::{Flow, Key};
 
@@ -26,11 +26,11 @@ impl Term for TotalVariation {
         self.weight
     }
 
-    fn need(&self) -> Option<Flow> {
-        Some(Flow::TargetStates)
+    fn needs(&self) -> Vec<Flow> {
+        vec![Flow::TargetStates]
     }
 
-    fn objective(&self, _: Key) -> Objective {
-        Objective::TotalVariation
+    fn measure(&self, _: Key) -> Measure {
+        Measure::Logits(Objective::TotalVariation)
     }
 }

@@ -4,13 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use candle_core::{DType, Tensor};
+use serde_json::Value;
 
 use super::Repository;
 use super::decoder::{Decoder, DecoderConfig};
 
 use crate::data::tokenizer;
 use crate::error::{Error, FileContext, Result};
-use crate::ops::ParamSpec;
+use crate::ops::Param;
 use crate::store::weights::{self, Pending};
 use crate::store::{Source, atomic};
 
@@ -52,7 +53,25 @@ pub fn write(
 ) -> Result<()> {
     let mut config = repository.config.clone();
     repository.layout.write_layers(&decoder.config, &mut config);
-    let declared = match dtype.map_or_else(|| repository.dtype(), Ok)? {
+    write_config(folder, config, dtype.map_or_else(|| repository.dtype(), Ok)?)?;
+
+    let dtype_of = |name: &str| {
+        dtype.map_or_else(|| repository.dtype_of(&DecoderConfig::name_in_source(name, layers)), Ok)
+    };
+    let params = decoder.params();
+    let own = params.iter().map(|param| Ok(pending(param.name(), param, dtype_of(param.name())?)));
+    let others = repository.other_specs().into_iter().map(|spec| {
+        let (name, shape, dtype) = (spec.name.clone(), spec.shape.clone(), dtype_of(&spec.name)?);
+        let produce = Box::new(move || narrowed(&spec.name, repository.read(&spec)?, dtype));
+        Ok(Pending { name, shape, dtype, produce })
+    });
+    weights::write_model(folder, &repository.layout.pack(own.chain(others).collect::<Result<_>>()?))?;
+    decoder.head.vocabulary.iter().try_for_each(|vocabulary| vocabulary.write(folder))?;
+    carry_files(&repository.source, folder)
+}
+
+pub fn write_config(folder: &Path, mut config: Value, dtype: DType) -> Result<()> {
+    let declared = match dtype {
         DType::F16 => "float16",
         DType::BF16 => "bfloat16",
         _ => "float32",
@@ -61,22 +80,13 @@ pub fn write(
     for key in ["dtype", "torch_dtype"] {
         config[key] = declared.into();
     }
-    atomic::write_json(&folder.join("config.json"), &config)?;
+    atomic::write_json(&folder.join("config.json"), &config)
+}
 
-    let params = decoder.params();
-    let own = params.iter().map(|param| (param.spec().clone(), param.master().ok()));
-    let others = repository.other_specs().into_iter().map(|spec| (spec, None));
-    let tensors = own.chain(others).map(|(spec, trained)| {
-        let origin = ParamSpec { name: DecoderConfig::name_in_source(&spec.name, layers), ..spec.clone() };
-        let dtype = dtype.map_or_else(|| repository.dtype_of(&origin.name), Ok)?;
-        let produce = Box::new(move || {
-            narrowed(&origin.name, trained.cloned().map_or_else(|| repository.read(&origin), Ok)?, dtype)
-        });
-        Ok(Pending { name: spec.name, shape: spec.shape, dtype, produce })
-    });
-    weights::write_model(folder, &repository.layout.pack(tensors.collect::<Result<_>>()?))?;
-
-    carry_files(&repository.source, folder)
+pub fn pending<'a>(name: &str, param: &'a Param, dtype: DType) -> Pending<'a> {
+    let value = || if param.trains() { param.master().cloned() } else { param.value() };
+    let produce = Box::new(move || narrowed(param.name(), value()?, dtype));
+    Pending { name: name.into(), shape: param.spec().shape.clone(), dtype, produce }
 }
 
 /// Copies the tokenizer, processor and generation files.

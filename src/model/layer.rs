@@ -82,7 +82,7 @@ pub struct Places {
 }
 
 impl Places {
-    fn bounds(&self, sight: Sight) -> Arc<[Range<u32>]> {
+    pub fn bounds(&self, sight: Sight) -> Arc<[Range<u32>]> {
         let bounds = self.slots.iter().zip(&*self.positions).map(|(slot, &position)| match sight {
             Sight::Past(window) => {
                 slot - window.map_or(position, |window| (window - 1).min(position as usize) as u32)..slot + 1
@@ -92,8 +92,10 @@ impl Places {
         bounds.collect()
     }
 
-    fn rotate(&self, tape: &Tape, x: Value) -> Result<Value> {
-        self.rotation.iter().try_fold(x, |x, rotation| tape.rope(&x, rotation))
+    /// Writes these rows' keys and values into a cache, and gives all that it then holds.
+    pub fn store(&self, cache: &[Tensor; 2], new: [Value; 2]) -> Result<[Value; 2]> {
+        cache.iter().zip(new).try_for_each(|(cache, new)| write_rows(cache, &self.slots, &new.detach()))?;
+        Ok(cache.clone().map(Value::constant))
     }
 }
 
@@ -137,36 +139,53 @@ impl Layer {
     }
 
     pub fn forward(&self, tape: &Tape, x: &Value, work: &Work) -> Result<Value> {
-        let normed = tape.norm(x, &self.input_norm)?;
-        let (x, asking, [mut queries, mut keys, mut values]) = match &work.only {
-            None => (x.clone(), &work.places, tape.linears(&normed, [&self.query, &self.key, &self.value])?),
+        let normed = self.normed(tape, x)?;
+        let (x, asking, [queries, mut keys, mut values]) = match &work.only {
+            None => (x.clone(), &work.places, self.project(tape, &normed, &work.places)?),
             Some((rows, places)) => {
-                let queries = tape.linear(&tape.select_rows(&normed, rows)?, &self.query)?;
-                let [keys, values] = tape.linears(&normed, [&self.key, &self.value])?;
+                let queries = self.queries(tape, &tape.select_rows(&normed, rows)?, places)?;
+                let [keys, values] = self.keys(tape, &normed, &work.places)?;
                 (tape.select_rows(x, rows)?, places, [queries, keys, values])
             }
         };
-        if let Some([for_queries, for_keys]) = &self.head_norms {
-            queries = tape.norm(&queries, for_queries)?;
-            keys = tape.norm(&keys, for_keys)?;
-        }
-        queries = asking.rotate(tape, queries)?;
-        keys = work.places.rotate(tape, keys)?;
         if let Some(cache) = &work.cache {
-            for (new, cache) in [&mut keys, &mut values].into_iter().zip(cache) {
-                write_rows(cache, &work.places.slots, &new.detach())?;
-                *new = Value::constant(cache.clone());
-            }
+            [keys, values] = work.places.store(cache, [keys, values])?;
         }
         if asking.slots.is_empty() {
             return Ok(x);
         }
-        let mixed = tape.attention(
-            &queries,
-            &[Segment { keys, values, bounds: asking.bounds(self.sight) }],
-            self.heads,
-        )?;
-        let x = tape.linear_onto(&x, &mixed, &self.output)?;
+        self.finish(tape, &x, &queries, &[Segment { keys, values, bounds: asking.bounds(self.sight) }])
+    }
+
+    pub fn normed(&self, tape: &Tape, x: &Value) -> Result<Value> {
+        tape.norm(x, &self.input_norm)
+    }
+
+    /// The queries, keys and values of a normed input.
+    pub fn project(&self, tape: &Tape, input: &Value, places: &Places) -> Result<[Value; 3]> {
+        let [queries, keys, values] = tape.linears(input, [&self.query, &self.key, &self.value])?;
+        Ok([self.orient(tape, queries, 0, places)?, self.orient(tape, keys, 1, places)?, values])
+    }
+
+    pub fn queries(&self, tape: &Tape, input: &Value, places: &Places) -> Result<Value> {
+        self.orient(tape, tape.linear(input, &self.query)?, 0, places)
+    }
+
+    /// The keys and the values.
+    pub fn keys(&self, tape: &Tape, input: &Value, places: &Places) -> Result<[Value; 2]> {
+        let [keys, values] = tape.linears(input, [&self.key, &self.value])?;
+        Ok([self.orient(tape, keys, 1, places)?, values])
+    }
+
+    /// The heads' norm, where there is one, and then RoPE.
+    fn orient(&self, tape: &Tape, x: Value, norm: usize, places: &Places) -> Result<Value> {
+        let x = self.head_norms.iter().try_fold(x, |x, norms| tape.norm(&x, &norms[norm]))?;
+        places.rotation.iter().try_fold(x, |x, rotation| tape.rope(&x, rotation))
+    }
+
+    /// Adds the attention, and then the MLP, to the residual stream `x`.
+    pub fn finish(&self, tape: &Tape, x: &Value, queries: &Value, segments: &[Segment]) -> Result<Value> {
+        let x = tape.linear_onto(x, &tape.attention(queries, segments, self.heads)?, &self.output)?;
         let normed = tape.norm(&x, &self.mlp_norm)?;
         let hidden = match &self.activation {
             Activation::Plain(form) => tape.gelu(&tape.linear(&normed, &self.up)?, *form)?,

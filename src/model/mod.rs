@@ -1,25 +1,27 @@
 //! Models: what trains, and the frozen target that a draft imitates.
 
 pub mod decoder;
+mod draft;
 mod export;
 mod gpt2;
 mod head;
 mod layer;
 mod layout;
 mod llama;
+mod plan;
 mod pretrained;
 mod prune;
 mod pruned;
 mod repository;
 mod scratch;
+mod traits;
+mod vocabulary;
 pub mod voxtral;
+mod warm;
 mod weights;
 
-use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::DType;
-use globset::Glob;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -28,10 +30,14 @@ pub use head::{CHUNK_ROWS, Head};
 pub use prune::{PruneConfig, Pruning};
 pub use repository::{Repository, SourceName, TargetConfig};
 
-use crate::error::{Error, Result, suggest};
-use crate::ops::{Backend, Param, ParamSpec, Tape, Value};
+pub use plan::{Plan, load, select};
+pub use traits::{Blueprint, Build, Choose, Dimensions, Drafter, Drafting, Model, Pass, Wanted};
+pub use vocabulary::Vocabulary;
+pub use warm::WarmStart;
+pub use weights::weights_hash;
+
+use crate::error::{Error, Result};
 use crate::store::{Source, Store};
-use crate::types::{Batch, Rows, Sample};
 
 /// What is trained.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +48,11 @@ pub struct ModelConfig {
     /// are numbered as they are after pruning. Without it, all of them train.
     #[schemars(length(min = 1))]
     pub trainable: Option<Vec<String>>,
+    /// Makes a draft predict only so many tokens: those that are the commonest labels in the data.
+    #[schemars(range(min = 1))]
+    pub draft_vocab_size: Option<usize>,
+    #[serde(flatten)]
+    pub warm: warm::WarmConfig,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -54,6 +65,12 @@ pub enum ModelKind {
     Llama(llama::LlamaConfig),
     /// A GPT-2 from seeded random weights.
     Gpt2(gpt2::Gpt2Config),
+    /// A draft that reads the target's final state and a window of recent tokens.
+    EagleLite(draft::eagle_lite::EagleLiteConfig),
+    /// A draft that reads three of the target's layers, and has a head of its own.
+    Eagle3(draft::eagle3::Eagle3Config),
+    /// A draft that reads some of the target's layers, and proposes a whole block in one pass.
+    Dflash(draft::dflash::DflashConfig),
 }
 
 impl Default for ModelKind {
@@ -63,6 +80,7 @@ impl Default for ModelKind {
 }
 
 /// What a kind of model is planned from, besides its own keys.
+#[derive(Clone, Copy)]
 pub struct Surroundings<'a> {
     pub store: &'a Store,
     pub target: Option<&'a Arc<Repository>>,
@@ -70,108 +88,44 @@ pub struct Surroundings<'a> {
     /// The tokenizer that the data names.
     pub tokenizer: Option<&'a Source>,
     pub seed: u64,
+    /// The `config.json` of the model that it starts from.
+    pub earlier: Option<&'a serde_json::Value>,
+    pub vocabulary_size: Option<usize>,
+}
+
+impl<'a> Surroundings<'a> {
+    pub fn new(store: &'a Store, target: Option<&'a Arc<Repository>>) -> Self {
+        Self { store, target, prune: None, tokenizer: None, seed: 0, earlier: None, vocabulary_size: None }
+    }
+
+    fn refuse_pruning(&self, model: &str) -> Result<()> {
+        self.prune.map_or(Ok(()), |_| {
+            Err(Error::input(format!("{model} has no layers to prune"))
+                .hint("remove [prune], or set `prune = false`")
+                .key("prune"))
+        })
+    }
+}
+
+impl ModelKind {
+    fn blueprint(&self, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
+        match self {
+            Self::Pretrained(config) => config.blueprint(surroundings),
+            Self::Llama(config) => config.blueprint(surroundings),
+            Self::Gpt2(config) => config.blueprint(surroundings),
+            Self::EagleLite(config) => config.blueprint(surroundings),
+            Self::Eagle3(config) => config.blueprint(surroundings),
+            Self::Dflash(config) => config.blueprint(surroundings),
+        }
+    }
 }
 
 impl ModelConfig {
-    pub fn blueprint(&self, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
-        match &self.kind {
-            ModelKind::Pretrained(config) => config.blueprint(surroundings),
-            ModelKind::Llama(config) => config.blueprint(surroundings),
-            ModelKind::Gpt2(config) => config.blueprint(surroundings),
-        }
-    }
-
-    /// Holds a source of its own, if it has one, to a recorded revision.
+    /// Holds its sources to their recorded revisions.
     pub fn pin(&mut self, revision: impl Fn(&str) -> Option<String>) {
+        self.warm.init_revision = self.warm.init.as_ref().and_then(|source| revision(&source.0));
         if let ModelKind::Pretrained(config) = &mut self.kind {
             config.revision = config.source.as_ref().and_then(|source| revision(&source.0));
         }
     }
-}
-
-/// The tensors that `patterns` match, in the model's order. A pattern that matches none is an error.
-pub fn select(specs: &[ParamSpec], patterns: &[String]) -> Result<Vec<ParamSpec>> {
-    let mut chosen = vec![false; specs.len()];
-    for pattern in patterns {
-        let glob = Glob::new(pattern).map_err(|error| Error::input(error.to_string()))?.compile_matcher();
-        let hits =
-            specs.iter().map(|spec| spec.alias.iter().chain([&spec.name]).any(|name| glob.is_match(name)));
-        let hits: Vec<bool> = hits.collect();
-        if !hits.contains(&true) {
-            let hint = suggest(pattern, specs.iter().map(|spec| &spec.name));
-            return Err(Error::input(format!("`{pattern}` matches no tensor")).hint(hint));
-        }
-        chosen.iter_mut().zip(hits).for_each(|(chosen, hit)| *chosen |= hit);
-    }
-    Ok(specs.iter().zip(chosen).filter(|(_, chosen)| *chosen).map(|(spec, _)| spec.clone()).collect())
-}
-
-/// What it takes to turn a blueprint into a model.
-pub struct Build<'a> {
-    pub backend: &'a Backend,
-    pub trained: &'a [ParamSpec],
-    pub recompute: bool,
-    /// The source's layers, once chosen.
-    pub layers: &'a [usize],
-}
-
-/// Sizes for checks and estimates.
-#[derive(Debug, Clone, Copy)]
-pub struct Dimensions {
-    pub vocab: usize,
-    pub width: usize,
-    pub layers: usize,
-    pub max_positions: usize,
-    /// Whether it cannot read past `max_positions` at all.
-    pub learned_positions: bool,
-    /// The floats that one layer keeps for each token until the backward pass.
-    pub saved_per_layer: usize,
-}
-
-/// A model as far as it is known without any weights.
-pub trait Blueprint {
-    fn describe(&self) -> String;
-    fn specs(&self) -> Vec<ParamSpec>;
-    fn dimensions(&self) -> Dimensions;
-    /// Where its frozen weights and its tokenizer come from.
-    fn repository(&self) -> &Arc<Repository>;
-    fn pruning(&self) -> &Pruning;
-    fn build(&self, build: &Build) -> Result<Box<dyn Model>>;
-}
-
-pub trait Model {
-    fn params(&self) -> Vec<Param>;
-    /// What [`Model::forward`] will predict, without running it.
-    fn rows(&self, batch: &Batch) -> Rows;
-    /// A hidden state for each of `rows`, to be read by the head.
-    fn forward(&self, tape: &Tape, batch: &Batch, rows: &Rows) -> Result<Value>;
-    fn head(&self) -> &Head;
-    /// Starts proposing continuations of these prompts, of at most `max_new_tokens` each.
-    fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>>;
-    /// Writes a Hugging Face folder, in the source's type unless `dtype` says otherwise.
-    fn export(&self, folder: &Path, dtype: Option<DType>) -> Result<()>;
-}
-
-/// Opens an exported model, frozen.
-pub fn load(repository: &Arc<Repository>, backend: &Backend) -> Result<Box<dyn Model>> {
-    let layers: Vec<usize> = (0..repository.decoder.windows.len()).collect();
-    let build = Build { backend, trained: &[], recompute: false, layers: &layers };
-    Ok(Box::new(pruned::Pruned::load(repository, &build)?))
-}
-
-/// One sequence's request for proposals.
-pub struct Wanted<'a> {
-    /// Which of the drafter's prompts it continues.
-    pub sequence: usize,
-    /// The prompt and all that has been committed since.
-    pub tokens: &'a [u32],
-    pub count: usize,
-}
-
-/// Chooses a token for each hidden state. Row i belongs to request `owners[i]`.
-pub type Choose<'a> = dyn FnMut(&Head, &candle_core::Tensor, &[usize]) -> Result<Vec<u32>> + 'a;
-
-pub trait Drafter {
-    /// Calls `choose` for each request's next `count` tokens, in order.
-    fn propose(&mut self, wanted: &[Wanted], choose: &mut Choose) -> Result<()>;
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use candle_core::DType;
 
 use super::decoder::{Decoder, Feed, Session};
-use super::{Build, Choose, Drafter, Head, Model, Repository, Wanted, export};
+use super::{Build, Choose, Drafter, Head, Model, Pass, Repository, Wanted, export};
 use crate::error::Result;
 use crate::ops::{Param, Tape, Value};
-use crate::types::{Batch, Rows, Sample};
+use crate::types::Sample;
 
 pub struct Pruned {
     decoder: Decoder,
@@ -32,12 +32,10 @@ impl Model for Pruned {
         self.decoder.params()
     }
 
-    fn rows(&self, batch: &Batch) -> Rows {
-        Rows::next_token(batch)
-    }
-
-    fn forward(&self, tape: &Tape, batch: &Batch, rows: &Rows) -> Result<Value> {
-        self.decoder.forward(tape, batch, &rows.preceding())
+    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Value> {
+        let mut batch = pass.batch.clone();
+        pass.guesses.iter().for_each(|&(row, token)| batch.tokens[pass.rows.predicted[row] as usize] = token);
+        self.decoder.forward(tape, &batch, &pass.rows.preceding())
     }
 
     fn head(&self) -> &Head {
@@ -45,10 +43,10 @@ impl Model for Pruned {
     }
 
     fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
-        let session = Session::new(&self.decoder, prompts, max_new_tokens)?;
+        let session = Session::new(&self.decoder, prompts, max_new_tokens, &[])?;
         let config = &self.decoder.config;
         let context = if config.rope.is_none() { config.max_positions } else { usize::MAX };
-        Ok(Box::new(TokenByToken { session, head: self.head(), context }))
+        Ok(Box::new(TokenByToken { session, head: self.head(), vocab: config.vocab, context }))
     }
 
     fn export(&self, folder: &Path, dtype: Option<DType>) -> Result<()> {
@@ -59,14 +57,15 @@ impl Model for Pruned {
 struct TokenByToken<'a> {
     session: Session<'a>,
     head: &'a Head,
+    vocab: usize,
     /// Past so many tokens it has no positions, and proposes nothing.
     context: usize,
 }
 
 impl Drafter for TokenByToken<'_> {
-    fn propose(&mut self, wanted: &[Wanted], choose: &mut Choose) -> Result<()> {
+    fn propose(&mut self, wanted: &[Wanted], _: &Session, choose: &mut Choose) -> Result<()> {
         // A padding slot that only the target has can be read as any token: the target checks the result.
-        let known = |&token: &u32| if (token as usize) < self.head.vocab() { token } else { 0 };
+        let known = |&token: &u32| if (token as usize) < self.vocab { token } else { 0 };
         let mut texts: Vec<Vec<u32>> =
             wanted.iter().map(|wanted| wanted.tokens.iter().map(known).collect()).collect();
         for slot in 0..wanted.iter().map(|wanted| wanted.count).max().unwrap_or(0) {

@@ -8,12 +8,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Build;
 use super::decoder::{Decoder, DecoderConfig};
 use super::layout::{self, Layout};
 use super::scratch::Init;
 use super::voxtral::AudioConfig;
 use super::weights::weight_files;
+use super::{Build, draft, vocabulary};
 use crate::data::tokenizer::{self, Tokenizer};
 use crate::error::{Error, Result};
 use crate::ops::{Backend, Param, ParamSpec, WeakParam};
@@ -63,12 +63,20 @@ impl Repository {
         Self::stored(Source::open(store, name, revision)?)
     }
 
+    #[cfg(test)]
     pub fn folder(store: &Store, folder: &Path) -> Result<Arc<Self>> {
         Self::stored(Source::folder(store, folder)?)
     }
 
     fn stored(source: Source) -> Result<Arc<Self>> {
         let config = source.json("config.json")?.unwrap_or_default();
+        if draft::kind_of(&config).is_some() {
+            return Err(Error::input(format!(
+                "{} is a draft, which cannot run without its target",
+                source.name
+            ))
+            .hint("give it to `--draft`, or to `model.init` in a recipe"));
+        }
         Self::new(source, config, None)
     }
 
@@ -94,7 +102,8 @@ impl Repository {
         let stop_tokens =
             stop_tokens.map_err(|error| error.within(format!("{}: eos_token_id", source.name)))?;
         let weight_files = if init.is_some() { BTreeSet::new() } else { weight_files(&source)? };
-        let settings = ["config.json", "generation_config.json"].into_iter().chain(tokenizer::FILES);
+        let settings =
+            ["config.json", "generation_config.json", vocabulary::FILE].into_iter().chain(tokenizer::FILES);
         let files = settings.filter(|file| source.has(file)).chain(weight_files.iter().map(String::as_str));
         let hashes = files.map(|file| Ok((file.to_owned(), source.hash(file)?))).collect::<Result<_>>()?;
         let (tensors, tokenizer, in_memory) = Default::default();
@@ -119,10 +128,6 @@ impl Repository {
         hash::of_json(&self.init.map_or_else(|| json!(self.hashes), |_| self.config.clone()))
     }
 
-    pub fn weights_hash(&self) -> String {
-        hash::of_json(&self.weight_files.iter().map(|file| self.hashes[file].as_str()).collect())
-    }
-
     /// The hub id, or the last part of the folder's path.
     pub fn short_name(&self) -> String {
         if self.init.is_some() {
@@ -142,30 +147,41 @@ impl Repository {
 
     /// The whole decoder, frozen.
     pub fn load(&self, backend: &Backend) -> Result<Decoder> {
-        let layers: Vec<usize> = (0..self.decoder.windows.len()).collect();
-        self.build(&Build { backend, trained: &[], recompute: false, layers: &layers })
+        self.load_first(self.decoder.windows.len(), backend)
+    }
+
+    /// Only so many of its layers.
+    pub fn load_first(&self, depth: usize, backend: &Backend) -> Result<Decoder> {
+        self.build(&Build::frozen(backend, &Vec::from_iter(0..depth)))
     }
 
     /// Reads only the layers that are kept.
     pub fn build(&self, build: &Build) -> Result<Decoder> {
         let config = self.decoder.keep(build.layers);
-        let mut in_memory = self.in_memory.lock().expect("no holder of this lock panics");
-        let mut params = Vec::new();
-        for spec in config.specs() {
+        let params = config.specs().into_iter().map(|spec| {
             self.source.store.monitor.proceed()?;
             let origin =
                 ParamSpec { name: DecoderConfig::name_in_source(&spec.name, build.layers), ..spec.clone() };
-            params.push(if build.trained.iter().any(|trained| trained.name == spec.name) {
-                Param::trained(spec, self.read(&origin)?, build.backend)?
-            } else if let Some(held) = in_memory.get(&origin.name).and_then(WeakParam::upgrade) {
-                held.renamed(spec)
-            } else {
-                let param = Param::frozen(spec, self.read(&origin)?, build.backend)?;
-                in_memory.insert(origin.name, param.downgrade());
-                param
-            });
+            match build.leaves(&spec) {
+                true => Ok(self.shared(&origin, build.backend)?.renamed(spec)),
+                false => build.param(&spec, || self.read(&origin)),
+            }
+        });
+        let mut decoder =
+            Decoder::new(config.clone(), params.collect::<Result<_>>()?, build.backend, build.recompute);
+        decoder.head = decoder.head.over(build.vocabulary)?;
+        Ok(decoder)
+    }
+
+    /// A frozen weight, which is in memory once however many models hold it.
+    pub(super) fn shared(&self, spec: &ParamSpec, backend: &Backend) -> Result<Param> {
+        let mut in_memory = self.in_memory.lock().expect("no holder of this lock panics");
+        if let Some(held) = in_memory.get(&spec.name).and_then(WeakParam::upgrade) {
+            return Ok(held);
         }
-        Ok(Decoder::new(config, params, build.backend, build.recompute))
+        let param = Param::frozen(spec.clone(), self.read(spec)?, backend)?;
+        in_memory.insert(spec.name.clone(), param.downgrade());
+        Ok(param)
     }
 
     /// Refuses a draft whose token ids mean something else than this model's.

@@ -45,11 +45,7 @@ impl Init {
 
 /// A model with this `config.json`, which takes the data's tokenizer, or else the target's.
 pub fn blueprint(mut config: Value, init: Init, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
-    if surroundings.prune.is_some() {
-        return Err(Error::input("a model from scratch has no layers to prune")
-            .hint("remove [prune]")
-            .key("prune"));
-    }
+    surroundings.refuse_pruning("a model from scratch")?;
     let source = surroundings.tokenizer.or(surroundings.target.map(|target| &target.source));
     let source = source.cloned().unwrap_or_else(|| Source::empty(surroundings.store));
     let words = tokenizer::open(&source)?;

@@ -12,8 +12,8 @@ use super::repository::once;
 use super::voxtral::AudioConfig;
 use crate::error::{Error, Result};
 use crate::ops::ParamSpec;
-use crate::store::Source;
 use crate::store::weights::{self, INDEX, SINGLE, Stored};
+use crate::store::{Source, hash};
 
 impl Repository {
     /// A tensor, by its decoder-relative name here.
@@ -97,6 +97,12 @@ impl Repository {
     pub(super) fn other_specs(&self) -> Vec<ParamSpec> {
         self.audio.iter().flat_map(AudioConfig::specs).collect()
     }
+}
+
+/// Identifies the contents of a model's weight files.
+pub fn weights_hash(source: &Source) -> Result<String> {
+    let each = weight_files(source)?.into_iter().map(|file| source.hash(&file));
+    Ok(hash::of_json(&each.collect::<Result<_>>()?))
 }
 
 pub fn weight_files(source: &Source) -> Result<BTreeSet<String>> {

@@ -27,7 +27,7 @@ pub use cpu::{matmul_rate, set_threads};
 pub use linear::Linear;
 pub use muon::MuonStep;
 pub use norm::Norm;
-pub use objective::{Objective, Truth, argmax, probabilities, score};
+pub use objective::{Objective, Truth, argmax, probabilities, score, smooth_l1};
 pub use param::{Param, ParamSpec, Role, WeakParam};
 pub use rope::Rotation;
 pub use rows::write_rows;

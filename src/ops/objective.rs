@@ -26,18 +26,26 @@ impl Objective {
     }
 }
 
-/// What the rows of a chunk are compared with.
+/// What the rows of a chunk are compared with. A token that the model's vocabulary lacks is `None`,
+/// and an objective that rests on it is zero in that row.
 pub struct Truth<'a> {
-    pub labels: &'a [u32],
+    pub labels: &'a [Option<u32>],
+    /// Empty if there is no target.
+    pub target_argmax: &'a [Option<u32>],
     /// Where two vocabularies differ in size, the slots that only one has are padding, and are left out.
     pub target_logits: Option<&'a Tensor>,
+}
+
+impl Truth<'_> {
+    fn tokens(&self, objective: Objective) -> &[Option<u32>] {
+        if objective.reads_target() { self.target_argmax } else { self.labels }
+    }
 }
 
 pub struct Scored {
     /// For each row, each objective's loss.
     pub losses: Vec<Vec<f32>>,
     pub argmax: Vec<u32>,
-    pub target_argmax: Option<Vec<u32>>,
     /// Of Σ scale·weight·loss, over rows and objectives.
     pub gradient: Option<Tensor>,
 }
@@ -53,19 +61,25 @@ pub fn score(
 ) -> Result<Scored> {
     let (rows, width) = logits.dims2()?;
     let shared = truth.target_logits.map_or(Ok(width), |target| target.dim(1))?.min(width);
-    if truth.labels.len() != rows || truth.labels.iter().any(|&label| label as usize >= width) {
+    if truth.labels.len() != rows || truth.labels.iter().flatten().any(|&label| label as usize >= width) {
         bail!("score: the labels do not fit {logits:?}");
     }
     if truth.target_logits.is_none() && objectives.iter().any(|(objective, _)| objective.reads_target()) {
         bail!("score: {objectives:?} needs the target's logits");
     }
-    let target_argmax = truth.target_logits.map(|target| argmax(backend, target, shared)).transpose()?;
-    let chunk =
-        Chunk { truth, target_argmax: target_argmax.as_deref().unwrap_or(truth.labels), objectives, shared };
+    let chunk = Chunk { truth, objectives, shared };
     let argmax = argmax(backend, &logits, width)?;
     let (losses, gradient) =
         if backend.fast() { chunk.fast(logits, scales)? } else { chunk.reference(logits, scales)? };
-    Ok(Scored { losses, argmax, target_argmax, gradient })
+    Ok(Scored { losses, argmax, gradient })
+}
+
+/// Each row's mean smooth-L1 distance from `target`, with β = 1, and its gradient.
+pub fn smooth_l1(states: &Tensor, target: &Tensor) -> Result<(Vec<f32>, Tensor)> {
+    let gap = (states - target)?;
+    let slope = gap.clamp(-1f32, 1f32)?;
+    let losses = (&slope * (gap - (&slope * 0.5)?)?)?.mean(1)?;
+    Ok((losses.to_vec1()?, (slope / states.dim(1)? as f64)?))
 }
 
 /// Each row's first largest logit among its first `limit`.
@@ -89,16 +103,12 @@ pub fn probabilities(backend: &Backend, logits: &Tensor, limit: usize, temperatu
 
 struct Chunk<'a> {
     truth: &'a Truth<'a>,
-    target_argmax: &'a [u32],
+
     objectives: &'a [(Objective, f32)],
     shared: usize,
 }
 
 impl Chunk<'_> {
-    fn labels(&self, from_target: bool) -> &[u32] {
-        if from_target { self.target_argmax } else { self.truth.labels }
-    }
-
     fn reference(&self, logits: Tensor, scales: Option<&[f32]>) -> Result<(Vec<Vec<f32>>, Option<Tensor>)> {
         let (logits, device) = (Var::from_tensor(&logits)?, logits.device());
         let logs = |logits: &Tensor, temperature: f32| {
@@ -106,8 +116,9 @@ impl Chunk<'_> {
         };
         let target = self.truth.target_logits.unwrap_or(&logits);
         let each = self.objectives.iter().map(|&(objective, _)| match objective {
-            Objective::CrossEntropy { target_labels } => {
-                let labels = Tensor::new(self.labels(target_labels), device)?.unsqueeze(1)?;
+            Objective::CrossEntropy { .. } => {
+                let labels = self.truth.tokens(objective).iter().map(|label| label.unwrap_or(0));
+                let labels = Tensor::from_iter(labels, device)?.unsqueeze(1)?;
                 log_softmax(&logits, 1)?.gather(&labels, 1)?.squeeze(1)?.neg()
             }
             Objective::Kl { temperature, reverse } => {
@@ -118,6 +129,10 @@ impl Chunk<'_> {
             Objective::TotalVariation => {
                 (logs(&logits, 1.0)?.exp()? - logs(target, 1.0)?.exp()?)?.abs()?.sum(1)? * 0.5
             }
+        });
+        let each = each.zip(self.objectives).map(|(losses, &(objective, _))| {
+            let counted = self.truth.tokens(objective).iter().map(|token| f32::from(token.is_some()));
+            losses? * Tensor::from_iter(counted, device)?
         });
         let losses = Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 1)?;
         let gradient = scales.map(|scales| {
@@ -146,14 +161,17 @@ impl Chunk<'_> {
                     let t = row(target, index, target.len() / rows);
                     let mut line = Line { z, t: &t[..self.shared.min(t.len())], q, p, gradient: logits };
                     let scale = scales.map_or(0.0, |scales| scales[index]);
-                    let each = self.objectives.iter().map(|&(objective, weight)| match objective {
-                        Objective::CrossEntropy { target_labels } => {
-                            line.cross_entropy(self.labels(target_labels)[index] as usize, scale * weight)
+                    let each = self.objectives.iter().map(|&(objective, weight)| {
+                        match (objective, self.truth.tokens(objective)[index]) {
+                            (_, None) => 0.0,
+                            (Objective::CrossEntropy { .. }, Some(label)) => {
+                                line.cross_entropy(label as usize, scale * weight)
+                            }
+                            (Objective::Kl { temperature, reverse }, _) => {
+                                line.kl(temperature, reverse, scale * weight)
+                            }
+                            (Objective::TotalVariation, _) => line.total_variation(scale * weight),
                         }
-                        Objective::Kl { temperature, reverse } => {
-                            line.kl(temperature, reverse, scale * weight)
-                        }
-                        Objective::TotalVariation => line.total_variation(scale * weight),
                     });
                     each.collect()
                 });

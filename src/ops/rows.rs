@@ -1,4 +1,4 @@
-//! Ops that move whole rows: embedding, selection, replacement, and writing into a cache.
+//! Ops that only move numbers: embedding, selection, replacement, joining, and writing into a cache.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -55,6 +55,48 @@ impl Tape {
         };
         self.record(&[x], &[], replaced(&x.tensor, &rows)?, move |grad| {
             Ok(vec![Some(replaced(&grad, &rows.zeros_like()?)?)])
+        })
+    }
+
+    /// The parts one below the other (`axis` 0), or side by side (1).
+    pub fn join(&self, parts: &[&Value], axis: usize) -> Result<Value> {
+        let tensors: Vec<&Tensor> = parts.iter().map(|part| &part.tensor).collect();
+        let sizes: Vec<usize> = tensors.iter().map(|tensor| tensor.dim(axis)).collect::<Result<_>>()?;
+        self.record(parts, &[], Tensor::cat(&tensors, axis)?.contiguous()?, move |grad| {
+            let starts = sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size)));
+            starts
+                .zip(&sizes)
+                .map(|(start, &size)| grad.narrow(axis, start, size)?.contiguous().map(Some))
+                .collect()
+        })
+    }
+
+    /// The same numbers in rows of another width.
+    pub fn reshape(&self, x: &Value, width: usize) -> Result<Value> {
+        let shape = x.tensor.shape().clone();
+        self.record(&[x], &[], x.tensor.reshape(((), width))?, move |grad| {
+            Ok(vec![Some(grad.reshape(shape)?)])
+        })
+    }
+
+    pub fn select_columns(&self, x: &Value, indices: &[u32]) -> Result<Value> {
+        if !self.backend.fast() {
+            return self.plain(&[x], &[], |t| t[0].index_select(&Tensor::new(indices, t[0].device())?, 1));
+        }
+        let (rows, width) = x.tensor.dims2()?;
+        check("select_columns", indices, width)?;
+        let data = &*read::<f32>(&x.tensor)?;
+        let output = map_rows(rows, indices.len(), |i, out| {
+            out.iter_mut().zip(indices).for_each(|(out, &column)| *out = data[i * width + column as usize]);
+        })?;
+        let indices = indices.to_vec();
+        self.record(&[x], &[], output, move |grad| {
+            let grad = &*read::<f32>(&grad)?;
+            let total = map_rows(rows, width, |i, out| {
+                let columns = indices.iter().zip(row(grad, i, indices.len()));
+                columns.for_each(|(&column, grad)| out[column as usize] += grad);
+            });
+            Ok(vec![Some(total?)])
         })
     }
 

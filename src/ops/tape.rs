@@ -176,6 +176,20 @@ impl Tape {
         })
     }
 
+    /// [`Self::recompute`], or with `wanted` off just `f`.
+    pub fn recompute_if(
+        &self,
+        wanted: bool,
+        inputs: &[&Value],
+        params: &[&Param],
+        f: impl Fn(&Tape, &[Value]) -> Result<Vec<Value>> + 'static,
+    ) -> Result<Vec<Value>> {
+        if wanted {
+            return self.recompute(inputs, params, f);
+        }
+        f(self, &inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>())
+    }
+
     pub fn add(&self, a: &Value, b: &Value) -> Result<Value> {
         self.record(&[a, b], &[], add(&self.backend, &a.tensor, &b.tensor)?, |grad| Ok(vec![Some(grad); 2]))
     }

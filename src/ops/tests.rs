@@ -164,12 +164,13 @@ proptest! {
             (Objective::TotalVariation, 0.7),
         ];
         let target = (random(2, &[rows, width.saturating_add_signed(padding)]) * 4.0).unwrap();
-        let labels: Vec<u32> = (0..rows).map(|row| (row * 37 % width) as u32).collect();
-        let (truth, scales) = (Truth { labels: &labels, target_logits: Some(&target) }, values(&random(3, &[rows])));
+        let tokens = |step: usize, gap: usize| Vec::from_iter((0..rows).map(|row| (row % gap != 1).then_some((row * step % width) as u32)));
+        let (labels, target_argmax, scales) = (tokens(37, 4), tokens(11, 3), values(&random(3, &[rows])));
+        let truth = Truth { labels: &labels, target_argmax: &target_argmax, target_logits: Some(&target) };
         let [fast, slow] = [Backend::CPU, REFERENCE].map(|backend| {
             score(&backend, (random(1, &[rows, width]) * 4.0).unwrap(), &truth, &objectives, Some(&scales)).unwrap()
         });
-        assert_eq!((&fast.argmax, &fast.target_argmax), (&slow.argmax, &slow.target_argmax));
+        assert_eq!(fast.argmax, slow.argmax);
         let table = |scored: &objective::Scored| Tensor::new(scored.losses.clone(), &Device::Cpu).unwrap();
         assert_close(&table(&fast), &table(&slow), 2e-5, "losses");
         assert_close(&fast.gradient.unwrap(), &slow.gradient.unwrap(), 1e-5, "gradient");
@@ -196,6 +197,20 @@ fn shared_inputs_and_recomputation_keep_every_gradient() {
 }
 
 #[test]
+fn moving_numbers_matches_candles_autograd() {
+    compare(&[&[6, 3], &[6, 5], &[2, 4]], &[], |tape, x, _| {
+        if !tape.backend.fast() {
+            return tape.plain(&[&x[0], &x[1], &x[2]], &[], |t| {
+                let joined = Tensor::cat(&[&Tensor::cat(&t[..2], 1)?.reshape((12, 4))?, &t[2]], 0)?;
+                joined.index_select(&Tensor::new(&[0u32, 3], &Device::Cpu)?, 1)
+            });
+        }
+        let reshaped = tape.reshape(&tape.join(&[&x[0], &x[1]], 1)?, 4)?;
+        tape.select_columns(&tape.join(&[&reshaped, &x[2]], 0)?, &[0, 3])
+    });
+}
+
+#[test]
 fn replaced_rows_pass_no_gradient() {
     let tape = Tape::new(&Backend::CPU, true);
     let column = |values: &[f32]| Tensor::from_slice(values, (values.len(), 1), &Device::Cpu).unwrap();
@@ -211,11 +226,16 @@ fn a_padding_slot_of_the_target_is_left_out() {
     let target = Tensor::new(&[[0.0, 3f32.ln(), 50.0]], &Device::Cpu).unwrap();
     let logits = Tensor::zeros((1, 2), DType::F32, &Device::Cpu).unwrap();
     let kl = [(Objective::Kl { temperature: 1.0, reverse: false }, 1.0)];
-    let scored =
-        score(&Backend::CPU, logits, &Truth { labels: &[0], target_logits: Some(&target) }, &kl, None)
-            .unwrap();
+    let scored = score(
+        &Backend::CPU,
+        logits,
+        &Truth { labels: &[Some(0)], target_argmax: &[Some(1)], target_logits: Some(&target) },
+        &kl,
+        None,
+    )
+    .unwrap();
     assert!((scored.losses[0][0] - 0.13081).abs() < 1e-5);
-    assert_eq!(scored.target_argmax, Some(vec![1]));
+    assert_eq!(argmax(&Backend::CPU, &target, 2).unwrap(), [1]);
 }
 
 #[test]

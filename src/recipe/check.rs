@@ -119,6 +119,7 @@ pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
         match value {
             Value::Table(inner) if child.is_table() => layer(child, inner, &key)?,
             Value::Boolean(false) if child.is_table() => {}
+            _ if node.entries().is_some_and(|entry| fits(entry, value)) => {}
             _ if name == "kind" => {
                 let kind = value.as_str().map_or_else(|| value.to_string(), String::from);
                 if node.kind(&kind).is_none() {

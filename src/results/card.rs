@@ -13,10 +13,18 @@ pub struct Card<'a> {
     pub step: u64,
     /// The hub id of the checkpoint that it was made from.
     pub base: Option<&'a str>,
-    /// The hub id or folder name of the model that it drafts for.
-    pub target: Option<String>,
+    pub drafts_for: Option<Usage>,
     /// The figures of exactly these weights, if they were measured.
     pub summary: Option<&'a Summary>,
+}
+
+pub struct Usage {
+    /// The target's hub id, or its folder's name.
+    pub name: String,
+    /// What stands for it in a command.
+    pub argument: String,
+    /// How other programs use the draft, in Markdown.
+    pub elsewhere: String,
 }
 
 impl Card<'_> {
@@ -29,17 +37,14 @@ impl Card<'_> {
             code(&self.model),
             self.step
         );
-        if let Some(target) = &self.target {
+        if let Some(Usage { name, argument, elsewhere }) = &self.drafts_for {
             page += &format!(
-                "\nIt is a draft for speculative decoding with {}. Pass it to `generate` in transformers as \
-                 `assistant_model`, or run:\n\n```sh\nrunner generate TARGET --draft THIS_FOLDER --prompt \"...\"\n```\n",
-                code(target)
+                "\nIt is a draft for speculative decoding with {}:\n\n```sh\nrunner generate {argument} --draft THIS_FOLDER \
+                 --prompt \"...\"\n```\n\n{elsewhere}",
+                code(name)
             );
         }
-        if let Some(summary) = self.summary {
-            page += &format!("\n## Measured\n\n{}\n", summary.markdown_table());
-            page.extend(summary.verdict().map(|verdict| format!("\n{verdict}\n")));
-        }
+        page.extend(self.summary.map(|summary| format!("\n## Measured\n\n{}\n", summary.markdown())));
         atomic::write(&folder.join("README.md"), page)
     }
 }

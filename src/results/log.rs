@@ -36,7 +36,9 @@ impl Overview {
         {
             self.tokens += tokens;
             self.seconds += seconds;
-            self.last_step.clone_from(metrics);
+            if metrics.contains_key("train.loss") {
+                self.last_step.clone_from(metrics);
+            }
         } else if self.lines == 0 {
             self.before.clone_from(metrics);
         }

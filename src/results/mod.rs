@@ -8,7 +8,7 @@ mod verdict;
 
 use std::path::{Path, PathBuf};
 
-pub use card::Card;
+pub use card::{Card, Usage};
 pub use lock::{Lock, LockedFile, LockedModel, Setup};
 pub use log::{Log, Overview};
 pub use summary::{Status, Summary, figure};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Overview;
 use crate::error::Result;
 use crate::store::{atomic, text};
-use crate::types::Metrics;
+use crate::types::{Metrics, slot_metric};
 
 const FORMAT: u32 = 1;
 pub const JSON: &str = "summary.json";
@@ -90,12 +90,8 @@ impl Summary {
 
     /// The JSON comes last, since it marks the run as finished.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let page =
-            format!("# {}\n\n{}\n\n{}\n", code(&self.name), code(&self.headline()), self.markdown_table());
-        atomic::write(
-            &folder.join(MARKDOWN),
-            page + &self.verdict().map(|text| format!("\n{text}\n")).unwrap_or_default(),
-        )?;
+        let page = format!("# {}\n\n{}\n\n{}\n", code(&self.name), code(&self.headline()), self.markdown());
+        atomic::write(&folder.join(MARKDOWN), page)?;
         atomic::write_json(&folder.join(JSON), self)
     }
 
@@ -109,21 +105,32 @@ impl Summary {
         format!("{}: {status} after {} steps{tail}", self.model, self.steps)
     }
 
+    /// The held-out `accuracy` or `acceptance` of each draft slot, in order.
+    pub fn by_slot(&self, figure: &str) -> Vec<f64> {
+        (0..).map_while(|slot| self.metrics.get(&slot_metric("eval", slot, figure)).copied()).collect()
+    }
+
     /// What the draft gains, in words.
-    pub fn verdict(&self) -> Option<String> {
-        let (speedup, count) =
-            (self.metrics.get("eval.speedup")?, self.metrics.get("eval.speedup_draft_tokens")?);
-        let gain = if *speedup > 1.0 { "" } else { ": the draft does not pay for itself on this machine" };
-        Some(format!(
-            "With the draft proposing {count} a round, decoding ran at {speedup:.2}× the plain speed{gain}."
-        ))
+    pub fn remarks(&self) -> Vec<String> {
+        let titles = [("accuracy", "Accuracy by slot"), ("acceptance", "Rounds that accept each slot")];
+        let each = titles.into_iter().filter_map(|(figure, title)| {
+            let shares =
+                Vec::from_iter(self.by_slot(figure).iter().map(|share| format!("{:.0}%", share * 100.0)));
+            (!shares.is_empty()).then(|| format!("{title}: {}", shares.join(" ")))
+        });
+        let speed = self.metrics.get("eval.speedup").zip(self.metrics.get("eval.speedup_draft_tokens"));
+        let speed = speed.map(|(speedup, count)| {
+            let gain = if *speedup > 1.0 { "" } else { ": the draft does not pay for itself on this machine" };
+            format!("With the draft proposing {count} a round, decoding ran at {speedup:.2}× the plain speed{gain}.")
+        });
+        each.chain(speed).collect()
     }
 
     pub fn table(&self) -> Table {
         let compares = !self.metrics_before.is_empty();
         let mut table = Table::new();
         table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
-        let mut names: Vec<&String> = self.metrics.keys().collect();
+        let mut names: Vec<&String> = self.metrics.keys().filter(|name| !name.contains(".slot_")).collect();
         names.sort_by_key(|name| {
             ["eval.", "train.", "loss.", "lr.", "perf."].iter().position(|group| name.starts_with(group))
         });
@@ -139,8 +146,10 @@ impl Summary {
         table
     }
 
-    pub fn markdown_table(&self) -> String {
-        self.table().load_style(presets::ASCII_MARKDOWN).to_string()
+    /// The table and the remarks.
+    pub fn markdown(&self) -> String {
+        let table = self.table().load_style(presets::ASCII_MARKDOWN).to_string();
+        [table].into_iter().chain(self.remarks()).collect::<Vec<_>>().join("\n\n")
     }
 }
 

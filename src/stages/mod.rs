@@ -10,12 +10,14 @@ mod stream;
 mod text;
 mod tokenize;
 mod transcribe;
+mod vocabulary;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use counts::Counts;
 pub use rank::Rank;
+pub use vocabulary::Census;
 
 use crate::data::{DataFile, DataKind, Dataset, Reader, tokenized};
 use crate::error::Result;

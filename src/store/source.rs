@@ -56,6 +56,11 @@ impl Source {
             .hint("name a folder or a hub id that has one, or `char`"))
     }
 
+    /// The folder around a file, whatever else it holds.
+    pub fn around(store: &Store, file: &Path) -> Self {
+        Self { name: file.parent().unwrap_or(file).to_string_lossy().into(), ..Self::empty(store) }
+    }
+
     pub fn empty(store: &Store) -> Self {
         Self { name: String::new(), store: store.clone(), repo: None }
     }

@@ -10,9 +10,11 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{self, Id, Object};
 use super::weights::Stored;
-use crate::error::{Error, FileContext, Result};
+use crate::error::{Error, FileContext, Result, suggest};
 
 const MAX_PICKLE_BYTES: u64 = 32 << 20;
+/// Where trainers keep the weights in a checkpoint.
+const USUAL_KEYS: [&str; 3] = ["model_state", "model", "state_dict"];
 
 /// A value of the dict.
 pub enum Entry {
@@ -31,6 +33,52 @@ struct Archive<'a> {
 
 /// The dict's text keys. Only the values of those in `wanted` are looked at, and no tensor is read.
 pub fn list(path: &Path, wanted: &[&str]) -> Result<BTreeMap<String, Entry>> {
+    open(path, |archive, dict| {
+        let each = dict.into_iter().map(|(name, value)| {
+            let entry = match archive.integers(value) {
+                _ if !wanted.contains(&name) => None,
+                Some(integers) => Some(Entry::Integers(integers)),
+                None => archive.tensor(name, value).map(Entry::Tensor),
+            };
+            (name.into(), entry.unwrap_or(Entry::Other))
+        });
+        Ok(each.collect())
+    })
+}
+
+/// The tensors of the dict under the dotted `key`; without it, of the one under a usual key, or
+/// else of the outermost.
+pub fn state(path: &Path, key: Option<&str>) -> Result<Vec<Stored>> {
+    open(path, |archive, mut dict| {
+        let holds_dict = |name: &&str| dict.get(name).and_then(|&id| archive.dict(id)).is_some();
+        let usual = Vec::from_iter(USUAL_KEYS.into_iter().filter(holds_dict));
+        if key.is_none() && usual.len() > 1 {
+            return Err(Error::input(format!(
+                "{} has dicts under `{}`",
+                path.display(),
+                usual.join("` and `")
+            ))
+            .hint("choose one with `init_key`"));
+        }
+        for name in key.map_or(usual, |key| key.split('.').collect()) {
+            dict = dict.get(name).and_then(|&id| archive.dict(id)).ok_or_else(|| {
+                Error::input(format!("{} has no dict under `{name}`", path.display()))
+                    .hint(suggest(name, dict.keys().filter(|other| **other != name)))
+            })?;
+        }
+        let tensors = Vec::from_iter(dict.iter().filter_map(|(name, &value)| archive.tensor(name, value)));
+        if tensors.is_empty() {
+            let keys = Vec::from_iter(dict.into_keys().take(24)).join("`, `");
+            return Err(Error::input(format!("{} has no tensor where it has `{keys}`", path.display()))
+                .hint("name the dict of weights in `init_key`"));
+        }
+        Ok(tensors)
+    })
+}
+
+type Dict<'a> = BTreeMap<&'a str, Id>;
+
+fn open<T>(path: &Path, then: impl for<'a> FnOnce(&mut Archive<'a>, Dict<'a>) -> Result<T>) -> Result<T> {
     let unreadable = |why: String| {
         Error::input(format!("{} is not a dict from `torch.save`: {why}", path.display()))
             .hint("it may be cut short; a file from PyTorch before 1.6 must be loaded and saved again")
@@ -48,23 +96,19 @@ pub fn list(path: &Path, wanted: &[&str]) -> Result<BTreeMap<String, Entry>> {
     }
     let (objects, outermost) =
         pickle::parse(&bytes).map_err(|at| unreadable(format!("its pickle breaks at byte {at}")))?;
-    let Object::Built { pairs, .. } = &objects[outermost] else {
-        return Err(unreadable("it holds something else".into()));
-    };
-    let (mut archive, mut entries) = (Archive { path, zip, root, objects: &objects }, BTreeMap::new());
-    for &[key, value] in pairs.as_chunks().0 {
-        let Some(name) = archive.text(key).filter(|name| name.len() < 1024) else { continue };
-        let entry = match archive.integers(value) {
-            _ if !wanted.contains(&name) => None,
-            Some(integers) => Some(Entry::Integers(integers)),
-            None => archive.tensor(name, value).map(Entry::Tensor),
-        };
-        entries.insert(name.into(), entry.unwrap_or(Entry::Other));
-    }
-    Ok(entries)
+    let mut archive = Archive { path, zip, root, objects: &objects };
+    let dict = archive.dict(outermost).ok_or_else(|| unreadable("it holds something else".into()))?;
+    then(&mut archive, dict)
 }
 
 impl<'a> Archive<'a> {
+    /// The entries that have text keys.
+    fn dict(&self, id: Id) -> Option<Dict<'a>> {
+        let Object::Built { pairs, .. } = &self.objects[id] else { return None };
+        let each = pairs.as_chunks().0.iter().filter_map(|&[key, value]| Some((self.text(key)?, value)));
+        Some(each.filter(|(name, _)| name.len() < 1024).collect())
+    }
+
     fn text(&self, id: Id) -> Option<&'a str> {
         if let Object::Text(text) | Object::Global(text) = &self.objects[id] { Some(text) } else { None }
     }

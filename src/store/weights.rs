@@ -116,6 +116,11 @@ impl Stored {
         (0..parts as u64).map(part).collect()
     }
 
+    /// Only its first `count` entries along the first axis.
+    pub fn cropped(&self, count: usize) -> Self {
+        Self { shape: [&[count], &self.shape[1..]].concat(), ..self.clone() }
+    }
+
     /// Whole numbers, flattened.
     pub fn read_integers(&self) -> Result<Vec<i64>> {
         fn wide<T: Into<i64>>(values: Vec<T>) -> Vec<i64> {
@@ -159,6 +164,7 @@ impl Stored {
 pub struct Pending<'a> {
     pub name: String,
     pub shape: Vec<usize>,
+    /// `U8` is written as bool, which candle lacks.
     pub dtype: DType,
     pub produce: Box<dyn Fn() -> Result<Tensor> + 'a>,
 }
@@ -186,7 +192,11 @@ fn write_into(file: &mut File, path: &Path, tensors: &[Pending]) -> Result<()> {
         end = data_offsets.1;
         (
             tensor.name.clone(),
-            TensorInfo { dtype: tensor.dtype.into(), shape: tensor.shape.clone(), data_offsets },
+            TensorInfo {
+                dtype: if tensor.dtype == DType::U8 { Dtype::BOOL } else { tensor.dtype.into() },
+                shape: tensor.shape.clone(),
+                data_offsets,
+            },
         )
     });
     // One entry only, since the map's order is random. `transformers` looks for this one.
@@ -207,6 +217,7 @@ fn write_into(file: &mut File, path: &Path, tensors: &[Pending]) -> Result<()> {
             match tensor.dtype {
                 DType::F16 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<f16>()?)),
                 DType::BF16 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<bf16>()?)),
+                DType::U8 => file.write_all(&piece.to_vec1::<u8>()?),
                 DType::I64 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<i64>()?)),
                 _ => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<f32>()?)),
             }

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::data::Position;
 use crate::error::{Error, Result};
+use crate::model::Vocabulary;
 use crate::ops::{Param, ParamSpec};
 use crate::optim::{Ema, Optimizers};
 use crate::results::CHECKPOINTS;
@@ -52,6 +53,8 @@ pub struct Origin {
     pub layers: Vec<usize>,
     /// The hash of the tokenizer that a model from scratch took from its data.
     pub tokenizer: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vocabulary: Option<Vocabulary>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -181,7 +184,7 @@ impl Checkpoint {
         let stored: BTreeSet<String> = weights::list(&self.folder.join(WEIGHTS))?.into_keys().collect();
         let wanted: BTreeSet<String> = trained.iter().map(|spec| spec.name.clone()).collect();
         let problem = if ours.source != origin.source {
-            format!("{folder} was trained from other source files than these")
+            format!("{folder} was trained from other source files or sizes than these")
         } else if ours
             .tokenizer
             .as_ref()
@@ -191,13 +194,16 @@ impl Checkpoint {
             format!("{folder} was trained with another tokenizer, or on text with other characters")
         } else if ours.layers != origin.layers {
             format!("{folder} keeps the layers {:?}, and the recipe keeps {:?}", ours.layers, origin.layers)
+        } else if ours.vocabulary != origin.vocabulary {
+            format!("{folder} has another `draft_vocab_size` than the recipe")
         } else if let Some(name) = stored.symmetric_difference(&wanted).next() {
             format!("{name} trains in only one of {folder} and the recipe")
         } else {
             return Ok(());
         };
-        Err(Error::input(problem)
-            .hint("to start a different model from it, export it and name that as `model.source`"))
+        Err(Error::input(problem).hint(
+            "to start a different model from it, export it and name that as `model.source` or `model.init`",
+        ))
     }
 
     pub fn has_averages(&self) -> bool {

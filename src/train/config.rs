@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::sampling::{Mode, SamplingConfig};
 use crate::error::{Error, Result};
 use crate::ops::Backend;
 use crate::optim::EmaConfig;
@@ -51,6 +52,7 @@ pub struct TrainConfig {
     #[schemars(range(min = 1), extend("x-outside-id" = true))]
     pub keep_checkpoints: Option<usize>,
     pub ema: Option<EmaConfig>,
+    pub scheduled_sampling: Option<SamplingConfig>,
 }
 
 impl Default for TrainConfig {
@@ -70,6 +72,7 @@ impl Default for TrainConfig {
             checkpoint_every: 500,
             keep_checkpoints: None,
             ema: None,
+            scheduled_sampling: None,
         }
     }
 }
@@ -102,6 +105,10 @@ pub enum Precision {
 impl TrainConfig {
     pub fn samples_per_step(&self) -> usize {
         self.batch_size * self.accumulate
+    }
+
+    pub fn has_second_pass(&self) -> bool {
+        self.scheduled_sampling.is_some_and(|sampling| sampling.mode == Mode::SecondPass)
     }
 
     /// The length of the run, if it follows from the steps in an epoch as far as they are known.

@@ -3,6 +3,8 @@
 pub mod checkpoint;
 mod config;
 mod resume;
+mod sampling;
+mod step;
 
 use std::path::Path;
 use std::time::Instant;
@@ -10,19 +12,20 @@ use std::time::Instant;
 use checkpoint::{BEST, Best, Checkpoint, Origin, Progress};
 pub use config::TrainConfig;
 pub use resume::Start;
+use step::Step;
 
 use crate::data::{Dataset, Sampler};
 use crate::error::{Error, Result};
 use crate::eval::Evaluator;
-use crate::loss::{self, Losses, Purpose, Tally, Teacher, Term};
+use crate::loss::Term;
 use crate::model::Model;
 use crate::model::decoder::Decoder;
 use crate::monitor::{Monitor, Task, Unit};
-use crate::ops::{self, Backend, Param, Tape};
+use crate::ops::{self, Backend, Param};
 use crate::optim::{Ema, Group, Optimizers, ScheduleConfig};
 use crate::results::{CHECKPOINTS, Log, figure};
 use crate::store::atomic;
-use crate::types::{Batch, Key, Metrics, Rows};
+use crate::types::{Draws, Key, Metrics};
 
 /// The weight of the past in `train.loss_smoothed`.
 const SMOOTHING: f64 = 0.98;
@@ -32,7 +35,7 @@ pub struct Parts<'a> {
     pub config: &'a TrainConfig,
     pub steps: u64,
     pub model: &'a dyn Model,
-    /// There only if a loss term reads it.
+    /// There only if a loss term or the model reads it, and only as deep as they do.
     pub target: Option<Decoder>,
     pub terms: &'a [(&'static str, Box<dyn Term>)],
     pub groups: &'a [Group],
@@ -66,6 +69,7 @@ pub struct Trained {
 
 /// Trains to the last step, and leaves the weights to export in the model.
 pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<Trained> {
+    check_data(&parts)?;
     let params = parts.model.params();
     let mut optimizers = Optimizers::new(parts.groups, &params, parts.backend);
     if let Some(checkpoint) = start.checkpoint() {
@@ -89,6 +93,29 @@ pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<Trained> {
     Ok(Trained { step: trainer.restore_best()?, ema: trainer.ema })
 }
 
+/// A draft needs a few labels in a row, which samples that do have labels may all lack.
+fn check_data(Parts { model, data, key, .. }: &Parts) -> Result<()> {
+    for index in 0..data.len() {
+        if !model.rows(&data.gather([index])?, Draws { key: *key, first: 0 }).is_empty() {
+            return Ok(());
+        }
+    }
+    Err(Error::input("no sample has an answer that is long enough for this draft to train on")
+        .hint("it needs two labelled tokens in a row; raise `seq_len` or `max_new_tokens`")
+        .key("data"))
+}
+
+fn diverged(folder: &Path, step: u64, why: &str) -> Error {
+    let kept = match checkpoint::steps(folder).into_iter().find(|&saved| saved < step) {
+        Some(saved) => {
+            format!("the last good checkpoint is {}", checkpoint::step_folder(folder, saved).display())
+        }
+        None => "no checkpoint had been saved yet".into(),
+    };
+    Error::failed(format!("training became non-finite at step {step}: {why}"))
+        .hint(format!("lower `lr`, or lengthen the warm-up; {kept}"))
+}
+
 impl Trainer<'_> {
     fn run(&mut self) -> Result<()> {
         let Parts { config, steps, monitor, .. } = self.parts;
@@ -107,95 +134,28 @@ impl Trainer<'_> {
         }
     }
 
-    /// Nothing but the gradients changes before the update, so a step can be abandoned until then.
     fn step(&mut self, task: &Task) -> Result<()> {
-        let start = Instant::now();
-        let Parts { config, model, terms, data, monitor, steps, .. } = self.parts;
-        let step = self.progress.step;
-        let (indices, position) = self.parts.sampler.next(self.progress.position);
-        let micro_batches = indices.chunks(config.batch_size).map(|indices| {
-            let batch: Batch = data.gather(indices.iter().copied())?;
-            Ok((model.rows(&batch), batch))
-        });
-        let micro_batches: Vec<(Rows, Batch)> = micro_batches.collect::<Result<_>>()?;
-        let total_weight = micro_batches.iter().map(|(rows, _)| rows.total_weight()).sum();
-        let losses = loss::for_step(terms, self.parts.key.purpose("loss").with(step as usize));
-
-        let mut tally = Tally::default();
-        for (rows, batch) in &micro_batches {
-            monitor.proceed()?;
-            tally.add(&self.accumulate(batch, rows, &losses, total_weight)?);
-        }
-        let loss: f64 =
-            terms.iter().enumerate().map(|(index, (_, term))| term.weight() * tally.mean(index)).sum();
-        let norm = self.optimizers.gradient_norm()?;
-        if !(loss.is_finite() && norm.is_finite()) {
-            return Err(
-                self.diverged(step + 1, &format!("the loss is {loss} and the gradient's norm is {norm}"))
-            );
-        }
-        let rate = self.parts.schedule.rate(step, steps);
-        self.optimizers.update(rate, config.clip_norm.scale(norm))?;
-        self.ema.iter().try_for_each(|ema| ema.update(self.parts.backend, self.optimizers.updates))?;
-
-        // Dividing by the weight so far keeps the first loss from lingering.
-        let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf((step + 1) as f64));
-        let smoothed = self.progress.smoothed_loss.map_or(loss, |past| past + share * (loss - past));
-        self.progress = Progress { step: step + 1, position, smoothed_loss: Some(smoothed), ..self.progress };
-        let figures = [
-            ("train.loss", loss),
-            ("train.loss_smoothed", smoothed),
-            ("train.accuracy", tally.accuracy()),
-            ("train.grad_norm", norm),
-            ("train.lr", rate * self.parts.groups[0].rule.lr()),
-            ("train.tokens", micro_batches.iter().map(|(_, batch)| batch.tokens.len() as f64).sum()),
-            ("perf.step_seconds", start.elapsed().as_secs_f64()),
-        ];
-        let each_term =
-            terms.iter().enumerate().map(|(index, (name, _))| (format!("loss.{name}"), tally.mean(index)));
-        let groups = self.parts.groups.iter().filter(|_| self.parts.groups.len() > 1);
-        let each_rate = groups.map(|group| (format!("lr.{}", group.name), rate * group.rule.lr()));
-        self.log.append(
-            step + 1,
-            &figures
-                .into_iter()
-                .map(|(name, value)| (name.into(), value))
-                .chain(each_term)
-                .chain(each_rate)
-                .collect(),
-        )?;
-        task.report(
-            step + 1,
-            format!("loss {loss:.4}"),
-            (step + 1).is_multiple_of(config.log_every) || step + 1 == steps,
-        );
-        Ok(())
-    }
-
-    /// Adds one micro-batch's share to the gradients.
-    fn accumulate(&self, batch: &Batch, rows: &Rows, losses: &Losses, total_weight: f64) -> Result<Tally> {
-        let Parts { model, target, backend, .. } = &self.parts;
-        let target = target.as_ref().filter(|_| losses.reads_target());
-        let teacher = target.map(|target| Teacher::read(target, batch, rows)).transpose()?;
-        let tape = Tape::new(backend, true);
-        let states = model.forward(&tape, batch, rows)?;
-        let purpose = Purpose::Train { total_weight };
-        let (tally, gradient) =
-            losses.score(model.head(), &states.detach(), batch, rows, teacher.as_ref(), purpose)?;
-        tape.backward(gradient.map(|gradient| (states, gradient)).into_iter().collect(), &[])?;
-        Ok(tally)
-    }
-
-    fn diverged(&self, step: u64, why: &str) -> Error {
-        let kept = match checkpoint::steps(self.parts.folder).into_iter().find(|&saved| saved < step) {
-            Some(saved) => format!(
-                "the last good checkpoint is {}",
-                checkpoint::step_folder(self.parts.folder, saved).display()
-            ),
-            None => "no checkpoint had been saved yet".into(),
+        let (start, Parts { config, steps, monitor, .. }) = (Instant::now(), &self.parts);
+        let (number, (picks, position)) =
+            (self.progress.step, self.parts.sampler.next(self.progress.position));
+        let step =
+            Step { parts: &self.parts, optimizers: &mut self.optimizers, ema: self.ema.as_ref(), number };
+        let (mut metrics, step) = (step.take(&picks)?, number + 1);
+        metrics.insert("perf.step_seconds".into(), start.elapsed().as_secs_f64());
+        (self.progress.step, self.progress.position) = (step, position);
+        let Some(&loss) = metrics.get("train.loss") else {
+            monitor
+                .warn(format!("the answers of step {step} are too short to train on, so it makes no update"));
+            return self.log.append(step, &metrics);
         };
-        Error::failed(format!("training became non-finite at step {step}: {why}"))
-            .hint(format!("lower `lr`, or lengthen the warm-up; {kept}"))
+        // Dividing by the weight so far keeps the first loss from lingering.
+        let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf(step as f64));
+        let smoothed = self.progress.smoothed_loss.map_or(loss, |past| past + share * (loss - past));
+        self.progress.smoothed_loss = Some(smoothed);
+        metrics.insert("train.loss_smoothed".into(), smoothed);
+        self.log.append(step, &metrics)?;
+        task.report(step, format!("loss {loss:.4}"), step.is_multiple_of(config.log_every) || step == *steps);
+        Ok(())
     }
 
     /// The last evaluation is of the export, so here it runs only if it can change which weights those are.
@@ -241,9 +201,11 @@ impl Trainer<'_> {
     fn write_checkpoint(&mut self, folder: &Path) -> Result<()> {
         for param in self.params.iter().filter(|param| param.trains()) {
             if !ops::sum_of_squares(self.parts.backend, param.master()?)?.is_finite() {
-                return Err(
-                    self.diverged(self.progress.step, &format!("the update overflowed {}", param.name()))
-                );
+                return Err(diverged(
+                    self.parts.folder,
+                    self.progress.step,
+                    &format!("the update overflowed {}", param.name()),
+                ));
             }
         }
         self.log.sync()?;
@@ -273,6 +235,7 @@ impl Trainer<'_> {
 fn describe(step: u64, metrics: &Metrics) -> String {
     let each = metrics
         .iter()
+        .filter(|(name, _)| !name.contains(".slot_"))
         .map(|(name, &value)| format!("{} {}", name.trim_start_matches("eval."), figure(name, value)));
     format!("evaluation at step {step}: {}", each.collect::<Vec<_>>().join(", "))
 }

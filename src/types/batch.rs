@@ -1,4 +1,6 @@
-//! Samples, the batches that they are packed into, and the rows that a model predicts.
+//! Samples, and the batches that they are packed into.
+
+use std::ops::Range;
 
 use candle_core::Tensor;
 
@@ -92,16 +94,27 @@ impl FromIterator<Sample> for Batch {
 }
 
 impl Batch {
-    /// Without the tokens that come after the last wanted one of their sample, which a causal model
-    /// need not read. Also gives the wanted tokens' new indices.
-    pub fn through(&self, wanted: &[u32]) -> (Self, Vec<u32>) {
+    /// The indices of each sample's tokens.
+    pub fn samples(&self) -> impl Iterator<Item = Range<u32>> {
+        self.positions.chunk_by(|_, next| *next > 0).scan(0, |end, sample| {
+            *end += sample.len() as u32;
+            Some(*end - sample.len() as u32..*end)
+        })
+    }
+
+    /// The indices of the tokens up to the last wanted one of each sample: all that a causal model reads.
+    pub fn needed(&self, wanted: &[u32]) -> Vec<u32> {
         let mut needed = vec![false; self.tokens.len()];
         wanted.iter().for_each(|&index| needed[index as usize] = true);
         for index in (1..needed.len()).rev().filter(|&index| self.positions[index] > 0) {
             needed[index - 1] |= needed[index];
         }
-        let kept: Vec<u32> =
-            (0..).zip(needed).filter(|(_, needed)| *needed).map(|(index, _)| index).collect();
+        (0..).zip(needed).filter(|(_, needed)| *needed).map(|(index, _)| index).collect()
+    }
+
+    /// Only the [`Self::needed`] tokens, and the wanted ones' new indices.
+    pub fn through(&self, wanted: &[u32]) -> (Self, Vec<u32>) {
+        let kept = self.needed(wanted);
         let pick = |from: &[u32]| kept.iter().map(|&index| from[index as usize]).collect();
         let moved = |indices: &[u32]| {
             indices.iter().map(|index| kept.partition_point(|other| other < index) as u32).collect()
@@ -123,31 +136,5 @@ impl Batch {
             },
             moved(wanted),
         )
-    }
-}
-
-/// The predictions that a model makes on a batch, one for each row of its output.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Rows {
-    /// The index in the batch of the token that each row predicts.
-    pub predicted: Vec<u32>,
-    pub weights: Vec<f32>,
-}
-
-impl Rows {
-    /// One row of weight 1 for each labelled token.
-    pub fn next_token(batch: &Batch) -> Self {
-        let predicted: Vec<u32> =
-            (0..).zip(&batch.labelled).filter(|(_, on)| **on).map(|(index, _)| index).collect();
-        Self { weights: vec![1.0; predicted.len()], predicted }
-    }
-
-    /// The index of the token before each predicted one, whose state a decoder predicts from.
-    pub fn preceding(&self) -> Vec<u32> {
-        self.predicted.iter().map(|index| index - 1).collect()
-    }
-
-    pub fn total_weight(&self) -> f64 {
-        self.weights.iter().copied().map(f64::from).sum()
     }
 }

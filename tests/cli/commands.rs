@@ -145,6 +145,16 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             "voxtral_distill_from_labels.toml" => {
                 "target.source=voxtral/target prune.keep=2 data.path=voxtral/labels data.holdout=1"
             }
+            "voxtral_dflash.toml" => {
+                "target.source=recipes/data/voxtral_smoke/model data.path=recipes/data/voxtral_smoke/clips data.holdout=1"
+            }
+            "published/eagle_lite.toml" => "target.source=target data.path=play.txt",
+            "published/dflash.toml" => "target.source=target data.path=samples.jsonl",
+            "published/eagle3.toml" => {
+                "target.source=target data.path=samples.jsonl model.draft_vocab_size=9"
+            }
+            "smollm_dflash.toml" => "target.source=target --unset=model.target_layers",
+            name if name.contains("eagle") => "target.source=target model.draft_vocab_size=9",
             _ => "target.source=target prune.keep=2",
         };
         let flags: String = stand_ins

@@ -2,6 +2,7 @@
 
 mod commands;
 mod data;
+mod drafts;
 mod errors;
 mod hub;
 mod pretraining;

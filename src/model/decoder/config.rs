@@ -1,5 +1,8 @@
 //! A decoder's shape, from the `config.json` of a Llama, Mistral, Qwen2 or Qwen3.
 
+use std::sync::Arc;
+
+use candle_core::Device;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -7,8 +10,8 @@ use super::rope::Rope;
 use super::{EMBEDDING, HEAD, POSITIONS};
 use crate::error::{Error, Result};
 use crate::model::Dimensions;
-use crate::model::layer::Style;
-use crate::ops::{Heads, ParamSpec, Role};
+use crate::model::layer::{Places, Style};
+use crate::ops::{Heads, ParamSpec, Role, Rotation};
 use crate::store::text::from_json;
 
 const MAX_COUNT: usize = 4096;
@@ -224,13 +227,18 @@ impl DecoderConfig {
         }
     }
 
+    /// The embedding or the head.
+    pub fn table(&self, name: &str) -> ParamSpec {
+        ParamSpec::new(name, &[self.vocab, self.width], Role::Table)
+    }
+
     /// Every tensor, a tied one once.
     pub fn specs(&self) -> Vec<ParamSpec> {
         let (width, mlp) = (self.width, self.mlp_width);
         let (queries, keys) =
             (self.style.heads.query * self.style.heads.dim, self.style.heads.kv * self.style.heads.dim);
-        let table = |name: &str| ParamSpec::new(name, &[self.vocab, width], Role::Table);
-        let mut specs = vec![ParamSpec { alias: self.tied.then(|| HEAD.into()), ..table(EMBEDDING) }];
+
+        let mut specs = vec![ParamSpec { alias: self.tied.then(|| HEAD.into()), ..self.table(EMBEDDING) }];
         specs.extend(
             self.rope.is_none().then(|| ParamSpec::new(POSITIONS, &[self.max_positions, width], Role::Table)),
         );
@@ -274,7 +282,7 @@ impl DecoderConfig {
             );
         }
         specs.extend(norm("norm".into()));
-        specs.extend((!self.tied).then(|| table(HEAD)));
+        specs.extend((!self.tied).then(|| self.table(HEAD)));
         specs
     }
 
@@ -286,10 +294,20 @@ impl DecoderConfig {
             layers: self.windows.len(),
             max_positions: self.max_positions,
             learned_positions: self.rope.is_none(),
+
             saved_per_layer: 4 * self.width
                 + 2 * (query + kv) * dim
                 + (2 + usize::from(self.style.gelu.is_none())) * self.mlp_width,
         }
+    }
+
+    /// Rows at these positions of their sequences, and at these slots among the keys.
+    pub fn places(&self, positions: Arc<[u32]>, slots: Arc<[u32]>, device: &Device) -> Result<Places> {
+        let rotation = self
+            .rope
+            .as_ref()
+            .map(|rope| Rotation::new(&positions, &rope.frequencies, rope.amplitude, device));
+        Ok(Places { rotation: rotation.transpose()?, positions, slots })
     }
 
     /// The bytes of cached keys and values for one token.

@@ -1,30 +1,59 @@
 //! The Llama-style decoder, for training and for decoding.
 
+mod cache;
 mod config;
-
 mod rope;
 mod session;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
+pub use cache::Cache;
 pub use config::{DecoderConfig, check_sizes};
-
 pub use session::{Feed, Session};
 
 use super::Head;
 use super::layer::{Layer, Modules, Places, Sight, Work};
 use crate::error::Result;
-use crate::ops::{Backend, Norm, Param, Rotation, Tape, Value};
+use crate::ops::{Backend, Norm, Param, Tape, Value, write_rows};
 use crate::types::Batch;
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
 const POSITIONS: &str = "embed_positions.weight";
 pub const HEAD: &str = "lm_head.weight";
+
+/// A place in a decoder whose states a draft reads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tap {
+    /// The residual stream after this layer.
+    Layer(usize),
+    /// The state after the final norm.
+    Final,
+}
+
+impl Tap {
+    /// How many of a decoder's layers must run to reach all of `taps`.
+    pub fn depth(taps: &[Self], layers: usize) -> usize {
+        taps.iter()
+            .map(|tap| if let Self::Layer(layer) = tap { layer + 1 } else { layers })
+            .max()
+            .unwrap_or(0)
+    }
+}
+
+/// What to take from a pass.
+#[derive(Clone, Copy)]
+struct Take<'a> {
+    /// The rising indices of the tokens whose final states are wanted.
+    rows: &'a [u32],
+    taps: &'a [Tap],
+}
+
+/// The final states of the wanted rows, and every token's tapped states side by side.
+type Taken<T> = (T, Option<Tensor>);
 
 pub struct Decoder {
     pub config: DecoderConfig,
@@ -62,12 +91,26 @@ impl Decoder {
     /// The final, normed states of the tokens at the rising indices `wanted`.
     pub fn forward(&self, tape: &Tape, batch: &Batch, wanted: &[u32]) -> Result<Value> {
         let (batch, wanted) = batch.through(wanted);
-        self.run(tape, &batch, self.packed(&batch)?, &wanted, None)
+        Ok(self.run(tape, &batch, self.packed(&batch)?, Take { rows: &wanted, taps: &[] }, None)?.0)
     }
 
-    /// The same, without a gradient.
+    /// The same without a gradient, or with `deep` off no state at all; and the `taps` of the tokens up
+    /// to the last wanted one of each sample, with zeros for the rest. Only the layers for that run.
+    pub fn observe(&self, batch: &Batch, wanted: &[u32], deep: bool, taps: &[Tap]) -> Result<Taken<Tensor>> {
+        let (read, rows) = batch.through(wanted);
+        let take = Take { rows: if deep { &rows } else { &[] }, taps };
+        let (states, features) =
+            self.run(&Tape::new(&self.backend, false), &read, self.packed(&read)?, take, None)?;
+        let features = features.map(|features| {
+            let all = Tensor::zeros((batch.tokens.len(), features.dim(1)?), DType::F32, features.device())?;
+            write_rows(&all, &batch.needed(wanted), &features).map(|()| all)
+        });
+        Ok((states.detach(), features.transpose()?))
+    }
+
+    #[cfg(test)]
     pub fn states(&self, batch: &Batch, wanted: &[u32]) -> Result<Tensor> {
-        Ok(self.forward(&Tape::new(&self.backend, false), batch, wanted)?.detach())
+        Ok(self.observe(batch, wanted, true, &[])?.0)
     }
 
     /// Shows `visit` the residual stream before and after each layer.
@@ -101,15 +144,8 @@ impl Decoder {
     }
 
     fn packed(&self, batch: &Batch) -> Result<Places> {
-        self.places(batch.positions.as_slice().into(), (0..batch.tokens.len() as u32).collect())
-    }
-
-    fn places(&self, positions: Arc<[u32]>, slots: Arc<[u32]>) -> Result<Places> {
-        let rotation =
-            self.config.rope.as_ref().map(|rope| {
-                Rotation::new(&positions, &rope.frequencies, rope.amplitude, &self.backend.device)
-            });
-        Ok(Places { rotation: rotation.transpose()?, positions, slots })
+        let slots = (0..batch.tokens.len() as u32).collect();
+        self.config.places(batch.positions.as_slice().into(), slots, &self.backend.device)
     }
 
     fn run(
@@ -117,27 +153,35 @@ impl Decoder {
         tape: &Tape,
         batch: &Batch,
         places: Places,
-        wanted: &[u32],
+        Take { rows, taps }: Take,
         cache: Option<&[[Tensor; 2]]>,
-    ) -> Result<Value> {
-        let mut x = self.embed(tape, batch)?;
-        for (index, layer) in self.layers.iter().enumerate() {
+    ) -> Result<Taken<Value>> {
+        let (count, tapped) = (self.layers.len(), Tap::depth(taps, self.layers.len()));
+        let depth = if rows.is_empty() && cache.is_none() { tapped } else { count };
+        let narrows = tapped < count && depth == count && rows.len() < batch.tokens.len();
+        let (mut x, mut seen) = (self.embed(tape, batch)?, Vec::new());
+        for (index, layer) in self.layers[..depth].iter().enumerate() {
             let mut work =
                 Work { places: places.clone(), only: None, cache: cache.map(|cache| cache[index].clone()) };
-            if index + 1 == self.layers.len() && !wanted.iter().copied().eq(0..batch.tokens.len() as u32) {
-                let pick = |from: &[u32]| wanted.iter().map(|&row| from[row as usize]).collect();
-                work.only = Some((wanted.into(), self.places(pick(&places.positions), pick(&places.slots))?));
+            if narrows && index + 1 == count {
+                let pick = |from: &[u32]| rows.iter().map(|&row| from[row as usize]).collect();
+                let asking =
+                    self.config.places(pick(&places.positions), pick(&places.slots), &self.backend.device)?;
+                work.only = Some((rows.into(), asking));
             }
-            x = if self.recompute {
-                let again = layer.clone();
-                tape.recompute(&[&x], &layer.params(), move |tape, x| {
-                    Ok(vec![again.forward(tape, &x[0], &work)?])
-                })?
-                .remove(0)
-            } else {
-                layer.forward(tape, &x, &work)?
-            };
+            let own = layer.clone();
+            let forward = move |tape: &Tape, x: &[Value]| Ok(vec![own.forward(tape, &x[0], &work)?]);
+            x = tape.recompute_if(self.recompute, &[&x], &layer.params(), forward)?.remove(0);
+            seen.push(taps.contains(&Tap::Layer(index)).then(|| x.detach()));
         }
-        Ok(tape.norm(&x, &self.norm)?)
+        let features = taps.iter().map(|tap| match *tap {
+            Tap::Layer(layer) => Ok(seen[layer].clone().expect("a tapped layer is kept")),
+            Tap::Final => Ok(tape.norm(&x, &self.norm)?.detach()),
+        });
+        let features: Vec<Tensor> = features.collect::<Result<_>>()?;
+        if !narrows && rows.len() < batch.tokens.len() {
+            x = tape.select_rows(&x, rows)?;
+        }
+        Ok((tape.norm(&x, &self.norm)?, (!taps.is_empty()).then(|| Tensor::cat(&features, 1)).transpose()?))
     }
 }

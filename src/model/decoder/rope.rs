@@ -15,6 +15,8 @@ pub struct Rope {
     pub amplitude: f32,
     /// The context that the scaling is meant for, if it says.
     pub reach: usize,
+    /// Its settings, as `rope_parameters` holds them.
+    pub parameters: Value,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +54,7 @@ impl Rope {
         table.retain(|_, value| !value.is_null());
         let old_name = table.remove("type");
         table.entry("rope_type").or_insert(old_name.unwrap_or("default".into()));
+        let mut parameters = Value::from(table.clone());
         // These may stand inside the table or beside it.
         let mut number = |name: &str, default: f64| -> Result<f64> {
             let inside = table.remove(name).or_else(|| config["rope_parameters"].get(name).cloned());
@@ -60,6 +63,7 @@ impl Rope {
             Ok(value.unwrap_or(default))
         };
         let base = number("rope_theta", 10_000.0)?;
+        parameters["rope_theta"] = base.into();
         let trained = number("original_max_position_embeddings", max_positions as f64)?;
         if number("partial_rotary_factor", 1.0)? != 1.0 {
             return Err(Error::input("`partial_rotary_factor` is not implemented"));
@@ -116,7 +120,7 @@ impl Rope {
         if !frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0) {
             return Err(Error::input("the base and the factors must be positive"));
         }
-        Ok(Self { frequencies, amplitude: amplitude as f32, reach: (trained * factor) as usize })
+        Ok(Self { frequencies, amplitude: amplitude as f32, reach: (trained * factor) as usize, parameters })
     }
 }
 

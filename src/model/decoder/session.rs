@@ -1,10 +1,13 @@
 //! Decoding several sequences at once, with cached keys and values.
 
+use std::ops::Range;
+
 use candle_core::{DType, Tensor};
 
-use super::Decoder;
+use super::cache::common_prefix;
+use super::{Cache, Decoder, Take, Tap};
 use crate::error::Result;
-use crate::ops::Tape;
+use crate::ops::{Tape, write_rows};
 use crate::types::{Batch, Overrides, Sample};
 
 /// The most tokens in one pass, which bounds the memory of a prefill.
@@ -13,11 +16,10 @@ const PASS_TOKENS: usize = 1024;
 pub struct Session<'a> {
     decoder: &'a Decoder,
     prompts: &'a [Sample],
-    /// Each layer's keys and values. Sequence i has the rows from `starts[i]` to `starts[i + 1]`.
-    cache: Vec<[Tensor; 2]>,
-    starts: Vec<usize>,
-    /// The tokens that each sequence has in the cache.
-    cached: Vec<Vec<u32>>,
+    cache: Cache,
+    taps: &'a [Tap],
+    /// The tapped states of the cache's rows.
+    features: Option<Tensor>,
 }
 
 pub struct Feed<'a> {
@@ -28,23 +30,29 @@ pub struct Feed<'a> {
     pub outputs: usize,
 }
 
-fn common_prefix(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
-}
-
 impl<'a> Session<'a> {
-    pub fn new(decoder: &'a Decoder, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Self> {
-        let config = &decoder.config;
-        let mut starts = vec![0];
-        for (index, prompt) in prompts.iter().enumerate() {
-            starts.push(starts[index] + prompt.tokens.len() + max_new_tokens);
-        }
-        let shape = (starts[prompts.len()], config.style.heads.kv * config.style.heads.dim);
-        let empty = || Tensor::zeros(shape, DType::F32, &decoder.backend.device);
-        let cache = config.windows.iter().map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()?;
-        let mut session = Self { decoder, prompts, cache, starts, cached: vec![Vec::new(); prompts.len()] };
+    pub fn new(
+        decoder: &'a Decoder,
+        prompts: &'a [Sample],
+        max_new_tokens: usize,
+        taps: &'a [Tap],
+    ) -> Result<Self> {
+        let (config, device) = (&decoder.config, &decoder.backend.device);
+        let cache = Cache::new(config, prompts, max_new_tokens, device)?;
+        let shape = (cache.slot(prompts.len(), 0) as usize, taps.len() * config.width);
+        let features = (!taps.is_empty()).then(|| Tensor::zeros(shape, DType::F32, device)).transpose()?;
+        let mut session = Self { decoder, prompts, cache, taps, features };
         session.share_prefix()?;
         Ok(session)
+    }
+
+    /// The tapped states of some sequences' stretches of tokens that have been read, one below the other.
+    pub fn features(&self, stretches: impl IntoIterator<Item = (usize, Range<usize>)>) -> Result<Tensor> {
+        let all = self.features.as_ref().expect("a session for a draft has the draft's taps");
+        let each = stretches.into_iter().map(|(sequence, span)| {
+            all.narrow(0, self.cache.slot(sequence, span.start) as usize, span.len())
+        });
+        Ok(Tensor::cat(&each.collect::<Result<Vec<_>, _>>()?, 0)?)
     }
 
     /// Computes once what all the prompts begin with, such as a system message.
@@ -60,11 +68,12 @@ impl<'a> Session<'a> {
             return Ok(());
         }
         self.advance(&[Feed { sequence: 0, tokens: &first.tokens[..length], outputs: 1 }])?;
-        for cache in self.cache.iter().flatten() {
-            let prefix = cache.narrow(0, 0, length)?.force_contiguous()?;
-            self.starts[1..prompts.len()].iter().try_for_each(|&start| cache.slice_set(&prefix, 0, start))?;
+        for all in self.cache.layers.iter().flatten().chain(&self.features) {
+            let prefix = all.narrow(0, 0, length)?.force_contiguous()?;
+            (1..prompts.len())
+                .try_for_each(|other| all.slice_set(&prefix, 0, self.cache.slot(other, 0) as usize))?;
         }
-        self.cached.fill(first.tokens[..length].to_vec());
+        (1..prompts.len()).for_each(|other| _ = self.cache.hold(other, &first.tokens[..length]));
         Ok(())
     }
 
@@ -91,13 +100,8 @@ impl<'a> Session<'a> {
         // For each new token: its feed, and its position.
         let mut new: Vec<(&Feed, usize)> = Vec::new();
         for feed in feeds {
-            let (cached, length) = (&mut self.cached[feed.sequence], feed.tokens.len());
-            assert!(
-                self.starts[feed.sequence] + length <= self.starts[feed.sequence + 1],
-                "the cache is full"
-            );
-            let kept = common_prefix(cached, feed.tokens).min(length - feed.outputs);
-            cached.splice(kept.., feed.tokens[kept..].iter().copied());
+            let length = feed.tokens.len();
+            let kept = self.cache.hold(feed.sequence, feed.tokens).min(length - feed.outputs);
             new.extend((kept..length).map(|position| (feed, position)));
         }
         let (decoder, mut states) = (self.decoder, Vec::new());
@@ -108,13 +112,23 @@ impl<'a> Session<'a> {
                 overrides: self.overrides(pass)?,
                 ..Batch::default()
             };
-            let slots = pass.iter().map(|(feed, position)| (self.starts[feed.sequence] + position) as u32);
+            let slots = pass.iter().map(|(feed, position)| self.cache.slot(feed.sequence, *position));
             let is_wanted =
                 |(_, (feed, position)): &(u32, &(&Feed, usize))| position + feed.outputs >= feed.tokens.len();
             let wanted: Vec<u32> = (0..).zip(pass).filter(is_wanted).map(|(row, _)| row).collect();
-            let places = decoder.places(batch.positions.as_slice().into(), slots.collect())?;
-            let tape = Tape::new(&decoder.backend, false);
-            states.push(decoder.run(&tape, &batch, places, &wanted, Some(&self.cache))?.detach());
+            let places = decoder.config.places(
+                batch.positions.as_slice().into(),
+                slots.collect(),
+                &decoder.backend.device,
+            )?;
+            let (tape, take) = (Tape::new(&decoder.backend, false), Take { rows: &wanted, taps: self.taps });
+            let (last, features) =
+                decoder.run(&tape, &batch, places.clone(), take, Some(&self.cache.layers))?;
+            self.features
+                .iter()
+                .zip(&features)
+                .try_for_each(|(all, new)| write_rows(all, &places.slots, new))?;
+            states.push(last.detach());
         }
         Ok(Tensor::cat(&states, 0)?)
     }

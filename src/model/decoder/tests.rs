@@ -45,7 +45,7 @@ fn every_gradient_matches_pytorch() {
             let (source, (tensors, sample)) = (repository(family), expected(family));
             let (trained, layers) = (source.decoder.specs(), Vec::from_iter(0..source.decoder.windows.len()));
             let decoder = source
-                .build(&Build { backend: &backend, trained: &trained, recompute, layers: &layers })
+                .build(&Build { trained: &trained, recompute, ..Build::frozen(&backend, &layers) })
                 .unwrap();
             let batch: Batch = [sample].into_iter().collect();
             let (tape, rows) = (Tape::new(&backend, true), Rows::next_token(&batch));
@@ -85,7 +85,7 @@ fn cached_decoding_equals_one_pass_bit_for_bit() {
             [&sample.tokens[..4], &vec![9; if family == "gpt2" { 9 } else { 2100 }]].concat(),
         )];
         prompts.push(Sample::unlabelled(sample.tokens[..9].to_vec()));
-        let mut session = Session::new(&decoder, &prompts, 40).unwrap();
+        let mut session = Session::new(&decoder, &prompts, 40, &[]).unwrap();
         let wrong = [&sample.tokens[..9], &[1, 1, 1]].concat();
         let long = Feed { sequence: 0, tokens: &prompts[0].tokens, outputs: 1 };
         session.advance(&[long, Feed { sequence: 1, tokens: &wrong, outputs: 4 }]).unwrap();

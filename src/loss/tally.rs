@@ -1,0 +1,83 @@
+//! Sums over rows, which add up across chunks and micro-batches.
+
+use crate::types::{Metrics, slot_metric};
+
+#[derive(Debug, Clone, Default)]
+pub struct Tally {
+    weight: f64,
+    /// Weighted, for each term.
+    losses: Vec<f64>,
+    slots: Vec<Hits>,
+}
+
+/// Counts of rows, whatever their weights.
+#[derive(Debug, Clone, Copy, Default)]
+struct Hits {
+    rows: f64,
+    /// Whose argmax is the label.
+    correct: f64,
+    /// Whose argmax is the target's.
+    agreed: f64,
+}
+
+impl Tally {
+    pub(super) fn add_row(&mut self, slot: usize, weight: f64, losses: &[f32], correct: bool, agreed: bool) {
+        self.weight += weight;
+        self.losses.resize(losses.len(), 0.0);
+        self.losses.iter_mut().zip(losses).for_each(|(sum, &loss)| *sum += weight * f64::from(loss));
+        self.count(slot, Hits { rows: 1.0, correct: correct.into(), agreed: agreed.into() });
+    }
+
+    fn count(&mut self, slot: usize, more: Hits) {
+        self.slots.resize(self.slots.len().max(slot + 1), Hits::default());
+        let Hits { rows, correct, agreed } = self.slots[slot];
+        self.slots[slot] =
+            Hits { rows: rows + more.rows, correct: correct + more.correct, agreed: agreed + more.agreed };
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.weight += other.weight;
+        self.losses.resize(self.losses.len().max(other.losses.len()), 0.0);
+        self.losses.iter_mut().zip(&other.losses).for_each(|(sum, more)| *sum += more);
+        other.slots.iter().enumerate().for_each(|(slot, &more)| self.count(slot, more));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    /// The unweighted loss of one term.
+    pub fn mean(&self, term: usize) -> f64 {
+        self.losses[term] / self.weight
+    }
+
+    fn share(&self, pick: fn(&Hits) -> f64) -> f64 {
+        self.slots.iter().map(pick).sum::<f64>() / self.slots.iter().map(|hits| hits.rows).sum::<f64>()
+    }
+
+    pub fn agreement(&self) -> f64 {
+        self.share(|hits| hits.agreed)
+    }
+
+    /// `GROUP.accuracy`, and that of each slot if there are several.
+    pub fn accuracies(&self, group: &str) -> Metrics {
+        let each = self.slots.iter().enumerate().filter(|(_, hits)| self.slots.len() > 1 && hits.rows > 0.0);
+        each.map(|(slot, hits)| (slot_metric(group, slot, "accuracy"), hits.correct / hits.rows))
+            .chain([(format!("{group}.accuracy"), self.share(|hits| hits.correct))])
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loss_is_never_a_mean_of_means() {
+        let (mut step, mut second) = (Tally::default(), Tally::default());
+        step.add_row(0, 1.0, &[4.0], true, true);
+        (0..3).for_each(|_| second.add_row(0, 1.0, &[2.0], true, true));
+        step.add(&second);
+        assert_eq!(step.mean(0), 2.5);
+    }
+}

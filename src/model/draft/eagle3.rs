@@ -1,0 +1,321 @@
+//! `kind = "eagle3"`: one layer that reads three of the target's states, and trains on its own
+//! outputs several tokens deep (EAGLE-3, by Li, Wei, Zhang and Zhang).
+
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::settings::{self, Settings, Sizes};
+use super::{Network, Parts};
+use crate::error::{Error, Result};
+use crate::model::decoder::{Cache, DecoderConfig, HEAD, Session, Tap};
+use crate::model::layer::{Places, Sight};
+use crate::model::{Blueprint, Choose, Drafter, Drafting, Pass, Surroundings, Wanted};
+use crate::ops::{ParamSpec, Role, Segment, Tape, Value};
+use crate::types::{Batch, Draws, Rows, Sample};
+
+const ARCHITECTURE: &str = "LlamaForCausalLMEagle3";
+/// Counted from the embedding at the top of a config, as vLLM reads it, and from the first layer
+/// inside `eagle_config`, as SGLang does.
+const LAYERS: &str = "eagle_aux_hidden_state_layer_ids";
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Eagle3Config {
+    /// The three target layers whose outputs it reads, counted from 0. Of L layers, by default 1,
+    /// ⌊L/2⌋ − 1 and L − 4.
+    #[schemars(length(min = 3, max = 3))]
+    pub target_layers: Option<Vec<usize>>,
+    /// How many tokens ahead it trains.
+    #[schemars(range(min = 1, max = 64))]
+    pub depth: usize,
+    /// Each depth weighs this times as much as the one before.
+    #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
+    pub depth_decay: f64,
+    /// Starts its head as a copy of the target's, rather than at random.
+    pub head_from_target: bool,
+    #[serde(flatten)]
+    pub sizes: Sizes,
+}
+
+impl Default for Eagle3Config {
+    fn default() -> Self {
+        Self {
+            target_layers: None,
+            depth: 7,
+            depth_decay: 0.8,
+            head_from_target: false,
+            sizes: Sizes::default(),
+        }
+    }
+}
+
+impl Eagle3Config {
+    pub fn blueprint(&self, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
+        let mut settings = Settings::new(surroundings, ARCHITECTURE, "llama", &self.sizes)?;
+        let (width, depth) = (settings.target.decoder.width, settings.target.decoder.windows.len() as f64);
+        let inherited =
+            settings.earlier["eagle_config"].get(LAYERS).map(|_| settings.inherited(LAYERS)).transpose()?;
+        let usual = vec![1.0, (depth / 2.0).floor() - 1.0, depth - 4.0];
+        let layers = settings.layers(&self.target_layers, inherited.flatten(), LAYERS, usual)?;
+        if self.sizes.num_attention_heads.is_some_and(|heads| !width.is_multiple_of(heads)) {
+            return Err(Error::input(format!(
+                "`num_attention_heads` must divide the width, {width}, for servers to load the draft"
+            ))
+            .key("model.num_attention_heads"));
+        } else if settings.inherited::<usize>("num_hidden_layers")?.is_some_and(|layers| layers != 1) {
+            return Err(Error::input("EAGLE-3 is implemented with one layer")
+                .hint("use another draft")
+                .key("model.init"));
+        }
+        let mut switch = |key: &str| {
+            let on = settings.inherited(key)? == Some(true);
+            settings.config[key] = json!(on.then_some(true));
+            Ok::<_, Error>(on)
+        };
+        let variant = Variant {
+            norm_before_fc: switch("norm_before_fc")?,
+            norm_before_residual: switch("norm_before_residual")?,
+            norm_output: switch("norm_output")?,
+        };
+        let outputs = settings.vocabulary_size();
+        let config = &mut settings.config;
+        config["draft_vocab_size"] = outputs.into();
+        config[LAYERS] = layers.iter().map(|layer| layer + 1).collect();
+        config["eagle_config"] = json!({ LAYERS: layers, "use_aux_hidden_state": true });
+        let weights = (0..self.depth as i32).map(|depth| self.depth_decay.powi(depth) as f32).collect();
+        settings.finish(1, Eagle3 { layers, weights, outputs, variant, copies_head: self.head_from_target })
+    }
+}
+
+struct Eagle3 {
+    layers: Vec<usize>,
+    /// Of each depth.
+    weights: Vec<f32>,
+    outputs: usize,
+    variant: Variant,
+    copies_head: bool,
+}
+
+/// Switches that other trainers' drafts may have on.
+#[derive(Clone, Copy)]
+struct Variant {
+    norm_before_fc: bool,
+    norm_before_residual: bool,
+    norm_output: bool,
+}
+
+type Outcome<T> = candle_core::Result<T>;
+
+impl Variant {
+    fn fuse(self, parts: &Parts, tape: &Tape, features: Tensor) -> Outcome<Value> {
+        let features = Value::constant(features);
+        let features =
+            if self.norm_before_fc { tape.norm(&features, &parts.norm("input_norm"))? } else { features };
+        tape.linear(&features, &parts.linear("fc"))
+    }
+
+    /// What the attention reads, and the residual stream that it adds to.
+    fn read(self, parts: &Parts, tape: &Tape, states: &Value, tokens: &[u32]) -> Outcome<[Value; 2]> {
+        let embedded = parts.layers[0].normed(tape, &tape.embedding(&parts.embedding, tokens)?)?;
+        let normed = tape.norm(states, &parts.norm("midlayer.hidden_norm"))?;
+        Ok([
+            tape.join(&[&embedded, &normed], 1)?,
+            if self.norm_before_residual { normed } else { states.clone() },
+        ])
+    }
+
+    /// What the head reads, and what the next depth does.
+    fn write(
+        self,
+        parts: &Parts,
+        tape: &Tape,
+        residual: &Value,
+        queries: &Value,
+        seen: &[Segment],
+    ) -> Outcome<[Value; 2]> {
+        let states = parts.layers[0].finish(tape, residual, queries, seen)?;
+        let normed = tape.norm(&states, &parts.norm("norm"))?;
+        Ok([normed.clone(), if self.norm_output { normed } else { states }])
+    }
+
+    /// Depth 0: keys and values for all the rows, and outputs for those at `asking`.
+    fn first(
+        self,
+        parts: &Parts,
+        tape: &Tape,
+        [input, residual]: [Value; 2],
+        (places, asking): (&Places, &[u32]),
+        cache: Option<&[Tensor; 2]>,
+    ) -> Result<(Segment, [Value; 2])> {
+        let new = parts.layers[0].keys(tape, &input, places)?;
+        let [keys, values] = cache.iter().try_fold(new, |new, cache| places.store(cache, new))?;
+        let own = parts
+            .places(asking.iter().map(|&row| (places.positions[row as usize], places.slots[row as usize])))?;
+        let seen = [Segment { keys, values, bounds: own.bounds(Sight::Past(parts.sizes.windows[0])) }];
+        let queries = parts.layers[0].queries(tape, &tape.select_rows(&input, asking)?, &own)?;
+        let outputs = self.write(parts, tape, &tape.select_rows(&residual, asking)?, &queries, &seen)?;
+        let [seen] = seen;
+        Ok((seen, outputs))
+    }
+}
+
+impl Network for Eagle3 {
+    fn name(&self) -> &'static str {
+        "EAGLE-3"
+    }
+
+    fn specs(&self, sizes: &DecoderConfig) -> Vec<ParamSpec> {
+        let (width, joined) = (sizes.width, self.layers.len() * sizes.width);
+        let own = [
+            ParamSpec::new("fc.weight", &[width, joined], Role::Matrix),
+            ParamSpec::new("midlayer.hidden_norm.weight", &[width], Role::Vector),
+        ];
+        let input_norm =
+            self.variant.norm_before_fc.then(|| ParamSpec::new("input_norm.weight", &[joined], Role::Vector));
+        let mut specs = settings::specs(input_norm.into_iter().chain(own), sizes);
+        for spec in &mut specs {
+            spec.name = spec.name.replace("layers.0.", &self.prefix(0));
+            if ["q_proj", "k_proj", "v_proj"].iter().any(|name| spec.name.contains(name)) {
+                spec.shape[1] *= 2;
+            }
+        }
+        specs.push(ParamSpec::new(HEAD, &[self.outputs, width], Role::Table));
+        specs
+    }
+
+    fn prefix(&self, _: usize) -> String {
+        "midlayer.".into()
+    }
+
+    fn copies_head(&self) -> bool {
+        self.copies_head
+    }
+
+    fn drafting(&self) -> Drafting {
+        Drafting {
+            taps: self.layers.iter().copied().map(Tap::Layer).collect(),
+            slots: self.weights.len(),
+            ..Drafting::default()
+        }
+    }
+
+    fn chains(&self, labels: f64) -> f64 {
+        labels
+    }
+
+    fn rows(&self, batch: &Batch, _: Draws) -> Rows {
+        Rows::chains(batch, batch.samples().flat_map(|span| span.skip(1)), &self.weights)
+    }
+
+    /// A chain starts from the states of the token before its anchor. Each depth sees the keys of
+    /// depth 0 up to there, and those of its own chain.
+    fn forward(&self, parts: &Arc<Parts>, tape: &Tape, pass: &Pass) -> Result<Value> {
+        let (variant, Pass { batch, rows, .. }) = (self.variant, *pass);
+        let starts = Vec::from_iter(rows.anchors.iter().map(|anchor| anchor - 1));
+        let following = Vec::from_iter(batch.tokens.iter().skip(1).copied().chain([0]));
+        let input =
+            variant.read(parts, tape, &variant.fuse(parts, tape, pass.features().clone())?, &following)?;
+        let places = parts.places(batch.positions.iter().copied().zip(0..))?;
+        let (context, [output, mut states]) = variant.first(parts, tape, input, (&places, &starts), None)?;
+
+        let (tokens, mut outputs) = (pass.chain_tokens(self.weights.len()), vec![output]);
+        let mut pairs = vec![context.keys, context.values];
+        let own: Arc<[_]> = (0..starts.len() as u32).map(|chain| chain..chain + 1).collect();
+        for depth in 1..=rows.slots.iter().copied().max().unwrap_or(0) {
+            let tokens = Vec::from_iter(tokens.iter().map(|chain| chain[depth as usize]));
+            let places =
+                parts.places(starts.iter().map(|&start| batch.positions[start as usize] + depth).zip(0..))?;
+            let (held, before, own) = (parts.clone(), context.bounds.clone(), own.clone());
+            let forward = move |tape: &Tape, inputs: &[Value]| {
+                let [input, residual] = variant.read(&held, tape, &inputs[0], &tokens)?;
+                let [queries, keys, values] = held.layers[0].project(tape, &input, &places)?;
+                let new = [keys, values];
+                let seen = inputs[1..].chunks(2).chain([&new[..]]).enumerate().map(|(depth, pair)| Segment {
+                    keys: pair[0].clone(),
+                    values: pair[1].clone(),
+                    bounds: if depth == 0 { before.clone() } else { own.clone() },
+                });
+                Ok([variant.write(&held, tape, &residual, &queries, &Vec::from_iter(seen))?, new].concat())
+            };
+            let inputs = Vec::from_iter([&states].into_iter().chain(&pairs));
+            let mut results =
+                tape.recompute_if(parts.recompute, &inputs, &Vec::from_iter(&parts.own), forward)?;
+            pairs.extend(results.drain(2..));
+            states = results.remove(1);
+            outputs.extend(results);
+        }
+        let wanted =
+            Vec::from_iter(rows.places().map(|(chain, depth)| (depth * starts.len() + chain) as u32));
+        Ok(tape.select_rows(&tape.join(&Vec::from_iter(&outputs), 0)?, &wanted)?)
+    }
+
+    fn drafter<'a>(
+        &'a self,
+        parts: &'a Parts,
+        prompts: &[Sample],
+        max_new_tokens: usize,
+    ) -> Result<Box<dyn Drafter + 'a>> {
+        let cache = Cache::new(&parts.sizes, prompts, max_new_tokens, &parts.backend.device)?;
+        Ok(Box::new(Deepening { variant: self.variant, parts, cache }))
+    }
+
+    fn serving(&self, target: &str, _: bool) -> Vec<String> {
+        let steps = self.drafting().usual;
+        let vllm = json!({ "method": "eagle3", "model": "THIS_FOLDER", "num_speculative_tokens": steps });
+        let sglang = format!(
+            "python -m sglang.launch_server --model-path {target} --speculative-algorithm EAGLE3 \\\n  \
+             --speculative-draft-model-path THIS_FOLDER --speculative-num-steps {steps} \\\n  \
+             --speculative-eagle-topk 1 --speculative-num-draft-tokens {}",
+            steps + 1
+        );
+        let mut commands = vec![format!("vllm serve {target} --speculative-config '{vllm}'")];
+        commands.extend((!self.variant.norm_before_residual).then_some(sglang));
+        commands
+    }
+}
+
+/// Row t of the cache comes from the target's states at t and the token at t + 1. Deeper rows follow
+/// the last of those, until the next round's take their place.
+struct Deepening<'a> {
+    variant: Variant,
+    parts: &'a Parts,
+    cache: Cache,
+}
+
+impl Drafter for Deepening<'_> {
+    fn propose(&mut self, wanted: &[Wanted], target: &Session, choose: &mut Choose) -> Result<()> {
+        let Self { variant, parts, cache } = self;
+        let (mut new, mut tokens, mut asking) = (Vec::new(), Vec::new(), Vec::new());
+        for wanted in wanted {
+            let pending = wanted.tokens.len() - 1;
+            let kept = cache.hold(wanted.sequence, wanted.tokens).clamp(1, pending) - 1;
+            new.push((wanted.sequence, kept..pending));
+            tokens.extend(&wanted.tokens[kept + 1..]);
+            asking.push(tokens.len() as u32 - 1);
+        }
+        let (tape, mut places) = (Tape::new(&parts.backend, false), parts.places(cache.rows(&new))?);
+        let mut states = variant.fuse(parts, &tape, target.features(new)?)?;
+        let mut owners = Vec::from_iter(0..wanted.len());
+        for depth in 1.. {
+            let input = variant.read(parts, &tape, &states, &tokens)?;
+            let (_, [output, next]) =
+                variant.first(parts, &tape, input, (&places, &asking), Some(&cache.layers[0]))?;
+            let chosen = choose(&parts.head, &output.detach(), &owners)?;
+            let going = Vec::from_iter(
+                (0..owners.len() as u32).filter(|&row| depth < wanted[owners[row as usize]].count),
+            );
+            if going.is_empty() {
+                break;
+            }
+            let last = going.iter().map(|&row| asking[row as usize] as usize);
+            places = parts.places(last.map(|row| (places.positions[row] + 1, places.slots[row] + 1)))?;
+            (owners, tokens) = going.iter().map(|&row| (owners[row as usize], chosen[row as usize])).unzip();
+            (states, asking) = (tape.select_rows(&next, &going)?, (0..going.len() as u32).collect());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! The drafts against PyTorch: DFlash against its original code, and the EAGLEs against references.
+
+use std::collections::HashMap;
+
+use candle_core::{Device, Tensor};
+
+use super::*;
+use crate::decode::Generator;
+use crate::loss::{Losses, Measure, Purpose, Reading, Tally};
+use crate::model::decoder::Decoder;
+use crate::model::{ModelConfig, Surroundings};
+use crate::monitor::Monitor;
+use crate::ops::Objective;
+use crate::ops::tests::{REFERENCE, assert_close, values};
+use crate::store::Store;
+use crate::testing::fixture;
+use crate::types::Key;
+
+const WAYS: [(Backend, bool); 3] = [(Backend::CPU, false), (Backend::CPU, true), (REFERENCE, false)];
+const DRAWS: fn() -> Draws = || Draws { key: Key::new(0), first: 0 };
+
+struct Case {
+    target: Decoder,
+    model: Box<dyn Model>,
+    expected: HashMap<String, Tensor>,
+    batch: Batch,
+    backend: Backend,
+}
+
+impl Case {
+    /// The fixture of this kind, with these keys of `[model]` besides.
+    fn new(kind: &str, keys: &str, (backend, recompute): (Backend, bool)) -> Self {
+        let (store, folder) = (Store::temporary().0, fixture("drafts").join(kind));
+        let target = Repository::folder(&store, &fixture("drafts/target")).unwrap();
+        let config: ModelConfig =
+            toml::from_str(&format!("kind = '{kind}'\ninit = {folder:?}\n{keys}")).unwrap();
+        let plan = config.plan(&Surroundings::new(&store, Some(&target))).unwrap();
+        let vocabulary = plan.inherited_vocabulary().unwrap();
+        let model = plan
+            .build(Build { recompute, vocabulary: vocabulary.as_ref(), ..Build::frozen(&backend, &[]) })
+            .unwrap();
+        let expected = candle_core::safetensors::load(folder.join("step.safetensors"), &Device::Cpu).unwrap();
+        let rows =
+            |name: &str| expected[name].to_dtype(DType::U32).unwrap().to_vec2::<u32>().unwrap().into_iter();
+        let sample =
+            |(ids, mask): (_, Vec<u32>)| Sample::new(ids, mask.into_iter().map(|on| on == 1).collect());
+        let batch = rows("input_ids").zip(rows("loss_mask")).map(sample).collect();
+        Self { target: target.load(&backend).unwrap(), model, expected, batch, backend }
+    }
+
+    /// The fixture's kept anchors, as indices in the batch.
+    fn anchors(&self) -> Vec<u32> {
+        let (all, kept) = (&self.expected["anchors"], self.expected.get("kept").map(values));
+        let each = values(all)
+            .into_iter()
+            .enumerate()
+            .filter(|(index, _)| kept.as_ref().is_none_or(|kept| kept[*index] == 1.0));
+        each.map(|(index, anchor)| (index / all.dims()[1] * 24) as u32 + anchor as u32).collect()
+    }
+
+    fn read(&self, rows: &Rows) -> Reading<'_> {
+        Reading::of(Some(&self.target), &self.model.drafting().taps, true, &self.batch, rows).unwrap()
+    }
+
+    fn states(&self, rows: &Rows, features: &Tensor) -> Tensor {
+        let pass = Pass { batch: &self.batch, rows, features: Some(features), guesses: &[] };
+        self.model.forward(&Tape::new(&self.backend, false), &pass).unwrap().detach()
+    }
+
+    /// Takes a step, and compares the named losses and every gradient with those under `prefix`.
+    fn check(
+        &self,
+        rows: &Rows,
+        guesses: &[(usize, u32)],
+        terms: &[(&str, Measure, f32)],
+        prefix: &str,
+    ) -> Tally {
+        let (Reading { features, teacher }, tape) = (self.read(rows), Tape::new(&self.backend, true));
+        let output = self
+            .model
+            .forward(&tape, &Pass { batch: &self.batch, rows, features: features.as_ref(), guesses })
+            .unwrap();
+        let losses = Losses(terms.iter().map(|&(_, measure, weight)| (measure, weight)).collect());
+        let purpose = Purpose::Train { total_weight: rows.total_weight() };
+        let (tally, gradient) = losses
+            .score(self.model.head(), &output.detach(), &self.batch, rows, teacher.as_ref(), purpose)
+            .unwrap();
+        tape.backward(vec![(output, gradient.unwrap())], &[]).unwrap();
+        for (index, (name, ..)) in terms.iter().enumerate() {
+            let expected = f64::from(values(&self.expected[&format!("{prefix}{name}")])[0]);
+            assert!(
+                (tally.mean(index) - expected).abs() < 1e-5,
+                "{name} is {}, not {expected}",
+                tally.mean(index)
+            );
+        }
+        let (params, prefix) = (self.model.params(), format!("{prefix}grad."));
+        assert_eq!(self.expected.keys().filter(|name| name.starts_with(&prefix)).count(), params.len());
+        for param in params {
+            assert_close(
+                &param.gradient().unwrap(),
+                &self.expected[&format!("{prefix}{}", param.name())],
+                1e-5,
+                param.name(),
+            );
+        }
+        tally
+    }
+}
+
+fn cross_entropy(target_labels: bool) -> Measure {
+    Measure::Logits(Objective::CrossEntropy { target_labels })
+}
+
+#[test]
+fn dflash_matches_the_original_in_loss_accuracy_and_every_gradient() {
+    for way in WAYS {
+        let case = Case::new("dflash", "slot_decay_gamma = 4", way);
+        let all = case.model.rows(&case.batch, DRAWS());
+        let weights = Vec::from_iter(
+            (0..5).map(|slot| all.weights[all.slots.iter().position(|&own| own == slot).unwrap()]),
+        );
+        let rows = Rows::chains(&case.batch, case.anchors(), &weights);
+        let first = |features: &Tensor| features.reshape((72, 64)).unwrap().narrow(0, 0, 23).unwrap();
+        assert_close(
+            &first(&case.read(&rows).features.unwrap()),
+            &first(&case.expected["features"]),
+            1e-4,
+            "features",
+        );
+        let tally = case.check(&rows, &[], &[("loss", cross_entropy(false), 1.0)], "");
+        assert_eq!(tally.accuracies("train")["train.accuracy"] as f32, values(&case.expected["accuracy"])[0]);
+    }
+}
+
+#[test]
+fn eagle3_matches_pytorch() {
+    for way in WAYS {
+        let case = Case::new("eagle3", "depth = 4", way);
+        let kl = Measure::Logits(Objective::Kl { temperature: 1.0, reverse: false });
+        let tally = case.check(&case.model.rows(&case.batch, DRAWS()), &[], &[("kl", kl, 1.0)], "");
+        let by_depth =
+            Vec::from_iter(tally.accuracies("train").into_values().skip(1).map(|share| share as f32));
+        assert_eq!(by_depth, values(&case.expected["accuracy_by_depth"]));
+    }
+}
+
+#[test]
+fn eagle_lite_matches_pytorch_with_and_without_scheduled_sampling() {
+    for (way, mixed) in WAYS.into_iter().flat_map(|way| [(way.clone(), false), (way, true)]) {
+        let case = Case::new("eagle_lite", "", way);
+        let rows = Rows::chains(&case.batch, case.anchors().into_iter().map(|t| t + 1), &[1.0; 5]);
+        let guesses = case
+            .model
+            .head()
+            .argmax(&case.states(&rows, &case.read(&rows).features.unwrap()), usize::MAX)
+            .unwrap();
+        let guesses = Vec::from_iter(guesses.into_iter().enumerate().filter(|_| mixed));
+        let terms = [("cross_entropy", cross_entropy(!mixed), 1.0), ("feature", Measure::Feature, 0.5)];
+        case.check(&rows, &guesses, &terms, if mixed { "mixed." } else { "plain." });
+    }
+}
+
+#[test]
+fn every_draft_decodes_round_for_round_alone_and_in_a_batch() {
+    #[derive(serde::Deserialize)]
+    struct Decoded {
+        prompt: Vec<u32>,
+        ids: Vec<u32>,
+        rounds: Vec<usize>,
+    }
+    for kind in ["dflash", "eagle3", "eagle_lite"] {
+        let Case { target, model, .. } = Case::new(kind, "", (Backend::CPU, false));
+        let all: Vec<Decoded> =
+            crate::store::text::read_json(&fixture("drafts").join(kind).join("decode.json")).unwrap();
+        let prompts = Vec::from_iter(all.iter().map(|decoded| Sample::unlabelled(decoded.prompt.clone())));
+        let generator = Generator {
+            target: &target,
+            draft: Some((&*model, model.drafting().usual)),
+            max_new_tokens: 40,
+            max_length: 256,
+            temperature: 0.0,
+            stop_tokens: &[],
+            key: Key::new(0),
+            monitor: &Monitor::silent(),
+        };
+        let generate = |prompts: &[Sample]| generator.generate(prompts, 0, &|_| {}).unwrap();
+        let alone = prompts.chunks(1).flat_map(generate);
+        for (found, expected) in alone.chain(generate(&prompts)).zip(all.iter().cycle()) {
+            assert_eq!(found.ids[..30], expected.ids, "{kind}");
+            assert_eq!(found.rounds[..expected.rounds.len()], expected.rounds, "{kind}");
+        }
+    }
+}
+
+#[test]
+fn a_block_does_not_see_the_future() {
+    let case = Case::new("dflash", "block_size = 4", (Backend::CPU, false));
+    let rows = Rows::chains(&case.batch, [2, 3], &[1.0; 3]);
+    let features = case.read(&rows).features.unwrap();
+    let changed_from = |start: usize| {
+        let noise = crate::ops::tests::random(1, &[72 - start, 64]);
+        values(&case.states(&rows, &Tensor::cat(&[features.narrow(0, 0, start).unwrap(), noise], 0).unwrap()))
+    };
+    assert_eq!(changed_from(3), values(&case.states(&rows, &features)));
+    assert_ne!(changed_from(2), changed_from(3));
+}
+
+#[test]
+fn a_block_predicts_the_tokens_after_its_anchor() {
+    let Case { model, .. } = Case::new("dflash", "block_size = 4", (Backend::CPU, false));
+    let batch: Batch = [Sample::new((10..18).collect(), vec![true; 8])].into_iter().collect();
+    let rows = model.rows(&batch, DRAWS());
+    assert_eq!(rows.anchors, [1, 2, 3, 4, 5, 6]);
+    let own = rows
+        .chains
+        .iter()
+        .zip(&rows.predicted)
+        .filter(|(chain, _)| batch.tokens[rows.anchors[**chain as usize] as usize] == 12);
+    assert!(own.map(|(_, &at)| batch.tokens[at as usize]).eq([13, 14, 15]));
+}
+
+#[test]
+fn chains_in_plain_text_are_whole() {
+    let Case { model, .. } = Case::new("eagle_lite", "anchors = 500", (Backend::CPU, false));
+    let batch: Batch = [Sample::new(vec![4; 14], vec![true; 14])].into_iter().collect();
+    let mut rows = model.rows(&batch, DRAWS());
+    assert_eq!(rows.predicted.len(), 500 * 5);
+    // With a window of 3 and chains of 5, the token before an anchor lies in 2..7.
+    rows.anchors.dedup();
+    assert_eq!(rows.anchors, [3, 4, 5, 6, 7]);
+}

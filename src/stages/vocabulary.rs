@@ -1,0 +1,64 @@
+//! The stage that counts the labels, from which a draft vocabulary is chosen.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Entry;
+use crate::data::Dataset;
+use crate::error::Result;
+use crate::model::Vocabulary;
+use crate::monitor::Unit;
+use crate::store::{Store, atomic, text};
+
+const FORMAT: u32 = 1;
+
+pub struct Census {
+    entry: Entry,
+    vocab: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Written {
+    format: u32,
+    counts: Vec<u64>,
+}
+
+impl Census {
+    /// `data` identifies the training samples.
+    pub fn new(store: &Store, data: serde_json::Value, vocab: usize) -> Self {
+        Self { entry: Entry::new(store, "census", json!([data, vocab])), vocab }
+    }
+
+    /// How often each token is a label, if the stage has run.
+    pub fn cached(&self) -> Option<Vec<u64>> {
+        let Written { format, counts } = text::read_json(&self.entry.folder.join("counts.json")).ok()?;
+        (format == FORMAT && counts.len() == self.vocab).then_some(counts)
+    }
+
+    pub fn run(&self, data: &Dataset, size: usize) -> Result<Vocabulary> {
+        let counts = self.cached().map_or_else(|| self.count(data), Ok)?;
+        let vocabulary = Vocabulary::commonest(&counts, size);
+        let covered: u64 = vocabulary.ids().iter().map(|&id| counts[id as usize]).sum();
+        self.entry.store.monitor.note(format!(
+            "the draft vocabulary of {size} tokens covers {:.1}% of the labels, among which {} tokens occur",
+            100.0 * covered as f64 / counts.iter().sum::<u64>() as f64,
+            counts.iter().filter(|&&count| count > 0).count()
+        ));
+        Ok(vocabulary)
+    }
+
+    fn count(&self, data: &Dataset) -> Result<Vec<u64>> {
+        let (monitor, mut counts) = (&self.entry.store.monitor, vec![0; self.vocab]);
+        let task = monitor.task("count the labels", Unit::Items, 0, data.len() as u64);
+        for index in 0..data.len() {
+            monitor.proceed()?;
+            let sample = data.get(index)?;
+            let labels = sample.tokens.iter().zip(&sample.labelled).filter(|(_, labelled)| **labelled);
+            labels.for_each(|(&token, _)| counts[token as usize] += 1);
+            task.advance(index as u64 + 1);
+        }
+        let written = Written { format: FORMAT, counts };
+        atomic::write_json(&self.entry.folder.join("counts.json"), &written)?;
+        Ok(written.counts)
+    }
+}

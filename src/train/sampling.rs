@@ -1,0 +1,81 @@
+//! `[train.scheduled_sampling]`: training on the model's own predictions.
+
+use candle_core::Tensor;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::decode::Distribution;
+use crate::error::{Error, Result};
+use crate::model::{CHUNK_ROWS, Head};
+use crate::types::Key;
+
+/// Makes some of the model's inputs its own predictions. The labels stay as they are.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+pub struct SamplingConfig {
+    /// `replace` mixes the predictions of a pass without gradient into the only training pass.
+    /// `second_pass` trains on the clean batch and then on the mixed one: with an update each if
+    /// `accumulate` is 1, and else within the step's one update.
+    pub mode: Mode,
+    /// The share of steps that are mixed, or with `second_pass` of micro-batches.
+    #[serde(default = "one")]
+    #[schemars(range(min = 0, max = 1))]
+    pub batch_fraction: f64,
+    /// The chance that an input becomes the prediction for its place.
+    #[serde(default = "fifth")]
+    #[schemars(range(min = 0, max = 1))]
+    pub token_fraction: f64,
+    /// At which the predictions are sampled. 0 is the argmax.
+    #[serde(default)]
+    #[schemars(range(min = 0))]
+    pub temperature: f64,
+    /// Multiplies the loss of a second pass.
+    #[serde(default = "one")]
+    #[schemars(range(min = 0))]
+    pub weight: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Replace,
+    SecondPass,
+}
+
+fn one() -> f64 {
+    1.0
+}
+
+fn fifth() -> f64 {
+    0.2
+}
+
+impl SamplingConfig {
+    pub fn check(&self) -> Result<()> {
+        if self.mode == Mode::Replace && self.weight != 1.0 {
+            return Err(Error::input("`weight` belongs to a second pass, and `replace` makes none")
+                .hint("remove it, or set `mode = \"second_pass\"`")
+                .key("train.scheduled_sampling.weight"));
+        }
+        Ok(())
+    }
+
+    /// Whether a micro-batch of the step that `key` belongs to is mixed.
+    pub(super) fn mixes(&self, key: Key, micro_batch: usize) -> bool {
+        let coin = key.purpose("mix").with(if self.mode == Mode::SecondPass { micro_batch } else { 0 });
+        coin.uniform() < self.batch_fraction
+    }
+
+    /// The rows whose predictions become inputs, and those predictions. `keys` has one for each row.
+    pub(super) fn guesses(&self, head: &Head, states: &Tensor, keys: &[Key]) -> Result<Vec<(usize, u32)>> {
+        let chosen =
+            (0..keys.len()).filter(|&row| keys[row].purpose("replace").uniform() < self.token_fraction);
+        let mut guesses = Vec::new();
+        for rows in Vec::from_iter(chosen).chunks(CHUNK_ROWS) {
+            let states = states
+                .index_select(&Tensor::from_iter(rows.iter().map(|&row| row as u32), states.device())?, 0)?;
+            let each = Distribution::read(head, &states, usize::MAX, self.temperature as f32)?;
+            guesses.extend(rows.iter().zip(each).map(|(&row, chances)| (row, chances.draw(keys[row]))));
+        }
+        Ok(guesses)
+    }
+}
