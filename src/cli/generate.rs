@@ -8,10 +8,11 @@ use serde_json::json;
 
 use crate::data::audio;
 use crate::data::tokenizer::Conversation;
-use crate::decode::{Completion, Generator};
+use crate::decode::{Alone, Completion, Generator};
 use crate::error::{Error, FileContext, Result};
 use crate::model::voxtral::Listener;
-use crate::model::{self, Model, Repository};
+use crate::model::{Plan, Repository};
+use crate::monitor::Monitor;
 use crate::ops::{self, Backend};
 use crate::recipe::locate_source;
 use crate::store::Store;
@@ -65,35 +66,13 @@ impl GenerateArguments {
     pub fn execute(self, store: &Store) -> Result<String> {
         ops::set_threads(None);
         let here = std::env::current_dir().reading(Path::new("the working folder"))?;
-        let source = Repository::open(store, &locate_source(&self.model, &here), None)?;
-        let load = |name: &String| {
-            model::load(store, &locate_source(name, &here), Some(&source), None, &Backend::CPU)
-        };
-        let (draft, prompt) = (self.draft.as_ref().map(load).transpose()?, self.prompt(&source)?);
-        let narrow = |draft: &dyn Model| draft.head().weight().spec().shape[1] != source.decoder.width;
-        if self.audio.is_some() && draft.as_deref().is_some_and(narrow) {
-            return Err(Error::input("the draft is not as wide as its target, so it cannot read the audio"));
-        }
-        let target = source.load(&Backend::CPU)?;
-        let generator = Generator {
-            target: &target,
-            draft: draft.as_deref().map(|draft| {
-                (draft, draft.drafting().count(self.draft_tokens.map(Into::into), &store.monitor))
-            }),
-            max_new_tokens: self.max_new_tokens,
-            max_length: target.config.max_positions,
-            temperature: self.temperature,
-            stop_tokens: &source.stop_tokens,
-            key: Key::new(self.seed),
-            monitor: &store.monitor,
-        };
+        let open = |name: &String, target| Plan::exported(store, &locate_source(name, &here), target, None);
+        let plan = open(&self.model, None)?;
+        let source = plan.blueprint.repository();
+        let draft = self.draft.as_ref().map(|name| open(name, Some(source))).transpose()?;
+        let prompt = self.prompt(source)?;
         let Completion { ids, rounds, times } =
-            generator.generate(std::slice::from_ref(&prompt), 0, &|_| {})?.remove(0);
-        if prompt.tokens.len() + ids.len() == generator.max_length && ids.len() < self.max_new_tokens {
-            store
-                .monitor
-                .warn(format!("the answer ends at the model's context of {} tokens", generator.max_length));
-        }
+            self.decode(&plan, draft.as_ref(), &prompt, &store.monitor)?;
         if let [first, .., last] = times[..] {
             let rate = (ids.len() - 1) as f64 / (last - first);
             let acceptance = draft
@@ -124,6 +103,54 @@ impl GenerateArguments {
                 .filter_map(|(name, value)| Some((name, value?)))
                 .collect::<serde_json::Value>()
         ))
+    }
+
+    fn decode(
+        &self,
+        plan: &Plan,
+        draft: Option<&Plan>,
+        prompt: &Sample,
+        monitor: &Monitor,
+    ) -> Result<Completion> {
+        let (&Self { max_new_tokens, temperature, .. }, source) = (self, plan.blueprint.repository());
+        let (key, stop_tokens) = (Key::new(self.seed), &source.stop_tokens);
+        match draft {
+            Some(_) if plan.blueprint.carries() => {
+                return Err(Error::input("a recurrent model cannot verify a draft").hint("remove `--draft`"));
+            }
+            None if plan.blueprint.carries() => {
+                return Alone {
+                    model: &*plan.load(&Backend::CPU)?,
+                    max_new_tokens,
+                    temperature,
+                    stop_tokens,
+                    key,
+                    monitor,
+                }
+                .generate(prompt);
+            }
+            Some(draft)
+                if self.audio.is_some() && draft.blueprint.dimensions().width != source.decoder.width =>
+            {
+                return Err(Error::input(
+                    "the draft is not as wide as its target, so it cannot read the audio",
+                ));
+            }
+            _ => {}
+        }
+        let (target, draft) =
+            (&source.load(&Backend::CPU)?, draft.map(|draft| draft.load(&Backend::CPU)).transpose()?);
+        let draft = draft
+            .as_deref()
+            .map(|draft| (draft, draft.drafting().count(self.draft_tokens.map(Into::into), monitor)));
+        let max_length = target.config.max_positions;
+        let generator =
+            Generator { target, draft, max_new_tokens, max_length, temperature, stop_tokens, key, monitor };
+        let done = generator.generate(std::slice::from_ref(prompt), 0, &|_| {})?.remove(0);
+        if prompt.tokens.len() + done.ids.len() == max_length && done.ids.len() < max_new_tokens {
+            monitor.warn(format!("the answer ends at the model's context of {max_length} tokens"));
+        }
+        Ok(done)
     }
 
     fn prompt(&self, source: &Arc<Repository>) -> Result<Sample> {

@@ -57,6 +57,15 @@ enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
+    /// Average the weights of runs of one architecture into a model folder
+    Merge {
+        /// Run folders, or model folders
+        #[arg(value_name = "RUN", required = true)]
+        runs: Vec<PathBuf>,
+        /// A new or empty folder
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
     /// Print the JSON Schema of recipes
     Schema,
     /// Print a commented starter recipe
@@ -117,6 +126,11 @@ fn dispatch(cli: Cli, store: &Store) -> Result<Output> {
             ops::set_threads(None);
             let step = graph::export(store, &run, step, ema, dtype.map(Into::into), &out)?;
             Ok(format!("exported step {step} to {}\n", out.display()))
+        }
+        Some(Command::Merge { runs, out }) => {
+            ops::set_threads(None);
+            graph::merge(store, &runs, &out)
+                .map(|()| format!("wrote the mean of {} models to {}\n", runs.len(), out.display()))
         }
         Some(Command::Schema) => Ok(recipe::json_schema()),
         Some(Command::New { file: None }) => Ok(STARTER.into()),

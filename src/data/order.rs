@@ -28,6 +28,8 @@ pub struct Sampler {
     order: Order,
     pub count: usize,
     batch: usize,
+    /// The stretches that [`Order::Streams`] reads side by side.
+    streams: usize,
     drop_last: bool,
     key: Key,
 }
@@ -42,7 +44,11 @@ impl Sampler {
             .hint("lower `train.batch_size`, or set `drop_last = false`")
             .key("data.drop_last"));
         }
-        Ok(Self { order, count, batch, drop_last: drop_last.unwrap_or(count >= batch), key })
+        Ok(Self { order, count, batch, streams: batch, drop_last: drop_last.unwrap_or(count >= batch), key })
+    }
+
+    pub fn in_streams(self, streams: usize) -> Self {
+        Self { streams, ..self }
     }
 
     pub fn steps_per_epoch(&self) -> usize {
@@ -51,18 +57,20 @@ impl Sampler {
 
     /// The samples of the step at `position`, and the position after it.
     pub fn next(&self, mut position: Position) -> (Vec<Pick>, Position) {
-        let Self { order, count, batch, .. } = *self;
+        let Self { order, count, batch, streams, .. } = *self;
         let needed = if self.drop_last { batch } else { 1 };
         if position.offset > 0 && position.offset + needed > count {
             position = Position { epoch: position.epoch + 1, offset: 0 };
         }
         let end =
             if order == Order::Random { position.offset + batch } else { count.min(position.offset + batch) };
-        let (key, stretch) = (self.key.with(position.epoch), count / batch);
+        let (key, stretch) = (self.key.with(position.epoch), count / streams);
         let indices = (position.offset..end).map(|place| match order {
             Order::Shuffled => Pick::At(key.permute(place, count)),
             Order::Random => Pick::Any(key.with(place)),
-            Order::Streams if place < stretch * batch => Pick::At(place % batch * stretch + place / batch),
+            Order::Streams if place < stretch * streams => {
+                Pick::At(place % streams * stretch + place / streams)
+            }
             Order::Sequential | Order::Streams => Pick::At(place),
         });
         (indices.collect(), Position { offset: end, ..position })

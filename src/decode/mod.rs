@@ -1,11 +1,13 @@
 //! Decoding, plain or speculative, for a batch of prompts.
 
+mod alone;
 mod sampling;
 #[cfg(test)]
 mod tests;
 
 use std::time::Instant;
 
+pub use alone::Alone;
 pub use sampling::Distribution;
 use sampling::{Proposal, verify};
 
@@ -161,7 +163,7 @@ impl Generator<'_> {
             tokens: &sequence.tokens,
             count: room(sequence),
         });
-        drafter.propose(&wanted.collect::<Vec<_>>(), target, &mut |head, states, owners| {
+        drafter.propose(&wanted.collect::<Vec<_>>(), Some(target), &mut |head, states, owners| {
             let distributions = Distribution::read(head, states, self.target.config.vocab, self.temperature)?;
             let chosen = distributions.into_iter().zip(owners).map(|(distribution, &owner)| {
                 // A fresh draw for each round and slot, so that a rejected one is never met again.

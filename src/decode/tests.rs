@@ -6,8 +6,8 @@ use std::path::Path;
 use candle_core::{DType, Device};
 
 use super::*;
-use crate::model::{Build, Choose, Head, ModelConfig, Pass, Surroundings};
-use crate::ops::{Backend, Param, Tape, Value};
+use crate::model::{Build, Choose, Head, ModelConfig, Pass, Predictions, Surroundings};
+use crate::ops::{Backend, Param, Tape};
 use crate::testing::{fixture, repository};
 use crate::types::Batch;
 
@@ -64,7 +64,7 @@ struct Contrary(Box<dyn Model>);
 struct ContraryDrafter<'a>(Box<dyn Drafter + 'a>);
 
 impl Drafter for ContraryDrafter<'_> {
-    fn propose(&mut self, wanted: &[Wanted], target: &Session, choose: &mut Choose) -> Result<()> {
+    fn propose(&mut self, wanted: &[Wanted], target: Option<&Session>, choose: &mut Choose) -> Result<()> {
         self.0.propose(wanted, target, &mut |head, states, owners| choose(head, &states.neg()?, owners))
     }
 }
@@ -73,7 +73,7 @@ impl Model for Contrary {
     fn params(&self) -> Vec<Param> {
         self.0.params()
     }
-    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Value> {
+    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions> {
         self.0.forward(tape, pass)
     }
     fn head(&self) -> &Head {

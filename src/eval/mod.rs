@@ -18,7 +18,7 @@ use crate::model::decoder::Decoder;
 use crate::model::{Drafting, Model, Pass, Repository};
 use crate::monitor::{Monitor, Unit};
 use crate::ops::{Backend, Tape};
-use crate::types::{Batch, Draws, Key, Metrics, slot_metric};
+use crate::types::{Batch, Carry, Draws, Key, Metrics, slot_metric};
 
 /// Evaluation, before the first step and after the last too. It reads `path` or `data.holdout`,
 /// with the other keys of `[data]`.
@@ -172,6 +172,8 @@ impl Evaluator<'_> {
         let count = self.config.batches.unwrap_or(sampler.steps_per_epoch());
         let task = self.monitor.task("evaluate", Unit::Items, 0, count as u64);
         let (mut tally, mut draws) = (Tally::default(), Draws { key: self.key.purpose("rows"), first: 0 });
+        // A carried state starts from zero, and is the evaluation's own.
+        let mut carry = Carry::default();
         for (done, picks) in (1..).zip(sampler.batches().take(count)) {
             self.monitor.proceed()?;
             let batch: &Batch = &self.data.gather(picks.iter().copied())?;
@@ -180,12 +182,14 @@ impl Evaluator<'_> {
             if !rows.is_empty() {
                 let Reading { features, teacher } =
                     Reading::of(target, &model.drafting().taps, true, batch, rows)?;
-                let pass = Pass { batch, rows, features: features.as_ref(), guesses: &[] };
-                let states = model.forward(&Tape::new(self.backend, false), &pass)?.detach();
-                let losses = Losses::cross_entropy();
+                let pass = Pass { batch, rows, features: features.as_ref(), guesses: &[], carry: &carry };
+                let predictions = model.forward(&Tape::new(self.backend, false), &pass)?;
+                let (losses, states) = (Losses::cross_entropy(), predictions.states.detach());
                 tally.add(
                     &losses.score(model.head(), &states, batch, rows, teacher.as_ref(), Purpose::Evaluate)?.0,
                 );
+                predictions.routed.iter().try_for_each(|routed| tally.add_routing(routed))?;
+                carry = predictions.carry;
             }
             task.advance(done);
         }
@@ -197,6 +201,6 @@ impl Evaluator<'_> {
         let figures = [("eval.loss", tally.mean(0)), ("eval.perplexity", tally.mean(0).exp())];
         let agreement = target.map(|_| ("eval.top1_agreement", tally.agreement()));
         let figures = figures.into_iter().chain(agreement).map(|(name, value)| (name.into(), value));
-        Ok(figures.chain(tally.accuracies("eval")).collect())
+        Ok(figures.chain(tally.figures("eval")).collect())
     }
 }

@@ -43,7 +43,7 @@ pub fn measure(evaluator: &Evaluator, model: &dyn Model, target: &Decoder) -> Re
                 let mut drafted = Vec::new();
                 drafter.propose(
                     &[Wanted { sequence: 0, tokens: &tokens, count }],
-                    &session,
+                    Some(&session),
                     &mut |head, states, _| {
                         head.argmax(states, usize::MAX)
                             .inspect(|chosen| drafted.extend(chosen.iter().copied()))

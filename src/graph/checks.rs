@@ -78,6 +78,7 @@ impl Graph {
         known.extend(
             self.groups.iter().filter(|_| self.groups.len() > 1).map(|group| format!("lr.{}", group.name)),
         );
+        known.extend(self.models.plan.blueprint.routes().then(|| "train.experts_in_use".into()));
         if self.evaluates() {
             known.extend(self.measured());
         }

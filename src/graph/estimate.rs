@@ -39,10 +39,9 @@ fn count(specs: &[ParamSpec], role: Option<Role>) -> f64 {
 }
 
 /// The FLOPs of a forward pass over a sample of `tokens`, with logits for `labels` of them.
-fn forward_flops(specs: &[ParamSpec], size: Dimensions, tokens: f64, labels: f64) -> f64 {
+fn forward_flops(active: f64, size: Dimensions, tokens: f64, labels: f64) -> f64 {
     let attention = (size.layers * size.width) as f64 * tokens;
-    2.0 * (tokens * (count(specs, Some(Role::Matrix)) + attention)
-        + labels * (size.vocab * size.width) as f64)
+    2.0 * (tokens * (active + attention) + labels * (size.vocab * size.width) as f64)
 }
 
 impl Graph {
@@ -68,7 +67,8 @@ impl Graph {
         if let Some(target) = &self.models.target {
             let specs = target.decoder.specs();
             target_bytes = count(&specs, None) * target.dtype()?.size_in_bytes() as f64;
-            target_flops = forward_flops(&specs, target.decoder.dimensions(), tokens, labels);
+            target_flops =
+                forward_flops(count(&specs, Some(Role::Matrix)), target.decoder.dimensions(), tokens, labels);
             cache_bytes = crate::decode::batch_cache_bytes(&target.decoder, tokens as usize) as f64;
         }
         let in_step = f64::from(self.wiring.uses(TARGET, Some(Phase::Step)));
@@ -105,9 +105,9 @@ impl Graph {
         });
         let flops = steps.map(|steps| {
             let [tokens, labels] = blueprint.workload(tokens, labels);
-            let forward = forward_flops(&specs, size, tokens, labels);
+            let forward = forward_flops(blueprint.active_parameters(), size, tokens, labels);
             let step = forward * (2.0 + f64::from(train.recompute))
-                + 2.0 * tokens * trained
+                + forward * trained / all
                 + in_step * target_flops;
             let samples = |input: &Input| {
                 input.supply.forecast().map(|counts| counts.samples).or(self.recipe.eval.limit).unwrap_or(0)

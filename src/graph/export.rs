@@ -1,15 +1,15 @@
-//! A kept checkpoint of a run as a model folder. It needs the run's source, but not its data.
+//! Model folders from runs: a kept checkpoint, or the mean of several. They need the runs' sources, but not their data.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 
 use super::Models;
-use crate::error::{Error, Result};
-use crate::model::Build;
+use crate::error::{Error, FileContext, Result};
+use crate::model::{self, Build};
 use crate::ops::Backend;
 use crate::recipe::{Overrides, Recipe};
-use crate::results::{CHECKPOINTS, Lock, RECIPE, TOKENIZER};
+use crate::results::{CHECKPOINTS, Lock, MODEL, RECIPE, TOKENIZER, code};
 use crate::store::{Source, Store, atomic};
 use crate::train::checkpoint::{self, BEST, Checkpoint, Origin};
 
@@ -26,12 +26,7 @@ pub fn export(
         Error::input(format!("{} is not a run folder", run.display()))
             .hint("name a folder such as results/NAME/ID, which has a lock.json")
     })?;
-    if out.is_file() || out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        return Err(Error::input(format!("{} exists and is not an empty folder", out.display()))
-            .hint("choose another --out"));
-    }
-    // An existing folder is replaced, which must not be done to a link to it or to `.`.
-    let out = &out.canonicalize().unwrap_or(out.into());
+    let out = &vacant(out)?;
     let checkpoint = find(run, step)?;
     let (mut recipe, origins) = Recipe::load(&run.join(RECIPE), &Overrides::default())?;
     super::pin(&mut recipe, &lock);
@@ -54,6 +49,39 @@ pub fn export(
         models.card(recipe.name(), step, None).write(folder)
     })?;
     Ok(step)
+}
+
+/// A run stands for its `model/`, or while it has none for its newest checkpoint.
+pub fn merge(store: &Store, runs: &[PathBuf], out: &Path) -> Result<()> {
+    atomic::write_folder(&vacant(out)?, |folder| {
+        let (scratch, mut models) = (tempfile::tempdir_in(folder).writing(folder)?, Vec::new());
+        for (index, run) in runs.iter().enumerate() {
+            let mut model = if run.join(MODEL).exists() { run.join(MODEL) } else { run.clone() };
+            if !model.join("config.json").exists() {
+                model = scratch.path().join(index.to_string());
+                let step = export(store, run, None, false, None, &model)?;
+                store
+                    .monitor
+                    .note(format!("{} has not finished, so its step {step} is taken", run.display()));
+            }
+            models.push((run.display().to_string(), Source::folder(store, &model)?));
+        }
+        model::merge(&models, folder)?;
+        let names: String = models.iter().map(|(name, _)| format!("- {}\n", code(name))).collect();
+        atomic::write(
+            &folder.join("README.md"),
+            format!("# A merged model\n\nThe mean of the weights of:\n\n{names}"),
+        )
+    })
+}
+
+fn vacant(out: &Path) -> Result<PathBuf> {
+    if out.is_file() || out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(Error::input(format!("{} exists and is not an empty folder", out.display()))
+            .hint("choose another --out"));
+    }
+    // An existing folder is replaced, which must not be done to a link to it or to `.`.
+    Ok(out.canonicalize().unwrap_or(out.into()))
 }
 
 fn find(run: &Path, step: Option<u64>) -> Result<Checkpoint> {

@@ -14,7 +14,7 @@ mod wiring;
 use serde_json::json;
 
 pub use estimate::Estimate;
-pub use export::export;
+pub use export::{export, merge};
 use models::Models;
 pub use record::pin;
 use supply::{Files, Input};
@@ -169,6 +169,7 @@ impl Graph {
         let compared = self.terms.iter().any(|(_, term)| term.needs().contains(&Flow::PredictedFeatures));
         let alike = self.models.target.as_ref().is_some_and(|target| Some(target.decoder.width) == width);
         gives.extend((compared && alike).then(|| Port { width, ..Flow::PredictedFeatures.into() }));
+        gives.extend(blueprint.routes().then(|| Port::from(Flow::RouterStatistics)));
         let mixed = self.recipe.train.scheduled_sampling.is_some();
         gives.extend((mixed && drafting.reads_predictions).then(|| Port::from(Flow::TokenInputs)));
         self.wiring.add("model", Phase::Step, blueprint.describe(), &needs, &gives).map(drop)
@@ -182,12 +183,19 @@ impl Graph {
     /// The metrics that every evaluation gives.
     fn measured(&self) -> Vec<String> {
         let (drafting, has_target) = (self.models.plan.blueprint.drafting(), self.models.target.is_some());
-        self.recipe.eval.measured(&drafting, self.draft_tokens, has_target, self.recipe.train.ema.is_some())
+        let mut names = self.recipe.eval.measured(
+            &drafting,
+            self.draft_tokens,
+            has_target,
+            self.recipe.train.ema.is_some(),
+        );
+        names.extend(self.models.plan.blueprint.routes().then(|| "eval.experts_in_use".into()));
+        names
     }
 
     fn wire_training(&mut self) -> Result<()> {
         if let Some(sampling) = self.recipe.train.scheduled_sampling {
-            sampling.check()?;
+            sampling.check(self.models.plan.blueprint.carries())?;
             let detail = format!("{} of the inputs", sampling.token_fraction);
             self.wiring.add("train.scheduled_sampling", Phase::Step, detail, &[Flow::TokenInputs], &[])?;
         }
@@ -234,16 +242,22 @@ impl Graph {
         Ok(())
     }
 
+    /// Whether the split of a step into micro-batches changes its result.
+    fn split_matters(&self) -> bool {
+        self.recipe.train.has_second_pass() || self.models.plan.blueprint.carries()
+    }
+
     fn identify(&self) -> String {
         let EvalConfig { batches, .. } = self.recipe.eval;
         let mut identity = json!({
             "recipe": self.recipe.identity(),
             "samples_per_step": self.recipe.train.samples_per_step(),
             "samples_per_evaluation": batches.map(|batches| batches.saturating_mul(self.recipe.eval_batch_size())),
+            "evaluation_batch": self.models.plan.blueprint.carries().then(|| self.recipe.eval_batch_size()),
             "target": self.models.target.as_ref().map(|target| target.hash()),
             "model": self.models.plan.blueprint.hash(),
             "init": self.models.plan.warm.as_ref().map(|warm| warm.hash()),
-            "micro_batch": self.recipe.train.has_second_pass().then_some(self.recipe.train.batch_size),
+            "micro_batch": self.split_matters().then_some(self.recipe.train.batch_size),
             "data": self.training.identity(),
             "tokenizer": self.models.tokenizer.as_ref().map(|(_, hashes)| hashes),
             "held_out": self.held_out.as_ref().map(Input::identity),

@@ -33,6 +33,7 @@ impl Models {
             prune: recipe.prune.as_ref(),
             tokenizer: tokenizer.as_ref(),
             seed: recipe.seed,
+            seq_len: recipe.data.seq_len,
             ..Surroundings::new(store, target.as_ref())
         })?;
         let tokenizer =
@@ -43,16 +44,16 @@ impl Models {
         Ok(models)
     }
 
-    /// A tokenizer that the data names must agree with a pretrained model's own.
+    /// A tokenizer that the data names must agree with the one that the first weights were trained with.
     fn check_tokenizer(&self) -> Result<()> {
         let (Some((source, _)), repository) = (&self.tokenizer, self.plan.blueprint.repository()) else {
             return Ok(());
         };
-        let Some((own, named)) =
-            repository.tokenizer()?.zip(tokenizer::open(source)?).filter(|_| repository.init.is_none())
-        else {
-            return Ok(());
+        let own = match (repository.init, self.plan.warm.as_ref().and_then(|warm| warm.folder())) {
+            (None, _) => repository.tokenizer()?,
+            (Some(_), folder) => folder.map(tokenizer::open).transpose()?.flatten(),
         };
+        let Some((own, named)) = own.zip(tokenizer::open(source)?) else { return Ok(()) };
         tokenizer::first_difference(&*own, &*named, repository.decoder.vocab).map_or(Ok(()), |difference| {
             Err(Error::input(format!("[model] and [data] have different tokenizers: {difference}"))
                 .hint("remove `data.tokenizer`")
@@ -106,6 +107,12 @@ impl Models {
 
     /// Audio embeddings are made for the reader's width, and the model must share it.
     pub fn check_audio(&self) -> Result<()> {
+        if self.plan.blueprint.carries() {
+            return Err(Error::input(
+                "[data] gives audio embeddings, which a recurrent [model] does not read",
+            )
+            .key("model.kind"));
+        }
         let width = self.plan.blueprint.dimensions().width;
         self.reader().audio.iter().find(|audio| audio.width != width).map_or(Ok(()), |audio| {
             Err(Error::input(format!(

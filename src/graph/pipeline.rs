@@ -10,7 +10,8 @@ use crate::data::{Dataset, Position, Sampler};
 use crate::error::{Error, FileContext, Result};
 use crate::eval::Evaluator;
 use crate::model::decoder::{Decoder, Tap};
-use crate::model::{self, Build, Vocabulary};
+use crate::model::{self, Build, Plan, Vocabulary};
+use crate::recipe::Recipe;
 use crate::results::{AVERAGED_MODEL, Log, MODEL, RunFolder, Status, Summary};
 use crate::store::{Source, atomic, hash};
 use crate::train::checkpoint::Origin;
@@ -90,14 +91,11 @@ impl Graph {
     }
 
     fn sampler(&self, count: usize) -> Result<Sampler> {
-        let data = &self.recipe.data;
-        Sampler::new(
-            data.order,
-            count,
-            self.recipe.train.samples_per_step(),
-            data.drop_last,
-            self.key("order"),
-        )
+        let Recipe { data, train, .. } = &self.recipe;
+        let sampler =
+            Sampler::new(data.order, count, train.samples_per_step(), data.drop_last, self.key("order"))?;
+        // A carried state passes from each micro-batch to the next, and so must each row's text.
+        Ok(if self.models.plan.blueprint.carries() { sampler.in_streams(train.batch_size) } else { sampler })
     }
 
     /// The sampler that so many samples would give, once the holdout is taken off them.
@@ -253,13 +251,13 @@ impl Graph {
         (summary.exported_step, summary.weights_sha256) = (Some(step), Some(weights));
         let whole = std::path::absolute(folder).reading(folder)?;
         let reopen = |name: &str| {
-            model::load(
+            Plan::exported(
                 &self.store,
                 &whole.join(name).to_string_lossy(),
                 target,
                 Some(&recipe.model.kind),
-                backend,
-            )
+            )?
+            .load(backend)
         };
 
         // What is reported is what users get: the export, rounded to its type and loaded back.

@@ -34,6 +34,9 @@ impl Flow {
                 "inputs that predictions can replace",
                 "this kind of [model] reads only masks there; remove this table",
             ),
+            Self::RouterStatistics => {
+                ("router statistics", "only a [model] with experts has them; remove this table")
+            }
             Self::TargetDecoding => ("the target's decoding", TARGET),
             Self::Predictions => ("predictions", "add a [model]"),
             Self::Gradients => {

@@ -25,8 +25,25 @@ impl Losses {
         Self(vec![(Measure::Logits(Objective::CrossEntropy { target_labels: false }), 1.0)])
     }
 
+    /// With the terms on the predictions multiplied by `factor`.
     pub fn scaled(&self, factor: f64) -> Self {
-        Self(self.0.iter().map(|&(measure, weight)| (measure, weight * factor as f32)).collect())
+        let scale = |measure| if measure == Measure::Balance { 1.0 } else { factor as f32 };
+        Self(self.0.iter().map(|&(measure, weight)| (measure, weight * scale(measure))).collect())
+    }
+
+    pub fn weight_of(&self, wanted: Measure) -> Option<f32> {
+        self.0.iter().find(|(measure, _)| *measure == wanted).map(|(_, weight)| *weight)
+    }
+
+    /// Each term's unweighted loss.
+    pub fn means(&self, tally: &Tally) -> Vec<f64> {
+        let each = self.0.iter().enumerate();
+        each.map(
+            |(term, (measure, _))| {
+                if *measure == Measure::Balance { tally.balance() } else { tally.mean(term) }
+            },
+        )
+        .collect()
     }
 
     pub fn reads_target(&self) -> bool {

@@ -4,6 +4,7 @@ mod cross_entropy;
 mod driver;
 mod feature;
 mod kl;
+mod load_balance;
 mod tally;
 mod teacher;
 mod total_variation;
@@ -31,11 +32,20 @@ pub struct LossConfig {
     pub total_variation: Option<total_variation::TotalVariation>,
     /// The smooth-L1 distance between the model's final state and the target's, as a mean over the width.
     pub feature: Option<feature::Feature>,
+    /// How unevenly a router spreads its gates over the experts, summed over the layers. It is computed
+    /// for each micro-batch, and then averaged.
+    pub load_balance: Option<load_balance::LoadBalance>,
 }
 
 impl Default for LossConfig {
     fn default() -> Self {
-        Self { cross_entropy: Some(Default::default()), kl: None, total_variation: None, feature: None }
+        Self {
+            cross_entropy: Some(Default::default()),
+            kl: None,
+            total_variation: None,
+            feature: None,
+            load_balance: None,
+        }
     }
 }
 
@@ -52,6 +62,7 @@ impl LossConfig {
             part("kl", &self.kl),
             part("total_variation", &self.total_variation),
             part("feature", &self.feature),
+            part("load_balance", &self.load_balance),
         ]
         .into_iter()
         .flatten()
@@ -72,6 +83,8 @@ pub enum Measure {
     Logits(Objective),
     /// Compares hidden states with the target's.
     Feature,
+    /// The model's own figure for a whole micro-batch.
+    Balance,
 }
 
 impl Measure {
@@ -79,6 +92,7 @@ impl Measure {
         match self {
             Self::Logits(objective) => objective.reads_target(),
             Self::Feature => true,
+            Self::Balance => false,
         }
     }
 }

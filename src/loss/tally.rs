@@ -1,5 +1,9 @@
 //! Sums over rows, which add up across chunks and micro-batches.
 
+use std::collections::BTreeSet;
+
+use crate::error::Result;
+use crate::model::Routed;
 use crate::types::{Metrics, slot_metric};
 
 #[derive(Debug, Clone, Default)]
@@ -8,6 +12,10 @@ pub struct Tally {
     /// Weighted, for each term.
     losses: Vec<f64>,
     slots: Vec<Hits>,
+    /// The load-balance term of each micro-batch.
+    balances: Vec<f64>,
+    /// The layers and experts that got a token.
+    experts: BTreeSet<(usize, usize)>,
 }
 
 /// Counts of rows, whatever their weights.
@@ -26,6 +34,19 @@ impl Tally {
         self.losses.resize(losses.len(), 0.0);
         self.losses.iter_mut().zip(losses).for_each(|(sum, &loss)| *sum += weight * f64::from(loss));
         self.count(slot, Hits { rows: 1.0, correct: correct.into(), agreed: agreed.into() });
+    }
+
+    pub fn add_routing(&mut self, Routed { balance, counts }: &Routed) -> Result<()> {
+        self.balances.push(balance.detach().sum_all()?.to_scalar::<f32>()?.into());
+        for (layer, counts) in counts.iter().enumerate() {
+            self.experts
+                .extend((0..counts.len()).filter(|&expert| counts[expert] > 0).map(|expert| (layer, expert)));
+        }
+        Ok(())
+    }
+
+    pub(super) fn balance(&self) -> f64 {
+        self.balances.iter().sum::<f64>() / self.balances.len() as f64
     }
 
     fn count(&mut self, slot: usize, more: Hits) {
@@ -59,11 +80,14 @@ impl Tally {
         self.share(|hits| hits.agreed)
     }
 
-    /// `GROUP.accuracy`, and that of each slot if there are several.
-    pub fn accuracies(&self, group: &str) -> Metrics {
+    /// `GROUP.accuracy`, that of each slot if there are several, and a layer's mean of experts in use.
+    pub fn figures(&self, group: &str) -> Metrics {
         let each = self.slots.iter().enumerate().filter(|(_, hits)| self.slots.len() > 1 && hits.rows > 0.0);
         each.map(|(slot, hits)| (slot_metric(group, slot, "accuracy"), hits.correct / hits.rows))
             .chain([(format!("{group}.accuracy"), self.share(|hits| hits.correct))])
+            .chain(self.experts.last().map(|(last, _)| {
+                (format!("{group}.experts_in_use"), self.experts.len() as f64 / (last + 1) as f64)
+            }))
             .collect()
     }
 }

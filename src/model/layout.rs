@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::decoder::{DecoderConfig, HEAD};
+use super::fractus;
 use super::gpt2::Gpt2;
 use super::voxtral::{AudioConfig, Voxtral};
 use crate::error::Result;
@@ -25,6 +26,7 @@ pub fn of(config: &Value) -> &'static dyn Layout {
     match config["model_type"].as_str() {
         Some("gpt2") => &Gpt2,
         Some("voxtral") => &Voxtral,
+        Some(fractus::MODEL_TYPE) => &fractus::Plain,
         _ => &Causal,
     }
 }

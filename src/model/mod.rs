@@ -3,11 +3,13 @@
 pub mod decoder;
 mod draft;
 mod export;
+mod fractus;
 mod gpt2;
 mod head;
 mod layer;
 mod layout;
 mod llama;
+mod merge;
 mod plan;
 mod pretrained;
 mod prune;
@@ -30,8 +32,11 @@ pub use head::{CHUNK_ROWS, Head};
 pub use prune::{PruneConfig, Pruning};
 pub use repository::{Repository, SourceName, TargetConfig};
 
-pub use plan::{Plan, load, select};
-pub use traits::{Blueprint, Build, Choose, Dimensions, Drafter, Drafting, Model, Pass, Wanted};
+pub use merge::merge;
+pub use plan::{Plan, select};
+pub use traits::{
+    Blueprint, Build, Choose, Dimensions, Drafter, Drafting, Model, Pass, Predictions, Routed, Wanted,
+};
 pub use vocabulary::Vocabulary;
 pub use warm::WarmStart;
 pub use weights::weights_hash;
@@ -65,6 +70,8 @@ pub enum ModelKind {
     Llama(llama::LlamaConfig),
     /// A GPT-2 from seeded random weights.
     Gpt2(gpt2::Gpt2Config),
+    /// A recurrent model with experts, from seeded random weights.
+    Fractus(fractus::FractusConfig),
     /// A draft that reads the target's final state and a window of recent tokens.
     EagleLite(draft::eagle_lite::EagleLiteConfig),
     /// A draft that reads three of the target's layers, and has a head of its own.
@@ -88,14 +95,28 @@ pub struct Surroundings<'a> {
     /// The tokenizer that the data names.
     pub tokenizer: Option<&'a Source>,
     pub seed: u64,
-    /// The `config.json` of the model that it starts from.
-    pub earlier: Option<&'a serde_json::Value>,
+    pub seq_len: Option<usize>,
+    pub warm: Option<&'a WarmStart>,
     pub vocabulary_size: Option<usize>,
 }
 
 impl<'a> Surroundings<'a> {
     pub fn new(store: &'a Store, target: Option<&'a Arc<Repository>>) -> Self {
-        Self { store, target, prune: None, tokenizer: None, seed: 0, earlier: None, vocabulary_size: None }
+        Self {
+            store,
+            target,
+            prune: None,
+            tokenizer: None,
+            seed: 0,
+            seq_len: None,
+            warm: None,
+            vocabulary_size: None,
+        }
+    }
+
+    /// The `config.json` of the model that it starts from.
+    fn earlier(&self) -> Option<&'a serde_json::Value> {
+        self.warm.map(|warm| &warm.config)
     }
 
     fn refuse_pruning(&self, model: &str) -> Result<()> {
@@ -108,11 +129,18 @@ impl<'a> Surroundings<'a> {
 }
 
 impl ModelKind {
+    /// The kind that a `config.json` describes, unless it is an ordinary decoder's.
+    fn of(config: &serde_json::Value) -> Option<Self> {
+        draft::kind_of(config)
+            .or((config["model_type"] == fractus::MODEL_TYPE).then(|| Self::Fractus(Default::default())))
+    }
+
     fn blueprint(&self, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
         match self {
             Self::Pretrained(config) => config.blueprint(surroundings),
             Self::Llama(config) => config.blueprint(surroundings),
             Self::Gpt2(config) => config.blueprint(surroundings),
+            Self::Fractus(config) => config.blueprint(surroundings),
             Self::EagleLite(config) => config.blueprint(surroundings),
             Self::Eagle3(config) => config.blueprint(surroundings),
             Self::Dflash(config) => config.blueprint(surroundings),

@@ -8,7 +8,7 @@ use super::pretrained::PretrainedConfig;
 use super::warm::{Mismatch, WarmConfig};
 use super::{
     Blueprint, Build, Model, ModelConfig, ModelKind, Pruning, Repository, SourceName, Surroundings,
-    Vocabulary, WarmStart, draft,
+    Vocabulary, WarmStart,
 };
 use crate::error::{Error, Result, suggest};
 use crate::ops::{Backend, ParamSpec};
@@ -26,7 +26,7 @@ pub struct Plan {
 
 impl ModelConfig {
     pub fn plan(&self, surroundings: &Surroundings) -> Result<Plan> {
-        if let Some(config) = self.as_draft(surroundings.store)? {
+        if let Some(config) = self.as_own_kind(surroundings.store)? {
             return config.plan(surroundings);
         }
         let (warm, target) = (self.warm.open(surroundings.store)?, surroundings.target);
@@ -64,9 +64,12 @@ impl ModelConfig {
             let hint = "remove this key to keep them, or set `init_mismatch = \"skip\"`";
             return refuse(format!("`init` was trained with a draft vocabulary of {size} tokens"), hint);
         }
-        let earlier = warm.as_ref().map(|warm| &warm.config);
-        let blueprint =
-            self.kind.blueprint(&Surroundings { earlier, vocabulary_size: wanted, ..*surroundings })?;
+
+        let blueprint = self.kind.blueprint(&Surroundings {
+            warm: warm.as_ref(),
+            vocabulary_size: wanted,
+            ..*surroundings
+        })?;
         target
             .iter()
             .try_for_each(|target| target.check_draft(blueprint.repository()))
@@ -84,18 +87,15 @@ impl ModelConfig {
         Ok(Plan { blueprint, trained, warm, vocabulary_size: wanted.filter(|&size| size < vocab), vocab })
     }
 
-    /// A `source` that is a draft of another kind stands for that kind, started from it.
-    fn as_draft(&self, store: &Store) -> Result<Option<Self>> {
+    /// A `source` that is no ordinary decoder stands for its own kind, started from it.
+    fn as_own_kind(&self, store: &Store) -> Result<Option<Self>> {
         let ModelKind::Pretrained(PretrainedConfig { source: Some(name), revision }) = &self.kind else {
             return Ok(None);
         };
         let source =
             Source::open(store, &name.0, revision.as_deref()).map_err(|error| error.key("model.source"))?;
-        let kind = source
-            .json("config.json")?
-            .as_ref()
-            .and_then(draft::kind_of)
-            .filter(|_| self.warm.init.is_none());
+        let kind =
+            source.json("config.json")?.as_ref().and_then(ModelKind::of).filter(|_| self.warm.init.is_none());
         let warm =
             WarmConfig { init: Some(name.clone()), init_revision: revision.clone(), ..self.warm.clone() };
         Ok(kind.map(|kind| Self { kind, warm, ..self.clone() }))
@@ -103,6 +103,35 @@ impl ModelConfig {
 }
 
 impl Plan {
+    /// An exported model, frozen. It takes what its config does not hold from the kind that it was `trained_as`.
+    pub fn exported(
+        store: &Store,
+        name: &str,
+        target: Option<&Arc<Repository>>,
+        trained_as: Option<&ModelKind>,
+    ) -> Result<Self> {
+        let kind =
+            ModelKind::Pretrained(PretrainedConfig { source: Some(SourceName(name.into())), revision: None });
+        let mut config = ModelConfig { kind, ..ModelConfig::default() };
+        if let Some(own) = config.as_own_kind(store)? {
+            let kind =
+                trained_as.filter(|kind| std::mem::discriminant(*kind) == std::mem::discriminant(&own.kind));
+            config = ModelConfig { kind: kind.cloned().unwrap_or(own.kind), ..own };
+        }
+        Ok(Self { trained: Vec::new(), ..config.plan(&Surroundings::new(store, target))? })
+    }
+
+    /// Builds an exported model.
+    pub fn load(&self, backend: &Backend) -> Result<Box<dyn Model>> {
+        let Pruning::Listed(layers) = self.blueprint.pruning() else {
+            unreachable!("nothing asked for a ranking")
+        };
+        self.build(Build {
+            vocabulary: self.inherited_vocabulary()?.as_ref(),
+            ..Build::frozen(backend, layers)
+        })
+    }
+
     /// The draft vocabulary that its first weights were trained with, if it keeps that.
     pub fn inherited_vocabulary(&self) -> Result<Option<Vocabulary>> {
         let Some(size) = self.vocabulary_size else { return Ok(None) };
@@ -135,29 +164,6 @@ impl Plan {
         self.check_weights(true)?;
         self.blueprint.build(&Build { trained: &self.trained, warm: self.warm.as_ref(), ..choices })
     }
-}
-
-/// Opens an exported model, frozen. A draft takes what its config does not hold from the kind that it was `trained_as`.
-pub fn load(
-    store: &Store,
-    name: &str,
-    target: Option<&Arc<Repository>>,
-    trained_as: Option<&ModelKind>,
-    backend: &Backend,
-) -> Result<Box<dyn Model>> {
-    let kind =
-        ModelKind::Pretrained(PretrainedConfig { source: Some(SourceName(name.into())), revision: None });
-    let mut config = ModelConfig { kind, ..ModelConfig::default() };
-    if let Some(draft) = config.as_draft(store)? {
-        let kind =
-            trained_as.filter(|kind| std::mem::discriminant(*kind) == std::mem::discriminant(&draft.kind));
-        config = ModelConfig { kind: kind.cloned().unwrap_or(draft.kind), ..draft };
-    }
-    let plan = Plan { trained: Vec::new(), ..config.plan(&Surroundings::new(store, target))? };
-    let Pruning::Listed(layers) = plan.blueprint.pruning() else {
-        unreachable!("nothing asked for a ranking")
-    };
-    plan.build(Build { vocabulary: plan.inherited_vocabulary()?.as_ref(), ..Build::frozen(backend, layers) })
 }
 
 /// The tensors that `patterns` match, in the model's order. A pattern that matches none is an error.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use candle_core::DType;
 
 use super::decoder::{Decoder, Feed, Session};
-use super::{Build, Choose, Drafter, Head, Model, Pass, Repository, Wanted, export};
+use super::{Build, Choose, Drafter, Head, Model, Pass, Predictions, Repository, Wanted, export};
 use crate::error::Result;
-use crate::ops::{Param, Tape, Value};
+use crate::ops::{Param, Tape};
 use crate::types::Sample;
 
 pub struct Pruned {
@@ -32,10 +32,8 @@ impl Model for Pruned {
         self.decoder.params()
     }
 
-    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Value> {
-        let mut batch = pass.batch.clone();
-        pass.guesses.iter().for_each(|&(row, token)| batch.tokens[pass.rows.predicted[row] as usize] = token);
-        self.decoder.forward(tape, &batch, &pass.rows.preceding())
+    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions> {
+        self.decoder.forward(tape, &pass.with_guesses(), &pass.rows.preceding()).map(Into::into)
     }
 
     fn head(&self) -> &Head {
@@ -63,7 +61,7 @@ struct TokenByToken<'a> {
 }
 
 impl Drafter for TokenByToken<'_> {
-    fn propose(&mut self, wanted: &[Wanted], _: &Session, choose: &mut Choose) -> Result<()> {
+    fn propose(&mut self, wanted: &[Wanted], _: Option<&Session>, choose: &mut Choose) -> Result<()> {
         // A padding slot that only the target has can be read as any token: the target checks the result.
         let known = |&token: &u32| if (token as usize) < self.vocab { token } else { 0 };
         let mut texts: Vec<Vec<u32>> =

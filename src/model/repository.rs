@@ -13,7 +13,7 @@ use super::layout::{self, Layout};
 use super::scratch::Init;
 use super::voxtral::AudioConfig;
 use super::weights::weight_files;
-use super::{Build, draft, vocabulary};
+use super::{Build, ModelKind, vocabulary};
 use crate::data::tokenizer::{self, Tokenizer};
 use crate::error::{Error, Result};
 use crate::ops::{Backend, Param, ParamSpec, WeakParam};
@@ -70,12 +70,12 @@ impl Repository {
 
     fn stored(source: Source) -> Result<Arc<Self>> {
         let config = source.json("config.json")?.unwrap_or_default();
-        if draft::kind_of(&config).is_some() {
+        if ModelKind::of(&config).is_some() {
             return Err(Error::input(format!(
-                "{} is a draft, which cannot run without its target",
+                "{} is not an ordinary decoder, so it cannot be a target",
                 source.name
             ))
-            .hint("give it to `--draft`, or to `model.init` in a recipe"));
+            .hint("give it to `model.init`, or to `--draft`"));
         }
         Self::new(source, config, None)
     }

@@ -1,13 +1,14 @@
 //! What the kinds that start from random weights share.
 
 use std::f64::consts::TAU;
+use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 use serde_json::Value;
 
 use super::pretrained::Pretrained;
-use super::{Blueprint, Repository, Surroundings};
+use super::{Blueprint, Repository, Surroundings, WarmStart};
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::ops::{ParamSpec, Role};
@@ -43,28 +44,39 @@ impl Init {
     }
 }
 
-/// A model with this `config.json`, which takes the data's tokenizer, or else the target's.
+/// A decoder with this `config.json`.
 pub fn blueprint(mut config: Value, init: Init, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
-    surroundings.refuse_pruning("a model from scratch")?;
-    let source = surroundings.tokenizer.or(surroundings.target.map(|target| &target.source));
-    let source = source.cloned().unwrap_or_else(|| Source::empty(surroundings.store));
-    let words = tokenizer::open(&source)?;
-    if config["vocab_size"].is_null() {
-        let size = surroundings
-            .target
-            .map(|target| target.decoder.vocab)
-            .or(words.as_ref().map(|words| words.size()));
+    let complete = |vocab: Option<usize>| {
         let missing = || {
             Error::input("`model.vocab_size` is missing")
                 .hint("add it; only a tokenizer or a target can stand in for it")
                 .key("model")
         };
-        config["vocab_size"] = size.ok_or_else(missing)?.into();
-    }
+        if config["vocab_size"].is_null() {
+            config["vocab_size"] = vocab.ok_or_else(missing)?.into();
+        }
+        Ok(config)
+    };
+    Pretrained::plan(repository(complete, init, surroundings)?, None)
+}
+
+/// It takes the data's tokenizer, or else the target's, or that of the folder that it starts from.
+/// `config` hears the size of that vocabulary.
+pub fn repository(
+    config: impl FnOnce(Option<usize>) -> Result<Value>,
+    init: Init,
+    surroundings: &Surroundings,
+) -> Result<Arc<Repository>> {
+    surroundings.refuse_pruning("a model from scratch")?;
+    let Surroundings { store, target, tokenizer, warm, .. } = *surroundings;
+    let source = tokenizer.or(target.map(|target| &target.source)).or(warm.and_then(WarmStart::folder));
+    let source = source.cloned().unwrap_or_else(|| Source::empty(store));
+    let words = tokenizer::open(&source)?;
+    let mut config =
+        config(target.map(|target| target.decoder.vocab).or(words.as_ref().map(|words| words.size())))?;
     config.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     // Left out, these would take the ids of another model's tokenizer.
     config["bos_token_id"] = Value::Null;
     config["eos_token_id"] = words.and_then(|words| words.end_token()).into();
-    let repository = Repository::seeded(source, config, init).map_err(|error| error.key("model"))?;
-    Pretrained::plan(repository, None)
+    Repository::seeded(source, config, init).map_err(|error| error.key("model"))
 }

@@ -9,9 +9,9 @@ use super::decoder::{Session, Tap};
 use super::{Head, Pruning, Repository, Vocabulary, WarmStart};
 use crate::error::Result;
 use crate::monitor::Monitor;
-use crate::ops::{Backend, Param, ParamSpec, Tape, Value};
+use crate::ops::{Backend, Param, ParamSpec, Role, Tape, Value};
 use crate::store::weights::Stored;
-use crate::types::{Batch, Draws, Rows, Sample};
+use crate::types::{Batch, Carry, Draws, Rows, Sample};
 
 /// What it takes to turn a blueprint into a model.
 #[derive(Clone, Copy)]
@@ -108,6 +108,18 @@ pub trait Blueprint {
     fn drafting(&self) -> Drafting {
         Drafting::default()
     }
+    /// Whether it takes a state from one batch to the next.
+    fn carries(&self) -> bool {
+        false
+    }
+    /// Whether it routes tokens to experts.
+    fn routes(&self) -> bool {
+        false
+    }
+    /// The weights of the hidden matrices that one row passes through.
+    fn active_parameters(&self) -> f64 {
+        self.specs().iter().filter(|spec| spec.role == Role::Matrix).map(|spec| spec.count() as f64).sum()
+    }
     /// For a sample of this shape, the rows that pass through its layers, and through its head.
     fn workload(&self, tokens: f64, labels: f64) -> [f64; 2] {
         [tokens, labels]
@@ -138,9 +150,38 @@ pub struct Pass<'a> {
     pub features: Option<&'a Tensor>,
     /// Rows, and the tokens to read in place of the ones that those predict.
     pub guesses: &'a [(usize, u32)],
+    pub carry: &'a Carry,
+}
+
+pub struct Predictions {
+    /// A hidden state for each row, to be read by the head.
+    pub states: Value,
+    pub routed: Option<Routed>,
+    /// For the next batch.
+    pub carry: Carry,
+}
+
+impl From<Value> for Predictions {
+    fn from(states: Value) -> Self {
+        Self { states, routed: None, carry: Carry::default() }
+    }
+}
+
+pub struct Routed {
+    /// The load-balance term, as one number.
+    pub balance: Value,
+    /// For each layer, the tokens that each expert got.
+    pub counts: Vec<Arc<[usize]>>,
 }
 
 impl Pass<'_> {
+    /// The batch as a model that predicts only the next token reads it.
+    pub(super) fn with_guesses(&self) -> Batch {
+        let mut batch = self.batch.clone();
+        self.guesses.iter().for_each(|&(row, token)| batch.tokens[self.rows.predicted[row] as usize] = token);
+        batch
+    }
+
     pub(super) fn features(&self) -> &Tensor {
         self.features.expect("the graph supplies what a model reads")
     }
@@ -165,8 +206,8 @@ pub trait Model {
     fn rows(&self, batch: &Batch, _draws: Draws) -> Rows {
         Rows::next_token(batch)
     }
-    /// A hidden state for each row, to be read by the head.
-    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Value>;
+    /// It changes nothing.
+    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions>;
     fn head(&self) -> &Head;
     fn drafting(&self) -> Drafting {
         Drafting::default()
@@ -193,5 +234,5 @@ pub type Choose<'a> = dyn FnMut(&Head, &Tensor, &[usize]) -> Result<Vec<u32>> + 
 pub trait Drafter {
     /// Calls `choose` for each request's next `count` tokens, in order. There is at least one
     /// request, and they come in the order of their sequences.
-    fn propose(&mut self, wanted: &[Wanted], target: &Session, choose: &mut Choose) -> Result<()>;
+    fn propose(&mut self, wanted: &[Wanted], target: Option<&Session>, choose: &mut Choose) -> Result<()>;
 }

@@ -120,6 +120,11 @@ impl WarmStart {
         hash::of_json(&serde_json::json!(self.hashes))
     }
 
+    /// Its model folder, unless it is a file on its own.
+    pub fn folder(&self) -> Option<&Source> {
+        (!self.config.is_null()).then_some(&self.source)
+    }
+
     pub fn needs_download(&self) -> bool {
         self.files.iter().any(|file| self.source.needs_download(file))
     }
@@ -134,7 +139,7 @@ impl WarmStart {
             let (mut all, key) = (Vec::new(), self.settings.init_key.as_deref());
             for file in &self.files {
                 let path = self.source.fetch(file)?;
-                all.extend(match (file.to_lowercase().ends_with(".safetensors"), key) {
+                all.extend(match (is_safetensors(file), key) {
                     (true, None) => weights::list(&path)?.into_values().collect(),
                     (true, _) => {
                         return Err(
@@ -243,12 +248,23 @@ impl WarmStart {
                 (!names.is_empty()).then(|| format!("\n  {what} {}: {}", names.len(), listed(&names))),
             );
         }
+        for file in self.files.iter().filter(|file| !is_safetensors(file)) {
+            let read = torch::integer(&self.source.fetch(file)?, &["config", "tokens_processed"])?
+                .filter(|&read| read > 0);
+            report.extend(read.map(|read| {
+                format!("\n  it had read {read} tokens; `data.start_token = {read}` goes on from there")
+            }));
+        }
         _ = self.matched.set(matched);
         Ok(Some(report))
     }
 }
 
+fn is_safetensors(file: &str) -> bool {
+    file.to_lowercase().ends_with(".safetensors")
+}
+
 fn listed(names: &[String]) -> String {
-    const SHOWN: usize = 24;
+    const SHOWN: usize = 16;
     names[..names.len().min(SHOWN)].join("; ") + if names.len() > SHOWN { "; ..." } else { "" }
 }

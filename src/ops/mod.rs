@@ -9,7 +9,9 @@
 mod activation;
 mod attention;
 mod cpu;
+mod grouped;
 mod linear;
+mod linear_attention;
 mod muon;
 mod norm;
 mod objective;
@@ -25,6 +27,7 @@ pub use activation::Gelu;
 pub use attention::{Heads, Segment};
 pub use cpu::{matmul_rate, set_threads};
 pub use linear::Linear;
+pub use linear_attention::Levels;
 pub use muon::MuonStep;
 pub use norm::Norm;
 pub use objective::{Objective, Truth, argmax, probabilities, score, smooth_l1};

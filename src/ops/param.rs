@@ -14,7 +14,7 @@ use super::cpu::simd::{Element, LANES};
 pub enum Role {
     /// An embedding or a head.
     Table,
-    /// A hidden matrix, stored as `[out, in]`.
+    /// A hidden matrix, or a stack of them.
     Matrix,
     /// A norm's weight or a bias.
     Vector,
@@ -28,11 +28,19 @@ pub struct ParamSpec {
     pub alias: Option<String>,
     pub shape: Vec<usize>,
     pub role: Role,
+    /// Whether a matrix is stored as `[in, out]`, rather than `[out, in]`.
+    pub inputs_first: bool,
 }
 
 impl ParamSpec {
     pub fn new(name: impl Into<String>, shape: &[usize], role: Role) -> Self {
-        Self { name: name.into(), alias: None, shape: shape.to_vec(), role }
+        Self { name: name.into(), alias: None, shape: shape.to_vec(), role, inputs_first: false }
+    }
+
+    /// Of a matrix, or of each in a stack.
+    pub fn outs_and_ins(&self) -> (usize, usize) {
+        let (rows, cols) = (self.shape[self.shape.len() - 2], self.shape[self.shape.len() - 1]);
+        if self.inputs_first { (cols, rows) } else { (rows, cols) }
     }
 
     pub fn count(&self) -> usize {
@@ -56,31 +64,42 @@ struct Inner {
     gradient: Mutex<Option<Tensor>>,
 }
 
-/// Evaluates `$body` with `$matrix` bound to the `[out, in]` weight, whatever its type and layout.
-macro_rules! with_matrix {
-    ($param:expr, |$matrix:ident| $body:expr) => {{
+/// Evaluates `$body` with `$data` bound to the weight's numbers, whatever their type.
+macro_rules! with_stored {
+    ($param:expr, |$data:ident| $body:expr) => {{
         use candle_core::DType;
-        use $crate::ops::cpu::read;
         let param: &$crate::ops::Param = $param;
         match param.stored().dtype() {
-            DType::BF16 => with_matrix!(@as half::bf16, param, $matrix, $body),
-            DType::F16 => with_matrix!(@as half::f16, param, $matrix, $body),
-            _ => with_matrix!(@as f32, param, $matrix, $body),
+            DType::BF16 => $crate::ops::param::with_stored!(@as half::bf16, param, $data, $body),
+            DType::F16 => $crate::ops::param::with_stored!(@as half::f16, param, $data, $body),
+            _ => $crate::ops::param::with_stored!(@as f32, param, $data, $body),
         }
     }};
-    (@as $type:ty, $param:ident, $matrix:ident, $body:expr) => {{
-        let data = read::<$type>($param.stored())?;
-        let $matrix = $param.view(&data);
+    (@as $type:ty, $param:ident, $data:ident, $body:expr) => {{
+        let held = $crate::ops::cpu::read::<$type>($param.stored())?;
+        let $data = &*held;
         $body
     }};
 }
-pub(super) use with_matrix;
+
+/// The same, with `$matrix` bound to the `[out, in]` weight, whatever its layout.
+macro_rules! with_matrix {
+    ($param:expr, |$matrix:ident| $body:expr) => {{
+        let owner: &$crate::ops::Param = $param;
+        $crate::ops::param::with_stored!(owner, |data| {
+            let $matrix = owner.view(data);
+            $body
+        })
+    }};
+}
+pub(super) use {with_matrix, with_stored};
 
 impl Param {
-    /// A weight that never changes. A matrix keeps its type, and is laid out once for fast products.
+    /// A weight that never changes. An `[out, in]` matrix keeps its type, and is laid out once for fast products.
     pub fn frozen(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
         let value = value.to_device(&backend.device)?.contiguous()?;
-        let panels = backend.fast() && spec.role != Role::Vector;
+        let panels =
+            backend.fast() && spec.role != Role::Vector && spec.shape.len() == 2 && !spec.inputs_first;
         let compute = match value.dtype() {
             _ if !panels => value.to_dtype(DType::F32)?,
             DType::BF16 => to_panels::<half::bf16>(&value)?,

@@ -211,6 +211,55 @@ fn moving_numbers_matches_candles_autograd() {
 }
 
 #[test]
+fn grouped_products_and_their_mix_match() {
+    let counts: std::sync::Arc<[usize]> = [3, 0, 50, 1].into();
+    for (inputs_first, shape) in [(false, [4, 21, 19]), (true, [4, 19, 21])] {
+        compare(&[&[54, 19], &[26, 2]], &[&shape, &[4, 21]], |tape, x, p| {
+            let weight = p[0].clone().renamed(ParamSpec { inputs_first, ..p[0].spec().clone() });
+            let products = tape.grouped(&x[0], &linear(&weight, Some(&p[1])), &counts)?;
+            tape.mix_rows(&products, &(0..52).map(|index| index * 5 % 54).collect(), &x[1])
+        });
+    }
+}
+
+#[test]
+fn linear_attention_matches_across_sub_blocks_and_from_a_carried_state() {
+    let state = random(9, &[3, 2, 2, 5, 6]).abs().unwrap();
+    let levels = Levels { offsets: [1.0, -0.4].into(), spans: [0..1, 1..110, 110..158].into(), state };
+    let states = std::cell::RefCell::new(Vec::new());
+    compare(&[&[158, 10], &[158, 10], &[158, 10], &[1, 2]], &[], |tape, x, _| {
+        let (output, state) = tape.linear_attention([&x[0], &x[1], &x[2]], &x[3], &levels)?;
+        states.borrow_mut().push(state);
+        Ok(output)
+    });
+    assert_close(&states.borrow()[0], &states.borrow()[1], 1e-4, "the state");
+}
+
+#[test]
+fn linear_attention_survives_extreme_inputs() {
+    for (backend, size) in
+        [Backend::CPU, REFERENCE].into_iter().flat_map(|b| [(b.clone(), 500f32), (b, -500.0)])
+    {
+        let (tape, full) = (Tape::new(&backend, true), |value: f32, rows| {
+            Tensor::full(value, (rows, 1), &Device::Cpu).unwrap()
+        });
+        let levels = Levels {
+            offsets: [0.0].into(),
+            spans: std::iter::once(0..3).collect(),
+            state: Tensor::zeros((1, 1, 1, 1, 2), DType::F32, &Device::Cpu).unwrap(),
+        };
+        let x = tape.leaf(full(size, 3));
+        let (y, _) = tape.linear_attention([&x; 3], &Value::constant(full(1.0, 1)), &levels).unwrap();
+        assert_close(&y.detach(), &full(size.max(0.0), 3), 1e-3, "the output");
+        assert!(
+            values(&tape.backward(vec![(y, full(1.0, 3))], &[x]).unwrap().remove(0).unwrap())
+                .iter()
+                .all(|grad| grad.is_finite())
+        );
+    }
+}
+
+#[test]
 fn replaced_rows_pass_no_gradient() {
     let tape = Tape::new(&Backend::CPU, true);
     let column = |values: &[f32]| Tensor::from_slice(values, (values.len(), 1), &Device::Cpu).unwrap();

@@ -61,9 +61,8 @@ impl Rule for Muon {
     }
 
     fn apply(&self, update: &Update, param: &Param, state: &[Tensor]) -> Result<()> {
-        let shape = &param.spec().shape;
-        let (rows, cols, lr) =
-            (shape[shape.len() - 2] as f64, shape[shape.len() - 1] as f64, self.lr * update.rate);
+        let (outs, ins) = param.spec().outs_and_ins();
+        let (rows, cols, lr) = (outs as f64, ins as f64, self.lr * update.rate);
         let scale = match self.scale {
             Scale::Original => (rows / cols).max(1.0).sqrt(),
             Scale::MatchAdamw => 0.2 * rows.max(cols).sqrt(),

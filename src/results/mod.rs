@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 pub use card::{Card, Usage};
 pub use lock::{Lock, LockedFile, LockedModel, Setup};
 pub use log::{Log, Overview};
-pub use summary::{Status, Summary, figure};
+pub use summary::{Status, Summary, code, figure};
 
 pub use verdict::{Expectations, Verdict, is_timing};
 

@@ -76,6 +76,15 @@ pub fn state(path: &Path, key: Option<&str>) -> Result<Vec<Stored>> {
     })
 }
 
+/// The whole number under these nested keys, if there is one.
+pub fn integer(path: &Path, keys: &[&str]) -> Result<Option<i64>> {
+    open(path, |archive, dict| {
+        let found =
+            || keys[1..].iter().try_fold(*dict.get(keys[0])?, |id, key| archive.dict(id)?.remove(key));
+        Ok(found().and_then(|id| archive.integer(id)))
+    })
+}
+
 type Dict<'a> = BTreeMap<&'a str, Id>;
 
 fn open<T>(path: &Path, then: impl for<'a> FnOnce(&mut Archive<'a>, Dict<'a>) -> Result<T>) -> Result<T> {

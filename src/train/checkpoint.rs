@@ -16,12 +16,14 @@ use crate::optim::{Ema, Optimizers};
 use crate::results::CHECKPOINTS;
 use crate::store::weights::{self, Pending};
 use crate::store::{atomic, hash, text};
+use crate::types::Carry;
 
 const FORMAT: u32 = 1;
 const STATE: &str = "state.json";
 const WEIGHTS: &str = "weights.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
 const AVERAGES: &str = "ema.safetensors";
+const CARRY: &str = "carry.safetensors";
 pub const BEST: &str = "best";
 
 /// How far a run has come. It holds no timings, so that equal runs write equal bytes.
@@ -114,12 +116,14 @@ impl Checkpoint {
         params: &[Param],
         optimizers: &mut Optimizers,
         ema: Option<&Ema>,
+        carry: &Carry,
     ) -> Result<()> {
         atomic::write_folder(folder, |folder| {
             let mut files = BTreeMap::new();
             for (name, tensors) in [(WEIGHTS, weights_of(params)?), (OPTIMIZER, optimizers.state()?)]
                 .into_iter()
                 .chain(ema.map(|ema| (AVERAGES, averages_of(ema))))
+                .chain((!carry.0.is_empty()).then(|| (CARRY, Vec::from_iter(carry.0.clone()))))
             {
                 let tensors: Vec<Pending> =
                     tensors.into_iter().map(|(name, tensor)| Pending::ready(name, tensor)).collect();
@@ -155,8 +159,9 @@ impl Checkpoint {
             return Err(mismatch(STATE));
         }
         let state: State = text::from_json(&state)?;
-        for name in
-            [WEIGHTS, OPTIMIZER].into_iter().chain(state.files.contains_key(AVERAGES).then_some(AVERAGES))
+        for name in [WEIGHTS, OPTIMIZER]
+            .into_iter()
+            .chain([AVERAGES, CARRY].into_iter().filter(|name| state.files.contains_key(*name)))
         {
             if state.files.get(name) != Some(&hash::of_file(&folder.join(name))?) {
                 return Err(mismatch(name));
@@ -204,6 +209,21 @@ impl Checkpoint {
         Err(Error::input(problem).hint(
             "to start a different model from it, export it and name that as `model.source` or `model.init`",
         ))
+    }
+
+    pub fn carry(&self) -> Result<Carry> {
+        let stored = self
+            .state
+            .files
+            .contains_key(CARRY)
+            .then(|| weights::list(&self.folder.join(CARRY)))
+            .transpose()?;
+        stored
+            .into_iter()
+            .flatten()
+            .map(|(name, stored)| Ok((name, stored.read()?)))
+            .collect::<Result<_>>()
+            .map(Carry)
     }
 
     pub fn has_averages(&self) -> bool {

@@ -25,7 +25,7 @@ use crate::ops::{self, Backend, Param};
 use crate::optim::{Ema, Group, Optimizers, ScheduleConfig};
 use crate::results::{CHECKPOINTS, Log, figure};
 use crate::store::atomic;
-use crate::types::{Draws, Key, Metrics};
+use crate::types::{Carry, Draws, Key, Metrics};
 
 /// The weight of the past in `train.loss_smoothed`.
 const SMOOTHING: f64 = 0.98;
@@ -55,6 +55,7 @@ struct Trainer<'a> {
     params: Vec<Param>,
     optimizers: Optimizers<'a>,
     ema: Option<Ema>,
+    carry: Carry,
     progress: Progress,
     log: &'a mut Log,
     /// The step that has a checkpoint, or needs none.
@@ -83,8 +84,17 @@ pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<Trained> {
     }
     let ema = parts.config.ema.map(|config| Ema::new(config, &params)).transpose()?;
     ema.iter().zip(start.checkpoint()).try_for_each(|(ema, checkpoint)| checkpoint.restore_averages(ema))?;
-    let mut trainer =
-        Trainer { parts, params, optimizers, ema, saved: start.progress.step, progress: start.progress, log };
+    let carry = start.checkpoint().map(Checkpoint::carry).transpose()?.unwrap_or_default();
+    let mut trainer = Trainer {
+        parts,
+        params,
+        optimizers,
+        ema,
+        carry,
+        saved: start.progress.step,
+        progress: start.progress,
+        log,
+    };
     let outcome = trainer.run();
     if outcome.as_ref().is_err_and(Error::is_stop) {
         trainer.save()?;
@@ -138,11 +148,16 @@ impl Trainer<'_> {
         let (start, Parts { config, steps, monitor, .. }) = (Instant::now(), &self.parts);
         let (number, (picks, position)) =
             (self.progress.step, self.parts.sampler.next(self.progress.position));
-        let step =
-            Step { parts: &self.parts, optimizers: &mut self.optimizers, ema: self.ema.as_ref(), number };
-        let (mut metrics, step) = (step.take(&picks)?, number + 1);
+        let step = Step {
+            parts: &self.parts,
+            optimizers: &mut self.optimizers,
+            ema: self.ema.as_ref(),
+            number,
+            carry: self.carry.clone(),
+        };
+        let ((mut metrics, carry), step) = (step.take(&picks)?, number + 1);
         metrics.insert("perf.step_seconds".into(), start.elapsed().as_secs_f64());
-        (self.progress.step, self.progress.position) = (step, position);
+        (self.progress.step, self.progress.position, self.carry) = (step, position, carry);
         let Some(&loss) = metrics.get("train.loss") else {
             monitor
                 .warn(format!("the answers of step {step} are too short to train on, so it makes no update"));
@@ -217,6 +232,7 @@ impl Trainer<'_> {
             &self.params,
             &mut self.optimizers,
             self.ema.as_ref(),
+            &self.carry,
         )
     }
 

@@ -32,6 +32,10 @@ pub struct SamplingConfig {
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub weight: f64,
+    /// Runs a second pass from the carried state as it was before the first, and keeps the first's.
+    /// Otherwise it sees a state that already holds the clean chunk.
+    #[serde(default)]
+    pub restore_carry: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -50,11 +54,15 @@ fn fifth() -> f64 {
 }
 
 impl SamplingConfig {
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self, carries: bool) -> Result<()> {
         if self.mode == Mode::Replace && self.weight != 1.0 {
             return Err(Error::input("`weight` belongs to a second pass, and `replace` makes none")
                 .hint("remove it, or set `mode = \"second_pass\"`")
                 .key("train.scheduled_sampling.weight"));
+        } else if self.restore_carry && (self.mode == Mode::Replace || !carries) {
+            return Err(Error::input("`restore_carry` needs a second pass of a model that carries a state")
+                .hint("remove it")
+                .key("train.scheduled_sampling.restore_carry"));
         }
         Ok(())
     }

@@ -6,11 +6,11 @@ use super::sampling::Mode;
 use super::{Parts, diverged};
 use crate::data::Pick;
 use crate::error::Result;
-use crate::loss::{self, Losses, Purpose, Reading, Tally};
-use crate::model::Pass;
+use crate::loss::{self, Losses, Measure, Purpose, Reading, Tally};
+use crate::model::{Pass, Predictions};
 use crate::ops::Tape;
 use crate::optim::{Ema, Optimizers};
-use crate::types::{Batch, Draws, Metrics, Rows};
+use crate::types::{Batch, Carry, Draws, Metrics, Rows};
 
 pub struct Step<'a, 'b> {
     pub parts: &'a Parts<'b>,
@@ -18,11 +18,20 @@ pub struct Step<'a, 'b> {
     pub ema: Option<&'a Ema>,
     /// How many came before it.
     pub number: u64,
+    pub carry: Carry,
+}
+
+/// What a pass's losses are divided by: the whole step's weight, or for load balance its micro-batches.
+#[derive(Clone, Copy)]
+struct Whole {
+    weight: f64,
+    micro_batches: usize,
 }
 
 impl Step<'_, '_> {
-    /// It can be abandoned between micro-batches, since only the gradients have changed then.
-    pub fn take(mut self, picks: &[Pick]) -> Result<Metrics> {
+    /// It can be abandoned between micro-batches, since only the gradients have changed then. It gives
+    /// its figures, and the carried state after it.
+    pub fn take(mut self, picks: &[Pick]) -> Result<(Metrics, Carry)> {
         let Parts { config, model, terms, data, monitor, groups, target, key, .. } = self.parts;
         let losses = loss::for_step(terms, key.purpose("loss").with(self.number as usize));
         let key = key.purpose("step").with(self.number as usize);
@@ -32,8 +41,10 @@ impl Step<'_, '_> {
             Ok((model.rows(&batch, draws), batch, draws))
         });
         let micro_batches: Vec<(Rows, Batch, Draws)> = micro_batches.collect::<Result<_>>()?;
-        let purpose =
-            Purpose::Train { total_weight: micro_batches.iter().map(|(rows, ..)| rows.total_weight()).sum() };
+        let whole = Whole {
+            weight: micro_batches.iter().map(|(rows, ..)| rows.total_weight()).sum(),
+            micro_batches: micro_batches.len(),
+        };
 
         let (mut first, mut second, mut first_norm) = (Tally::default(), Tally::default(), None);
         for (index, (rows, batch, draws)) in
@@ -42,29 +53,34 @@ impl Step<'_, '_> {
             monitor.proceed()?;
             let reading =
                 Reading::of(target.as_ref(), &model.drafting().taps, losses.reads_target(), batch, rows)?;
-            let clean = Pass { batch, rows, features: reading.features.as_ref(), guesses: &[] };
+            let before = self.carry.clone();
+            let clean =
+                Pass { batch, rows, features: reading.features.as_ref(), guesses: &[], carry: &before };
             let Some(sampling) = config.scheduled_sampling.filter(|sampling| sampling.mixes(key, index))
             else {
-                self.accumulate(&clean, &reading, &losses, purpose, &mut first)?;
+                self.accumulate(&clean, &reading, &losses, whole, &mut first)?;
                 continue;
             };
             let states = match sampling.mode {
                 Mode::Replace => self.predict(&clean)?,
-                Mode::SecondPass => self.accumulate(&clean, &reading, &losses, purpose, &mut first)?,
+                Mode::SecondPass => self.accumulate(&clean, &reading, &losses, whole, &mut first)?,
             };
             let guesses =
                 sampling.guesses(model.head(), &states, &rows.keys(batch, draws.purpose("guess")))?;
             if sampling.mode == Mode::SecondPass && config.accumulate == 1 {
-                first_norm = Some(self.update(self.loss(&first))?);
+                first_norm = Some(self.update(self.loss(&losses, &first))?);
             }
             let tally = if sampling.mode == Mode::Replace { &mut first } else { &mut second };
-            self.accumulate(
-                &Pass { guesses: &guesses, ..clean },
-                &reading,
-                &losses.scaled(sampling.weight),
-                purpose,
-                tally,
-            )?;
+            let after = self.carry.clone();
+            let mixed = Pass {
+                guesses: &guesses,
+                carry: if sampling.restore_carry { &before } else { &after },
+                ..clean
+            };
+            self.accumulate(&mixed, &reading, &losses.scaled(sampling.weight), whole, tally)?;
+            if sampling.restore_carry {
+                self.carry = after;
+            }
         }
 
         let mut metrics = Metrics::from([
@@ -77,48 +93,56 @@ impl Step<'_, '_> {
         let several = groups.iter().filter(|_| groups.len() > 1);
         metrics.extend(several.map(|group| (format!("lr.{}", group.name), self.rate() * group.rule.lr())));
         if first.is_empty() {
-            return Ok(metrics);
+            return Ok((metrics, self.carry));
         }
-        let (loss, second) = (self.loss(&first), (!second.is_empty()).then(|| self.loss(&second)));
+        let (loss, second) =
+            (self.loss(&losses, &first), (!second.is_empty()).then(|| self.loss(&losses, &second)));
         let norm = self.update(loss + second.unwrap_or(0.0))?;
         metrics.extend([("train.loss".into(), loss), ("train.grad_norm".into(), first_norm.unwrap_or(norm))]);
         metrics.extend(
-            terms.iter().enumerate().map(|(index, (name, _))| (format!("loss.{name}"), first.mean(index))),
+            terms.iter().zip(losses.means(&first)).map(|((name, _), mean)| (format!("loss.{name}"), mean)),
         );
         metrics.extend(second.map(|loss| ("loss.second_pass".into(), loss)));
-        metrics.extend(first.accuracies("train"));
-        Ok(metrics)
+        metrics.extend(first.figures("train"));
+        Ok((metrics, self.carry))
     }
 
     fn rate(&self) -> f64 {
         self.parts.schedule.rate(self.number, self.parts.steps)
     }
 
-    fn loss(&self, tally: &Tally) -> f64 {
-        self.parts.terms.iter().enumerate().map(|(index, (_, term))| term.weight() * tally.mean(index)).sum()
+    fn loss(&self, losses: &Losses, tally: &Tally) -> f64 {
+        self.parts.terms.iter().zip(losses.means(tally)).map(|((_, term), mean)| term.weight() * mean).sum()
     }
 
     /// The model's hidden states, with no gradient.
     fn predict(&self, pass: &Pass) -> Result<Tensor> {
-        Ok(self.parts.model.forward(&Tape::new(self.parts.backend, false), pass)?.detach())
+        Ok(self.parts.model.forward(&Tape::new(self.parts.backend, false), pass)?.states.detach())
     }
 
-    /// The same, adding the pass's share to the gradients and to `tally`.
+    /// The same, adding the pass's share to the gradients and to `tally`, and taking on its carried state.
     fn accumulate(
-        &self,
+        &mut self,
         pass: &Pass,
         reading: &Reading,
         losses: &Losses,
-        purpose: Purpose,
+        whole: Whole,
         tally: &mut Tally,
     ) -> Result<Tensor> {
         let (model, tape) = (self.parts.model, Tape::new(self.parts.backend, true));
-        let output = model.forward(&tape, pass)?;
-        let states = output.detach();
+        let Predictions { states: output, routed, carry } = model.forward(&tape, pass)?;
+        let (states, purpose) = (output.detach(), Purpose::Train { total_weight: whole.weight });
         let (own, gradient) =
             losses.score(model.head(), &states, pass.batch, pass.rows, reading.teacher.as_ref(), purpose)?;
-        tape.backward(gradient.map(|gradient| (output, gradient)).into_iter().collect(), &[])?;
+        let mut seeds = Vec::from_iter(gradient.map(|gradient| (output, gradient)));
+        if let Some(routed) = routed {
+            tally.add_routing(&routed)?;
+            let slope = losses.weight_of(Measure::Balance).unwrap_or(0.0) / whole.micro_batches as f32;
+            seeds.push((routed.balance, Tensor::new(&[[slope]], states.device())?));
+        }
+        tape.backward(seeds, &[])?;
         tally.add(&own);
+        self.carry = carry;
         Ok(states)
     }
 

@@ -1,12 +1,14 @@
 //! What the parts hand to each other.
 
 mod batch;
+mod carry;
 mod key;
 mod rows;
 
 use std::collections::BTreeMap;
 
 pub use batch::{Batch, Overrides, Sample};
+pub use carry::Carry;
 pub use key::Key;
 pub use rows::{Draws, Rows};
 
@@ -41,5 +43,6 @@ pub enum Flow {
     PredictedFeatures,
     /// A model's way of reading its own predictions in place of the data's tokens.
     TokenInputs,
+    RouterStatistics,
     Gradients,
 }

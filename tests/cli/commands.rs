@@ -128,6 +128,7 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
     copy(&repository("recipes"), &project.path("recipes"));
     copy(&fixture("voxtral"), &project.path("voxtral"));
     copy(&fixture("gpt2"), &project.path("tests/fixtures/gpt2"));
+    copy(&fixture("pretraining/train_i32.npy"), &project.path("shard.npy"));
     project.write("play.txt", "To be.");
     let shipped = glob::glob(project.path("recipes/**/*.toml").to_str().unwrap()).unwrap();
     let shipped = shipped
@@ -138,7 +139,10 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             "voxtral_smoke.toml" | "ivme_smoke.toml" => "",
             "ivme_pretrain.toml" => "data.path=tests/fixtures/gpt2 eval.path=tests/fixtures/gpt2",
             "published/llmc_gpt2.toml" => "model.source=target",
-            name if name.contains("shakespeare") => "data.path=play.txt --unset=data.sha256",
+            "fractus_1b.toml" => "data.path=shard.npy",
+            name if name.contains("shakespeare") || name == "fractus_small.toml" => {
+                "data.path=play.txt --unset=data.sha256"
+            }
             "voxtral_distill.toml" => {
                 "target.source=recipes/data/voxtral_smoke/model prune.keep=2 data.path=recipes/data/voxtral_smoke/clips data.holdout=1"
             }
@@ -167,6 +171,8 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
         project.command("plan recipes/ivme_smoke.toml --json").json()["trained_parameters"],
         22_028_160
     );
+    let plan = project.command("plan recipes/fractus_1b.toml --set data.path=shard.npy --json");
+    assert_eq!(plan.json()["parameters"], 1_048_631_458);
 }
 
 #[test]

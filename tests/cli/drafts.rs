@@ -130,7 +130,7 @@ fn every_draft_learns_to_transcribe() {
         .write("recipe.toml", "extends = 'recipes/voxtral_smoke.toml'\nunset = ['prune', 'model.trainable']");
     for (index, kind) in KINDS.into_iter().enumerate() {
         let run = format!("run{index}");
-        project.run(&run, &format!("{kind} train.steps=60"));
+        project.run(&run, &format!("{kind} train.steps=300 optimizer.adamw.lr=3e-3"));
         let clip = "--audio recipes/data/voxtral_smoke/clips/0_chirp_16k.wav";
         let rounds =
             assert_lossless(&project, "recipes/data/voxtral_smoke/model", &format!("{run}/model"), clip);
@@ -220,10 +220,10 @@ fn drafts_of_other_trainers_load_in_both_layouts() {
         )
         .expect(0, &["loaded 25"]);
     assert!(project.metric("evaluated", "eval.slot_05.accuracy") < 1.0);
-    project.edit_json("eagle3/config.json", |config| config["fc_norm"] = Value::Bool(true));
+    project.edit_json("eagle3/config.json", |config| config["qkv_bias"] = Value::Bool(true));
     project
         .command("generate target --draft eagle3 --ids 4")
-        .expect(2, &["`fc_norm` = true is not implemented"]);
+        .expect(2, &["`qkv_bias` = true is not implemented"]);
     project.command("generate dflash --ids 4").expect(2, &["is a draft", "--draft"]);
     copy(&fixture("models/qwen3"), &project.path("qwen3"));
     project
@@ -270,7 +270,7 @@ fn every_key_of_a_draft_changes_its_losses() {
             DFLASH,
             "num_hidden_layers=1 block_size=3 anchors=2 slot_decay_gamma=1 target_layers=[1,2] mask_token_id=3",
         ),
-        (EAGLE3, "target_layers=[0,0,2] depth=2 depth_decay=0.5 head_from_target=true"),
+        (EAGLE3, "target_layers=[0,0,2] depth=2 depth_decay=0.5 head_from_target=true fc_norm=true"),
         (LITE, "chain=3 anchors=2 window=2 window_rank=2"),
     ] {
         let mut seen = Vec::new();

@@ -4,6 +4,7 @@ mod commands;
 mod data;
 mod drafts;
 mod errors;
+mod fractus;
 mod hub;
 mod pretraining;
 mod reproduce;

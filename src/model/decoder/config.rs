@@ -197,6 +197,29 @@ impl DecoderConfig {
         })
     }
 
+    /// Just a tied embedding, with no limit of length.
+    pub fn without_layers(vocab: usize, width: usize) -> Self {
+        let style =
+            Style { heads: Heads { query: 1, kv: 1, dim: width }, eps: 0.0, centred: false, gelu: None };
+        let (mlp_width, rope, windows, qk_norm, qkv_bias, output_bias, mlp_bias, norm_bias) =
+            Default::default();
+        Self {
+            vocab,
+            width,
+            mlp_width,
+            style,
+            rope,
+            windows,
+            max_positions: usize::MAX,
+            tied: true,
+            qk_norm,
+            qkv_bias,
+            output_bias,
+            mlp_bias,
+            norm_bias,
+        }
+    }
+
     /// The same decoder with only these layers.
     pub fn keep(&self, layers: &[usize]) -> Self {
         Self { windows: layers.iter().map(|&layer| self.windows[layer]).collect(), ..self.clone() }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::settings::{self, Settings, Sizes};
-use super::{Network, Parts};
+use super::{Network, Parts, features};
 use crate::error::{Error, Result};
 use crate::model::decoder::{Cache, DecoderConfig, Session, Tap};
 use crate::model::layer::Places;
@@ -255,7 +255,7 @@ struct Blocks<'a> {
 }
 
 impl Drafter for Blocks<'_> {
-    fn propose(&mut self, wanted: &[Wanted], target: &Session, choose: &mut Choose) -> Result<()> {
+    fn propose(&mut self, wanted: &[Wanted], target: Option<&Session>, choose: &mut Choose) -> Result<()> {
         let (mut new, mut anchors) = (Vec::new(), Vec::new());
         for &Wanted { sequence, tokens, .. } in wanted {
             let pending = tokens.len() - 1;
@@ -267,7 +267,7 @@ impl Drafter for Blocks<'_> {
             });
         }
         let places = self.parts.places(self.cache.rows(&new))?;
-        let context = Context { features: &target.features(new)?, places, cache: Some(&self.cache) };
+        let context = Context { features: &features(target, new)?, places, cache: Some(&self.cache) };
         let slots = || {
             wanted
                 .iter()

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::settings::{self, Settings, Sizes};
-use super::{Network, Parts};
+use super::{Network, Parts, features};
 use crate::error::{Error, Result};
 use crate::model::decoder::{Cache, DecoderConfig, HEAD, Session, Tap};
 use crate::model::layer::{Places, Sight};
@@ -37,6 +37,9 @@ pub struct Eagle3Config {
     pub depth_decay: f64,
     /// Starts its head as a copy of the target's, rather than at random.
     pub head_from_target: bool,
+    /// Gives each of the three states an RMS norm of its own. A target's deep states can be so large
+    /// that without it the draft's layer takes long to count. Off by default.
+    pub fc_norm: Option<bool>,
     #[serde(flatten)]
     pub sizes: Sizes,
 }
@@ -48,6 +51,7 @@ impl Default for Eagle3Config {
             depth: 7,
             depth_decay: 0.8,
             head_from_target: false,
+            fc_norm: None,
             sizes: Sizes::default(),
         }
     }
@@ -71,15 +75,16 @@ impl Eagle3Config {
                 .hint("use another draft")
                 .key("model.init"));
         }
-        let mut switch = |key: &str| {
-            let on = settings.inherited(key)? == Some(true);
+        let mut switch = |key: &str, chosen: Option<bool>| {
+            let on = chosen.or(settings.inherited(key)?) == Some(true);
             settings.config[key] = json!(on.then_some(true));
             Ok::<_, Error>(on)
         };
         let variant = Variant {
-            norm_before_fc: switch("norm_before_fc")?,
-            norm_before_residual: switch("norm_before_residual")?,
-            norm_output: switch("norm_output")?,
+            fc_norm: switch("fc_norm", self.fc_norm)?,
+            norm_before_fc: switch("norm_before_fc", None)?,
+            norm_before_residual: switch("norm_before_residual", None)?,
+            norm_output: switch("norm_output", None)?,
         };
         let outputs = settings.vocabulary_size();
         let config = &mut settings.config;
@@ -100,9 +105,10 @@ struct Eagle3 {
     copies_head: bool,
 }
 
-/// Switches that other trainers' drafts may have on.
+/// Switches of a config. Only other trainers' drafts have those after the first on.
 #[derive(Clone, Copy)]
 struct Variant {
+    fc_norm: bool,
     norm_before_fc: bool,
     norm_before_residual: bool,
     norm_output: bool,
@@ -112,9 +118,20 @@ type Outcome<T> = candle_core::Result<T>;
 
 impl Variant {
     fn fuse(self, parts: &Parts, tape: &Tape, features: Tensor) -> Outcome<Value> {
-        let features = Value::constant(features);
-        let features =
-            if self.norm_before_fc { tape.norm(&features, &parts.norm("input_norm"))? } else { features };
+        let mut features = Value::constant(features);
+        if self.norm_before_fc {
+            features = tape.norm(&features, &parts.norm("input_norm"))?;
+        }
+        if self.fc_norm {
+            let (width, joined) =
+                (parts.sizes.width as u32, parts.linear("fc").weight.spec().shape[1] as u32);
+            let each = (0..joined / width).map(|state| {
+                let own =
+                    tape.select_columns(&features, &Vec::from_iter(state * width..(state + 1) * width))?;
+                tape.norm(&own, &parts.norm(&format!("fc_norm.{state}")))
+            });
+            features = tape.join(&Vec::from_iter(&each.collect::<Outcome<Vec<_>>>()?), 1)?;
+        }
         tape.linear(&features, &parts.linear("fc"))
     }
 
@@ -176,7 +193,10 @@ impl Network for Eagle3 {
         ];
         let input_norm =
             self.variant.norm_before_fc.then(|| ParamSpec::new("input_norm.weight", &[joined], Role::Vector));
-        let mut specs = settings::specs(input_norm.into_iter().chain(own), sizes);
+        let states = (0..self.layers.len()).filter(|_| self.variant.fc_norm);
+        let state_norms =
+            states.map(|state| ParamSpec::new(format!("fc_norm.{state}.weight"), &[width], Role::Vector));
+        let mut specs = settings::specs(input_norm.into_iter().chain(state_norms).chain(own), sizes);
         for spec in &mut specs {
             spec.name = spec.name.replace("layers.0.", &self.prefix(0));
             if ["q_proj", "k_proj", "v_proj"].iter().any(|name| spec.name.contains(name)) {
@@ -287,7 +307,7 @@ struct Deepening<'a> {
 }
 
 impl Drafter for Deepening<'_> {
-    fn propose(&mut self, wanted: &[Wanted], target: &Session, choose: &mut Choose) -> Result<()> {
+    fn propose(&mut self, wanted: &[Wanted], target: Option<&Session>, choose: &mut Choose) -> Result<()> {
         let Self { variant, parts, cache } = self;
         let (mut new, mut tokens, mut asking) = (Vec::new(), Vec::new(), Vec::new());
         for wanted in wanted {
@@ -298,7 +318,7 @@ impl Drafter for Deepening<'_> {
             asking.push(tokens.len() as u32 - 1);
         }
         let (tape, mut places) = (Tape::new(&parts.backend, false), parts.places(cache.rows(&new))?);
-        let mut states = variant.fuse(parts, &tape, target.features(new)?)?;
+        let mut states = variant.fuse(parts, &tape, features(target, new)?)?;
         let mut owners = Vec::from_iter(0..wanted.len());
         for depth in 1.. {
             let input = variant.read(parts, &tape, &states, &tokens)?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::settings::{self, Settings, Sizes};
-use super::{Network, Parts};
+use super::{Network, Parts, features};
 use crate::error::Result;
 use crate::model::decoder::{Cache, DecoderConfig, Session, Tap, check_sizes};
 use crate::model::layer::Work;
@@ -172,14 +172,14 @@ struct Chains<'a> {
 }
 
 impl Drafter for Chains<'_> {
-    fn propose(&mut self, wanted: &[Wanted], target: &Session, choose: &mut Choose) -> Result<()> {
+    fn propose(&mut self, wanted: &[Wanted], target: Option<&Session>, choose: &mut Choose) -> Result<()> {
         let (Self { network, parts }, most) =
             (self, wanted.iter().map(|wanted| wanted.count).max().unwrap_or(0));
         let cache =
             Cache::new(&parts.sizes, &vec![Sample::default(); wanted.len()], most, &parts.backend.device)?;
         let last =
             wanted.iter().map(|wanted| (wanted.sequence, wanted.tokens.len() - 2..wanted.tokens.len() - 1));
-        let (tape, mut states) = (Tape::new(&parts.backend, false), Value::constant(target.features(last)?));
+        let (tape, mut states) = (Tape::new(&parts.backend, false), Value::constant(features(target, last)?));
         let (mut owners, mut drafted) = (Vec::from_iter(0..wanted.len()), vec![Vec::new(); wanted.len()]);
         for slot in 0..most {
             let going = Vec::from_iter(

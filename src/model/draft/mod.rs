@@ -8,20 +8,22 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 use serde_json::Value as Json;
 
 pub use settings::kind_of;
 
-use super::decoder::{DecoderConfig, EMBEDDING, HEAD};
+use super::decoder::{DecoderConfig, EMBEDDING, HEAD, Session};
 use super::layer::{Layer, Modules, Places, Sight};
 use super::scratch::Init;
 use super::{
-    Blueprint, Build, Dimensions, Drafter, Drafting, Head, Model, Pass, Pruning, Repository, export,
+    Blueprint, Build, Dimensions, Drafter, Drafting, Head, Model, Pass, Predictions, Pruning, Repository,
+    export,
 };
 use crate::error::Result;
 use crate::ops::{Backend, Linear, Norm, Param, ParamSpec, Tape, Value};
@@ -166,6 +168,14 @@ impl Blueprint for Design {
     }
 }
 
+/// The target's states of some sequences' stretches of tokens.
+fn features(
+    target: Option<&Session>,
+    stretches: impl IntoIterator<Item = (usize, Range<usize>)>,
+) -> Result<Tensor> {
+    target.expect("a draft is loaded only beside its target").features(stretches)
+}
+
 fn find(params: &[Param], name: &str) -> Option<Param> {
     params.iter().find(|param| param.name() == name).cloned()
 }
@@ -211,8 +221,8 @@ impl Model for Draft {
         self.design.network.rows(batch, draws.purpose("anchors"))
     }
 
-    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Value> {
-        self.design.network.forward(&self.parts, tape, pass)
+    fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions> {
+        self.design.network.forward(&self.parts, tape, pass).map(Into::into)
     }
 
     fn head(&self) -> &Head {

@@ -49,7 +49,7 @@ fn neutral() -> Value {
     json!({
         "attention_bias": false, "bias": false, "qkv_bias": false, "mlp_bias": false, "logit_scale": 1,
         "is_neox_style": true, "rope_is_neox_style": true, "use_gemma_norm": false, "is_causal": false, "causal": false,
-        "use_aux_hidden_state": true, "fc_norm": false, "use_aux_norm": false, "use_swa": false,
+        "use_aux_hidden_state": true,  "use_aux_norm": false, "use_swa": false,
         "sample_from_anchor": false, "shift_label": false, "projector_type": null, "pure_draft_prefix_len": 0,
         "attention_sink_bias": false, "add_swa_attention_sink_bias": false, "has_own_lm_head": false,
         "conv_kernel_size": 0, "selector_rank": 0, "output_multiplier": 1, "attention_mode": "gqa", "use_hc": false,
@@ -94,8 +94,8 @@ impl<'a> Settings<'a> {
         sizes: &Sizes,
     ) -> Result<Self> {
         let target = surroundings.target.ok_or_else(|| {
-            Error::input("this kind of [model] reads a target's states, and there is no target")
-                .hint("add a [target] with its `source`")
+            Error::input("this model is a draft that reads a target's states, and there is no target")
+                .hint("add a [target] with its `source`; in `generate`, give the draft to `--draft`")
                 .key("model.kind")
         })?;
         surroundings.refuse_pruning("a draft that reads the target's states")?;
@@ -103,7 +103,7 @@ impl<'a> Settings<'a> {
             let kinds = [kind_of(config), kind_of(&json!({ "architectures": [architecture] }))];
             matches!(&kinds, [Some(a), Some(b)] if std::mem::discriminant(a) == std::mem::discriminant(b))
         };
-        let earlier = surroundings.earlier.filter(same).unwrap_or(&Value::Null);
+        let earlier = surroundings.earlier().filter(same).unwrap_or(&Value::Null);
         let DecoderConfig { vocab, width, mlp_width, style, rope, max_positions, .. } = &target.decoder;
         let mut config = match earlier.get("transformer_layer_config").unwrap_or(earlier) {
             Value::Null => json!({

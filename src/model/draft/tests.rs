@@ -14,7 +14,7 @@ use crate::ops::Objective;
 use crate::ops::tests::{REFERENCE, assert_close, values};
 use crate::store::Store;
 use crate::testing::fixture;
-use crate::types::Key;
+use crate::types::{Carry, Key};
 
 const WAYS: [(Backend, bool); 3] = [(Backend::CPU, false), (Backend::CPU, true), (REFERENCE, false)];
 const DRAWS: fn() -> Draws = || Draws { key: Key::new(0), first: 0 };
@@ -63,8 +63,14 @@ impl Case {
     }
 
     fn states(&self, rows: &Rows, features: &Tensor) -> Tensor {
-        let pass = Pass { batch: &self.batch, rows, features: Some(features), guesses: &[] };
-        self.model.forward(&Tape::new(&self.backend, false), &pass).unwrap().detach()
+        let pass = Pass {
+            batch: &self.batch,
+            rows,
+            features: Some(features),
+            guesses: &[],
+            carry: &Carry::default(),
+        };
+        self.model.forward(&Tape::new(&self.backend, false), &pass).unwrap().states.detach()
     }
 
     /// Takes a step, and compares the named losses and every gradient with those under `prefix`.
@@ -78,8 +84,18 @@ impl Case {
         let (Reading { features, teacher }, tape) = (self.read(rows), Tape::new(&self.backend, true));
         let output = self
             .model
-            .forward(&tape, &Pass { batch: &self.batch, rows, features: features.as_ref(), guesses })
-            .unwrap();
+            .forward(
+                &tape,
+                &Pass {
+                    batch: &self.batch,
+                    rows,
+                    features: features.as_ref(),
+                    guesses,
+                    carry: &Carry::default(),
+                },
+            )
+            .unwrap()
+            .states;
         let losses = Losses(terms.iter().map(|&(_, measure, weight)| (measure, weight)).collect());
         let purpose = Purpose::Train { total_weight: rows.total_weight() };
         let (tally, gradient) = losses
@@ -129,7 +145,7 @@ fn dflash_matches_the_original_in_loss_accuracy_and_every_gradient() {
             "features",
         );
         let tally = case.check(&rows, &[], &[("loss", cross_entropy(false), 1.0)], "");
-        assert_eq!(tally.accuracies("train")["train.accuracy"] as f32, values(&case.expected["accuracy"])[0]);
+        assert_eq!(tally.figures("train")["train.accuracy"] as f32, values(&case.expected["accuracy"])[0]);
     }
 }
 
@@ -139,8 +155,7 @@ fn eagle3_matches_pytorch() {
         let case = Case::new("eagle3", "depth = 4", way);
         let kl = Measure::Logits(Objective::Kl { temperature: 1.0, reverse: false });
         let tally = case.check(&case.model.rows(&case.batch, DRAWS()), &[], &[("kl", kl, 1.0)], "");
-        let by_depth =
-            Vec::from_iter(tally.accuracies("train").into_values().skip(1).map(|share| share as f32));
+        let by_depth = Vec::from_iter(tally.figures("train").into_values().skip(1).map(|share| share as f32));
         assert_eq!(by_depth, values(&case.expected["accuracy_by_depth"]));
     }
 }

@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod gemm;
 mod kernel;
+pub mod linear_attention;
 pub mod math;
 pub mod matrix;
 pub mod simd;

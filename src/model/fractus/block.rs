@@ -1,0 +1,112 @@
+//! One block: linear attention, the router, and the experts.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+
+use super::config::{Routing, Shape};
+use super::router::{Router, Routes};
+use crate::ops::{Gelu, Levels, Linear, Norm, Param, Tape, Value};
+
+const EPS: f32 = 1e-5;
+
+#[derive(Clone)]
+pub struct Block {
+    pub shape: Shape,
+    pub params: Vec<Param>,
+    /// Reduces a row to the number that sets its phases.
+    pub probe: Linear,
+    pub directions: Tensor,
+}
+
+/// What a block leaves behind, without a gradient.
+pub struct Trace {
+    /// The attention's, for each level.
+    pub state: Tensor,
+    /// The tokens that each expert got.
+    pub counts: Arc<[usize]>,
+}
+
+impl Block {
+    fn param(&self, name: &str) -> Param {
+        let own = |param: &&Param| param.name().splitn(3, '.').nth(2) == Some(name);
+        self.params.iter().find(own).expect("the config lists every weight").clone()
+    }
+
+    fn stack(&self, weight: &str, bias: Option<&str>) -> Linear {
+        Linear { weight: self.param(weight), bias: bias.map(|bias| self.param(bias)) }
+    }
+
+    fn norm(&self, tape: &Tape, h: &Value, name: &str) -> Result<Value> {
+        let [weight, bias] = ["weight", "bias"].map(|kind| self.param(&format!("{name}.{kind}")));
+        tape.norm(h, &Norm { weight, bias: Some(bias), eps: EPS, centred: true })
+    }
+
+    /// The residual stream and the load-balance term.
+    pub fn forward(&self, tape: &Tape, h: &Value, levels: &Levels) -> Result<([Value; 2], Trace)> {
+        let rows = levels.spans.iter().map(|span| span.len()).sum();
+        let (x, qkv) = (self.norm(tape, h, "norm_attn")?, self.stack("attn.w_qkv", Some("attn.b_qkv")));
+        let part = |only: usize| {
+            tape.grouped(&x, &qkv, &(0..3).map(|part| if part == only { rows } else { 0 }).collect())
+        };
+        let mix = tape.plain(&[], &[&self.param("attn.level_logits")], |t| {
+            candle_nn::ops::softmax(&t[0].unsqueeze(0)?, 1)
+        })?;
+        let (mixed, state) = tape.linear_attention([&part(0)?, &part(1)?, &part(2)?], &mix, levels)?;
+        let h = tape
+            .add(h, &tape.grouped(&mixed, &self.stack("attn.w_out", Some("attn.b_out")), &[rows].into())?)?;
+
+        let (deciding, deciders) = match self.shape.routing {
+            Routing::Token => (h.clone(), (0..rows as u32).collect()),
+            Routing::Last => {
+                let last = Vec::from_iter(levels.spans.iter().map(|span| span.end as u32 - 1));
+                (
+                    tape.select_rows(&h, &last)?,
+                    (0..).zip(&*levels.spans).flat_map(|(row, span)| vec![row; span.len()]).collect(),
+                )
+            }
+        };
+        let params =
+            ["omega", "coupling_u", "coupling_lambda"].map(|name| self.param(&format!("kuramoto.{name}")));
+        let router = Router { shape: self.shape, params, directions: self.directions.clone() };
+        let routes = router.route(
+            tape,
+            &tape.linear(&self.norm(tape, &deciding, "norm_kur")?, &self.probe)?,
+            &deciders,
+        )?;
+        let (added, counts) = self.experts(tape, &self.norm(tape, &h, "norm_moe")?, &routes)?;
+        Ok(([tape.add(&h, &added)?, routes.balance], Trace { state, counts }))
+    }
+
+    /// Sorts the tokens by expert, so that each expert's weights are read once.
+    fn experts(&self, tape: &Tape, u: &Value, routes: &Routes) -> Result<(Value, Arc<[usize]>)> {
+        let Shape { n_experts, top_k, siren_rank, .. } = self.shape;
+        let mut order = Vec::from_iter(0..routes.experts.len() as u32);
+        order.sort_by_key(|&choice| routes.experts[choice as usize]);
+        let (mut counts, mut places) = (vec![0; n_experts], vec![0; order.len()]);
+        for (place, &choice) in (0..).zip(&order) {
+            counts[routes.experts[choice as usize] as usize] += 1;
+            places[choice as usize] = place;
+        }
+        let (counts, owners): (Arc<[usize]>, _) =
+            (counts.into(), Vec::from_iter(order.iter().map(|&choice| routes.experts[choice as usize])));
+        let half = |x: &Value, half: usize| {
+            let (name, bias) = (|matrix: &str| format!("moe.{matrix}{half}"), format!("moe.b{half}"));
+            if siren_rank == 0 {
+                return tape.grouped(x, &self.stack(&name("w"), Some(&bias)), &counts);
+            }
+            let scales = tape.plain(&[], &[&self.param(&name("scale"))], |t| t[0].flatten_from(1))?;
+            let narrow = tape.grouped(x, &self.stack(&name("V"), None), &counts)?;
+            let scaled = tape.mix_rows(
+                &narrow,
+                &(0..order.len() as u32).collect(),
+                &tape.select_rows(&scales, &owners)?,
+            )?;
+            tape.grouped(&scaled, &self.stack(&name("U"), Some(&bias)), &counts)
+        };
+        let sorted =
+            tape.select_rows(u, &Vec::from_iter(order.iter().map(|choice| choice / top_k as u32)))?;
+        let outputs = half(&tape.gelu(&half(&sorted, 1)?, Gelu::Tanh)?, 2)?;
+        Ok((tape.mix_rows(&outputs, &places.into(), &routes.weights)?, counts))
+    }
+}

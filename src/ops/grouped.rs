@@ -1,0 +1,184 @@
+//! Rows that are grouped by expert: a product with each group's own matrix, and the mix back into tokens.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Result, Tensor, bail};
+use rayon::prelude::*;
+
+use super::cpu::math::{add_scaled, dot};
+use super::cpu::matrix::{Matrix, Out};
+use super::cpu::simd::{Element, wide};
+use super::cpu::{self, gemm, map_rows, read, row, write};
+use super::param::with_stored;
+use super::{Linear, Param, Tape, Value};
+
+/// A stack of matrices, each with its bias, and how many consecutive rows each of them takes.
+#[derive(Clone)]
+struct Groups {
+    stack: Linear,
+    counts: Arc<[usize]>,
+    outs: usize,
+    ins: usize,
+}
+
+fn part<'a>(data: &'a [f32], rows: &Range<usize>, width: usize) -> Matrix<'a, f32> {
+    Matrix::new(&data[rows.start * width..], rows.len(), width)
+}
+
+impl Groups {
+    fn spans(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let spans = self.counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end));
+        spans.enumerate().filter(|(_, rows)| !rows.is_empty())
+    }
+
+    fn reference(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let each = self.spans().map(|(group, rows)| {
+            let own = match self.stack.weight.spec().inputs_first {
+                true => weight.reshape(((), self.ins, self.outs))?.get(group)?,
+                false => weight.reshape(((), self.outs, self.ins))?.get(group)?.t()?,
+            };
+            let product = x.narrow(0, rows.start, rows.len())?.matmul(&own)?;
+            bias.into_iter()
+                .try_fold(product, |sum, bias| sum.broadcast_add(&bias.reshape(((), self.outs))?.get(group)?))
+        });
+        Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// One group's matrix, as `[in, out]`.
+    fn matrix<'a, E: Element>(&self, stack: &'a [E], group: usize) -> Matrix<'a, E> {
+        let data = row(stack, group, self.ins * self.outs);
+        match self.stack.weight.spec().inputs_first {
+            true => Matrix::new(data, self.ins, self.outs),
+            false => Matrix::new(data, self.outs, self.ins).t(),
+        }
+    }
+
+    /// A new `[rows, width]` tensor, each group's rows filled on some thread.
+    fn by_group(
+        &self,
+        width: usize,
+        fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
+    ) -> Result<Tensor> {
+        let rows = self.counts.iter().sum();
+        let mut data = vec![0.0; rows * width];
+        let mut rest = data.as_mut_slice();
+        let parts = self.spans().map(|(group, rows)| (group, rest.split_off_mut(..rows.len() * width), rows));
+        Vec::from_iter(parts)
+            .into_par_iter()
+            .for_each(|(group, out, rows)| fill(group, rows, out.unwrap_or_default()));
+        cpu::tensor(data, rows, width)
+    }
+
+    fn forward(&self, x: &[f32]) -> Result<Tensor> {
+        let Self { stack: Linear { weight, bias }, outs, ins, .. } = self;
+        let bias = bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
+        let bias = bias.as_ref().map(read::<f32>).transpose()?;
+        let bias = bias.as_deref();
+        with_stored!(weight, |stack| self.by_group(*outs, |group, rows, out| {
+            bias.into_iter().for_each(|bias| {
+                out.chunks_exact_mut(*outs).for_each(|out| out.copy_from_slice(row(bias, group, *outs)))
+            });
+            let own = part(x, &rows, *ins);
+            gemm::parallel(Out::new(out, rows.len(), *outs), own, self.matrix(stack, group), bias.is_some());
+        }))
+    }
+
+    /// Adds to the parameters' gradients, and gives the input's.
+    fn backward(&self, x: &[f32], grad: &[f32]) -> Result<Tensor> {
+        let Self { stack: Linear { weight, bias }, outs, ins, .. } = self;
+        let each_group = |param: &Param, add: &(dyn Fn(&Range<usize>, &mut [f32]) + Sync)| {
+            write(&param.gradient()?, |total| {
+                let mut own = Vec::from_iter(
+                    total.chunks_exact_mut(param.spec().count() / self.counts.len()).map(Some),
+                );
+                let parts =
+                    Vec::from_iter(self.spans().filter_map(|(group, rows)| Some((rows, own[group].take()?))));
+                parts.into_par_iter().for_each(|(rows, total)| add(&rows, total));
+                Ok(())
+            })
+        };
+        if weight.trains() {
+            each_group(weight, &|rows, total| {
+                let (x, d_y) = (part(x, rows, *ins), part(grad, rows, *outs));
+                let (left, right) = if weight.spec().inputs_first { (x, d_y) } else { (d_y, x) };
+                gemm::parallel(Out::new(total, left.dims().1, right.dims().1), left.t(), right, true);
+            })?;
+        }
+        if let Some(bias) = bias.as_ref().filter(|bias| bias.trains()) {
+            each_group(bias, &|rows, total| {
+                wide!(rows.clone().for_each(|index| add_scaled(total, 1.0, row(grad, index, *outs))))
+            })?;
+        }
+        with_stored!(weight, |stack| self.by_group(*ins, |group, rows, out| {
+            gemm::parallel(
+                Out::new(out, rows.len(), *ins),
+                part(grad, &rows, *outs),
+                self.matrix(stack, group).t(),
+                false,
+            );
+        }))
+    }
+}
+
+impl Tape {
+    /// Sends the first `counts[0]` rows through the stack's first matrix, the next `counts[1]` through
+    /// its second, and so on. A matrix that gets no row costs nothing.
+    pub fn grouped(&self, x: &Value, stack: &Linear, counts: &Arc<[usize]>) -> Result<Value> {
+        let (spec, params) = (stack.weight.spec(), Vec::from_iter(stack.params()));
+        let (outs, ins) = spec.outs_and_ins();
+        if x.tensor.dims() != [counts.iter().sum(), ins] || counts.len() * outs * ins != spec.count() {
+            bail!("grouped {}: {:?} does not fit {} groups of {x:?}", spec.name, spec.shape, counts.len());
+        }
+        let groups = Groups { stack: stack.clone(), counts: counts.clone(), outs, ins };
+        if !self.backend.fast() {
+            return self.plain(&[x], &params, |t| groups.reference(&t[0], &t[1], t.get(2)));
+        }
+        let (input, output) = (x.detach(), groups.forward(&read(&x.tensor)?)?);
+        self.record(&[x], &params, output, move |grad| {
+            Ok(vec![Some(groups.backward(&read(&input)?, &read(&grad)?)?)])
+        })
+    }
+
+    /// For `weights` of `[rows, k]`, row t is Σ weights[t, j] · x[sources[t·k + j]]. No source is named twice.
+    pub fn mix_rows(&self, x: &Value, sources: &Arc<[u32]>, weights: &Value) -> Result<Value> {
+        let ((count, width), (rows, k)) = (x.tensor.dims2()?, weights.tensor.dims2()?);
+        if sources.len() != rows * k || sources.iter().any(|&source| source as usize >= count) {
+            bail!("mix_rows: {} sources do not fit {x:?} and {weights:?}", sources.len());
+        }
+        if !self.backend.fast() {
+            return self.plain(&[x, weights], &[], |t| {
+                let picked = t[0].index_select(&Tensor::new(&**sources, t[0].device())?, 0)?;
+                picked.reshape((rows, k, width))?.broadcast_mul(&t[1].unsqueeze(2)?)?.sum(1)
+            });
+        }
+        let (saved, sources) = ([x.detach(), weights.detach()], sources.clone());
+        let output = {
+            let (x, weights) = (&*read::<f32>(&saved[0])?, &*read::<f32>(&saved[1])?);
+            map_rows(rows, width, |index, out| {
+                wide!((index * k..(index + 1) * k).for_each(|at| add_scaled(
+                    out,
+                    weights[at],
+                    row(x, sources[at] as usize, width)
+                )))
+            })?
+        };
+        self.record(&[x, weights], &[], output, move |grad| {
+            let (x, weights, grad) =
+                (&*read::<f32>(&saved[0])?, &*read::<f32>(&saved[1])?, &*read::<f32>(&grad)?);
+            let mut readers = vec![None; count];
+            sources.iter().enumerate().for_each(|(at, &source)| readers[source as usize] = Some(at));
+            let d_x = map_rows(count, width, |index, out| {
+                wide!(readers[index].into_iter().for_each(|at| add_scaled(
+                    out,
+                    weights[at],
+                    row(grad, at / k, width)
+                )))
+            })?;
+            let each = sources.par_iter().enumerate().with_min_len(256);
+            let d_weights = each
+                .map(|(at, &source)| wide!(dot(row(grad, at / k, width), row(x, source as usize, width))));
+            Ok(vec![Some(d_x), Some(cpu::tensor(d_weights.collect(), rows, k)?)])
+        })
+    }
+}
