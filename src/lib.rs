@@ -6,6 +6,8 @@
 // Each module imports only from those below it.
 mod cli;
 
+mod sweep;
+
 mod graph;
 
 mod recipe;

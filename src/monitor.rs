@@ -1,7 +1,8 @@
 //! The line between the work and whoever watches it: events go out, and a request to stop comes in.
 
-use std::sync::Arc;
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use crate::error::{Error, Result};
 
@@ -47,6 +48,22 @@ impl Monitor {
     #[cfg(test)]
     pub fn silent() -> Self {
         Self::new(|_| {}, Arc::default())
+    }
+
+    /// The same, but each note and warning is passed on only once.
+    pub fn without_repeats(&self) -> Self {
+        let (inner, said) = (self.listener.clone(), Mutex::new(HashSet::new()));
+        let listener = move |event: Event| match &event {
+            Event::Note(text) | Event::Warning(text)
+                if said.lock().is_ok_and(|mut said| !said.insert(text.clone())) => {}
+            _ => inner(event),
+        };
+        Self::new(listener, self.signal.clone())
+    }
+
+    /// Asks for a stop, as this signal would.
+    pub fn stop(&self, signal: i32) {
+        self.signal.store(signal as usize, Ordering::Relaxed);
     }
 
     pub fn note(&self, text: impl Into<String>) {

@@ -1,16 +1,20 @@
 //! The commands. Only this module prints.
 
+mod browse;
+mod cache;
 mod generate;
 mod plan;
 mod reproduce;
 mod run;
+mod sweep;
 mod terminal;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use comfy_table::{Table, presets};
 
 use crate::error::{Error, FileContext, Kind, Result};
 use crate::model::ExportType;
@@ -66,6 +70,21 @@ enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
+    /// Show the keys in which runs differ, and their metrics, side by side
+    Compare {
+        #[arg(value_name = "RUN", required = true, num_args = 2..)]
+        runs: Vec<PathBuf>,
+    },
+    /// List the runs and sweeps in a folder
+    List {
+        #[arg(default_value = "results")]
+        folder: PathBuf,
+    },
+    /// Show the cached stages, or clear them
+    Cache(cache::CacheArguments),
+    /// Be one trial of a sweep, whose orders come on the standard input
+    #[command(hide = true)]
+    Trial { folder: PathBuf },
     /// Print the JSON Schema of recipes
     Schema,
     /// Print a commented starter recipe
@@ -85,14 +104,14 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = terminal::monitor().and_then(|monitor| dispatch(cli, &Store::from_env(monitor)));
     let printed =
-        outcome.and_then(|Output { text, missed }| match std::io::stdout().write_all(text.as_bytes()) {
+        outcome.and_then(|Output { text, ending }| match std::io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
                 Err(error).writing("the standard output".as_ref())
             }
-            _ => Ok(missed),
+            _ => Ok(ending),
         });
     let error = match printed {
-        Ok(missed) => return ExitCode::from(if missed { 3 } else { 0 }),
+        Ok(ending) => return ExitCode::from(ending as u8),
         Err(error) => error,
     };
     terminal::report(&error);
@@ -106,13 +125,35 @@ pub fn main() -> ExitCode {
 /// What a command has to say.
 struct Output {
     text: String,
-    /// Whether a run finished, but missed an expected figure.
-    missed: bool,
+    ending: Ending,
+}
+
+/// Its exit code.
+#[derive(Clone, Copy)]
+enum Ending {
+    Done = 0,
+    /// Some of a sweep's trials did.
+    Failed = 1,
+    /// A run finished, but missed an expected figure.
+    Missed = 3,
+}
+
+/// How long ago a folder's entries last changed.
+fn age(folder: &Path) -> String {
+    let elapsed =
+        folder.metadata().and_then(|folder| folder.modified()).ok().and_then(|time| time.elapsed().ok());
+    elapsed.map(|elapsed| format!("{} ago", indicatif::HumanDuration(elapsed))).unwrap_or_default()
+}
+
+fn table(header: impl IntoIterator<Item = String>, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::UTF8_FULL_CONDENSED).set_header(Vec::from_iter(header)).add_rows(rows);
+    format!("{table}\n")
 }
 
 impl From<String> for Output {
     fn from(text: String) -> Self {
-        Self { text, missed: false }
+        Self { text, ending: Ending::Done }
     }
 }
 
@@ -132,6 +173,10 @@ fn dispatch(cli: Cli, store: &Store) -> Result<Output> {
             graph::merge(store, &runs, &out)
                 .map(|()| format!("wrote the mean of {} models to {}\n", runs.len(), out.display()))
         }
+        Some(Command::Compare { runs }) => browse::compare(&runs),
+        Some(Command::List { folder }) => Ok(browse::list(&folder)),
+        Some(Command::Cache(arguments)) => arguments.execute(store),
+        Some(Command::Trial { folder }) => return sweep::trial(&folder, store),
         Some(Command::Schema) => Ok(recipe::json_schema()),
         Some(Command::New { file: None }) => Ok(STARTER.into()),
         Some(Command::New { file: Some(file) }) if file.exists() => {

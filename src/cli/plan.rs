@@ -9,6 +9,7 @@ use indicatif::{DecimalBytes, HumanCount, HumanDuration};
 use serde_json::{Value, json};
 
 use super::run::RunArguments;
+use super::sweep;
 use crate::error::Result;
 use crate::graph::{Estimate, Graph, Node};
 use crate::optim::Group;
@@ -25,15 +26,34 @@ pub struct PlanArguments {
 
 impl PlanArguments {
     pub fn execute(self, store: &Store) -> Result<String> {
-        self.run.with_graph(store, |graph, folder| {
+        let one = |graph: &Graph, folder: &Path| {
             let estimate = graph.estimate()?;
+            graph.check_memory(1).unwrap_or_else(|error| store.monitor.warn(error.to_string()));
             Ok(if self.json {
                 format!("{:#}\n", as_json(graph, folder, &estimate))
             } else {
                 as_text(graph, folder, &estimate)
             })
-        })
+        };
+        self.run.dispatch(
+            store,
+            one,
+            |_, _| Ok(()),
+            |planned, folder| Ok(sweep::plan(planned, folder, self.json)),
+        )
     }
+}
+
+const PENDING: &str = "pending until the data is read";
+
+pub fn bytes(count: Option<u64>) -> String {
+    count.map_or(PENDING.into(), |count| format!("about {}", DecimalBytes(count)))
+}
+
+pub fn duration(seconds: Option<f64>) -> String {
+    seconds.map_or(PENDING.into(), |seconds| {
+        format!("about {}", HumanDuration(Duration::from_secs(seconds.ceil().min(1e12) as u64)))
+    })
 }
 
 fn parameters(group: &Group) -> usize {
@@ -75,17 +95,13 @@ fn as_text(graph: &Graph, folder: &Path, estimate: &Estimate) -> String {
             tensors(group).join(", ")
         );
     }
-    let pending = || "pending until the data is read".to_owned();
-    let time = estimate
-        .seconds
-        .map(|seconds| HumanDuration(Duration::from_secs(seconds.ceil().min(1e12) as u64)).to_string());
-    text += &format!("steps:  {}\n", estimate.steps.map_or_else(pending, |steps| steps.to_string()));
-    text += &format!("memory: about {}\n", DecimalBytes(estimate.memory_bytes));
     text += &format!(
-        "disk:   {}\n",
-        estimate.disk_bytes.map_or_else(pending, |bytes| format!("about {}", DecimalBytes(bytes)))
+        "steps:  {}\nmemory: {}\ndisk:   {}\ntime:   {}\n",
+        estimate.steps.map_or(PENDING.into(), |steps| steps.to_string()),
+        bytes(Some(estimate.memory_bytes)),
+        bytes(estimate.disk_bytes),
+        duration(estimate.seconds)
     );
-    text += &format!("time:   {}\n", time.map_or_else(pending, |time| format!("about {time}")));
     text + if estimate.data_known {
         ""
     } else {

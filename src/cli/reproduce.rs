@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use comfy_table::presets;
 
-use super::Output;
 use super::run::{Edits, default_folder, judge, with_graph};
+use super::{Ending, Output};
 use crate::error::{Error, Result};
 use crate::graph::{self, Graph};
 use crate::recipe::{Overrides, Recipe};
@@ -118,7 +118,9 @@ impl Record {
             0 => "within tolerance of",
             _ => "different from",
         };
-        output.missed |= verdict.misses() > 0;
+        if verdict.misses() > 0 {
+            output.ending = Ending::Missed;
+        }
         output.text += &format!(
             "{}\nverdict: {word} the record\n",
             verdict.table(str::to_owned).load_style(presets::UTF8_FULL_CONDENSED)

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use clap::{Args, CommandFactory};
 use comfy_table::presets;
 
-use super::Output;
+use super::{Ending, Output, sweep};
 use crate::error::{Error, Result, suggest};
 use crate::graph::Graph;
 use crate::ops;
-use crate::recipe::{Origins, Overrides, Recipe};
-use crate::results::{MODEL, Summary, Verdict};
+use crate::recipe::{Layered, Origins, Overrides, Recipe};
+use crate::results::{MODEL, RunFolder, Summary, Verdict, report};
 use crate::store::Store;
+use crate::sweep::Sweep;
 
 #[derive(Args)]
 pub struct Edits {
@@ -36,6 +37,9 @@ pub struct RunArguments {
     /// Start from another run's weights, optimizer state and data position
     #[arg(long, value_name = "CHECKPOINT")]
     from: Option<String>,
+    /// Start even if the run seems not to fit in memory
+    #[arg(long)]
+    force: bool,
 }
 
 /// Builds the graph and gives it to `then`. Errors of both point into the recipe.
@@ -74,13 +78,20 @@ pub fn judge(graph: &Graph, summary: &Summary, folder: &Path) -> Result<Output> 
     );
     Ok(Output {
         text: format!("{}\n{tally}\n", table.load_style(presets::UTF8_FULL_CONDENSED)),
-        missed: misses > 0,
+        ending: if misses > 0 { Ending::Missed } else { Ending::Done },
     })
 }
 
 impl RunArguments {
-    /// Gives `then` the recipe's graph and the run's folder.
-    pub fn with_graph<T>(self, store: &Store, then: impl FnOnce(&Graph, &Path) -> Result<T>) -> Result<T> {
+    /// Gives the recipe's graph and its folder to `one`; or, once `check` has seen each trial's graph and
+    /// how many run at once, its sweep to `many`.
+    pub fn dispatch<T>(
+        self,
+        store: &Store,
+        one: impl FnOnce(&Graph, &Path) -> Result<T>,
+        check: impl Fn(&Graph, usize) -> Result<()>,
+        many: impl FnOnce(&Sweep, &Path) -> Result<T>,
+    ) -> Result<T> {
         let path = self.recipe.unwrap_or_default();
         if !path.exists() && path.extension().is_none() {
             let (name, cli) = (path.to_string_lossy(), super::Cli::command());
@@ -91,15 +102,31 @@ impl RunArguments {
             .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
         let from = self.from.map(|from| format!("train.from={}", toml::Value::from(from)));
         let set = self.edits.set.into_iter().chain(from).collect();
-        let (recipe, origins) =
-            Recipe::load(&path, &Overrides { variables: variables.collect(), unset: self.edits.unset, set })?;
-        with_graph(recipe, &origins, store, |graph| {
-            then(graph, &self.out.unwrap_or_else(|| default_folder(graph)))
-        })
+        let layered = Layered::load(
+            &path,
+            &Overrides { variables: variables.collect(), unset: self.edits.unset, set },
+        )?;
+        let Some(config) = layered.sweep.clone() else {
+            return with_graph(layered.recipe()?, &layered.origins, store, |graph| {
+                one(graph, &self.out.unwrap_or_else(|| default_folder(graph)))
+            });
+        };
+        ops::set_threads(None);
+        let planned = Sweep::plan(&layered, config, store, &check)?;
+        many(&planned, &self.out.unwrap_or_else(|| sweep::default_folder(&planned)))
     }
 
     pub fn execute(self, store: &Store) -> Result<Output> {
-        self.with_graph(store, |graph, folder| {
+        let force = self.force;
+        let fits = |graph: &Graph, copies| if force { Ok(()) } else { graph.check_memory(copies) };
+        // The first check spares a download, and the second knows the samples' lengths.
+        let check = |graph: &Graph, copies| {
+            fits(graph, copies).and_then(|()| graph.check_inputs()).and_then(|()| fits(graph, copies))
+        };
+        let one = |graph: &Graph, folder: &Path| {
+            if RunFolder::finished(folder, &graph.id)?.is_none() {
+                fits(graph, 1)?;
+            }
             store.monitor.note(format!("{} runs in {}", graph.recipe.name(), folder.display()));
             let summary = graph.run(folder)?;
             let (mut table, judged) = (summary.table(), judge(graph, &summary, folder)?);
@@ -108,9 +135,16 @@ impl RunArguments {
             text.extend(summary.remarks().into_iter().map(|remark| remark + "\n"));
             text += &format!("{}results: {}\n", judged.text, folder.display());
             text.extend(
+                folder
+                    .join(report::FILE)
+                    .exists()
+                    .then(|| format!("report:  {}\n", folder.join(report::FILE).display())),
+            );
+            text.extend(
                 folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())),
             );
             Ok(Output { text, ..judged })
-        })
+        };
+        self.dispatch(store, one, check, |planned, folder| sweep::run(planned, folder, store))
     }
 }

@@ -22,10 +22,10 @@ use crate::types::{Key, Sample};
 const BATCH_PROMPTS: usize = 64;
 const BATCH_CACHE_BYTES: usize = 1 << 30;
 
-/// The cache of a full batch of sequences of this length.
-pub fn batch_cache_bytes(config: &DecoderConfig, length: usize) -> usize {
+/// The cache of one batch, of so many sequences of this length.
+pub fn batch_cache_bytes(config: &DecoderConfig, length: usize, sequences: usize) -> usize {
     let one = length * config.cache_bytes_per_token();
-    (BATCH_PROMPTS * one).min(BATCH_CACHE_BYTES).max(one)
+    (BATCH_PROMPTS.min(sequences) * one).min(BATCH_CACHE_BYTES).max(one)
 }
 
 #[derive(Clone, Copy)]

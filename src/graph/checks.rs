@@ -69,8 +69,8 @@ impl Graph {
         Ok(())
     }
 
-    /// An expected figure must be one that the run will give.
-    pub(super) fn check_expectations(&self) -> Result<()> {
+    /// The metrics that its summary will hold.
+    pub fn metrics(&self) -> Vec<String> {
         let mut known = Vec::from(
             ["loss", "loss_smoothed", "accuracy", "grad_norm", "lr"].map(|name| format!("train.{name}")),
         );
@@ -82,6 +82,17 @@ impl Graph {
         if self.evaluates() {
             known.extend(self.measured());
         }
+        known.extend(
+            ["perf.tokens_per_second", "perf.train_seconds", "perf.peak_memory_bytes"].map(String::from),
+        );
+        let timed = self.recipe.eval.speculative.as_ref().is_some_and(|config| config.timed_prompts > 0);
+        known.extend(timed.then(|| "eval.speedup".into()));
+        known
+    }
+
+    /// An expected figure must be one that the run will give.
+    pub(super) fn check_expectations(&self) -> Result<()> {
+        let known = Vec::from_iter(self.metrics().into_iter().filter(|metric| !is_timing(metric)));
         self.recipe.expect.keys().find(|metric| !known.contains(metric)).map_or(Ok(()), |metric| {
             let hint = if is_timing(metric) {
                 "timings are left out of verdicts".into()

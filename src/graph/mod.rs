@@ -7,6 +7,7 @@ mod export;
 mod models;
 mod optimizers;
 mod pipeline;
+mod prepare;
 mod record;
 mod supply;
 mod wiring;

@@ -2,40 +2,30 @@
 
 use std::path::Path;
 
+use super::Graph;
 use super::models::TARGET;
+use super::prepare::Prepared;
 use super::wiring::Phase;
-use super::{Graph, Layers};
-use crate::data::tokens::Windows;
-use crate::data::{Dataset, Position, Sampler};
 use crate::error::{Error, FileContext, Result};
 use crate::eval::Evaluator;
 use crate::model::decoder::{Decoder, Tap};
-use crate::model::{self, Build, Plan, Vocabulary};
-use crate::recipe::Recipe;
+use crate::model::{self, Build, Plan};
 use crate::results::{AVERAGED_MODEL, Log, MODEL, RunFolder, Status, Summary};
-use crate::store::{Source, atomic, hash};
-use crate::train::checkpoint::Origin;
+use crate::store::{Source, atomic};
 use crate::train::{self, Parts, Start, Trained};
-use crate::types::{Flow, Key};
+use crate::types::Flow;
 
 /// The length of a decoded answer when neither the data nor the evaluation sets one.
 const ANSWER_TOKENS: usize = 64;
 
-/// What the stages give.
-struct Prepared {
-    training: Dataset,
-    held_out: Option<Dataset>,
-    sampler: Sampler,
-    /// Where the first step reads.
-    position: Position,
-    layers: Vec<usize>,
-    vocabulary: Option<Vocabulary>,
-    steps: u64,
-}
-
 impl Graph {
     /// Runs or resumes in `path`, or returns the summary if the run has finished there.
     pub fn run(&self, path: &Path) -> Result<Summary> {
+        self.run_until(path, None)
+    }
+
+    /// The same, but only as far as the step to `pause` at.
+    pub fn run_until(&self, path: &Path, pause: Option<u64>) -> Result<Summary> {
         if let Some(summary) = RunFolder::finished(path, &self.id)? {
             self.store.monitor.note("this run has already finished");
             if !path.join(MODEL).exists() {
@@ -47,7 +37,7 @@ impl Graph {
         }
         // Bad data must not leave a folder behind that the mended recipe could not use.
         let early = path.exists().then(|| RunFolder::claim(path)).transpose()?;
-        let prepared = self.prepare()?;
+        let prepared = Prepared { pause, ..self.prepare()? };
         let folder = early.map_or_else(|| RunFolder::claim(path), Ok)?;
         if let Some(summary) = RunFolder::finished(path, &self.id)? {
             return Ok(summary);
@@ -75,100 +65,19 @@ impl Graph {
             summary.status = if error.is_stop() { Status::Interrupted } else { Status::Failed };
             summary.error = Some(error.to_string());
             // The first error is the one to report.
-            let _ = summary.write(path);
+            let _ = self.publish(&summary, path);
             return Err(error);
         }
-        summary.status = Status::Finished;
-        self.models
-            .card(self.recipe.name(), summary.exported_step.unwrap_or(0), Some(&summary))
-            .write(&path.join(MODEL))?;
-        summary.write(path)?;
-        Ok(summary)
-    }
-
-    fn key(&self, purpose: &str) -> Key {
-        Key::new(self.recipe.seed).purpose(purpose)
-    }
-
-    fn sampler(&self, count: usize) -> Result<Sampler> {
-        let Recipe { data, train, .. } = &self.recipe;
-        let sampler =
-            Sampler::new(data.order, count, train.samples_per_step(), data.drop_last, self.key("order"))?;
-        // A carried state passes from each micro-batch to the next, and so must each row's text.
-        Ok(if self.models.plan.blueprint.carries() { sampler.in_streams(train.batch_size) } else { sampler })
-    }
-
-    /// The sampler that so many samples would give, once the holdout is taken off them.
-    pub(super) fn foresee_sampler(&self, samples: usize) -> Result<Sampler> {
-        self.sampler(self.recipe.data.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))?)
-    }
-
-    /// The steps of the first pass that `start_token` leaves out.
-    fn skipped_steps(&self, sampler: &Sampler) -> Result<usize> {
-        let Some(Windows { stride, start_token: Some(start) }) = self.recipe.data.kind.windows() else {
-            return Ok(0);
-        };
-        let skipped = start
-            / stride.unwrap_or(self.models.seq_len(&self.recipe))
-            / self.recipe.train.samples_per_step();
-        if skipped >= sampler.steps_per_epoch() {
-            return Err(Error::input(format!("token {start} lies past the last whole step of the data"))
-                .key("data.start_token"));
-        }
-        Ok(skipped)
-    }
-
-    fn prepare(&self) -> Result<Prepared> {
-        // All that can be wrong with the data shows before the slow stages.
-        self.foresee_sampler(self.training.blaming(|supply| supply.check())?)?;
-        self.held_out.iter().try_for_each(|input| input.blaming(|supply| supply.check()).map(drop))?;
-        self.models.check_weights(true)?;
-
-        let all = self.training.blaming(|supply| supply.run())?;
-        let (training, held_out) = match self.recipe.data.holdout {
-            Some(holdout) => all
-                .hold_out(holdout)
-                .map(|(training, rest)| (training, Some(rest.first(self.recipe.eval.limit))))?,
+        match pause.filter(|_| summary.status == Status::Paused) {
+            Some(step) => summary.write(&Summary::pause_folder(path, step))?,
             None => {
-                (all, self.held_out.as_ref().map(|input| input.blaming(|supply| supply.run())).transpose()?)
-            }
-        };
-        let sampler = self.sampler(training.len())?;
-        let skipped = self.skipped_steps(&sampler)?;
-        let position = Position { epoch: 0, offset: skipped * self.recipe.train.samples_per_step() };
-        let layers = match &self.layers {
-            Layers::Known(layers) => layers.clone(),
-            Layers::Pending(rank) => rank.run(&training)?,
-        };
-        let vocabulary =
-            self.models.plan.vocabulary_size.map(|size| self.vocabulary(&training, size)).transpose()?;
-        let steps = self.recipe.train.total_steps(Some(sampler.steps_per_epoch())).unwrap_or(0);
-        let steps = self.recipe.train.steps.unwrap_or(steps.saturating_sub(skipped as u64).max(1));
-        let warmup = self.recipe.schedule.warmup(steps);
-        if (1..warmup).contains(&steps) {
-            self.store
-                .monitor
-                .warn(format!("the run ends after {steps} steps, inside its warm-up of {warmup}"));
-        }
-        if let Some(from) = &self.from {
-            from.check_fit(&self.origin(&layers, &vocabulary), &self.models.plan.trained)?;
-            let reached = from.state.progress.step;
-            if (1..=reached).contains(&steps) {
-                return Err(Error::input(format!(
-                    "the checkpoint is at step {reached}, which leaves none of this recipe's {steps} steps to take"
-                ))
-                .hint("`steps` counts from the first run's start; 0 only evaluates the checkpoint")
-                .key(if self.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
+                summary.status = Status::Finished;
+                self.models
+                    .card(self.recipe.name(), summary.exported_step.unwrap_or(0), Some(&summary))
+                    .write(&path.join(MODEL))?;
             }
         }
-        Ok(Prepared { training, held_out, sampler, position, layers, vocabulary, steps })
-    }
-
-    /// Weights keep the vocabulary that they were trained with, whatever the data.
-    fn vocabulary(&self, training: &Dataset, size: usize) -> Result<Vocabulary> {
-        let resumed = self.from.as_ref().and_then(|from| from.state.origin.vocabulary.clone());
-        let kept = resumed.filter(|kept| kept.len() == size).or(self.models.plan.inherited_vocabulary()?);
-        kept.map_or_else(|| self.census().run(training, size), Ok)
+        self.publish(&summary, path).map(|()| summary)
     }
 
     /// The target, as deep as a step reads it.
@@ -180,19 +89,6 @@ impl Graph {
         needed
             .then(|| target.load_first(Tap::depth(&taps, target.decoder.windows.len()), &self.backend))
             .transpose()
-    }
-
-    fn origin(&self, layers: &[usize], vocabulary: &Option<Vocabulary>) -> Origin {
-        let named =
-            self.models.tokenizer.as_ref().filter(|_| self.models.plan.blueprint.repository().init.is_some());
-        let tokenizer = named.map(|(_, hashes)| hash::of_json(&serde_json::json!(hashes)));
-        Origin {
-            run: self.id.clone(),
-            source: self.models.plan.frozen_origin(),
-            layers: layers.into(),
-            tokenizer,
-            vocabulary: vocabulary.clone(),
-        }
     }
 
     fn produce(
@@ -224,6 +120,7 @@ impl Graph {
         let parts = Parts {
             config: &recipe.train,
             steps: prepared.steps,
+            pause: prepared.pause,
             model: &*model,
             target: self.step_target()?,
             terms: &self.terms,
@@ -238,7 +135,13 @@ impl Graph {
             key: self.key("train"),
             monitor,
         };
-        let Trained { step, ema } = train::train(parts, start, log)?;
+        let (step, ema) = match train::train(parts, start, log)? {
+            Trained::Finished { step, ema } => (step, ema),
+            Trained::Paused(metrics) => {
+                (summary.status, summary.metrics) = (Status::Paused, metrics);
+                return Ok(());
+            }
+        };
         let export =
             |name: &str| atomic::write_folder(&folder.join(name), |folder| model.export(folder, None));
         export(MODEL)?;

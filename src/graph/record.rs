@@ -1,4 +1,4 @@
-//! Writing down what a run reads: `lock.json`, `recipe.toml`, and a tokenizer that only the run has.
+//! Writing down what a run reads (`lock.json`, `recipe.toml`, and a tokenizer that only the run has), and how it went.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,7 +8,8 @@ use super::{Graph, Input};
 use crate::error::{FileContext, Result};
 use crate::model;
 use crate::recipe::{Recipe, relative};
-use crate::results::{Lock, LockedFile, LockedModel, RECIPE, RunFolder, Setup, TOKENIZER};
+use crate::results::report::{self, Part};
+use crate::results::{Lock, LockedFile, LockedModel, RECIPE, RunFolder, Setup, Summary, TOKENIZER};
 use crate::store::{Source, atomic};
 
 /// Holds the recipe's hub sources to the revisions that a run recorded.
@@ -65,6 +66,19 @@ impl Graph {
             data: [&self.training].into_iter().chain(&self.held_out).map(files).collect(),
             from: self.from.as_ref().map(|from| file(&from.folder.to_string_lossy(), &from.checksum)),
         }
+    }
+
+    /// The summary comes last, since it marks the run as finished.
+    pub(super) fn publish(&self, summary: &Summary, folder: &Path) -> Result<()> {
+        let parts = self.nodes().iter().map(|node| Part {
+            phase: format!("{:?}", node.phase).to_lowercase(),
+            name: node.name.clone(),
+            detail: node.detail.clone(),
+            reads: node.needs.iter().map(|edge| edge.from.clone()).collect(),
+            gives: node.gives.iter().map(ToString::to_string).collect(),
+        });
+        report::write_run(folder, summary, &Vec::from_iter(parts), &self.recipe.resolved(folder)?)?;
+        summary.write(folder)
     }
 
     pub(super) fn record(&self, folder: &RunFolder) -> Result<()> {

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::decoder::HEAD;
 use super::repository::once;
 use super::weights::weight_files;
 use super::{Blueprint, SourceName, Vocabulary, vocabulary};
@@ -210,15 +211,14 @@ impl WarmStart {
                 continue;
             };
             stored.dtype()?;
+            // The rows of a draft's own head stand for the tokens of another vocabulary.
+            let crops = mode == Mismatch::Crop && (name != HEAD || blueprint.drafting().taps.is_empty());
             let shapes = format!("{name} as {:?}, and the model as {shape:?}", stored.shape);
             if stored.shape == shape {
                 matched.insert(name, stored);
             } else if mode == Mismatch::Error {
                 return Err(refuse(format!("has {shapes}")));
-            } else if mode == Mismatch::Crop
-                && stored.shape.get(1..) == Some(&shape[1..])
-                && stored.shape[0] > shape[0]
-            {
+            } else if crops && stored.shape.get(1..) == Some(&shape[1..]) && stored.shape[0] > shape[0] {
                 cropped.push(format!("{name} {:?} to {shape:?}", stored.shape));
                 matched.insert(name, stored.cropped(shape[0]));
             } else {

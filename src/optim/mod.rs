@@ -64,6 +64,11 @@ pub trait Rule {
     }
     /// The names of the state that it keeps for each tensor, in that tensor's shape and from zero.
     fn slots(&self) -> &'static [&'static str];
+    /// The time of one update, as the FLOPs of a matrix product that takes as long.
+    fn flops(&self, spec: &ParamSpec) -> f64 {
+        // It waits for memory: the weight, the gradient twice, and the state.
+        30.0 * ((3 + self.slots().len()) * spec.count()) as f64
+    }
     /// Updates the weight and the state, and leaves the gradient at zero.
     fn apply(&self, update: &Update, param: &Param, state: &[Tensor]) -> Result<()>;
 }

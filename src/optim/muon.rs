@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Rule, Update};
 use crate::error::Result;
-use crate::ops::{MuonStep, Param, Role};
+use crate::ops::{MuonStep, Param, ParamSpec, Role};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Muon {
@@ -58,6 +58,13 @@ impl Rule for Muon {
 
     fn slots(&self) -> &'static [&'static str] {
         &["mean"]
+    }
+
+    /// Five rounds of two long products and a square one.
+    fn flops(&self, spec: &ParamSpec) -> f64 {
+        let (outs, ins) = spec.outs_and_ins();
+        let (short, long) = (outs.min(ins) as f64, outs.max(ins) as f64);
+        spec.count() as f64 * (200.0 + 10.0 * short * (2.0 + short / long))
     }
 
     fn apply(&self, update: &Update, param: &Param, state: &[Tensor]) -> Result<()> {

@@ -14,8 +14,8 @@ pub fn kind_of(table: &Table) -> Option<&str> {
 }
 
 fn fits(node: Node, value: &Value) -> bool {
-    if node.0["anyOf"].is_array() {
-        return node.list("anyOf").any(|choice| fits(choice, value));
+    if node.is_any() || node.0["anyOf"].is_array() {
+        return node.is_any() || node.list("anyOf").any(|choice| fits(choice, value));
     }
     let holds = |keyword: &str, number: f64, test: fn(&f64, &f64) -> bool| {
         node.0[keyword].as_f64().is_none_or(|limit| test(&number, &limit))
@@ -119,7 +119,7 @@ pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
         match value {
             Value::Table(inner) if child.is_table() => layer(child, inner, &key)?,
             Value::Boolean(false) if child.is_table() => {}
-            _ if node.entries().is_some_and(|entry| fits(entry, value)) => {}
+            _ if node.entries().is_some() && fits(child, value) => {}
             _ if name == "kind" => {
                 let kind = value.as_str().map_or_else(|| value.to_string(), String::from);
                 if node.kind(&kind).is_none() {

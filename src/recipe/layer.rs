@@ -9,7 +9,7 @@ use toml::{Table, Value};
 
 use super::check::{self, join};
 use super::schema::Node;
-use super::{Origins, Overrides, paths};
+use super::{Origins, Overrides, paths, sweep};
 use crate::error::{Error, FileContext, Place, Result};
 use crate::store::text::read_text;
 
@@ -143,10 +143,12 @@ impl Layer {
                 self.origins.locate(error)
             })?;
         }
-        paths::rewrite(Node::root(), &mut self.values, &|text, is_source| {
+        let locate = |text: &str, is_source| {
             if is_source { paths::locate_source(text, base) } else { paths::absolute(text, base) }
-        });
-        Ok(())
+        };
+        paths::rewrite(Node::root(), &mut self.values, &locate);
+        let axes = self.values.get_mut("sweep").and_then(Value::as_table_mut);
+        axes.map_or(Ok(()), |axes| sweep::settle(axes, &locate)).map_err(|error| self.origins.locate(error))
     }
 }
 

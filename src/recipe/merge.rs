@@ -38,7 +38,7 @@ fn displace(node: Node, below: &mut Table, above: &mut Table) {
         below.retain(|name, _| node.key(name, Some(kind)).is_some());
     }
     above.retain(|name, value| {
-        let Some(child) = node.key(name, None) else { return true };
+        let Some(child) = node.key(name, None).filter(|child| !child.is_any()) else { return true };
         child.list("x-displaces").for_each(|rival| drop(below.remove(rival.text())));
         match value {
             Value::Boolean(false) if child.is_table() => {

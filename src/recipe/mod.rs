@@ -7,6 +7,7 @@ mod paths;
 #[cfg(test)]
 mod reference;
 mod schema;
+pub mod sweep;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +21,7 @@ use layer::Layer;
 pub use paths::{locate_source, relative};
 use schema::Node;
 pub use schema::published as json_schema;
+use sweep::SweepConfig;
 
 use crate::data::{DataConfig, DataPath};
 use crate::error::{Error, FileContext, Place, Result};
@@ -64,6 +66,13 @@ pub struct Recipe {
     #[serde(default, skip_serializing_if = "Expectations::is_empty")]
     #[schemars(extend("x-outside-id" = true))]
     pub expect: Expectations,
+    /// It is taken off before a recipe is made, and is here for the schema.
+    #[serde(skip_serializing)]
+    #[schemars(
+        description = "Runs the recipe once for each combination of its axes' values. An axis is a dotted key in quotes, and its value is one more layer on the recipe."
+    )]
+    #[expect(dead_code)]
+    sweep: Option<SweepConfig>,
 }
 
 /// The layers above the file, weakest first.
@@ -90,8 +99,17 @@ impl Origins {
     }
 }
 
-impl Recipe {
-    pub fn load(path: &Path, overrides: &Overrides) -> Result<(Self, Origins)> {
+/// All the layers of a recipe as one table, which a sweep's axes may yet complete.
+#[derive(Clone)]
+pub struct Layered {
+    values: toml::Table,
+    pub origins: Origins,
+    pub sweep: Option<SweepConfig>,
+    file: String,
+}
+
+impl Layered {
+    pub fn load(path: &Path, overrides: &Overrides) -> Result<Self> {
         let mut layers = Layer::files(path)?;
         layers.extend(Layer::overrides(overrides)?);
         let (mut values, mut origins) = (toml::Table::new(), Origins::default());
@@ -101,11 +119,67 @@ impl Recipe {
         }
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         values.entry("name").or_insert(stem.as_ref().into());
-        let recipe = Self::from_values(values).map_err(|error| match origins.locate(error) {
-            error if error.0.place.is_none() => error.within(path.display()),
+        let sweep = values.remove("sweep").map(toml::Value::try_into).transpose();
+        let sweep = sweep.map_err(|error: toml::de::Error| {
+            origins.locate(Error::input(format!("[sweep]: {}", error.message())).key("sweep"))
+        })?;
+        Ok(Self { values, origins, sweep, file: path.display().to_string() })
+    }
+
+    /// With a value for each of these axes, which are then to blame for their keys.
+    pub fn with<'a>(&self, axes: impl Iterator<Item = &'a (String, toml::Value)>) -> Result<Self> {
+        let mut layered = self.clone();
+        for (key, value) in axes {
+            let place = ["grid", "zip", "random"]
+                .iter()
+                .find_map(|group| self.origins.0.get(&format!("sweep.{group}.{key}")));
+            layered.origins.0.extend(place.map(|place| (key.clone(), place.clone())));
+            layered.values = merge::apply(
+                layered.values,
+                Layer { values: sweep::nest(key, value.clone()), ..Layer::default() },
+            )?;
+        }
+        Ok(layered)
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.values.get("seed").and_then(toml::Value::as_integer).unwrap_or(0) as u64
+    }
+
+    /// The settings that are part of a sweep's id: all that decide a run's but the `axes`.
+    pub fn identity(&self, axes: &[&str]) -> serde_json::Value {
+        let unset = Layer { unset: axes.iter().map(|&axis| axis.into()).collect(), ..Layer::default() };
+        Node::root()
+            .identity(&serde_json::json!(merge::apply(self.values.clone(), unset).unwrap_or_default()))
+    }
+
+    pub fn recipe(&self) -> Result<Recipe> {
+        Recipe::from_values(self.values.clone()).map_err(|error| match self.origins.locate(error) {
+            error if error.0.place.is_none() => error.within(&self.file),
             error => error,
-        });
-        Ok((recipe?, origins))
+        })
+    }
+}
+
+impl Recipe {
+    /// One that is no sweep.
+    pub fn load(path: &Path, overrides: &Overrides) -> Result<(Self, Origins)> {
+        let layered = Layered::load(path, overrides)?;
+        if layered.sweep.is_some() {
+            let error = Error::input("this recipe is a sweep")
+                .hint("name one of its trials/ID, or its best.toml; or set `sweep = false`");
+            return Err(layered.origins.locate(error.key("sweep")));
+        }
+        Ok((layered.recipe()?, layered.origins))
+    }
+
+    /// For another process, with its paths as they are.
+    pub fn text(&self) -> Result<String> {
+        toml::to_string(self).map_err(|error| Error::failed(error.to_string()))
+    }
+
+    pub fn from_text(text: &str) -> Result<Self> {
+        toml::from_str(text).map_err(|error| Error::input(error.message()))
     }
 
     fn from_values(mut values: toml::Table) -> Result<Self> {

@@ -3,7 +3,8 @@
 //!
 //! Beside the standard keywords, a field may carry `x-displaces` (inherited keys that it removes),
 //! `x-outside-id` (it is no part of a run's id) and `format` = `path` or `source`; a table with
-//! kinds may carry `x-default-kind`, and a kind `x-lacks` (common keys that it does not have).
+//! kinds may carry `x-default-kind`, and a kind `x-lacks` (common keys that it does not have). `x-any`
+//! marks a value that is checked elsewhere.
 
 use std::sync::LazyLock;
 
@@ -96,7 +97,14 @@ impl Node {
             .chain(self.own_keys().filter(move |(name, _)| !lacks(name)))
     }
 
+    pub fn is_any(self) -> bool {
+        self.0["x-any"] == true
+    }
+
     pub fn key(self, name: &str, kind: Option<&str>) -> Option<Self> {
+        if self.is_any() {
+            return Some(self);
+        }
         self.keys(kind).find(|(key, _)| *key == name).map(|(_, node)| node).or(self.entries())
     }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use super::tensorboard::Events;
 use crate::error::{FileContext, Result};
 use crate::types::Metrics;
 
@@ -15,6 +16,7 @@ pub const FILE: &str = "metrics.jsonl";
 pub struct Log {
     file: File,
     path: PathBuf,
+    events: Events,
     pub overview: Overview,
 }
 
@@ -53,7 +55,7 @@ impl Log {
         let path = folder.join(FILE);
         let file = File::options().create(true).read(true).append(true).open(&path).writing(&path)?;
         let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
-        let (mut overview, mut length) = (Overview::default(), 0);
+        let (mut overview, mut length, mut events) = (Overview::default(), 0, Events::create(folder)?);
         while overview.lines < lines && reader.read_until(b'\n', &mut line).reading(&path)? > 0 {
             let Some(fields) =
                 line.strip_suffix(b"\n").and_then(|line| serde_json::from_slice::<Map<_, _>>(line).ok())
@@ -64,11 +66,12 @@ impl Log {
                 fields.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?))).collect();
             let step = metrics.remove("step").unwrap_or(0.0) as u64;
             overview.absorb(step, &metrics);
+            events.append(step, &metrics)?;
             length += line.len() as u64;
             line.clear();
         }
         file.set_len(length).writing(&path)?;
-        Ok(Self { file, path, overview })
+        Ok(Self { file, path, events, overview })
     }
 
     pub fn append(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
@@ -76,7 +79,7 @@ impl Log {
         let line: Value = [("step", Value::from(step))].into_iter().chain(figures).collect();
         self.file.write_all(format!("{line}\n").as_bytes()).writing(&self.path)?;
         self.overview.absorb(step, metrics);
-        Ok(())
+        self.events.append(step, metrics)
     }
 
     /// Called before a checkpoint, which counts on these lines.
@@ -85,11 +88,30 @@ impl Log {
     }
 }
 
+fn lines(folder: &Path) -> Result<impl Iterator<Item = Value>> {
+    let path = folder.join(FILE);
+    Ok(BufReader::new(File::open(&path).reading(&path)?)
+        .lines()
+        .map_while(|line| serde_json::from_str(&line.ok()?).ok()))
+}
+
 /// A metric's values in a run's log, by step.
 pub fn series(folder: &Path, metric: &str) -> Result<BTreeMap<u64, f64>> {
-    let path = folder.join(FILE);
-    let lines = BufReader::new(File::open(&path).reading(&path)?)
-        .lines()
-        .map_while(|line| serde_json::from_str::<Value>(&line.ok()?).ok());
-    Ok(lines.filter_map(|line| Some((line["step"].as_u64()?, line[metric].as_f64()?))).collect())
+    Ok(lines(folder)?.filter_map(|line| Some((line["step"].as_u64()?, line[metric].as_f64()?))).collect())
+}
+
+/// Each metric's steps and values.
+pub type Curves = BTreeMap<String, Vec<(f64, f64)>>;
+
+/// Those of a run's log, but for the slots' own.
+pub fn curves(folder: &Path) -> Result<Curves> {
+    let mut curves = Curves::new();
+    for line in lines(folder)? {
+        for (name, value) in
+            line.as_object().into_iter().flatten().filter(|(name, _)| !name.contains(".slot_"))
+        {
+            curves.entry(name.clone()).or_default().extend(line["step"].as_f64().zip(value.as_f64()));
+        }
+    }
+    Ok(curves)
 }

@@ -3,7 +3,10 @@
 mod card;
 mod lock;
 mod log;
+pub mod report;
+mod standings;
 mod summary;
+mod tensorboard;
 mod verdict;
 
 use std::path::{Path, PathBuf};
@@ -11,6 +14,7 @@ use std::path::{Path, PathBuf};
 pub use card::{Card, Usage};
 pub use lock::{Lock, LockedFile, LockedModel, Setup};
 pub use log::{Log, Overview};
+pub use standings::{BEST_RECIPE, Entry, Goal, Standings, State, TRIAL_LOG, TRIALS};
 pub use summary::{Status, Summary, code, figure};
 
 pub use verdict::{Expectations, Verdict, is_timing};
@@ -46,6 +50,9 @@ impl RunFolder {
             .hint(format!(
                 "the recipe or its inputs have changed; {elsewhere}; --from continues from its weights"
             ))),
+            None if Standings::is_in(path) => {
+                Err(Error::input(format!("{} holds a sweep", path.display())).hint(elsewhere))
+            }
             None if path.is_file() => {
                 Err(Error::input(format!("{} is a file", path.display())).hint(elsewhere))
             }
@@ -59,6 +66,8 @@ impl RunFolder {
                     log::FILE,
                     summary::JSON,
                     summary::MARKDOWN,
+                    report::FILE,
+                    tensorboard::FOLDER,
                 ];
                 written.into_iter().find(|name| path.join(name).exists()).map_or(Ok(None), |name| {
                     Err(Error::input(format!(
@@ -72,13 +81,7 @@ impl RunFolder {
     }
 
     pub fn claim(path: &Path) -> Result<Self> {
-        let lock = FolderLock::try_take(path)?.ok_or_else(|| {
-            Error::failed(format!(
-                "another process is already running in {}, and holds its lock",
-                path.display()
-            ))
-            .hint("wait for it or stop it; or choose another folder with --out")
-        })?;
+        let lock = FolderLock::take(path)?;
         atomic::sweep(path);
         atomic::sweep(&path.join(CHECKPOINTS));
         Ok(Self { path: path.into(), _lock: lock })

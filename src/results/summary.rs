@@ -1,6 +1,6 @@
 //! `summary.json` and `summary.md`: how a run ended.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use comfy_table::{CellAlignment, Table, presets};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,15 @@ pub enum Status {
     Running,
     Finished,
     Interrupted,
+    /// By a sweep's halving.
+    Paused,
     Failed,
+}
+
+impl Status {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -82,6 +90,11 @@ impl Summary {
         self.metrics_before.retain(|_, value| value.is_finite());
     }
 
+    /// Where a run keeps its summary as it was at a pause.
+    pub fn pause_folder(run: &Path, step: u64) -> PathBuf {
+        run.join("pauses").join(format!("step-{step:06}"))
+    }
+
     /// A damaged summary counts as none, since the run can write it again.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         text::check_format(&folder.join(JSON), FORMAT)?;
@@ -96,7 +109,7 @@ impl Summary {
     }
 
     pub fn headline(&self) -> String {
-        let status = format!("{:?}", self.status).to_lowercase();
+        let status = self.status.name();
         let best = self
             .exported_step
             .filter(|&step| step != self.steps)

@@ -41,7 +41,7 @@ impl Entry {
     /// `identity` holds everything that the output depends on.
     fn new(store: &Store, stage: &str, identity: serde_json::Value) -> Self {
         let key = format!("{stage}-{}", &hash::of_json(&serde_json::json!([REVISION, identity]))[..24]);
-        Self { folder: store.cache.join("stages").join(&key), key, store: store.clone() }
+        Self { folder: store.stages().join(&key), key, store: store.clone() }
     }
 }
 

@@ -11,6 +11,8 @@ use crate::monitor::Unit;
 use crate::store::{Store, atomic, text};
 
 const FORMAT: u32 = 1;
+/// Of more, it reads so many at even distances. Random data has no end.
+const MOST_SAMPLES: usize = 100_000;
 
 pub struct Census {
     entry: Entry,
@@ -49,13 +51,14 @@ impl Census {
 
     fn count(&self, data: &Dataset) -> Result<Vec<u64>> {
         let (monitor, mut counts) = (&self.entry.store.monitor, vec![0; self.vocab]);
-        let task = monitor.task("count the labels", Unit::Items, 0, data.len() as u64);
-        for index in 0..data.len() {
+        let indices = (0..data.len()).step_by(data.len().div_ceil(MOST_SAMPLES));
+        let task = monitor.task("count the labels", Unit::Items, 0, indices.len() as u64);
+        for (done, index) in (1..).zip(indices) {
             monitor.proceed()?;
             let sample = data.get(index)?;
             let labels = sample.tokens.iter().zip(&sample.labelled).filter(|(_, labelled)| **labelled);
             labels.for_each(|(&token, _)| counts[token as usize] += 1);
-            task.advance(index as u64 + 1);
+            task.advance(done);
         }
         let written = Written { format: FORMAT, counts };
         atomic::write_json(&self.entry.folder.join("counts.json"), &written)?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::error::{FileContext, Result};
+use crate::error::{Error, FileContext, Result};
 use crate::monitor::Monitor;
 
 /// Ends the name of everything that is still being written.
@@ -93,6 +93,33 @@ impl FolderLock {
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error).writing(&path),
         }
+    }
+
+    /// Fails at once if another process holds it.
+    pub fn take(folder: &Path) -> Result<Self> {
+        Self::try_take(folder)?.ok_or_else(|| {
+            Error::failed(format!(
+                "another process is already running in {}, and holds its lock",
+                folder.display()
+            ))
+            .hint("wait for it or stop it; or choose another folder with --out")
+        })
+    }
+
+    /// Gives a process that is ending five seconds to let go.
+    pub fn take_soon(folder: &Path) -> Result<Self> {
+        for _ in 0..100 {
+            if let Some(lock) = Self::try_take(folder)? {
+                return Ok(lock);
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Self::take(folder)
+    }
+
+    pub fn is_held(folder: &Path) -> bool {
+        File::open(folder.join(".lock"))
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
     pub fn wait(folder: &Path, monitor: &Monitor) -> Result<Self> {

@@ -35,6 +35,10 @@ impl Store {
         Self { cache: variable("RUNNER_CACHE").unwrap_or_else(|| user().join("runner")), monitor }
     }
 
+    pub fn stages(&self) -> PathBuf {
+        self.cache.join("stages")
+    }
+
     /// A cache that lasts as long as the returned folder.
     #[cfg(test)]
     pub fn temporary() -> (Self, tempfile::TempDir) {

@@ -34,6 +34,8 @@ const SMOOTHING: f64 = 0.98;
 pub struct Parts<'a> {
     pub config: &'a TrainConfig,
     pub steps: u64,
+    /// A step to save and return at, if it comes before the last.
+    pub pause: Option<u64>,
     pub model: &'a dyn Model,
     /// There only if a loss term or the model reads it, and only as deep as they do.
     pub target: Option<Decoder>,
@@ -62,13 +64,13 @@ struct Trainer<'a> {
     saved: u64,
 }
 
-/// The weights to export.
-pub struct Trained {
-    pub step: u64,
-    pub ema: Option<Ema>,
+pub enum Trained {
+    /// The model holds the weights to export, which are those of `step`.
+    Finished { step: u64, ema: Option<Ema> },
+    /// With an evaluation that the log does not hold, so that the pause leaves no trace in the run.
+    Paused(Metrics),
 }
 
-/// Trains to the last step, and leaves the weights to export in the model.
 pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<Trained> {
     check_data(&parts)?;
     let params = parts.model.params();
@@ -99,8 +101,10 @@ pub fn train(parts: Parts, start: Start, log: &mut Log) -> Result<Trained> {
     if outcome.as_ref().is_err_and(Error::is_stop) {
         trainer.save()?;
     }
-    outcome?;
-    Ok(Trained { step: trainer.restore_best()?, ema: trainer.ema })
+    match outcome? {
+        Some(metrics) => Ok(Trained::Paused(metrics)),
+        None => Ok(Trained::Finished { step: trainer.restore_best()?, ema: trainer.ema }),
+    }
 }
 
 /// A draft needs a few labels in a row, which samples that do have labels may all lack.
@@ -127,17 +131,20 @@ fn diverged(folder: &Path, step: u64, why: &str) -> Error {
 }
 
 impl Trainer<'_> {
-    fn run(&mut self) -> Result<()> {
-        let Parts { config, steps, monitor, .. } = self.parts;
+    /// Gives the figures at a pause, or nothing at the end.
+    fn run(&mut self) -> Result<Option<Metrics>> {
+        let Parts { config, steps, pause, monitor, .. } = self.parts;
         let mut task = None;
         loop {
-            let step = self.progress.step;
-            self.evaluate()?;
-            if step.is_multiple_of(config.checkpoint_every) || step >= steps {
+            let (step, figures) = (self.progress.step, self.evaluate()?);
+            let pauses = pause.is_some_and(|pause| step >= pause);
+            if step.is_multiple_of(config.checkpoint_every) || step >= steps || pauses {
                 self.save()?;
             }
             if step >= steps {
-                return Ok(());
+                return Ok(None);
+            } else if pauses {
+                return figures.map_or_else(|| self.measure(), Ok).map(Some);
             }
             let task = task.get_or_insert_with(|| monitor.task("train", Unit::Items, step, steps));
             self.step(task)?;
@@ -174,8 +181,8 @@ impl Trainer<'_> {
     }
 
     /// The last evaluation is of the export, so here it runs only if it can change which weights those are.
-    fn evaluate(&mut self) -> Result<()> {
-        let (Some(evaluator), step) = (self.parts.evaluator, self.progress.step) else { return Ok(()) };
+    fn evaluate(&mut self) -> Result<Option<Metrics>> {
+        let (Some(evaluator), step) = (self.parts.evaluator, self.progress.step) else { return Ok(None) };
         let scheduled = evaluator.config.every.is_some_and(|every| step.is_multiple_of(every));
         let due = match self.progress.evaluated {
             Some(evaluated) if evaluated == step => false,
@@ -183,13 +190,9 @@ impl Trainer<'_> {
             earlier => earlier.is_none() || scheduled,
         };
         if !due {
-            return Ok(());
+            return Ok(None);
         }
-        self.params.iter().for_each(Param::drop_gradient);
-        let mut metrics = evaluator.run(self.parts.model, false)?;
-        if let Some(ema) = &self.ema {
-            metrics.extend(ema.swapped_in(|| evaluator.run_averaged(self.parts.model))?);
-        }
+        let metrics = self.measure()?;
         self.log.append(step, &metrics)?;
         self.parts.monitor.note(describe(step, &metrics));
         self.progress.evaluated = Some(step);
@@ -198,7 +201,17 @@ impl Trainer<'_> {
             self.progress.best = Some(Best { step, cost });
             self.write_checkpoint(&self.parts.folder.join(CHECKPOINTS).join(BEST))?;
         }
-        Ok(())
+        Ok(Some(metrics))
+    }
+
+    fn measure(&self) -> Result<Metrics> {
+        let Some(evaluator) = self.parts.evaluator else { return Ok(Metrics::new()) };
+        self.params.iter().for_each(Param::drop_gradient);
+        let mut metrics = evaluator.run(self.parts.model, false)?;
+        if let Some(ema) = &self.ema {
+            metrics.extend(ema.swapped_in(|| evaluator.run_averaged(self.parts.model))?);
+        }
+        Ok(metrics)
     }
 
     fn save(&mut self) -> Result<()> {

@@ -22,8 +22,10 @@ fn a_run_fills_its_folder() {
             "metrics.jsonl",
             "model",
             "recipe.toml",
+            "report.html",
             "summary.json",
-            "summary.md"
+            "summary.md",
+            "tensorboard"
         ]
     );
     let files = [
@@ -140,7 +142,7 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             "ivme_pretrain.toml" => "data.path=tests/fixtures/gpt2 eval.path=tests/fixtures/gpt2",
             "published/llmc_gpt2.toml" => "model.source=target",
             "fractus_1b.toml" => "data.path=shard.npy",
-            name if name.contains("shakespeare") || name == "fractus_small.toml" => {
+            name if name.contains("shakespeare") || name == "fractus_small.toml" || name.contains("muon") => {
                 "data.path=play.txt --unset=data.sha256"
             }
             "voxtral_distill.toml" => {
@@ -151,6 +153,16 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             }
             "voxtral_dflash.toml" => {
                 "target.source=recipes/data/voxtral_smoke/model data.path=recipes/data/voxtral_smoke/clips data.holdout=1"
+            }
+            "sweeps/voxtral_grid.toml" => {
+                "target.source=recipes/data/voxtral_smoke/model data.path=recipes/data/voxtral_smoke/clips data.holdout=1 \
+                 sweep.grid.\"prune.keep_layers\"=[[0]]"
+            }
+            "sweeps/smollm_layers_and_losses.toml" => {
+                "target.source=target sweep.grid.\"prune.keep_layers\"=[[0]]"
+            }
+            "smollm_eagle3_long.toml" => {
+                "target.source=target model.draft_vocab_size=9 --unset=model.init --unset=model.init_mismatch"
             }
             "published/eagle_lite.toml" => "target.source=target data.path=play.txt",
             "published/dflash.toml" => "target.source=target data.path=samples.jsonl",

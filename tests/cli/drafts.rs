@@ -119,6 +119,10 @@ fn every_draft_works_with_every_family_and_past_its_training_length() {
             assert_lossless(&project, family, &format!("{run}/model"), prompt);
         }
     }
+    project.run(
+        "endless",
+        &format!("{EAGLE3} model.draft_vocab_size=9 data={{kind='random',seq_len=4}} --unset=data.path"),
+    );
     project.run("text", &format!("{LITE} data={{kind='text',path='play.txt',seq_len=16,holdout=2}}"));
 }
 

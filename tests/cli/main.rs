@@ -10,5 +10,6 @@ mod pretraining;
 mod reproduce;
 mod resume;
 mod support;
+mod sweeps;
 mod training;
 mod voxtral;

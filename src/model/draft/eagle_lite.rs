@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::settings::{self, Settings, Sizes};
 use super::{Network, Parts, features};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::decoder::{Cache, DecoderConfig, Session, Tap, check_sizes};
 use crate::model::layer::Work;
 use crate::model::{Blueprint, Choose, Drafter, Drafting, Pass, Surroundings, Wanted};
@@ -18,6 +18,7 @@ use crate::ops::{ParamSpec, Role, Tape, Value};
 use crate::types::{Batch, Draws, Rows, Sample};
 
 pub const ARCHITECTURE: &str = "EagleLiteDraftModel";
+const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -47,13 +48,20 @@ impl Default for EagleLiteConfig {
 impl EagleLiteConfig {
     pub fn blueprint(&self, surroundings: &Surroundings) -> Result<Box<dyn Blueprint>> {
         let mut settings = Settings::new(surroundings, ARCHITECTURE, "llama", &self.sizes)?;
+        if let Some(format) = settings.inherited::<u32>("format")?.filter(|&format| format != FORMAT) {
+            return Err(Error::input(format!(
+                "the draft's format is {format}, and this version reads {FORMAT}"
+            ))
+            .hint("upgrade runner")
+            .key("model.init"));
+        }
         let chain = self.chain.or(settings.inherited("chain")?).unwrap_or(32);
         let window = self.window.or(settings.inherited("window")?).unwrap_or(8);
         let rank = self.window_rank.or(settings.inherited("window_rank")?).unwrap_or(32);
         check_sizes(&[], &[("chain", chain), ("window", window), ("window_rank", rank)])
             .map_err(|error| error.key("model.init"))?;
         settings.config["eagle_lite_config"] =
-            json!({ "format": 1, "chain": chain, "window": window, "window_rank": rank });
+            json!({ "format": FORMAT, "chain": chain, "window": window, "window_rank": rank });
         settings.finish(1, EagleLite { chain, anchors: self.anchors, window, rank })
     }
 }

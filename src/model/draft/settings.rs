@@ -242,7 +242,7 @@ impl<'a> Settings<'a> {
                 ["hidden_size", "num_attention_heads"].map(|key| config[key].as_u64().unwrap_or(0));
             read["head_dim"] = width.checked_div(heads).into();
         }
-        let sizes = DecoderConfig {
+        let mut sizes = DecoderConfig {
             qk_norm: head_norms,
             ..DecoderConfig::parse(&read).map_err(|error| error.key("model"))?
         };
@@ -252,6 +252,11 @@ impl<'a> Settings<'a> {
             config["rope_scaling"] =
                 json!((rope.parameters["rope_type"] != "default").then_some(&rope.parameters));
             config["rope_parameters"] = rope.parameters.clone();
+            // Some trainers write the length that they trained at, past which a server's draft fails.
+            if config["rope_scaling"].is_null() {
+                sizes.max_positions = sizes.max_positions.max(self.target.decoder.max_positions);
+                config["max_position_embeddings"] = sizes.max_positions.into();
+            }
         }
         config.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         let Self { config, target, surroundings, .. } = self;

@@ -29,8 +29,9 @@ struct Case {
 
 impl Case {
     /// The fixture of this kind, with these keys of `[model]` besides.
-    fn new(kind: &str, keys: &str, (backend, recompute): (Backend, bool)) -> Self {
-        let (store, folder) = (Store::temporary().0, fixture("drafts").join(kind));
+    fn new(name: &str, keys: &str, (backend, recompute): (Backend, bool)) -> Self {
+        let (store, folder) = (Store::temporary().0, fixture("drafts").join(name));
+        let kind = name.trim_start_matches("exported_");
         let target = Repository::folder(&store, &fixture("drafts/target")).unwrap();
         let config: ModelConfig =
             toml::from_str(&format!("kind = '{kind}'\ninit = {folder:?}\n{keys}")).unwrap();
@@ -173,6 +174,28 @@ fn eagle_lite_matches_pytorch_with_and_without_scheduled_sampling() {
         let guesses = Vec::from_iter(guesses.into_iter().enumerate().filter(|_| mixed));
         let terms = [("cross_entropy", cross_entropy(!mixed), 1.0), ("feature", Measure::Feature, 0.5)];
         case.check(&rows, &guesses, &terms, if mixed { "mixed." } else { "plain." });
+    }
+}
+
+#[test]
+fn specforge_gets_the_same_logits_from_the_exports() {
+    for (name, keys) in [("exported_dflash", ""), ("exported_eagle3", "depth = 3")] {
+        let case = Case::new(name, keys, (Backend::CPU, false));
+        let rows = case.model.rows(&case.batch, DRAWS());
+        let states = case.states(&rows, &case.read(&rows).features.unwrap());
+        let places =
+            Tensor::from_iter(rows.places().map(|(chain, slot)| (3 * chain + slot) as u32), &Device::Cpu)
+                .unwrap();
+        let expected = case.expected["logits"].flatten_to(1).unwrap().index_select(&places, 0).unwrap();
+        assert_close(&case.model.head().logits(&states, 0..27).unwrap(), &expected, 1e-4, name);
+
+        let (again, folder) = (tempfile::tempdir().unwrap(), fixture("drafts").join(name));
+        case.model.export(again.path(), None).unwrap();
+        let [now, then] = [again.path(), &folder].map(|folder| {
+            let config: Json = crate::store::text::read_json(&folder.join("config.json")).unwrap();
+            (config, std::fs::read(folder.join("model.safetensors")).unwrap())
+        });
+        assert!(now == then, "{name} is no longer exported as SpecForge read it");
     }
 }
 

@@ -1,0 +1,146 @@
+//! `runner compare` and `runner list`: reading what runs have left.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::{age, table};
+use crate::error::{Error, Result};
+use crate::recipe::{Overrides, Recipe, relative};
+use crate::results::{Lock, RECIPE, Standings, State, Status, Summary, figure};
+use crate::store::atomic::FolderLock;
+use crate::store::hash;
+
+/// How deep `list` looks for runs.
+const DEPTH: usize = 3;
+/// A run is listed with the first of these that it has.
+const HEADLINE: [&str; 3] = ["eval.acceptance_length", "eval.loss", "train.loss"];
+
+fn flatten(value: &Value, path: &str, here: &Path, keys: &mut BTreeMap<String, String>) {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().for_each(|(name, field)| flatten(field, &format!("{path}.{name}"), here, keys))
+        }
+        Value::Null => {}
+        _ => {
+            _ = keys.insert(
+                path[1..].into(),
+                value.as_str().map_or_else(|| value.to_string(), |text| relative(text, here)),
+            )
+        }
+    }
+}
+
+/// A run's keys and the hashes of its inputs, and its figures.
+fn read(run: &Path) -> Result<[BTreeMap<String, String>; 2]> {
+    let (Some(lock), Some(summary)) = (Lock::read(run)?, Summary::read(run)?) else {
+        let hint = if Standings::is_in(run) {
+            "this is a sweep; name some of its trials/ID"
+        } else {
+            "`runner list` shows the runs"
+        };
+        return Err(Error::input(format!("{} is not a run folder", run.display())).hint(hint));
+    };
+    let (recipe, mut keys) = (Recipe::load(&run.join(RECIPE), &Overrides::default())?.0, BTreeMap::new());
+    flatten(&json!(recipe), "", &std::env::current_dir().unwrap_or_default(), &mut keys);
+    let short = |hashes: Vec<&String>| hash::of_json(&json!(hashes))[..12].to_owned();
+    keys.extend(lock.data.iter().map(|(table, files)| {
+        (format!("({table} contents)"), short(files.iter().map(|file| &file.hash).collect()))
+    }));
+    keys.extend(
+        lock.models
+            .iter()
+            .map(|(table, model)| (format!("({table} contents)"), short(model.files.values().collect()))),
+    );
+    let shown = summary.metrics.iter().filter(|(name, _)| !name.contains(".slot_"));
+    let figures = shown.map(|(name, &value)| (name.clone(), figure(name, value)));
+    Ok([
+        keys,
+        figures
+            .chain([
+                ("(status)".into(), summary.status.name()),
+                ("(steps)".into(), summary.steps.to_string()),
+            ])
+            .collect(),
+    ])
+}
+
+pub fn compare(runs: &[PathBuf]) -> Result<String> {
+    let all: Vec<_> = runs.iter().map(|run| read(run)).collect::<Result<_>>()?;
+    let section = |index: usize, title: &str, only_differences: bool| {
+        let names = BTreeSet::from_iter(all.iter().flat_map(|run| run[index].keys()));
+        let rows = names.into_iter().map(|name| {
+            Vec::from_iter(
+                [name.clone()]
+                    .into_iter()
+                    .chain(all.iter().map(|run| run[index].get(name).cloned().unwrap_or_default())),
+            )
+        });
+        let rows = Vec::from_iter(
+            rows.filter(|row| !only_differences || row[2..].iter().any(|cell| *cell != row[1])),
+        );
+        let header = [title.into()].into_iter().chain(runs.iter().map(|run| run.display().to_string()));
+        if rows.is_empty() {
+            "The recipes and their inputs are the same.\n".into()
+        } else {
+            table(header, rows)
+        }
+    };
+    Ok(section(0, "key", true) + &section(1, "metric", false))
+}
+
+fn find(folder: &Path, depth: usize, rows: &mut Vec<Vec<String>>) {
+    let mut add = |status: String, size: String, headline: Option<(&str, f64)>| {
+        let headline = headline.map(|(name, value)| format!("{name} {}", figure(name, value)));
+        rows.push(vec![
+            folder.display().to_string(),
+            status,
+            size,
+            headline.unwrap_or_default(),
+            age(folder),
+        ]);
+    };
+    match (Standings::read(folder), Summary::read(folder)) {
+        (Err(error), _) | (_, Err(error)) => add(error.to_string(), String::new(), None),
+        (Ok(Some(sweep)), _) => {
+            let (ended, count) =
+                (sweep.count(State::Finished) + sweep.count(State::Stopped), sweep.trials.len());
+            let best = sweep
+                .best()
+                .and_then(|_| sweep.ranking()[0].mean())
+                .map(|mean| (sweep.goal.metric.as_str(), mean));
+            add(
+                if ended == count { "finished".into() } else { format!("{ended} done") },
+                format!("{count} trials"),
+                best,
+            );
+        }
+        (_, Ok(Some(run))) => {
+            let headline = HEADLINE.into_iter().find_map(|name| Some((name, *run.metrics.get(name)?)));
+            let idle = run.status == Status::Running && !FolderLock::is_held(folder);
+            add(
+                if idle { "killed".into() } else { run.status.name() },
+                format!("{} steps", run.steps),
+                headline,
+            );
+        }
+        _ if depth > 0 => {
+            let inside = BTreeSet::from_iter(
+                fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()),
+            );
+            inside.iter().filter(|path| path.is_dir()).for_each(|inner| find(inner, depth - 1, rows));
+        }
+        _ => {}
+    }
+}
+
+pub fn list(folder: &Path) -> String {
+    let mut rows = Vec::new();
+    find(folder, DEPTH, &mut rows);
+    if rows.is_empty() {
+        return format!("{} holds no run\n", folder.display());
+    }
+    table(["folder", "status", "size", "result", "changed"].map(String::from), rows)
+}

@@ -1,0 +1,89 @@
+//! `runner cache`
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+use indicatif::DecimalBytes;
+
+use super::{age, table};
+use crate::error::{Error, Result, suggest};
+use crate::store::Store;
+use crate::store::atomic::{self, FolderLock};
+
+#[derive(Args)]
+pub struct CacheArguments {
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Remove stages. A run that needs one makes it again
+    Clear {
+        /// The beginnings of their names, such as `tokenize` [default: all]
+        #[arg(value_name = "STAGE")]
+        stages: Vec<String>,
+    },
+}
+
+fn inside(folder: &Path) -> Vec<PathBuf> {
+    let mut paths =
+        Vec::from_iter(fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()));
+    paths.sort();
+    paths
+}
+
+fn size(path: &Path) -> u64 {
+    path.symlink_metadata().map_or(0, |own| {
+        if own.is_dir() { inside(path).iter().map(|inner| size(inner)).sum() } else { own.len() }
+    })
+}
+
+fn name(stage: &Path) -> String {
+    stage.file_name().unwrap_or_default().to_string_lossy().into()
+}
+
+impl CacheArguments {
+    pub fn execute(self, store: &Store) -> Result<String> {
+        let mut stages = inside(&store.stages());
+        stages.retain(|stage| stage.is_dir() && !name(stage).starts_with('.'));
+        let Some(Action::Clear { stages: wanted }) = self.action else {
+            let rows = stages
+                .iter()
+                .map(|stage| vec![name(stage), DecimalBytes(size(stage)).to_string(), age(stage)]);
+            let (own, all) = (size(&store.stages()), size(&store.cache));
+            let listing = if stages.is_empty() {
+                String::new()
+            } else {
+                table(["stage", "size", "changed"].map(String::from), rows)
+            };
+            let totals = format!(
+                "{} stages of {}, and {} of downloads and hashes",
+                stages.len(),
+                DecimalBytes(own),
+                DecimalBytes(all.saturating_sub(own))
+            );
+            return Ok(format!("{listing}{}: {totals}\n", store.cache.display()));
+        };
+        if let Some(idle) =
+            wanted.iter().find(|start| !stages.iter().any(|stage| name(stage).starts_with(*start)))
+        {
+            return Err(Error::input(format!("no stage's name begins with `{idle}`"))
+                .hint(suggest(idle, stages.iter().map(|stage| name(stage)))));
+        }
+        let (mut count, mut freed) = (0, 0);
+        for stage in stages
+            .iter()
+            .filter(|stage| wanted.is_empty() || wanted.iter().any(|start| name(stage).starts_with(start)))
+        {
+            let Some(_lock) = FolderLock::try_take(stage)? else {
+                store.monitor.warn(format!("{} is being written, and stays", name(stage)));
+                continue;
+            };
+            (count, freed) = (count + 1, freed + size(stage));
+            atomic::remove_folder(stage)?;
+        }
+        Ok(format!("removed {count} stages of {}\n", DecimalBytes(freed)))
+    }
+}

@@ -1,0 +1,99 @@
+//! A recipe with a `[sweep]`: running it, planning it, and being one of its trials.
+
+use std::path::{Path, PathBuf};
+
+use comfy_table::presets;
+use serde_json::json;
+
+use super::plan::{bytes, duration};
+use super::run::judge;
+use super::{Ending, Output, table};
+use crate::error::Result;
+use crate::graph::Graph;
+use crate::ops;
+use crate::recipe::Recipe;
+use crate::results::{BEST_RECIPE, State, Status, report};
+use crate::store::Store;
+use crate::store::atomic::FolderLock;
+use crate::sweep::{Orders, Sweep, label};
+
+pub fn default_folder(sweep: &Sweep) -> PathBuf {
+    ["results", &sweep.name, &sweep.id].iter().collect()
+}
+
+pub fn run(sweep: &Sweep, folder: &Path, store: &Store) -> Result<Output> {
+    store.monitor.note(format!(
+        "{} sweeps {} trials in {}",
+        sweep.name,
+        sweep.trials.len(),
+        folder.display()
+    ));
+    let standings = sweep.run(folder)?;
+    let mut ranked = standings.table(str::to_owned);
+    let mut text = format!("{}\n{}\n", standings.headline(), ranked.load_style(presets::UTF8_FULL_CONDENSED));
+    text += &format!("results: {}\nreport:  {}\n", folder.display(), folder.join(report::FILE).display());
+    text.extend(standings.best().map(|_| format!("best:    {}\n", folder.join(BEST_RECIPE).display())));
+    let ending = match (standings.count(State::Failed), standings.trials.iter().any(|entry| entry.missed)) {
+        (0, false) => Ending::Done,
+        (0, true) => Ending::Missed,
+        _ => Ending::Failed,
+    };
+    Ok(Output { text, ending })
+}
+
+pub fn plan(sweep: &Sweep, folder: &Path, as_json: bool) -> String {
+    let (trials, total) = (&sweep.trials, sweep.estimate());
+    if as_json {
+        let each = trials.iter().map(|trial| {
+            let values: serde_json::Value =
+                trial.point.iter().map(|(axis, value)| (axis, json!(value))).collect();
+            json!({ "id": trial.id, "values": values, "seed": trial.recipe.seed, "estimate": trial.estimate })
+        });
+        let plan = json!({
+            "format": 1, "name": sweep.name, "id": sweep.id, "folder": folder.to_string_lossy(), "goal": sweep.goal,
+            "axes": sweep.axes(), "trials": Vec::from_iter(each), "estimate": total,
+        });
+        return format!("{plan:#}\n");
+    }
+    let header = ["trial".into()]
+        .into_iter()
+        .chain(sweep.axes())
+        .chain(["seed", "steps", "memory", "time"].map(String::from));
+    let rows = trials.iter().map(|trial| {
+        let (estimate, values) = (&trial.estimate, trial.point.iter().map(|(_, value)| label(value)));
+        let steps = estimate.steps.map_or("pending".into(), |steps| steps.to_string());
+        let costs = [
+            trial.recipe.seed.to_string(),
+            steps,
+            bytes(Some(estimate.memory_bytes)),
+            duration(estimate.seconds),
+        ];
+        [trial.id.clone()].into_iter().chain(values).chain(costs).collect()
+    });
+    format!(
+        "{} sweeps {} trials in {}, ranked by {}\n{}memory: {}, with {} at once\ndisk:   {}\ntime:   {} in total{}\n",
+        sweep.name,
+        trials.len(),
+        folder.display(),
+        sweep.goal.metric,
+        table(header, rows),
+        bytes(Some(total.memory_bytes)),
+        sweep.config.parallel.min(trials.len()),
+        bytes(total.disk_bytes),
+        duration(total.seconds),
+        if sweep.config.halving.is_some() { ", less what halving saves" } else { "" },
+    )
+}
+
+/// What a sweep starts for each of its trials.
+pub fn trial(folder: &Path, store: &Store) -> Result<Output> {
+    let Orders { recipe, pause, threads } = Orders::receive(&store.monitor)?;
+    let recipe = Recipe::from_text(&recipe)?;
+    ops::set_threads(recipe.train.threads.or(Some(threads)));
+    // The trial of a killed sweep may take a moment to go.
+    drop(FolderLock::take_soon(folder)?);
+    let graph = Graph::new(recipe, store)?;
+    let summary = graph.run_until(folder, pause)?;
+    (summary.status == Status::Finished).then(|| judge(&graph, &summary, folder)).transpose()?;
+    Ok(String::new().into())
+}

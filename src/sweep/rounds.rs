@@ -1,0 +1,179 @@
+//! Running the trials: in one round, or with halving in several, and keeping the tables current.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use super::launch::{News, Orders, Process};
+use super::{Sweep, describe, label};
+use crate::error::Result;
+use crate::monitor::Unit;
+use crate::results::{BEST_RECIPE, Entry, Standings, State, Status, Summary, Verdict, figure};
+use crate::store::atomic;
+
+const POLL: Duration = Duration::from_millis(100);
+/// The tables are rewritten once this many times as long has passed as they last took.
+const WRITING_PAUSE: u32 = 20;
+
+struct Course<'a> {
+    sweep: &'a Sweep,
+    folder: &'a Path,
+    standings: Standings,
+    /// Whether the tables on disk are behind, and from when they may be written again.
+    stale: bool,
+    next_writing: Instant,
+}
+
+impl Sweep {
+    /// Runs what is left of it in `folder`. A trial's failure is its entry's, not an error.
+    pub fn run(&self, folder: &Path) -> Result<Standings> {
+        let _lock = Standings::claim(folder, &self.id)?;
+        let entries = self.trials.iter().map(|trial| {
+            let values = trial.point.iter().map(|(axis, value)| (axis.clone(), serde_json::json!(value)));
+            let labels = trial.point.iter().map(|(_, value)| label(value)).collect();
+            Entry::pending(&trial.id, trial.group, trial.recipe.seed, values.collect(), labels)
+        });
+        let standings =
+            Standings::new(&self.name, &self.id, self.goal.clone(), self.axes(), entries.collect());
+        let mut course = Course { sweep: self, folder, standings, stale: true, next_writing: Instant::now() };
+        let outcome = course.rounds();
+        let written = course.publish();
+        outcome.and(written).map(|()| course.standings)
+    }
+}
+
+impl Course<'_> {
+    fn rounds(&mut self) -> Result<()> {
+        let halving = self.sweep.config.halving;
+        let (mut going, mut pause) =
+            (Vec::from_iter(0..self.sweep.trials.len()), halving.map(|halving| halving.min_steps));
+        loop {
+            let groups = BTreeSet::from_iter(going.iter().map(|&trial| self.sweep.trials[trial].group));
+            let Some((step, halving)) = pause.zip(halving).filter(|_| groups.len() > 1) else {
+                return self.round(&going, None);
+            };
+            self.round(&going, Some(step))?;
+            let mut ranked = self.standings.groups_among(&going);
+            ranked.retain(|group| group.score.is_some());
+            ranked.sort_by(|a, b| self.standings.goal.order(a.mean(), b.mean()));
+            let kept = BTreeSet::from_iter(
+                ranked.iter().take(groups.len().div_ceil(halving.factor as usize)).map(|group| group.number),
+            );
+            for entry in self
+                .standings
+                .trials
+                .iter_mut()
+                .filter(|entry| entry.status == State::Paused && !kept.contains(&entry.group))
+            {
+                entry.status = State::Stopped;
+            }
+            going.retain(|&trial| self.standings.trials[trial].status == State::Paused);
+            pause = Some(step.saturating_mul(halving.factor));
+        }
+    }
+
+    /// Takes a trial's figures from its folder, if it has come as far as `pause` or to its end.
+    fn collect(&mut self, trial: usize, pause: Option<u64>) -> Result<bool> {
+        let folder = self.sweep.folder(self.folder, trial);
+        let paused =
+            pause.map(|step| Summary::read(&Summary::pause_folder(&folder, step))).transpose()?.flatten();
+        let Some(summary) =
+            paused.or(Summary::read(&folder)?.filter(|summary| summary.status == Status::Finished))
+        else {
+            return Ok(false);
+        };
+        let (entry, finished) = (&mut self.standings.trials[trial], summary.status == Status::Finished);
+        let misses =
+            Verdict::of_expectations(&self.sweep.trials[trial].recipe.expect, &summary, &folder)?.misses();
+        entry.missed = finished && misses > 0;
+        entry.reason = entry.missed.then(|| format!("missed {misses} of its expected figures"));
+        (entry.status, entry.steps, entry.metrics) =
+            (if finished { State::Finished } else { State::Paused }, summary.steps, summary.metrics);
+        self.stale = true;
+        Ok(true)
+    }
+
+    fn round(&mut self, trials: &[usize], pause: Option<u64>) -> Result<()> {
+        let Sweep { store, config, trials: all, .. } = self.sweep;
+        let (mut waiting, mut ids) = (Vec::new(), BTreeSet::new());
+        for &trial in trials {
+            if !self.collect(trial, pause)? && ids.insert(&all[trial].id) {
+                waiting.push(trial);
+            }
+        }
+        let name = pause.map_or("trials".into(), |step| format!("trials to step {step}"));
+        let (mut done, parallel) =
+            ((trials.len() - waiting.len()) as u64, config.parallel.min(waiting.len()).max(1));
+        let task = store.monitor.task(name, Unit::Items, done, trials.len() as u64);
+        let threads = (std::thread::available_parallelism().map_or(1, usize::from) / parallel).max(1);
+        let ((sender, news), mut running, mut waiting) =
+            (mpsc::channel(), BTreeMap::new(), waiting.into_iter());
+        loop {
+            if self.stale && Instant::now() >= self.next_writing {
+                self.publish()?;
+            }
+            let going = store.monitor.proceed();
+            if let Some(trial) = (going.is_ok() && running.len() < parallel).then(|| waiting.next()).flatten()
+            {
+                let orders = Orders { recipe: all[trial].recipe.text()?, pause, threads };
+                running.insert(
+                    trial,
+                    Process::start(&orders, &self.sweep.folder(self.folder, trial), trial, sender.clone())?,
+                );
+                (self.standings.trials[trial].status, self.stale) = (State::Running, true);
+                continue;
+            } else if running.is_empty() {
+                return going;
+            }
+            running.values_mut().filter(|_| going.is_err()).for_each(Process::stop);
+            match news.recv_timeout(POLL) {
+                Ok((trial, News::Said(line))) => {
+                    task.report(done, format!("{}: {line}", all[trial].id), false)
+                }
+                Ok((trial, News::Ended(failure))) => {
+                    running.remove(&trial);
+                    for &twin in trials.iter().filter(|&&other| all[other].id == all[trial].id) {
+                        self.conclude(twin, pause, failure.clone())?;
+                    }
+                    done += 1;
+                    task.advance(done);
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn conclude(&mut self, trial: usize, pause: Option<u64>, failure: Option<String>) -> Result<()> {
+        let (monitor, collected) = (&self.sweep.store.monitor, self.collect(trial, pause)?);
+        let (entry, metric) = (&mut self.standings.trials[trial], &self.standings.goal.metric);
+        let whose = format!("trial {} ({})", entry.id, describe(&self.sweep.trials[trial].point));
+        self.stale = true;
+        if collected {
+            let score = entry.metrics.get(metric).map_or("is missing".into(), |&value| figure(metric, value));
+            monitor.note(format!("{whose}: {metric} {score} after {} steps", entry.steps));
+        } else if monitor.proceed().is_err() {
+            entry.status = State::Interrupted;
+        } else {
+            let reason = failure.unwrap_or("it left no summary".into());
+            monitor.warn(format!("{whose} failed: {reason}"));
+            entry.steps =
+                Summary::read(&self.sweep.folder(self.folder, trial))?.map_or(0, |summary| summary.steps);
+            (entry.status, entry.reason, entry.metrics) = (State::Failed, Some(reason), Default::default());
+        }
+        Ok(())
+    }
+
+    fn publish(&mut self) -> Result<()> {
+        let start = Instant::now();
+        self.standings.write(self.folder)?;
+        if let Some(best) = self.standings.best() {
+            atomic::write(
+                &self.folder.join(BEST_RECIPE),
+                self.sweep.trials[best].recipe.resolved(self.folder)?,
+            )?;
+        }
+        (self.stale, self.next_writing) = (false, Instant::now() + start.elapsed() * WRITING_PAUSE);
+        Ok(())
+    }
+}

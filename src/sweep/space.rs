@@ -1,0 +1,170 @@
+//! The combinations that a sweep tries.
+
+use toml::{Table, Value};
+
+use crate::error::{Error, Result};
+use crate::recipe::sweep::{Any, Draw, Seeds, SweepConfig, is_whole};
+use crate::types::Key;
+
+const MAX_TRIALS: usize = 4096;
+
+/// Each axis's key, and its value.
+pub type Point = Vec<(String, Value)>;
+
+impl Draw {
+    fn value(&self, axis: &str, key: Key) -> Value {
+        let share = key.uniform();
+        // The upper bound of a whole number can be drawn too.
+        let room = f64::from(is_whole(axis));
+        let (number, &[low, high]) = match self {
+            Self::Choice(values) => return values[key.below(values.len())].clone(),
+            Self::Uniform(bounds @ [low, high]) => (low + share * (high + room - low), bounds),
+            Self::LogUniform(bounds @ [low, high]) => (low * ((high + room) / low).powf(share), bounds),
+        };
+        // Four digits keep the tables readable, and the draws the same on every machine.
+        let rounded = format!("{number:.3e}").parse().unwrap_or(number).clamp(low, high);
+        if is_whole(axis) { (number.clamp(low, high) as i64).into() } else { rounded.into() }
+    }
+}
+
+/// Whether two values mean the same, though one may be written as a whole number.
+fn same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Integer(whole), Value::Float(number)) | (Value::Float(number), Value::Integer(whole)) => {
+            *whole as f64 == *number
+        }
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        (Value::Table(a), Value::Table(b)) => {
+            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
+        }
+        _ => a == b,
+    }
+}
+
+/// Whether the point has all of an exclusion's values. Keys that were written without quotes are nested.
+fn matches(point: &Point, entry: &Table, path: &str) -> bool {
+    entry.iter().all(|(name, value)| match point.iter().find(|(axis, _)| *axis == format!("{path}{name}")) {
+        Some((_, own)) => same(own, value),
+        None => value
+            .as_table()
+            .is_some_and(|inner| !inner.is_empty() && matches(point, inner, &format!("{path}{name}."))),
+    })
+}
+
+/// The seeds that each point repeats with, if the sweep names any.
+pub fn seeds(config: &SweepConfig, first: u64) -> Option<Vec<u64>> {
+    config.seeds.as_ref().map(|seeds| match seeds {
+        Seeds::Count(count) => (first..).take((*count).min(MAX_TRIALS + 1)).collect(),
+        Seeds::Listed(seeds) => seeds.clone(),
+    })
+}
+
+pub fn points(config: &SweepConfig, seed: u64) -> Result<Vec<Point>> {
+    let refuse = |message: String, hint: &str, key: &str| Err(Error::input(message).hint(hint).key(key));
+    let together = config.zip.values().map(|values| values.0.len()).max().unwrap_or(1);
+    if let Some((key, values)) = config.zip.iter().find(|(_, values)| values.0.len() != together) {
+        let message =
+            format!("`{key}` has {} values, and another axis of [sweep.zip] has {together}", values.0.len());
+        return refuse(
+            message,
+            "axes that move together need as many values each",
+            &format!("sweep.zip.{key}"),
+        );
+    }
+    let (draws, drawn) =
+        config.random.as_ref().map_or((1, None), |random| (random.trials, Some(&random.axes)));
+    let sizes = config.grid.values().map(|values| values.0.len()).chain([together, draws]);
+    let count = sizes.chain(seeds(config, seed).map(|seeds| seeds.len())).fold(1, usize::saturating_mul);
+    if count > MAX_TRIALS {
+        let hint = "use fewer values, or draw some of the axes with [sweep.random]";
+        return refuse(format!("the sweep has more than the limit of {MAX_TRIALS} trials"), hint, "sweep");
+    }
+    let mut names = Vec::from_iter(
+        config
+            .grid
+            .keys()
+            .chain(config.zip.keys())
+            .chain(drawn.into_iter().flat_map(|axes| axes.keys()))
+            .map(String::as_str),
+    );
+    names.extend(config.seeds.as_ref().map(|_| "seed"));
+    names.sort_unstable();
+    if let Some(twice) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+        return refuse(format!("`{}` is swept twice", twice[0]), "keep one of its axes", "sweep");
+    } else if names.is_empty() || drawn.is_some_and(|axes| axes.is_empty()) {
+        return refuse(
+            "the sweep, or its [sweep.random], has no axis".into(),
+            "add one, such as \"optimizer.adamw.lr\" = [1e-3, 3e-3] under [sweep.grid]",
+            "sweep",
+        );
+    }
+
+    let mut factors: Vec<Vec<Point>> = config
+        .grid
+        .iter()
+        .map(|(key, Any(values))| values.iter().map(|value| vec![(key.clone(), value.clone())]).collect())
+        .collect();
+    factors.push(
+        (0..together)
+            .map(|index| {
+                config.zip.iter().map(|(key, Any(values))| (key.clone(), values[index].clone())).collect()
+            })
+            .collect(),
+    );
+    let key = Key::new(seed).purpose("sweep");
+    let draw = |index: usize| {
+        drawn
+            .into_iter()
+            .flatten()
+            .map(|(axis, Any(draw))| (axis.clone(), draw.value(axis, key.purpose(axis).with(index))))
+            .collect()
+    };
+    factors.push((0..draws).map(draw).collect());
+    let mut points = factors.iter().fold(vec![Point::new()], |points, factor| {
+        points.iter().flat_map(|point| factor.iter().map(move |more| [&point[..], more].concat())).collect()
+    });
+    // A table goes on before the keys inside it.
+    points.iter_mut().for_each(|point| point.sort_by(|a, b| a.0.cmp(&b.0)));
+    if let Some(Any(idle)) =
+        config.exclude.iter().find(|entry| !points.iter().any(|point| matches(point, &entry.0, "")))
+    {
+        let hint = format!("name values of the axes `{}`", names.join("`, `"));
+        return refuse(
+            format!("the exclusion {} matches no trial", Value::from(idle.clone())),
+            &hint,
+            "sweep.exclude",
+        );
+    }
+    points.retain(|point| !config.exclude.iter().any(|entry| matches(point, &entry.0, "")));
+    if points.is_empty() {
+        return refuse("the exclusions leave no trial".into(), "remove some", "sweep.exclude");
+    }
+    Ok(points)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn drawn(trials: usize) -> Vec<Point> {
+        let axes = "'optimizer.adamw.lr' = { log_uniform = [1e-4, 1e-2] }\n'schedule.floor' = { uniform = [0, 1] }\n\
+                    'train.batch_size' = { uniform = [1, 4] }\n'train.clip_norm' = { choice = [1, false] }";
+        points(&toml::from_str(&format!("[random]\ntrials = {trials}\n{axes}")).unwrap(), 3).unwrap()
+    }
+
+    #[test]
+    fn draws_follow_their_distributions_and_more_trials_keep_the_earlier_ones() {
+        let all = drawn(2000);
+        assert_eq!(all[..5], drawn(5));
+        let share = |axis: usize, test: &dyn Fn(&Value) -> bool| {
+            all.iter().filter(|point| test(&point[axis].1)).count() as f64 / 2000.0
+        };
+        let shares = [
+            (share(0, &|lr| (1e-4..1e-3).contains(&lr.as_float().unwrap())), 0.5),
+            (share(1, &|floor| floor.as_float().unwrap() < 0.3), 0.3),
+            (share(2, &|size| size.as_integer() == Some(4)), 0.25),
+            (share(3, &Value::is_bool), 0.5),
+        ];
+        assert!(shares.iter().all(|(found, expected)| (found - expected).abs() < 0.04), "{shares:?}");
+    }
+}
