@@ -120,10 +120,13 @@ fn a_diverged_trial_is_a_row_with_its_reason() {
 fn parallel_trials_label_their_data_once_and_seeds_give_a_mean_and_a_spread() {
     let project =
         project("[sweep]\nseeds = 2\nparallel = 4\n[sweep.grid]\n'optimizer.adamw.lr' = [1e-3, 1e-2]");
-    project.write("prompts.txt", (0..12).map(|number| format!("question {number}\n")).collect::<String>());
+    project.write(
+        "prompts.jsonl",
+        (0..12).map(|number| format!("{{\"prompt\": \"question {number}\"}}\n")).collect::<String>(),
+    );
     let outcome = project.run(
         "sweep",
-        "data={kind='prompts',path='prompts.txt',max_new_tokens=8,order='shuffled'} train.steps=2",
+        "data={kind='prompts',path='prompts.jsonl',max_new_tokens=8,order='shuffled'} train.steps=2",
     );
     assert_eq!(project.list("cache/stages").iter().filter(|stage| stage.starts_with("answer")).count(), 1);
     let sweep = project.json("sweep/sweep.json");
@@ -196,7 +199,7 @@ fn a_bad_sweep_is_refused_before_any_trial() {
             "grid.'prune.keep_layers' = [[0], [9]]",
             ["in the trial with prune.keep_layers = [9]", "no layer 9"],
         ),
-        ("grid.'data.seq_len' = [64, 2]", ["data.seq_len = 2", "seq_len"]),
+        ("grid.'data.holdout' = [1, 16]", ["data.holdout = 16", "leaves none"]),
         ("grid.name = ['a']", ["`name` cannot be an axis", "recipe.toml"]),
         ("zip = { seed = [1, 2], 'train.steps' = [1] }", ["has 1 values", "as many"]),
         ("seeds = 2\ngrid.seed = [1]", ["`seed` is swept twice", "keep one"]),
