@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::{age, table};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::recipe::{Overrides, Recipe, relative};
-use crate::results::{Lock, RECIPE, Standings, State, Status, Summary, figure};
+use crate::results::{Lock, RECIPE, Standings, State, Status, Summary, figure, not_a_run};
 use crate::store::atomic::FolderLock;
 use crate::store::hash;
 
@@ -36,12 +36,7 @@ fn flatten(value: &Value, path: &str, here: &Path, keys: &mut BTreeMap<String, S
 /// A run's keys and the hashes of its inputs, and its figures.
 fn read(run: &Path) -> Result<[BTreeMap<String, String>; 2]> {
     let (Some(lock), Some(summary)) = (Lock::read(run)?, Summary::read(run)?) else {
-        let hint = if Standings::is_in(run) {
-            "this is a sweep; name some of its trials/ID"
-        } else {
-            "`runner list` shows the runs"
-        };
-        return Err(Error::input(format!("{} is not a run folder", run.display())).hint(hint));
+        return Err(not_a_run(run, "run folder"));
     };
     let (recipe, mut keys) = (Recipe::load(&run.join(RECIPE), &Overrides::default())?.0, BTreeMap::new());
     flatten(&json!(recipe), "", &std::env::current_dir().unwrap_or_default(), &mut keys);

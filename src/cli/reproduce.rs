@@ -10,7 +10,7 @@ use super::{Ending, Output};
 use crate::error::{Error, Result};
 use crate::graph::{self, Graph};
 use crate::recipe::{Overrides, Recipe};
-use crate::results::{Lock, RECIPE, RunFolder, Status, Summary, Verdict};
+use crate::results::{Lock, RECIPE, RunFolder, Status, Summary, Verdict, not_a_run};
 use crate::store::Store;
 
 #[derive(Args)]
@@ -89,8 +89,7 @@ impl Record {
                 summary,
                 recipe: Recipe::load(&folder.join(RECIPE), &Overrides::default())?.0,
             }),
-            _ => Err(Error::input(format!("{} is not a finished run", folder.display()))
-                .hint("it needs its recipe.toml, lock.json and summary.json")),
+            _ => Err(not_a_run(folder, "finished run")),
         }
     }
 

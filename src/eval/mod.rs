@@ -200,7 +200,10 @@ impl Evaluator<'_> {
         }
         let figures = [("eval.loss", tally.mean(0)), ("eval.perplexity", tally.mean(0).exp())];
         let agreement = target.map(|_| ("eval.top1_agreement", tally.agreement()));
-        let figures = figures.into_iter().chain(agreement).map(|(name, value)| (name.into(), value));
+        let coverage =
+            model.head().vocabulary.as_ref().map(|_| ("eval.vocabulary_coverage", tally.coverage()));
+        let figures =
+            figures.into_iter().chain(agreement).chain(coverage).map(|(name, value)| (name.into(), value));
         Ok(figures.chain(tally.figures("eval")).collect())
     }
 }

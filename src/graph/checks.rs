@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::Graph;
 use super::models::TARGET;
+use super::{Graph, Layers};
 use crate::data::Order;
 use crate::error::{Error, Result, suggest};
 use crate::results::is_timing;
@@ -51,6 +51,18 @@ impl Graph {
                 .monitor
                 .warn(format!("{} is among the training files too, so it is not held out", file.name));
         }
+    }
+
+    /// As far as that is known before the stages.
+    pub(super) fn check_from(&self) -> Result<()> {
+        let (Some(from), Layers::Known(layers)) = (&self.from, &self.layers) else { return Ok(()) };
+        let vocabulary = from
+            .state
+            .origin
+            .vocabulary
+            .clone()
+            .filter(|own| Some(own.len()) == self.models.plan.vocabulary_size);
+        from.check_fit(&self.origin(layers, &vocabulary), &self.models.plan.trained)
     }
 
     pub(super) fn check_position(&self) -> Result<()> {

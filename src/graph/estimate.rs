@@ -29,7 +29,7 @@ const EFFICIENCY: f64 = 0.8;
 const ACTIVATION_FLOPS: f64 = 60.0;
 const LOGIT_FLOPS: f64 = 100.0;
 const BYTE_FLOPS: f64 = 6.0;
-const START_SECONDS: f64 = 0.1;
+const START_SECONDS: f64 = 0.4;
 /// What is assumed of samples that have not been read, as far as `seq_len` allows.
 const GUESSED_TOKENS: usize = 512;
 const GUESSED_PROMPT: usize = 80;
@@ -117,7 +117,7 @@ impl Graph {
             longest: shape.longest as f64,
             model_bytes: (count(&blueprint.specs(), None) - trained) * stored + 4.0 * trained,
             model_flops: forward_flops(
-                blueprint.active_parameters(),
+                blueprint.row_work(),
                 self.dimensions(),
                 tokens,
                 blueprint.workload(tokens, labels),

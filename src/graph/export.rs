@@ -9,7 +9,7 @@ use crate::error::{Error, FileContext, Result};
 use crate::model::{self, Build};
 use crate::ops::Backend;
 use crate::recipe::{Overrides, Recipe};
-use crate::results::{CHECKPOINTS, Lock, MODEL, RECIPE, TOKENIZER, code};
+use crate::results::{CHECKPOINTS, Lock, MODEL, RECIPE, Summary, TOKENIZER, code, not_a_run};
 use crate::store::{Source, Store, atomic};
 use crate::train::checkpoint::{self, BEST, Checkpoint, Origin};
 
@@ -22,10 +22,7 @@ pub fn export(
     dtype: Option<DType>,
     out: &Path,
 ) -> Result<u64> {
-    let lock = Lock::read(run)?.ok_or_else(|| {
-        Error::input(format!("{} is not a run folder", run.display()))
-            .hint("name a folder such as results/NAME/ID, which has a lock.json")
-    })?;
+    let lock = Lock::read(run)?.ok_or_else(|| not_a_run(run, "run folder"))?;
     let out = &vacant(out)?;
     let checkpoint = find(run, step)?;
     let (mut recipe, origins) = Recipe::load(&run.join(RECIPE), &Overrides::default())?;
@@ -44,14 +41,16 @@ pub fn export(
     })?;
     checkpoint.restore_weights(&model.params(), averaged)?;
     let step = checkpoint.state.progress.step;
+    let measured = Summary::read(run)?
+        .filter(|summary| summary.exported_step == Some(step) && !averaged && dtype.is_none());
     atomic::write_folder(out, |folder| {
         model.export(folder, dtype)?;
-        models.card(recipe.name(), step, None).write(folder)
+        models.card(recipe.name(), step, measured.as_ref()).write(folder)
     })?;
     Ok(step)
 }
 
-/// A run stands for its `model/`, or while it has none for its newest checkpoint.
+/// A run stands for its `model/`, or while it has none for the checkpoint that `export` takes.
 pub fn merge(store: &Store, runs: &[PathBuf], out: &Path) -> Result<()> {
     atomic::write_folder(&vacant(out)?, |folder| {
         let (scratch, mut models) = (tempfile::tempdir_in(folder).writing(folder)?, Vec::new());

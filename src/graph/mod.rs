@@ -111,6 +111,7 @@ impl Graph {
         graph.wire_evaluation()?;
         graph.check_target_is_used()?;
         graph.check_position()?;
+        graph.check_from()?;
         graph.check_expectations()?;
         graph.warn_of_leaks();
         graph.id = graph.identify();

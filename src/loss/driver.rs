@@ -114,6 +114,7 @@ impl Losses {
             }
             gradients.extend(tape.backward(seeds, &[input])?.into_iter().flatten());
 
+            tally.uncovered += labels.iter().filter(|label| label.is_none()).count();
             for (row, slot) in rows.slots[chunk].iter().enumerate() {
                 let guess = Some(scored.argmax[row]);
                 let agreed = target_argmax.get(row) == Some(&guess);

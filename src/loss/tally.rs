@@ -12,6 +12,8 @@ pub struct Tally {
     /// Weighted, for each term.
     losses: Vec<f64>,
     slots: Vec<Hits>,
+    /// Rows whose label the model's vocabulary lacks.
+    pub(super) uncovered: usize,
     /// The load-balance term of each micro-batch.
     balances: Vec<f64>,
     /// The layers and experts that got a token.
@@ -58,6 +60,7 @@ impl Tally {
 
     pub fn add(&mut self, other: &Self) {
         self.weight += other.weight;
+        self.uncovered += other.uncovered;
         self.losses.resize(self.losses.len().max(other.losses.len()), 0.0);
         self.losses.iter_mut().zip(&other.losses).for_each(|(sum, more)| *sum += more);
         other.slots.iter().enumerate().for_each(|(slot, &more)| self.count(slot, more));
@@ -74,6 +77,10 @@ impl Tally {
 
     fn share(&self, pick: fn(&Hits) -> f64) -> f64 {
         self.slots.iter().map(pick).sum::<f64>() / self.slots.iter().map(|hits| hits.rows).sum::<f64>()
+    }
+
+    pub fn coverage(&self) -> f64 {
+        1.0 - self.uncovered as f64 / self.slots.iter().map(|hits| hits.rows).sum::<f64>()
     }
 
     pub fn agreement(&self) -> f64 {

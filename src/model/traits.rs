@@ -116,8 +116,8 @@ pub trait Blueprint {
     fn routes(&self) -> bool {
         false
     }
-    /// The weights of the hidden matrices that one row passes through.
-    fn active_parameters(&self) -> f64 {
+    /// A row's work in its layers, in multiply-adds: usually the weights of its hidden matrices.
+    fn row_work(&self) -> f64 {
         self.specs().iter().filter(|spec| spec.role == Role::Matrix).map(|spec| spec.count() as f64).sum()
     }
     /// For a sample of this shape, the rows that pass through its layers, and through its head.

@@ -82,6 +82,14 @@ impl Log {
         self.events.append(step, metrics)
     }
 
+    /// The figures of the evaluation after a step.
+    pub fn evaluation(&self, step: u64) -> Result<Metrics> {
+        let line = lines(self.path.parent().unwrap_or(&self.path))?
+            .find(|line| line["step"] == step && line.get("eval.loss").is_some());
+        let fields = line.iter().filter_map(Value::as_object).flatten().filter(|(name, _)| *name != "step");
+        Ok(fields.filter_map(|(name, value)| Some((name.clone(), value.as_f64()?))).collect())
+    }
+
     /// Called before a checkpoint, which counts on these lines.
     pub fn sync(&self) -> Result<()> {
         self.file.sync_data().writing(&self.path)

@@ -28,6 +28,17 @@ pub const AVERAGED_MODEL: &str = "model-ema";
 pub const TOKENIZER: &str = "tokenizer";
 pub const CHECKPOINTS: &str = "checkpoints";
 
+/// The error for a folder that should hold a run.
+pub fn not_a_run(folder: &Path, kind: &str) -> Error {
+    let hint = match Standings::is_in(folder) {
+        true => "this is a sweep; name one of its trials/ID",
+        false => {
+            "name a folder with a recipe.toml and a lock.json, such as results/NAME/ID; `runner list` shows them"
+        }
+    };
+    Error::input(format!("{} is not a {kind}", folder.display())).hint(hint)
+}
+
 /// A run folder that this process alone may write.
 pub struct RunFolder {
     pub path: PathBuf,

@@ -136,7 +136,10 @@ impl Summary {
             let gain = if *speedup > 1.0 { "" } else { ": the draft does not pay for itself on this machine" };
             format!("With the draft proposing {count} a round, decoding ran at {speedup:.2}× the plain speed{gain}.")
         });
-        each.chain(speed).collect()
+        let coverage = self.metrics.get("eval.vocabulary_coverage").map(|share| {
+            format!("The draft vocabulary holds {:.1}% of the labels. The rest add nothing to the loss and the perplexity.", share * 100.0)
+        });
+        coverage.into_iter().chain(each).chain(speed).collect()
     }
 
     pub fn table(&self) -> Table {
@@ -177,7 +180,9 @@ pub fn code(text: &str) -> String {
 pub fn figure(name: &str, value: f64) -> String {
     match value.abs() {
         _ if name.ends_with("_bytes") => indicatif::DecimalBytes(value as u64).to_string(),
-        _ if name.ends_with("accuracy") || name.ends_with("agreement") => format!("{:.1}%", value * 100.0),
+        _ if ["accuracy", "agreement", "coverage"].iter().any(|end| name.ends_with(end)) => {
+            format!("{:.1}%", value * 100.0)
+        }
         _ if name.ends_with("_tokens") => format!("{value:.0}"),
         size if size != 0.0 && !(1e-2..1e6).contains(&size) => format!("{value:.2e}"),
         100.0.. => format!("{value:.0}"),

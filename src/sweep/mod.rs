@@ -93,10 +93,20 @@ impl Sweep {
             trials.push(trial);
             task.advance(trials.len() as u64);
         }
+        let goal = goal.expect("there is a trial");
+        if trials
+            .iter()
+            .any(|trial| scale(&goal.metric, &trial.recipe) != scale(&goal.metric, &trials[0].recipe))
+        {
+            store.monitor.warn(format!(
+                "the axes change what `{}` measures, so its ranking may mislead; name another in `sweep.minimize` or `sweep.maximize`",
+                goal.metric
+            ));
+        }
         let axes = Vec::from_iter(points[0].iter().map(|(axis, _)| axis.as_str()));
         let identity = json!({ "recipe": base.identity(&axes), "axes": axes, "halving": config.halving });
         let (name, id) = (trials[0].recipe.name().into(), hash::of_json(&identity)[..12].into());
-        Ok(Self { name, id, goal: goal.expect("there is a trial"), config, trials, store })
+        Ok(Self { name, id, goal, config, trials, store })
     }
 
     fn goal(config: &SweepConfig, graph: &Graph) -> Goal {
@@ -132,6 +142,17 @@ impl Sweep {
     fn folder(&self, sweep: &Path, trial: usize) -> std::path::PathBuf {
         sweep.join(crate::results::TRIALS).join(&self.trials[trial].id)
     }
+}
+
+/// The settings that two figures of a metric must share to be compared.
+fn scale(metric: &str, recipe: &Recipe) -> serde_json::Value {
+    let (is_loss, held_out) =
+        (metric.contains("loss") || metric.contains("perplexity"), metric.starts_with("eval."));
+    json!([
+        is_loss.then_some(recipe.model.draft_vocab_size),
+        metric.starts_with("train.loss").then_some(&recipe.loss),
+        held_out.then_some((recipe.data.holdout, &recipe.eval.path, recipe.eval.limit)),
+    ])
 }
 
 fn check_goal(Goal { metric, maximize }: &Goal, config: &SweepConfig, graph: &Graph) -> Result<()> {

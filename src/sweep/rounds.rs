@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::launch::{News, Orders, Process};
 use super::{Sweep, describe, label};
-use crate::error::Result;
+use crate::error::{FileContext, Result};
 use crate::monitor::Unit;
 use crate::results::{BEST_RECIPE, Entry, Standings, State, Status, Summary, Verdict, figure};
 use crate::store::atomic;
@@ -167,11 +167,11 @@ impl Course<'_> {
     fn publish(&mut self) -> Result<()> {
         let start = Instant::now();
         self.standings.write(self.folder)?;
-        if let Some(best) = self.standings.best() {
-            atomic::write(
-                &self.folder.join(BEST_RECIPE),
-                self.sweep.trials[best].recipe.resolved(self.folder)?,
-            )?;
+        let path = self.folder.join(BEST_RECIPE);
+        match self.standings.best() {
+            Some(best) => atomic::write(&path, self.sweep.trials[best].recipe.resolved(self.folder)?)?,
+            None if path.exists() => std::fs::remove_file(&path).writing(&path)?,
+            None => {}
         }
         (self.stale, self.next_writing) = (false, Instant::now() + start.elapsed() * WRITING_PAUSE);
         Ok(())

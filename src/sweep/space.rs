@@ -1,5 +1,7 @@
 //! The combinations that a sweep tries.
 
+use std::collections::BTreeSet;
+
 use toml::{Table, Value};
 
 use crate::error::{Error, Result};
@@ -55,7 +57,7 @@ fn matches(point: &Point, entry: &Table, path: &str) -> bool {
 pub fn seeds(config: &SweepConfig, first: u64) -> Option<Vec<u64>> {
     config.seeds.as_ref().map(|seeds| match seeds {
         Seeds::Count(count) => (first..).take((*count).min(MAX_TRIALS + 1)).collect(),
-        Seeds::Listed(seeds) => seeds.clone(),
+        Seeds::Listed(seeds) => BTreeSet::from_iter(seeds).into_iter().copied().collect(),
     })
 }
 
@@ -136,6 +138,8 @@ pub fn points(config: &SweepConfig, seed: u64) -> Result<Vec<Point>> {
         );
     }
     points.retain(|point| !config.exclude.iter().any(|entry| matches(point, &entry.0, "")));
+    let mut seen = BTreeSet::new();
+    points.retain(|point| seen.insert(format!("{point:?}")));
     if points.is_empty() {
         return refuse("the exclusions leave no trial".into(), "remove some", "sweep.exclude");
     }

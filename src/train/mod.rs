@@ -144,7 +144,10 @@ impl Trainer<'_> {
             if step >= steps {
                 return Ok(None);
             } else if pauses {
-                return figures.map_or_else(|| self.measure(), Ok).map(Some);
+                return figures
+                    .map_or_else(|| self.measure(), Ok)
+                    .and_then(|now| self.or_best(now))
+                    .map(Some);
             }
             let task = task.get_or_insert_with(|| monitor.task("train", Unit::Items, step, steps));
             self.step(task)?;
@@ -170,6 +173,9 @@ impl Trainer<'_> {
                 .warn(format!("the answers of step {step} are too short to train on, so it makes no update"));
             return self.log.append(step, &metrics);
         };
+        if step == 1 && metrics["train.grad_norm"] == 0.0 {
+            monitor.warn("no trained tensor got a gradient; check `model.trainable` against the loss terms");
+        }
         // Dividing by the weight so far keeps the first loss from lingering.
         let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf(step as f64));
         let smoothed = self.progress.smoothed_loss.map_or(loss, |past| past + share * (loss - past));
@@ -202,6 +208,13 @@ impl Trainer<'_> {
             self.write_checkpoint(&self.parts.folder.join(CHECKPOINTS).join(BEST))?;
         }
         Ok(Some(metrics))
+    }
+
+    /// These figures, or the best evaluation's if an end here would export that.
+    fn or_best(&self, now: Metrics) -> Result<Metrics> {
+        let cost = self.parts.evaluator.and_then(|evaluator| evaluator.config.best.as_ref()?.cost(&now));
+        let better = self.progress.best.filter(|best| cost.is_none_or(|cost| best.cost < cost));
+        better.map_or(Ok(now), |best| self.log.evaluation(best.step))
     }
 
     fn measure(&self) -> Result<Metrics> {

@@ -114,6 +114,8 @@ fn a_diverged_trial_is_a_row_with_its_reason() {
     assert!(table[1]["reason"].contains("non-finite"));
     let missing = "sweep.grid.\"optimizer.adamw.lr\"=[1e-3] expect.\"train.loss\"={value=0,tolerance=0}";
     assert!(project.attempt("sweep", missing).expect(3, &[]).stdout.contains("missed 1"));
+    project.attempt("sweep", "sweep.grid.\"optimizer.adamw.lr\"=[1e30]").expect(1, &[]);
+    assert!(!project.path("sweep/best.toml").exists());
 }
 
 #[test]
@@ -161,6 +163,23 @@ fn halving_promotes_the_best_and_leaves_no_trace_in_them() {
     }
     project.run("alone", &format!("{settings} sweep=false"));
     project.assert_same_run("alone", &format!("sweep/trials/{}", rows(&project, "sweep")[0]["trial"]));
+}
+
+#[test]
+fn a_pause_is_judged_by_the_best_evaluation_if_that_is_the_product() {
+    let project = project("[sweep.grid]\n'optimizer.adamw.lr' = [3e-3, 10]\n[sweep.halving]\nmin_steps = 5");
+    project.run("sweep", "eval={path='samples.jsonl',every=2,best={minimize='eval.loss'}}");
+    let stopped = rows(&project, "sweep").remove(1);
+    let logged = project.series(&format!("sweep/trials/{}", stopped["trial"]), "eval.loss");
+    assert!(logged[2] > logged[0] && stopped["eval.loss"].parse() == Ok(logged[0]), "{logged:?}");
+}
+
+#[test]
+fn a_ranking_of_unlike_figures_is_warned_of() {
+    let project = project("[sweep.grid]\n'model.draft_vocab_size' = [5, 50, 50]");
+    let plan = |goal: &str| project.command(&format!("plan recipe.toml --set data.holdout=4 {goal}"));
+    assert!(plan("").expect(0, &["change what `eval.loss` measures"]).stdout.contains("2 trials"));
+    assert!(!plan("--set sweep.maximize=eval.accuracy").stderr.contains("warning"));
 }
 
 #[test]

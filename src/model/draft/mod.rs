@@ -18,7 +18,7 @@ use serde_json::Value as Json;
 
 pub use settings::kind_of;
 
-use super::decoder::{DecoderConfig, EMBEDDING, HEAD, Session};
+use super::decoder::{DecoderConfig, EMBEDDING, HEAD, Session, Tap};
 use super::layer::{Layer, Modules, Places, Sight};
 use super::scratch::Init;
 use super::{
@@ -127,7 +127,9 @@ impl Blueprint for Design {
 
     fn usage(&self, target: &str, reduced: bool) -> String {
         let servable = self.target.audio.is_none() && self.target.decoder.rope.is_some();
-        let commands = if servable { self.network.serving(target, reduced) } else { Vec::new() };
+        let mut commands = if servable { self.network.serving(target, reduced) } else { Vec::new() };
+        let last = self.drafting().taps.contains(&Tap::Layer(self.target.decoder.windows.len() - 1));
+        commands.retain(|command| !(last && command.contains("sglang")));
         if commands.is_empty() {
             return "Neither vLLM nor SGLang serves this draft with this target.\n".into();
         }

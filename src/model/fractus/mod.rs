@@ -53,6 +53,9 @@ impl FractusConfig {
             .earlier()
             .filter(|config| config["model_type"] == MODEL_TYPE)
             .unwrap_or(&Value::Null);
+        if self.embedding_std.is_some() && surroundings.warm.is_some() {
+            surroundings.store.monitor.warn("`embedding_std` does not change an embedding that `init` gives");
+        }
         let deviation = self.embedding_std.unwrap_or(1.0);
         let init = Init { seed: surroundings.seed, deviation, residual_deviation: deviation };
         let repository = scratch::repository(|vocab| Ok(self.settle(earlier, vocab)), init, surroundings)?;
@@ -78,7 +81,10 @@ impl Blueprint for Design {
         let Shape {
             vocab_size: vocab, d_model: width, n_layers: layers, top_k, expert_d_ff, siren_rank, ..
         } = self.shape;
-        let saved_per_layer = 7 * width + top_k * (2 * width + 2 * expert_d_ff + 4 * siren_rank);
+        let states = 3 * self.shape.n_levels * width * (self.shape.d_head + 1) / self.chunk;
+        let router = 100 * self.shape.n_oscillators + 10 * self.shape.n_experts;
+        let saved_per_layer =
+            7 * width + top_k * (2 * width + 2 * expert_d_ff + 4 * siren_rank) + states + router;
         Dimensions {
             vocab,
             width,
@@ -105,12 +111,15 @@ impl Blueprint for Design {
         true
     }
 
-    fn active_parameters(&self) -> f64 {
-        let chosen = self.shape.top_k as f64 / self.shape.n_experts as f64;
+    /// The router, and each head's scans of a chunk, take a time that hardly depends on the width.
+    fn row_work(&self) -> f64 {
+        let Shape { n_layers, n_heads, n_levels, n_oscillators, top_k, n_experts, .. } = self.shape;
         let matrices = self.specs().into_iter().filter(|spec| spec.role == Role::Matrix);
-        matrices
-            .map(|spec| spec.count() as f64 * if spec.name.contains(".moe.") { chosen } else { 1.0 })
-            .sum()
+        let share = |spec: &ParamSpec| {
+            if spec.name.contains(".moe.") { top_k as f64 / n_experts as f64 } else { 1.0 }
+        };
+        let small = 1e4 * n_oscillators as f64 + 3e5 * (n_heads * n_levels) as f64 / self.chunk as f64;
+        matrices.map(|spec| spec.count() as f64 * share(&spec)).sum::<f64>() + n_layers as f64 * small
     }
 
     fn has_no_use_for(&self, name: &str) -> bool {

@@ -90,7 +90,8 @@ fn draw(scale: Scale, series: &[Series]) -> Result<String, Box<dyn std::error::E
         for ((_, points), colour) in series.iter().zip(COLOURS.iter().cycle()) {
             let [_, red, green, blue] = colour.to_be_bytes();
             let colour = RGBColor(red, green, blue);
-            if joined {
+            // A line between just a first and a last figure would invent the way.
+            if joined && points.len() > 2 {
                 let mean = |some: &[(f64, f64)]| {
                     some.iter().fold((0.0, 0.0), |sum, (x, y)| {
                         (sum.0 + x / some.len() as f64, sum.1 + y / some.len() as f64)
