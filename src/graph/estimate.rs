@@ -30,6 +30,8 @@ const ACTIVATION_FLOPS: f64 = 60.0;
 const LOGIT_FLOPS: f64 = 100.0;
 const BYTE_FLOPS: f64 = 6.0;
 const START_SECONDS: f64 = 0.4;
+/// Of writing, syncing and hashing checkpoints and the export.
+const BYTES_PER_SECOND: f64 = 3e8;
 /// What is assumed of samples that have not been read, as far as `seq_len` allows.
 const GUESSED_TOKENS: usize = 512;
 const GUESSED_PROMPT: usize = 80;
@@ -179,7 +181,11 @@ impl Graph {
     }
 
     fn step_flops(&self, sizes: &Sizes) -> f64 {
-        let (train, all) = (&self.recipe.train, count(&self.models.plan.blueprint.specs(), None));
+        let (train, specs, size) =
+            (&self.recipe.train, self.models.plan.blueprint.specs(), self.dimensions());
+        // A borrowed head is among the weights that a pass reads, and gets no gradient.
+        let borrowed = f64::from(count(&specs, Some(Role::Table)) == 0.0) * (size.vocab * size.width) as f64;
+        let all = count(&specs, None) + borrowed;
         let passes = 1.0
             + train.scheduled_sampling.map_or(0.0, |sampling| {
                 sampling.batch_fraction * if train.has_second_pass() { 1.0 } else { 0.33 }
@@ -204,8 +210,8 @@ impl Graph {
             * 1.5
             * sizes.target_flops;
         let (decoding, timing) = eval.speculative.as_ref().map_or((0.0, 0.0), |config| {
-            // An untrained draft has every proposal read in vain, and a trained one about half of them.
-            let reads = 1.0 + 0.75 * self.draft_tokens as f64 * sizes.labels / sizes.tokens;
+            // An untrained draft has every proposal read in vain, and a trained one few of them.
+            let reads = 1.0 + 0.6 * self.draft_tokens as f64 * sizes.labels / sizes.tokens;
             let timed = (config.timed_prompts as f64).min(held_out)
                 * 2.0
                 * (sizes.labels * sizes.target_bytes * BYTE_FLOPS + sizes.target_flops);
@@ -244,11 +250,13 @@ impl Graph {
             (kept as f64 + f64::from(self.recipe.eval.best.is_some())) * 4.0 * (sizes.trained + sizes.state)
                 + sizes.model_bytes
         });
+        let saves = steps.unwrap_or(0).div_ceil(train.checkpoint_every) as f64;
+        let written = saves * 4.0 * (sizes.trained + sizes.state) + sizes.model_bytes;
         Ok(Estimate {
             steps,
             memory_bytes: self.memory(&sizes, held_out) as u64,
             disk_bytes: disk.map(|bytes| bytes as u64),
-            seconds: flops.map(|flops| START_SECONDS + stages + flops / rate),
+            seconds: flops.map(|flops| START_SECONDS + stages + flops / rate + written / BYTES_PER_SECOND),
             stages: (stages, self.training.supply.key()),
             data_known: known.is_some(),
         })

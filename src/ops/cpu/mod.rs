@@ -35,7 +35,7 @@ pub fn set_threads(threads: Option<usize>) -> usize {
 pub fn matmul_rate() -> f64 {
     const N: usize = 384;
     let (a, mut c) = (vec![0.5f32; N * N], vec![0.0; N * N]);
-    let seconds = (0..4).map(|_| {
+    let seconds = (0..16).map(|_| {
         let start = Instant::now();
         gemm::parallel(Out::new(&mut c, N, N), Matrix::new(&a, N, N), Matrix::new(&a, N, N), false);
         start.elapsed().as_secs_f64()
