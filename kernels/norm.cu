@@ -4,12 +4,12 @@
 #define ALONG_ROW(column) for (i64 column = lane() * PACK; column < width; column += 32 * PACK)
 
 extern "C" __global__ void norm_forward(const real* x, const real* gains, const real* biases, real* out,
-                                        float* statistics, i64 rows, i64 width, float eps, i64 centred) {
+                                        float* statistics, i64 rows, i64 width, float eps, i64 layer_norm) {
     i64 row = warp_index();
     if (row >= rows) return;
     x += row * width;
     float mean = 0.0f, variance = 0.0f;
-    if (centred) {
+    if (layer_norm) {
         ALONG_ROW(column) {
             Pack value = load(x + column, width - column);
             EACH(i) mean += value[i];
@@ -32,7 +32,7 @@ extern "C" __global__ void norm_forward(const real* x, const real* gains, const 
 }
 
 extern "C" __global__ void norm_backward(const real* x, const real* gains, const real* grads,
-                                         const float* statistics, real* d_x, i64 rows, i64 width, i64 centred) {
+                                         const float* statistics, real* d_x, i64 rows, i64 width, i64 layer_norm) {
     i64 row = warp_index();
     if (row >= rows) return;
     x += row * width;
@@ -47,7 +47,7 @@ extern "C" __global__ void norm_backward(const real* x, const real* gains, const
         }
     }
     along = over_warp(along, Sum()) * scale / width;
-    level = centred ? over_warp(level, Sum()) / width : 0.0f;
+    level = layer_norm ? over_warp(level, Sum()) / width : 0.0f;
     ALONG_ROW(column) {
         i64 left = width - column;
         Pack value = load(x + column, left), gain = load(gains + column, left), grad = load(grads + column, left);

@@ -7,7 +7,7 @@ use super::plan::bytes;
 use super::{Ending, Output, table};
 use crate::error::Result;
 use crate::ops::check::{self, Finding};
-use crate::ops::{self, Backend, Card};
+use crate::ops::{self, Backend, DeviceInfo};
 use crate::store::Store;
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ pub struct DoctorArguments {
 impl DoctorArguments {
     pub fn execute(self, store: &Store) -> Result<Output> {
         let (threads, cards, backend) =
-            (ops::set_threads(None), ops::cards(), Backend::choose(&self.device, None)?);
+            (ops::set_threads(None), ops::devices(), Backend::choose(&self.device, None)?);
         let cpu = format!("{} with {}, {threads} threads", std::env::consts::ARCH, ops::instructions());
         let checked = backend.open_unchecked(store)?.unwrap_or("CPU".into());
         let [f32, bf16] =
@@ -41,7 +41,7 @@ impl DoctorArguments {
             });
             return Ok(Output { text: format!("{report:#}\n"), ending });
         }
-        let describe = |Card { ordinal, name, architecture, memory_bytes }: &Card| {
+        let describe = |DeviceInfo { ordinal, name, architecture, memory_bytes }: &DeviceInfo| {
             format!("GPU:    cuda:{ordinal}, {name}, sm_{architecture}, {}\n", bytes(Some(*memory_bytes)))
         };
         let gpus =

@@ -19,7 +19,7 @@ use crate::{ops, ranks};
 
 fn graph(orders: &Orders, store: &Store) -> Result<Graph> {
     let recipe = Recipe::from_text(&orders.recipe)?;
-    ops::take_seat(orders.seat);
+    ops::set_local_rank(orders.seat);
     super::set_threads(recipe.train.threads.or(orders.threads));
     Graph::new(recipe, store)
 }

@@ -283,8 +283,8 @@ impl Graph {
         let shape =
             known.unwrap_or(Counts { samples: 1, tokens: 2, labels: 1, longest: 2, ..Counts::default() });
         let (sizes, train) = (self.sizes(shape)?, &self.recipe.train);
-        let (holder, held, copies) = match self.backend.card()? {
-            Some(card) => ("GPU", Some(card.memory_bytes), copies.div_ceil(ops::cards()?.len())),
+        let (holder, held, copies) = match self.backend.device_info()? {
+            Some(card) => ("GPU", Some(card.memory_bytes), copies.div_ceil(ops::devices()?.len())),
             None => ("machine", *MACHINE_BYTES, copies),
         };
         let (needed, held) =

@@ -90,8 +90,8 @@ impl Losses {
                 }
                 Purpose::Evaluate => None,
             };
-            let taught = teacher.map(|teacher| teacher.logits(chunk.clone(), head)).transpose()?;
-            let truth = Truth { labels: &labels, target: taught.as_ref() };
+            let teacher_logits = teacher.map(|teacher| teacher.logits(chunk.clone(), head)).transpose()?;
+            let truth = Truth { labels: &labels, target: teacher_logits.as_ref() };
 
             let tape = Tape::new(&head.backend, scales.is_some());
             let input = tape.leaf(states.narrow(0, chunk.start, chunk.len())?);
@@ -120,7 +120,7 @@ impl Losses {
                 losses: scored.losses,
                 distances,
                 argmax: scored.argmax,
-                target_argmax: taught.map(|taught| taught.argmax),
+                target_argmax: teacher_logits.map(|teacher_logits| teacher_logits.argmax),
             });
         }
         Ok((

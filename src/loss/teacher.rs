@@ -7,7 +7,7 @@ use candle_core::{Device, Tensor};
 use crate::error::Result;
 use crate::model::Head;
 use crate::model::decoder::{Decoder, Tap};
-use crate::ops::{self, Tape, Taught, Value};
+use crate::ops::{self, Tape, TeacherLogits, Value};
 use crate::types::{Batch, Rows};
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl Teacher<'_> {
     }
 
     /// For some rows, the target's logits and argmax, in the terms of the student's head.
-    pub(super) fn logits(&self, rows: Range<usize>, student: &Head) -> Result<Taught> {
+    pub(super) fn logits(&self, rows: Range<usize>, student: &Head) -> Result<TeacherLogits> {
         let (backend, first) = (&self.head.backend, self.sources[rows.start]);
         let sources: Vec<u32> = self.sources[rows].iter().map(|source| source - first).collect();
         let count = sources[sources.len() - 1] as usize + 1;
@@ -76,6 +76,6 @@ impl Teacher<'_> {
             logits = tape.select_rows(&logits, &sources)?;
             argmax = argmax.index_select(&backend.send(Tensor::new(sources, &Device::Cpu)?)?, 0)?;
         }
-        Ok(Taught { logits: logits.detach(), argmax })
+        Ok(TeacherLogits { logits: logits.detach(), argmax })
     }
 }

@@ -153,7 +153,7 @@ impl Layout for Gpt2 {
             vocab,
             width: own.n_embd,
             mlp_width,
-            style: Style { heads, eps: own.layer_norm_epsilon as f32, centred: true, gelu },
+            style: Style { heads, eps: own.layer_norm_epsilon as f32, layer_norm: true, gelu },
             rope: None,
             windows: vec![None; own.n_layer],
             max_positions: own.n_positions,

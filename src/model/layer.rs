@@ -13,7 +13,7 @@ pub struct Style {
     pub heads: Heads,
     pub eps: f32,
     /// Layer norms, rather than RMS norms.
-    pub centred: bool,
+    pub layer_norm: bool,
     /// The activation of a plain MLP. Without it, the MLP is SwiGLU.
     pub gelu: Option<Gelu>,
 }
@@ -44,7 +44,7 @@ impl Modules<'_> {
 
     pub fn norm(&self, module: &str, style: Style) -> Norm {
         let Linear { weight, bias } = self.linear(module);
-        Norm { weight, bias, eps: style.eps, centred: style.centred }
+        Norm { weight, bias, eps: style.eps, layer_norm: style.layer_norm }
     }
 }
 

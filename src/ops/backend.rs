@@ -28,7 +28,7 @@ impl Backend {
         let ordinal = device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
         let gpu = match device {
             "cpu" => None,
-            "auto" => Gpu::new(None).ok().filter(|gpu| gpu.card().is_ok()),
+            "auto" => Gpu::new(None).ok().filter(|gpu| gpu.device_info().is_ok()),
             _ if device == "cuda" || ordinal.is_some() => Some(Gpu::new(ordinal)?),
             #[cfg(test)]
             "host" => Self::on_host(usize::MAX).gpu,
@@ -71,7 +71,7 @@ impl Backend {
     }
 
     /// The GPU that it will use. It fails if the machine lacks that one.
-    pub fn card(&self) -> error::Result<Option<gpu::Card>> {
+    pub fn device_info(&self) -> error::Result<Option<gpu::DeviceInfo>> {
         self.gpu.as_ref().map(Gpu::card).transpose()
     }
 

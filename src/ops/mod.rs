@@ -37,12 +37,12 @@ pub use cpu::{instructions, matmul_rate, set_threads};
 pub use experts::Dispatch;
 #[cfg(feature = "nccl")]
 pub use gpu::Communicator;
-pub use gpu::{Card, cards, take_seat};
+pub use gpu::{DeviceInfo, devices, set_local_rank};
 pub use linear::Linear;
 pub use linear_attention::Levels;
 pub use muon::MuonStep;
 pub use norm::Norm;
-pub use objective::{Objective, Taught, Truth, argmax, probabilities, score, smooth_l1};
+pub use objective::{Objective, TeacherLogits, Truth, argmax, probabilities, score, smooth_l1};
 pub use param::{Param, ParamSpec, Role, WeakParam};
 pub use rope::Rotation;
 pub use rows::write_rows;

@@ -14,7 +14,7 @@ pub struct Norm {
     pub bias: Option<Param>,
     pub eps: f32,
     /// Whether the mean is subtracted first: a layer norm, rather than an RMS norm.
-    pub centred: bool,
+    pub layer_norm: bool,
 }
 
 impl Norm {
@@ -24,7 +24,7 @@ impl Norm {
 
     fn reference(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let rows = x.reshape(((), weight.dim(0)?))?;
-        let rows = if self.centred { rows.broadcast_sub(&rows.mean_keepdim(1)?)? } else { rows };
+        let rows = if self.layer_norm { rows.broadcast_sub(&rows.mean_keepdim(1)?)? } else { rows };
         let scaled = candle_nn::ops::rms_norm_slow(&rows, weight, self.eps)?;
         bias.into_iter().try_fold(scaled, |sum, bias| sum.broadcast_add(bias))?.reshape(x.shape())
     }
@@ -32,7 +32,7 @@ impl Norm {
     /// The mean to subtract, and the factor that then gives unit size.
     #[inline(always)]
     fn statistics(&self, x: &[f32]) -> (f32, f32) {
-        let mean = if self.centred { sum3(x, x, x, |x, _, _| x) / x.len() as f32 } else { 0.0 };
+        let mean = if self.layer_norm { sum3(x, x, x, |x, _, _| x) / x.len() as f32 } else { 0.0 };
         let variance = sum3(x, x, x, |x, _, _| (x - mean) * (x - mean)) / x.len() as f32;
         (mean, 1.0 / (variance + self.eps).sqrt())
     }
@@ -49,7 +49,7 @@ impl Norm {
                 let (x, d_y) = (row(input, index, width), row(grad, index, width));
                 let (mean, scale) = self.statistics(x);
                 let along = sum3(x, d_y, gain, |x, d_y, gain| (x - mean) * d_y * gain) * scale / width as f32;
-                let level = if self.centred { dot(d_y, gain) / width as f32 } else { 0.0 };
+                let level = if self.layer_norm { dot(d_y, gain) / width as f32 } else { 0.0 };
                 let inputs = x.iter().zip(d_y).zip(gain);
                 for ((d_x, d_gain), ((x, d_y), gain)) in d_x.iter_mut().zip(&mut d_gain).zip(inputs) {
                     let unit = (x - mean) * scale;

@@ -30,11 +30,11 @@ impl Objective {
 /// and an objective that rests on it is zero in that row.
 pub struct Truth<'a> {
     pub labels: &'a [u32],
-    pub target: Option<&'a Taught>,
+    pub target: Option<&'a TeacherLogits>,
 }
 
 /// The target's view of those rows.
-pub struct Taught {
+pub struct TeacherLogits {
     /// Where two vocabularies differ in size, the slots that only one has are padding, and are left out.
     pub logits: Tensor,
     pub argmax: Tensor,

@@ -133,9 +133,9 @@ proptest! {
     #[test]
     fn row_wise_ops_match(rows in 1..300usize, heads in 1..4usize, half in 1..40usize) {
         let (dim, shape) = (2 * half, [rows, heads * 2 * half]);
-        for (centred, params) in [(false, &[&[dim][..]][..]), (true, &[&[dim], &[dim]])] {
+        for (layer_norm, params) in [(false, &[&[dim][..]][..]), (true, &[&[dim], &[dim]])] {
             compare(&[&shape], params, |tape, x, p| {
-                tape.norm(&x[0], &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, centred })
+                tape.norm(&x[0], &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, layer_norm })
             });
         }
         for form in [Gelu::Erf, Gelu::Tanh] {
@@ -161,8 +161,8 @@ proptest! {
         let target = (random(2, &[rows, width.saturating_add_signed(padding)]) * 4.0).unwrap();
         let tokens = |step: usize, gap: usize| Vec::from_iter((0..rows).map(|row| if row % gap == 1 { NONE } else { (row * step % width) as u32 }));
         let (labels, scales) = (tokens(37, 4), values(&random(3, &[rows])));
-        let taught = Taught { logits: target.clone(), argmax: Tensor::new(tokens(11, 3), &Device::Cpu).unwrap() };
-        let truth = Truth { labels: &labels, target: Some(&taught) };
+        let teacher_logits = TeacherLogits { logits: target.clone(), argmax: Tensor::new(tokens(11, 3), &Device::Cpu).unwrap() };
+        let truth = Truth { labels: &labels, target: Some(&teacher_logits) };
         let run = |backend: &Backend| {
             let scored = score(backend, (random(1, &[rows, width]) * 4.0).unwrap(), &truth, &objectives, Some(&scales)).unwrap();
             [scored.argmax, scored.losses, scored.gradient.unwrap(), probabilities(backend, &target, width - 1, 0.8).unwrap()]
@@ -276,7 +276,7 @@ fn a_padding_slot_of_the_target_is_left_out() {
         logits,
         &Truth {
             labels: &[0],
-            target: Some(&Taught {
+            target: Some(&TeacherLogits {
                 logits: target.clone(),
                 argmax: Tensor::new(&[1u32], &Device::Cpu).unwrap(),
             }),

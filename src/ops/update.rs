@@ -29,6 +29,12 @@ impl Clipping {
         Ok(self.0.to_vec1()?[0])
     }
 
+    /// Clips one of the tensors in place, without waiting for the device. The fused updates do that themselves.
+    pub fn apply(&self, tensor: &Tensor) -> Result<()> {
+        let scale = self.0.get(1)?.to_dtype(DType::F32)?;
+        tensor.slice_set(&tensor.broadcast_mul(&scale)?, 0, 0)
+    }
+
     pub(super) fn scale(&self) -> Result<f64> {
         Ok(self.0.to_vec1()?[1])
     }

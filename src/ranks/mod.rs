@@ -59,7 +59,7 @@ pub fn join(monitor: Monitor) -> Result<Monitor> {
     let (link, index) = connect(count)?;
     let hosts = link.gather(sysinfo::System::host_name().unwrap_or_default().as_bytes());
     let among = |hosts_so_far: &[Vec<u8>]| hosts_so_far.iter().filter(|host| **host == hosts[index]).count();
-    ops::take_seat(among(&hosts[..index]));
+    ops::set_local_rank(among(&hosts[..index]));
     _ = WORLD.set(Ranks { index, count, neighbours: among(&hosts), link: Some((link, monitor.clone())) });
     Ok(if index == 0 { monitor.unstoppable() } else { Monitor::silent() })
 }

@@ -183,7 +183,7 @@ impl DecoderConfig {
             vocab: written.vocab_size,
             width: written.hidden_size,
             mlp_width: written.intermediate_size,
-            style: Style { heads, eps: written.rms_norm_eps.unwrap_or(1e-6), centred: false, gelu: None },
+            style: Style { heads, eps: written.rms_norm_eps.unwrap_or(1e-6), layer_norm: false, gelu: None },
             windows: written.windows(config, family)?,
             max_positions: max_positions.max(rope.reach),
             rope: Some(rope),
@@ -199,7 +199,7 @@ impl DecoderConfig {
     /// Just a tied embedding, with no limit of length.
     pub fn without_layers(vocab: usize, width: usize) -> Self {
         let style =
-            Style { heads: Heads { query: 1, kv: 1, dim: width }, eps: 0.0, centred: false, gelu: None };
+            Style { heads: Heads { query: 1, kv: 1, dim: width }, eps: 0.0, layer_norm: false, gelu: None };
         let (mlp_width, rope, windows, qk_norm, qkv_bias, output_bias, mlp_bias, norm_bias) =
             Default::default();
         Self {

@@ -37,7 +37,7 @@ impl Block {
 
     fn norm(&self, tape: &Tape, h: &Value, name: &str) -> Result<Value> {
         let [weight, bias] = ["weight", "bias"].map(|kind| self.param(&format!("{name}.{kind}")));
-        tape.norm(h, &Norm { weight, bias: Some(bias), eps: EPS, centred: true })
+        tape.norm(h, &Norm { weight, bias: Some(bias), eps: EPS, layer_norm: true })
     }
 
     /// The residual stream and the load-balance term.

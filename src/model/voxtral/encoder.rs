@@ -156,7 +156,7 @@ impl Encoder {
         let find = |name: String| params.get(&name).cloned();
         let heads = config.num_attention_heads;
         let heads = Heads { query: heads, kv: heads, dim: config.hidden_size / heads };
-        let style = Style { heads, eps: 1e-5, centred: true, gelu: Some(Gelu::Erf) };
+        let style = Style { heads, eps: 1e-5, layer_norm: true, gelu: Some(Gelu::Erf) };
         let layers = (0..config.num_hidden_layers).map(|index| {
             let find = |module: &str, kind: &str| {
                 let module =

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use crate::ops::{
     self, AdamWStep, Backend, Clipping, Dispatch, Gelu, Heads, Levels, Linear, MuonStep, NONE, Norm,
-    Objective, Param, ParamSpec, Role, Rotation, Segment, SgdStep, Tape, Taught, Truth, Value,
+    Objective, Param, ParamSpec, Role, Rotation, Segment, SgdStep, Tape, TeacherLogits, Truth, Value,
 };
 
 type Case = fn(&Backend, usize) -> Result<Vec<Tensor>>;
@@ -85,13 +85,16 @@ fn linear(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 
 fn norms(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let [rows, heads, width] = [[35, 3, 27], [131, 1, 1096]][size];
-    all([false, true].map(|centred| {
+    all([false, true].map(|layer_norm| {
         differentiate(
             backend,
             &[&[rows, heads * width]],
-            &vec![&[width][..]; 1 + usize::from(centred)],
+            &vec![&[width][..]; 1 + usize::from(layer_norm)],
             |tape, x, p| {
-                tape.norm(&x[0], &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, centred })
+                tape.norm(
+                    &x[0],
+                    &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, layer_norm },
+                )
             },
         )
     }))
@@ -174,7 +177,7 @@ fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     ];
     let logits = |seed, width| exact.send((random(seed, &[rows, width])? * 6.0)?);
     let tokens = |step, gap| (0..rows as u32).map(move |row| if row % gap == 1 { NONE } else { row * step });
-    let target = Taught {
+    let target = TeacherLogits {
         logits: logits(2, theirs)?,
         argmax: exact.send(Tensor::from_iter(tokens(11, 3), &Device::Cpu)?)?,
     };

@@ -30,7 +30,7 @@ use crate::error::{self, Error};
 use crate::store::Store;
 
 #[derive(Debug, Clone, serde::Serialize)]
-pub struct Card {
+pub struct DeviceInfo {
     pub ordinal: usize,
     pub name: String,
     /// As in `sm_90`.
@@ -51,9 +51,9 @@ fn not_built() -> Error {
 }
 
 /// This machine's GPUs, of which there is at least one.
-pub fn cards() -> error::Result<Vec<Card>> {
+pub fn devices() -> error::Result<Vec<DeviceInfo>> {
     #[cfg(feature = "cuda")]
-    return cuda::cards().map_err(absent);
+    return cuda::devices().map_err(absent);
     #[cfg(not(feature = "cuda"))]
     Err(not_built())
 }
@@ -62,7 +62,7 @@ pub fn cards() -> error::Result<Vec<Card>> {
 static SEAT: OnceLock<usize> = OnceLock::new();
 
 /// Makes `cuda` and `auto` mean the GPU of this number, counted round the machine's.
-pub fn take_seat(seat: usize) {
+pub fn set_local_rank(seat: usize) {
     _ = SEAT.set(seat);
 }
 
@@ -85,12 +85,12 @@ impl Gpu {
         Self { real, ..self.clone() }
     }
 
-    pub fn card(&self) -> error::Result<Card> {
-        let cards = cards()?;
+    pub fn device_info(&self) -> error::Result<DeviceInfo> {
+        let cards = devices()?;
         let ordinal = self.ordinal.unwrap_or(SEAT.get().unwrap_or(&0) % cards.len());
         match cards.get(ordinal) {
             Some(card) if card.architecture >= 80 => Ok(card.clone()),
-            Some(Card { name, architecture, .. }) => Err(absent(format!(
+            Some(DeviceInfo { name, architecture, .. }) => Err(absent(format!(
                 "the {name} is sm_{architecture}, and the kernels need sm_80 (Ampere) or later"
             ))),
             None => Err(absent(format!("the last is cuda:{}", cards.len() - 1))),
@@ -102,7 +102,7 @@ impl Gpu {
     pub fn open(&self, store: &Store) -> error::Result<Option<String>> {
         #[cfg(feature = "cuda")]
         if self.driver.get().is_none() {
-            let cuda = cuda::Cuda::open(self.card()?, store)?;
+            let cuda = cuda::Cuda::open(self.device_info()?, store)?;
             let description = cuda.describe()?;
             _ = self.driver.set(Box::new(cuda));
             return Ok(Some(description));

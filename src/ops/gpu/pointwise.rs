@@ -12,13 +12,13 @@ impl Gpu {
         let (out, statistics) = (self.like(&input)?, self.empty((rows, 2), DType::F32)?);
         let bias = norm.bias.as_ref().map(Param::stored);
         let arguments =
-            arguments![&input, gain, bias, &out, &statistics, rows, width, norm.eps, norm.centred];
+            arguments![&input, gain, bias, &out, &statistics, rows, width, norm.eps, norm.layer_norm];
         self.launch(Source::Norm, "norm_forward", Grid::warps(rows), arguments)?;
-        let (gpu, Norm { weight, bias, centred, .. }) = (self.clone(), norm.clone());
+        let (gpu, Norm { weight, bias, layer_norm, .. }) = (self.clone(), norm.clone());
         tape.record(&[x], &Vec::from_iter(norm.params()), out, move |grad| {
             let (grad, d_x) = (gpu.operand(&grad)?, gpu.like(&input)?);
             let arguments =
-                arguments![&input, weight.stored(), &grad, &statistics, &d_x, rows, width, centred];
+                arguments![&input, weight.stored(), &grad, &statistics, &d_x, rows, width, layer_norm];
             gpu.launch(Source::Norm, "norm_backward", Grid::warps(rows), arguments)?;
             if weight.trains() {
                 gpu.sum_down(&weight.gradient()?, rows, |parts, unit| {

@@ -20,14 +20,14 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 
-use super::Card;
+use super::DeviceInfo;
 use super::driver::{Argument, Driver, Factor, Grid, Module, Product};
 use crate::error::Error;
 use crate::store::Store;
 use staging::Staging;
 
 /// It creates no context, and so takes no memory from any card.
-pub fn cards() -> std::result::Result<Vec<Card>, String> {
+pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
     let card = |ordinal: i32| {
         let own = device::get(ordinal)?;
         // SAFETY: `own` is the driver's handle.
@@ -39,7 +39,7 @@ pub fn cards() -> std::result::Result<Vec<Card>, String> {
             )
         };
         let (name, architecture) = (device::get_name(own)?, (10 * major + minor) as u32);
-        Ok(Card { ordinal: ordinal as usize, name, architecture, memory_bytes: memory as u64 })
+        Ok(DeviceInfo { ordinal: ordinal as usize, name, architecture, memory_bytes: memory as u64 })
     };
     match CudaContext::device_count()
         .and_then(|count| (0..count).map(card).collect::<std::result::Result<Vec<_>, _>>())
@@ -56,7 +56,7 @@ struct Loaded {
 }
 
 pub struct Cuda {
-    card: Card,
+    card: DeviceInfo,
     device: Device,
     cuda: CudaDevice,
     stream: Arc<CudaStream>,
@@ -66,7 +66,7 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn open(card: Card, store: &Store) -> crate::error::Result<Self> {
+    pub fn open(card: DeviceInfo, store: &Store) -> crate::error::Result<Self> {
         let device = Device::new_cuda_with_stream(card.ordinal)?;
         // candle's own kernels were compiled with the binary, and not for every card.
         Tensor::zeros(1, DType::F32, &device)?.to_dtype(DType::BF16).map_err(|error| {
