@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{age, table};
 use crate::error::Result;
 use crate::recipe::{Overrides, Recipe, relative};
-use crate::results::{Lock, RECIPE, Standings, State, Status, Summary, figure, not_a_run};
+use crate::results::{Lock, Standings, State, Status, Summary, figure, not_a_run};
 use crate::store::atomic::FolderLock;
 use crate::store::hash;
 use crate::types::is_slot_metric;
@@ -39,7 +39,7 @@ fn read(run: &Path) -> Result<[BTreeMap<String, String>; 2]> {
     let (Some(lock), Some(summary)) = (Lock::read(run)?, Summary::read(run)?) else {
         return Err(not_a_run(run, "run folder"));
     };
-    let (recipe, mut keys) = (Recipe::load(&run.join(RECIPE), &Overrides::default())?.0, BTreeMap::new());
+    let (recipe, mut keys) = (Recipe::of_run(run, &Overrides::default())?.0, BTreeMap::new());
     flatten(&json!(recipe), "", &std::env::current_dir().unwrap_or_default(), &mut keys);
     let short = |hashes: Vec<&String>| hash::of_json(&json!(hashes))[..12].to_owned();
     keys.extend(lock.data.iter().map(|(table, files)| {

@@ -12,7 +12,7 @@ use crate::graph::{self, Graph};
 use crate::ranks;
 use crate::recipe::launch::Launch;
 use crate::recipe::{Overrides, Recipe};
-use crate::results::{Lock, RECIPE, RunFolder, Status, Summary, Verdict, not_a_run};
+use crate::results::{Lock, RunFolder, Status, Summary, Verdict, not_a_run};
 use crate::store::Store;
 
 #[derive(Args)]
@@ -31,10 +31,10 @@ impl ReproduceArguments {
     pub fn execute(self, store: &Store) -> Result<Output> {
         let overrides = Overrides { variables: Vec::new(), unset: self.edits.unset, set: self.edits.set };
         let record = self.source.is_dir().then(|| Record::read(&self.source)).transpose()?;
-        let (mut recipe, origins) = Recipe::load(
-            &record.as_ref().map_or(self.source.clone(), |_| self.source.join(RECIPE)),
-            &overrides,
-        )?;
+        let (mut recipe, origins) = match record {
+            Some(_) => Recipe::of_run(&self.source, &overrides)?,
+            None => Recipe::load(&self.source, &overrides)?,
+        };
         match &record {
             Some(record) => graph::pin(&mut recipe, &record.lock),
             None if recipe.expect.is_empty() => {
@@ -107,7 +107,7 @@ impl Record {
                 folder: folder.into(),
                 lock,
                 summary,
-                recipe: Recipe::load(&folder.join(RECIPE), &Overrides::default())?.0,
+                recipe: Recipe::of_run(folder, &Overrides::default())?.0,
             }),
             _ => Err(not_a_run(folder, "finished run")),
         }

@@ -9,7 +9,7 @@ use crate::error::{Error, FileContext, Result};
 use crate::model::{self, Build};
 use crate::ops::Backend;
 use crate::recipe::{Overrides, Recipe};
-use crate::results::{CHECKPOINTS, Lock, MODEL, RECIPE, Summary, TOKENIZER, code, not_a_run};
+use crate::results::{CHECKPOINTS, Lock, MODEL, Summary, TOKENIZER, code, not_a_run};
 use crate::store::{Source, Store, atomic};
 use crate::train::checkpoint::{self, BEST, Checkpoint, Origin};
 
@@ -25,7 +25,7 @@ pub fn export(
     let lock = Lock::read(run)?.ok_or_else(|| not_a_run(run, "run folder"))?;
     let out = &vacant(out)?;
     let checkpoint = find(run, step)?;
-    let (mut recipe, origins) = Recipe::load(&run.join(RECIPE), &Overrides::default())?;
+    let (mut recipe, origins) = Recipe::of_run(run, &Overrides::default())?;
     super::pin(&mut recipe, &lock);
     let kept = run.join(TOKENIZER).canonicalize().ok();
     let tokenizer =

@@ -122,7 +122,10 @@ impl Graph {
         graph.check_from()?;
         graph.check_expectations()?;
         graph.warn_of_leaks();
-        graph.id = graph.identify();
+        graph.id = match graph.recipe.recorded_identity() {
+            Some((id, settings)) if graph.identify(settings.clone()) == id => id.into(),
+            _ => graph.identify(graph.recipe.identity()),
+        };
         Ok(graph)
     }
 
@@ -260,10 +263,10 @@ impl Graph {
         self.recipe.train.has_second_pass() || self.models.plan.blueprint.carries()
     }
 
-    fn identify(&self) -> String {
+    fn identify(&self, settings: serde_json::Value) -> String {
         let EvalConfig { batches, .. } = self.recipe.eval;
         let mut identity = json!({
-            "recipe": self.recipe.identity(),
+            "recipe": settings,
             "samples_per_step": self.samples_per_step(),
             "samples_per_evaluation": batches.map(|batches| batches.saturating_mul(self.recipe.eval_batch_size())),
             "evaluation_batch": self.models.plan.blueprint.carries().then(|| self.recipe.eval_batch_size()),

@@ -59,14 +59,26 @@ impl Graph {
                 commit: option_env!("RUNNER_COMMIT").map(String::from),
                 device: self.backend.device_kind().into(),
                 architecture: std::env::consts::ARCH.into(),
+                instructions: Some(crate::ops::instructions()),
                 threads: rayon::current_num_threads(),
                 batch_size: self.recipe.train.batch_size,
                 ranks: self.ranks,
             },
             models: models.chain(warm).chain(tokenizer).collect(),
             data: [&self.training].into_iter().chain(&self.held_out).map(files).collect(),
+            revisions: BTreeMap::new(),
+            resolved: self.resolved(),
             from: self.from.as_ref().map(|from| file(&from.folder.to_string_lossy(), &from.checksum)),
         }
+    }
+
+    fn resolved(&self) -> BTreeMap<String, serde_json::Value> {
+        let values = [
+            ("data.seq_len", self.models.seq_len(&self.recipe)),
+            ("eval.batch_size", self.recipe.eval_batch_size()),
+            ("eval.speculative.draft_tokens", self.draft_tokens),
+        ];
+        self.recipe.left_open(values.map(|(key, value)| (key.into(), value.into())).into())
     }
 
     /// The summary comes last, since it marks the run as finished.
@@ -78,7 +90,12 @@ impl Graph {
             reads: node.needs.iter().map(|edge| edge.from.clone()).collect(),
             gives: node.gives.iter().map(ToString::to_string).collect(),
         });
-        report::write_run(folder, summary, &Vec::from_iter(parts), &self.recipe.resolved(folder)?)?;
+        report::write_run(
+            folder,
+            summary,
+            &Vec::from_iter(parts),
+            &self.recipe.stored_in(folder, &self.resolved())?,
+        )?;
         summary.write(folder)
     }
 
@@ -95,7 +112,7 @@ impl Graph {
         }
         // The lock comes first, since it marks the folder as this run's.
         lock.write(&here)?;
-        atomic::write(&here.join(RECIPE), self.recipe.resolved(&here)?)?;
+        atomic::write(&here.join(RECIPE), self.recipe.stored_in(&here, &lock.resolved)?)?;
         // `runner export` reads no data, which is where a model from scratch gets its tokenizer.
         let repository = self.models.plan.blueprint.repository();
         if repository.init.is_some() && self.models.tokenizer.is_some() {

@@ -8,8 +8,11 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use super::check::{self, join};
+use super::config::Record;
+use super::defaults::CHANGED_DEFAULTS;
+use super::origins::Origins;
 use super::schema::Node;
-use super::{Origins, Overrides, paths, sweep};
+use super::{axes, paths, stored};
 use crate::error::{Error, FileContext, Place, Result};
 use crate::store::text::read_text;
 
@@ -17,12 +20,23 @@ const MAX_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
 const VARIABLE_PREFIX: &str = "RUNNER__";
 
+/// The layers above the file, weakest first.
+#[derive(Debug, Default)]
+pub struct Overrides {
+    /// The environment, of which the `RUNNER__` variables are read.
+    pub variables: Vec<(String, String)>,
+    pub unset: Vec<String>,
+    pub set: Vec<String>,
+}
+
 /// A checked layer, whose paths are absolute.
 #[derive(Default)]
 pub struct Layer {
     pub values: Table,
     pub unset: Vec<String>,
     pub origins: Origins,
+    /// Set if it is a run's `recipe.toml`.
+    pub record: Option<Record>,
 }
 
 impl Layer {
@@ -43,6 +57,7 @@ impl Layer {
             return Err(Error::input(format!("the recipe extends more than the limit of {MAX_FILES} files")));
         }
         let mut layer = Self::parse(&path.to_string_lossy(), &text)?;
+        layer.record = stored::restore(&full, &mut layer.values, &CHANGED_DEFAULTS)?;
         layer.settle(full.parent().unwrap_or(&full))?;
         if !descendants.is_empty() {
             layer.values.remove("name");
@@ -147,8 +162,8 @@ impl Layer {
             if is_source { paths::locate_source(text, base) } else { paths::absolute(text, base) }
         };
         paths::rewrite(Node::root(), &mut self.values, &locate);
-        let axes = self.values.get_mut("sweep").and_then(Value::as_table_mut);
-        axes.map_or(Ok(()), |axes| sweep::settle(axes, &locate)).map_err(|error| self.origins.locate(error))
+        let sweep = self.values.get_mut("sweep").and_then(Value::as_table_mut);
+        sweep.map_or(Ok(()), |sweep| axes::settle(sweep, &locate)).map_err(|error| self.origins.locate(error))
     }
 }
 

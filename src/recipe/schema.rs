@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use super::Recipe;
+use super::config::Recipe;
 
 static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
     let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
@@ -149,18 +149,6 @@ impl Node {
             },
             _ => "a table".into(),
         }
-    }
-
-    /// `value` without its defaults and without the keys that are no part of a run's id.
-    pub fn identity(self, value: &Value) -> Value {
-        let Some(fields) = value.as_object().filter(|_| self.is_table()) else { return value.clone() };
-        let kept = fields.iter().filter(|(_, value)| !value.is_null()).filter_map(|(name, field)| {
-            let node =
-                self.key(name, value["kind"].as_str()).filter(|node| node.0["x-outside-id"] != true)?;
-            let identity = node.identity(field);
-            (identity != node.identity(&node.0["default"])).then(|| (name.clone(), identity))
-        });
-        kept.collect::<Map<_, _>>().into()
     }
 }
 

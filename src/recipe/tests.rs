@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::error::Result;
 use crate::ops::tests::seeded;
 
 const BASE: &str = "name = 'base'
@@ -194,7 +195,7 @@ proptest! {
     ]), 0..9)) {
         let folder = Folder::new("");
         let recipe = folder.load(&sets(&set)).unwrap();
-        folder.write("child.toml", &recipe.resolved(folder.0.path()).unwrap());
+        folder.write("child.toml", &recipe.stored_in(folder.0.path(), &Default::default()).unwrap());
         assert_eq!(folder.values(&[]), json!(recipe));
     }
 }

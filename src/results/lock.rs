@@ -21,6 +21,12 @@ pub struct Lock {
     pub data: BTreeMap<String, Vec<LockedFile>>,
     /// The checkpoint that `--from` named.
     pub from: Option<LockedFile>,
+    /// The parts whose revision has been raised, by their name in the graph.
+    #[serde(default)]
+    pub revisions: BTreeMap<String, u32>,
+    /// The keys of `recipe.toml` that the run worked out itself, with their values.
+    #[serde(default)]
+    pub resolved: BTreeMap<String, serde_json::Value>,
 }
 
 /// What is no part of a run's id, and may change between a stop and its resume.
@@ -30,6 +36,8 @@ pub struct Setup {
     pub commit: Option<String>,
     pub device: String,
     pub architecture: String,
+    /// The CPU's vector instructions that were used.
+    pub instructions: Option<String>,
     pub threads: usize,
     pub batch_size: usize,
     #[serde(default = "one")]
@@ -55,7 +63,7 @@ pub struct LockedFile {
 }
 
 impl Lock {
-    pub const FORMAT: u32 = 1;
+    pub const FORMAT: u32 = 2;
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
@@ -90,8 +98,14 @@ impl Lock {
                 None => {}
             }
         }
+        found.extend(self.revised_since(record).map(|part| format!("{part} has been mended since")));
         found.extend(self.setup.changes(&record.setup));
         found
+    }
+
+    /// The parts that compute something else than they did for an earlier run.
+    pub fn revised_since<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a String> {
+        self.revisions.keys().filter(|part| earlier.revisions.get(*part) != self.revisions.get(*part))
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {

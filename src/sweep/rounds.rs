@@ -195,7 +195,10 @@ impl Course<'_> {
         self.standings.write(self.folder)?;
         let path = self.folder.join(BEST_RECIPE);
         match self.standings.best() {
-            Some(best) => atomic::write(&path, self.sweep.trials[best].recipe.resolved(self.folder)?)?,
+            Some(best) => atomic::write(
+                &path,
+                self.sweep.trials[best].recipe.stored_in(self.folder, &BTreeMap::new())?,
+            )?,
             None if path.exists() => std::fs::remove_file(&path).writing(&path)?,
             None => {}
         }

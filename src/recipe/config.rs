@@ -1,0 +1,105 @@
+//! The tables of a recipe.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::launch::Launch;
+use super::sweep::SweepConfig;
+use crate::data::{DataConfig, DataPath};
+use crate::error::{Error, Result};
+use crate::eval::EvalConfig;
+use crate::loss::LossConfig;
+use crate::model::{ModelConfig, PruneConfig, TargetConfig};
+use crate::optim::{OptimizerConfig, ScheduleConfig};
+use crate::results::Expectations;
+use crate::train::TrainConfig;
+
+/// An experiment for `runner`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Recipe {
+    /// The run's folder under `results/`, by default the file's stem. It is not inherited.
+    #[schemars(extend("x-outside-id" = true))]
+    pub name: Option<String>,
+    /// A note for people.
+    #[schemars(extend("x-outside-id" = true))]
+    pub description: Option<String>,
+    /// Decides every random draw.
+    #[serde(default)]
+    pub seed: u64,
+    /// A recipe that this one builds on, or a list of them, the weakest first.
+    extends: Option<DataPath>,
+    /// Dotted keys to drop from what is inherited.
+    unset: Option<Vec<String>>,
+    pub target: Option<TargetConfig>,
+    #[serde(default)]
+    pub model: ModelConfig,
+    pub prune: Option<PruneConfig>,
+    pub data: DataConfig,
+    #[serde(default)]
+    pub loss: LossConfig,
+    pub optimizer: Option<OptimizerConfig>,
+    #[serde(default)]
+    pub schedule: ScheduleConfig,
+    pub train: TrainConfig,
+    #[serde(default)]
+    pub eval: EvalConfig,
+    /// Figures that the finished run should give, each under its metric's name in quotes, such as
+    /// `"eval.loss" = { value = 1.88, tolerance = 0.04 }`. A miss makes the exit code 3.
+    #[serde(default, skip_serializing_if = "Expectations::is_empty")]
+    #[schemars(extend("x-outside-id" = true))]
+    pub expect: Expectations,
+    #[serde(default, skip_serializing_if = "Launch::is_local")]
+    #[schemars(extend("x-outside-id" = true))]
+    pub launch: Launch,
+    /// It is taken off before a recipe is made, and is here for the schema.
+    #[serde(skip_serializing)]
+    #[schemars(
+        description = "Runs the recipe once for each combination of its axes' values. An axis is a dotted key in quotes, and its value is one more layer on the recipe."
+    )]
+    #[expect(dead_code)]
+    sweep: Option<SweepConfig>,
+    /// Set if it was read from a run's folder.
+    #[serde(skip)]
+    pub(super) record: Option<Record>,
+}
+
+/// What a run's folder says about the recipe in it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    pub format: u32,
+    /// The keys that the run left at a default which has changed since, with their values then.
+    pub implied: BTreeMap<String, serde_json::Value>,
+}
+
+/// A recipe on its way to another process.
+#[derive(Serialize, Deserialize)]
+struct Message {
+    #[serde(flatten)]
+    recipe: Recipe,
+    record: Option<Record>,
+}
+
+impl Recipe {
+    /// For another process, with its paths as they are.
+    pub fn text(&self) -> Result<String> {
+        let message = Message { recipe: self.clone(), record: self.record.clone() };
+        toml::to_string(&message).map_err(|error| Error::failed(error.to_string()))
+    }
+
+    pub fn from_text(text: &str) -> Result<Self> {
+        let Message { recipe, record } =
+            toml::from_str(text).map_err(|error| Error::input(error.message()))?;
+        Ok(Self { record, ..recipe })
+    }
+
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn eval_batch_size(&self) -> usize {
+        self.eval.batch_size.unwrap_or(self.train.batch_size)
+    }
+}
