@@ -1,41 +1,20 @@
 //! Activations.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
 use candle_core::{Result, Tensor, bail};
 use rayon::prelude::*;
 
 use super::cpu::math::exp;
 use super::cpu::simd::wide;
 use super::cpu::{self, GRAIN, map_rows, read, row};
-use super::{Tape, Value};
-
-fn reference(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-    gate.silu()? * up
-}
+use super::reference::layers::{CUBIC, SQRT_2_OVER_PI};
+use super::{Gelu, Tape, Value, reference};
 
 #[inline(always)]
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// x·Φ(x), with the normal distribution's Φ or with its tanh approximation.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Gelu {
-    Erf,
-    Tanh,
-}
-
 impl Gelu {
-    fn reference(self, x: &Tensor) -> Result<Tensor> {
-        // Written out, since the derivatives of candle's own GELUs have short constants.
-        let odd = match self {
-            Self::Erf => (x * FRAC_1_SQRT_2)?.erf()?,
-            Self::Tanh => ((x + (x.sqr()? * x)?.affine(CUBIC, 0.0)?)? * SQRT_2_OVER_PI)?.tanh()?,
-        };
-        x * odd.affine(0.5, 0.5)?
-    }
-
     /// `each(Φ(x), x·Φ′(x), other)`, element by element.
     fn map(self, x: &Tensor, other: &Tensor, each: impl Fn(f32, f32, f32) -> f32 + Sync) -> Result<Tensor> {
         let ((rows, width), x, other) = (x.dims2()?, &*read::<f32>(x)?, &*read::<f32>(other)?);
@@ -64,9 +43,6 @@ impl Gelu {
     }
 }
 
-const SQRT_2_OVER_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-const CUBIC: f64 = 0.044715;
-
 /// The normal distribution's Φ to within 1e-7 (Abramowitz and Stegun, 26.2.17), and its density.
 #[inline(always)]
 fn normal(x: f32) -> (f32, f32) {
@@ -83,7 +59,7 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.gelu(self, x, form);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &[], |t| form.reference(&t[0]));
+            return self.plain(&[x], &[], |t| reference::layers::gelu(&t[0], form));
         }
         let input = x.detach();
         self.record(&[x], &[], form.map(&input, &input, |share, _, x| x * share)?, move |grad| {
@@ -100,7 +76,7 @@ impl Tape {
         } else if let Some(gpu) = &self.backend.gpu {
             return gpu.swiglu(self, [gate, up]);
         } else if !self.backend.fast() {
-            return self.plain(&[gate, up], &[], |t| reference(&t[0], &t[1]));
+            return self.plain(&[gate, up], &[], |t| reference::layers::swiglu(&t[0], &t[1]));
         }
         let output = {
             let (gate, up) = (&*read::<f32>(&saved.0)?, &*read::<f32>(&saved.1)?);

@@ -1,66 +1,10 @@
 //! One attention for every mask: causal, packed, windowed, bidirectional and cached.
 
-use std::ops::Range;
-use std::sync::Arc;
-
-use candle_core::{D, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
 use super::cpu::attention::{Attention, Keys};
 use super::cpu::{self, read};
-use super::{Tape, Value};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Heads {
-    pub query: usize,
-    pub kv: usize,
-    pub dim: usize,
-}
-
-impl Heads {
-    /// Query heads for each key head.
-    pub fn group(&self) -> usize {
-        self.query / self.kv
-    }
-
-    pub fn scale(&self) -> f32 {
-        (self.dim as f32).powf(-0.5)
-    }
-}
-
-/// Keys and values, `[keys, kv heads · dim]`, and the range of them that each query sees.
-/// Neither end of the ranges may decrease from one query to the next.
-#[derive(Clone)]
-pub struct Segment {
-    pub keys: Value,
-    pub values: Value,
-    pub bounds: Arc<[Range<u32>]>,
-}
-
-/// `pairs` holds each segment's keys and then its values.
-fn reference(queries: &Tensor, pairs: &[Tensor], segments: &[Segment], heads: Heads) -> Result<Tensor> {
-    let by_head = |x: &Tensor, repeats: usize| {
-        let rows = x.dim(0)?;
-        x.reshape((rows, (), 1, heads.dim))?
-            .repeat((1, 1, repeats, 1))?
-            .flatten(1, 2)?
-            .transpose(0, 1)?
-            .contiguous()
-    };
-    let joined = |first: usize| Tensor::cat(&pairs[first..].iter().step_by(2).collect::<Vec<_>>(), 0);
-    let (keys, values) = (by_head(&joined(0)?, heads.group())?, by_head(&joined(1)?, heads.group())?);
-    let mut mask = Vec::new();
-    for query in 0..queries.dim(0)? {
-        for segment in segments {
-            let keys = 0..segment.keys.tensor.dim(0)? as u32;
-            mask.extend(keys.map(|key| f32::from(segment.bounds[query].contains(&key))));
-        }
-    }
-    let mask = Tensor::from_vec(mask, (queries.dim(0)?, ()), queries.device())?;
-    let scores = (by_head(queries, 1)?.matmul(&keys.t()?)? * f64::from(heads.scale()))?;
-    let scores = scores.broadcast_add(&mask.affine(1e30, -1e30)?)?;
-    let weights = candle_nn::ops::softmax(&scores, D::Minus1)?.broadcast_mul(&mask)?;
-    weights.matmul(&values)?.transpose(0, 1)?.flatten_from(1)
-}
+use super::{Heads, Segment, Tape, Value, reference};
 
 fn check(queries: &Tensor, segments: &[Segment], heads: Heads) -> Result<()> {
     let (rows, width) = queries.dims2()?;
@@ -104,7 +48,8 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.attention(self, &inputs, segments, heads);
         } else if !self.backend.fast() {
-            return self.plain(&inputs, &[], |t| reference(&t[0], &t[1..], segments, heads));
+            return self
+                .plain(&inputs, &[], |t| reference::attention::forward(&t[0], &t[1..], segments, heads));
         }
         let (queries, segments) = (queries.detach(), segments.to_vec());
         let ((rows, width), key_width) = (queries.dims2()?, heads.kv * heads.dim);

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
-use super::gpu::{self, Gpu};
+use super::cuda::{DeviceInfo, Gpu};
 use crate::error::{self, Error};
 use crate::store::Store;
 
@@ -44,7 +44,7 @@ impl Backend {
     /// The GPU's kernels, run on the host, with memory for so many allocations.
     #[cfg(test)]
     pub fn on_host(allocations: usize) -> Self {
-        Self { gpu: Some(gpu::host::gpu(allocations)), ..Self::CPU }
+        Self { gpu: Some(super::cuda::host::gpu(allocations)), ..Self::CPU }
     }
 
     pub fn in_precision(&self, bf16: bool) -> Self {
@@ -52,12 +52,7 @@ impl Backend {
         Self { gpu: self.gpu.as_ref().map(|gpu| gpu.of(real)), bf16, ..self.clone() }
     }
 
-    /// Takes the GPU, if it has one. A build's first use of a card checks the kernels on it.
-    pub fn open(&self, store: &Store) -> error::Result<()> {
-        self.open_unchecked(store)?.map_or(Ok(()), |card| super::check::once(self, &card, store))
-    }
-
-    /// Gives the card's description, if this call opened it.
+    /// [`Self::open`] without the check of the kernels. It describes the GPU, if this call opened it.
     pub fn open_unchecked(&self, store: &Store) -> error::Result<Option<String>> {
         self.gpu.as_ref().map_or(Ok(None), |gpu| gpu.open(store))
     }
@@ -71,8 +66,8 @@ impl Backend {
     }
 
     /// The GPU that it will use. It fails if the machine lacks that one.
-    pub fn device_info(&self) -> error::Result<Option<gpu::DeviceInfo>> {
-        self.gpu.as_ref().map(Gpu::card).transpose()
+    pub fn device_info(&self) -> error::Result<Option<DeviceInfo>> {
+        self.gpu.as_ref().map(Gpu::device_info).transpose()
     }
 
     /// The most memory that the GPU's allocator has held.

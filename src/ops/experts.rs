@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::gpu::Tiles;
+use super::cuda::Tiles;
 use super::{Backend, Linear, Tape, Value};
 
 pub struct Dispatch {

@@ -11,7 +11,7 @@ use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::{Element, wide};
 use super::cpu::{self, gemm, map_rows, read, row, write};
 use super::param::with_stored;
-use super::{Linear, Param, Tape, Value};
+use super::{Linear, Param, Tape, Value, reference};
 
 /// A stack of matrices, each with its bias, and how many consecutive rows each of them takes.
 #[derive(Clone)]
@@ -30,19 +30,6 @@ impl Groups {
     fn spans(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         let spans = self.counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end));
         spans.enumerate().filter(|(_, rows)| !rows.is_empty())
-    }
-
-    fn reference(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let each = self.spans().map(|(group, rows)| {
-            let own = match self.stack.weight.spec().inputs_first {
-                true => weight.reshape(((), self.ins, self.outs))?.get(group)?,
-                false => weight.reshape(((), self.outs, self.ins))?.get(group)?.t()?,
-            };
-            let product = x.narrow(0, rows.start, rows.len())?.matmul(&own)?;
-            bias.into_iter()
-                .try_fold(product, |sum, bias| sum.broadcast_add(&bias.reshape(((), self.outs))?.get(group)?))
-        });
-        Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)
     }
 
     /// One group's matrix, as `[in, out]`.
@@ -134,7 +121,9 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.grouped(self, x, stack, groups.spans());
         } else if !self.backend.fast() {
-            return self.plain(&[x], &params, |t| groups.reference(&t[0], &t[1], t.get(2)));
+            return self.plain(&[x], &params, |t| {
+                reference::layers::grouped(&t[0], spec, &t[1], t.get(2), groups.spans())
+            });
         }
         let (input, output) = (x.detach(), groups.forward(&read(&x.tensor)?)?);
         self.record(&[x], &params, output, move |grad| {
@@ -149,10 +138,7 @@ impl Tape {
             bail!("mix_rows: {} sources do not fit {x:?} and {weights:?}", sources.len());
         }
         if !self.backend.fast() {
-            return self.plain(&[x, weights], &[], |t| {
-                let picked = t[0].index_select(&Tensor::new(&**sources, t[0].device())?, 0)?;
-                picked.reshape((rows, k, width))?.broadcast_mul(&t[1].unsqueeze(2)?)?.sum(1)
-            });
+            return self.plain(&[x, weights], &[], |t| reference::layers::mix_rows(&t[0], sources, &t[1]));
         }
         let (saved, sources) = ([x.detach(), weights.detach()], sources.clone());
         let output = {

@@ -8,23 +8,7 @@ use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::wide;
 use super::cpu::{self, gemm, read, write};
 use super::param::with_matrix;
-use super::{Param, Tape, Value};
-
-#[derive(Clone)]
-pub struct Linear {
-    /// `[out, in]`
-    pub weight: Param,
-    pub bias: Option<Param>,
-}
-
-fn reference(
-    x: &Tensor,
-    weight: &Tensor,
-    bias: Option<&Tensor>,
-    residual: Option<&Tensor>,
-) -> Result<Tensor> {
-    bias.into_iter().chain(residual).try_fold(x.matmul(&weight.t()?)?, |sum, term| sum.broadcast_add(term))
-}
+use super::{Linear, Param, Tape, Value, reference};
 
 impl Tape {
     pub fn linear(&self, x: &Value, layer: &Linear) -> Result<Value> {
@@ -52,7 +36,12 @@ impl Tape {
         } else if !self.backend.fast() {
             let each = layers.iter().map(|layer| {
                 self.plain(&inputs, &layer.params().collect::<Vec<_>>(), |t| {
-                    reference(&t[0], &t[inputs.len()], t.get(inputs.len() + 1), residual.map(|_| &t[1]))
+                    reference::layers::linear(
+                        &t[0],
+                        &t[inputs.len()],
+                        t.get(inputs.len() + 1),
+                        residual.map(|_| &t[1]),
+                    )
                 })
             });
             return each.collect();
@@ -76,10 +65,6 @@ impl Tape {
 }
 
 impl Linear {
-    pub fn params(&self) -> impl Iterator<Item = &Param> {
-        [&self.weight].into_iter().chain(&self.bias)
-    }
-
     fn dims(&self) -> (usize, usize) {
         (self.weight.spec().shape[0], self.weight.spec().shape[1])
     }

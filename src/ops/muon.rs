@@ -1,42 +1,14 @@
 //! Muon's update: Nesterov momentum, made nearly orthogonal by five Newton-Schulz steps.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use rayon::prelude::*;
 
 use super::cpu::math::dot;
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::wide;
 use super::cpu::{GRAIN, gemm, unset, write};
-use super::{Backend, Clipping, Param};
-
-/// X ← a·X + (b·A + c·A²)·X with A = X·Xᵀ, from Keller Jordan's Muon.
-pub(super) const QUINTIC: [f64; 3] = [3.4445, -4.7750, 2.0315];
-pub(super) const ITERATIONS: usize = 5;
-pub(super) const SMALLEST_NORM: f64 = 1e-7;
-
-/// One tensor's update. The last two axes are a matrix's, so a stack updates as its separate matrices.
-pub struct MuonStep<'a> {
-    pub param: &'a Param,
-    /// The gradient's running mean.
-    pub mean: &'a Tensor,
-    /// The learning rate, times the scale for the matrix's shape.
-    pub rate: f64,
-    /// What weight decay leaves of the weight.
-    pub keep: f64,
-    pub momentum: f64,
-}
-
-fn reference(update: &Tensor) -> Result<Tensor> {
-    let tall = update.dim(0)? > update.dim(1)?;
-    let norm = update.sqr()?.sum_all()?.sqrt()?.maximum(SMALLEST_NORM)?;
-    let mut x = if tall { update.t()? } else { update.clone() }.broadcast_div(&norm)?;
-    let [a, b, c] = QUINTIC;
-    for _ in 0..ITERATIONS {
-        let gram = x.matmul(&x.t()?)?;
-        x = ((&x * a)? + ((&gram * b)? + (gram.matmul(&gram)? * c)?)?.matmul(&x)?)?;
-    }
-    if tall { x.t() } else { Ok(x) }
-}
+use super::reference::optim::{ITERATIONS, QUINTIC, SMALLEST_NORM};
+use super::{Backend, Clipping, MuonStep, reference};
 
 /// A tall matrix is multiplied from the right, which saves transposing it.
 fn orthogonalise(x: &mut [f32], rows: usize, cols: usize) {
@@ -66,7 +38,7 @@ impl MuonStep<'_> {
     /// Updates the weights and their means in place, and zeroes the gradients.
     pub fn apply_all(backend: &Backend, clipping: &Clipping, steps: &[Self]) -> Result<()> {
         if let Some(gpu) = &backend.gpu {
-            return gpu.muon(steps, clipping);
+            return gpu.muon(steps, &clipping.0);
         }
         let scale = clipping.scale()?;
         steps.par_iter().with_max_len(1).try_for_each(|step| step.apply(backend, scale))
@@ -78,14 +50,7 @@ impl MuonStep<'_> {
         let (rows, cols) = (weight.dim(weight.rank() - 2)?, weight.dim(weight.rank() - 1)?);
         let (past, fresh) = (self.momentum, (1.0 - self.momentum) * gradient_scale);
         if !backend.fast() {
-            mean.slice_set(&((mean * past)? + (&gradient * fresh)?)?, 0, 0)?;
-            let stack = ((&gradient * fresh)? + (mean * past)?)?.reshape(((), rows, cols))?;
-            let steps: Vec<Tensor> =
-                (0..stack.dim(0)?).map(|index| reference(&stack.get(index)?)).collect::<Result<_>>()?;
-            gradient.zero_set()?;
-            return param.set(
-                &((weight * self.keep)? - (Tensor::stack(&steps, 0)?.reshape(weight.shape())? * self.rate)?)?,
-            );
+            return reference::optim::muon(self, past, fresh);
         }
         let [past, fresh, keep, rate] = [past, fresh, self.keep, self.rate].map(|value| value as f32);
         let fused = |w: &mut [f32], g: &mut [f32], m: &mut [f32]| {

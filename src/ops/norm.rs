@@ -1,34 +1,14 @@
 //! RMS and layer normalisation, over each row or over each of its heads.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, bail};
 use rayon::prelude::*;
 
 use super::cpu::math::{add_scaled, dot, sum3};
 use super::cpu::simd::wide;
 use super::cpu::{self, GRAIN, map_rows, read, row, write};
-use super::{Param, Tape, Value};
-
-#[derive(Clone)]
-pub struct Norm {
-    pub weight: Param,
-    pub bias: Option<Param>,
-    pub eps: f32,
-    /// Whether the mean is subtracted first: a layer norm, rather than an RMS norm.
-    pub layer_norm: bool,
-}
+use super::{Norm, Param, Tape, Value, reference};
 
 impl Norm {
-    pub fn params(&self) -> impl Iterator<Item = &Param> {
-        [&self.weight].into_iter().chain(&self.bias)
-    }
-
-    fn reference(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let rows = x.reshape(((), weight.dim(0)?))?;
-        let rows = if self.layer_norm { rows.broadcast_sub(&rows.mean_keepdim(1)?)? } else { rows };
-        let scaled = candle_nn::ops::rms_norm_slow(&rows, weight, self.eps)?;
-        bias.into_iter().try_fold(scaled, |sum, bias| sum.broadcast_add(bias))?.reshape(x.shape())
-    }
-
     /// The mean to subtract, and the factor that then gives unit size.
     #[inline(always)]
     fn statistics(&self, x: &[f32]) -> (f32, f32) {
@@ -75,7 +55,7 @@ impl Tape {
         } else if let Some(gpu) = &self.backend.gpu {
             return gpu.norm(self, x, norm);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &params, |t| norm.reference(&t[0], &t[1], t.get(2)));
+            return self.plain(&[x], &params, |t| reference::layers::norm(norm, &t[0], &t[1], t.get(2)));
         }
         let gain = norm.weight.stored().to_dtype(DType::F32)?;
         let output = {

@@ -1,53 +1,13 @@
 //! What is computed from a chunk of logits: losses with their gradient, argmaxes and probabilities.
 
-use candle_core::{D, DType, Result, Tensor, Var, bail};
-use candle_nn::ops::log_softmax;
+use candle_core::{Result, Tensor, bail};
 use rayon::prelude::*;
 
+use super::args::{ScoreArgs, Scored};
 use super::cpu::math::{self, add_scaled, softmax, sum3};
 use super::cpu::simd::wide;
 use super::cpu::{self, map_rows, read, row, write};
-use super::{Backend, NONE};
-
-/// A loss on one row of logits. Below, q is the model's distribution and p the target's.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Objective {
-    /// −ln q at the data's label, or at the target's argmax.
-    CrossEntropy { target_labels: bool },
-    /// T²·KL(p ‖ q) at temperature T, or KL(q ‖ p) in reverse.
-    Kl { temperature: f32, reverse: bool },
-    /// ½·Σ|p − q|
-    TotalVariation,
-}
-
-impl Objective {
-    pub fn reads_target(self) -> bool {
-        self != Self::CrossEntropy { target_labels: false }
-    }
-}
-
-/// What the rows of a chunk are compared with. A token that the model's vocabulary lacks is [`NONE`],
-/// and an objective that rests on it is zero in that row.
-pub struct Truth<'a> {
-    pub labels: &'a [u32],
-    pub target: Option<&'a TeacherLogits>,
-}
-
-/// The target's view of those rows.
-pub struct TeacherLogits {
-    /// Where two vocabularies differ in size, the slots that only one has are padding, and are left out.
-    pub logits: Tensor,
-    pub argmax: Tensor,
-}
-
-/// It stays on the device.
-pub struct Scored {
-    /// `[rows, objectives]`
-    pub losses: Tensor,
-    pub argmax: Tensor,
-    /// Of Σ scale·weight·loss, over rows and objectives.
-    pub gradient: Option<Tensor>,
-}
+use super::{Backend, NONE, Objective, Truth, reference};
 
 /// Scores `logits` under weighted objectives. With `scales`, one for each row, it also gives the
 /// gradient, for which it may reuse the memory of `logits`.
@@ -72,10 +32,13 @@ pub fn score(
         return gpu.score(&logits, truth, objectives, scales);
     }
     let target_argmax = truth.target.map_or(Ok(Vec::new()), |target| target.argmax.to_vec1())?;
-    let chunk = Chunk { truth, target_argmax, objectives, shared };
+    let chunk = ScoreArgs { truth, target_argmax, objectives, shared };
     let argmax = argmax(backend, &logits, width)?;
-    let (losses, gradient) =
-        if backend.fast() { chunk.fast(logits, scales)? } else { chunk.reference(logits, scales)? };
+    let (losses, gradient) = if backend.fast() {
+        chunk.fast(logits, scales)?
+    } else {
+        reference::objective::score(&chunk, logits, scales)?
+    };
     Ok(Scored { losses, argmax, gradient })
 }
 
@@ -91,13 +54,7 @@ pub fn smooth_l1(
     } else if let Some(gpu) = &backend.gpu {
         return gpu.smooth_l1(states, target, scales);
     }
-    let gap = (states - target)?;
-    let slope = gap.clamp(-1f32, 1f32)?;
-    let losses = (&slope * (gap - (&slope * 0.5)?)?)?.mean(1)?;
-    let scaled = |scales: &[f32]| {
-        (&slope / states.dim(1)? as f64)?.broadcast_mul(&Tensor::new(scales, states.device())?.unsqueeze(1)?)
-    };
-    Ok((losses, scales.map(scaled).transpose()?))
+    reference::objective::smooth_l1(states, target, scales)
 }
 
 /// Each row's first largest logit among its first `limit`.
@@ -119,8 +76,7 @@ pub fn probabilities(backend: &Backend, logits: &Tensor, limit: usize, temperatu
     if let Some(gpu) = &backend.gpu {
         return gpu.distribution(logits, limit, Some(temperature));
     } else if !backend.fast() {
-        let scaled = (logits.narrow(1, 0, limit)?.to_dtype(DType::F64)? / f64::from(temperature))?;
-        return candle_nn::ops::softmax(&scaled, 1)?.to_dtype(DType::F32);
+        return reference::objective::probabilities(logits, limit, temperature);
     }
     let ((rows, width), data) = (logits.dims2()?, &*read::<f32>(logits)?);
     map_rows(rows, limit, |index, out| {
@@ -128,61 +84,7 @@ pub fn probabilities(backend: &Backend, logits: &Tensor, limit: usize, temperatu
     })
 }
 
-struct Chunk<'a> {
-    truth: &'a Truth<'a>,
-    target_argmax: Vec<u32>,
-    objectives: &'a [(Objective, f32)],
-    shared: usize,
-}
-
-impl Chunk<'_> {
-    fn tokens(&self, objective: Objective) -> &[u32] {
-        if objective.reads_target() { &self.target_argmax } else { self.truth.labels }
-    }
-
-    /// In f64, since candle sums a long row one number after the other.
-    fn reference(&self, logits: Tensor, scales: Option<&[f32]>) -> Result<(Tensor, Option<Tensor>)> {
-        let (logits, device) = (Var::from_tensor(&logits.to_dtype(DType::F64)?)?, logits.device());
-        let logs = |logits: &Tensor, temperature: f32| {
-            log_softmax(&(logits.narrow(1, 0, self.shared)? / f64::from(temperature))?, D::Minus1)
-        };
-        let target = &self.truth.target.map_or(&*logits, |target| &target.logits).to_dtype(DType::F64)?;
-        let each = self.objectives.iter().map(|&(objective, _)| match objective {
-            Objective::CrossEntropy { .. } => {
-                let labels =
-                    self.tokens(objective).iter().map(|&label| if label == NONE { 0 } else { label });
-                let labels = Tensor::from_iter(labels, device)?.unsqueeze(1)?;
-                log_softmax(&logits, 1)?.gather(&labels, 1)?.squeeze(1)?.neg()
-            }
-            Objective::Kl { temperature, reverse } => {
-                let (q, p) = (logs(&logits, temperature)?, logs(target, temperature)?);
-                let (from, to) = if reverse { (q, p) } else { (p, q) };
-                (from.exp()? * (from - to)?)?.sum(1)? * f64::from(temperature * temperature)
-            }
-            Objective::TotalVariation => {
-                (logs(&logits, 1.0)?.exp()? - logs(target, 1.0)?.exp()?)?.abs()?.sum(1)? * 0.5
-            }
-        });
-        let each = each.zip(self.objectives).map(|(losses, &(objective, _))| {
-            let counted = self.tokens(objective).iter().map(|&token| f64::from(token != NONE));
-            losses? * Tensor::from_iter(counted, device)?
-        });
-        let losses = Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 1)?;
-        let gradient = scales.map(|scales| {
-            let weights =
-                Tensor::from_iter(self.objectives.iter().map(|&(_, weight)| f64::from(weight)), device)?;
-            let total = (losses.broadcast_mul(&weights)?.sum(1)?
-                * Tensor::new(scales, device)?.to_dtype(DType::F64)?)?
-            .sum_all()?;
-            total
-                .backward()?
-                .remove(&logits)
-                .map_or_else(|| logits.zeros_like(), |grad| grad.detach().contiguous())?
-                .to_dtype(DType::F32)
-        });
-        Ok((losses.detach().to_dtype(DType::F32)?, gradient.transpose()?))
-    }
-
+impl ScoreArgs<'_> {
     fn fast(&self, logits: Tensor, scales: Option<&[f32]>) -> Result<(Tensor, Option<Tensor>)> {
         let (rows, width) = logits.dims2()?;
         let target = self.truth.target.map(|target| read::<f32>(&target.logits)).transpose()?;

@@ -4,7 +4,7 @@ use candle_core::{Device, Result, Tensor, bail};
 
 use super::cpu::simd::wide;
 use super::cpu::{map_rows, read, row};
-use super::{Backend, Tape, Value};
+use super::{Backend, Tape, Value, reference};
 
 /// The cosines and sines for some rows, each `[rows, head_dim / 2]`.
 #[derive(Clone)]
@@ -26,18 +26,6 @@ impl Rotation {
             angles.map(f32::sin_cos).map(|(sin, cos)| (sin * amplitude, cos * amplitude)).unzip();
         let (shape, device) = ((positions.len(), frequencies.len()), &Device::Cpu);
         Ok(Self { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
-    }
-
-    fn reference(&self, x: &Tensor) -> Result<Tensor> {
-        let (rows, half) = self.cos.dims2()?;
-        let heads = x.reshape((rows, (), 2 * half))?;
-        let (first, second) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
-        let (cos, sin) = (self.cos.unsqueeze(1)?, self.sin.unsqueeze(1)?);
-        let turned = [
-            (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
-            (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?,
-        ];
-        Tensor::cat(&turned, 2)?.reshape(x.shape())
     }
 
     /// Turns every head forwards (`direction` 1) or back (−1).
@@ -66,7 +54,7 @@ impl Rotation {
 impl Tape {
     pub fn rope(&self, x: &Value, rotation: &Rotation) -> Result<Value> {
         if self.backend.reference {
-            return self.plain(&[x], &[], |t| rotation.reference(&t[0]));
+            return self.plain(&[x], &[], |t| reference::layers::rope(&t[0], &rotation.cos, &rotation.sin));
         }
         let (saved, backend) = (rotation.clone(), self.backend.clone());
         self.record(&[x], &[], rotation.turn(&self.backend, &x.tensor, 1.0)?, move |grad| {

@@ -6,11 +6,7 @@ use super::cpu::math::add_scaled;
 use super::cpu::simd::Element;
 use super::cpu::{self, map_rows, read, row, write};
 use super::param::with_matrix;
-use super::{Backend, Param, Tape, Value};
-
-fn reference(table: &Tensor, indices: &[u32]) -> Result<Tensor> {
-    table.index_select(&Tensor::new(indices, table.device())?, 0)
-}
+use super::{Backend, Param, Tape, Value, reference};
 
 fn check(op: &str, indices: &[u32], rows: usize) -> Result<()> {
     match indices.iter().find(|&&index| index as usize >= rows) {
@@ -34,7 +30,7 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.embedding(self, table, ids);
         } else if !self.backend.fast() {
-            return self.plain(&[], &[table], |t| reference(&t[0], ids));
+            return self.plain(&[], &[table], |t| reference::layers::select(&t[0], ids, 0));
         }
         let output = with_matrix!(table, |table| map_rows(ids.len(), table.dims().1, |index, out| {
             for (column, out) in out.iter_mut().enumerate() {
@@ -89,7 +85,7 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.select_columns(self, x, indices);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &[], |t| t[0].index_select(&Tensor::new(indices, t[0].device())?, 1));
+            return self.plain(&[x], &[], |t| reference::layers::select(&t[0], indices, 1));
         }
         let data = &*read::<f32>(&x.tensor)?;
         let output = map_rows(rows, indices.len(), |i, out| {
@@ -112,7 +108,7 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.select_rows(self, x, indices);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &[], |t| reference(&t[0], indices));
+            return self.plain(&[x], &[], |t| reference::layers::select(&t[0], indices, 0));
         }
         let data = &*read::<f32>(&x.tensor)?;
         let output = map_rows(indices.len(), width, |i, out| {

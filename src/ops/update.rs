@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::cpu::math::dot;
 use super::cpu::simd::wide;
 use super::cpu::{GRAIN, read, write};
-use super::{Backend, Param};
+use super::{Backend, Param, reference};
 
 /// The norm of some tensors, and what clipping multiplies them by: two f64 that stay on the device.
 pub struct Clipping(pub(super) Tensor);
@@ -81,7 +81,7 @@ impl SgdStep {
         velocity: Option<&Tensor>,
     ) -> Result<()> {
         if let Some(gpu) = &backend.gpu {
-            return gpu.update("sgd", param, clipping, &[velocity], &[self.momentum, self.lr]);
+            return gpu.update("sgd", param, &clipping.0, &[velocity], &[self.momentum, self.lr]);
         }
         let (gradient, scale) = (param.gradient()?, clipping.scale()?);
         velocity.iter().try_for_each(|velocity| blend(backend, velocity, self.momentum, &gradient, scale))?;
@@ -120,16 +120,11 @@ impl AdamWStep {
         let correction = (1.0 - beta2.powf(self.count as f64)).sqrt().recip();
         let constants = [beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, correction, self.eps];
         if let Some(gpu) = &backend.gpu {
-            return gpu.update("adamw", param, clipping, &[Some(first), Some(second)], &constants);
+            return gpu.update("adamw", param, &clipping.0, &[Some(first), Some(second)], &constants);
         }
         let (weight, gradient, scale) = (param.master()?, param.gradient()?, clipping.scale()?);
         if !backend.fast() {
-            let g = (&gradient * scale)?;
-            first.slice_set(&((first * beta1)? + (&g * (1.0 - beta1))?)?, 0, 0)?;
-            second.slice_set(&((second * beta2)? + (g.sqr()? * (1.0 - beta2))?)?, 0, 0)?;
-            let step = ((first * rate)? / second.sqrt()?.affine(correction, self.eps)?)?;
-            gradient.zero_set()?;
-            return param.set(&((weight * keep)? - step)?);
+            return reference::optim::adamw(param, [first, second], scale, constants);
         }
         let (scale, [beta1, rest1, beta2, rest2, keep, rate, correction, eps]) =
             (scale as f32, constants.map(|value| value as f32));

@@ -23,7 +23,7 @@
 
 namespace shim {
 
-// As in src/ops/gpu/host.rs.
+// As in src/ops/cuda/host.rs.
 struct Argument {
     unsigned long long bits, bytes;
     // 'i' or 'f' for a number, '0' for null, or a tensor's type: 'u', 'b', 's' or 'd'.

@@ -4,6 +4,7 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::time::Instant;
 
 use rayon::prelude::*;
 
@@ -65,6 +66,19 @@ pub fn gram(c: &mut [f32], a: Matrix<f32>) {
             (first..row.min(first + LANES)).for_each(|col| c[row * side + col] = c[col * side + row]);
         }
     }
+}
+
+/// This machine's matmul speed in FLOP/s, from a probe of a few milliseconds.
+pub fn matmul_rate() -> f64 {
+    const N: usize = 384;
+    let a = vec![0.5f32; N * N];
+    let mut c = vec![0.0; N * N];
+    let seconds = (0..16).map(|_| {
+        let start = Instant::now();
+        parallel(Out::new(&mut c, N, N), Matrix::new(&a, N, N), Matrix::new(&a, N, N), false);
+        start.elapsed().as_secs_f64()
+    });
+    2.0 * (N * N * N) as f64 / seconds.fold(f64::INFINITY, f64::min)
 }
 
 fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>) -> (usize, usize, usize) {

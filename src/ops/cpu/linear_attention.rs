@@ -10,7 +10,7 @@ use super::math::{add_scaled, dot, exp};
 use super::matrix::{Matrix, Out};
 use super::simd::wide;
 use super::{row, unset};
-use crate::ops::linear_attention::SMALLEST_SUM;
+use crate::ops::reference::linear_attention::SMALLEST_SUM;
 
 const SUB_BLOCK: usize = 48;
 

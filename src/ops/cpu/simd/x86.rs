@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Element, Level, Vector, level};
+use super::level::{Level, level};
+use super::vector::{Element, Vector};
 
 #[inline(always)]
 pub fn with_avx2<R>(work: impl FnOnce() -> R) -> R {

@@ -1,12 +1,13 @@
-//! The gradient's norm, and the optimizers.
+//! The gradient's norm, and the optimizers. Their `clipping` is the tensor that [`Gpu::clipping`] gives.
 
 use std::collections::BTreeMap;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Argument, Gpu, Grid, Source, arguments};
-use crate::ops::muon::{ITERATIONS, QUINTIC, SMALLEST_NORM};
-use crate::ops::{Clipping, MuonStep, Param};
+use super::driver::{Argument, Grid, Source, arguments};
+use super::gpu::Gpu;
+use crate::ops::reference::optim::{ITERATIONS, QUINTIC, SMALLEST_NORM};
+use crate::ops::{MuonStep, Param};
 
 /// The most numbers that Muon orthogonalises as one stack, unless a single tensor has more.
 const STACK: usize = 1 << 27;
@@ -59,19 +60,19 @@ impl Gpu {
         &self,
         name: &'static str,
         param: &Param,
-        clipping: &Clipping,
+        clipping: &Tensor,
         state: &[Option<&Tensor>],
         constants: &[f64],
     ) -> Result<()> {
         let (gradient, count) = (param.gradient()?, param.spec().count());
-        let mut all = arguments![param.master()?, param.rounded(), &gradient, &clipping.0].to_vec();
+        let mut all = arguments![param.master()?, param.rounded(), &gradient, clipping].to_vec();
         all.extend(state.iter().map(|&tensor| Argument::from(tensor)).chain([count.into()]));
         all.extend(constants.iter().map(|&constant| Argument::from(constant)));
         self.launch(Source::Update, name, Grid::packs(1, count), &all)
     }
 
     /// Matrices of one shape share their products.
-    pub fn muon(&self, steps: &[MuonStep], clipping: &Clipping) -> Result<()> {
+    pub fn muon(&self, steps: &[MuonStep], clipping: &Tensor) -> Result<()> {
         let mut alike: BTreeMap<&[usize], Vec<&MuonStep>> = BTreeMap::new();
         steps.iter().for_each(|step| alike.entry(&step.param.spec().shape).or_default().push(step));
         let stacks =
@@ -79,7 +80,7 @@ impl Gpu {
         { stacks }.try_for_each(|steps| self.muon_stack(steps, clipping))
     }
 
-    fn muon_stack(&self, steps: &[&MuonStep], clipping: &Clipping) -> Result<()> {
+    fn muon_stack(&self, steps: &[&MuonStep], clipping: &Tensor) -> Result<()> {
         let (shape, count) = (&steps[0].param.spec().shape, steps[0].param.spec().count());
         let (rows, cols) = (shape[shape.len() - 2], shape[shape.len() - 1]);
         let (size, side, each, flat) =
@@ -88,7 +89,7 @@ impl Gpu {
         let sums = self.empty(each * parts, DType::F32)?;
         for (index, &&MuonStep { param, mean, momentum, .. }) in steps.iter().enumerate() {
             let (gradient, own) = (param.gradient()?, x.narrow(0, index * each, each)?);
-            let arguments = arguments![&gradient, &clipping.0, mean, count, momentum, 1.0 - momentum];
+            let arguments = arguments![&gradient, clipping, mean, count, momentum, 1.0 - momentum];
             self.launch(Source::Update, "muon_momentum", flat, arguments)?;
             self.squares(&gradient, &sums, size, parts)?;
             let arguments = arguments![&gradient, &sums, &own, each, size, parts, SMALLEST_NORM];

@@ -8,7 +8,7 @@ use candle_core::{Device, Error, Result, Tensor};
 use cudarc::driver::CudaStream;
 use cudarc::nccl::{result, sys};
 
-use super::address;
+use super::device::address;
 
 /// It lasts as long as the process.
 pub struct Communicator {

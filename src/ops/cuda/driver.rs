@@ -2,6 +2,15 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct DeviceInfo {
+    pub ordinal: usize,
+    pub name: String,
+    /// As in `sm_90`.
+    pub architecture: u32,
+    pub memory_bytes: u64,
+}
+
 pub trait Driver: Send + Sync {
     fn device(&self) -> &Device;
     fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor>;
@@ -139,7 +148,7 @@ convert! {
 
 macro_rules! arguments {
     ($($value:expr),* $(,)?) => {
-        &[$($crate::ops::gpu::Argument::from($value)),*]
+        &[$($crate::ops::cuda::driver::Argument::from($value)),*]
     };
 }
 pub(super) use arguments;

@@ -2,9 +2,10 @@
 
 use candle_core::{DType, Result, Tensor};
 
+use super::driver::{Grid, Source, arguments};
+use super::gpu::Gpu;
 use super::linear::{matrices, oriented};
 use super::rows::Groups;
-use super::{Gpu, Grid, Source, arguments};
 use crate::ops::{Linear, Tape, Value};
 
 #[derive(Clone)]

@@ -1,9 +1,4 @@
-//! The real driver: candle's device for memory, cudarc for launches, and cuBLAS for products.
-
-mod compile;
-#[cfg(feature = "nccl")]
-pub mod nccl;
-mod staging;
+//! Opening a GPU, and the work that is queued on it.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -20,11 +15,11 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 
-use super::DeviceInfo;
-use super::driver::{Argument, Driver, Factor, Grid, Module, Product};
+use super::compile;
+use super::staging::Staging;
 use crate::error::Error;
+use crate::ops::cuda::driver::{Argument, DeviceInfo, Driver, Factor, Grid, Module, Product};
 use crate::store::Store;
-use staging::Staging;
 
 /// It creates no context, and so takes no memory from any card.
 pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
@@ -55,7 +50,7 @@ struct Loaded {
     functions: HashMap<(Module, &'static str), CudaFunction>,
 }
 
-pub struct Cuda {
+pub struct NvidiaDriver {
     card: DeviceInfo,
     device: Device,
     cuda: CudaDevice,
@@ -65,7 +60,7 @@ pub struct Cuda {
     staging: Mutex<Staging>,
 }
 
-impl Cuda {
+impl NvidiaDriver {
     pub fn open(card: DeviceInfo, store: &Store) -> crate::error::Result<Self> {
         let device = Device::new_cuda_with_stream(card.ordinal)?;
         // candle's own kernels were compiled with the binary, and not for every card.
@@ -127,7 +122,7 @@ fn pool(stream: &CudaStream) -> Result<sys::CUmemoryPool> {
 
 /// Of a contiguous tensor's first number. Memory is freed in the stream's order, so the address serves
 /// for all work that is queued while the tensor lives.
-fn address(tensor: &Tensor) -> Result<u64> {
+pub(super) fn address(tensor: &Tensor) -> Result<u64> {
     let (storage, layout) = tensor.storage_and_layout();
     let (Storage::Cuda(storage), true) = (&*storage, layout.is_contiguous()) else {
         bail!("expected a contiguous tensor on the GPU, found {tensor:?}")
@@ -142,7 +137,7 @@ fn address(tensor: &Tensor) -> Result<u64> {
     Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
 }
 
-impl Driver for Cuda {
+impl Driver for NvidiaDriver {
     fn device(&self) -> &Device {
         &self.device
     }

@@ -2,8 +2,9 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{Gpu, Grid, Source, arguments};
-use crate::ops::objective::Scored;
+use super::driver::{Grid, Source, arguments};
+use super::gpu::Gpu;
+use crate::ops::args::Scored;
 use crate::ops::{Objective, Truth};
 
 /// As in `objective.cu`.

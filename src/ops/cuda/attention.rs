@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{Gpu, Grid, Source, arguments};
+use super::driver::{Argument, Grid, Source, arguments};
+use super::gpu::Gpu;
 use crate::ops::{Heads, Segment, Tape, Value};
 
 const LARGEST_HEAD: usize = 256;
@@ -61,7 +62,7 @@ struct Attention {
 
 impl Attention {
     /// For a kernel with so many blocks for each key head, which holds `owned` tiles of its own rows.
-    fn launch(&self, name: &'static str, blocks: usize, owned: usize, own: &[super::Argument]) -> Result<()> {
+    fn launch(&self, name: &'static str, blocks: usize, owned: usize, own: &[Argument]) -> Result<()> {
         let (Self { gpu, heads, .. }, count) = (self, self.queries.dim(0)?);
         let (rows, step, bytes) = tiling(heads.dim, gpu.real);
         let shared_bytes = (owned * rows + 4 * step) * bytes + 2 * step * 16;
@@ -71,7 +72,7 @@ impl Attention {
     }
 
     /// Runs a kernel that sums over the segments, which takes `more` after the sum's tensors.
-    fn over_segments(&self, name: &'static str, owned: usize, more: &[super::Argument]) -> Result<Tensor> {
+    fn over_segments(&self, name: &'static str, owned: usize, more: &[Argument]) -> Result<Tensor> {
         let (out, last) = (self.gpu.like(&self.queries)?, self.segments.len() - 1);
         let partial = (last > 0).then(|| self.gpu.empty(out.shape(), DType::F32)).transpose()?;
         for (index, Seen { keys, values, bounds, tiles }) in self.segments.iter().enumerate() {

@@ -1,70 +1,13 @@
-//! The ops on a GPU: launches of the kernels in `kernels/`, and products by cuBLAS.
-//!
-//! Only the [`Driver`] needs CUDA. In tests another one runs the same kernels on the host, so all the
-//! rest is compiled and tested in every build. No op here reads a result back.
-
-mod attention;
-#[cfg(feature = "cuda")]
-mod cuda;
-#[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "this build has no driver"))]
-mod driver;
-mod experts;
-#[cfg(test)]
-pub mod host;
-mod linear;
-mod objective;
-mod pointwise;
-mod rows;
-mod update;
+//! A handle to one GPU: its memory, its launches and its matmuls.
 
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
-#[cfg(feature = "nccl")]
-pub use cuda::nccl::Communicator;
-use driver::{Argument, Driver, Grid, Module, Product, Source, arguments};
-pub use experts::Tiles;
-
-use crate::error::{self, Error};
+use super::devices::{not_built, select};
+use super::driver::{Argument, DeviceInfo, Driver, Grid, Module, Product, Source, arguments};
+use crate::error;
 use crate::store::Store;
-
-#[derive(Debug, Clone, serde::Serialize)]
-pub struct DeviceInfo {
-    pub ordinal: usize,
-    pub name: String,
-    /// As in `sm_90`.
-    pub architecture: u32,
-    pub memory_bytes: u64,
-}
-
-fn absent(why: impl std::fmt::Display) -> Error {
-    Error::input(format!("there is no GPU to use: {why}"))
-        .hint("check `nvidia-smi` and CUDA_VISIBLE_DEVICES; or set `device = \"cpu\"`, or `\"auto\"`")
-        .key("train.device")
-}
-
-fn not_built() -> Error {
-    Error::input("this build of runner has no CUDA support")
-        .hint("install it with `cargo install --features cuda`; or set `device = \"cpu\"`, or `\"auto\"`")
-        .key("train.device")
-}
-
-/// This machine's GPUs, of which there is at least one.
-pub fn devices() -> error::Result<Vec<DeviceInfo>> {
-    #[cfg(feature = "cuda")]
-    return cuda::devices().map_err(absent);
-    #[cfg(not(feature = "cuda"))]
-    Err(not_built())
-}
-
-/// The number of this process among those that share the machine's GPUs.
-static SEAT: OnceLock<usize> = OnceLock::new();
-
-/// Makes `cuda` and `auto` mean the GPU of this number, counted round the machine's.
-pub fn set_local_rank(seat: usize) {
-    _ = SEAT.set(seat);
-}
 
 #[derive(Clone)]
 pub struct Gpu {
@@ -81,20 +24,17 @@ impl Gpu {
             .ok_or_else(not_built)
     }
 
+    #[cfg(test)]
+    pub(super) fn with_driver(driver: Box<dyn Driver>) -> Self {
+        Self { ordinal: None, driver: Arc::new(driver.into()), real: DType::F32 }
+    }
+
     pub fn of(&self, real: DType) -> Self {
         Self { real, ..self.clone() }
     }
 
     pub fn device_info(&self) -> error::Result<DeviceInfo> {
-        let cards = devices()?;
-        let ordinal = self.ordinal.unwrap_or(SEAT.get().unwrap_or(&0) % cards.len());
-        match cards.get(ordinal) {
-            Some(card) if card.architecture >= 80 => Ok(card.clone()),
-            Some(DeviceInfo { name, architecture, .. }) => Err(absent(format!(
-                "the {name} is sm_{architecture}, and the kernels need sm_80 (Ampere) or later"
-            ))),
-            None => Err(absent(format!("the last is cuda:{}", cards.len() - 1))),
-        }
+        select(self.ordinal)
     }
 
     /// Describes the card and its software, unless it was open already.
@@ -102,9 +42,9 @@ impl Gpu {
     pub fn open(&self, store: &Store) -> error::Result<Option<String>> {
         #[cfg(feature = "cuda")]
         if self.driver.get().is_none() {
-            let cuda = cuda::Cuda::open(self.device_info()?, store)?;
-            let description = cuda.describe()?;
-            _ = self.driver.set(Box::new(cuda));
+            let driver = super::nvidia::NvidiaDriver::open(self.device_info()?, store)?;
+            let description = driver.describe()?;
+            _ = self.driver.set(Box::new(driver));
             return Ok(Some(description));
         }
         Ok(None)
@@ -116,15 +56,15 @@ impl Gpu {
     }
 
     /// Its numbers are undefined until a kernel writes them.
-    fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+    pub(super) fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         self.driver()?.empty(shape.into(), dtype)
     }
 
-    fn like(&self, tensor: &Tensor) -> Result<Tensor> {
+    pub(super) fn like(&self, tensor: &Tensor) -> Result<Tensor> {
         self.empty(tensor.shape(), tensor.dtype())
     }
 
-    fn zeros(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+    pub(super) fn zeros(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         Tensor::zeros(shape, dtype, self.driver()?.device())
     }
 
@@ -132,7 +72,7 @@ impl Gpu {
         if tensor.device().is_cpu() { self.driver()?.send(&tensor.contiguous()?) } else { Ok(tensor.clone()) }
     }
 
-    fn list<T: candle_core::WithDType>(&self, items: &[T]) -> Result<Tensor> {
+    pub(super) fn list<T: candle_core::WithDType>(&self, items: &[T]) -> Result<Tensor> {
         self.send(&Tensor::new(items, &candle_core::Device::Cpu)?)
     }
 
@@ -157,11 +97,35 @@ impl Gpu {
         self.cast(tensor, self.real)
     }
 
-    fn launch(&self, source: Source, name: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+    pub(super) fn launch(
+        &self,
+        source: Source,
+        name: &'static str,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()> {
         if grid.blocks == 0 {
             return Ok(());
         }
         self.driver()?.launch(Module { source, real: self.real }, name, grid, arguments)
+    }
+
+    pub fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let (a, b) = (a.contiguous()?, self.cast(b, a.dtype())?);
+        let out = self.like(&a)?;
+        self.add_rows(&out, [Some(&a), Some(&b)], None, None).map(|()| out)
+    }
+
+    pub(super) fn add_rows(
+        &self,
+        out: &Tensor,
+        [a, b]: [Option<&Tensor>; 2],
+        bias: Option<&Tensor>,
+        owners: Option<&Tensor>,
+    ) -> Result<()> {
+        let (rows, width) = if bias.is_some() { out.dims2()? } else { (1, out.elem_count()) };
+        let arguments = arguments![a, b, bias, owners, out, rows, width];
+        self.of(out.dtype()).launch(Source::Rows, "add_rows", Grid::packs(rows, width), arguments)
     }
 
     /// `out (+)= left · right`, for matrices or stacks of them. A factor may be a transposed view.

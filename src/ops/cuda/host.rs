@@ -6,23 +6,22 @@ use std::ffi::{CStr, c_char};
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use half::bf16;
 use libloading::Library;
 
-use super::Gpu;
 use super::driver::{Argument, Driver, Factor, Grid, HEADERS, Module, Product};
+use super::gpu::Gpu;
 use crate::ops::cpu::read;
 use crate::store::hash;
 
 pub fn gpu(allocations: usize) -> Gpu {
-    let driver: Box<dyn Driver> = Box::new(Host { allocations: allocations.into() });
-    Gpu { ordinal: None, driver: Arc::new(driver.into()), real: DType::F32 }
+    Gpu::with_driver(Box::new(HostDriver { allocations: allocations.into() }))
 }
 
-struct Host {
+struct HostDriver {
     allocations: AtomicUsize,
 }
 
@@ -82,7 +81,7 @@ fn word(tensor: &Tensor) -> Result<Word> {
     Ok(Word(start, (tensor.elem_count() * tensor.dtype().size_in_bytes()) as u64, kind as u64))
 }
 
-impl Driver for Host {
+impl Driver for HostDriver {
     fn device(&self) -> &Device {
         &Device::Cpu
     }

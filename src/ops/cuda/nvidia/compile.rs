@@ -7,7 +7,7 @@ use candle_core::{Error, Result, bail};
 use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 
-use crate::ops::gpu::driver::{HEADERS, Module};
+use crate::ops::cuda::driver::{HEADERS, Module};
 use crate::store::{Store, atomic, hash};
 
 pub fn version() -> Result<String> {
@@ -71,8 +71,8 @@ fn compile(module: Module, architecture: u32) -> Result<Vec<u8>> {
 fn every_module_compiles_and_is_then_read_from_the_cache() {
     use candle_core::DType;
 
-    use crate::ops::gpu::attention::source;
-    use crate::ops::gpu::driver::Source::*;
+    use crate::ops::cuda::attention::source;
+    use crate::ops::cuda::driver::Source::*;
 
     let (store, _folder) = Store::temporary();
     for (real, architecture) in [(DType::BF16, 90), (DType::F32, 80)] {

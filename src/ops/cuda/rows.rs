@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Gpu, Grid, Source, arguments};
+use super::driver::{Grid, Source, arguments};
+use super::gpu::Gpu;
 use crate::ops::{NONE, Param, Tape, Value};
 
 /// Which rows are added up, as `sum_rows` in `rows.cu` explains.
@@ -16,24 +17,6 @@ pub(super) struct Groups<'a> {
 }
 
 impl Gpu {
-    pub fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let (a, b) = (a.contiguous()?, self.cast(b, a.dtype())?);
-        let out = self.like(&a)?;
-        self.add_rows(&out, [Some(&a), Some(&b)], None, None).map(|()| out)
-    }
-
-    pub(super) fn add_rows(
-        &self,
-        out: &Tensor,
-        [a, b]: [Option<&Tensor>; 2],
-        bias: Option<&Tensor>,
-        owners: Option<&Tensor>,
-    ) -> Result<()> {
-        let (rows, width) = if bias.is_some() { out.dims2()? } else { (1, out.elem_count()) };
-        let arguments = arguments![a, b, bias, owners, out, rows, width];
-        self.of(out.dtype()).launch(Source::Rows, "add_rows", Grid::packs(rows, width), arguments)
-    }
-
     /// Along the first axis.
     pub(super) fn gather(&self, x: &Tensor, indices: &Tensor) -> Result<Tensor> {
         let (rows, rest) = (indices.elem_count(), &x.dims()[1..]);

@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Gpu, Grid, Source, arguments};
+use super::driver::{Grid, Source, arguments};
+use super::gpu::Gpu;
 use crate::ops::{Gelu, Norm, Param, Tape, Value};
 
 impl Gpu {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::Gpu;
+use super::gpu::Gpu;
 use crate::ops::{Linear, Param, Tape, Value};
 
 /// A layer, or one of a stack of them, with the rows that it takes.

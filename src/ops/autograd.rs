@@ -1,4 +1,4 @@
-//! The tape: it records what each op needs for its backward pass, and plays that in reverse.
+//! Reverse-mode autograd. The tape records what each op needs for its backward pass, and plays that in reverse.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;

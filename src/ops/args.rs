@@ -1,0 +1,151 @@
+//! The arguments and results that an op shares with its CPU, CUDA and reference forms.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::{Param, Value};
+
+/// The index of a row or a token that does not exist.
+pub const NONE: u32 = u32::MAX;
+
+#[derive(Clone)]
+pub struct Linear {
+    /// `[out, in]`
+    pub weight: Param,
+    pub bias: Option<Param>,
+}
+
+impl Linear {
+    pub fn params(&self) -> impl Iterator<Item = &Param> {
+        [&self.weight].into_iter().chain(&self.bias)
+    }
+}
+
+#[derive(Clone)]
+pub struct Norm {
+    pub weight: Param,
+    pub bias: Option<Param>,
+    pub eps: f32,
+    /// Whether the mean is subtracted first: a layer norm, rather than an RMS norm.
+    pub layer_norm: bool,
+}
+
+impl Norm {
+    pub fn params(&self) -> impl Iterator<Item = &Param> {
+        [&self.weight].into_iter().chain(&self.bias)
+    }
+}
+
+/// x·Φ(x), with the normal distribution's Φ or with its tanh approximation.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Gelu {
+    Erf,
+    Tanh,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Heads {
+    pub query: usize,
+    pub kv: usize,
+    pub dim: usize,
+}
+
+impl Heads {
+    /// Query heads for each key head.
+    pub fn group(&self) -> usize {
+        self.query / self.kv
+    }
+
+    pub fn scale(&self) -> f32 {
+        (self.dim as f32).powf(-0.5)
+    }
+}
+
+/// Keys and values, `[keys, kv heads · dim]`, and the range of them that each query sees.
+/// Neither end of the ranges may decrease from one query to the next.
+#[derive(Clone)]
+pub struct Segment {
+    pub keys: Value,
+    pub values: Value,
+    pub bounds: Arc<[Range<u32>]>,
+}
+
+/// What linear attention needs beside its queries, keys and values.
+#[derive(Clone)]
+pub struct Levels {
+    pub offsets: Arc<[f32]>,
+    /// The rows of each sequence.
+    pub spans: Arc<[Range<usize>]>,
+    /// Before those rows, as `[sequences, heads, levels, dim, dim + 1]`. No gradient reaches it.
+    pub state: Tensor,
+}
+
+/// A loss on one row of logits. Below, q is the model's distribution and p the target's.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Objective {
+    /// −ln q at the data's label, or at the target's argmax.
+    CrossEntropy { target_labels: bool },
+    /// T²·KL(p ‖ q) at temperature T, or KL(q ‖ p) in reverse.
+    Kl { temperature: f32, reverse: bool },
+    /// ½·Σ|p − q|
+    TotalVariation,
+}
+
+impl Objective {
+    pub fn reads_target(self) -> bool {
+        self != Self::CrossEntropy { target_labels: false }
+    }
+}
+
+/// What the rows of a chunk are compared with. A token that the model's vocabulary lacks is [`NONE`],
+/// and an objective that rests on it is zero in that row.
+pub struct Truth<'a> {
+    pub labels: &'a [u32],
+    pub target: Option<&'a TeacherLogits>,
+}
+
+/// The target's view of those rows.
+pub struct TeacherLogits {
+    /// Where two vocabularies differ in size, the slots that only one has are padding, and are left out.
+    pub logits: Tensor,
+    pub argmax: Tensor,
+}
+
+/// What `score` compares a chunk of logits with, on the host.
+pub(super) struct ScoreArgs<'a> {
+    pub truth: &'a Truth<'a>,
+    pub target_argmax: Vec<u32>,
+    pub objectives: &'a [(Objective, f32)],
+    /// The columns that both vocabularies have.
+    pub shared: usize,
+}
+
+impl ScoreArgs<'_> {
+    /// For each row, the token that the objective rests on.
+    pub fn tokens(&self, objective: Objective) -> &[u32] {
+        if objective.reads_target() { &self.target_argmax } else { self.truth.labels }
+    }
+}
+
+/// It stays on the device.
+pub struct Scored {
+    /// `[rows, objectives]`
+    pub losses: Tensor,
+    pub argmax: Tensor,
+    /// Of Σ scale·weight·loss, over rows and objectives.
+    pub gradient: Option<Tensor>,
+}
+
+/// Muon's update of one tensor. The last two axes are a matrix's, so a stack updates as its separate matrices.
+pub struct MuonStep<'a> {
+    pub param: &'a Param,
+    /// The gradient's running mean.
+    pub mean: &'a Tensor,
+    /// The learning rate, times the scale for the matrix's shape.
+    pub rate: f64,
+    /// What weight decay leaves of the weight.
+    pub keep: f64,
+    pub momentum: f64,
+}

@@ -1,0 +1,10 @@
+//! The ops in plain candle. These forms define the ops and run on any device. The tests and
+//! `runner doctor` compare the CPU's and the GPU's forms with them.
+//!
+//! They avoid candle's fused ops, which cut the gradient, so `Tape::plain` can differentiate them.
+
+pub mod attention;
+pub mod layers;
+pub mod linear_attention;
+pub mod objective;
+pub mod optim;
