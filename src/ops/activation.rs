@@ -90,17 +90,21 @@ impl Tape {
         self.record(&[gate, up], &[], output, move |grad| {
             let (gate, up, grad) =
                 (&*read::<f32>(&saved.0)?, &*read::<f32>(&saved.1)?, &*read::<f32>(&grad)?);
-            let (mut d_gate, mut d_up) = (cpu::unset(gate.len()), cpu::unset(gate.len()));
+            assert!(up.len() == gate.len() && grad.len() == gate.len());
+            let mut d_gate = cpu::uninit(gate.len());
+            let mut d_up = cpu::uninit(gate.len());
             let blocks = d_gate.par_chunks_mut(GRAIN).zip(d_up.par_chunks_mut(GRAIN)).enumerate();
             blocks.for_each(|(block, (d_gate, d_up))| {
                 let inputs =
                     gate[block * GRAIN..].iter().zip(&up[block * GRAIN..]).zip(&grad[block * GRAIN..]);
                 wide!(for ((d_gate, d_up), ((&gate, up), grad)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
                     let open = sigmoid(gate);
-                    *d_gate = grad * up * open * (1.0 + gate * (1.0 - open));
-                    *d_up = grad * gate * open;
+                    d_gate.write(grad * up * open * (1.0 + gate * (1.0 - open)));
+                    d_up.write(grad * gate * open);
                 })
             });
+            // SAFETY: the inputs are as long as these, so the loop wrote every element.
+            let [d_gate, d_up] = [d_gate, d_up].map(|data| unsafe { cpu::assume_init(data) });
             Ok(vec![Some(cpu::tensor(d_gate, rows, width)?), Some(cpu::tensor(d_up, rows, width)?)])
         })
     }

@@ -76,7 +76,7 @@ pub struct Segment {
 #[derive(Clone)]
 pub struct Levels {
     pub offsets: Arc<[f32]>,
-    /// The rows of each sequence.
+    /// The rows of each sequence. They follow each other, from row 0.
     pub spans: Arc<[Range<usize>]>,
     /// Before those rows, as `[sequences, heads, levels, dim, dim + 1]`. No gradient reaches it.
     pub state: Tensor,

@@ -8,6 +8,9 @@ use super::{Heads, Segment, Tape, Value, reference};
 
 fn check(queries: &Tensor, segments: &[Segment], heads: Heads) -> Result<()> {
     let (rows, width) = queries.dims2()?;
+    if !heads.query.is_multiple_of(heads.kv) {
+        bail!("attention: the query heads of {heads:?} are no multiple of its key heads");
+    }
     for Segment { keys, values, bounds } in segments {
         let (count, key_width) = keys.tensor.dims2()?;
         let fits = (width, key_width, bounds.len()) == (heads.query * heads.dim, heads.kv * heads.dim, rows);

@@ -41,34 +41,45 @@ impl Groups {
         }
     }
 
-    /// A new `[rows, width]` tensor, each group's rows filled on some thread.
-    fn by_group(
+    /// Each group's rows of `x` times `matrix(group)`, plus the group's row of `biases`, as `[rows, width]`.
+    fn matmul<'a, E: Element>(
         &self,
+        x: &[f32],
+        matrix: impl Fn(usize) -> Matrix<'a, E> + Sync,
+        biases: Option<&[f32]>,
         width: usize,
-        fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
     ) -> Result<Tensor> {
         let rows = self.counts.iter().sum();
-        let mut data = cpu::unset(rows * width);
-        let mut rest = data.as_mut_slice();
-        let parts = self.spans().map(|(group, rows)| (group, rest.split_off_mut(..rows.len() * width), rows));
-        Vec::from_iter(parts)
-            .into_par_iter()
-            .for_each(|(group, out, rows)| fill(group, rows, out.unwrap_or_default()));
-        cpu::tensor(data, rows, width)
+        let mut data = cpu::uninit(rows * width);
+        let mut rest = &mut data[..];
+        let parts = self.spans().map(|(group, rows)| {
+            let out = rest.split_off_mut(..rows.len() * width).expect("the groups share out the rows");
+            (group, rows, out)
+        });
+        Vec::from_iter(parts).into_par_iter().for_each(|(group, rows, out)| {
+            let out = match biases {
+                Some(biases) => {
+                    for out in out.chunks_exact_mut(width) {
+                        out.write_copy_of_slice(row(biases, group, width));
+                    }
+                    // SAFETY: every row holds the bias now.
+                    Out::new(unsafe { out.assume_init_mut() }, rows.len(), width)
+                }
+                None => Out::uninit(out, rows.len(), width),
+            };
+            let matrix = matrix(group);
+            gemm::parallel(out, part(x, &rows, matrix.dims().0), matrix, biases.is_some());
+        });
+        // SAFETY: the groups cover the rows, and each one's matmul wrote all of its own.
+        cpu::tensor(unsafe { cpu::assume_init(data) }, rows, width)
     }
 
     fn forward(&self, x: &[f32]) -> Result<Tensor> {
-        let Self { stack: Linear { weight, bias }, outs, ins, .. } = self;
+        let Self { stack: Linear { weight, bias }, outs, .. } = self;
         let bias = bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
         let bias = bias.as_ref().map(read::<f32>).transpose()?;
         let bias = bias.as_deref();
-        with_stored!(weight, |stack| self.by_group(*outs, |group, rows, out| {
-            bias.into_iter().for_each(|bias| {
-                out.chunks_exact_mut(*outs).for_each(|out| out.copy_from_slice(row(bias, group, *outs)))
-            });
-            let own = part(x, &rows, *ins);
-            gemm::parallel(Out::new(out, rows.len(), *outs), own, self.matrix(stack, group), bias.is_some());
-        }))
+        with_stored!(weight, |stack| self.matmul(x, |group| self.matrix(stack, group), bias, *outs))
     }
 
     /// Adds to the parameters' gradients, and gives the input's.
@@ -97,14 +108,7 @@ impl Groups {
                 wide!(rows.clone().for_each(|index| add_scaled(total, 1.0, row(grad, index, *outs))))
             })?;
         }
-        with_stored!(weight, |stack| self.by_group(*ins, |group, rows, out| {
-            gemm::parallel(
-                Out::new(out, rows.len(), *ins),
-                part(grad, &rows, *outs),
-                self.matrix(stack, group).t(),
-                false,
-            );
-        }))
+        with_stored!(weight, |stack| self.matmul(grad, |group| self.matrix(stack, group).t(), None, *ins))
     }
 }
 

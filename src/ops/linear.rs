@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::cpu::math::add_scaled;
 use super::cpu::matrix::{Matrix, Out};
-use super::cpu::simd::wide;
+use super::cpu::simd::{Element, wide};
 use super::cpu::{self, gemm, read, write};
 use super::param::with_matrix;
 use super::{Linear, Param, Tape, Value, reference};
@@ -55,9 +55,12 @@ impl Tape {
         let saved = layers.iter().any(|layer| layer.weight.trains()).then(|| x.detach());
         let tracked = x.is_tracked();
         self.record_many(&inputs, &params, outputs, move |grads| {
-            let mut d_x = tracked.then(|| cpu::unset(rows * width));
-            for (index, (layer, grad)) in layers.iter().zip(&grads).enumerate() {
-                layer.backward(saved.as_ref(), grad, d_x.as_deref_mut(), index > 0)?;
+            let mut d_x = None;
+            for (layer, grad) in layers.iter().zip(&grads) {
+                if tracked {
+                    d_x = Some(layer.input_gradient(grad, d_x)?);
+                }
+                layer.add_param_gradients(saved.as_ref(), grad)?;
             }
             Ok(vec![d_x.map(|d_x| cpu::tensor(d_x, rows, width)).transpose()?, grads.into_iter().next()])
         })
@@ -83,25 +86,30 @@ impl Linear {
         let [residual, bias] = [residual, bias.as_ref()].map(|start| start.map(read::<f32>).transpose());
         let (residual, bias, x) = (residual?, bias?, read::<f32>(x)?);
         let (residual, bias) = (residual.as_deref(), bias.as_deref());
-        let add = residual.is_some() || bias.is_some();
-        let start = |index: usize, y: &mut [f32]| {
-            residual.into_iter().for_each(|residual| y.copy_from_slice(cpu::row(residual, index, outs)));
-            add_scaled(y, 1.0, bias.unwrap_or_default());
-        };
-        let mut y = if add { cpu::filled(rows, outs, start) } else { cpu::unset(rows * outs) };
-        let (out, x) = (Out::new(&mut y, rows, outs), Matrix::new(&x, rows, ins));
-        with_matrix!(&self.weight, |weight| gemm::parallel(out, x, weight.t(), add));
-        cpu::tensor(y, rows, outs)
+        let start = (residual.is_some() || bias.is_some()).then(|| {
+            cpu::filled(rows, outs, |index, y| {
+                if let Some(residual) = residual {
+                    y.copy_from_slice(cpu::row(residual, index, outs));
+                }
+                add_scaled(y, 1.0, bias.unwrap_or_default());
+            })
+        });
+        let x = Matrix::new(&x, rows, ins);
+        cpu::tensor(with_matrix!(&self.weight, |weight| matmul_onto(start, x, weight.t())), rows, outs)
     }
 
-    /// Adds to the gradients of the trained parameters, and writes `d_x` or with `add` adds to it.
-    fn backward(&self, x: Option<&Tensor>, grad: &Tensor, d_x: Option<&mut [f32]>, add: bool) -> Result<()> {
+    /// The input's gradient, added to `earlier`: that from other layers on the same input.
+    fn input_gradient(&self, grad: &Tensor, earlier: Option<Vec<f32>>) -> Result<Vec<f32>> {
+        let data = read::<f32>(grad)?;
+        let d_y = Matrix::new(&data, grad.dim(0)?, self.dims().0);
+        Ok(with_matrix!(&self.weight, |weight| matmul_onto(earlier, d_y, weight)))
+    }
+
+    /// Adds to the gradients of the parameters that train.
+    fn add_param_gradients(&self, x: Option<&Tensor>, grad: &Tensor) -> Result<()> {
         let (rows, (outs, ins)) = (grad.dim(0)?, self.dims());
         let data = read::<f32>(grad)?;
         let d_y = Matrix::new(&data, rows, outs);
-        if let Some(d_x) = d_x {
-            with_matrix!(&self.weight, |weight| gemm::parallel(Out::new(d_x, rows, ins), d_y, weight, add));
-        }
         if let Some(x) = x.filter(|_| self.weight.trains() && rows > 0) {
             write(&self.weight.gradient()?, |d_weight| {
                 let x = read::<f32>(x)?;
@@ -119,4 +127,11 @@ impl Linear {
         }
         Ok(())
     }
+}
+
+/// `start + A·B` in the memory of `start`, or without one `A·B`.
+fn matmul_onto<E: Element>(start: Option<Vec<f32>>, a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
+    let Some(mut sum) = start else { return gemm::matmul(a, b) };
+    gemm::parallel(Out::new(&mut sum, a.dims().0, b.dims().1), a, b, true);
+    sum
 }

@@ -41,6 +41,11 @@ impl Tape {
         {
             bail!("linear_attention: the state {:?} does not fit {inputs:?}", levels.state);
         }
+        if levels.spans.iter().map(|span| span.len()).sum::<usize>() != rows
+            || !levels.spans.is_sorted_by(|a, b| a.end == b.start)
+        {
+            bail!("linear_attention: the spans {:?} must follow each other from row 0", levels.spans);
+        }
         if let Some(gpu) = &self.backend.gpu {
             return gpu.linear_attention(self, inputs, levels);
         } else if !self.backend.fast() {

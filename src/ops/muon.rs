@@ -6,27 +6,35 @@ use rayon::prelude::*;
 use super::cpu::math::dot;
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::wide;
-use super::cpu::{GRAIN, gemm, unset, write};
+use super::cpu::{GRAIN, gemm, write};
 use super::reference::optim::{ITERATIONS, QUINTIC, SMALLEST_NORM};
 use super::{Backend, Clipping, MuonStep, reference};
 
-/// A tall matrix is multiplied from the right, which saves transposing it.
+/// Calls `multiply` with the two matrices whose matmul is the next X. A tall matrix is multiplied from the
+/// right, which saves transposing it.
+fn newton_schulz<R>(x: Matrix<f32>, multiply: impl FnOnce(Matrix<f32>, Matrix<f32>) -> R) -> R {
+    let (rows, cols) = x.dims();
+    let side = rows.min(cols);
+    let [a, b, c] = QUINTIC.map(|value| value as f32);
+    let gram = gemm::gram(if rows > cols { x.t() } else { x });
+    let mut factor = gemm::gram(Matrix::new(&gram, side, side));
+    factor.iter_mut().zip(&gram).for_each(|(factor, gram)| *factor = b * gram + c * *factor);
+    factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
+    let factor = Matrix::new(&factor, side, side);
+    if rows > cols { multiply(x, factor) } else { multiply(factor, x) }
+}
+
 fn orthogonalise(x: &mut [f32], rows: usize, cols: usize) {
     let norm = x.chunks(GRAIN).map(|part| f64::from(wide!(dot(part, part)))).sum::<f64>().sqrt();
-    let (scale, [a, b, c]) = (norm.max(SMALLEST_NORM).recip() as f32, QUINTIC.map(|value| value as f32));
+    let scale = norm.max(SMALLEST_NORM).recip() as f32;
     x.iter_mut().for_each(|value| *value *= scale);
-    let side = rows.min(cols);
-    let (mut gram, mut factor, mut spare) = (unset(side * side), unset(side * side), unset(x.len()));
-    let (mut now, mut next) = (&mut *x, &mut spare[..]);
-    for _ in 0..ITERATIONS {
-        let whole = Matrix::new(&*now, rows, cols);
-        gemm::gram(&mut gram, if rows > cols { whole.t() } else { whole });
-        gemm::gram(&mut factor, Matrix::new(&gram, side, side));
-        factor.iter_mut().zip(&gram).for_each(|(factor, gram)| *factor = b * gram + c * *factor);
-        factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
-        let square = Matrix::new(&factor, side, side);
-        let (left, right) = if rows > cols { (whole, square) } else { (square, whole) };
-        gemm::parallel(Out::new(next, rows, cols), left, right, false);
+    // The first iteration makes a second buffer. The others go back and forth between the two.
+    let mut spare = newton_schulz(Matrix::new(x, rows, cols), gemm::matmul);
+    let mut now = &mut spare[..];
+    let mut next = x;
+    for _ in 1..ITERATIONS {
+        let out = Out::new(next, rows, cols);
+        newton_schulz(Matrix::new(now, rows, cols), |left, right| gemm::parallel(out, left, right, false));
         (now, next) = (next, now);
     }
     if ITERATIONS % 2 == 1 {

@@ -21,7 +21,8 @@ impl Norm {
     fn backward(&self, input: &[f32], gain: &[f32], grad: &[f32]) -> (Vec<f32>, Vec<[Vec<f32>; 2]>) {
         let width = gain.len();
         let block = GRAIN.next_multiple_of(width);
-        let mut d_input = cpu::unset(input.len());
+        assert!(input.len().is_multiple_of(width) && grad.len() == input.len());
+        let mut d_input = cpu::uninit(input.len());
         let blocks = d_input.par_chunks_mut(block).zip(input.par_chunks(block)).zip(grad.par_chunks(block));
         let parts = blocks.map(|((d_input, input), grad)| {
             let (mut d_gain, mut d_bias) = (vec![0.0; width], vec![0.0; width]);
@@ -33,7 +34,7 @@ impl Norm {
                 let inputs = x.iter().zip(d_y).zip(gain);
                 for ((d_x, d_gain), ((x, d_y), gain)) in d_x.iter_mut().zip(&mut d_gain).zip(inputs) {
                     let unit = (x - mean) * scale;
-                    *d_x = scale * (d_y * gain - level - unit * along);
+                    d_x.write(scale * (d_y * gain - level - unit * along));
                     *d_gain += d_y * unit;
                 }
                 add_scaled(&mut d_bias, 1.0, d_y);
@@ -41,7 +42,8 @@ impl Norm {
             [d_gain, d_bias]
         });
         let parts = parts.collect();
-        (d_input, parts)
+        // SAFETY: each block is made of whole rows, and the loop wrote every element of each.
+        (unsafe { cpu::assume_init(d_input) }, parts)
     }
 }
 

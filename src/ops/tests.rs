@@ -256,6 +256,23 @@ fn linear_attention_survives_extreme_inputs() {
 }
 
 #[test]
+fn arguments_that_would_leave_part_of_a_result_unwritten_are_refused() {
+    let tape = Tape::new(&Backend::CPU, false);
+    let constant = |shape: &[usize]| Value::constant(random(1, shape));
+
+    let levels =
+        Levels { offsets: [0.0].into(), spans: [0..1, 2..3].into(), state: random(2, &[2, 1, 1, 1, 2]) };
+    let error = tape.linear_attention([&constant(&[3, 1]); 3], &constant(&[1, 1]), &levels).unwrap_err();
+    assert!(error.to_string().contains("the spans [0..1, 2..3] must follow each other from row 0"));
+
+    let bounds = std::iter::once(0..1).collect();
+    let segment = Segment { keys: constant(&[1, 2]), values: constant(&[1, 2]), bounds };
+    let error =
+        tape.attention(&constant(&[1, 3]), &[segment], Heads { query: 3, kv: 2, dim: 1 }).unwrap_err();
+    assert!(error.to_string().contains("are no multiple of its key heads"));
+}
+
+#[test]
 fn replaced_rows_pass_no_gradient() {
     let tape = Tape::new(&Backend::CPU, true);
     let column = |values: &[f32]| Tensor::from_slice(values, (values.len(), 1), &Device::Cpu).unwrap();

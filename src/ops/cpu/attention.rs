@@ -7,8 +7,8 @@ use rayon::prelude::*;
 use super::gemm::serial;
 use super::math::{dot, exp_shifted, max};
 use super::matrix::{Matrix, Out};
+use super::memory::{assume_init, filled, row, uninit};
 use super::simd::{LANES, wide};
-use super::{filled, row, unset};
 use crate::ops::Heads;
 
 /// Rows in a tile: queries times the heads that share a key head.
@@ -45,14 +45,14 @@ impl Attention<'_> {
     /// The output, and the logarithm of each softmax's denominator, as `[queries, heads]`.
     pub fn forward(&self) -> (Vec<f32>, Vec<f32>) {
         let (count, Heads { dim, query: heads, .. }, group) = (self.count(), self.heads, self.heads.group());
-        let (mut output, mut normalisers) = (unset(self.queries.len()), unset(count * heads));
-        let outs = (Out::new(&mut output, count, heads * dim), Out::new(&mut normalisers, count, heads));
+        let mut output = uninit(self.queries.len());
+        let mut normalisers = uninit(count * heads);
+        let output_view = Out::uninit(&mut output, count, heads * dim);
+        let normalisers_view = Out::uninit(&mut normalisers, count, heads);
         let tiles: Vec<Tile> = self.tasks().into_iter().flatten().collect();
         tiles.into_par_iter().for_each(|tile| {
             let (_, mut weights) = self.scores(&tile);
-            let columns = tile.kv_head * group..(tile.kv_head + 1) * group;
-            // SAFETY: tiles differ in their queries or their heads.
-            let mut normalisers = unsafe { outs.1.part(tile.queries.clone(), columns) };
+            let mut log_totals = Vec::with_capacity(tile.queries.len() * group);
             let mut totals = Vec::with_capacity(tile.queries.len() * group);
             wide!(for (index, weights) in weights.chunks_exact_mut(tile.width).enumerate() {
                 let mut top = f32::NEG_INFINITY;
@@ -60,17 +60,21 @@ impl Attention<'_> {
                     top = top.max(max(&weights[columns]));
                 }
                 let total = self.exponentiate(&tile, index, weights, top);
-                normalisers.row(index / group)[index % group] = top + total.ln();
+                log_totals.push(top + total.ln());
                 totals.push(total);
             });
             let mut mixed = self.mix(&tile, &weights, |segment| segment.values);
             for (mixed, total) in mixed.chunks_exact_mut(dim).zip(totals).filter(|(_, total)| *total != 0.0) {
                 mixed.iter_mut().for_each(|value| *value /= total);
             }
-            // SAFETY: as above.
-            unsafe { self.scatter(&tile, &mixed, 1.0, &outs.0) };
+            // SAFETY: tiles differ in their queries or their heads.
+            unsafe {
+                self.scatter(&tile, &mixed, 1.0, &output_view);
+                self.scatter(&tile, &log_totals, 1.0, &normalisers_view);
+            }
         });
-        (output, normalisers)
+        // SAFETY: the tiles cover every query and head, and each wrote its whole part.
+        unsafe { (assume_init(output), assume_init(normalisers)) }
     }
 
     pub fn backward(&self, output: &[f32], normalisers: &[f32], gradient: &[f32]) -> Gradients {
@@ -78,12 +82,10 @@ impl Attention<'_> {
         let zeros = |segment: &Keys| {
             [(); 2].map(|()| filled(segment.keys.len() / (kv * dim), kv * dim, |_, _| {})).into()
         };
-        let mut all = Gradients {
-            queries: unset(self.queries.len()),
-            segments: self.segments.iter().map(zeros).collect(),
-        };
-        let d_queries = Out::new(&mut all.queries, self.count(), heads * dim);
-        let d_segments: Vec<[Out; 2]> = (all.segments.iter_mut())
+        let mut query_grads = uninit(self.queries.len());
+        let mut segment_grads: Vec<(Vec<f32>, Vec<f32>)> = self.segments.iter().map(zeros).collect();
+        let d_queries = Out::uninit(&mut query_grads, self.count(), heads * dim);
+        let d_segments: Vec<[Out; 2]> = (segment_grads.iter_mut())
             .map(|(keys, values)| (keys.len() / (kv * dim), [keys, values]))
             .map(|(rows, pair)| pair.map(|data| Out::new(data, rows, kv * dim)))
             .collect();
@@ -120,7 +122,8 @@ impl Attention<'_> {
                 unsafe { self.scatter(&tile, &d_tile, self.heads.scale(), &d_queries) };
             }
         });
-        all
+        // SAFETY: the tiles cover every query and head, and each wrote its whole part.
+        Gradients { queries: unsafe { assume_init(query_grads) }, segments: segment_grads }
     }
 
     fn count(&self) -> usize {
@@ -130,6 +133,7 @@ impl Attention<'_> {
     /// The tiles, in groups that share no key of any head: one for each packed sample and key head.
     /// Bounds never decrease, so a group ends where a query starts past its neighbour's last key.
     fn tasks(&self) -> Vec<Vec<Tile>> {
+        assert_eq!(self.heads.kv * self.heads.group(), self.heads.query, "the tiles would miss a head");
         let apart =
             |query: &usize| self.segments.iter().all(|s| s.bounds[*query].start >= s.bounds[query - 1].end);
         let cuts: Vec<usize> =
@@ -232,16 +236,16 @@ impl Attention<'_> {
         out
     }
 
-    /// The reverse of [`Self::gather`].
+    /// The reverse of [`Self::gather`]: writes the tile's whole part of `to`, which has a row for each query.
     ///
     /// # Safety
-    /// No other thread may write this tile's part of `to`.
+    /// No other thread may write that part.
     unsafe fn scatter(&self, tile: &Tile, from: &[f32], scale: f32, to: &Out) {
-        let width = self.heads.group() * self.heads.dim;
+        let width = to.dims().1 / self.heads.kv;
         let mut to =
             unsafe { to.part(tile.queries.clone(), tile.kv_head * width..(tile.kv_head + 1) * width) };
-        for (query, from) in from.chunks_exact(width).enumerate() {
-            to.row(query).iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
+        for query in 0..tile.queries.len() {
+            to.write_row(query, row(from, query, width), scale);
         }
     }
 }

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::kernel::{STRIP, Strip, gather, pack};
 use super::matrix::{Matrix, Out};
+use super::memory::{assume_init, uninit};
 use super::simd::{Element, LANES};
 
 /// A packed block of B is at most `DEPTH × WIDTH`, and stays in the L2 cache.
@@ -26,8 +27,19 @@ const TASK_ROWS: usize = 192;
 /// Multiply-adds that are worth a second thread.
 const WORTH_SPLITTING: usize = 1 << 16;
 
+/// `A·B` in new memory, on all threads.
+pub fn matmul<E: Element>(a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
+    let rows = a.dims().0;
+    let cols = b.dims().1;
+    let mut c = uninit(rows * cols);
+    parallel(Out::uninit(&mut c, rows, cols), a, b, false);
+    // SAFETY: `parallel` wrote all of C.
+    unsafe { assume_init(c) }
+}
+
+/// Writes every element of C, on all threads. It reads C only with `add`.
 pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
-    let (m, n, k) = checked_dims(&c, &a, &b);
+    let (m, n, k) = checked_dims(&c, &a, &b, add);
     let threads = rayon::current_num_threads();
     if threads == 1 || m * n * k < WORTH_SPLITTING {
         return block(c, a, b, (0, 0), add, false);
@@ -46,16 +58,18 @@ pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
     });
 }
 
+/// The same on this thread.
 pub fn serial<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
-    checked_dims(&c, &a, &b);
+    checked_dims(&c, &a, &b, add);
     block(c, a, b, (0, 0), add, false);
 }
 
 /// `A·Aᵀ`, of which it computes one half and mirrors that.
-pub fn gram(c: &mut [f32], a: Matrix<f32>) {
+pub fn gram(a: Matrix<f32>) -> Vec<f32> {
     let side = a.dims().0;
-    let whole = Out::new(c, side, side);
-    checked_dims(&whole, &a, &a.t());
+    let mut c = uninit(side * side);
+    let whole = Out::uninit(&mut c, side, side);
+    checked_dims(&whole, &a, &a.t(), false);
     let tasks = Vec::from_iter(split(0..side, side.div_ceil(WIDTH), LANES));
     tasks.into_par_iter().rev().with_max_len(1).for_each(|cols| {
         // SAFETY: the tasks have different columns.
@@ -66,6 +80,8 @@ pub fn gram(c: &mut [f32], a: Matrix<f32>) {
             (first..row.min(first + LANES)).for_each(|col| c[row * side + col] = c[col * side + row]);
         }
     }
+    // SAFETY: the tasks wrote the diagonal and all above it, and the rest is a copy of that.
+    unsafe { assume_init(c) }
 }
 
 /// This machine's matmul speed in FLOP/s, from a probe of a few milliseconds.
@@ -81,7 +97,7 @@ pub fn matmul_rate() -> f64 {
     2.0 * (N * N * N) as f64 / seconds.fold(f64::INFINITY, f64::min)
 }
 
-fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>) -> (usize, usize, usize) {
+fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) -> (usize, usize, usize) {
     let ((m, k), (_, n)) = (a.dims(), b.dims());
     assert!(
         k > 0 && b.dims().0 == k && c.dims() == (m, n),
@@ -91,6 +107,7 @@ fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>) -> (usize, 
         b.dims()
     );
     assert_eq!(a.strides().1, LANES, "the left factor cannot be in panels");
+    assert!(!add || c.is_initialised(), "a matmul cannot add to uninitialised memory");
     (m, n, k)
 }
 

@@ -8,8 +8,8 @@ use rayon::prelude::*;
 use super::gemm::serial;
 use super::math::{add_scaled, dot, exp};
 use super::matrix::{Matrix, Out};
+use super::memory::{assume_init, row, uninit};
 use super::simd::wide;
-use super::{row, unset};
 use crate::ops::reference::linear_attention::SMALLEST_SUM;
 
 const SUB_BLOCK: usize = 48;
@@ -20,6 +20,7 @@ pub struct Chunk<'a> {
     pub mix: &'a [f32],
     pub state: &'a [f32],
     pub offsets: &'a [f32],
+    /// They follow each other, from row 0.
     pub spans: &'a [Range<usize>],
     pub heads: usize,
     pub dim: usize,
@@ -28,7 +29,8 @@ pub struct Chunk<'a> {
 /// Row t is a_t·state + Σ (a_t·b_j)·c_j, over j ≤ t or in `reverse` over j ≥ t. `state` gains Σ b_j·c_jᵀ.
 fn scan(rows: usize, [a, b, c]: [&[f32]; 3], state: &mut [f32], reverse: bool) -> Vec<f32> {
     let (inner, width) = (a.len() / rows, c.len() / rows);
-    let (mut out, mut scores) = (unset(c.len()), [0.0; SUB_BLOCK * SUB_BLOCK]);
+    let mut out = uninit(rows * width);
+    let mut scores = [0.0; SUB_BLOCK * SUB_BLOCK];
     let blocks = rows.div_ceil(SUB_BLOCK);
     for block in (0..blocks).map(|block| if reverse { blocks - 1 - block } else { block }) {
         let (start, size) = (block * SUB_BLOCK, SUB_BLOCK.min(rows - block * SUB_BLOCK));
@@ -38,12 +40,15 @@ fn scan(rows: usize, [a, b, c]: [&[f32]; 3], state: &mut [f32], reverse: bool) -
         for (t, scores) in scores.chunks_exact_mut(size).take(size).enumerate() {
             scores[if reverse { 0..t } else { t + 1..size }].fill(0.0);
         }
-        let out = &mut out[start * width..];
-        serial(Out::new(out, size, width), a, Matrix::new(state, inner, width), false);
+        let out = &mut out[start * width..][..size * width];
+        serial(Out::uninit(out, size, width), a, Matrix::new(state, inner, width), false);
+        // SAFETY: that matmul wrote all of the block's rows.
+        let out = unsafe { out.assume_init_mut() };
         serial(Out::new(out, size, width), Matrix::new(&scores, size, size), c, true);
         serial(Out::new(state, inner, width), b.t(), c, true);
     }
-    out
+    // SAFETY: the blocks cover the rows.
+    unsafe { assume_init(out) }
 }
 
 /// One sequence's rows of one head.
@@ -132,13 +137,6 @@ impl Head<'_> {
         }
         (all, d_mix)
     }
-
-    fn scatter(&self, own: &[f32], all: &mut [f32]) {
-        let width = self.chunk.heads * self.chunk.dim;
-        for (index, own) in self.rows.clone().zip(own.chunks_exact(self.chunk.dim)) {
-            all[index * width..][self.columns.clone()].copy_from_slice(own);
-        }
-    }
 }
 
 #[inline(always)]
@@ -147,34 +145,43 @@ fn reciprocal(sum: f32) -> f32 {
 }
 
 impl Chunk<'_> {
-    fn each_head<R: Send>(&self, run: impl Fn(&Head) -> R + Sync) -> Vec<(Head<'_>, R)> {
+    /// The results for each sequence's heads, in that order.
+    fn each_head<R: Send>(&self, run: impl Fn(&Head) -> R + Sync) -> Vec<R> {
         let states = self.state.par_chunks_exact(self.offsets.len() * self.dim * (self.dim + 1));
         let each = states.enumerate().map(|(index, state)| {
-            let (rows, first) = (self.spans[index / self.heads].clone(), index % self.heads * self.dim);
-            let head = Head { chunk: self, rows, columns: first..first + self.dim, state };
-            let result = run(&head);
-            (head, result)
+            let rows = self.spans[index / self.heads].clone();
+            let first = index % self.heads * self.dim;
+            run(&Head { chunk: self, rows, columns: first..first + self.dim, state })
         });
         each.collect()
     }
 
+    /// Joins a `[rows, dim]` matrix from each result of [`Self::each_head`] into one with the heads side by side.
+    fn join_heads<R>(&self, results: &[R], pick: impl Fn(&R) -> &[f32]) -> Vec<f32> {
+        let mut joined = Vec::with_capacity(self.inputs[0].len());
+        for (span, heads) in self.spans.iter().zip(results.chunks_exact(self.heads)) {
+            for index in 0..span.len() {
+                for head in heads {
+                    joined.extend_from_slice(row(pick(head), index, self.dim));
+                }
+            }
+        }
+        joined
+    }
+
     /// The output, and the state after it.
     pub fn forward(&self) -> (Vec<f32>, Vec<f32>) {
-        let (mut output, mut state) = (unset(self.inputs[0].len()), Vec::with_capacity(self.state.len()));
-        for (head, (own, after)) in self.each_head(|head| head.forward()) {
-            head.scatter(&own, &mut output);
-            state.extend(after);
-        }
-        (output, state)
+        let (outputs, states): (Vec<_>, Vec<_>) = self.each_head(|head| head.forward()).into_iter().unzip();
+        (self.join_heads(&outputs, Vec::as_slice), states.concat())
     }
 
     /// The gradients of the queries, keys and values, and of the levels' weights.
     pub fn backward(&self, gradient: &[f32]) -> ([Vec<f32>; 3], Vec<f32>) {
-        let (mut all, mut d_mix) = (self.inputs.map(|input| unset(input.len())), vec![0.0; self.mix.len()]);
-        for (head, (own, more)) in self.each_head(|head| head.backward(gradient)) {
-            own.iter().zip(&mut all).for_each(|(own, all)| head.scatter(own, all));
-            add_scaled(&mut d_mix, 1.0, &more);
+        let results = self.each_head(|head| head.backward(gradient));
+        let mut d_mix = vec![0.0; self.mix.len()];
+        for (_, more) in &results {
+            add_scaled(&mut d_mix, 1.0, more);
         }
-        (all, d_mix)
+        ([0, 1, 2].map(|input| self.join_heads(&results, |(grads, _)| &grads[input])), d_mix)
     }
 }

@@ -1,6 +1,7 @@
 //! Bounds-checked views of matrices, for the kernels that index them without checks.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -80,12 +81,14 @@ impl<'a, E: Element> Matrix<'a, E> {
     }
 }
 
-/// A row-major matrix to write.
+/// A row-major matrix to write. Its memory may be uninitialised, so it hands out no references to it.
 pub struct Out<'a> {
     start: *mut f32,
     rows: usize,
     cols: usize,
     step: usize,
+    /// Whether the memory held numbers from the start, which may then be added to.
+    initialised: bool,
     memory: PhantomData<&'a mut [f32]>,
 }
 
@@ -100,7 +103,24 @@ impl<'a> Out<'a> {
 
     pub fn strided(data: &'a mut [f32], rows: usize, cols: usize, step: usize) -> Self {
         assert!(cols <= step && (rows == 0 || (rows - 1) * step + cols <= data.len()));
-        Self { start: data.as_mut_ptr(), rows, cols, step, memory: PhantomData }
+        Self { start: data.as_mut_ptr(), rows, cols, step, initialised: true, memory: PhantomData }
+    }
+
+    /// A matrix that takes up all of `data`, so that writing the one initialises the other.
+    pub fn uninit(data: &'a mut [MaybeUninit<f32>], rows: usize, cols: usize) -> Self {
+        assert_eq!(rows * cols, data.len());
+        Self {
+            start: data.as_mut_ptr().cast(),
+            rows,
+            cols,
+            step: cols,
+            initialised: false,
+            memory: PhantomData,
+        }
+    }
+
+    pub fn is_initialised(&self) -> bool {
+        self.initialised
     }
 
     pub fn dims(&self) -> (usize, usize) {
@@ -112,10 +132,16 @@ impl<'a> Out<'a> {
         (self.start, self.step)
     }
 
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
-        assert!(row < self.rows);
-        // SAFETY: the row lies inside the borrowed memory.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.step), self.cols) }
+    /// Writes a whole row: `values` times `scale`.
+    #[inline(always)]
+    pub fn write_row(&mut self, row: usize, values: &[f32], scale: f32) {
+        assert!(row < self.rows && values.len() == self.cols);
+        // SAFETY: the row lies inside the borrowed memory, and only numbers are written to it.
+        let to: &mut [MaybeUninit<f32>] =
+            unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.step).cast(), self.cols) };
+        for (to, value) in to.iter_mut().zip(values) {
+            to.write(value * scale);
+        }
     }
 
     /// A block of this matrix, for one thread to write.
@@ -125,6 +151,6 @@ impl<'a> Out<'a> {
     pub unsafe fn part(&self, rows: Range<usize>, cols: Range<usize>) -> Out<'_> {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
         let start = self.start.wrapping_add(rows.start * self.step + cols.start);
-        Out { start, rows: rows.len(), cols: cols.len(), step: self.step, memory: PhantomData }
+        Out { start, rows: rows.len(), cols: cols.len(), ..*self }
     }
 }

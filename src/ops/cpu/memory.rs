@@ -1,6 +1,7 @@
 //! Tensors' memory as slices, and the memory of new results.
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::ops::{Deref, Range};
 
 use candle_core::{
@@ -71,28 +72,42 @@ pub fn tensor(data: Vec<f32>, rows: usize, width: usize) -> Result<Tensor> {
     Tensor::from_vec(data, (rows, width), &Device::Cpu)
 }
 
-/// Memory for a result of which every number is written before any is read. Clearing it first would take
-/// one thread a twentieth of a small model's step.
-#[allow(clippy::uninit_vec, reason = "every bit pattern is a float")]
-pub fn unset(count: usize) -> Vec<f32> {
-    if cfg!(test) {
-        return vec![f32::NAN; count];
-    }
-    let mut data = Vec::with_capacity(count);
-    // SAFETY: the capacity is there, and callers write before they read.
-    unsafe { data.set_len(count) };
+/// What [`uninit`] memory holds in tests: a NaN that no arithmetic gives.
+#[cfg(test)]
+const UNWRITTEN: u32 = 0x7fc0_dead;
+
+/// Memory for a result that will be written whole. Zeroing it first would take one thread a twentieth of a
+/// small model's step.
+pub fn uninit(count: usize) -> Box<[MaybeUninit<f32>]> {
+    #[cfg(test)]
+    return vec![MaybeUninit::new(f32::from_bits(UNWRITTEN)); count].into();
+    #[cfg(not(test))]
+    Box::new_uninit_slice(count)
+}
+
+/// The result that was written into [`uninit`] memory.
+///
+/// # Safety
+/// Every element must have been written. In tests, it panics if one was not.
+pub unsafe fn assume_init(data: Box<[MaybeUninit<f32>]>) -> Vec<f32> {
+    // SAFETY: the caller wrote every element.
+    let data = unsafe { data.assume_init() }.into_vec();
+    #[cfg(test)]
+    assert!(data.iter().all(|value| value.to_bits() != UNWRITTEN), "an element was never written");
     data
 }
 
 /// `[rows, width]` numbers, each row starting as zeros and filled by `fill(index, row)` on some thread.
 pub fn filled(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
-    let mut data = unset(rows * width);
+    let mut data = uninit(rows * width);
     let each = data.par_chunks_mut(width).enumerate().with_min_len(GRAIN.div_ceil(width));
     each.for_each(|(index, row)| {
-        row.fill(0.0);
-        fill(index, row);
+        row.iter_mut().for_each(|value| _ = value.write(0.0));
+        // SAFETY: the row holds zeros now.
+        fill(index, unsafe { row.assume_init_mut() });
     });
-    data
+    // SAFETY: the rows cover the memory.
+    unsafe { assume_init(data) }
 }
 
 /// The same as a tensor.
@@ -104,4 +119,14 @@ pub fn map_rows(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sy
 #[inline(always)]
 pub fn row<T>(data: &[T], index: usize, width: usize) -> &[T] {
     &data[index * width..][..width]
+}
+
+#[cfg(test)]
+#[test]
+#[should_panic(expected = "an element was never written")]
+fn tests_catch_an_element_that_was_never_written() {
+    let mut data = uninit(2);
+    data[0].write(1.0);
+    // SAFETY: in tests `uninit` gives initialised memory.
+    unsafe { assume_init(data) };
 }

@@ -12,5 +12,5 @@ mod threads;
 
 #[cfg(feature = "mpi")]
 pub use memory::edit_on_host;
-pub use memory::{filled, map_rows, read, row, tensor, unset, write};
+pub use memory::{assume_init, filled, map_rows, read, row, tensor, uninit, write};
 pub use threads::{GRAIN, set_threads};

@@ -17,8 +17,14 @@ pub struct Staging {
 impl Staging {
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self, DriverError> {
         let context = stream.context();
-        // SAFETY: only bytes that were written are copied.
-        let buffer = || Ok((unsafe { context.alloc_pinned(BUFFER_BYTES) }?, context.new_event(None)?));
+        let buffer = || -> Result<(PinnedHostSlice<u8>, CudaEvent), DriverError> {
+            // SAFETY: the memory is zeroed before any slice of it is made.
+            let mut memory = unsafe { context.alloc_pinned::<u8>(BUFFER_BYTES) }?;
+            let start = memory.as_mut_ptr()?;
+            // SAFETY: the allocation has this size.
+            unsafe { start.write_bytes(0, BUFFER_BYTES) };
+            Ok((memory, context.new_event(None)?))
+        };
         Ok(Self { stream: stream.clone(), buffers: [buffer()?, buffer()?], used: 0 })
     }
 
