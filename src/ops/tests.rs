@@ -6,14 +6,23 @@ use candle_core::{DType, Device, Result, Tensor};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::cpu::simd::Level;
 use super::*;
 use crate::types::Key;
 
 pub const REFERENCE: Backend = Backend::REFERENCE;
 
-/// The CPU's fast paths, and the GPU's kernels on the host.
-fn fast_backends() -> [Backend; 2] {
-    [Backend::CPU, Backend::choose("host", Some(false)).unwrap()]
+/// Runs `work` on the CPU once with each instruction set that this machine has, and names the results.
+fn on_every_cpu_path<R: Send>(work: impl Fn(&Backend) -> R + Sync) -> Vec<(String, R)> {
+    let each = Level::supported().into_iter();
+    each.map(|level| level.run(2, || (instructions(), work(&Backend::CPU)))).collect()
+}
+
+/// The same, and then with the GPU's kernels on the host.
+fn on_every_fast_path<R: Send>(work: impl Fn(&Backend) -> R + Sync) -> Vec<(String, R)> {
+    let mut results = on_every_cpu_path(&work);
+    results.push(("the GPU's kernels".into(), work(&Backend::choose("host", Some(false)).unwrap())));
+    results
 }
 
 pub fn seeded(cases: u32) -> ProptestConfig {
@@ -41,19 +50,19 @@ fn spec(shape: &[usize]) -> ParamSpec {
     ParamSpec::new("weight", shape, if shape.len() == 1 { Role::Vector } else { Role::Matrix })
 }
 
-/// Runs `op` on every backend, and compares its output and every gradient.
+/// Runs `op` on every fast path and as its reference, and compares its output and every gradient.
 #[track_caller]
 pub fn compare(
     inputs: &[&[usize]],
     params: &[&[usize]],
-    op: impl Fn(&Tape, &[Value], &[Param]) -> Result<Value>,
+    op: impl Fn(&Tape, &[Value], &[Param]) -> Result<Value> + Sync,
 ) {
     let run = |backend: &Backend| check::cases::differentiate(backend, inputs, params, &op).unwrap();
     let slow = run(&REFERENCE);
-    for backend in fast_backends() {
-        for (index, (fast, slow)) in run(&backend).iter().zip(&slow).enumerate() {
+    for (path, results) in on_every_fast_path(run) {
+        for (index, (fast, slow)) in results.iter().zip(&slow).enumerate() {
             let size = values(slow).into_iter().fold(1.0, |size: f32, value| size.max(value.abs()));
-            assert_close(fast, slow, 1e-5 * size, &format!("result {index} on {}", backend.device_kind()));
+            assert_close(fast, slow, 1e-5 * size, &format!("result {index} on {path}"));
         }
     }
 }
@@ -100,14 +109,20 @@ proptest! {
 
     #[test]
     fn a_row_does_not_depend_on_its_neighbours(m in 2..200usize, n in 1..400usize, k in 1..700usize) {
-        let (tape, x) = (Tape::new(&Backend::CPU, false), random(1, &[m, k]));
+        let x = random(1, &[m, k]);
         let weight = random(2, &[n, k]).to_dtype(DType::BF16).unwrap();
-        let run = |x: Tensor, weight: Result<Param>| {
-            tape.linear(&Value::constant(x), &linear(&weight.unwrap(), None)).unwrap().detach()
-        };
-        let all = run(x.clone(), Param::trained(spec(&[n, k]), weight.clone(), &Backend::CPU));
-        let alone = run(x.narrow(0, m - 1, 1).unwrap(), Param::frozen(spec(&[n, k]), weight, &Backend::CPU));
-        assert_close(&alone, &all.narrow(0, m - 1, 1).unwrap(), 0.0, "the last row");
+        let results = on_every_cpu_path(|backend| {
+            let tape = Tape::new(backend, false);
+            let run = |x: Tensor, weight: Result<Param>| {
+                tape.linear(&Value::constant(x), &linear(&weight.unwrap(), None)).unwrap().detach()
+            };
+            let all = run(x.clone(), Param::trained(spec(&[n, k]), weight.clone(), backend));
+            let alone = run(x.narrow(0, m - 1, 1).unwrap(), Param::frozen(spec(&[n, k]), weight.clone(), backend));
+            (all, alone)
+        });
+        for (path, (all, alone)) in results {
+            assert_close(&alone, &all.narrow(0, m - 1, 1).unwrap(), 0.0, &format!("the last row on {path}"));
+        }
     }
 
     #[test]
@@ -167,9 +182,10 @@ proptest! {
             let scored = score(backend, (random(1, &[rows, width]) * 4.0).unwrap(), &truth, &objectives, Some(&scales)).unwrap();
             [scored.argmax, scored.losses, scored.gradient.unwrap(), probabilities(backend, &target, width - 1, 0.8).unwrap()]
         };
-        for backend in fast_backends() {
-            for ((fast, slow), tolerance) in run(&backend).iter().zip(run(&REFERENCE)).zip([0.0, 2e-5, 1e-5, 1e-6]) {
-                assert_close(fast, &slow, tolerance, backend.device_kind());
+        let slow = run(&REFERENCE);
+        for (path, results) in on_every_fast_path(run) {
+            for ((fast, slow), tolerance) in results.iter().zip(&slow).zip([0.0, 2e-5, 1e-5, 1e-6]) {
+                assert_close(fast, slow, tolerance, &path);
             }
         }
     }
@@ -222,23 +238,21 @@ fn grouped_products_and_their_mix_match() {
 fn linear_attention_matches_across_sub_blocks_and_from_a_carried_state() {
     let state = random(9, &[3, 2, 2, 5, 6]).abs().unwrap();
     let levels = Levels { offsets: [1.0, -0.4].into(), spans: [0..1, 1..110, 110..158].into(), state };
-    let states = std::cell::RefCell::new(Vec::new());
+    let states = std::sync::Mutex::new(Vec::new());
     compare(&[&[158, 10], &[158, 10], &[158, 10], &[1, 2]], &[], |tape, x, _| {
         let (output, state) = tape.linear_attention([&x[0], &x[1], &x[2]], &x[3], &levels)?;
-        states.borrow_mut().push(state);
+        states.lock().unwrap().push(state);
         Ok(output)
     });
-    states.borrow()[1..].iter().for_each(|state| assert_close(state, &states.borrow()[0], 1e-4, "the state"));
+    let states = states.into_inner().unwrap();
+    states[1..].iter().for_each(|state| assert_close(state, &states[0], 1e-4, "the state"));
 }
 
 #[test]
 fn linear_attention_survives_extreme_inputs() {
-    for (backend, size) in
-        fast_backends().into_iter().chain([REFERENCE]).flat_map(|b| [(b.clone(), 500f32), (b, -500.0)])
-    {
-        let (tape, full) = (Tape::new(&backend, true), |value: f32, rows| {
-            Tensor::full(value, (rows, 1), &Device::Cpu).unwrap()
-        });
+    let survives = |backend: &Backend, size: f32| {
+        let tape = Tape::new(backend, true);
+        let full = |value: f32, rows| Tensor::full(value, (rows, 1), &Device::Cpu).unwrap();
         let levels = Levels {
             offsets: [0.0].into(),
             spans: std::iter::once(0..3).collect(),
@@ -252,6 +266,10 @@ fn linear_attention_survives_extreme_inputs() {
                 .iter()
                 .all(|grad| grad.is_finite())
         );
+    };
+    for size in [500.0, -500.0] {
+        survives(&REFERENCE, size);
+        on_every_fast_path(|backend| survives(backend, size));
     }
 }
 
@@ -309,22 +327,22 @@ fn a_padding_slot_of_the_target_is_left_out() {
 #[test]
 fn adamw_and_the_norm_match() {
     let shape = [130, 301];
-    let run = |backend: Backend| {
-        let param = Param::trained(spec(&shape), random(1, &shape), &backend).unwrap();
+    let run = |backend: &Backend| {
+        let param = Param::trained(spec(&shape), random(1, &shape), backend).unwrap();
         let moments = [(); 2].map(|()| Tensor::zeros(&shape, DType::F32, &Device::Cpu).unwrap());
         let mut squares = 0.0;
         for count in 1..4 {
             param.add_gradient(&random(count + 1, &shape)).unwrap();
-            let clipping = Clipping::new(&backend, &[param.gradient().unwrap()], Some(57.0)).unwrap();
+            let clipping = Clipping::new(backend, &[param.gradient().unwrap()], Some(57.0)).unwrap();
             squares += clipping.norm().unwrap().powi(2);
             let step = AdamWStep { lr: 0.1, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.2, count };
-            step.apply(&backend, &clipping, &param, [&moments[0], &moments[1]]).unwrap();
+            step.apply(backend, &clipping, &param, [&moments[0], &moments[1]]).unwrap();
         }
         (param.value().unwrap(), squares)
     };
-    let slow = run(REFERENCE);
-    for fast in fast_backends().map(run) {
-        assert_close(&fast.0, &slow.0, 1e-6, "weights");
+    let slow = run(&REFERENCE);
+    for (path, fast) in on_every_fast_path(run) {
+        assert_close(&fast.0, &slow.0, 1e-6, &path);
         assert!((fast.1 / slow.1 - 1.0).abs() < 1e-6);
     }
 }
@@ -348,13 +366,16 @@ fn muon_matches_and_updates_a_stack_as_its_matrices() {
         param.value().unwrap()
     };
     for shape in [[2, 4, 8], [2, 70, 33], [2, 33, 70]] {
-        let whole = |backend: Backend| updated(&backend, random(1, &shape), random(2, &shape));
-        let ([fast, host], slow) = (fast_backends().map(whole), whole(REFERENCE));
-        assert_close(&host, &slow, 1e-5, "the kernels' stack");
-        assert_close(&fast, &slow, 1e-5, "the stack");
-        let alone =
-            updated(&Backend::CPU, random(1, &shape).get(1).unwrap(), random(2, &shape).get(1).unwrap());
-        assert_close(&alone, &fast.get(1).unwrap(), 0.0, "its second matrix");
+        let whole = |backend: &Backend| updated(backend, random(1, &shape), random(2, &shape));
+        let slow = whole(&REFERENCE);
+        for (path, fast) in on_every_fast_path(whole) {
+            assert_close(&fast, &slow, 1e-5, &format!("the stack on {path}"));
+        }
+        on_every_cpu_path(|backend| {
+            let alone =
+                updated(backend, random(1, &shape).get(1).unwrap(), random(2, &shape).get(1).unwrap());
+            assert_close(&alone, &whole(backend).get(1).unwrap(), 0.0, "its second matrix");
+        });
     }
 }
 

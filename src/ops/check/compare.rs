@@ -116,11 +116,14 @@ pub fn matmul_rate(backend: &Backend) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ops::cpu::simd::Level;
 
     #[test]
-    fn the_cpu_agrees() {
-        agrees("cpu", false);
-        agrees("cpu", true);
+    fn the_cpu_agrees_on_every_instruction_set() {
+        for level in Level::supported() {
+            level.run(2, || agrees("cpu", false));
+            level.run(2, || agrees("cpu", true));
+        }
     }
 
     #[test]
@@ -136,8 +139,7 @@ mod tests {
     fn agrees(device: &str, bf16: bool) {
         let findings = run(&Backend::choose(device, Some(bf16)).unwrap(), true, &Monitor::silent()).unwrap();
         for finding in findings {
-            println!("{finding:?}");
-            assert!(finding.agrees());
+            assert!(finding.agrees(), "{finding:?} on {device} with {}", crate::ops::instructions());
         }
     }
 

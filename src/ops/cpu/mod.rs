@@ -8,6 +8,8 @@ pub mod math;
 pub mod matrix;
 mod memory;
 pub mod simd;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 #[cfg(feature = "mpi")]

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+/// An instruction set. A processor that has one has the earlier ones too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     Portable,
@@ -11,23 +12,84 @@ pub enum Level {
     Avx512,
 }
 
-/// The widest instructions that this processor has. `RUNNER_SIMD=avx2` or `portable` caps them.
-pub fn level() -> Level {
-    static LEVEL: LazyLock<Level> = LazyLock::new(|| {
+impl Level {
+    /// Those that this processor has, the widest last.
+    pub fn supported() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::is_x86_feature_detected as has;
-            let cap = std::env::var("RUNNER_SIMD").unwrap_or_default();
-            if cap != "portable" && has!("avx2") && has!("fma") && has!("f16c") {
-                return if cap != "avx2" && has!("avx512f") { Level::Avx512 } else { Level::Avx2 };
+            if has!("avx2") && has!("fma") && has!("f16c") {
+                let avx512 = has!("avx512f").then_some(Self::Avx512);
+                return [Self::Portable, Self::Avx2].into_iter().chain(avx512).collect();
             }
         }
-        Level::Portable
-    });
+        vec![Self::Portable]
+    }
+
+    /// The supported level that `cap` names, or else the widest.
+    fn capped(cap: &str) -> Self {
+        let supported = Self::supported();
+        let named = supported.iter().find(|level| level.name().to_lowercase() == cap);
+        *named.unwrap_or(&supported[supported.len() - 1])
+    }
+
+    fn name(self) -> String {
+        format!("{self:?}").to_uppercase()
+    }
+
+    /// Runs `work` with these instructions, on a new pool of threads. Other threads keep their own level, so
+    /// tests that run side by side do not disturb each other.
+    #[cfg(test)]
+    pub fn run<R: Send>(self, threads: usize, work: impl FnOnce() -> R + Send) -> R {
+        assert!(Self::supported().contains(&self));
+        let builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
+        builder.start_handler(move |_| THREAD_LEVEL.set(Some(self))).build().unwrap().install(work)
+    }
+}
+
+#[cfg(test)]
+thread_local! {
+    /// Set on the threads of [`Level::run`].
+    static THREAD_LEVEL: std::cell::Cell<Option<Level>> = const { std::cell::Cell::new(None) };
+}
+
+/// The widest instructions that this processor has. `RUNNER_SIMD=avx2` or `portable` caps them.
+#[inline]
+pub fn level() -> Level {
+    static LEVEL: LazyLock<Level> =
+        LazyLock::new(|| Level::capped(&std::env::var("RUNNER_SIMD").unwrap_or_default()));
+    #[cfg(test)]
+    if let Some(level) = THREAD_LEVEL.get() {
+        return level;
+    }
     *LEVEL
 }
 
 /// The name of the instruction set in use: `AVX512`, `AVX2` or `PORTABLE`.
 pub fn instructions() -> String {
-    format!("{:?}", level()).to_uppercase()
+    level().name()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cap_never_chooses_what_the_processor_lacks() {
+        let supported = Level::supported();
+        let widest = supported[supported.len() - 1];
+        assert_eq!(Level::capped(""), widest);
+        assert_eq!(Level::capped("portable"), Level::Portable);
+        assert_eq!(Level::capped("avx2"), *supported.get(1).unwrap_or(&Level::Portable));
+        assert_eq!(Level::capped("avx512"), widest);
+    }
+
+    #[test]
+    fn every_thread_of_a_test_has_its_level_and_names_it() {
+        let before = level();
+        for (level, name) in Level::supported().into_iter().zip(["PORTABLE", "AVX2", "AVX512"]) {
+            assert_eq!(level.run(3, || rayon::broadcast(|_| instructions())), [name; 3]);
+        }
+        assert_eq!(level(), before);
+    }
 }
