@@ -5,7 +5,7 @@
 // own in `after`, or in `out` if it is the last. The queries' and the keys' gradients have a kernel
 // each, so every number has one writer.
 //
-// `bounds` has each query's first key and the one past its last; neither decreases. `normalisers` and
+// `bounds` has each query's first key and the one past its last; neither decreases. `logsumexp` and
 // `means` are `[key heads, rows]`: log₂ of the softmax's denominator, and the row's gradient · its output.
 #include "tiles.cuh"
 
@@ -69,7 +69,7 @@ struct Asking {
     }
 };
 
-// The normaliser of a row that sees nothing. It lies far above LOWEST, so unseen keys still weigh 0.
+// The logsumexp of a row that sees nothing. It lies far above LOWEST, so unseen keys still weigh 0.
 constexpr float EMPTY = -1.0e30f;
 
 // Two buffers, each with a pair of tiles, so that one loads while the other is used.
@@ -77,7 +77,7 @@ __device__ inline real* buffer(real* all, int turn, int which) { return all + (t
 
 extern "C" __global__ void __launch_bounds__(2 * ROWS)
     attention_forward(const real* queries, const real* keys, const real* values, const u32* bounds, const u32* tiles,
-                      const float* before, float* after, real* out, float* normalisers, i64 count, i64 kv_heads,
+                      const float* before, float* after, real* out, float* logsumexp, i64 count, i64 kv_heads,
                       i64 group, float scale) {
     View view(count, kv_heads, group);
     Asking own(view, tiles, bounds);
@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
     UNROLL for (int half = 0; half < 2; half++) {
         if (!before || own.row[half] >= own.end) continue;
         load_head(sums, half, before + view.row_offset(own.row[half]));
-        top[half] = at(normalisers, view.statistic(own.row[half]));
+        top[half] = at(logsumexp, view.statistic(own.row[half]));
         total[half] = top[half] == EMPTY ? 0.0f : 0.25f;
     }
     finish_copies();
@@ -126,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
         if (row >= own.end) continue;
         if (after) store_head(after + view.row_offset(row), sums, half, share);
         else store_head(out + view.row_offset(row), sums, half, share);
-        if (lane() % 4 == 0) at(normalisers, view.statistic(row)) = whole == 0.0f ? EMPTY : top[half] + log2f(whole);
+        if (lane() % 4 == 0) at(logsumexp, view.statistic(row)) = whole == 0.0f ? EMPTY : top[half] + log2f(whole);
     }
 }
 
@@ -147,7 +147,7 @@ extern "C" __global__ void attention_means(const real* outputs, const real* grad
 extern "C" __global__ void __launch_bounds__(2 * ROWS)
     attention_queries_backward(const real* queries, const real* keys, const real* values, const u32* bounds,
                                const u32* tiles, const float* before, float* after, real* out,
-                               const float* normalisers, const float* means, const real* grads, i64 count,
+                               const float* logsumexp, const float* means, const real* grads, i64 count,
                                i64 kv_heads, i64 group, float scale) {
     View view(count, kv_heads, group);
     Asking own(view, tiles, bounds);
@@ -166,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
     UNROLL for (int half = 0; half < 2; half++) {
         if (own.row[half] >= own.end) continue;
         if (before) load_head(sums, half, before + view.row_offset(own.row[half]));
-        normaliser[half] = at(normalisers, view.statistic(own.row[half]));
+        normaliser[half] = at(logsumexp, view.statistic(own.row[half]));
         mean[half] = at(means, view.statistic(own.row[half]));
     }
     finish_copies();
@@ -211,7 +211,7 @@ struct alignas(16) Asker {
 // A block for each ROWS keys and key head. It takes in the rows that see any of them.
 extern "C" __global__ void __launch_bounds__(2 * ROWS)
     attention_keys_backward(const real* queries, const real* keys, const real* values, const u32* bounds,
-                            const float* normalisers, const float* means, const real* grads, real* d_keys,
+                            const float* logsumexp, const float* means, const real* grads, real* d_keys,
                             real* d_values, i64 key_count, i64 count, i64 kv_heads, i64 group, float scale) {
     View view(count, kv_heads, group);
     int first_key = blockIdx.x / kv_heads * ROWS, own_key = first_key + threadIdx.x / 32 * 16;
@@ -224,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
         view.start_rows<STEP>(buffer(buffers, turn, 1), grads, from, end);
         int row = from + threadIdx.x;
         if (threadIdx.x >= STEP || row >= end) return Asker{};
-        return Asker{at(normalisers, view.statistic(row)), at(means, view.statistic(row)),
+        return Asker{at(logsumexp, view.statistic(row)), at(means, view.statistic(row)),
                      (int)at(bounds, 2 * view.query(row)), (int)at(bounds, 2 * view.query(row) + 1)};
     };
     auto finish = [&](int turn, Asker asker) {

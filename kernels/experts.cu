@@ -1,13 +1,13 @@
 // Routing tokens to experts without the host. Each token makes k choices. They are sorted by expert, and
-// each expert's rows are padded to whole tiles, so that one batched product of a fixed shape serves all.
+// each expert's rows are padded to whole tiles, so that one batched matmul of a fixed shape serves all.
 #include "common.cuh"
 
-// A thread for each token: the k largest gates of row `deciders[token]`, the first of equals first.
-extern "C" __global__ void choose_experts(const float* gates, const u32* deciders, u32* choices, i64 tokens,
+// A thread for each token: the k largest gates of row `gate_rows[token]`, the first of equals first.
+extern "C" __global__ void choose_experts(const float* gates, const u32* gate_rows, u32* choices, i64 tokens,
                                           i64 experts, i64 k) {
     i64 token = thread_index();
     if (token >= tokens) return;
-    gates += at(deciders, token) * experts;
+    gates += at(gate_rows, token) * experts;
     choices += token * k;
     for (i64 made = 0; made < k; made++) {
         u32 best = NONE;

@@ -10,25 +10,25 @@ constexpr int MOST_OBJECTIVES = 8;
 
 // A row's softmax at some temperature, from one pass over it.
 struct Softmax {
-    float top, sharpness, log_total;
+    float top, inv_temperature, log_total;
     u32 argmax;
 
     __device__ static Softmax of(const float* logits, i64 width, float temperature) {
-        float top = LOWEST, total = 0.0f, sharpness = 1.0f / temperature;
+        float top = LOWEST, total = 0.0f, inv_temperature = 1.0f / temperature;
         u32 argmax = 0;
         ALONG_ROW(column, width) {
             Pack z = load(logits + column, width - column, LOWEST);
             float before = top;
             EACH(i) if (z[i] > top) top = z[i], argmax = column + i;
-            total *= expf((before - top) * sharpness);
-            EACH(i) total += column + i < width ? expf((z[i] - top) * sharpness) : 0.0f;
+            total *= expf((before - top) * inv_temperature);
+            EACH(i) total += column + i < width ? expf((z[i] - top) * inv_temperature) : 0.0f;
         }
         float highest = over_block(top, Max());
-        total = over_block(total * expf((top - highest) * sharpness), Sum());
-        return {highest, sharpness, logf(total), over_block(top == highest ? argmax : NONE, Min())};
+        total = over_block(total * expf((top - highest) * inv_temperature), Sum());
+        return {highest, inv_temperature, logf(total), over_block(top == highest ? argmax : NONE, Min())};
     }
-    __device__ float log_chance(float logit) const { return (logit - top) * sharpness - log_total; }
-    __device__ float chance(float logit) const { return expf(log_chance(logit)); }
+    __device__ float log_prob(float logit) const { return (logit - top) * inv_temperature - log_total; }
+    __device__ float prob(float logit) const { return expf(log_prob(logit)); }
 };
 
 __device__ inline float sign_of(float q, float p) { return (float)(q > p) - (float)(q < p); }
@@ -50,7 +50,7 @@ __device__ inline float compare(Term& term, const float* logits, const float* ta
     ALONG_ROW(column, width) {
         Pack z = load(logits + column, width - column), t = load(target + column, width - column);
         EACH(i) if (column + i < width) {
-            float log_q = term.q.log_chance(z[i]), log_p = term.p.log_chance(t[i]), q = expf(log_q), p = expf(log_p);
+            float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = expf(log_q), p = expf(log_p);
             if (term.kind == TOTAL_VARIATION) loss += 0.5f * fabsf(q - p), mean += q * sign_of(q, p);
             else loss += term.kind == REVERSE_KL ? q * (log_q - log_p) : p * (log_p - log_q);
         }
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(512)
         float factor = scales ? at(scales, row) * at(objectives, 3 * index + 2) : 0.0f, loss = 0.0f;
         Term term = {kind, at(kind == LABEL_ENTROPY ? labels : target_labels, row), factor, 0.0f, whole, whole};
         if (term.label != NONE) {
-            loss = kind <= TARGET_ENTROPY ? -whole.log_chance(at(logits, term.label))
+            loss = kind <= TARGET_ENTROPY ? -whole.log_prob(at(logits, term.label))
                                           : compare(term, logits, target, shared, at(objectives, 3 * index + 1));
         }
         if (threadIdx.x == 0) terms[index] = term, at(losses, row * count + index) = loss;
@@ -91,11 +91,11 @@ extern "C" __global__ void __launch_bounds__(512)
             Term term = terms[index];
             if (term.label == NONE) continue;
             if (term.kind <= TARGET_ENTROPY) {
-                EACH(i) total[i] += term.factor * (whole.chance(z[i]) - (float)(column + i == term.label));
+                EACH(i) total[i] += term.factor * (whole.prob(z[i]) - (float)(column + i == term.label));
                 continue;
             }
             EACH(i) if (column + i < shared) {
-                float log_q = term.q.log_chance(z[i]), log_p = term.p.log_chance(t[i]), q = expf(log_q), p = expf(log_p);
+                float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = expf(log_q), p = expf(log_p);
                 float pull = term.kind == REVERSE_KL ? log_q - log_p : sign_of(q, p);
                 total[i] += term.factor * (term.kind == FORWARD_KL ? q - p : q * (pull - term.mean));
             }
@@ -106,15 +106,15 @@ extern "C" __global__ void __launch_bounds__(512)
 
 // Of each row's first `limit` logits: the first largest, and the softmax. Either may be null.
 extern "C" __global__ void __launch_bounds__(512)
-    distribution(const float* logits, u32* argmax, float* chances, i64 width, i64 limit, float temperature) {
+    distribution(const float* logits, u32* argmax, float* probabilities, i64 width, i64 limit, float temperature) {
     i64 row = blockIdx.x;
     Softmax own = Softmax::of(logits + row * width, limit, temperature);
     if (argmax && threadIdx.x == 0) at(argmax, row) = own.argmax;
-    if (!chances) return;
+    if (!probabilities) return;
     ALONG_ROW(column, limit) {
         Pack z = load(logits + row * width + column, limit - column);
-        EACH(i) z[i] = own.chance(z[i]);
-        store(chances + row * limit + column, limit - column, z);
+        EACH(i) z[i] = own.prob(z[i]);
+        store(probabilities + row * limit + column, limit - column, z);
     }
 }
 

@@ -15,17 +15,17 @@ extern "C" __global__ void rope_angles(const u32* positions, const float* freque
     place.write(sines, sine);
 }
 
-// Turns every head forwards (`direction` 1) or back (−1).
-extern "C" __global__ void rope_turn(const real* x, const float* cosines, const float* sines, real* out, i64 rows,
+// Rotates every head forwards (`direction` 1) or back (−1).
+extern "C" __global__ void rope_rotate(const real* x, const float* cosines, const float* sines, real* out, i64 rows,
                                      i64 heads, i64 half, float direction) {
     Place place(rows * heads, half);
     i64 left = place.left, angle = place.row / heads * half + place.column, offset = place.offset + place.row * half;
     Pack cosine = load(cosines + angle, left), sine = load(sines + angle, left);
     Pack first = load(x + offset, left), second = load(x + offset + half, left);
     EACH(i) {
-        float turned = first[i] * cosine[i] - second[i] * sine[i] * direction;
+        float rotated = first[i] * cosine[i] - second[i] * sine[i] * direction;
         second[i] = second[i] * cosine[i] + first[i] * sine[i] * direction;
-        first[i] = turned;
+        first[i] = rotated;
     }
     store(out + offset, left, first);
     store(out + offset + half, left, second);

@@ -1,4 +1,4 @@
-// Tiles of attention heads in shared memory, and a warp's two products with them on tensor cores.
+// Tiles of attention heads in shared memory, and a warp's two matmuls with them on tensor cores.
 //
 // A warp owns 16 rows. A `[16, 8·N]` result is `float[N][4]` in each lane: entries 0 and 1 lie in row
 // lane / 4, entries 2 and 3 eight rows below, and each pair in the columns 8·n + 2·(lane % 4) and the next.
@@ -86,7 +86,7 @@ struct Warp<bf16> {
     }
 };
 
-// Each f32 factor is split into two tf32 ones, and three of their four products keep nearly all its bits.
+// Each f32 operand is split into two tf32 ones, and three of their four products keep nearly all its bits.
 template <>
 struct Warp<float> {
     const float* own;

@@ -22,7 +22,7 @@ pub struct DoctorArguments {
 
 impl DoctorArguments {
     pub fn execute(self, store: &Store) -> Result<Output> {
-        let (threads, cards, backend) =
+        let (threads, devices, backend) =
             (ops::set_threads(None), ops::devices(), Backend::choose(&self.device, None)?);
         let cpu = format!("{} with {}, {threads} threads", std::env::consts::ARCH, ops::instructions());
         let checked = backend.open_unchecked(store)?.unwrap_or("CPU".into());
@@ -36,7 +36,7 @@ impl DoctorArguments {
         let version = env!("CARGO_PKG_VERSION");
         if self.json {
             let report = json!({
-                "format": 1, "version": version, "cpu": cpu, "gpus": cards.unwrap_or_default(),
+                "format": 1, "version": version, "cpu": cpu, "gpus": devices.unwrap_or_default(),
                 "cache": store.cache.to_string_lossy(), "checked": checked, "checks": findings, "matmul_flops": rate,
             });
             return Ok(Output { text: format!("{report:#}\n"), ending });
@@ -44,12 +44,12 @@ impl DoctorArguments {
         let describe = |DeviceInfo { ordinal, name, architecture, memory_bytes }: &DeviceInfo| {
             format!("GPU:    cuda:{ordinal}, {name}, sm_{architecture}, {}\n", bytes(Some(*memory_bytes)))
         };
-        let gpus =
-            cards.map_or_else(|why| format!("GPU:    {why}\n"), |cards| cards.iter().map(describe).collect());
+        let gpus = devices
+            .map_or_else(|why| format!("GPU:    {why}\n"), |devices| devices.iter().map(describe).collect());
         let header = ["op", "precision", "largest error", "tolerance", "verdict"].map(String::from);
         let verdict = match rate {
             Some(rate) => format!(
-                "all agree; a large product ({}) runs at {:.0} GFLOP/s",
+                "all agree; a large matmul ({}) runs at {:.0} GFLOP/s",
                 backend.arithmetic(),
                 rate / 1e9
             ),

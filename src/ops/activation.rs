@@ -23,19 +23,15 @@ impl Gelu {
             wide!(match self {
                 Self::Erf => {
                     for ((out, &x), &other) in items {
-                        let (share, density) = normal(x);
-                        *out = each(share, x * density, other);
+                        let (cdf, pdf) = normal(x);
+                        *out = each(cdf, x * pdf, other);
                     }
                 }
                 Self::Tanh => {
                     let (steep, cubic) = (2.0 * SQRT_2_OVER_PI as f32, CUBIC as f32);
                     for ((out, &x), &other) in items {
-                        let share = sigmoid(steep * x * (1.0 + cubic * x * x));
-                        *out = each(
-                            share,
-                            x * share * (1.0 - share) * steep * (1.0 + 3.0 * cubic * x * x),
-                            other,
-                        );
+                        let cdf = sigmoid(steep * x * (1.0 + cubic * x * x));
+                        *out = each(cdf, x * cdf * (1.0 - cdf) * steep * (1.0 + 3.0 * cubic * x * x), other);
                     }
                 }
             })
@@ -46,12 +42,12 @@ impl Gelu {
 /// The normal distribution's Φ to within 1e-7 (Abramowitz and Stegun, 26.2.17), and its density.
 #[inline(always)]
 fn normal(x: f32) -> (f32, f32) {
-    let density = exp(-0.5 * x * x) * (0.5 * SQRT_2_OVER_PI as f32);
+    let pdf = exp(-0.5 * x * x) * (0.5 * SQRT_2_OVER_PI as f32);
     let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
-    let tail = density
+    let tail = pdf
         * t
         * (0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5))));
-    (if x < 0.0 { tail } else { 1.0 - tail }, density)
+    (if x < 0.0 { tail } else { 1.0 - tail }, pdf)
 }
 
 impl Tape {
@@ -62,8 +58,8 @@ impl Tape {
             return self.plain(&[x], &[], |t| reference::layers::gelu(&t[0], form));
         }
         let input = x.detach();
-        self.record(&[x], &[], form.map(&input, &input, |share, _, x| x * share)?, move |grad| {
-            Ok(vec![Some(form.map(&input, &grad, |share, slope, grad| grad * (share + slope))?)])
+        self.record(&[x], &[], form.map(&input, &input, |cdf, _, x| x * cdf)?, move |grad| {
+            Ok(vec![Some(form.map(&input, &grad, |cdf, slope, grad| grad * (cdf + slope))?)])
         })
     }
 

@@ -108,7 +108,7 @@ pub struct Truth<'a> {
 
 /// The target's view of those rows.
 pub struct TeacherLogits {
-    /// Where two vocabularies differ in size, the slots that only one has are padding, and are left out.
+    /// Where two vocabularies differ in size, the tokens that only one has are padding, and are left out.
     pub logits: Tensor,
     pub argmax: Tensor,
 }

@@ -56,11 +56,11 @@ impl Tape {
         }
         let (queries, segments) = (queries.detach(), segments.to_vec());
         let ((rows, width), key_width) = (queries.dims2()?, heads.kv * heads.dim);
-        let (output, normalisers) = on_cpu(&queries, &segments, heads, |attention| attention.forward())?;
+        let (output, logsumexp) = on_cpu(&queries, &segments, heads, |attention| attention.forward())?;
         let output = cpu::tensor(output, rows, width)?;
         self.record(&inputs, &[], output.clone(), move |grad| {
             let (output, grad) = (read::<f32>(&output)?, read::<f32>(&grad)?);
-            let grads = on_cpu(&queries, &segments, heads, |a| a.backward(&output, &normalisers, &grad))?;
+            let grads = on_cpu(&queries, &segments, heads, |a| a.backward(&output, &logsumexp, &grad))?;
             let mut all = vec![Some(cpu::tensor(grads.queries, rows, width)?)];
             for data in grads.segments.into_iter().flat_map(|(keys, values)| [keys, values]) {
                 let count = data.len() / key_width;

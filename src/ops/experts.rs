@@ -29,13 +29,13 @@ enum Order {
 }
 
 impl Dispatch {
-    /// Token t goes to the `k` largest of the f32 `gates` in row `deciders[t]`.
-    pub fn new(backend: &Backend, gates: &Tensor, deciders: &[u32], k: usize) -> Result<Self> {
+    /// Token t goes to the `k` largest of the f32 `gates` in row `gate_rows[t]`.
+    pub fn new(backend: &Backend, gates: &Tensor, gate_rows: &[u32], k: usize) -> Result<Self> {
         let (rows, experts) = gates.dims2()?;
-        if k > experts || deciders.iter().any(|&row| row as usize >= rows) {
-            bail!("dispatch: {k} choices and the deciders do not fit {gates:?}");
+        if k > experts || gate_rows.iter().any(|&row| row as usize >= rows) {
+            bail!("dispatch: {k} choices and their rows of gates do not fit {gates:?}");
         } else if let Some(gpu) = &backend.gpu {
-            let (choices, counts, tiles) = gpu.dispatch(&gates.contiguous()?, deciders, k)?;
+            let (choices, counts, tiles) = gpu.dispatch(&gates.contiguous()?, gate_rows, k)?;
             return Ok(Self { choices, counts, order: Order::Tiled(tiles) });
         }
         let best = gates.to_vec2::<f32>()?.into_iter().map(|mut gates| {
@@ -48,7 +48,7 @@ impl Dispatch {
             (0..k).map(next).collect()
         });
         let best: Vec<Vec<u32>> = best.collect();
-        let choices = Vec::from_iter(deciders.iter().flat_map(|&row| &best[row as usize]).copied());
+        let choices = Vec::from_iter(gate_rows.iter().flat_map(|&row| &best[row as usize]).copied());
         let mut order = Vec::from_iter(0..choices.len());
         order.sort_by_key(|&choice| choices[choice]);
         let (mut counts, mut places) = (vec![0; experts], vec![0; order.len()]);
@@ -58,7 +58,7 @@ impl Dispatch {
         }
         let (sources, owners) = order.iter().map(|&choice| ((choice / k) as u32, choices[choice])).unzip();
         Ok(Self {
-            choices: Tensor::from_vec(choices, (deciders.len(), k), gates.device())?,
+            choices: Tensor::from_vec(choices, (gate_rows.len(), k), gates.device())?,
             counts: Tensor::from_iter(counts.iter().map(|&count| count as u32), gates.device())?,
             order: Order::Sorted { counts: counts.into(), sources, owners, places: places.into() },
         })

@@ -1,4 +1,4 @@
-//! Rows that are grouped by expert: a product with each group's own matrix, and the mix back into tokens.
+//! Rows that are grouped by expert: a matmul with each group's own matrix, and the mix back into tokens.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -97,18 +97,18 @@ impl ScoreArgs<'_> {
                     z.copy_from_slice(logits);
                     logits.fill(0.0);
                     let t = row(target, index, target.len() / rows);
-                    let mut line = Line { z, t: &t[..self.shared.min(t.len())], q, p, gradient: logits };
+                    let mut loss = RowLoss { z, t: &t[..self.shared.min(t.len())], q, p, gradient: logits };
                     let scale = scales.map_or(0.0, |scales| scales[index]);
                     let each = self.objectives.iter().map(|&(objective, weight)| {
                         match (objective, self.tokens(objective)[index]) {
                             (_, NONE) => 0.0,
                             (Objective::CrossEntropy { .. }, label) => {
-                                line.cross_entropy(label as usize, scale * weight)
+                                loss.cross_entropy(label as usize, scale * weight)
                             }
                             (Objective::Kl { temperature, reverse }, _) => {
-                                line.kl(temperature, reverse, scale * weight)
+                                loss.kl(temperature, reverse, scale * weight)
                             }
-                            (Objective::TotalVariation, _) => line.total_variation(scale * weight),
+                            (Objective::TotalVariation, _) => loss.total_variation(scale * weight),
                         }
                     });
                     each.collect()
@@ -122,7 +122,7 @@ impl ScoreArgs<'_> {
 
 /// One row: the model's logits z, the target's t, and room for their distributions. Each method
 /// returns its loss, and adds `scale` times its gradient.
-struct Line<'a> {
+struct RowLoss<'a> {
     z: &'a [f32],
     t: &'a [f32],
     q: &'a mut [f32],
@@ -130,7 +130,7 @@ struct Line<'a> {
     gradient: &'a mut [f32],
 }
 
-impl Line<'_> {
+impl RowLoss<'_> {
     fn cross_entropy(&mut self, label: usize, scale: f32) -> f32 {
         let normaliser = softmax(self.z, 1.0, self.q);
         self.q[label] -= 1.0;
@@ -142,8 +142,8 @@ impl Line<'_> {
         let (t, n) = (self.t, self.t.len());
         let (z, q, p) = (&self.z[..n], &mut self.q[..n], &mut self.p[..n]);
         let shift = softmax(z, temperature, q) - softmax(t, temperature, p);
-        let (sharpness, scale) = (1.0 / temperature, scale * temperature);
-        let log_ratio = |z: f32, t: f32| (z - t) * sharpness - shift;
+        let (inv_temperature, scale) = (1.0 / temperature, scale * temperature);
+        let log_ratio = |z: f32, t: f32| (z - t) * inv_temperature - shift;
         let divergence = wide!(if reverse {
             let divergence = sum3(q, z, t, |q, z, t| q * log_ratio(z, t));
             for (((gradient, q), &z), &t) in self.gradient.iter_mut().zip(&*q).zip(z).zip(t) {

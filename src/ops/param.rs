@@ -104,7 +104,7 @@ pub(super) use {with_matrix, with_stored};
 
 impl Param {
     /// A weight that never changes. On a CPU an `[out, in]` matrix keeps its type, and is laid out once
-    /// for fast products.
+    /// for fast matmuls.
     pub fn frozen(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
         let value = value.contiguous()?;
         if let Some(gpu) = &backend.gpu {
@@ -194,11 +194,11 @@ impl Param {
 
     /// The f32 gradient, which starts as zeros and is added to in place.
     pub fn gradient(&self) -> Result<Tensor> {
-        let mut slot = self.inner.gradient.lock().expect("no holder of this lock panics");
-        if let Some(gradient) = &*slot {
+        let mut stored = self.inner.gradient.lock().expect("no holder of this lock panics");
+        if let Some(gradient) = &*stored {
             return Ok(gradient.clone());
         }
-        Ok(slot.insert(self.master()?.zeros_like()?).clone())
+        Ok(stored.insert(self.master()?.zeros_like()?).clone())
     }
 
     pub(super) fn add_gradient(&self, more: &Tensor) -> Result<()> {

@@ -28,13 +28,13 @@ impl Rotation {
         Ok(Self { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
     }
 
-    /// Turns every head forwards (`direction` 1) or back (−1).
-    fn turn(&self, backend: &Backend, x: &Tensor, direction: f32) -> Result<Tensor> {
+    /// Rotates every head forwards (`direction` 1) or back (−1).
+    fn rotate(&self, backend: &Backend, x: &Tensor, direction: f32) -> Result<Tensor> {
         let ((rows, width), (positions, half)) = (x.dims2()?, self.cos.dims2()?);
         if rows != positions || !width.is_multiple_of(2 * half) {
             bail!("rope: {:?} does not fit {x:?}", self.cos);
         } else if let Some(gpu) = &backend.gpu {
-            return gpu.turn(x, [&self.cos, &self.sin], direction);
+            return gpu.rotate(x, [&self.cos, &self.sin], direction);
         }
         let (x, cos, sin) = (&*read::<f32>(x)?, &*read::<f32>(&self.cos)?, &*read::<f32>(&self.sin)?);
         map_rows(rows, width, |index, out| {
@@ -57,8 +57,8 @@ impl Tape {
             return self.plain(&[x], &[], |t| reference::layers::rope(&t[0], &rotation.cos, &rotation.sin));
         }
         let (saved, backend) = (rotation.clone(), self.backend.clone());
-        self.record(&[x], &[], rotation.turn(&self.backend, &x.tensor, 1.0)?, move |grad| {
-            Ok(vec![Some(saved.turn(&backend, &grad, -1.0)?)])
+        self.record(&[x], &[], rotation.rotate(&self.backend, &x.tensor, 1.0)?, move |grad| {
+            Ok(vec![Some(saved.rotate(&backend, &grad, -1.0)?)])
         })
     }
 }

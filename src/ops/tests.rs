@@ -223,13 +223,13 @@ fn moving_numbers_matches_candles_autograd() {
 }
 
 #[test]
-fn grouped_products_and_their_mix_match() {
+fn grouped_matmuls_and_their_mix_match() {
     let counts: std::sync::Arc<[usize]> = [3, 0, 50, 1].into();
     for (inputs_first, shape) in [(false, [4, 21, 19]), (true, [4, 19, 21])] {
         compare(&[&[54, 19], &[26, 2]], &[&shape, &[4, 21]], |tape, x, p| {
             let weight = p[0].clone().renamed(ParamSpec { inputs_first, ..p[0].spec().clone() });
-            let products = tape.grouped(&x[0], &linear(&weight, Some(&p[1])), &counts)?;
-            tape.mix_rows(&products, &(0..52).map(|index| index * 5 % 54).collect(), &x[1])
+            let outputs = tape.grouped(&x[0], &linear(&weight, Some(&p[1])), &counts)?;
+            tape.mix_rows(&outputs, &(0..52).map(|index| index * 5 % 54).collect(), &x[1])
         });
     }
 }
@@ -302,7 +302,7 @@ fn replaced_rows_pass_no_gradient() {
 }
 
 #[test]
-fn a_padding_slot_of_the_target_is_left_out() {
+fn a_padding_token_of_the_target_is_left_out() {
     let target = Tensor::new(&[[0.0, 3f32.ln(), 50.0]], &Device::Cpu).unwrap();
     let logits = Tensor::zeros((1, 2), DType::F32, &Device::Cpu).unwrap();
     let kl = [(Objective::Kl { temperature: 1.0, reverse: false }, 1.0)];

@@ -167,7 +167,7 @@ fn attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 }
 
 fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
-    let ([rows, width, theirs], exact) = ([[7, 301, 299], [5, 20_011, 20_016]][size], backend.exact());
+    let ([rows, width, target_width], exact) = ([[7, 301, 299], [5, 20_011, 20_016]][size], backend.exact());
     let objectives = [
         (Objective::CrossEntropy { target_labels: false }, 0.3),
         (Objective::CrossEntropy { target_labels: true }, 0.9),
@@ -178,7 +178,7 @@ fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let logits = |seed, width| exact.send((random(seed, &[rows, width])? * 6.0)?);
     let tokens = |step, gap| (0..rows as u32).map(move |row| if row % gap == 1 { NONE } else { row * step });
     let target = TeacherLogits {
-        logits: logits(2, theirs)?,
+        logits: logits(2, target_width)?,
         argmax: exact.send(Tensor::from_iter(tokens(11, 3), &Device::Cpu)?)?,
     };
     let (truth, scales) = (
@@ -201,15 +201,15 @@ fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 
 fn experts(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let [tokens, count, k, ins, outs] = [[27, 5, 2, 19, 21], [150, 7, 3, 40, 24]][size];
-    let deciders = Vec::from_iter((0..tokens as u32).map(|token| token % 4 * (token % 3)));
-    let dispatch = Dispatch::new(backend, &backend.send(random(6, &[7, count])?)?, &deciders, k)?;
+    let gate_rows = Vec::from_iter((0..tokens as u32).map(|token| token % 4 * (token % 3)));
+    let dispatch = Dispatch::new(backend, &backend.send(random(6, &[7, count])?)?, &gate_rows, k)?;
     let params: [&[usize]; 3] = [&[count, outs, ins], &[count, outs], &[count, outs, ins]];
     let results =
         differentiate(backend, &[&[tokens, ins], &[count, 1], &[tokens, k]], &params, |tape, x, p| {
-            let turned =
+            let transposed =
                 layer(&p[2].clone().renamed(ParamSpec { inputs_first: true, ..p[2].spec().clone() }), None);
             let first = dispatch.project(tape, &dispatch.spread(tape, &x[0])?, &layer(&p[0], Some(&p[1])))?;
-            let second = dispatch.project(tape, &dispatch.scale(tape, &first, &x[1])?, &turned)?;
+            let second = dispatch.project(tape, &dispatch.scale(tape, &first, &x[1])?, &transposed)?;
             let counts =
                 (0..count).map(|index| [0, 3, 0, tokens - 3].get(index).copied().unwrap_or(0)).collect();
             tape.grouped(
@@ -218,7 +218,7 @@ fn experts(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
                     &layer(&p[0], Some(&p[1])),
                     &counts,
                 )?,
-                &turned,
+                &transposed,
                 &counts,
             )
         })?;

@@ -38,10 +38,12 @@ fn distance(found: &Tensor, expected: &Tensor) -> Result<f64> {
     let numbers = |tensor: &Tensor| {
         tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()
     };
-    let (ours, theirs) = (numbers(found)?, numbers(expected)?);
-    let size = theirs.iter().fold(1e-30, |size: f64, value| size.max(value.abs()));
-    let gaps =
-        ours.iter().zip(&theirs).map(|(a, b)| if (a - b).is_nan() { f64::INFINITY } else { (a - b).abs() });
+    let (values, reference) = (numbers(found)?, numbers(expected)?);
+    let size = reference.iter().fold(1e-30, |size: f64, value| size.max(value.abs()));
+    let gaps = values
+        .iter()
+        .zip(&reference)
+        .map(|(a, b)| if (a - b).is_nan() { f64::INFINITY } else { (a - b).abs() });
     let gap = gaps.fold(if found.dims() == expected.dims() { 0.0 } else { f64::INFINITY }, f64::max);
     Ok(if expected.dtype().is_float() { gap / size } else { gap })
 }
@@ -78,36 +80,36 @@ impl Backend {
     }
 }
 
-/// Refuses a backend on which any op disagrees. A pass is remembered for this program, card and precision.
-fn once(backend: &Backend, card: &str, store: &Store) -> error::Result<()> {
+/// Refuses a backend on which any op disagrees. A pass is remembered for this program, GPU and precision.
+fn once(backend: &Backend, device: &str, store: &Store) -> error::Result<()> {
     let program = store.hash(&std::env::current_exe().reading("this program".as_ref())?)?;
-    let identity = hash::of_json(&serde_json::json!([program, card, backend.bf16]));
+    let identity = hash::of_json(&serde_json::json!([program, device, backend.bf16]));
     let mark = store.kernels().join(format!("{}.checked", &identity[..24]));
     if mark.exists() {
         return Ok(());
     }
     let Some(wrong) = run(backend, false, &store.monitor)?.into_iter().find(|finding| !finding.agrees())
     else {
-        return atomic::write(&mark, card);
+        return atomic::write(&mark, device);
     };
     let how = wrong.failure.unwrap_or(format!("it is off by {:.1e}", wrong.error.unwrap_or(0.0)));
     Err(Error::failed(format!(
-        "the {} kernel for {} fails its check on the {card}: {how}",
+        "the {} kernel for {} fails its check on the {device}: {how}",
         wrong.precision, wrong.op
     ))
     .hint("nothing was trained; `runner doctor` shows every kernel, and `device = \"cpu\"` needs none"))
 }
 
-/// The backend's large matrix product, in FLOP/s.
+/// The backend's large matmul, in FLOP/s.
 pub fn matmul_rate(backend: &Backend) -> Result<f64> {
     const SIDE: usize = 8192;
     const REPEATS: usize = 8;
     let Some(gpu) = &backend.gpu else { return Ok(gemm::matmul_rate()) };
-    let factor = gpu.operand(&backend.send(cases::random(1, &[SIDE, SIDE])?)?)?;
+    let matrix = gpu.operand(&backend.send(cases::random(1, &[SIDE, SIDE])?)?)?;
     let seconds = [(); 2].map(|()| {
         let start = Instant::now();
-        (0..REPEATS).try_for_each(|_| gpu.product(&factor, &factor.t()?).map(drop))?;
-        factor.device().synchronize().map(|()| start.elapsed().as_secs_f64())
+        (0..REPEATS).try_for_each(|_| gpu.matmul(&matrix, &matrix.t()?).map(drop))?;
+        matrix.device().synchronize().map(|()| start.elapsed().as_secs_f64())
     });
     let [warm_up, timed] = seconds;
     Ok((2 * REPEATS * SIDE.pow(3)) as f64 / warm_up.and(timed)?)
@@ -144,14 +146,14 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_check_refuses_the_card_and_a_passed_one_is_not_repeated() {
+    fn a_failed_check_refuses_the_gpu_and_a_passed_one_is_not_repeated() {
         let (store, _folder) = Store::temporary();
-        let check = |allocations| once(&Backend::on_host(allocations), "card", &store);
+        let check = |allocations| once(&Backend::on_host(allocations), "GPU", &store);
         assert!(
             check(0)
                 .unwrap_err()
                 .to_string()
-                .starts_with("the f32 kernel for linear fails its check on the card")
+                .starts_with("the f32 kernel for linear fails its check on the GPU")
         );
         check(usize::MAX).and_then(|()| check(0)).unwrap();
     }

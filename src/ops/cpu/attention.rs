@@ -46,9 +46,9 @@ impl Attention<'_> {
     pub fn forward(&self) -> (Vec<f32>, Vec<f32>) {
         let (count, Heads { dim, query: heads, .. }, group) = (self.count(), self.heads, self.heads.group());
         let mut output = uninit(self.queries.len());
-        let mut normalisers = uninit(count * heads);
+        let mut logsumexp = uninit(count * heads);
         let output_view = Out::uninit(&mut output, count, heads * dim);
-        let normalisers_view = Out::uninit(&mut normalisers, count, heads);
+        let logsumexp_view = Out::uninit(&mut logsumexp, count, heads);
         let tiles: Vec<Tile> = self.tasks().into_iter().flatten().collect();
         tiles.into_par_iter().for_each(|tile| {
             let (_, mut weights) = self.scores(&tile);
@@ -70,14 +70,14 @@ impl Attention<'_> {
             // SAFETY: tiles differ in their queries or their heads.
             unsafe {
                 self.scatter(&tile, &mixed, 1.0, &output_view);
-                self.scatter(&tile, &log_totals, 1.0, &normalisers_view);
+                self.scatter(&tile, &log_totals, 1.0, &logsumexp_view);
             }
         });
         // SAFETY: the tiles cover every query and head, and each wrote its whole part.
-        unsafe { (assume_init(output), assume_init(normalisers)) }
+        unsafe { (assume_init(output), assume_init(logsumexp)) }
     }
 
-    pub fn backward(&self, output: &[f32], normalisers: &[f32], gradient: &[f32]) -> Gradients {
+    pub fn backward(&self, output: &[f32], logsumexp: &[f32], gradient: &[f32]) -> Gradients {
         let (Heads { dim, query: heads, kv }, group) = (self.heads, self.heads.group());
         let zeros = |segment: &Keys| {
             [(); 2].map(|()| filled(segment.keys.len() / (kv * dim), kv * dim, |_, _| {})).into()
@@ -99,7 +99,7 @@ impl Attention<'_> {
                 wide!(for (index, (weights, d_scores)) in lines.enumerate() {
                     let (query, head) =
                         (tile.queries.start + index / group, tile.kv_head * group + index % group);
-                    self.exponentiate(&tile, index, weights, normalisers[query * heads + head]);
+                    self.exponentiate(&tile, index, weights, logsumexp[query * heads + head]);
                     let mean = dot(row(&d_mixed, index, dim), row(&mixed, index, dim));
                     for (d_score, weight) in d_scores.iter_mut().zip(weights) {
                         *d_score = *weight * (*d_score - mean);
@@ -182,7 +182,7 @@ impl Attention<'_> {
         total
     }
 
-    /// The tile's scaled queries, and their products with its keys.
+    /// The tile's scaled queries, and their dot products with its keys.
     fn scores(&self, tile: &Tile) -> (Vec<f32>, Vec<f32>) {
         let queries = self.gather(tile, self.queries, self.heads.scale());
         let scores = self.compare(tile, &queries, |segment| segment.keys);

@@ -1,4 +1,4 @@
-//! The matrix product `C (+)= A·B`: its blocking for the caches, and its split over threads.
+//! The matmul `C (+)= A·B`: its blocking for the caches, and its split over threads.
 //!
 //! A is f32 and row-major, or the transpose of such a matrix. B may be any [`Matrix`].
 
@@ -106,7 +106,7 @@ fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) 
         a.dims(),
         b.dims()
     );
-    assert_eq!(a.strides().1, LANES, "the left factor cannot be in panels");
+    assert_eq!(a.strides().1, LANES, "the left operand cannot be in panels");
     assert!(!add || c.is_initialised(), "a matmul cannot add to uninitialised memory");
     (m, n, k)
 }
@@ -128,8 +128,8 @@ thread_local! {
         RefCell::new(vec![CacheLine([0.0; LANES]); DEPTH * (WIDTH + HEIGHT) / LANES]);
 }
 
-/// Computes the part `c` of the product, whose first element is the product's element `corner`. With
-/// `upper`, it may leave out what lies below the product's diagonal.
+/// Computes the block `c` of C, which starts at row `top` and column `left`. With `upper`, it may leave out
+/// what lies below C's diagonal.
 fn block<E: Element>(
     mut c: Out,
     a: Matrix<f32>,

@@ -1,4 +1,4 @@
-//! The innermost loops of the matrix product.
+//! The innermost loops of the matmul.
 //!
 //! Each output is one chain of multiply-adds in rising k, whatever the tile's shape. That is why
 //! a result depends on neither blocking, threads nor the number of rows.

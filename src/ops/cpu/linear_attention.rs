@@ -72,7 +72,7 @@ impl Head<'_> {
     }
 
     /// A level's queries and keys.
-    fn lifted(&self, level: usize) -> [Vec<f32>; 2] {
+    fn features(&self, level: usize) -> [Vec<f32>; 2] {
         [0, 1].map(|input| {
             let (mut all, offset) =
                 (Vec::from_iter(self.rows_of(self.chunk.inputs[input])).concat(), self.chunk.offsets[level]);
@@ -88,7 +88,7 @@ impl Head<'_> {
         let (dim, values) = (self.chunk.dim, self.values());
         let (mut output, mut state) = (vec![0.0; self.rows.len() * dim], self.state.to_vec());
         for (level, state) in state.chunks_exact_mut(dim * (dim + 1)).enumerate() {
-            let [queries, keys] = self.lifted(level);
+            let [queries, keys] = self.features(level);
             let sums = scan(self.rows.len(), [&queries, &keys, &values], state, false);
             wide!(for (output, sums) in output.chunks_exact_mut(dim).zip(sums.chunks_exact(dim + 1)) {
                 add_scaled(output, self.chunk.mix[level] * reciprocal(sums[dim]), sums);
@@ -102,7 +102,7 @@ impl Head<'_> {
         let (rows, dim, values) = (self.rows.len(), self.chunk.dim, self.values());
         let (mut all, mut d_mix) = ([(); 3].map(|()| vec![0.0; rows * dim]), Vec::new());
         for (level, state) in self.state.chunks_exact(dim * (dim + 1)).enumerate() {
-            let ([queries, keys], mut total) = (self.lifted(level), 0.0);
+            let ([queries, keys], mut total) = (self.features(level), 0.0);
             let mut sums = scan(rows, [&queries, &keys, &values], &mut state.to_vec(), false);
             wide!(for (sums, d_y) in sums.chunks_exact_mut(dim + 1).zip(self.rows_of(gradient)) {
                 let scale = reciprocal(sums[dim]);
@@ -113,19 +113,19 @@ impl Head<'_> {
             });
             d_mix.push(total);
             let (d_sums, empty) = (sums, || vec![0.0; state.len()]);
-            let mut turned =
+            let mut transposed =
                 Vec::from_iter((0..state.len()).map(|at| state[at % dim * (dim + 1) + at / dim]));
-            let d_queries = scan(rows, [&d_sums, &values, &keys], &mut turned, false);
+            let d_queries = scan(rows, [&d_sums, &values, &keys], &mut transposed, false);
             let d_keys = scan(rows, [&values, &d_sums, &queries], &mut empty(), true);
             let d_values = scan(rows, [&keys, &queries, &d_sums], &mut empty(), true);
             // ψ′ is ψ below zero and 1 above it, where ψ exceeds 1.
-            for (total, (grad, lifted)) in all.iter_mut().zip([(d_queries, queries), (d_keys, keys)]) {
+            for (total, (grad, features)) in all.iter_mut().zip([(d_queries, queries), (d_keys, keys)]) {
                 wide!(
                     total
                         .iter_mut()
                         .zip(grad)
-                        .zip(lifted)
-                        .for_each(|((total, grad), lifted)| *total += grad * lifted.min(1.0))
+                        .zip(features)
+                        .for_each(|((total, grad), features)| *total += grad * features.min(1.0))
                 );
             }
             wide!(

@@ -4,7 +4,7 @@
 
 use super::simd::{LANES, wide};
 
-/// eˣ to about one unit in the last place. Below 1e-30 it gives 0, so that no later product
+/// eˣ to about one unit in the last place. Below 1e-30 it gives 0, so that no later multiplication
 /// meets a subnormal number, which is slow.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
@@ -91,14 +91,14 @@ pub fn exp_shifted(values: &mut [f32], shift: f32) -> f32 {
 /// Writes softmax(logits / temperature), and returns the logarithm of its denominator.
 pub fn softmax(logits: &[f32], temperature: f32, out: &mut [f32]) -> f32 {
     wide!({
-        let (top, sharpness) = (max(logits), 1.0 / temperature);
+        let (top, inv_temperature) = (max(logits), 1.0 / temperature);
         for (out, logit) in out.iter_mut().zip(logits) {
-            *out = exp((logit - top) * sharpness);
+            *out = exp((logit - top) * inv_temperature);
         }
         let total = sum3(out, out, out, |value, _, _| value);
         for out in out.iter_mut() {
             *out *= 1.0 / total;
         }
-        top * sharpness + total.ln()
+        top * inv_temperature + total.ln()
     })
 }

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::simd::{Element, LANES};
 
 /// A matrix to read. Element (r, c) of the stored form lies at `r·step + (c / 16)·jump + c % 16`,
-/// which covers both row-major matrices and panels; `transposed` views that form turned over.
+/// which covers both row-major matrices and panels; `transposed` views that form's transpose.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a, E> {
     data: &'a [E],
@@ -32,7 +32,7 @@ impl<'a, E: Element> Matrix<'a, E> {
         Self { data, rows, cols, step, jump: LANES, transposed: false, padded: cols.is_multiple_of(LANES) }
     }
 
-    /// Panels of 16 columns, each `[rows, 16]`: the form that a product reads fastest.
+    /// Panels of 16 columns, each `[rows, 16]`: the form that a matmul reads fastest.
     pub fn panels(data: &'a [E], rows: usize, cols: usize) -> Self {
         assert!(rows * cols.next_multiple_of(LANES) <= data.len(), "panels outrun their memory");
         Self { data, rows, cols, step: LANES, jump: rows * LANES, transposed: false, padded: true }

@@ -11,7 +11,7 @@ use crate::ops::{Heads, Segment, Tape, Value};
 const LARGEST_HEAD: usize = 256;
 
 /// The rows that a block owns and takes in, and the bytes of one in shared memory. Wider rows get smaller
-/// tiles, which fit in registers, and in the 99 KB that every card has.
+/// tiles, which fit in registers, and in the 99 KB that every GPU has.
 fn tiling(dim: usize, real: DType) -> (usize, usize, usize) {
     match dim.next_multiple_of(16) * real.size_in_bytes() + 16 {
         bytes @ ..=144 => (64, 64, bytes),
@@ -45,7 +45,8 @@ fn tiles(bounds: &[Range<u32>], group: usize, size: usize) -> Vec<u32> {
     starts.into_iter().chain([bounds.len() * group]).map(|row| row as u32).collect()
 }
 
-struct Seen {
+/// A [`Segment`] as the kernels take it.
+struct DeviceSegment {
     keys: Tensor,
     values: Tensor,
     bounds: Tensor,
@@ -56,8 +57,8 @@ struct Attention {
     gpu: Gpu,
     heads: Heads,
     queries: Tensor,
-    segments: Vec<Seen>,
-    normalisers: Tensor,
+    segments: Vec<DeviceSegment>,
+    logsumexp: Tensor,
 }
 
 impl Attention {
@@ -75,28 +76,19 @@ impl Attention {
     fn over_segments(&self, name: &'static str, owned: usize, more: &[Argument]) -> Result<Tensor> {
         let (out, last) = (self.gpu.like(&self.queries)?, self.segments.len() - 1);
         let partial = (last > 0).then(|| self.gpu.empty(out.shape(), DType::F32)).transpose()?;
-        for (index, Seen { keys, values, bounds, tiles }) in self.segments.iter().enumerate() {
+        for (index, DeviceSegment { keys, values, bounds, tiles }) in self.segments.iter().enumerate() {
             let (before, after) =
                 (partial.as_ref().filter(|_| index > 0), partial.as_ref().filter(|_| index < last));
-            let own = arguments![
-                &self.queries,
-                keys,
-                values,
-                bounds,
-                tiles,
-                before,
-                after,
-                &out,
-                &self.normalisers
-            ];
+            let own =
+                arguments![&self.queries, keys, values, bounds, tiles, before, after, &out, &self.logsumexp];
             self.launch(name, tiles.elem_count() - 1, owned, &[own, more].concat())?;
         }
         Ok(out)
     }
 
     fn backward(&self, output: &Tensor, grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
-        let (Self { gpu, heads, queries, normalisers, .. }, count) = (self, self.queries.dim(0)?);
-        let (grad, means) = (gpu.operand(grad)?, gpu.like(normalisers)?);
+        let (Self { gpu, heads, queries, logsumexp, .. }, count) = (self, self.queries.dim(0)?);
+        let (grad, means) = (gpu.operand(grad)?, gpu.like(logsumexp)?);
         let arguments = arguments![output, &grad, &means, count, heads.kv, heads.group()];
         gpu.launch(
             source(heads.dim, gpu.real),
@@ -106,19 +98,10 @@ impl Attention {
         )?;
         let mut all =
             vec![Some(self.over_segments("attention_queries_backward", 2, arguments![&means, &grad])?)];
-        for Seen { keys, values, bounds, .. } in &self.segments {
+        for DeviceSegment { keys, values, bounds, .. } in &self.segments {
             let (d_keys, d_values, count) = (gpu.like(keys)?, gpu.like(keys)?, keys.dim(0)?);
             let own = arguments![
-                queries,
-                keys,
-                values,
-                bounds,
-                normalisers,
-                &means,
-                &grad,
-                &d_keys,
-                &d_values,
-                count
+                queries, keys, values, bounds, logsumexp, &means, &grad, &d_keys, &d_values, count
             ];
             self.launch("attention_keys_backward", count.div_ceil(tiling(heads.dim, gpu.real).0), 2, own)?;
             all.extend([Some(d_keys), Some(d_values)]);
@@ -142,7 +125,7 @@ impl Gpu {
             );
         }
         let seen = segments.iter().map(|Segment { keys, values, bounds }| {
-            Ok(Seen {
+            Ok(DeviceSegment {
                 keys: self.operand(&keys.tensor)?,
                 values: self.operand(&values.tensor)?,
                 bounds: self
@@ -150,9 +133,9 @@ impl Gpu {
                 tiles: self.list(&tiles(bounds, heads.group(), tiling(heads.dim, self.real).0))?,
             })
         });
-        let (segments, normalisers) =
+        let (segments, logsumexp) =
             (seen.collect::<Result<_>>()?, self.empty(count * heads.query, DType::F32)?);
-        let attention = Attention { gpu: self.clone(), heads, queries, segments, normalisers };
+        let attention = Attention { gpu: self.clone(), heads, queries, segments, logsumexp };
         let output = attention.over_segments("attention_forward", 1, &[])?;
         tape.record(inputs, &[], output.clone(), move |grad| attention.backward(&output, &grad))
     }

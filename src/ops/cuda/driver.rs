@@ -1,4 +1,4 @@
-//! What ops ask of a GPU: memory, launches and matrix products, all in one queue.
+//! What ops ask of a GPU: memory, launches and matmuls, all in one queue.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
@@ -17,7 +17,7 @@ pub trait Driver: Send + Sync {
     /// Copies a contiguous host tensor of f32 or u32.
     fn send(&self, tensor: &Tensor) -> Result<Tensor>;
     fn launch(&self, module: Module, name: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()>;
-    fn multiply(&self, product: &Product) -> Result<()>;
+    fn gemm(&self, gemm: &Gemm) -> Result<()>;
     fn peak_bytes(&self) -> Result<u64>;
 }
 
@@ -154,16 +154,16 @@ macro_rules! arguments {
 pub(super) use arguments;
 
 /// `C (+)= A·B` as BLAS puts it: in column-major matrices, with C of `m × n`, for `batch` of them end to end.
-pub struct Product {
-    pub a: Factor,
-    pub b: Factor,
+pub struct Gemm {
+    pub a: Operand,
+    pub b: Operand,
     pub c: Tensor,
     pub sizes: [usize; 3],
     pub batch: usize,
     pub add: bool,
 }
 
-pub struct Factor {
+pub struct Operand {
     /// Contiguous.
     pub memory: Tensor,
     pub transposed: bool,
@@ -171,7 +171,7 @@ pub struct Factor {
     pub leading: usize,
 }
 
-impl Factor {
+impl Operand {
     /// Read by columns, a row-major matrix is its own transpose.
     fn transpose_of(matrix: &Tensor) -> Result<Self> {
         let transposed = !matrix.is_contiguous();
@@ -180,7 +180,7 @@ impl Factor {
     }
 }
 
-impl Product {
+impl Gemm {
     /// The row-major `out (+)= left · right` is `outᵀ (+)= rightᵀ · leftᵀ`. `None` if there is nothing to do.
     pub fn new(out: &Tensor, left: &Tensor, right: &Tensor, add: bool) -> Result<Option<Self>> {
         let shape = |tensor: &Tensor| match *tensor.dims() {
@@ -192,11 +192,11 @@ impl Product {
             || left.dtype() != right.dtype()
             || (depth == 0 && !add)
         {
-            bail!("multiply: {out:?} is no product of {left:?} and {right:?}");
+            bail!("matmul: {left:?} times {right:?} does not fit {out:?}");
         } else if out.elem_count() * depth == 0 {
             return Ok(None);
         }
-        let (a, b) = (Factor::transpose_of(right)?, Factor::transpose_of(left)?);
+        let (a, b) = (Operand::transpose_of(right)?, Operand::transpose_of(left)?);
         Ok(Some(Self { a, b, c: out.clone(), sizes: [columns, rows, depth], batch, add }))
     }
 }

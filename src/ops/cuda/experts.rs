@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::driver::{Grid, Source, arguments};
 use super::gpu::Gpu;
-use super::linear::{matrices, oriented};
+use super::linear::{as_out_in, matrices};
 use super::rows::Groups;
 use crate::ops::{Linear, Tape, Value};
 
@@ -23,14 +23,14 @@ pub struct Tiles {
 
 impl Gpu {
     /// The choices, each expert's count of them, and their tiles.
-    pub fn dispatch(&self, gates: &Tensor, deciders: &[u32], k: usize) -> Result<(Tensor, Tensor, Tiles)> {
-        let (tokens, total, experts) = (deciders.len(), deciders.len() * k, gates.dim(1)?);
+    pub fn dispatch(&self, gates: &Tensor, gate_rows: &[u32], k: usize) -> Result<(Tensor, Tensor, Tiles)> {
+        let (tokens, total, experts) = (gate_rows.len(), gate_rows.len() * k, gates.dim(1)?);
         let size = (total / experts).next_power_of_two().clamp(16, 1024);
         let (count, list) =
             (total / size + experts.min(total), |length: usize| self.empty(length, DType::U32));
-        let (choices, counts, deciders) =
-            (list(total)?.reshape((tokens, k))?, list(experts)?, self.list(deciders)?);
-        let arguments = arguments![gates, &deciders, &choices, tokens, experts, k];
+        let (choices, counts, gate_rows) =
+            (list(total)?.reshape((tokens, k))?, list(experts)?, self.list(gate_rows)?);
+        let arguments = arguments![gates, &gate_rows, &choices, tokens, experts, k];
         self.launch(Source::Experts, "choose_experts", Grid::threads(tokens), arguments)?;
         self.launch(
             Source::Experts,
@@ -112,7 +112,7 @@ impl Tiles {
 
     /// A copy of its expert's `[out, in]` matrix for each tile.
     fn weights(&self, Linear { weight, .. }: &Linear) -> Result<Tensor> {
-        oriented(weight, &self.gpu.gather(&matrices(weight, weight.stored())?, &self.tile_owners)?)
+        as_out_in(weight, &self.gpu.gather(&matrices(weight, weight.stored())?, &self.tile_owners)?)
     }
 
     pub fn project(&self, tape: &Tape, x: &Value, stack: &Linear) -> Result<Value> {
@@ -121,7 +121,7 @@ impl Tiles {
         if let Some(bias) = &stack.bias {
             gpu.add_rows(&out, [None; 2], Some(bias.stored()), Some(&self.owners))?;
         }
-        gpu.multiply(&self.by_tile(&out)?, &input, &self.weights(stack)?.t()?, stack.bias.is_some())?;
+        gpu.matmul_into(&self.by_tile(&out)?, &input, &self.weights(stack)?.t()?, stack.bias.is_some())?;
         let (tiles, saved) = (self.clone(), stack.clone());
         tape.record(&[x], &Vec::from_iter(stack.params()), out, move |grad| {
             let (gpu, Linear { weight, bias }, d_y) = (&tiles.gpu, &saved, tiles.by_tile(&grad)?);
@@ -134,7 +134,7 @@ impl Tiles {
             if let Some(bias) = bias.as_ref().filter(|bias| bias.trains()) {
                 tiles.sum_by_expert(&bias.gradient()?, &grad, tiles.size)?;
             }
-            Ok(vec![Some(gpu.product(&d_y, &tiles.weights(&saved)?)?.flatten_to(1)?)])
+            Ok(vec![Some(gpu.matmul(&d_y, &tiles.weights(&saved)?)?.flatten_to(1)?)])
         })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
 use super::devices::{not_built, select};
-use super::driver::{Argument, DeviceInfo, Driver, Grid, Module, Product, Source, arguments};
+use super::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Source, arguments};
 use crate::error;
 use crate::store::Store;
 
@@ -13,7 +13,7 @@ use crate::store::Store;
 pub struct Gpu {
     ordinal: Option<usize>,
     driver: Arc<OnceLock<Box<dyn Driver>>>,
-    /// The type of activations and of the weights that products read.
+    /// The type of activations and of the weights that matmuls read.
     pub real: DType,
 }
 
@@ -37,7 +37,7 @@ impl Gpu {
         select(self.ordinal)
     }
 
-    /// Describes the card and its software, unless it was open already.
+    /// Describes the GPU and its software, unless it was open already.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub fn open(&self, store: &Store) -> error::Result<Option<String>> {
         #[cfg(feature = "cuda")]
@@ -128,15 +128,15 @@ impl Gpu {
         self.of(out.dtype()).launch(Source::Rows, "add_rows", Grid::packs(rows, width), arguments)
     }
 
-    /// `out (+)= left · right`, for matrices or stacks of them. A factor may be a transposed view.
-    pub fn multiply(&self, out: &Tensor, left: &Tensor, right: &Tensor, add: bool) -> Result<()> {
-        Product::new(out, left, right, add)?.map_or(Ok(()), |product| self.driver()?.multiply(&product))
+    /// `out (+)= left · right`, for matrices or stacks of them. An operand may be a transposed view.
+    pub fn matmul_into(&self, out: &Tensor, left: &Tensor, right: &Tensor, add: bool) -> Result<()> {
+        Gemm::new(out, left, right, add)?.map_or(Ok(()), |gemm| self.driver()?.gemm(&gemm))
     }
 
-    /// A new product in the factors' type.
-    pub fn product(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    /// `left · right` as a new tensor, in the operands' type.
+    pub fn matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
         let last = left.rank() - 1;
         let out = self.empty([&left.dims()[..last], &right.dims()[last..]].concat(), left.dtype())?;
-        self.multiply(&out, left, right, false).map(|()| out)
+        self.matmul_into(&out, left, right, false).map(|()| out)
     }
 }

@@ -12,7 +12,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use half::bf16;
 use libloading::Library;
 
-use super::driver::{Argument, Driver, Factor, Grid, HEADERS, Module, Product};
+use super::driver::{Argument, Driver, Gemm, Grid, HEADERS, Module, Operand};
 use super::gpu::Gpu;
 use crate::ops::cpu::read;
 use crate::store::hash;
@@ -124,22 +124,19 @@ impl Driver for HostDriver {
     }
 
     /// By BLAS's definition: element (row, column) of a stored matrix lies at `row + column · leading`.
-    fn multiply(
-        &self,
-        &Product { ref a, ref b, ref c, sizes: [m, n, k], batch, add }: &Product,
-    ) -> Result<()> {
-        assert!(c.dtype() == DType::F32 || c.dtype() == a.memory.dtype(), "cuBLAS has no such product");
-        let factor = |Factor { memory, transposed, leading }: &Factor, rows: usize, columns: usize| {
+    fn gemm(&self, &Gemm { ref a, ref b, ref c, sizes: [m, n, k], batch, add }: &Gemm) -> Result<()> {
+        assert!(c.dtype() == DType::F32 || c.dtype() == a.memory.dtype(), "cuBLAS has no such matmul");
+        let operand = |Operand { memory, transposed, leading }: &Operand, rows: usize, columns: usize| {
             assert!(memory.is_contiguous() && *leading >= if *transposed { columns } else { rows });
             let by_column = memory.to_dtype(DType::F32)?.reshape((batch, (), *leading))?;
             (if *transposed { by_column } else { by_column.t()? }).narrow(1, 0, rows)?.narrow(2, 0, columns)
         };
-        let product = factor(a, m, k)?
+        let result = operand(a, m, k)?
             .contiguous()?
-            .matmul(&factor(b, k, n)?.contiguous()?)?
+            .matmul(&operand(b, k, n)?.contiguous()?)?
             .t()?
             .reshape(c.shape())?;
-        let total = if add { (product + c.to_dtype(DType::F32)?)? } else { product };
+        let total = if add { (result + c.to_dtype(DType::F32)?)? } else { result };
         c.slice_set(&total.to_dtype(c.dtype())?.contiguous()?, 0, 0)
     }
 

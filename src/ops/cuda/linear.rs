@@ -21,7 +21,7 @@ pub(super) fn matrices(weight: &Param, tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// Stored matrices as `[out, in]`.
-pub(super) fn oriented(weight: &Param, stored: &Tensor) -> Result<Tensor> {
+pub(super) fn as_out_in(weight: &Param, stored: &Tensor) -> Result<Tensor> {
     if weight.spec().inputs_first { stored.t() } else { Ok(stored.clone()) }
 }
 
@@ -31,7 +31,7 @@ impl Part {
     }
 
     fn weight(&self) -> Result<Tensor> {
-        oriented(&self.layer.weight, &self.matrix(self.layer.weight.stored())?)
+        as_out_in(&self.layer.weight, &self.matrix(self.layer.weight.stored())?)
     }
 
     fn vector(&self, whole: &Tensor) -> Result<Tensor> {
@@ -49,7 +49,7 @@ impl Part {
         if add {
             gpu.add_rows(&out, [residual, None], bias.as_ref(), None)?;
         }
-        gpu.multiply(&out, &self.own(x)?, &self.weight()?.t()?, add)
+        gpu.matmul_into(&out, &self.own(x)?, &self.weight()?.t()?, add)
     }
 
     /// Adds to the trained parameters' gradients, and writes `d_x` or with `add` adds to it.
@@ -62,7 +62,7 @@ impl Part {
         add: bool,
     ) -> Result<()> {
         let (Linear { weight, bias }, grad) = (&self.layer, self.own(&gpu.operand(grad)?)?);
-        d_x.iter().try_for_each(|d_x| gpu.multiply(&self.own(d_x)?, &grad, &self.weight()?, add))?;
+        d_x.iter().try_for_each(|d_x| gpu.matmul_into(&self.own(d_x)?, &grad, &self.weight()?, add))?;
         if let Some(x) = x.filter(|_| weight.trains()) {
             gpu.weight_gradient(weight, &self.matrix(&weight.gradient()?)?, [&self.own(x)?, &grad], true)?;
         }
@@ -80,7 +80,7 @@ impl Gpu {
         add: bool,
     ) -> Result<()> {
         let (left, right) = if weight.spec().inputs_first { (x, grad) } else { (grad, x) };
-        self.multiply(out, &left.t()?, right, add)
+        self.matmul_into(out, &left.t()?, right, add)
     }
 
     pub fn project(

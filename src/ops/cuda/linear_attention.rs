@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::gpu::Gpu;
-use crate::ops::reference::linear_attention::{lift, normalise};
+use crate::ops::reference::linear_attention::{feature_map, normalise};
 use crate::ops::{Levels, NONE, Tape, Value};
 
 /// The rows of a block.
@@ -36,11 +36,11 @@ impl Gpu {
                 x.reshape((sequences, blocks * size, heads, 1, ()))?.permute((0, 2, 3, 1, 4))
             };
             let by_block = |x: Tensor| x.reshape((sequences * heads * levels * blocks, size, ()));
-            let lifted = |x: &Tensor| by_block(lift(&by_head(x, heads)?.broadcast_add(&offsets)?)?);
+            let features = |x: &Tensor| by_block(feature_map(&by_head(x, heads)?.broadcast_add(&offsets)?)?);
             let spread = |x: Tensor, width| {
                 by_block(x.broadcast_as((sequences, heads, levels, blocks * size, width))?)
             };
-            let (q, k) = (lifted(&t[0])?, lifted(&t[1])?);
+            let (q, k) = (features(&t[0])?, features(&t[1])?);
             let v =
                 Tensor::cat(&[spread(by_head(&t[2], heads)?, dim)?, spread(by_head(&present, 1)?, 1)?], 2)?
                     .contiguous()?;

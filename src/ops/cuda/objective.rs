@@ -1,4 +1,4 @@
-//! Losses, argmaxes and probabilities. Logits are f32, and their gradient has the products' type.
+//! Losses, argmaxes and probabilities. Logits are f32, and their gradient has the matmuls' type.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -32,10 +32,20 @@ impl Gpu {
         let scales = scales.map(|scales| self.list(scales)).transpose()?;
         let (losses, argmax) = (self.empty((rows, count), DType::F32)?, self.empty(rows, DType::U32)?);
         let (target, tokens) = truth.target.map(|target| (&target.logits, &target.argmax)).unzip();
-        let theirs = target.map_or(Ok(0), |target| target.dim(1))?;
+        let target_width = target.map_or(Ok(0), |target| target.dim(1))?;
         let arguments = arguments![
-            logits, target, &labels, tokens, &table, &scales, &losses, &argmax, &gradient, count, width,
-            theirs
+            logits,
+            target,
+            &labels,
+            tokens,
+            &table,
+            &scales,
+            &losses,
+            &argmax,
+            &gradient,
+            count,
+            width,
+            target_width
         ];
         self.launch(Source::Objective, "score", Grid::rows(rows, width), arguments)?;
         Ok(Scored { losses, argmax, gradient })
@@ -49,8 +59,8 @@ impl Gpu {
         } else {
             self.empty(rows, DType::U32)
         }?;
-        let (argmax, chances) = (temperature.is_none().then_some(&out), temperature.map(|_| &out));
-        let arguments = arguments![logits, argmax, chances, width, limit, temperature.unwrap_or(1.0)];
+        let (argmax, probabilities) = (temperature.is_none().then_some(&out), temperature.map(|_| &out));
+        let arguments = arguments![logits, argmax, probabilities, width, limit, temperature.unwrap_or(1.0)];
         self.launch(Source::Objective, "distribution", Grid::rows(rows, limit), arguments)?;
         Ok(out)
     }

@@ -78,11 +78,11 @@ impl Gpu {
         Ok([cos, sin])
     }
 
-    pub fn turn(&self, x: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
+    pub fn rotate(&self, x: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
         let (x, (rows, half)) = (self.operand(x)?, cos.dims2()?);
         let (out, heads) = (self.like(&x)?, x.dim(1)? / (2 * half));
         let arguments = arguments![&x, cos, sin, &out, rows, heads, half, direction];
-        self.launch(Source::Rope, "rope_turn", Grid::packs(rows * heads, half), arguments)?;
+        self.launch(Source::Rope, "rope_rotate", Grid::packs(rows * heads, half), arguments)?;
         Ok(out)
     }
 }

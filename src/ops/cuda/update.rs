@@ -71,7 +71,7 @@ impl Gpu {
         self.launch(Source::Update, name, Grid::packs(1, count), &all)
     }
 
-    /// Matrices of one shape share their products.
+    /// Matrices of one shape share their matmuls.
     pub fn muon(&self, steps: &[MuonStep], clipping: &Tensor) -> Result<()> {
         let mut alike: BTreeMap<&[usize], Vec<&MuonStep>> = BTreeMap::new();
         steps.iter().for_each(|step| alike.entry(&step.param.spec().shape).or_default().push(step));
@@ -99,11 +99,11 @@ impl Gpu {
         for _ in 0..ITERATIONS {
             // A tall matrix is multiplied from the right, which saves transposing it.
             let wide = if rows > cols { x.t()? } else { x.clone() };
-            let (factor, lines) = (self.product(&wide, &wide.t()?)?, x.dim(0)? * side);
-            self.multiply(&squared, &factor, &factor, false)?;
+            let (factor, lines) = (self.matmul(&wide, &wide.t()?)?, x.dim(0)? * side);
+            self.matmul_into(&squared, &factor, &factor, false)?;
             let arguments = arguments![&factor, &squared, lines, side, a, b, c];
             self.launch(Source::Update, "muon_polynomial", Grid::packs(lines, side), arguments)?;
-            x = if rows > cols { self.product(&x, &factor) } else { self.product(&factor, &x) }?;
+            x = if rows > cols { self.matmul(&x, &factor) } else { self.matmul(&factor, &x) }?;
         }
         steps.iter().enumerate().try_for_each(|(index, &&MuonStep { param, keep, rate, .. })| {
             let own = x.narrow(0, index * each, each)?;

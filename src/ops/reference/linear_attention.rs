@@ -8,7 +8,7 @@ use crate::ops::Levels;
 pub const SMALLEST_SUM: f32 = 1e-10;
 
 /// The feature map ψ(u) = exp(min(u, 0)) + max(u, 0).
-pub fn lift(u: &Tensor) -> Result<Tensor> {
+pub fn feature_map(u: &Tensor) -> Result<Tensor> {
     let positive = u.gt(0f32)?;
     positive.where_cond(&(u + 1.0)?, &positive.where_cond(&u.zeros_like()?, u)?.exp()?)
 }
@@ -31,8 +31,8 @@ pub fn forward(levels: &Levels, [q, k, v, mix]: [&Tensor; 4]) -> Result<[Tensor;
         let by_head = |x: &Tensor| {
             x.narrow(0, span.start, span.len())?.reshape(((), heads, 1, dim))?.permute((1, 2, 0, 3))
         };
-        let lifted = |x: &Tensor| lift(&by_head(x)?.broadcast_add(&offsets)?);
-        let (q, k, state) = (lifted(q)?, lifted(k)?, levels.state.get(sequence)?);
+        let features = |x: &Tensor| feature_map(&by_head(x)?.broadcast_add(&offsets)?);
+        let (q, k, state) = (features(q)?, features(k)?, levels.state.get(sequence)?);
         let v = by_head(v)?.broadcast_as(q.shape())?;
         let v = Tensor::cat(&[&v, &v.narrow(3, 0, 1)?.ones_like()?], 3)?.contiguous()?;
         let past = Tensor::tril2(span.len(), DType::F32, q.device())?;

@@ -18,12 +18,12 @@ use cudarc::nvrtc::Ptx;
 use super::compile;
 use super::staging::Staging;
 use crate::error::Error;
-use crate::ops::cuda::driver::{Argument, DeviceInfo, Driver, Factor, Grid, Module, Product};
+use crate::ops::cuda::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Operand};
 use crate::store::Store;
 
-/// It creates no context, and so takes no memory from any card.
+/// It creates no context, and so takes no memory from any GPU.
 pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
-    let card = |ordinal: i32| {
+    let describe = |ordinal: i32| {
         let own = device::get(ordinal)?;
         // SAFETY: `own` is the driver's handle.
         let (major, minor, memory) = unsafe {
@@ -37,9 +37,9 @@ pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
         Ok(DeviceInfo { ordinal: ordinal as usize, name, architecture, memory_bytes: memory as u64 })
     };
     match CudaContext::device_count()
-        .and_then(|count| (0..count).map(card).collect::<std::result::Result<Vec<_>, _>>())
+        .and_then(|count| (0..count).map(describe).collect::<std::result::Result<Vec<_>, _>>())
     {
-        Ok(cards) if cards.is_empty() => Err("the driver lists none".into()),
+        Ok(devices) if devices.is_empty() => Err("the driver lists none".into()),
         listed => listed.map_err(|DriverError(code)| format!("the driver answers {code:?}")),
     }
 }
@@ -51,7 +51,7 @@ struct Loaded {
 }
 
 pub struct NvidiaDriver {
-    card: DeviceInfo,
+    info: DeviceInfo,
     device: Device,
     cuda: CudaDevice,
     stream: Arc<CudaStream>,
@@ -61,11 +61,11 @@ pub struct NvidiaDriver {
 }
 
 impl NvidiaDriver {
-    pub fn open(card: DeviceInfo, store: &Store) -> crate::error::Result<Self> {
-        let device = Device::new_cuda_with_stream(card.ordinal)?;
-        // candle's own kernels were compiled with the binary, and not for every card.
+    pub fn open(info: DeviceInfo, store: &Store) -> crate::error::Result<Self> {
+        let device = Device::new_cuda_with_stream(info.ordinal)?;
+        // candle's own kernels were compiled with the binary, and not for every GPU.
         Tensor::zeros(1, DType::F32, &device)?.to_dtype(DType::BF16).map_err(|error| {
-            Error::input(format!("this build cannot run on the {}: {error}", card.name)).hint(
+            Error::input(format!("this build cannot run on the {}: {error}", info.name)).hint(
                 "build it again with CUDA_COMPUTE_CAP=80, and a toolkit that is no newer than the driver",
             )
         })?;
@@ -83,14 +83,14 @@ impl NvidiaDriver {
             blas::cublasSetMathMode(*cuda.cublas_handle().handle(), sums_in_f32).result().w()?;
         }
         let staging = Mutex::new(Staging::new(&stream).w()?);
-        Ok(Self { card, device, cuda, stream, store: store.clone(), loaded: Mutex::default(), staging })
+        Ok(Self { info, device, cuda, stream, store: store.clone(), loaded: Mutex::default(), staging })
     }
 
     pub fn describe(&self) -> Result<String> {
         let mut driver = 0;
         // SAFETY: it writes one integer.
         unsafe { sys::cuDriverGetVersion(&mut driver) }.result().w()?;
-        Ok(format!("{}, driver {driver}, NVRTC {}", self.card.name, compile::version()?))
+        Ok(format!("{}, driver {driver}, NVRTC {}", self.info.name, compile::version()?))
     }
 
     fn function(&self, module: Module, name: &'static str, shared_bytes: usize) -> Result<CudaFunction> {
@@ -101,7 +101,7 @@ impl NvidiaDriver {
         let loaded = match modules.get(&module) {
             Some(loaded) => loaded.clone(),
             None => {
-                let binary = compile::cached(module, self.card.architecture, &self.store)?;
+                let binary = compile::cached(module, self.info.architecture, &self.store)?;
                 self.stream.context().load_module(Ptx::from_binary(binary)).w()?
             }
         };
@@ -183,19 +183,19 @@ impl Driver for NvidiaDriver {
         unsafe { launch.launch(config) }.w().map(drop).map_err(|error| error.context(name))
     }
 
-    fn multiply(&self, Product { a, b, c, sizes, batch, add }: &Product) -> Result<()> {
+    fn gemm(&self, Gemm { a, b, c, sizes, batch, add }: &Gemm) -> Result<()> {
         let kind = |tensor: &Tensor| match tensor.dtype() {
             DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
             _ => blas::cudaDataType::CUDA_R_32F,
         };
-        let operation = |factor: &Factor| match factor.transposed {
+        let operation = |operand: &Operand| match operand.transposed {
             true => blas::cublasOperation_t::CUBLAS_OP_T,
             false => blas::cublasOperation_t::CUBLAS_OP_N,
         };
         let (stride, [m, n, k]) = (|tensor: &Tensor| (tensor.elem_count() / batch) as i64, *sizes);
         let (one, kept) = (1f32, f32::from(*add));
         self.stream.context().bind_to_thread().w()?;
-        // SAFETY: `Product::new` checked the shapes, and `address` the layouts.
+        // SAFETY: `Gemm::new` checked the shapes, and `address` the layouts.
         unsafe {
             cublas::result::gemm_strided_batched_ex(
                 *self.cuda.cublas_handle().handle(),
