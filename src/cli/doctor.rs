@@ -22,8 +22,9 @@ pub struct DoctorArguments {
 
 impl DoctorArguments {
     pub fn execute(self, store: &Store) -> Result<Output> {
-        let (threads, devices, backend) =
-            (ops::set_threads(None), ops::devices(), Backend::choose(&self.device, None)?);
+        let threads = ops::set_threads(None);
+        let devices = ops::devices();
+        let backend = Backend::choose(&self.device, None)?;
         let cpu = format!("{} with {}, {threads} threads", std::env::consts::ARCH, ops::instructions());
         let checked = backend.open_unchecked(store)?.unwrap_or("CPU".into());
         let [f32, bf16] =

@@ -17,7 +17,9 @@ fn sigmoid(x: f32) -> f32 {
 impl Gelu {
     /// `each(Φ(x), x·Φ′(x), other)`, element by element.
     fn map(self, x: &Tensor, other: &Tensor, each: impl Fn(f32, f32, f32) -> f32 + Sync) -> Result<Tensor> {
-        let ((rows, width), x, other) = (x.dims2()?, &*read::<f32>(x)?, &*read::<f32>(other)?);
+        let (rows, width) = x.dims2()?;
+        let x = &*read::<f32>(x)?;
+        let other = &*read::<f32>(other)?;
         map_rows(rows, width, |index, out| {
             let items = out.iter_mut().zip(row(x, index, width)).zip(row(other, index, width));
             wide!(match self {
@@ -28,7 +30,8 @@ impl Gelu {
                     }
                 }
                 Self::Tanh => {
-                    let (steep, cubic) = (2.0 * SQRT_2_OVER_PI as f32, CUBIC as f32);
+                    let steep = 2.0 * SQRT_2_OVER_PI as f32;
+                    let cubic = CUBIC as f32;
                     for ((out, &x), &other) in items {
                         let cdf = sigmoid(steep * x * (1.0 + cubic * x * x));
                         *out = each(cdf, x * cdf * (1.0 - cdf) * steep * (1.0 + 3.0 * cubic * x * x), other);
@@ -75,17 +78,20 @@ impl Tape {
             return self.plain(&[gate, up], &[], |t| reference::layers::swiglu(&t[0], &t[1]));
         }
         let output = {
-            let (gate, up) = (&*read::<f32>(&saved.0)?, &*read::<f32>(&saved.1)?);
+            let gate = &*read::<f32>(&saved.0)?;
+            let up = &*read::<f32>(&saved.1)?;
             map_rows(rows, width, |index, out| {
-                let (gate, up) = (row(gate, index, width), row(up, index, width));
+                let gate = row(gate, index, width);
+                let up = row(up, index, width);
                 wide!(for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
                     *out = gate * sigmoid(gate) * up;
                 })
             })?
         };
         self.record(&[gate, up], &[], output, move |grad| {
-            let (gate, up, grad) =
-                (&*read::<f32>(&saved.0)?, &*read::<f32>(&saved.1)?, &*read::<f32>(&grad)?);
+            let gate = &*read::<f32>(&saved.0)?;
+            let up = &*read::<f32>(&saved.1)?;
+            let grad = &*read::<f32>(&grad)?;
             assert!(up.len() == gate.len() && grad.len() == gate.len());
             let mut d_gate = cpu::uninit(gate.len());
             let mut d_up = cpu::uninit(gate.len());

@@ -54,12 +54,15 @@ impl Tape {
             return self
                 .plain(&inputs, &[], |t| reference::attention::forward(&t[0], &t[1..], segments, heads));
         }
-        let (queries, segments) = (queries.detach(), segments.to_vec());
-        let ((rows, width), key_width) = (queries.dims2()?, heads.kv * heads.dim);
+        let queries = queries.detach();
+        let segments = segments.to_vec();
+        let (rows, width) = queries.dims2()?;
+        let key_width = heads.kv * heads.dim;
         let (output, logsumexp) = on_cpu(&queries, &segments, heads, |attention| attention.forward())?;
         let output = cpu::tensor(output, rows, width)?;
         self.record(&inputs, &[], output.clone(), move |grad| {
-            let (output, grad) = (read::<f32>(&output)?, read::<f32>(&grad)?);
+            let output = read::<f32>(&output)?;
+            let grad = read::<f32>(&grad)?;
             let grads = on_cpu(&queries, &segments, heads, |a| a.backward(&output, &logsumexp, &grad))?;
             let mut all = vec![Some(cpu::tensor(grads.queries, rows, width)?)];
             for data in grads.segments.into_iter().flat_map(|(keys, values)| [keys, values]) {

@@ -119,7 +119,9 @@ impl Tape {
             let of = |tensor: &Tensor| grads.get(tensor).map(|grad| grad.detach().contiguous()).transpose();
             let (values, weights) = arguments.split_at(arguments.len() - owners.len());
             for (param, weight) in owners.iter().zip(weights).filter(|(param, _)| param.trains()) {
-                of(weight)?.map(|grad| param.add_gradient(&grad)).transpose()?;
+                if let Some(grad) = of(weight)? {
+                    param.add_gradient(&grad)?;
+                }
             }
             values.iter().map(of).collect()
         })
@@ -190,7 +192,9 @@ impl Tape {
                 .map(|(id, shape)| grads.remove(id).map_or_else(|| backend.zeros(shape), Ok));
             let downstream = (node.backward)(upstream.collect::<Result<_>>()?)?;
             for (id, grad) in node.inputs.into_iter().zip(downstream) {
-                grad.map(|grad| deposit(&mut grads, id, grad)).transpose()?;
+                if let Some(grad) = grad {
+                    deposit(&mut grads, id, grad)?;
+                }
             }
         }
         Ok(leaves.iter().map(|leaf| grads.remove(&leaf.id?)).collect())
@@ -206,7 +210,8 @@ fn add(backend: &Backend, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         return a + b;
     }
     let (rows, width) = a.dims2()?;
-    let (a, b) = (&*read::<f32>(a)?, &*read::<f32>(b)?);
+    let a = &*read::<f32>(a)?;
+    let b = &*read::<f32>(b)?;
     map_rows(rows, width, |index, out| {
         for ((out, a), b) in out.iter_mut().zip(row(a, index, width)).zip(row(b, index, width)) {
             *out = a + b;

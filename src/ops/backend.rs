@@ -105,7 +105,7 @@ impl Backend {
 
     /// Puts a host tensor on the device, without waiting for the work that is queued there.
     pub fn send(&self, tensor: Tensor) -> Result<Tensor> {
-        self.gpu.iter().try_fold(tensor, |tensor, gpu| gpu.send(&tensor))
+        if let Some(gpu) = &self.gpu { gpu.send(&tensor) } else { Ok(tensor) }
     }
 
     pub fn widen(&self, tensor: &Tensor) -> Result<Tensor> {

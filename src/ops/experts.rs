@@ -51,7 +51,8 @@ impl Dispatch {
         let choices = Vec::from_iter(gate_rows.iter().flat_map(|&row| &best[row as usize]).copied());
         let mut order = Vec::from_iter(0..choices.len());
         order.sort_by_key(|&choice| choices[choice]);
-        let (mut counts, mut places) = (vec![0; experts], vec![0; order.len()]);
+        let mut counts = vec![0; experts];
+        let mut places = vec![0; order.len()];
         for (place, &choice) in (0..).zip(&order) {
             counts[choices[choice] as usize] += 1;
             places[choice] = place;

@@ -98,7 +98,8 @@ impl Groups {
         };
         if weight.trains() {
             each_group(weight, &|rows, total| {
-                let (x, d_y) = (part(x, rows, *ins), part(grad, rows, *outs));
+                let x = part(x, rows, *ins);
+                let d_y = part(grad, rows, *outs);
                 let (left, right) = if weight.spec().inputs_first { (x, d_y) } else { (d_y, x) };
                 gemm::parallel(Out::new(total, left.dims().1, right.dims().1), left.t(), right, true);
             })?;
@@ -116,7 +117,8 @@ impl Tape {
     /// Sends the first `counts[0]` rows through the stack's first matrix, the next `counts[1]` through
     /// its second, and so on. A matrix that gets no row costs nothing.
     pub fn grouped(&self, x: &Value, stack: &Linear, counts: &Arc<[usize]>) -> Result<Value> {
-        let (spec, params) = (stack.weight.spec(), Vec::from_iter(stack.params()));
+        let spec = stack.weight.spec();
+        let params = Vec::from_iter(stack.params());
         let (outs, ins) = spec.outs_and_ins();
         if x.tensor.dims() != [counts.iter().sum(), ins] || counts.len() * outs * ins != spec.count() {
             bail!("grouped {}: {:?} does not fit {} groups of {x:?}", spec.name, spec.shape, counts.len());
@@ -129,7 +131,8 @@ impl Tape {
                 reference::layers::grouped(&t[0], spec, &t[1], t.get(2), groups.spans())
             });
         }
-        let (input, output) = (x.detach(), groups.forward(&read(&x.tensor)?)?);
+        let input = x.detach();
+        let output = groups.forward(&read(&x.tensor)?)?;
         self.record(&[x], &params, output, move |grad| {
             Ok(vec![Some(groups.backward(&read(&input)?, &read(&grad)?)?)])
         })
@@ -137,16 +140,19 @@ impl Tape {
 
     /// For `weights` of `[rows, k]`, row t is Σ weights[t, j] · x[sources[t·k + j]]. No source is named twice.
     pub(super) fn mix_rows(&self, x: &Value, sources: &Arc<[u32]>, weights: &Value) -> Result<Value> {
-        let ((count, width), (rows, k)) = (x.tensor.dims2()?, weights.tensor.dims2()?);
+        let (count, width) = x.tensor.dims2()?;
+        let (rows, k) = weights.tensor.dims2()?;
         if sources.len() != rows * k || sources.iter().any(|&source| source as usize >= count) {
             bail!("mix_rows: {} sources do not fit {x:?} and {weights:?}", sources.len());
         }
         if !self.backend.fast() {
             return self.plain(&[x, weights], &[], |t| reference::layers::mix_rows(&t[0], sources, &t[1]));
         }
-        let (saved, sources) = ([x.detach(), weights.detach()], sources.clone());
+        let saved = [x.detach(), weights.detach()];
+        let sources = sources.clone();
         let output = {
-            let (x, weights) = (&*read::<f32>(&saved[0])?, &*read::<f32>(&saved[1])?);
+            let x = &*read::<f32>(&saved[0])?;
+            let weights = &*read::<f32>(&saved[1])?;
             map_rows(rows, width, |index, out| {
                 wide!((index * k..(index + 1) * k).for_each(|at| add_scaled(
                     out,
@@ -156,16 +162,15 @@ impl Tape {
             })?
         };
         self.record(&[x, weights], &[], output, move |grad| {
-            let (x, weights, grad) =
-                (&*read::<f32>(&saved[0])?, &*read::<f32>(&saved[1])?, &*read::<f32>(&grad)?);
+            let x = &*read::<f32>(&saved[0])?;
+            let weights = &*read::<f32>(&saved[1])?;
+            let grad = &*read::<f32>(&grad)?;
             let mut readers = vec![None; count];
             sources.iter().enumerate().for_each(|(at, &source)| readers[source as usize] = Some(at));
             let d_x = map_rows(count, width, |index, out| {
-                wide!(readers[index].into_iter().for_each(|at| add_scaled(
-                    out,
-                    weights[at],
-                    row(grad, at / k, width)
-                )))
+                if let Some(at) = readers[index] {
+                    wide!(add_scaled(out, weights[at], row(grad, at / k, width)));
+                }
             })?;
             let each = sources.par_iter().enumerate().with_min_len(256);
             let d_weights = each

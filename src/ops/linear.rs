@@ -73,7 +73,8 @@ impl Linear {
     }
 
     fn check(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<()> {
-        let ((rows, width), (outs, ins)) = (x.dims2()?, self.dims());
+        let (rows, width) = x.dims2()?;
+        let (outs, ins) = self.dims();
         if width != ins || residual.is_some_and(|residual| residual.dims() != [rows, outs]) {
             bail!("linear {}: [{outs}, {ins}] does not fit {x:?} and {residual:?}", self.weight.name());
         }
@@ -81,11 +82,15 @@ impl Linear {
     }
 
     fn forward(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        let (rows, (outs, ins)) = (x.dim(0)?, self.dims());
+        let rows = x.dim(0)?;
+        let (outs, ins) = self.dims();
         let bias = self.bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
         let [residual, bias] = [residual, bias.as_ref()].map(|start| start.map(read::<f32>).transpose());
-        let (residual, bias, x) = (residual?, bias?, read::<f32>(x)?);
-        let (residual, bias) = (residual.as_deref(), bias.as_deref());
+        let residual = residual?;
+        let bias = bias?;
+        let x = read::<f32>(x)?;
+        let residual = residual.as_deref();
+        let bias = bias.as_deref();
         let start = (residual.is_some() || bias.is_some()).then(|| {
             cpu::filled(rows, outs, |index, y| {
                 if let Some(residual) = residual {
@@ -107,7 +112,8 @@ impl Linear {
 
     /// Adds to the gradients of the parameters that train.
     fn add_param_gradients(&self, x: Option<&Tensor>, grad: &Tensor) -> Result<()> {
-        let (rows, (outs, ins)) = (grad.dim(0)?, self.dims());
+        let rows = grad.dim(0)?;
+        let (outs, ins) = self.dims();
         let data = read::<f32>(grad)?;
         let d_y = Matrix::new(&data, rows, outs);
         if let Some(x) = x.filter(|_| self.weight.trains() && rows > 0) {

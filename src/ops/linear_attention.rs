@@ -12,7 +12,11 @@ use super::{Levels, Tape, Value, reference};
 impl Levels {
     fn on_cpu<R>(&self, [q, k, v, mix]: &[Tensor; 4], run: impl FnOnce(Chunk) -> R) -> Result<R> {
         let (_, heads, _, dim, _) = self.state.dims5()?;
-        let (q, k, v, mix, state) = (read(q)?, read(k)?, read(v)?, read(mix)?, read(&self.state)?);
+        let q = read(q)?;
+        let k = read(k)?;
+        let v = read(v)?;
+        let mix = read(mix)?;
+        let state = read(&self.state)?;
         Ok(run(Chunk {
             inputs: [&q, &k, &v],
             mix: &mix,
@@ -33,8 +37,10 @@ impl Tape {
         mix: &Value,
         levels: &Levels,
     ) -> Result<(Value, Tensor)> {
-        let (inputs, (sequences, heads, count, dim, _)) = ([q, k, v, mix], levels.state.dims5()?);
-        let (rows, width) = (levels.spans.last().map_or(0, |span| span.end), heads * dim);
+        let inputs = [q, k, v, mix];
+        let (sequences, heads, count, dim, _) = levels.state.dims5()?;
+        let rows = levels.spans.last().map_or(0, |span| span.end);
+        let width = heads * dim;
         if [q, k, v].iter().any(|x| x.tensor.dims() != [rows, width])
             || [levels.spans.len(), levels.offsets.len(), mix.tensor.elem_count()]
                 != [sequences, count, count]
@@ -57,7 +63,8 @@ impl Tape {
             })?;
             return Ok((output, state));
         }
-        let (saved, levels) = (inputs.map(Value::detach), levels.clone());
+        let saved = inputs.map(Value::detach);
+        let levels = levels.clone();
         let (output, state) = levels.on_cpu(&saved, |chunk| chunk.forward())?;
         let state = Tensor::from_vec(state, levels.state.shape(), levels.state.device())?;
         let output = self.record(&inputs, &[], cpu::tensor(output, rows, width)?, move |grad| {

@@ -54,9 +54,12 @@ impl MuonStep<'_> {
 
     fn apply(&self, backend: &Backend, gradient_scale: f64) -> Result<()> {
         let Self { param, mean, .. } = *self;
-        let (weight, gradient) = (param.master()?, param.gradient()?);
-        let (rows, cols) = (weight.dim(weight.rank() - 2)?, weight.dim(weight.rank() - 1)?);
-        let (past, fresh) = (self.momentum, (1.0 - self.momentum) * gradient_scale);
+        let weight = param.master()?;
+        let gradient = param.gradient()?;
+        let rows = weight.dim(weight.rank() - 2)?;
+        let cols = weight.dim(weight.rank() - 1)?;
+        let past = self.momentum;
+        let fresh = (1.0 - self.momentum) * gradient_scale;
         if !backend.fast() {
             return reference::optim::muon(self, past, fresh);
         }

@@ -25,9 +25,11 @@ impl Norm {
         let mut d_input = cpu::uninit(input.len());
         let blocks = d_input.par_chunks_mut(block).zip(input.par_chunks(block)).zip(grad.par_chunks(block));
         let parts = blocks.map(|((d_input, input), grad)| {
-            let (mut d_gain, mut d_bias) = (vec![0.0; width], vec![0.0; width]);
+            let mut d_gain = vec![0.0; width];
+            let mut d_bias = vec![0.0; width];
             wide!(for (index, d_x) in d_input.chunks_exact_mut(width).enumerate() {
-                let (x, d_y) = (row(input, index, width), row(grad, index, width));
+                let x = row(input, index, width);
+                let d_y = row(grad, index, width);
                 let (mean, scale) = self.statistics(x);
                 let along = sum3(x, d_y, gain, |x, d_y, gain| (x - mean) * d_y * gain) * scale / width as f32;
                 let level = if self.layer_norm { dot(d_y, gain) / width as f32 } else { 0.0 };
@@ -51,7 +53,9 @@ impl Tape {
     /// Normalises each stretch of a row that is as long as the norm's weight.
     pub fn norm(&self, x: &Value, norm: &Norm) -> Result<Value> {
         let params: Vec<&Param> = norm.params().collect();
-        let (input, (rows, columns), width) = (x.detach(), x.tensor.dims2()?, norm.weight.spec().count());
+        let input = x.detach();
+        let (rows, columns) = x.tensor.dims2()?;
+        let width = norm.weight.spec().count();
         if !columns.is_multiple_of(width) {
             bail!("norm {}: [{width}] does not fit {input:?}", norm.weight.name());
         } else if let Some(gpu) = &self.backend.gpu {
@@ -63,7 +67,8 @@ impl Tape {
         let output = {
             let bias = norm.bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
             let bias = bias.as_ref().map(read::<f32>).transpose()?;
-            let (input, gain) = (&*read::<f32>(&input)?, &*read::<f32>(&gain)?);
+            let input = &*read::<f32>(&input)?;
+            let gain = &*read::<f32>(&gain)?;
             let bias = bias.as_deref().unwrap_or_default();
             map_rows(input.len() / width, width, |index, out| {
                 let x = row(input, index, width);

@@ -78,7 +78,8 @@ pub fn probabilities(backend: &Backend, logits: &Tensor, limit: usize, temperatu
     } else if !backend.fast() {
         return reference::objective::probabilities(logits, limit, temperature);
     }
-    let ((rows, width), data) = (logits.dims2()?, &*read::<f32>(logits)?);
+    let (rows, width) = logits.dims2()?;
+    let data = &*read::<f32>(logits)?;
     map_rows(rows, limit, |index, out| {
         softmax(&row(data, index, width)[..limit], temperature, out);
     })
@@ -139,10 +140,14 @@ impl RowLoss<'_> {
     }
 
     fn kl(&mut self, temperature: f32, reverse: bool, scale: f32) -> f32 {
-        let (t, n) = (self.t, self.t.len());
-        let (z, q, p) = (&self.z[..n], &mut self.q[..n], &mut self.p[..n]);
+        let t = self.t;
+        let n = self.t.len();
+        let z = &self.z[..n];
+        let q = &mut self.q[..n];
+        let p = &mut self.p[..n];
         let shift = softmax(z, temperature, q) - softmax(t, temperature, p);
-        let (inv_temperature, scale) = (1.0 / temperature, scale * temperature);
+        let inv_temperature = 1.0 / temperature;
+        let scale = scale * temperature;
         let log_ratio = |z: f32, t: f32| (z - t) * inv_temperature - shift;
         let divergence = wide!(if reverse {
             let divergence = sum3(q, z, t, |q, z, t| q * log_ratio(z, t));
@@ -161,7 +166,8 @@ impl RowLoss<'_> {
 
     fn total_variation(&mut self, scale: f32) -> f32 {
         let n = self.t.len();
-        let (q, p) = (&mut self.q[..n], &mut self.p[..n]);
+        let q = &mut self.q[..n];
+        let p = &mut self.p[..n];
         softmax(&self.z[..n], 1.0, q);
         softmax(self.t, 1.0, p);
         let sign = |q: f32, p: f32| f32::from(q > p) - f32::from(q < p);

@@ -39,7 +39,8 @@ impl ParamSpec {
 
     /// Of a matrix, or of each in a stack.
     pub fn outs_and_ins(&self) -> (usize, usize) {
-        let (rows, cols) = (self.shape[self.shape.len() - 2], self.shape[self.shape.len() - 1]);
+        let rows = self.shape[self.shape.len() - 2];
+        let cols = self.shape[self.shape.len() - 1];
         if self.inputs_first { (cols, rows) } else { (rows, cols) }
     }
 
@@ -216,7 +217,8 @@ impl Param {
     }
 
     pub(super) fn view<'a, E: Element>(&self, data: &'a [E]) -> Matrix<'a, E> {
-        let (rows, cols) = (self.spec.shape[0], self.spec.shape[1]);
+        let rows = self.spec.shape[0];
+        let cols = self.spec.shape[1];
         if self.inner.panels { Matrix::panels(data, cols, rows).t() } else { Matrix::new(data, rows, cols) }
     }
 

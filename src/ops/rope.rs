@@ -24,24 +24,30 @@ impl Rotation {
             positions.iter().flat_map(|&position| frequencies.iter().map(move |f| position as f32 * f));
         let (sin, cos): (Vec<f32>, Vec<f32>) =
             angles.map(f32::sin_cos).map(|(sin, cos)| (sin * amplitude, cos * amplitude)).unzip();
-        let (shape, device) = ((positions.len(), frequencies.len()), &Device::Cpu);
+        let shape = (positions.len(), frequencies.len());
+        let device = &Device::Cpu;
         Ok(Self { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
     }
 
     /// Rotates every head forwards (`direction` 1) or back (−1).
     fn rotate(&self, backend: &Backend, x: &Tensor, direction: f32) -> Result<Tensor> {
-        let ((rows, width), (positions, half)) = (x.dims2()?, self.cos.dims2()?);
+        let (rows, width) = x.dims2()?;
+        let (positions, half) = self.cos.dims2()?;
         if rows != positions || !width.is_multiple_of(2 * half) {
             bail!("rope: {:?} does not fit {x:?}", self.cos);
         } else if let Some(gpu) = &backend.gpu {
             return gpu.rotate(x, [&self.cos, &self.sin], direction);
         }
-        let (x, cos, sin) = (&*read::<f32>(x)?, &*read::<f32>(&self.cos)?, &*read::<f32>(&self.sin)?);
+        let x = &*read::<f32>(x)?;
+        let cos = &*read::<f32>(&self.cos)?;
+        let sin = &*read::<f32>(&self.sin)?;
         map_rows(rows, width, |index, out| {
-            let (cos, sin) = (row(cos, index, half), row(sin, index, half));
+            let cos = row(cos, index, half);
+            let sin = row(sin, index, half);
             let heads = out.chunks_exact_mut(2 * half).zip(row(x, index, width).chunks_exact(2 * half));
             wide!(for (out, x) in heads {
-                let ((out_first, out_second), (first, second)) = (out.split_at_mut(half), x.split_at(half));
+                let (out_first, out_second) = out.split_at_mut(half);
+                let (first, second) = x.split_at(half);
                 for i in 0..half {
                     out_first[i] = first[i] * cos[i] - second[i] * sin[i] * direction;
                     out_second[i] = second[i] * cos[i] + first[i] * sin[i] * direction;
@@ -56,7 +62,8 @@ impl Tape {
         if self.backend.reference {
             return self.plain(&[x], &[], |t| reference::layers::rope(&t[0], &rotation.cos, &rotation.sin));
         }
-        let (saved, backend) = (rotation.clone(), self.backend.clone());
+        let saved = rotation.clone();
+        let backend = self.backend.clone();
         self.record(&[x], &[], rotation.rotate(&self.backend, &x.tensor, 1.0)?, move |grad| {
             Ok(vec![Some(saved.rotate(&backend, &grad, -1.0)?)])
         })

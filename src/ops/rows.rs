@@ -37,7 +37,8 @@ impl Tape {
                 *out = table.at(ids[index] as usize, column)[0].widen();
             }
         }))?;
-        let (owner, ids) = (table.clone(), ids.to_vec());
+        let owner = table.clone();
+        let ids = ids.to_vec();
         self.record(&[], &[table], output, move |grad| {
             write(&owner.gradient()?, |total| scatter_add(total, &ids, &grad))?;
             Ok(Vec::new())
@@ -46,7 +47,8 @@ impl Tape {
 
     /// `x`, with the constant `rows` in place of its rows at `indices`.
     pub fn replace_rows(&self, x: &Value, indices: &[u32], rows: &Tensor) -> Result<Value> {
-        let (indices, backend) = (indices.to_vec(), self.backend.clone());
+        let indices = indices.to_vec();
+        let backend = self.backend.clone();
         let rows = backend.send(rows.to_dtype(DType::F32)?)?;
         let replaced = move |x: &Tensor, rows: &Tensor| {
             let copy = x.force_contiguous()?;

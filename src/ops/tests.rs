@@ -147,7 +147,8 @@ proptest! {
 
     #[test]
     fn row_wise_ops_match(rows in 1..300usize, heads in 1..4usize, half in 1..40usize) {
-        let (dim, shape) = (2 * half, [rows, heads * 2 * half]);
+        let dim = 2 * half;
+        let shape = [rows, heads * 2 * half];
         for (layer_norm, params) in [(false, &[&[dim][..]][..]), (true, &[&[dim], &[dim]])] {
             compare(&[&shape], params, |tape, x, p| {
                 tape.norm(&x[0], &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, layer_norm })
@@ -175,7 +176,8 @@ proptest! {
         ];
         let target = (random(2, &[rows, width.saturating_add_signed(padding)]) * 4.0).unwrap();
         let tokens = |step: usize, gap: usize| Vec::from_iter((0..rows).map(|row| if row % gap == 1 { NONE } else { (row * step % width) as u32 }));
-        let (labels, scales) = (tokens(37, 4), values(&random(3, &[rows])));
+        let labels = tokens(37, 4);
+        let scales = values(&random(3, &[rows]));
         let teacher_logits = TeacherLogits { logits: target.clone(), argmax: Tensor::new(tokens(11, 3), &Device::Cpu).unwrap() };
         let truth = Truth { labels: &labels, target: Some(&teacher_logits) };
         let run = |backend: &Backend| {
@@ -194,7 +196,8 @@ proptest! {
 #[test]
 fn shared_inputs_and_recomputation_keep_every_gradient() {
     compare(&[&[9, 20]], &[&[20, 20], &[20, 20]], |tape, x, p| {
-        let (gate, up) = (linear(&p[0], None), linear(&p[1], None));
+        let gate = linear(&p[0], None);
+        let up = linear(&p[1], None);
         let block = move |tape: &Tape, x: &[Value]| {
             let [a, b] = tape.linears(&x[0], [&gate, &up])?;
             Ok(vec![tape.linear_onto(&x[0], &tape.swiglu(&a, &b)?, &gate)?])
@@ -350,16 +353,12 @@ fn adamw_and_the_norm_match() {
 #[test]
 fn muon_matches_and_updates_a_stack_as_its_matrices() {
     let updated = |backend: &Backend, weight: Tensor, gradient: Tensor| {
-        let (mean, param) = (
-            weight.zeros_like().unwrap(),
-            Param::trained(spec(weight.dims()), weight.force_contiguous().unwrap(), backend).unwrap(),
-        );
+        let mean = weight.zeros_like().unwrap();
+        let param = Param::trained(spec(weight.dims()), weight.force_contiguous().unwrap(), backend).unwrap();
         for _ in 0..2 {
             param.add_gradient(&gradient).unwrap();
-            let (step, clipping) = (
-                MuonStep { param: &param, mean: &mean, rate: 0.1, keep: 0.9, momentum: 0.95 },
-                Clipping(Tensor::new(&[0.0, 0.5], &Device::Cpu).unwrap()),
-            );
+            let step = MuonStep { param: &param, mean: &mean, rate: 0.1, keep: 0.9, momentum: 0.95 };
+            let clipping = Clipping(Tensor::new(&[0.0, 0.5], &Device::Cpu).unwrap());
             MuonStep::apply_all(backend, &clipping, &[step]).unwrap();
             blend(backend, param.master().unwrap(), 1.0, &mean, 2.0).unwrap();
         }

@@ -55,7 +55,9 @@ pub fn blend(backend: &Backend, tensor: &Tensor, keep: f64, other: &Tensor, scal
     } else if !backend.fast() {
         return tensor.slice_set(&((tensor * keep)? + (other * scale)?)?, 0, 0);
     }
-    let (other, keep, scale) = (&*read::<f32>(other)?, keep as f32, scale as f32);
+    let other = &*read::<f32>(other)?;
+    let keep = keep as f32;
+    let scale = scale as f32;
     write(tensor, |values| {
         values.par_chunks_mut(GRAIN).zip(other.par_chunks(GRAIN)).for_each(|(values, other)| {
             wide!(for (value, other) in values.iter_mut().zip(other) {
@@ -83,8 +85,11 @@ impl SgdStep {
         if let Some(gpu) = &backend.gpu {
             return gpu.update("sgd", param, &clipping.0, &[velocity], &[self.momentum, self.lr]);
         }
-        let (gradient, scale) = (param.gradient()?, clipping.scale()?);
-        velocity.iter().try_for_each(|velocity| blend(backend, velocity, self.momentum, &gradient, scale))?;
+        let gradient = param.gradient()?;
+        let scale = clipping.scale()?;
+        if let Some(velocity) = velocity {
+            blend(backend, velocity, self.momentum, &gradient, scale)?;
+        }
         let (direction, scale) = velocity.map_or((&gradient, scale), |velocity| (velocity, 1.0));
         blend(backend, param.master()?, 1.0, direction, -self.lr * scale)?;
         write(&gradient, |gradient| {
@@ -122,12 +127,14 @@ impl AdamWStep {
         if let Some(gpu) = &backend.gpu {
             return gpu.update("adamw", param, &clipping.0, &[Some(first), Some(second)], &constants);
         }
-        let (weight, gradient, scale) = (param.master()?, param.gradient()?, clipping.scale()?);
+        let weight = param.master()?;
+        let gradient = param.gradient()?;
+        let scale = clipping.scale()?;
         if !backend.fast() {
             return reference::optim::adamw(param, [first, second], scale, constants);
         }
-        let (scale, [beta1, rest1, beta2, rest2, keep, rate, correction, eps]) =
-            (scale as f32, constants.map(|value| value as f32));
+        let scale = scale as f32;
+        let [beta1, rest1, beta2, rest2, keep, rate, correction, eps] = constants.map(|value| value as f32);
         let fused = |w: &mut [f32], g: &mut [f32], m: &mut [f32], v: &mut [f32]| {
             let blocks = (
                 w.par_chunks_mut(GRAIN),

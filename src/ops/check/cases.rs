@@ -56,10 +56,11 @@ pub fn differentiate(
     let tape = Tape::new(backend, true);
     let inputs = (1..).zip(inputs).map(|(seed, shape)| Ok(tape.leaf(activation(backend, seed, shape)?)));
     let params = (50..).zip(params).map(|(seed, shape)| trained(backend, seed, shape));
-    let (inputs, params): (Vec<Value>, Vec<Param>) =
-        (inputs.collect::<Result<_>>()?, params.collect::<Result<_>>()?);
+    let inputs: Vec<Value> = inputs.collect::<Result<_>>()?;
+    let params: Vec<Param> = params.collect::<Result<_>>()?;
     let output = op(&tape, &inputs, &params)?;
-    let (result, seed) = (output.detach(), activation(backend, 99, output.tensor.dims())?);
+    let result = output.detach();
+    let seed = activation(backend, 99, output.tensor.dims())?;
     let grads = tape.backward(vec![(output, seed)], &inputs)?.into_iter();
     let grads = grads.map(|grad| grad.ok_or_else(|| candle_core::Error::msg("an input got no gradient")));
     [Ok(result)].into_iter().chain(grads).chain(params.iter().map(Param::gradient)).collect()
@@ -121,7 +122,8 @@ fn rope(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 
 fn rows(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let [count, width] = [[23, 13], [151, 264]][size];
-    let (repeated, rising) = (Vec::from_iter((0..count as u32).map(|row| row * row % 11)), [0, 2, 3, 9]);
+    let repeated = Vec::from_iter((0..count as u32).map(|row| row * row % 11));
+    let rising = [0, 2, 3, 9];
     differentiate(backend, &[&[count, width]], &[&[count, width]], |tape, x, p| {
         let both =
             tape.join(&[&tape.embedding(&p[0], &repeated)?, &tape.select_rows(&x[0], &repeated)?], 1)?;
@@ -167,7 +169,8 @@ fn attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 }
 
 fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
-    let ([rows, width, target_width], exact) = ([[7, 301, 299], [5, 20_011, 20_016]][size], backend.exact());
+    let [rows, width, target_width] = [[7, 301, 299], [5, 20_011, 20_016]][size];
+    let exact = backend.exact();
     let objectives = [
         (Objective::CrossEntropy { target_labels: false }, 0.3),
         (Objective::CrossEntropy { target_labels: true }, 0.9),
@@ -181,10 +184,8 @@ fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
         logits: logits(2, target_width)?,
         argmax: exact.send(Tensor::from_iter(tokens(11, 3), &Device::Cpu)?)?,
     };
-    let (truth, scales) = (
-        Truth { labels: &Vec::from_iter(tokens(37, 4)), target: Some(&target) },
-        random(3, &[rows])?.to_vec1()?,
-    );
+    let truth = Truth { labels: &Vec::from_iter(tokens(37, 4)), target: Some(&target) };
+    let scales = random(3, &[rows])?.to_vec1()?;
     let mut results = Vec::new();
     for objectives in objectives.chunks(1).chain([&objectives[..]]) {
         let scored = ops::score(&exact, logits(1, width)?, &truth, objectives, Some(&scales))?;
@@ -226,9 +227,11 @@ fn experts(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 }
 
 fn linear_attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
-    let (long, state) = ([9, 141][size], backend.send(random(9, &[3, 2, 2, 5, 6])?.abs()?)?);
+    let long = [9, 141][size];
+    let state = backend.send(random(9, &[3, 2, 2, 5, 6])?.abs()?)?;
     let levels = Levels { offsets: [1.0, -0.4].into(), spans: [0..1, 1..long, long..long + 7].into(), state };
-    let (shape, after): (&[usize], _) = (&[long + 7, 10], std::cell::Cell::new(None));
+    let shape: &[usize] = &[long + 7, 10];
+    let after = std::cell::Cell::new(None);
     let results = differentiate(backend, &[shape, shape, shape, &[1, 2]], &[], |tape, x, _| {
         let (output, state) = tape.linear_attention([&x[0], &x[1], &x[2]], &x[3], &levels)?;
         after.set(Some(state));
@@ -248,7 +251,8 @@ fn train(
         let zeros = || Tensor::zeros(*shape, DType::F32, backend.device()?);
         Ok((trained(backend, seed, shape)?, [zeros()?, zeros()?]))
     });
-    let (members, mut results): (Vec<_>, _) = (members.collect::<Result<_>>()?, Vec::new());
+    let members: Vec<_> = members.collect::<Result<_>>()?;
+    let mut results = Vec::new();
     for count in 1..3 {
         let gradients = (10 * count..).zip(&members).map(|(seed, (param, _))| {
             param.add_gradient(&backend.send(random(seed, &param.spec().shape)?)?)?;

@@ -38,7 +38,8 @@ fn distance(found: &Tensor, expected: &Tensor) -> Result<f64> {
     let numbers = |tensor: &Tensor| {
         tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()
     };
-    let (values, reference) = (numbers(found)?, numbers(expected)?);
+    let values = numbers(found)?;
+    let reference = numbers(expected)?;
     let size = reference.iter().fold(1e-30, |size: f64, value| size.max(value.abs()));
     let gaps = values
         .iter()
@@ -57,7 +58,8 @@ pub fn run(backend: &Backend, thorough: bool, monitor: &Monitor) -> error::Resul
     let each = (1..).zip(cases::ALL).map(|(done, &(op, case))| {
         monitor.proceed()?;
         let worst = (0..=usize::from(thorough)).try_fold(0.0, |worst: f64, size| {
-            let (found, expected) = (case(backend, size)?, case(&reference, size)?);
+            let found = case(backend, size)?;
+            let expected = case(&reference, size)?;
             found
                 .iter()
                 .zip(&expected)

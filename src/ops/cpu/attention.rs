@@ -44,7 +44,9 @@ pub struct Gradients {
 impl Attention<'_> {
     /// The output, and the logarithm of each softmax's denominator, as `[queries, heads]`.
     pub fn forward(&self) -> (Vec<f32>, Vec<f32>) {
-        let (count, Heads { dim, query: heads, .. }, group) = (self.count(), self.heads, self.heads.group());
+        let count = self.count();
+        let Heads { dim, query: heads, .. } = self.heads;
+        let group = self.heads.group();
         let mut output = uninit(self.queries.len());
         let mut logsumexp = uninit(count * heads);
         let output_view = Out::uninit(&mut output, count, heads * dim);
@@ -78,7 +80,8 @@ impl Attention<'_> {
     }
 
     pub fn backward(&self, output: &[f32], logsumexp: &[f32], gradient: &[f32]) -> Gradients {
-        let (Heads { dim, query: heads, kv }, group) = (self.heads, self.heads.group());
+        let Heads { dim, query: heads, kv } = self.heads;
+        let group = self.heads.group();
         let zeros = |segment: &Keys| {
             [(); 2].map(|()| filled(segment.keys.len() / (kv * dim), kv * dim, |_, _| {})).into()
         };
@@ -93,12 +96,13 @@ impl Attention<'_> {
             for tile in task {
                 let rows = tile.queries.len() * group;
                 let (queries, mut weights) = self.scores(&tile);
-                let (d_mixed, mixed) = (self.gather(&tile, gradient, 1.0), self.gather(&tile, output, 1.0));
+                let d_mixed = self.gather(&tile, gradient, 1.0);
+                let mixed = self.gather(&tile, output, 1.0);
                 let mut d_scores = self.compare(&tile, &d_mixed, |segment| segment.values);
                 let lines = weights.chunks_exact_mut(tile.width).zip(d_scores.chunks_exact_mut(tile.width));
                 wide!(for (index, (weights, d_scores)) in lines.enumerate() {
-                    let (query, head) =
-                        (tile.queries.start + index / group, tile.kv_head * group + index % group);
+                    let query = tile.queries.start + index / group;
+                    let head = tile.kv_head * group + index % group;
                     self.exponentiate(&tile, index, weights, logsumexp[query * heads + head]);
                     let mean = dot(row(&d_mixed, index, dim), row(&mixed, index, dim));
                     for (d_score, weight) in d_scores.iter_mut().zip(weights) {
@@ -172,7 +176,8 @@ impl Attention<'_> {
     /// Turns a row of scores into exp(score − shift) where visible and 0 elsewhere, and returns its sum.
     #[inline(always)]
     fn exponentiate(&self, tile: &Tile, index: usize, scores: &mut [f32], shift: f32) -> f32 {
-        let (mut total, mut done) = (0.0, 0);
+        let mut total = 0.0;
+        let mut done = 0;
         for columns in self.visible(tile, index) {
             scores[done..columns.start].fill(0.0);
             done = columns.end;

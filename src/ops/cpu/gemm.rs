@@ -46,10 +46,12 @@ pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
     }
     // Each task packs its own columns of B, so columns are split first. Rows are split to have several tasks
     // for each thread, since shared cores do not run equally fast.
-    let (column_tasks, wanted) = (n.div_ceil(WIDTH), if a.is_transposed() { threads } else { 8 * threads });
+    let column_tasks = n.div_ceil(WIDTH);
+    let wanted = if a.is_transposed() { threads } else { 8 * threads };
     let row_tasks = wanted.div_ceil(column_tasks).min(m / TASK_ROWS).max(1);
     let column_tasks = (column_tasks * row_tasks).next_multiple_of(threads).div_ceil(row_tasks);
-    let (rows, cols) = (split(0..m, row_tasks, HEIGHT), split(0..n, column_tasks, LANES));
+    let rows = split(0..m, row_tasks, HEIGHT);
+    let cols = split(0..n, column_tasks, LANES);
     let tasks: Vec<_> = rows.flat_map(|rows| cols.clone().map(move |cols| (rows.clone(), cols))).collect();
     tasks.into_par_iter().with_max_len(1).for_each(|(rows, cols)| {
         let corner = (rows.start, cols.start);
@@ -98,7 +100,8 @@ pub fn matmul_rate() -> f64 {
 }
 
 fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) -> (usize, usize, usize) {
-    let ((m, k), (_, n)) = (a.dims(), b.dims());
+    let (m, k) = a.dims();
+    let (_, n) = b.dims();
     assert!(
         k > 0 && b.dims().0 == k && c.dims() == (m, n),
         "{:?} = {:?} x {:?}",
@@ -113,7 +116,8 @@ fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) 
 
 /// At most `parts` nearly equal pieces of `range`, each starting at a multiple of `unit` from its start.
 fn split(range: Range<usize>, parts: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let (units, Range { start, end }) = (range.len().div_ceil(unit), range);
+    let units = range.len().div_ceil(unit);
+    let Range { start, end } = range;
     let parts = parts.min(units);
     let edge = move |part: usize| end.min(start + units * part / parts * unit);
     (0..parts).map(move |part| edge(part)..edge(part + 1))
@@ -138,9 +142,11 @@ fn block<E: Element>(
     add: bool,
     upper: bool,
 ) {
-    let ((m, n), k) = (c.dims(), a.dims().1);
+    let (m, n) = c.dims();
+    let k = a.dims().1;
     let (c, c_row) = c.raw();
-    let (a_step, (b_step, b_jump)) = (a.strides().0, b.strides());
+    let a_step = a.strides().0;
+    let (b_step, b_jump) = b.strides();
     let small = m <= FEW_ROWS || b_step == LANES && m * k <= SMALL_A;
     if small && !a.is_transposed() && b.has_whole_vectors() {
         for cols in split(0..n, if m <= STRIP { 1 } else { n.div_ceil(4 * LANES) }, 4 * LANES) {

@@ -88,7 +88,8 @@ impl<E: Element> Strip<E> {
                     }
                 }
             }
-            let (mut a, mut b) = (self.a, self.b);
+            let mut a = self.a;
+            let mut b = self.b;
             // Unrolled, the loop spends its instructions on numbers rather than on addresses. That counts
             // most when another thread shares the core.
             let rounds = if self.b_step == LANES { self.depth / UNROLL } else { 0 };
@@ -158,7 +159,8 @@ pub fn pack<E: Element>(b: Matrix<E>, rows: Range<usize>, cols: Range<usize>, ou
     assert!(rows.end <= b.dims().0 && cols.end <= b.dims().1);
     assert!(out.len() >= rows.len() * cols.len().next_multiple_of(LANES));
     let (step, _) = b.strides();
-    let (whole_rows, whole_cols) = (rows.len() / LANES * LANES, cols.len() / LANES * LANES);
+    let whole_rows = rows.len() / LANES * LANES;
+    let whole_cols = cols.len() / LANES * LANES;
     let place = |row: usize, col: usize| col / LANES * LANES * rows.len() + row * LANES + col % LANES;
     let to = out.as_mut_ptr();
     // Follow the source's memory, so that the processor's prefetcher can follow too.
@@ -169,7 +171,8 @@ pub fn pack<E: Element>(b: Matrix<E>, rows: Range<usize>, cols: Range<usize>, ou
         for i in (0..outer).step_by(LANES) {
             for j in (0..inner).step_by(LANES) {
                 let (row, col) = if panel_by_panel { (j, i) } else { (i, j) };
-                let (from, to) = (b.at(rows.start + row, cols.start + col).as_ptr(), to.add(place(row, col)));
+                let from = b.at(rows.start + row, cols.start + col).as_ptr();
+                let to = to.add(place(row, col));
                 if b.is_transposed() {
                     V::transpose(from, step, to, LANES);
                 } else {
@@ -194,7 +197,8 @@ pub fn gather(a: Matrix<f32>, rows: Range<usize>, cols: Range<usize>, out: &mut 
     assert!(a.is_transposed() && rows.end <= a.dims().0 && cols.end <= a.dims().1);
     assert!(cols.len() <= out_row && out.len() >= rows.len() * out_row);
     let (step, _) = a.strides();
-    let (whole_rows, whole_cols) = (rows.len() / LANES * LANES, cols.len() / LANES * LANES);
+    let whole_rows = rows.len() / LANES * LANES;
+    let whole_cols = cols.len() / LANES * LANES;
     let to = out.as_mut_ptr();
     // SAFETY: each 16 × 16 block lies inside `a` and `out`, by the assertions above.
     wide!(V, unsafe {

@@ -28,12 +28,14 @@ pub struct Chunk<'a> {
 
 /// Row t is a_t·state + Σ (a_t·b_j)·c_j, over j ≤ t or in `reverse` over j ≥ t. `state` gains Σ b_j·c_jᵀ.
 fn scan(rows: usize, [a, b, c]: [&[f32]; 3], state: &mut [f32], reverse: bool) -> Vec<f32> {
-    let (inner, width) = (a.len() / rows, c.len() / rows);
+    let inner = a.len() / rows;
+    let width = c.len() / rows;
     let mut out = uninit(rows * width);
     let mut scores = [0.0; SUB_BLOCK * SUB_BLOCK];
     let blocks = rows.div_ceil(SUB_BLOCK);
     for block in (0..blocks).map(|block| if reverse { blocks - 1 - block } else { block }) {
-        let (start, size) = (block * SUB_BLOCK, SUB_BLOCK.min(rows - block * SUB_BLOCK));
+        let start = block * SUB_BLOCK;
+        let size = SUB_BLOCK.min(rows - block * SUB_BLOCK);
         let [a, b, c] = [(a, inner), (b, inner), (c, width)]
             .map(|(all, width)| Matrix::new(&all[start * width..], size, width));
         serial(Out::new(&mut scores, size, size), a, b.t(), false);
@@ -62,7 +64,8 @@ struct Head<'a> {
 
 impl Head<'_> {
     fn rows_of<'a>(&self, all: &'a [f32]) -> impl Iterator<Item = &'a [f32]> + use<'a> {
-        let (width, columns) = (self.chunk.heads * self.chunk.dim, self.columns.clone());
+        let width = self.chunk.heads * self.chunk.dim;
+        let columns = self.columns.clone();
         self.rows.clone().map(move |index| &row(all, index, width)[columns.clone()])
     }
 
@@ -74,8 +77,8 @@ impl Head<'_> {
     /// A level's queries and keys.
     fn features(&self, level: usize) -> [Vec<f32>; 2] {
         [0, 1].map(|input| {
-            let (mut all, offset) =
-                (Vec::from_iter(self.rows_of(self.chunk.inputs[input])).concat(), self.chunk.offsets[level]);
+            let mut all = Vec::from_iter(self.rows_of(self.chunk.inputs[input])).concat();
+            let offset = self.chunk.offsets[level];
             wide!(for u in &mut all {
                 *u = exp((*u + offset).min(0.0)) + (*u + offset).max(0.0);
             });
@@ -85,8 +88,10 @@ impl Head<'_> {
 
     /// The output, and the state after it.
     fn forward(&self) -> (Vec<f32>, Vec<f32>) {
-        let (dim, values) = (self.chunk.dim, self.values());
-        let (mut output, mut state) = (vec![0.0; self.rows.len() * dim], self.state.to_vec());
+        let dim = self.chunk.dim;
+        let values = self.values();
+        let mut output = vec![0.0; self.rows.len() * dim];
+        let mut state = self.state.to_vec();
         for (level, state) in state.chunks_exact_mut(dim * (dim + 1)).enumerate() {
             let [queries, keys] = self.features(level);
             let sums = scan(self.rows.len(), [&queries, &keys, &values], state, false);
@@ -99,20 +104,26 @@ impl Head<'_> {
 
     /// The gradients of its queries, keys and values, and of the levels' weights.
     fn backward(&self, gradient: &[f32]) -> ([Vec<f32>; 3], Vec<f32>) {
-        let (rows, dim, values) = (self.rows.len(), self.chunk.dim, self.values());
-        let (mut all, mut d_mix) = ([(); 3].map(|()| vec![0.0; rows * dim]), Vec::new());
+        let rows = self.rows.len();
+        let dim = self.chunk.dim;
+        let values = self.values();
+        let mut all = [(); 3].map(|()| vec![0.0; rows * dim]);
+        let mut d_mix = Vec::new();
         for (level, state) in self.state.chunks_exact(dim * (dim + 1)).enumerate() {
-            let ([queries, keys], mut total) = (self.features(level), 0.0);
+            let [queries, keys] = self.features(level);
+            let mut total = 0.0;
             let mut sums = scan(rows, [&queries, &keys, &values], &mut state.to_vec(), false);
             wide!(for (sums, d_y) in sums.chunks_exact_mut(dim + 1).zip(self.rows_of(gradient)) {
                 let scale = reciprocal(sums[dim]);
-                let (along, factor) = (dot(&sums[..dim], d_y) * scale, self.chunk.mix[level] * scale);
+                let along = dot(&sums[..dim], d_y) * scale;
+                let factor = self.chunk.mix[level] * scale;
                 sums.iter_mut().zip(d_y).for_each(|(sum, d_y)| *sum = factor * d_y);
                 sums[dim] = -factor * along;
                 total += along;
             });
             d_mix.push(total);
-            let (d_sums, empty) = (sums, || vec![0.0; state.len()]);
+            let d_sums = sums;
+            let empty = || vec![0.0; state.len()];
             let mut transposed =
                 Vec::from_iter((0..state.len()).map(|at| state[at % dim * (dim + 1) + at / dim]));
             let d_queries = scan(rows, [&d_sums, &values, &keys], &mut transposed, false);

@@ -26,8 +26,9 @@ pub fn exp(x: f32) -> f32 {
 /// Σ term(a[i], b[i], c[i])
 #[inline(always)]
 pub fn sum3(a: &[f32], b: &[f32], c: &[f32], term: impl Fn(f32, f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest), (c, c_rest)) =
-        (a.as_chunks::<LANES>(), b.as_chunks::<LANES>(), c.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
+    let (c, c_rest) = c.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
     for ((a, b), c) in a.iter().zip(b).zip(c) {
         for i in 0..LANES {
@@ -69,7 +70,8 @@ pub fn max(values: &[f32]) -> f32 {
 /// The index of the first largest value.
 pub fn argmax(values: &[f32]) -> u32 {
     const BLOCK: usize = 512;
-    let (mut best, mut start) = (f32::NEG_INFINITY, 0);
+    let mut best = f32::NEG_INFINITY;
+    let mut start = 0;
     wide!(for (index, block) in values.chunks(BLOCK).enumerate() {
         let top = max(block);
         if top > best {
@@ -91,7 +93,8 @@ pub fn exp_shifted(values: &mut [f32], shift: f32) -> f32 {
 /// Writes softmax(logits / temperature), and returns the logarithm of its denominator.
 pub fn softmax(logits: &[f32], temperature: f32, out: &mut [f32]) -> f32 {
     wide!({
-        let (top, inv_temperature) = (max(logits), 1.0 / temperature);
+        let top = max(logits);
+        let inv_temperature = 1.0 / temperature;
         for (out, logit) in out.iter_mut().zip(logits) {
             *out = exp((logit - top) * inv_temperature);
         }

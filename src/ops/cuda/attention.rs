@@ -31,7 +31,8 @@ pub(super) fn source(dim: usize, real: DType) -> Source {
 fn tiles(bounds: &[Range<u32>], group: usize, size: usize) -> Vec<u32> {
     let mut starts = vec![0];
     for (query, own) in bounds.iter().enumerate() {
-        let (first, start) = (query * group, starts[starts.len() - 1]);
+        let first = query * group;
+        let start = starts[starts.len() - 1];
         if start < first
             && own.start >= bounds[query - 1].end
             && (own.end - bounds[start / group].start) as usize > size
@@ -64,7 +65,8 @@ struct Attention {
 impl Attention {
     /// For a kernel with so many blocks for each key head, which holds `owned` tiles of its own rows.
     fn launch(&self, name: &'static str, blocks: usize, owned: usize, own: &[Argument]) -> Result<()> {
-        let (Self { gpu, heads, .. }, count) = (self, self.queries.dim(0)?);
+        let Self { gpu, heads, .. } = self;
+        let count = self.queries.dim(0)?;
         let (rows, step, bytes) = tiling(heads.dim, gpu.real);
         let shared_bytes = (owned * rows + 4 * step) * bytes + 2 * step * 16;
         let grid = Grid { blocks: blocks * heads.kv, threads: 2 * rows, shared_bytes };
@@ -74,11 +76,12 @@ impl Attention {
 
     /// Runs a kernel that sums over the segments, which takes `more` after the sum's tensors.
     fn over_segments(&self, name: &'static str, owned: usize, more: &[Argument]) -> Result<Tensor> {
-        let (out, last) = (self.gpu.like(&self.queries)?, self.segments.len() - 1);
+        let out = self.gpu.like(&self.queries)?;
+        let last = self.segments.len() - 1;
         let partial = (last > 0).then(|| self.gpu.empty(out.shape(), DType::F32)).transpose()?;
         for (index, DeviceSegment { keys, values, bounds, tiles }) in self.segments.iter().enumerate() {
-            let (before, after) =
-                (partial.as_ref().filter(|_| index > 0), partial.as_ref().filter(|_| index < last));
+            let before = partial.as_ref().filter(|_| index > 0);
+            let after = partial.as_ref().filter(|_| index < last);
             let own =
                 arguments![&self.queries, keys, values, bounds, tiles, before, after, &out, &self.logsumexp];
             self.launch(name, tiles.elem_count() - 1, owned, &[own, more].concat())?;
@@ -87,8 +90,10 @@ impl Attention {
     }
 
     fn backward(&self, output: &Tensor, grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
-        let (Self { gpu, heads, queries, logsumexp, .. }, count) = (self, self.queries.dim(0)?);
-        let (grad, means) = (gpu.operand(grad)?, gpu.like(logsumexp)?);
+        let Self { gpu, heads, queries, logsumexp, .. } = self;
+        let count = self.queries.dim(0)?;
+        let grad = gpu.operand(grad)?;
+        let means = gpu.like(logsumexp)?;
         let arguments = arguments![output, &grad, &means, count, heads.kv, heads.group()];
         gpu.launch(
             source(heads.dim, gpu.real),
@@ -99,7 +104,9 @@ impl Attention {
         let mut all =
             vec![Some(self.over_segments("attention_queries_backward", 2, arguments![&means, &grad])?)];
         for DeviceSegment { keys, values, bounds, .. } in &self.segments {
-            let (d_keys, d_values, count) = (gpu.like(keys)?, gpu.like(keys)?, keys.dim(0)?);
+            let d_keys = gpu.like(keys)?;
+            let d_values = gpu.like(keys)?;
+            let count = keys.dim(0)?;
             let own = arguments![
                 queries, keys, values, bounds, logsumexp, &means, &grad, &d_keys, &d_values, count
             ];
@@ -118,7 +125,8 @@ impl Gpu {
         segments: &[Segment],
         heads: Heads,
     ) -> Result<Value> {
-        let (queries, count) = (self.operand(&inputs[0].tensor)?, inputs[0].tensor.dim(0)?);
+        let queries = self.operand(&inputs[0].tensor)?;
+        let count = inputs[0].tensor.dim(0)?;
         if heads.dim > LARGEST_HEAD || count == 0 || count * heads.query * heads.group() > i32::MAX as usize {
             bail!(
                 "attention: a GPU takes heads of up to {LARGEST_HEAD}, and not {count} queries of {heads:?}"
@@ -133,8 +141,8 @@ impl Gpu {
                 tiles: self.list(&tiles(bounds, heads.group(), tiling(heads.dim, self.real).0))?,
             })
         });
-        let (segments, logsumexp) =
-            (seen.collect::<Result<_>>()?, self.empty(count * heads.query, DType::F32)?);
+        let segments = seen.collect::<Result<_>>()?;
+        let logsumexp = self.empty(count * heads.query, DType::F32)?;
         let attention = Attention { gpu: self.clone(), heads, queries, segments, logsumexp };
         let output = attention.over_segments("attention_forward", 1, &[])?;
         tape.record(inputs, &[], output.clone(), move |grad| attention.backward(&output, &grad))

@@ -187,7 +187,8 @@ impl Gemm {
             [rows, columns] => Ok([1, rows, columns]),
             _ => tensor.dims3().map(Into::into),
         };
-        let ([batch, rows, columns], depth) = (shape(out)?, shape(left)?[2]);
+        let [batch, rows, columns] = shape(out)?;
+        let depth = shape(left)?[2];
         if [shape(left)?, shape(right)?] != [[batch, rows, depth], [batch, depth, columns]]
             || left.dtype() != right.dtype()
             || (depth == 0 && !add)
@@ -196,7 +197,8 @@ impl Gemm {
         } else if out.elem_count() * depth == 0 {
             return Ok(None);
         }
-        let (a, b) = (Operand::transpose_of(right)?, Operand::transpose_of(left)?);
+        let a = Operand::transpose_of(right)?;
+        let b = Operand::transpose_of(left)?;
         Ok(Some(Self { a, b, c: out.clone(), sizes: [columns, rows, depth], batch, add }))
     }
 }

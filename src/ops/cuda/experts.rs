@@ -24,12 +24,15 @@ pub struct Tiles {
 impl Gpu {
     /// The choices, each expert's count of them, and their tiles.
     pub fn dispatch(&self, gates: &Tensor, gate_rows: &[u32], k: usize) -> Result<(Tensor, Tensor, Tiles)> {
-        let (tokens, total, experts) = (gate_rows.len(), gate_rows.len() * k, gates.dim(1)?);
+        let tokens = gate_rows.len();
+        let total = gate_rows.len() * k;
+        let experts = gates.dim(1)?;
         let size = (total / experts).next_power_of_two().clamp(16, 1024);
-        let (count, list) =
-            (total / size + experts.min(total), |length: usize| self.empty(length, DType::U32));
-        let (choices, counts, gate_rows) =
-            (list(total)?.reshape((tokens, k))?, list(experts)?, self.list(gate_rows)?);
+        let count = total / size + experts.min(total);
+        let list = |length: usize| self.empty(length, DType::U32);
+        let choices = list(total)?.reshape((tokens, k))?;
+        let counts = list(experts)?;
+        let gate_rows = self.list(gate_rows)?;
         let arguments = arguments![gates, &gate_rows, &choices, tokens, experts, k];
         self.launch(Source::Experts, "choose_experts", Grid::threads(tokens), arguments)?;
         self.launch(
@@ -40,8 +43,11 @@ impl Gpu {
         )?;
         let [starts, tile_owners, owners, sources] =
             [experts + 1, count, count * size, count * size].map(list);
-        let (starts, tile_owners, owners, sources, places) =
-            (starts?, tile_owners?, owners?, sources?, self.like(&choices)?);
+        let starts = starts?;
+        let tile_owners = tile_owners?;
+        let owners = owners?;
+        let sources = sources?;
+        let places = self.like(&choices)?;
         let arguments = arguments![
             &choices,
             &counts,
@@ -67,7 +73,9 @@ impl Gpu {
 
 impl Tiles {
     fn combined(&self, x: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
-        let (Self { gpu, places, .. }, (tokens, k), width) = (self, self.places.dims2()?, x.dim(1)?);
+        let Self { gpu, places, .. } = self;
+        let (tokens, k) = self.places.dims2()?;
+        let width = x.dim(1)?;
         let out = gpu.empty((tokens, width), gpu.real)?;
         let arguments = arguments![x, places, weights, &out, tokens, k, width];
         gpu.launch(Source::Experts, "combine", Grid::packs(tokens, width), arguments)?;
@@ -75,15 +83,19 @@ impl Tiles {
     }
 
     pub fn spread(&self, tape: &Tape, x: &Value) -> Result<Value> {
-        let (tiles, output) = (self.clone(), self.gpu.gather(&self.gpu.operand(&x.tensor)?, &self.sources)?);
+        let tiles = self.clone();
+        let output = self.gpu.gather(&self.gpu.operand(&x.tensor)?, &self.sources)?;
         tape.record(&[x], &[], output, move |grad| Ok(vec![Some(tiles.combined(&grad, None)?)]))
     }
 
     pub fn combine(&self, tape: &Tape, x: &Value, weights: &Value) -> Result<Value> {
-        let (Self { gpu, places, .. }, (tokens, k)) = (self.clone(), self.places.dims2()?);
-        let (input, shares) = (gpu.operand(&x.tensor)?, gpu.operand(&weights.tensor)?);
+        let Self { gpu, places, .. } = self.clone();
+        let (tokens, k) = self.places.dims2()?;
+        let input = gpu.operand(&x.tensor)?;
+        let shares = gpu.operand(&weights.tensor)?;
         tape.record(&[x, weights], &[], self.combined(&input, Some(&shares))?, move |grad| {
-            let (d_x, d_shares) = (gpu.zeros(input.shape(), gpu.real)?, gpu.like(&shares)?);
+            let d_x = gpu.zeros(input.shape(), gpu.real)?;
+            let d_shares = gpu.like(&shares)?;
             let arguments =
                 arguments![&input, &places, &shares, &grad, &d_x, &d_shares, tokens * k, k, input.dim(1)?];
             gpu.launch(Source::Experts, "combine_backward", Grid::warps(tokens * k), arguments)?;
@@ -93,13 +105,15 @@ impl Tiles {
 
     /// Adds each expert's rows of `x`, `unit` for each tile, to its row of `totals`.
     fn sum_by_expert(&self, totals: &Tensor, x: &Tensor, unit: usize) -> Result<()> {
-        let (count, starts) = (self.starts.elem_count() - 1, Some(&self.starts));
+        let count = self.starts.elem_count() - 1;
+        let starts = Some(&self.starts);
         self.gpu.sum_rows(totals, x, Groups { count, unit, starts, ..Groups::default() })
     }
 
     /// For each row, its expert's row of `table`.
     pub fn rows_of(&self, tape: &Tape, table: &Value) -> Result<Value> {
-        let (tiles, shape) = (self.clone(), table.tensor.dims2()?);
+        let tiles = self.clone();
+        let shape = table.tensor.dims2()?;
         tape.record(&[table], &[], self.gpu.gather(&table.tensor, &self.owners)?, move |grad| {
             let totals = tiles.gpu.zeros(shape, DType::F32)?;
             tiles.sum_by_expert(&totals, &grad, tiles.size).map(|()| vec![Some(totals)])
@@ -116,15 +130,19 @@ impl Tiles {
     }
 
     pub fn project(&self, tape: &Tape, x: &Value, stack: &Linear) -> Result<Value> {
-        let (gpu, input) = (&self.gpu, self.by_tile(&x.tensor)?);
+        let gpu = &self.gpu;
+        let input = self.by_tile(&x.tensor)?;
         let out = gpu.empty((x.tensor.dim(0)?, stack.weight.spec().outs_and_ins().0), gpu.real)?;
         if let Some(bias) = &stack.bias {
             gpu.add_rows(&out, [None; 2], Some(bias.stored()), Some(&self.owners))?;
         }
         gpu.matmul_into(&self.by_tile(&out)?, &input, &self.weights(stack)?.t()?, stack.bias.is_some())?;
-        let (tiles, saved) = (self.clone(), stack.clone());
+        let tiles = self.clone();
+        let saved = stack.clone();
         tape.record(&[x], &Vec::from_iter(stack.params()), out, move |grad| {
-            let (gpu, Linear { weight, bias }, d_y) = (&tiles.gpu, &saved, tiles.by_tile(&grad)?);
+            let gpu = &tiles.gpu;
+            let Linear { weight, bias } = &saved;
+            let d_y = tiles.by_tile(&grad)?;
             if weight.trains() {
                 let (_, rows, cols) = matrices(weight, weight.stored())?.dims3()?;
                 let parts = gpu.empty((input.dim(0)?, rows, cols), DType::F32)?;

@@ -78,12 +78,13 @@ impl Gpu {
 
     /// Contiguous, and in f32 or bf16.
     pub fn cast(&self, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-        let (tensor, count) = (tensor.contiguous()?, tensor.elem_count());
+        let tensor = tensor.contiguous()?;
+        let count = tensor.elem_count();
         if tensor.dtype() == dtype {
             return Ok(tensor);
         }
-        let (out, name) =
-            (self.empty(tensor.shape(), dtype)?, if dtype == DType::F32 { "widen" } else { "narrow" });
+        let out = self.empty(tensor.shape(), dtype)?;
+        let name = if dtype == DType::F32 { "widen" } else { "narrow" };
         self.of(DType::BF16).launch(
             Source::Rows,
             name,
@@ -111,7 +112,8 @@ impl Gpu {
     }
 
     pub fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let (a, b) = (a.contiguous()?, self.cast(b, a.dtype())?);
+        let a = a.contiguous()?;
+        let b = self.cast(b, a.dtype())?;
         let out = self.like(&a)?;
         self.add_rows(&out, [Some(&a), Some(&b)], None, None).map(|()| out)
     }

@@ -37,7 +37,8 @@ fn library(module: Module) -> &'static Library {
         LazyLock::new(Mutex::default);
     let slot = *LOADED.lock().unwrap().entry(module).or_insert_with(|| Box::leak(Box::default()));
     slot.get_or_init(|| {
-        let (root, (name, text)) = (Path::new(env!("CARGO_MANIFEST_DIR")), module.file());
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let (name, text) = module.file();
         let shim = ["shim.h", "threads.h"]
             .map(|name| std::fs::read_to_string(root.join("tests/shim").join(name)).unwrap());
         let identity = hash::of_json(&serde_json::json!([text, HEADERS, shim, module.options()]));
@@ -49,7 +50,8 @@ fn library(module: Module) -> &'static Library {
                 kernels.captures_iter(text).map(|found| format!("EXPORT({})\n", &found[1])),
             );
             let folder = tempfile::tempdir_in(path.parent().unwrap()).unwrap();
-            let (source, built) = (folder.path().join("module.cpp"), folder.path().join("module.so"));
+            let source = folder.path().join("module.cpp");
+            let built = folder.path().join("module.so");
             std::fs::write(
                 &source,
                 format!("#include \"tests/shim/shim.h\"\n#include \"kernels/{name}\"\n{exports}"),

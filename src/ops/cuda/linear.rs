@@ -43,8 +43,8 @@ impl Part {
     }
 
     fn forward(&self, gpu: &Gpu, x: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        let (bias, out) =
-            (self.layer.bias.as_ref().map(|bias| self.vector(bias.stored())).transpose()?, self.own(out)?);
+        let bias = self.layer.bias.as_ref().map(|bias| self.vector(bias.stored())).transpose()?;
+        let out = self.own(out)?;
         let add = bias.is_some() || residual.is_some();
         if add {
             gpu.add_rows(&out, [residual, None], bias.as_ref(), None)?;
@@ -61,13 +61,18 @@ impl Part {
         d_x: Option<&Tensor>,
         add: bool,
     ) -> Result<()> {
-        let (Linear { weight, bias }, grad) = (&self.layer, self.own(&gpu.operand(grad)?)?);
-        d_x.iter().try_for_each(|d_x| gpu.matmul_into(&self.own(d_x)?, &grad, &self.weight()?, add))?;
+        let Linear { weight, bias } = &self.layer;
+        let grad = self.own(&gpu.operand(grad)?)?;
+        if let Some(d_x) = d_x {
+            gpu.matmul_into(&self.own(d_x)?, &grad, &self.weight()?, add)?;
+        }
         if let Some(x) = x.filter(|_| weight.trains()) {
             gpu.weight_gradient(weight, &self.matrix(&weight.gradient()?)?, [&self.own(x)?, &grad], true)?;
         }
-        let bias = bias.iter().filter(|bias| bias.trains());
-        { bias }.try_for_each(|bias| gpu.add_columns(&self.vector(&bias.gradient()?)?, &grad))
+        if let Some(bias) = bias.as_ref().filter(|bias| bias.trains()) {
+            gpu.add_columns(&self.vector(&bias.gradient()?)?, &grad)?;
+        }
+        Ok(())
     }
 }
 
@@ -90,7 +95,8 @@ impl Gpu {
         layers: &[&Linear],
         residual: Option<&Value>,
     ) -> Result<Vec<Value>> {
-        let (input, rows) = (self.operand(&x.tensor)?, x.tensor.dim(0)?);
+        let input = self.operand(&x.tensor)?;
+        let rows = x.tensor.dim(0)?;
         let parts = layers.iter().map(|&layer| vec![Part { layer: layer.clone(), index: 0, rows: 0..rows }]);
         self.record_parts(tape, x, input, residual, parts.collect())
     }
@@ -116,8 +122,8 @@ impl Gpu {
         residual: Option<&Value>,
         outputs: Vec<Vec<Part>>,
     ) -> Result<Vec<Value>> {
-        let (shape, start) =
-            (input.dims2()?, residual.map(|residual| self.operand(&residual.tensor)).transpose()?);
+        let shape = input.dims2()?;
+        let start = residual.map(|residual| self.operand(&residual.tensor)).transpose()?;
         let results = outputs.iter().map(|parts| {
             let out =
                 self.empty((shape.0, parts[0].layer.weight.spec().outs_and_ins().0), tape.backend.dtype())?;
@@ -125,7 +131,8 @@ impl Gpu {
         });
         let results = results.collect::<Result<_>>()?;
         let params = Vec::from_iter(outputs.iter().flat_map(|parts| parts[0].layer.params()).cloned());
-        let (gpu, tracked) = (self.clone(), x.is_tracked());
+        let gpu = self.clone();
+        let tracked = x.is_tracked();
         let saved = outputs.iter().any(|parts| parts[0].layer.weight.trains()).then_some(input);
         let inputs = Vec::from_iter([x].into_iter().chain(residual));
         tape.record_many(&inputs, &Vec::from_iter(&params), results, move |grads| {

@@ -21,7 +21,8 @@ impl Gpu {
     ) -> Result<(Value, Tensor)> {
         let (sequences, heads, levels, dim, _) = state.dims5()?;
         let longest = spans.iter().map(Range::len).max().unwrap_or(1);
-        let (size, blocks) = (longest.min(BLOCK), longest.div_ceil(BLOCK));
+        let size = longest.min(BLOCK);
+        let blocks = longest.div_ceil(BLOCK);
         let padded = |span: &Range<usize>| {
             span.clone().map(|row| row as u32).chain(std::iter::repeat(NONE)).take(blocks * size)
         };
@@ -30,7 +31,8 @@ impl Gpu {
         let present =
             self.send(&Tensor::from_iter(sources.iter().map(|&row| f32::from(row != NONE)), &Device::Cpu)?)?;
         let offsets = self.send(&Tensor::new(&**offsets, &Device::Cpu)?)?.reshape(((), 1, 1))?;
-        let ([q, k, v], mut after) = ([q, k, v].map(|x| self.select_rows(tape, x, &sources)), state.clone());
+        let [q, k, v] = [q, k, v].map(|x| self.select_rows(tape, x, &sources));
+        let mut after = state.clone();
         let output = tape.plain(&[&q?, &k?, &v?, mix], &[], |t| {
             let by_head = |x: &Tensor, heads| {
                 x.reshape((sequences, blocks * size, heads, 1, ()))?.permute((0, 2, 3, 1, 4))
@@ -40,7 +42,8 @@ impl Gpu {
             let spread = |x: Tensor, width| {
                 by_block(x.broadcast_as((sequences, heads, levels, blocks * size, width))?)
             };
-            let (q, k) = (features(&t[0])?, features(&t[1])?);
+            let q = features(&t[0])?;
+            let k = features(&t[1])?;
             let v =
                 Tensor::cat(&[spread(by_head(&t[2], heads)?, dim)?, spread(by_head(&present, 1)?, 1)?], 2)?
                     .contiguous()?;

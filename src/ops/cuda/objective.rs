@@ -18,7 +18,8 @@ impl Gpu {
         objectives: &[(Objective, f32)],
         scales: Option<&[f32]>,
     ) -> Result<Scored> {
-        let ((rows, width), count) = (logits.dims2()?, objectives.len());
+        let (rows, width) = logits.dims2()?;
+        let count = objectives.len();
         if count > MOST_OBJECTIVES {
             bail!("score: {objectives:?} are more than {MOST_OBJECTIVES}");
         }
@@ -27,10 +28,12 @@ impl Gpu {
             Objective::Kl { temperature, reverse } => [2.0 + f32::from(reverse), temperature, weight],
             Objective::TotalVariation => [4.0, 1.0, weight],
         });
-        let (table, labels) = (self.list(&Vec::from_iter(table))?, self.list(truth.labels)?);
+        let table = self.list(&Vec::from_iter(table))?;
+        let labels = self.list(truth.labels)?;
         let gradient = scales.map(|_| self.empty((rows, width), self.real)).transpose()?;
         let scales = scales.map(|scales| self.list(scales)).transpose()?;
-        let (losses, argmax) = (self.empty((rows, count), DType::F32)?, self.empty(rows, DType::U32)?);
+        let losses = self.empty((rows, count), DType::F32)?;
+        let argmax = self.empty(rows, DType::U32)?;
         let (target, tokens) = truth.target.map(|target| (&target.logits, &target.argmax)).unzip();
         let target_width = target.map_or(Ok(0), |target| target.dim(1))?;
         let arguments = arguments![
@@ -59,7 +62,8 @@ impl Gpu {
         } else {
             self.empty(rows, DType::U32)
         }?;
-        let (argmax, probabilities) = (temperature.is_none().then_some(&out), temperature.map(|_| &out));
+        let argmax = temperature.is_none().then_some(&out);
+        let probabilities = temperature.map(|_| &out);
         let arguments = arguments![logits, argmax, probabilities, width, limit, temperature.unwrap_or(1.0)];
         self.launch(Source::Objective, "distribution", Grid::rows(rows, limit), arguments)?;
         Ok(out)
@@ -71,9 +75,11 @@ impl Gpu {
         target: &Tensor,
         scales: Option<&[f32]>,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (states, target, (rows, width)) = (self.operand(states)?, self.operand(target)?, states.dims2()?);
-        let (losses, gradient) =
-            (self.empty(rows, DType::F32)?, scales.map(|_| self.like(&states)).transpose()?);
+        let (rows, width) = states.dims2()?;
+        let states = self.operand(states)?;
+        let target = self.operand(target)?;
+        let losses = self.empty(rows, DType::F32)?;
+        let gradient = scales.map(|_| self.like(&states)).transpose()?;
         let scales = scales.map(|scales| self.list(scales)).transpose()?;
         let arguments = arguments![&states, &target, &scales, &losses, &gradient, width];
         self.launch(Source::Objective, "smooth_l1", Grid::rows(rows, width), arguments)?;

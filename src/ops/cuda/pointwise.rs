@@ -8,16 +8,21 @@ use crate::ops::{Gelu, Norm, Param, Tape, Value};
 
 impl Gpu {
     pub fn norm(&self, tape: &Tape, x: &Value, norm: &Norm) -> Result<Value> {
-        let (input, gain) = (self.operand(&x.tensor)?, norm.weight.stored());
-        let (rows, width) = (input.elem_count() / gain.elem_count(), gain.elem_count());
-        let (out, statistics) = (self.like(&input)?, self.empty((rows, 2), DType::F32)?);
+        let input = self.operand(&x.tensor)?;
+        let gain = norm.weight.stored();
+        let rows = input.elem_count() / gain.elem_count();
+        let width = gain.elem_count();
+        let out = self.like(&input)?;
+        let statistics = self.empty((rows, 2), DType::F32)?;
         let bias = norm.bias.as_ref().map(Param::stored);
         let arguments =
             arguments![&input, gain, bias, &out, &statistics, rows, width, norm.eps, norm.layer_norm];
         self.launch(Source::Norm, "norm_forward", Grid::warps(rows), arguments)?;
-        let (gpu, Norm { weight, bias, layer_norm, .. }) = (self.clone(), norm.clone());
+        let gpu = self.clone();
+        let Norm { weight, bias, layer_norm, .. } = norm.clone();
         tape.record(&[x], &Vec::from_iter(norm.params()), out, move |grad| {
-            let (grad, d_x) = (gpu.operand(&grad)?, gpu.like(&input)?);
+            let grad = gpu.operand(&grad)?;
+            let d_x = gpu.like(&input)?;
             let arguments =
                 arguments![&input, weight.stored(), &grad, &statistics, &d_x, rows, width, layer_norm];
             gpu.launch(Source::Norm, "norm_backward", Grid::warps(rows), arguments)?;
@@ -40,9 +45,12 @@ impl Gpu {
     }
 
     pub fn gelu(&self, tape: &Tape, x: &Value, form: Gelu) -> Result<Value> {
-        let (gpu, input, count) = (self.clone(), self.operand(&x.tensor)?, x.tensor.elem_count());
+        let gpu = self.clone();
+        let input = self.operand(&x.tensor)?;
+        let count = x.tensor.elem_count();
         let run = move |grad: Option<Tensor>| {
-            let (grad, out) = (grad.map(|grad| gpu.operand(&grad)).transpose()?, gpu.like(&input)?);
+            let grad = grad.map(|grad| gpu.operand(&grad)).transpose()?;
+            let out = gpu.like(&input)?;
             let arguments = arguments![&input, &grad, &out, count, form == Gelu::Tanh];
             gpu.launch(Source::Activation, "gelu", Grid::packs(1, count), arguments)?;
             Result::Ok(out)
@@ -51,9 +59,11 @@ impl Gpu {
     }
 
     pub fn swiglu(&self, tape: &Tape, inputs: [&Value; 2]) -> Result<Value> {
-        let (gpu, gate, up) =
-            (self.clone(), self.operand(&inputs[0].tensor)?, self.operand(&inputs[1].tensor)?);
-        let (out, count) = (self.like(&gate)?, gate.elem_count());
+        let gpu = self.clone();
+        let gate = self.operand(&inputs[0].tensor)?;
+        let up = self.operand(&inputs[1].tensor)?;
+        let out = self.like(&gate)?;
+        let count = gate.elem_count();
         self.launch(
             Source::Activation,
             "swiglu",
@@ -61,7 +71,9 @@ impl Gpu {
             arguments![&gate, &up, &out, count],
         )?;
         tape.record(&inputs, &[], out, move |grad| {
-            let (grad, d_gate, d_up) = (gpu.operand(&grad)?, gpu.like(&gate)?, gpu.like(&gate)?);
+            let grad = gpu.operand(&grad)?;
+            let d_gate = gpu.like(&gate)?;
+            let d_up = gpu.like(&gate)?;
             let arguments = arguments![&gate, &up, &grad, &d_gate, &d_up, count];
             gpu.launch(Source::Activation, "swiglu_backward", Grid::packs(1, count), arguments)?;
             Ok(vec![Some(d_gate), Some(d_up)])
@@ -70,8 +82,10 @@ impl Gpu {
 
     /// The cosines and the sines.
     pub fn angles(&self, positions: &[u32], frequencies: &[f32], amplitude: f32) -> Result<[Tensor; 2]> {
-        let (rows, half) = (positions.len(), frequencies.len());
-        let (positions, frequencies) = (self.list(positions)?, self.list(frequencies)?);
+        let rows = positions.len();
+        let half = frequencies.len();
+        let positions = self.list(positions)?;
+        let frequencies = self.list(frequencies)?;
         let [cos, sin] = [self.empty((rows, half), DType::F32)?, self.empty((rows, half), DType::F32)?];
         let arguments = arguments![&positions, &frequencies, &cos, &sin, rows, half, amplitude];
         self.launch(Source::Rope, "rope_angles", Grid::packs(rows, half), arguments)?;
@@ -79,8 +93,10 @@ impl Gpu {
     }
 
     pub fn rotate(&self, x: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
-        let (x, (rows, half)) = (self.operand(x)?, cos.dims2()?);
-        let (out, heads) = (self.like(&x)?, x.dim(1)? / (2 * half));
+        let x = self.operand(x)?;
+        let (rows, half) = cos.dims2()?;
+        let out = self.like(&x)?;
+        let heads = x.dim(1)? / (2 * half);
         let arguments = arguments![&x, cos, sin, &out, rows, heads, half, direction];
         self.launch(Source::Rope, "rope_rotate", Grid::packs(rows * heads, half), arguments)?;
         Ok(out)

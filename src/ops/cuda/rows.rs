@@ -19,23 +19,26 @@ pub(super) struct Groups<'a> {
 impl Gpu {
     /// Along the first axis.
     pub(super) fn gather(&self, x: &Tensor, indices: &Tensor) -> Result<Tensor> {
-        let (rows, rest) = (indices.elem_count(), &x.dims()[1..]);
-        let (out, width) = (self.empty([&[rows], rest].concat(), x.dtype())?, rest.iter().product());
+        let rows = indices.elem_count();
+        let rest = &x.dims()[1..];
+        let out = self.empty([&[rows], rest].concat(), x.dtype())?;
+        let width = rest.iter().product();
         let arguments = arguments![x, indices, &out, rows, width];
         self.of(x.dtype()).launch(Source::Rows, "gather_rows", Grid::packs(rows, width), arguments)?;
         Ok(out)
     }
 
     pub fn write_rows(&self, cache: &Tensor, slots: &[u32], rows: &Tensor) -> Result<()> {
-        let (rows, slots, (count, width)) =
-            (self.cast(rows, cache.dtype())?, self.list(slots)?, rows.dims2()?);
+        let (count, width) = rows.dims2()?;
+        let rows = self.cast(rows, cache.dtype())?;
+        let slots = self.list(slots)?;
         let arguments = arguments![&rows, &slots, cache, count, width];
         self.of(cache.dtype()).launch(Source::Rows, "scatter_rows", Grid::packs(count, width), arguments)
     }
 
     pub(super) fn sum_rows(&self, totals: &Tensor, x: &Tensor, groups: Groups) -> Result<()> {
-        let (Groups { count, unit, order, starts, targets }, width) =
-            (groups, x.dims()[1..].iter().product());
+        let Groups { count, unit, order, starts, targets } = groups;
+        let width = x.dims()[1..].iter().product();
         let arguments = arguments![x, order, starts, targets, totals, unit, x.dim(0)?, width];
         self.of(x.dtype()).launch(Source::Rows, "sum_rows", Grid::columns(count, width), arguments)
     }
@@ -65,13 +68,16 @@ impl Gpu {
         let present = (0..).zip(indices).filter(|(_, index)| **index != NONE);
         let mut pairs = Vec::from_iter(present.map(|(row, &index): (u64, _)| u64::from(index) << 32 | row));
         pairs.sort_unstable();
-        let (mut starts, mut targets) = (vec![0], Vec::new());
+        let mut starts = vec![0];
+        let mut targets = Vec::new();
         for run in pairs.chunk_by(|a, b| a >> 32 == b >> 32) {
             starts.push(starts[targets.len()] + run.len() as u32);
             targets.push((run[0] >> 32) as u32);
         }
         let order = self.list(&Vec::from_iter(pairs.iter().map(|&pair| pair as u32)))?;
-        let (count, starts, targets) = (targets.len(), self.list(&starts)?, self.list(&targets)?);
+        let count = targets.len();
+        let starts = self.list(&starts)?;
+        let targets = self.list(&targets)?;
         self.sum_rows(
             totals,
             x,
@@ -80,7 +86,9 @@ impl Gpu {
     }
 
     pub fn embedding(&self, tape: &Tape, table: &Param, ids: &[u32]) -> Result<Value> {
-        let (gpu, owner, saved) = (self.clone(), table.clone(), ids.to_vec());
+        let gpu = self.clone();
+        let owner = table.clone();
+        let saved = ids.to_vec();
         tape.record(&[], &[table], self.gather(table.stored(), &self.list(ids)?)?, move |grad| {
             gpu.scatter_add(&owner.gradient()?, &saved, &grad).map(|()| Vec::new())
         })
@@ -88,7 +96,9 @@ impl Gpu {
 
     /// [`NONE`] gives a row of zeros.
     pub fn select_rows(&self, tape: &Tape, x: &Value, indices: &[u32]) -> Result<Value> {
-        let (gpu, shape, saved) = (self.clone(), x.tensor.dims2()?, indices.to_vec());
+        let gpu = self.clone();
+        let shape = x.tensor.dims2()?;
+        let saved = indices.to_vec();
         tape.record(&[x], &[], self.gather(&x.tensor.contiguous()?, &self.list(indices)?)?, move |grad| {
             let distinct = saved.is_sorted_by(|a, b| a < b) && saved.last() != Some(&NONE);
             let total = gpu.zeros(shape, if distinct { grad.dtype() } else { DType::F32 })?;
@@ -102,8 +112,10 @@ impl Gpu {
     }
 
     pub fn select_columns(&self, tape: &Tape, x: &Value, indices: &[u32]) -> Result<Value> {
-        let ((rows, width), count, indices, gpu) =
-            (x.tensor.dims2()?, indices.len(), self.list(indices)?, self.clone());
+        let (rows, width) = x.tensor.dims2()?;
+        let count = indices.len();
+        let indices = self.list(indices)?;
+        let gpu = self.clone();
         let copy = move |gpu: &Gpu, wide: &Tensor, chosen: &Tensor, back: bool| {
             let arguments = arguments![wide, &indices, chosen, rows, count, width, back];
             gpu.of(wide.dtype()).launch(Source::Rows, "move_columns", Grid::packs(rows, count), arguments)

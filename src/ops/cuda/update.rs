@@ -30,8 +30,9 @@ impl Gpu {
     /// The norm, and clipping's multiplier.
     pub fn clipping(&self, tensors: &[Tensor], limit: Option<f64>) -> Result<Tensor> {
         let each = Vec::from_iter(tensors.iter().map(|tensor| parts(tensor.elem_count(), 1024)));
-        let (sums, out, mut done) =
-            (self.empty(each.iter().sum::<usize>(), DType::F32)?, self.empty(2, DType::F64)?, 0);
+        let sums = self.empty(each.iter().sum::<usize>(), DType::F32)?;
+        let out = self.empty(2, DType::F64)?;
+        let mut done = 0;
         for (tensor, parts) in tensors.iter().zip(each) {
             self.squares(tensor, &sums.narrow(0, done, parts)?, tensor.elem_count(), parts)?;
             done += parts;
@@ -64,7 +65,8 @@ impl Gpu {
         state: &[Option<&Tensor>],
         constants: &[f64],
     ) -> Result<()> {
-        let (gradient, count) = (param.gradient()?, param.spec().count());
+        let gradient = param.gradient()?;
+        let count = param.spec().count();
         let mut all = arguments![param.master()?, param.rounded(), &gradient, clipping].to_vec();
         all.extend(state.iter().map(|&tensor| Argument::from(tensor)).chain([count.into()]));
         all.extend(constants.iter().map(|&constant| Argument::from(constant)));
@@ -75,31 +77,42 @@ impl Gpu {
     pub fn muon(&self, steps: &[MuonStep], clipping: &Tensor) -> Result<()> {
         let mut alike: BTreeMap<&[usize], Vec<&MuonStep>> = BTreeMap::new();
         steps.iter().for_each(|step| alike.entry(&step.param.spec().shape).or_default().push(step));
-        let stacks =
-            alike.values().flat_map(|steps| steps.chunks((STACK / steps[0].param.spec().count()).max(1)));
-        { stacks }.try_for_each(|steps| self.muon_stack(steps, clipping))
+        for steps in alike.values() {
+            for stack in steps.chunks((STACK / steps[0].param.spec().count()).max(1)) {
+                self.muon_stack(stack, clipping)?;
+            }
+        }
+        Ok(())
     }
 
     fn muon_stack(&self, steps: &[&MuonStep], clipping: &Tensor) -> Result<()> {
-        let (shape, count) = (&steps[0].param.spec().shape, steps[0].param.spec().count());
-        let (rows, cols) = (shape[shape.len() - 2], shape[shape.len() - 1]);
-        let (size, side, each, flat) =
-            (rows * cols, rows.min(cols), count / (rows * cols), Grid::packs(1, count));
-        let (mut x, parts) = (self.empty((steps.len() * each, rows, cols), self.real)?, parts(size, 64));
+        let shape = &steps[0].param.spec().shape;
+        let count = steps[0].param.spec().count();
+        let rows = shape[shape.len() - 2];
+        let cols = shape[shape.len() - 1];
+        let size = rows * cols;
+        let side = rows.min(cols);
+        let each = count / (rows * cols);
+        let flat = Grid::packs(1, count);
+        let mut x = self.empty((steps.len() * each, rows, cols), self.real)?;
+        let parts = parts(size, 64);
         let sums = self.empty(each * parts, DType::F32)?;
         for (index, &&MuonStep { param, mean, momentum, .. }) in steps.iter().enumerate() {
-            let (gradient, own) = (param.gradient()?, x.narrow(0, index * each, each)?);
+            let gradient = param.gradient()?;
+            let own = x.narrow(0, index * each, each)?;
             let arguments = arguments![&gradient, clipping, mean, count, momentum, 1.0 - momentum];
             self.launch(Source::Update, "muon_momentum", flat, arguments)?;
             self.squares(&gradient, &sums, size, parts)?;
             let arguments = arguments![&gradient, &sums, &own, each, size, parts, SMALLEST_NORM];
             self.launch(Source::Update, "muon_normalise", Grid::packs(each, size), arguments)?;
         }
-        let (squared, [a, b, c]) = (self.empty((x.dim(0)?, side, side), DType::F32)?, QUINTIC);
+        let squared = self.empty((x.dim(0)?, side, side), DType::F32)?;
+        let [a, b, c] = QUINTIC;
         for _ in 0..ITERATIONS {
             // A tall matrix is multiplied from the right, which saves transposing it.
             let wide = if rows > cols { x.t()? } else { x.clone() };
-            let (factor, lines) = (self.matmul(&wide, &wide.t()?)?, x.dim(0)? * side);
+            let factor = self.matmul(&wide, &wide.t()?)?;
+            let lines = x.dim(0)? * side;
             self.matmul_into(&squared, &factor, &factor, false)?;
             let arguments = arguments![&factor, &squared, lines, side, a, b, c];
             self.launch(Source::Update, "muon_polynomial", Grid::packs(lines, side), arguments)?;

@@ -15,7 +15,8 @@ pub fn forward(queries: &Tensor, pairs: &[Tensor], segments: &[Segment], heads: 
             .contiguous()
     };
     let joined = |first: usize| Tensor::cat(&pairs[first..].iter().step_by(2).collect::<Vec<_>>(), 0);
-    let (keys, values) = (by_head(&joined(0)?, heads.group())?, by_head(&joined(1)?, heads.group())?);
+    let keys = by_head(&joined(0)?, heads.group())?;
+    let values = by_head(&joined(1)?, heads.group())?;
     let mut mask = Vec::new();
     for query in 0..queries.dim(0)? {
         for segment in segments {

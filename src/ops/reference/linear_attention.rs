@@ -26,13 +26,16 @@ pub fn normalise(sums: &Tensor) -> Result<Tensor> {
 pub fn forward(levels: &Levels, [q, k, v, mix]: [&Tensor; 4]) -> Result<[Tensor; 2]> {
     let (_, heads, _, dim, _) = levels.state.dims5()?;
     let offsets = Tensor::new(&*levels.offsets, q.device())?.reshape((1, (), 1, 1))?;
-    let (mut outputs, mut states) = (Vec::new(), Vec::new());
+    let mut outputs = Vec::new();
+    let mut states = Vec::new();
     for (sequence, span) in levels.spans.iter().enumerate() {
         let by_head = |x: &Tensor| {
             x.narrow(0, span.start, span.len())?.reshape(((), heads, 1, dim))?.permute((1, 2, 0, 3))
         };
         let features = |x: &Tensor| feature_map(&by_head(x)?.broadcast_add(&offsets)?);
-        let (q, k, state) = (features(q)?, features(k)?, levels.state.get(sequence)?);
+        let q = features(q)?;
+        let k = features(k)?;
+        let state = levels.state.get(sequence)?;
         let v = by_head(v)?.broadcast_as(q.shape())?;
         let v = Tensor::cat(&[&v, &v.narrow(3, 0, 1)?.ones_like()?], 3)?.contiguous()?;
         let past = Tensor::tril2(span.len(), DType::F32, q.device())?;

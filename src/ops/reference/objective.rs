@@ -9,7 +9,8 @@ use crate::ops::{NONE, Objective};
 
 /// The losses, as `[rows, objectives]`; and with `scales`, the gradient of their weighted sum.
 pub fn score(args: &ScoreArgs, logits: Tensor, scales: Option<&[f32]>) -> Result<(Tensor, Option<Tensor>)> {
-    let (logits, device) = (Var::from_tensor(&logits.to_dtype(DType::F64)?)?, logits.device());
+    let device = logits.device();
+    let logits = Var::from_tensor(&logits.to_dtype(DType::F64)?)?;
     let logs = |logits: &Tensor, temperature: f32| {
         log_softmax(&(logits.narrow(1, 0, args.shared)? / f64::from(temperature))?, D::Minus1)
     };
@@ -21,7 +22,8 @@ pub fn score(args: &ScoreArgs, logits: Tensor, scales: Option<&[f32]>) -> Result
             log_softmax(&logits, 1)?.gather(&labels, 1)?.squeeze(1)?.neg()
         }
         Objective::Kl { temperature, reverse } => {
-            let (q, p) = (logs(&logits, temperature)?, logs(target, temperature)?);
+            let q = logs(&logits, temperature)?;
+            let p = logs(target, temperature)?;
             let (from, to) = if reverse { (q, p) } else { (p, q) };
             (from.exp()? * (from - to)?)?.sum(1)? * f64::from(temperature * temperature)
         }

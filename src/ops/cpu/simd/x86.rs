@@ -57,7 +57,8 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn load_f16(from: *const f16) -> Self {
         unsafe {
-            let (low, high) = (_mm_loadu_si128(from.cast()), _mm_loadu_si128(from.add(8).cast()));
+            let low = _mm_loadu_si128(from.cast());
+            let high = _mm_loadu_si128(from.add(8).cast());
             Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
         }
     }
@@ -79,7 +80,8 @@ impl Vector for Avx2 {
     unsafe fn transpose<E: Element>(from: *const E, step: usize, to: *mut f32, to_step: usize) {
         unsafe {
             for first in [0, 8] {
-                let (mut left, mut right) = ([_mm256_setzero_ps(); 8], [_mm256_setzero_ps(); 8]);
+                let mut left = [_mm256_setzero_ps(); 8];
+                let mut right = [_mm256_setzero_ps(); 8];
                 for row in 0..8 {
                     Self(left[row], right[row]) = E::load(from.add((first + row) * step));
                 }
@@ -97,8 +99,10 @@ unsafe fn transpose_eight(rows: [__m256; 8], to: *mut f32, step: usize) {
         // quads[h][c]: column c of rows 4h..4h+4 in the low half, and column c + 4 in the high half.
         let mut quads = [[_mm256_setzero_ps(); 4]; 2];
         for (quad, r) in quads.iter_mut().zip(rows.chunks_exact(4)) {
-            let (a, b) = (_mm256_unpacklo_ps(r[0], r[1]), _mm256_unpacklo_ps(r[2], r[3]));
-            let (c, d) = (_mm256_unpackhi_ps(r[0], r[1]), _mm256_unpackhi_ps(r[2], r[3]));
+            let a = _mm256_unpacklo_ps(r[0], r[1]);
+            let b = _mm256_unpacklo_ps(r[2], r[3]);
+            let c = _mm256_unpackhi_ps(r[0], r[1]);
+            let d = _mm256_unpackhi_ps(r[2], r[3]);
             quad[0] = _mm256_shuffle_ps::<0x44>(a, b);
             quad[1] = _mm256_shuffle_ps::<0xEE>(a, b);
             quad[2] = _mm256_shuffle_ps::<0x44>(c, d);

@@ -11,7 +11,8 @@ use crate::ops::cuda::driver::{HEADERS, Module};
 use crate::store::{Store, atomic, hash};
 
 pub fn version() -> Result<String> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: it writes two integers.
     unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().map_err(Error::wrap)?;
     Ok(format!("{major}.{minor}"))
@@ -36,10 +37,13 @@ pub fn cached(module: Module, architecture: u32, store: &Store) -> Result<Vec<u8
 fn compile(module: Module, architecture: u32) -> Result<Vec<u8>> {
     let terminated =
         |(name, text): (&str, &str)| [name, text].map(|text| CString::new(text).expect("it has no zero"));
-    let ([name, text], headers) = (terminated(module.file()), HEADERS.map(terminated));
+    let [name, text] = terminated(module.file());
+    let headers = HEADERS.map(terminated);
     let [names, texts] = [0, 1].map(|part| headers.each_ref().map(|header| header[part].as_ptr()));
     let options = [module.options(), vec![format!("--gpu-architecture=sm_{architecture}")]].concat();
-    let (mut program, mut size, count) = (std::ptr::null_mut(), 0, headers.len() as i32);
+    let mut program = std::ptr::null_mut();
+    let mut size = 0;
+    let count = headers.len() as i32;
     // SAFETY: the strings outlive the program, and the code's buffer has the size that NVRTC gave.
     unsafe {
         sys::nvrtcCreateProgram(

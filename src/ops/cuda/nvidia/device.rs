@@ -33,7 +33,8 @@ pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
                 device::total_mem(own)?,
             )
         };
-        let (name, architecture) = (device::get_name(own)?, (10 * major + minor) as u32);
+        let name = device::get_name(own)?;
+        let architecture = (10 * major + minor) as u32;
         Ok(DeviceInfo { ordinal: ordinal as usize, name, architecture, memory_bytes: memory as u64 })
     };
     match CudaContext::device_count()
@@ -70,7 +71,8 @@ impl NvidiaDriver {
             )
         })?;
         let cuda = device.as_cuda_device()?.clone();
-        let (stream, mut everything) = (cuda.cuda_stream(), u64::MAX);
+        let stream = cuda.cuda_stream();
+        let mut everything = u64::MAX;
         // SAFETY: all work goes through one stream, which orders it; the handles are alive; the attribute is a u64.
         unsafe {
             cuda.disable_event_tracking();
@@ -149,10 +151,8 @@ impl Driver for NvidiaDriver {
     }
 
     fn send(&self, tensor: &Tensor) -> Result<Tensor> {
-        let (out, mut staging) = (
-            self.empty(tensor.shape().clone(), tensor.dtype())?,
-            self.staging.lock().expect("no holder of this lock panics"),
-        );
+        let out = self.empty(tensor.shape().clone(), tensor.dtype())?;
+        let mut staging = self.staging.lock().expect("no holder of this lock panics");
         match tensor.dtype() {
             DType::U32 => {
                 staging.copy(address(&out)?, bytemuck::cast_slice(&crate::ops::cpu::read::<u32>(tensor)?))
@@ -170,8 +170,8 @@ impl Driver for NvidiaDriver {
             Argument::Integer(value) => Ok(value as u64),
             Argument::Float(value) => Ok(value.to_bits().into()),
         });
-        let (words, function) =
-            (words.collect::<Result<Vec<u64>>>()?, self.function(module, name, grid.shared_bytes)?);
+        let words = words.collect::<Result<Vec<u64>>>()?;
+        let function = self.function(module, name, grid.shared_bytes)?;
         let mut launch = self.stream.launch_builder(&function);
         words.iter().for_each(|word| _ = launch.arg(word));
         let config = LaunchConfig {
@@ -192,8 +192,10 @@ impl Driver for NvidiaDriver {
             true => blas::cublasOperation_t::CUBLAS_OP_T,
             false => blas::cublasOperation_t::CUBLAS_OP_N,
         };
-        let (stride, [m, n, k]) = (|tensor: &Tensor| (tensor.elem_count() / batch) as i64, *sizes);
-        let (one, kept) = (1f32, f32::from(*add));
+        let stride = |tensor: &Tensor| (tensor.elem_count() / batch) as i64;
+        let [m, n, k] = *sizes;
+        let one = 1f32;
+        let kept = f32::from(*add);
         self.stream.context().bind_to_thread().w()?;
         // SAFETY: `Gemm::new` checked the shapes, and `address` the layouts.
         unsafe {
@@ -227,7 +229,8 @@ impl Driver for NvidiaDriver {
     }
 
     fn peak_bytes(&self) -> Result<u64> {
-        let (mut bytes, peak) = (0u64, CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH);
+        let mut bytes = 0u64;
+        let peak = CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH;
         // SAFETY: the attribute is a u64.
         unsafe { mem_pool::get_attribute(pool(&self.stream)?, peak, (&raw mut bytes).cast()) }.w()?;
         Ok(bytes)

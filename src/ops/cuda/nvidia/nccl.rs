@@ -33,7 +33,8 @@ impl Communicator {
     }
 
     pub fn join(device: &Device, id: &[u8], rank: usize, count: usize) -> Result<Self> {
-        let (stream, mut handle) = (device.as_cuda_device()?.cuda_stream(), std::ptr::null_mut());
+        let stream = device.as_cuda_device()?.cuda_stream();
+        let mut handle = std::ptr::null_mut();
         let id = sys::ncclUniqueId { internal: bytemuck::cast_slice(id).try_into().map_err(Error::wrap)? };
         stream.context().bind_to_thread().w()?;
         // SAFETY: it writes one handle.
@@ -45,8 +46,10 @@ impl Communicator {
     pub fn sum(&self, tensors: &[Tensor]) -> Result<()> {
         result::group_start().map_err(failed)?;
         for tensor in tensors {
-            let (numbers, count) = (address(tensor)? as *mut c_void, tensor.elem_count());
-            let (kind, sum) = (sys::ncclDataType_t::ncclFloat32, sys::ncclRedOp_t::ncclSum);
+            let numbers = address(tensor)? as *mut c_void;
+            let count = tensor.elem_count();
+            let kind = sys::ncclDataType_t::ncclFloat32;
+            let sum = sys::ncclRedOp_t::ncclSum;
             // SAFETY: the tensor is contiguous, and is freed only in this stream's order.
             unsafe {
                 result::all_reduce(
