@@ -21,7 +21,8 @@ pub struct DoctorArguments {
 }
 
 impl DoctorArguments {
-    pub fn execute(self, store: &Store) -> Result<Output> {
+    /// `commit` is the one that the binary was built from, if that is known.
+    pub fn execute(self, store: &Store, commit: Option<&str>) -> Result<Output> {
         let threads = ops::set_threads(None);
         let devices = ops::devices();
         let backend = Backend::choose(&self.device, None)?;
@@ -37,8 +38,9 @@ impl DoctorArguments {
         let version = env!("CARGO_PKG_VERSION");
         if self.json {
             let report = json!({
-                "format": 1, "version": version, "cpu": cpu, "gpus": devices.unwrap_or_default(),
-                "cache": store.cache.to_string_lossy(), "checked": checked, "checks": findings, "matmul_flops": rate,
+                "format": 1, "version": version, "commit": commit, "cpu": cpu,
+                "gpus": devices.unwrap_or_default(), "cache": store.cache.to_string_lossy(),
+                "checked": checked, "checks": findings, "matmul_flops": rate,
             });
             return Ok(Output { text: format!("{report:#}\n"), ending });
         }
@@ -56,8 +58,9 @@ impl DoctorArguments {
             ),
             None => format!("{wrong} of {} DISAGREE", findings.len()),
         };
+        let built_from = commit.map(|commit| format!(" ({commit})")).unwrap_or_default();
         let text = format!(
-            "runner: {version}\nCPU:    {cpu}\n{gpus}cache:  {}\n\nKernels on the {checked}, against their references:\n{}{verdict}\n",
+            "runner: {version}{built_from}\nCPU:    {cpu}\n{gpus}cache:  {}\n\nKernels on the {checked}, against their references:\n{}{verdict}\n",
             store.cache.display(),
             table(header, findings.iter().map(row)),
         );
