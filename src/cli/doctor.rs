@@ -21,9 +21,11 @@ pub struct DoctorArguments {
 }
 
 impl DoctorArguments {
-    pub fn execute(self, store: &Store) -> Result<Output> {
-        let (threads, cards, backend) =
-            (ops::set_threads(None), ops::devices(), Backend::choose(&self.device, None)?);
+    /// `commit` is the one that the binary was built from, if that is known.
+    pub fn execute(self, store: &Store, commit: Option<&str>) -> Result<Output> {
+        let threads = ops::set_threads(None);
+        let devices = ops::devices();
+        let backend = Backend::choose(&self.device, None)?;
         let cpu = format!("{} with {}, {threads} threads", std::env::consts::ARCH, ops::instructions());
         let checked = backend.open_unchecked(store)?.unwrap_or("CPU".into());
         let [f32, bf16] =
@@ -36,27 +38,29 @@ impl DoctorArguments {
         let version = env!("CARGO_PKG_VERSION");
         if self.json {
             let report = json!({
-                "format": 1, "version": version, "cpu": cpu, "gpus": cards.unwrap_or_default(),
-                "cache": store.cache.to_string_lossy(), "checked": checked, "checks": findings, "matmul_flops": rate,
+                "format": 1, "version": version, "commit": commit, "cpu": cpu,
+                "gpus": devices.unwrap_or_default(), "cache": store.cache.to_string_lossy(),
+                "checked": checked, "checks": findings, "matmul_flops": rate,
             });
             return Ok(Output { text: format!("{report:#}\n"), ending });
         }
         let describe = |DeviceInfo { ordinal, name, architecture, memory_bytes }: &DeviceInfo| {
             format!("GPU:    cuda:{ordinal}, {name}, sm_{architecture}, {}\n", bytes(Some(*memory_bytes)))
         };
-        let gpus =
-            cards.map_or_else(|why| format!("GPU:    {why}\n"), |cards| cards.iter().map(describe).collect());
+        let gpus = devices
+            .map_or_else(|why| format!("GPU:    {why}\n"), |devices| devices.iter().map(describe).collect());
         let header = ["op", "precision", "largest error", "tolerance", "verdict"].map(String::from);
         let verdict = match rate {
             Some(rate) => format!(
-                "all agree; a large product ({}) runs at {:.0} GFLOP/s",
+                "all agree; a large matmul ({}) runs at {:.0} GFLOP/s",
                 backend.arithmetic(),
                 rate / 1e9
             ),
             None => format!("{wrong} of {} DISAGREE", findings.len()),
         };
+        let built_from = commit.map(|commit| format!(" ({commit})")).unwrap_or_default();
         let text = format!(
-            "runner: {version}\nCPU:    {cpu}\n{gpus}cache:  {}\n\nKernels on the {checked}, against their references:\n{}{verdict}\n",
+            "runner: {version}{built_from}\nCPU:    {cpu}\n{gpus}cache:  {}\n\nKernels on the {checked}, against their references:\n{}{verdict}\n",
             store.cache.display(),
             table(header, findings.iter().map(row)),
         );

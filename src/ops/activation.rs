@@ -1,62 +1,40 @@
 //! Activations.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
 use candle_core::{Result, Tensor, bail};
 use rayon::prelude::*;
 
 use super::cpu::math::exp;
 use super::cpu::simd::wide;
 use super::cpu::{self, GRAIN, map_rows, read, row};
-use super::{Tape, Value};
-
-fn reference(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-    gate.silu()? * up
-}
+use super::reference::layers::{CUBIC, SQRT_2_OVER_PI};
+use super::{Gelu, Tape, Value, reference};
 
 #[inline(always)]
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// x·Φ(x), with the normal distribution's Φ or with its tanh approximation.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Gelu {
-    Erf,
-    Tanh,
-}
-
 impl Gelu {
-    fn reference(self, x: &Tensor) -> Result<Tensor> {
-        // Written out, since the derivatives of candle's own GELUs have short constants.
-        let odd = match self {
-            Self::Erf => (x * FRAC_1_SQRT_2)?.erf()?,
-            Self::Tanh => ((x + (x.sqr()? * x)?.affine(CUBIC, 0.0)?)? * SQRT_2_OVER_PI)?.tanh()?,
-        };
-        x * odd.affine(0.5, 0.5)?
-    }
-
     /// `each(Φ(x), x·Φ′(x), other)`, element by element.
     fn map(self, x: &Tensor, other: &Tensor, each: impl Fn(f32, f32, f32) -> f32 + Sync) -> Result<Tensor> {
-        let ((rows, width), x, other) = (x.dims2()?, &*read::<f32>(x)?, &*read::<f32>(other)?);
+        let (rows, width) = x.dims2()?;
+        let x = &*read::<f32>(x)?;
+        let other = &*read::<f32>(other)?;
         map_rows(rows, width, |index, out| {
             let items = out.iter_mut().zip(row(x, index, width)).zip(row(other, index, width));
             wide!(match self {
                 Self::Erf => {
                     for ((out, &x), &other) in items {
-                        let (share, density) = normal(x);
-                        *out = each(share, x * density, other);
+                        let (cdf, pdf) = normal(x);
+                        *out = each(cdf, x * pdf, other);
                     }
                 }
                 Self::Tanh => {
-                    let (steep, cubic) = (2.0 * SQRT_2_OVER_PI as f32, CUBIC as f32);
+                    let steep = 2.0 * SQRT_2_OVER_PI as f32;
+                    let cubic = CUBIC as f32;
                     for ((out, &x), &other) in items {
-                        let share = sigmoid(steep * x * (1.0 + cubic * x * x));
-                        *out = each(
-                            share,
-                            x * share * (1.0 - share) * steep * (1.0 + 3.0 * cubic * x * x),
-                            other,
-                        );
+                        let cdf = sigmoid(steep * x * (1.0 + cubic * x * x));
+                        *out = each(cdf, x * cdf * (1.0 - cdf) * steep * (1.0 + 3.0 * cubic * x * x), other);
                     }
                 }
             })
@@ -64,18 +42,15 @@ impl Gelu {
     }
 }
 
-const SQRT_2_OVER_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-const CUBIC: f64 = 0.044715;
-
 /// The normal distribution's Φ to within 1e-7 (Abramowitz and Stegun, 26.2.17), and its density.
 #[inline(always)]
 fn normal(x: f32) -> (f32, f32) {
-    let density = exp(-0.5 * x * x) * (0.5 * SQRT_2_OVER_PI as f32);
+    let pdf = exp(-0.5 * x * x) * (0.5 * SQRT_2_OVER_PI as f32);
     let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
-    let tail = density
+    let tail = pdf
         * t
         * (0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5))));
-    (if x < 0.0 { tail } else { 1.0 - tail }, density)
+    (if x < 0.0 { tail } else { 1.0 - tail }, pdf)
 }
 
 impl Tape {
@@ -83,11 +58,11 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.gelu(self, x, form);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &[], |t| form.reference(&t[0]));
+            return self.plain(&[x], &[], |t| reference::layers::gelu(&t[0], form));
         }
         let input = x.detach();
-        self.record(&[x], &[], form.map(&input, &input, |share, _, x| x * share)?, move |grad| {
-            Ok(vec![Some(form.map(&input, &grad, |share, slope, grad| grad * (share + slope))?)])
+        self.record(&[x], &[], form.map(&input, &input, |cdf, _, x| x * cdf)?, move |grad| {
+            Ok(vec![Some(form.map(&input, &grad, |cdf, slope, grad| grad * (cdf + slope))?)])
         })
     }
 
@@ -100,31 +75,38 @@ impl Tape {
         } else if let Some(gpu) = &self.backend.gpu {
             return gpu.swiglu(self, [gate, up]);
         } else if !self.backend.fast() {
-            return self.plain(&[gate, up], &[], |t| reference(&t[0], &t[1]));
+            return self.plain(&[gate, up], &[], |t| reference::layers::swiglu(&t[0], &t[1]));
         }
         let output = {
-            let (gate, up) = (&*read::<f32>(&saved.0)?, &*read::<f32>(&saved.1)?);
+            let gate = &*read::<f32>(&saved.0)?;
+            let up = &*read::<f32>(&saved.1)?;
             map_rows(rows, width, |index, out| {
-                let (gate, up) = (row(gate, index, width), row(up, index, width));
+                let gate = row(gate, index, width);
+                let up = row(up, index, width);
                 wide!(for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
                     *out = gate * sigmoid(gate) * up;
                 })
             })?
         };
         self.record(&[gate, up], &[], output, move |grad| {
-            let (gate, up, grad) =
-                (&*read::<f32>(&saved.0)?, &*read::<f32>(&saved.1)?, &*read::<f32>(&grad)?);
-            let (mut d_gate, mut d_up) = (cpu::unset(gate.len()), cpu::unset(gate.len()));
+            let gate = &*read::<f32>(&saved.0)?;
+            let up = &*read::<f32>(&saved.1)?;
+            let grad = &*read::<f32>(&grad)?;
+            assert!(up.len() == gate.len() && grad.len() == gate.len());
+            let mut d_gate = cpu::uninit(gate.len());
+            let mut d_up = cpu::uninit(gate.len());
             let blocks = d_gate.par_chunks_mut(GRAIN).zip(d_up.par_chunks_mut(GRAIN)).enumerate();
             blocks.for_each(|(block, (d_gate, d_up))| {
                 let inputs =
                     gate[block * GRAIN..].iter().zip(&up[block * GRAIN..]).zip(&grad[block * GRAIN..]);
                 wide!(for ((d_gate, d_up), ((&gate, up), grad)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
                     let open = sigmoid(gate);
-                    *d_gate = grad * up * open * (1.0 + gate * (1.0 - open));
-                    *d_up = grad * gate * open;
+                    d_gate.write(grad * up * open * (1.0 + gate * (1.0 - open)));
+                    d_up.write(grad * gate * open);
                 })
             });
+            // SAFETY: the inputs are as long as these, so the loop wrote every element.
+            let [d_gate, d_up] = [d_gate, d_up].map(|data| unsafe { cpu::assume_init(data) });
             Ok(vec![Some(cpu::tensor(d_gate, rows, width)?), Some(cpu::tensor(d_up, rows, width)?)])
         })
     }

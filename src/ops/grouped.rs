@@ -1,4 +1,4 @@
-//! Rows that are grouped by expert: a product with each group's own matrix, and the mix back into tokens.
+//! Rows that are grouped by expert: a matmul with each group's own matrix, and the mix back into tokens.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::{Element, wide};
 use super::cpu::{self, gemm, map_rows, read, row, write};
 use super::param::with_stored;
-use super::{Linear, Param, Tape, Value};
+use super::{Linear, Param, Tape, Value, reference};
 
 /// A stack of matrices, each with its bias, and how many consecutive rows each of them takes.
 #[derive(Clone)]
@@ -32,19 +32,6 @@ impl Groups {
         spans.enumerate().filter(|(_, rows)| !rows.is_empty())
     }
 
-    fn reference(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let each = self.spans().map(|(group, rows)| {
-            let own = match self.stack.weight.spec().inputs_first {
-                true => weight.reshape(((), self.ins, self.outs))?.get(group)?,
-                false => weight.reshape(((), self.outs, self.ins))?.get(group)?.t()?,
-            };
-            let product = x.narrow(0, rows.start, rows.len())?.matmul(&own)?;
-            bias.into_iter()
-                .try_fold(product, |sum, bias| sum.broadcast_add(&bias.reshape(((), self.outs))?.get(group)?))
-        });
-        Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)
-    }
-
     /// One group's matrix, as `[in, out]`.
     fn matrix<'a, E: Element>(&self, stack: &'a [E], group: usize) -> Matrix<'a, E> {
         let data = row(stack, group, self.ins * self.outs);
@@ -54,34 +41,45 @@ impl Groups {
         }
     }
 
-    /// A new `[rows, width]` tensor, each group's rows filled on some thread.
-    fn by_group(
+    /// Each group's rows of `x` times `matrix(group)`, plus the group's row of `biases`, as `[rows, width]`.
+    fn matmul<'a, E: Element>(
         &self,
+        x: &[f32],
+        matrix: impl Fn(usize) -> Matrix<'a, E> + Sync,
+        biases: Option<&[f32]>,
         width: usize,
-        fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
     ) -> Result<Tensor> {
         let rows = self.counts.iter().sum();
-        let mut data = cpu::unset(rows * width);
-        let mut rest = data.as_mut_slice();
-        let parts = self.spans().map(|(group, rows)| (group, rest.split_off_mut(..rows.len() * width), rows));
-        Vec::from_iter(parts)
-            .into_par_iter()
-            .for_each(|(group, out, rows)| fill(group, rows, out.unwrap_or_default()));
-        cpu::tensor(data, rows, width)
+        let mut data = cpu::uninit(rows * width);
+        let mut rest = &mut data[..];
+        let parts = self.spans().map(|(group, rows)| {
+            let out = rest.split_off_mut(..rows.len() * width).expect("the groups share out the rows");
+            (group, rows, out)
+        });
+        Vec::from_iter(parts).into_par_iter().for_each(|(group, rows, out)| {
+            let out = match biases {
+                Some(biases) => {
+                    for out in out.chunks_exact_mut(width) {
+                        out.write_copy_of_slice(row(biases, group, width));
+                    }
+                    // SAFETY: every row holds the bias now.
+                    Out::new(unsafe { out.assume_init_mut() }, rows.len(), width)
+                }
+                None => Out::uninit(out, rows.len(), width),
+            };
+            let matrix = matrix(group);
+            gemm::parallel(out, part(x, &rows, matrix.dims().0), matrix, biases.is_some());
+        });
+        // SAFETY: the groups cover the rows, and each one's matmul wrote all of its own.
+        cpu::tensor(unsafe { cpu::assume_init(data) }, rows, width)
     }
 
     fn forward(&self, x: &[f32]) -> Result<Tensor> {
-        let Self { stack: Linear { weight, bias }, outs, ins, .. } = self;
+        let Self { stack: Linear { weight, bias }, outs, .. } = self;
         let bias = bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
         let bias = bias.as_ref().map(read::<f32>).transpose()?;
         let bias = bias.as_deref();
-        with_stored!(weight, |stack| self.by_group(*outs, |group, rows, out| {
-            bias.into_iter().for_each(|bias| {
-                out.chunks_exact_mut(*outs).for_each(|out| out.copy_from_slice(row(bias, group, *outs)))
-            });
-            let own = part(x, &rows, *ins);
-            gemm::parallel(Out::new(out, rows.len(), *outs), own, self.matrix(stack, group), bias.is_some());
-        }))
+        with_stored!(weight, |stack| self.matmul(x, |group| self.matrix(stack, group), bias, *outs))
     }
 
     /// Adds to the parameters' gradients, and gives the input's.
@@ -100,7 +98,8 @@ impl Groups {
         };
         if weight.trains() {
             each_group(weight, &|rows, total| {
-                let (x, d_y) = (part(x, rows, *ins), part(grad, rows, *outs));
+                let x = part(x, rows, *ins);
+                let d_y = part(grad, rows, *outs);
                 let (left, right) = if weight.spec().inputs_first { (x, d_y) } else { (d_y, x) };
                 gemm::parallel(Out::new(total, left.dims().1, right.dims().1), left.t(), right, true);
             })?;
@@ -110,14 +109,7 @@ impl Groups {
                 wide!(rows.clone().for_each(|index| add_scaled(total, 1.0, row(grad, index, *outs))))
             })?;
         }
-        with_stored!(weight, |stack| self.by_group(*ins, |group, rows, out| {
-            gemm::parallel(
-                Out::new(out, rows.len(), *ins),
-                part(grad, &rows, *outs),
-                self.matrix(stack, group).t(),
-                false,
-            );
-        }))
+        with_stored!(weight, |stack| self.matmul(grad, |group| self.matrix(stack, group).t(), None, *ins))
     }
 }
 
@@ -125,7 +117,8 @@ impl Tape {
     /// Sends the first `counts[0]` rows through the stack's first matrix, the next `counts[1]` through
     /// its second, and so on. A matrix that gets no row costs nothing.
     pub fn grouped(&self, x: &Value, stack: &Linear, counts: &Arc<[usize]>) -> Result<Value> {
-        let (spec, params) = (stack.weight.spec(), Vec::from_iter(stack.params()));
+        let spec = stack.weight.spec();
+        let params = Vec::from_iter(stack.params());
         let (outs, ins) = spec.outs_and_ins();
         if x.tensor.dims() != [counts.iter().sum(), ins] || counts.len() * outs * ins != spec.count() {
             bail!("grouped {}: {:?} does not fit {} groups of {x:?}", spec.name, spec.shape, counts.len());
@@ -134,9 +127,12 @@ impl Tape {
         if let Some(gpu) = &self.backend.gpu {
             return gpu.grouped(self, x, stack, groups.spans());
         } else if !self.backend.fast() {
-            return self.plain(&[x], &params, |t| groups.reference(&t[0], &t[1], t.get(2)));
+            return self.plain(&[x], &params, |t| {
+                reference::layers::grouped(&t[0], spec, &t[1], t.get(2), groups.spans())
+            });
         }
-        let (input, output) = (x.detach(), groups.forward(&read(&x.tensor)?)?);
+        let input = x.detach();
+        let output = groups.forward(&read(&x.tensor)?)?;
         self.record(&[x], &params, output, move |grad| {
             Ok(vec![Some(groups.backward(&read(&input)?, &read(&grad)?)?)])
         })
@@ -144,19 +140,19 @@ impl Tape {
 
     /// For `weights` of `[rows, k]`, row t is Σ weights[t, j] · x[sources[t·k + j]]. No source is named twice.
     pub(super) fn mix_rows(&self, x: &Value, sources: &Arc<[u32]>, weights: &Value) -> Result<Value> {
-        let ((count, width), (rows, k)) = (x.tensor.dims2()?, weights.tensor.dims2()?);
+        let (count, width) = x.tensor.dims2()?;
+        let (rows, k) = weights.tensor.dims2()?;
         if sources.len() != rows * k || sources.iter().any(|&source| source as usize >= count) {
             bail!("mix_rows: {} sources do not fit {x:?} and {weights:?}", sources.len());
         }
         if !self.backend.fast() {
-            return self.plain(&[x, weights], &[], |t| {
-                let picked = t[0].index_select(&Tensor::new(&**sources, t[0].device())?, 0)?;
-                picked.reshape((rows, k, width))?.broadcast_mul(&t[1].unsqueeze(2)?)?.sum(1)
-            });
+            return self.plain(&[x, weights], &[], |t| reference::layers::mix_rows(&t[0], sources, &t[1]));
         }
-        let (saved, sources) = ([x.detach(), weights.detach()], sources.clone());
+        let saved = [x.detach(), weights.detach()];
+        let sources = sources.clone();
         let output = {
-            let (x, weights) = (&*read::<f32>(&saved[0])?, &*read::<f32>(&saved[1])?);
+            let x = &*read::<f32>(&saved[0])?;
+            let weights = &*read::<f32>(&saved[1])?;
             map_rows(rows, width, |index, out| {
                 wide!((index * k..(index + 1) * k).for_each(|at| add_scaled(
                     out,
@@ -166,16 +162,15 @@ impl Tape {
             })?
         };
         self.record(&[x, weights], &[], output, move |grad| {
-            let (x, weights, grad) =
-                (&*read::<f32>(&saved[0])?, &*read::<f32>(&saved[1])?, &*read::<f32>(&grad)?);
+            let x = &*read::<f32>(&saved[0])?;
+            let weights = &*read::<f32>(&saved[1])?;
+            let grad = &*read::<f32>(&grad)?;
             let mut readers = vec![None; count];
             sources.iter().enumerate().for_each(|(at, &source)| readers[source as usize] = Some(at));
             let d_x = map_rows(count, width, |index, out| {
-                wide!(readers[index].into_iter().for_each(|at| add_scaled(
-                    out,
-                    weights[at],
-                    row(grad, at / k, width)
-                )))
+                if let Some(at) = readers[index] {
+                    wide!(add_scaled(out, weights[at], row(grad, at / k, width)));
+                }
             })?;
             let each = sources.par_iter().enumerate().with_min_len(256);
             let d_weights = each

@@ -1,60 +1,40 @@
 //! Muon's update: Nesterov momentum, made nearly orthogonal by five Newton-Schulz steps.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use rayon::prelude::*;
 
 use super::cpu::math::dot;
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::wide;
-use super::cpu::{GRAIN, gemm, unset, write};
-use super::{Backend, Clipping, Param};
+use super::cpu::{GRAIN, gemm, write};
+use super::reference::optim::{ITERATIONS, QUINTIC, SMALLEST_NORM};
+use super::{Backend, Clipping, MuonStep, reference};
 
-/// X ← a·X + (b·A + c·A²)·X with A = X·Xᵀ, from Keller Jordan's Muon.
-pub(super) const QUINTIC: [f64; 3] = [3.4445, -4.7750, 2.0315];
-pub(super) const ITERATIONS: usize = 5;
-pub(super) const SMALLEST_NORM: f64 = 1e-7;
-
-/// One tensor's update. The last two axes are a matrix's, so a stack updates as its separate matrices.
-pub struct MuonStep<'a> {
-    pub param: &'a Param,
-    /// The gradient's running mean.
-    pub mean: &'a Tensor,
-    /// The learning rate, times the scale for the matrix's shape.
-    pub rate: f64,
-    /// What weight decay leaves of the weight.
-    pub keep: f64,
-    pub momentum: f64,
+/// Calls `multiply` with the two matrices whose matmul is the next X. A tall matrix is multiplied from the
+/// right, which saves transposing it.
+fn newton_schulz<R>(x: Matrix<f32>, multiply: impl FnOnce(Matrix<f32>, Matrix<f32>) -> R) -> R {
+    let (rows, cols) = x.dims();
+    let side = rows.min(cols);
+    let [a, b, c] = QUINTIC.map(|value| value as f32);
+    let gram = gemm::gram(if rows > cols { x.t() } else { x });
+    let mut factor = gemm::gram(Matrix::new(&gram, side, side));
+    factor.iter_mut().zip(&gram).for_each(|(factor, gram)| *factor = b * gram + c * *factor);
+    factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
+    let factor = Matrix::new(&factor, side, side);
+    if rows > cols { multiply(x, factor) } else { multiply(factor, x) }
 }
 
-fn reference(update: &Tensor) -> Result<Tensor> {
-    let tall = update.dim(0)? > update.dim(1)?;
-    let norm = update.sqr()?.sum_all()?.sqrt()?.maximum(SMALLEST_NORM)?;
-    let mut x = if tall { update.t()? } else { update.clone() }.broadcast_div(&norm)?;
-    let [a, b, c] = QUINTIC;
-    for _ in 0..ITERATIONS {
-        let gram = x.matmul(&x.t()?)?;
-        x = ((&x * a)? + ((&gram * b)? + (gram.matmul(&gram)? * c)?)?.matmul(&x)?)?;
-    }
-    if tall { x.t() } else { Ok(x) }
-}
-
-/// A tall matrix is multiplied from the right, which saves transposing it.
 fn orthogonalise(x: &mut [f32], rows: usize, cols: usize) {
     let norm = x.chunks(GRAIN).map(|part| f64::from(wide!(dot(part, part)))).sum::<f64>().sqrt();
-    let (scale, [a, b, c]) = (norm.max(SMALLEST_NORM).recip() as f32, QUINTIC.map(|value| value as f32));
+    let scale = norm.max(SMALLEST_NORM).recip() as f32;
     x.iter_mut().for_each(|value| *value *= scale);
-    let side = rows.min(cols);
-    let (mut gram, mut factor, mut spare) = (unset(side * side), unset(side * side), unset(x.len()));
-    let (mut now, mut next) = (&mut *x, &mut spare[..]);
-    for _ in 0..ITERATIONS {
-        let whole = Matrix::new(&*now, rows, cols);
-        gemm::gram(&mut gram, if rows > cols { whole.t() } else { whole });
-        gemm::gram(&mut factor, Matrix::new(&gram, side, side));
-        factor.iter_mut().zip(&gram).for_each(|(factor, gram)| *factor = b * gram + c * *factor);
-        factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
-        let square = Matrix::new(&factor, side, side);
-        let (left, right) = if rows > cols { (whole, square) } else { (square, whole) };
-        gemm::parallel(Out::new(next, rows, cols), left, right, false);
+    // The first iteration makes a second buffer. The others go back and forth between the two.
+    let mut spare = newton_schulz(Matrix::new(x, rows, cols), gemm::matmul);
+    let mut now = &mut spare[..];
+    let mut next = x;
+    for _ in 1..ITERATIONS {
+        let out = Out::new(next, rows, cols);
+        newton_schulz(Matrix::new(now, rows, cols), |left, right| gemm::parallel(out, left, right, false));
         (now, next) = (next, now);
     }
     if ITERATIONS % 2 == 1 {
@@ -66,7 +46,7 @@ impl MuonStep<'_> {
     /// Updates the weights and their means in place, and zeroes the gradients.
     pub fn apply_all(backend: &Backend, clipping: &Clipping, steps: &[Self]) -> Result<()> {
         if let Some(gpu) = &backend.gpu {
-            return gpu.muon(steps, clipping);
+            return gpu.muon(steps, &clipping.0);
         }
         let scale = clipping.scale()?;
         steps.par_iter().with_max_len(1).try_for_each(|step| step.apply(backend, scale))
@@ -74,18 +54,14 @@ impl MuonStep<'_> {
 
     fn apply(&self, backend: &Backend, gradient_scale: f64) -> Result<()> {
         let Self { param, mean, .. } = *self;
-        let (weight, gradient) = (param.master()?, param.gradient()?);
-        let (rows, cols) = (weight.dim(weight.rank() - 2)?, weight.dim(weight.rank() - 1)?);
-        let (past, fresh) = (self.momentum, (1.0 - self.momentum) * gradient_scale);
+        let weight = param.master()?;
+        let gradient = param.gradient()?;
+        let rows = weight.dim(weight.rank() - 2)?;
+        let cols = weight.dim(weight.rank() - 1)?;
+        let past = self.momentum;
+        let fresh = (1.0 - self.momentum) * gradient_scale;
         if !backend.fast() {
-            mean.slice_set(&((mean * past)? + (&gradient * fresh)?)?, 0, 0)?;
-            let stack = ((&gradient * fresh)? + (mean * past)?)?.reshape(((), rows, cols))?;
-            let steps: Vec<Tensor> =
-                (0..stack.dim(0)?).map(|index| reference(&stack.get(index)?)).collect::<Result<_>>()?;
-            gradient.zero_set()?;
-            return param.set(
-                &((weight * self.keep)? - (Tensor::stack(&steps, 0)?.reshape(weight.shape())? * self.rate)?)?,
-            );
+            return reference::optim::muon(self, past, fresh);
         }
         let [past, fresh, keep, rate] = [past, fresh, self.keep, self.rate].map(|value| value as f32);
         let fused = |w: &mut [f32], g: &mut [f32], m: &mut [f32]| {

@@ -1,34 +1,14 @@
 //! RMS and layer normalisation, over each row or over each of its heads.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, bail};
 use rayon::prelude::*;
 
 use super::cpu::math::{add_scaled, dot, sum3};
 use super::cpu::simd::wide;
 use super::cpu::{self, GRAIN, map_rows, read, row, write};
-use super::{Param, Tape, Value};
-
-#[derive(Clone)]
-pub struct Norm {
-    pub weight: Param,
-    pub bias: Option<Param>,
-    pub eps: f32,
-    /// Whether the mean is subtracted first: a layer norm, rather than an RMS norm.
-    pub layer_norm: bool,
-}
+use super::{Norm, Param, Tape, Value, reference};
 
 impl Norm {
-    pub fn params(&self) -> impl Iterator<Item = &Param> {
-        [&self.weight].into_iter().chain(&self.bias)
-    }
-
-    fn reference(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let rows = x.reshape(((), weight.dim(0)?))?;
-        let rows = if self.layer_norm { rows.broadcast_sub(&rows.mean_keepdim(1)?)? } else { rows };
-        let scaled = candle_nn::ops::rms_norm_slow(&rows, weight, self.eps)?;
-        bias.into_iter().try_fold(scaled, |sum, bias| sum.broadcast_add(bias))?.reshape(x.shape())
-    }
-
     /// The mean to subtract, and the factor that then gives unit size.
     #[inline(always)]
     fn statistics(&self, x: &[f32]) -> (f32, f32) {
@@ -41,19 +21,22 @@ impl Norm {
     fn backward(&self, input: &[f32], gain: &[f32], grad: &[f32]) -> (Vec<f32>, Vec<[Vec<f32>; 2]>) {
         let width = gain.len();
         let block = GRAIN.next_multiple_of(width);
-        let mut d_input = cpu::unset(input.len());
+        assert!(input.len().is_multiple_of(width) && grad.len() == input.len());
+        let mut d_input = cpu::uninit(input.len());
         let blocks = d_input.par_chunks_mut(block).zip(input.par_chunks(block)).zip(grad.par_chunks(block));
         let parts = blocks.map(|((d_input, input), grad)| {
-            let (mut d_gain, mut d_bias) = (vec![0.0; width], vec![0.0; width]);
+            let mut d_gain = vec![0.0; width];
+            let mut d_bias = vec![0.0; width];
             wide!(for (index, d_x) in d_input.chunks_exact_mut(width).enumerate() {
-                let (x, d_y) = (row(input, index, width), row(grad, index, width));
+                let x = row(input, index, width);
+                let d_y = row(grad, index, width);
                 let (mean, scale) = self.statistics(x);
                 let along = sum3(x, d_y, gain, |x, d_y, gain| (x - mean) * d_y * gain) * scale / width as f32;
                 let level = if self.layer_norm { dot(d_y, gain) / width as f32 } else { 0.0 };
                 let inputs = x.iter().zip(d_y).zip(gain);
                 for ((d_x, d_gain), ((x, d_y), gain)) in d_x.iter_mut().zip(&mut d_gain).zip(inputs) {
                     let unit = (x - mean) * scale;
-                    *d_x = scale * (d_y * gain - level - unit * along);
+                    d_x.write(scale * (d_y * gain - level - unit * along));
                     *d_gain += d_y * unit;
                 }
                 add_scaled(&mut d_bias, 1.0, d_y);
@@ -61,7 +44,8 @@ impl Norm {
             [d_gain, d_bias]
         });
         let parts = parts.collect();
-        (d_input, parts)
+        // SAFETY: each block is made of whole rows, and the loop wrote every element of each.
+        (unsafe { cpu::assume_init(d_input) }, parts)
     }
 }
 
@@ -69,19 +53,22 @@ impl Tape {
     /// Normalises each stretch of a row that is as long as the norm's weight.
     pub fn norm(&self, x: &Value, norm: &Norm) -> Result<Value> {
         let params: Vec<&Param> = norm.params().collect();
-        let (input, (rows, columns), width) = (x.detach(), x.tensor.dims2()?, norm.weight.spec().count());
+        let input = x.detach();
+        let (rows, columns) = x.tensor.dims2()?;
+        let width = norm.weight.spec().count();
         if !columns.is_multiple_of(width) {
             bail!("norm {}: [{width}] does not fit {input:?}", norm.weight.name());
         } else if let Some(gpu) = &self.backend.gpu {
             return gpu.norm(self, x, norm);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &params, |t| norm.reference(&t[0], &t[1], t.get(2)));
+            return self.plain(&[x], &params, |t| reference::layers::norm(norm, &t[0], &t[1], t.get(2)));
         }
         let gain = norm.weight.stored().to_dtype(DType::F32)?;
         let output = {
             let bias = norm.bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
             let bias = bias.as_ref().map(read::<f32>).transpose()?;
-            let (input, gain) = (&*read::<f32>(&input)?, &*read::<f32>(&gain)?);
+            let input = &*read::<f32>(&input)?;
+            let gain = &*read::<f32>(&gain)?;
             let bias = bias.as_deref().unwrap_or_default();
             map_rows(input.len() / width, width, |index, out| {
                 let x = row(input, index, width);

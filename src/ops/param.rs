@@ -39,7 +39,8 @@ impl ParamSpec {
 
     /// Of a matrix, or of each in a stack.
     pub fn outs_and_ins(&self) -> (usize, usize) {
-        let (rows, cols) = (self.shape[self.shape.len() - 2], self.shape[self.shape.len() - 1]);
+        let rows = self.shape[self.shape.len() - 2];
+        let cols = self.shape[self.shape.len() - 1];
         if self.inputs_first { (cols, rows) } else { (rows, cols) }
     }
 
@@ -104,7 +105,7 @@ pub(super) use {with_matrix, with_stored};
 
 impl Param {
     /// A weight that never changes. On a CPU an `[out, in]` matrix keeps its type, and is laid out once
-    /// for fast products.
+    /// for fast matmuls.
     pub fn frozen(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
         let value = value.contiguous()?;
         if let Some(gpu) = &backend.gpu {
@@ -194,11 +195,11 @@ impl Param {
 
     /// The f32 gradient, which starts as zeros and is added to in place.
     pub fn gradient(&self) -> Result<Tensor> {
-        let mut slot = self.inner.gradient.lock().expect("no holder of this lock panics");
-        if let Some(gradient) = &*slot {
+        let mut stored = self.inner.gradient.lock().expect("no holder of this lock panics");
+        if let Some(gradient) = &*stored {
             return Ok(gradient.clone());
         }
-        Ok(slot.insert(self.master()?.zeros_like()?).clone())
+        Ok(stored.insert(self.master()?.zeros_like()?).clone())
     }
 
     pub(super) fn add_gradient(&self, more: &Tensor) -> Result<()> {
@@ -216,7 +217,8 @@ impl Param {
     }
 
     pub(super) fn view<'a, E: Element>(&self, data: &'a [E]) -> Matrix<'a, E> {
-        let (rows, cols) = (self.spec.shape[0], self.spec.shape[1]);
+        let rows = self.spec.shape[0];
+        let cols = self.spec.shape[1];
         if self.inner.panels { Matrix::panels(data, cols, rows).t() } else { Matrix::new(data, rows, cols) }
     }
 

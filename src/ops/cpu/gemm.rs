@@ -1,14 +1,16 @@
-//! The matrix product `C (+)= A·B`: its blocking for the caches, and its split over threads.
+//! The matmul `C (+)= A·B`: its blocking for the caches, and its split over threads.
 //!
 //! A is f32 and row-major, or the transpose of such a matrix. B may be any [`Matrix`].
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::time::Instant;
 
 use rayon::prelude::*;
 
 use super::kernel::{STRIP, Strip, gather, pack};
 use super::matrix::{Matrix, Out};
+use super::memory::{assume_init, uninit};
 use super::simd::{Element, LANES};
 
 /// A packed block of B is at most `DEPTH × WIDTH`, and stays in the L2 cache.
@@ -25,18 +27,31 @@ const TASK_ROWS: usize = 192;
 /// Multiply-adds that are worth a second thread.
 const WORTH_SPLITTING: usize = 1 << 16;
 
+/// `A·B` in new memory, on all threads.
+pub fn matmul<E: Element>(a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
+    let rows = a.dims().0;
+    let cols = b.dims().1;
+    let mut c = uninit(rows * cols);
+    parallel(Out::uninit(&mut c, rows, cols), a, b, false);
+    // SAFETY: `parallel` wrote all of C.
+    unsafe { assume_init(c) }
+}
+
+/// Writes every element of C, on all threads. It reads C only with `add`.
 pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
-    let (m, n, k) = checked_dims(&c, &a, &b);
+    let (m, n, k) = checked_dims(&c, &a, &b, add);
     let threads = rayon::current_num_threads();
     if threads == 1 || m * n * k < WORTH_SPLITTING {
         return block(c, a, b, (0, 0), add, false);
     }
     // Each task packs its own columns of B, so columns are split first. Rows are split to have several tasks
     // for each thread, since shared cores do not run equally fast.
-    let (column_tasks, wanted) = (n.div_ceil(WIDTH), if a.is_transposed() { threads } else { 8 * threads });
+    let column_tasks = n.div_ceil(WIDTH);
+    let wanted = if a.is_transposed() { threads } else { 8 * threads };
     let row_tasks = wanted.div_ceil(column_tasks).min(m / TASK_ROWS).max(1);
     let column_tasks = (column_tasks * row_tasks).next_multiple_of(threads).div_ceil(row_tasks);
-    let (rows, cols) = (split(0..m, row_tasks, HEIGHT), split(0..n, column_tasks, LANES));
+    let rows = split(0..m, row_tasks, HEIGHT);
+    let cols = split(0..n, column_tasks, LANES);
     let tasks: Vec<_> = rows.flat_map(|rows| cols.clone().map(move |cols| (rows.clone(), cols))).collect();
     tasks.into_par_iter().with_max_len(1).for_each(|(rows, cols)| {
         let corner = (rows.start, cols.start);
@@ -45,16 +60,18 @@ pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
     });
 }
 
+/// The same on this thread.
 pub fn serial<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
-    checked_dims(&c, &a, &b);
+    checked_dims(&c, &a, &b, add);
     block(c, a, b, (0, 0), add, false);
 }
 
 /// `A·Aᵀ`, of which it computes one half and mirrors that.
-pub fn gram(c: &mut [f32], a: Matrix<f32>) {
+pub fn gram(a: Matrix<f32>) -> Vec<f32> {
     let side = a.dims().0;
-    let whole = Out::new(c, side, side);
-    checked_dims(&whole, &a, &a.t());
+    let mut c = uninit(side * side);
+    let whole = Out::uninit(&mut c, side, side);
+    checked_dims(&whole, &a, &a.t(), false);
     let tasks = Vec::from_iter(split(0..side, side.div_ceil(WIDTH), LANES));
     tasks.into_par_iter().rev().with_max_len(1).for_each(|cols| {
         // SAFETY: the tasks have different columns.
@@ -65,10 +82,26 @@ pub fn gram(c: &mut [f32], a: Matrix<f32>) {
             (first..row.min(first + LANES)).for_each(|col| c[row * side + col] = c[col * side + row]);
         }
     }
+    // SAFETY: the tasks wrote the diagonal and all above it, and the rest is a copy of that.
+    unsafe { assume_init(c) }
 }
 
-fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>) -> (usize, usize, usize) {
-    let ((m, k), (_, n)) = (a.dims(), b.dims());
+/// This machine's matmul speed in FLOP/s, from a probe of a few milliseconds.
+pub fn matmul_rate() -> f64 {
+    const N: usize = 384;
+    let a = vec![0.5f32; N * N];
+    let mut c = vec![0.0; N * N];
+    let seconds = (0..16).map(|_| {
+        let start = Instant::now();
+        parallel(Out::new(&mut c, N, N), Matrix::new(&a, N, N), Matrix::new(&a, N, N), false);
+        start.elapsed().as_secs_f64()
+    });
+    2.0 * (N * N * N) as f64 / seconds.fold(f64::INFINITY, f64::min)
+}
+
+fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) -> (usize, usize, usize) {
+    let (m, k) = a.dims();
+    let (_, n) = b.dims();
     assert!(
         k > 0 && b.dims().0 == k && c.dims() == (m, n),
         "{:?} = {:?} x {:?}",
@@ -76,13 +109,15 @@ fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>) -> (usize, 
         a.dims(),
         b.dims()
     );
-    assert_eq!(a.strides().1, LANES, "the left factor cannot be in panels");
+    assert_eq!(a.strides().1, LANES, "the left operand cannot be in panels");
+    assert!(!add || c.is_initialised(), "a matmul cannot add to uninitialised memory");
     (m, n, k)
 }
 
 /// At most `parts` nearly equal pieces of `range`, each starting at a multiple of `unit` from its start.
 fn split(range: Range<usize>, parts: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let (units, Range { start, end }) = (range.len().div_ceil(unit), range);
+    let units = range.len().div_ceil(unit);
+    let Range { start, end } = range;
     let parts = parts.min(units);
     let edge = move |part: usize| end.min(start + units * part / parts * unit);
     (0..parts).map(move |part| edge(part)..edge(part + 1))
@@ -97,8 +132,8 @@ thread_local! {
         RefCell::new(vec![CacheLine([0.0; LANES]); DEPTH * (WIDTH + HEIGHT) / LANES]);
 }
 
-/// Computes the part `c` of the product, whose first element is the product's element `corner`. With
-/// `upper`, it may leave out what lies below the product's diagonal.
+/// Computes the block `c` of C, which starts at row `top` and column `left`. With `upper`, it may leave out
+/// what lies below C's diagonal.
 fn block<E: Element>(
     mut c: Out,
     a: Matrix<f32>,
@@ -107,9 +142,11 @@ fn block<E: Element>(
     add: bool,
     upper: bool,
 ) {
-    let ((m, n), k) = (c.dims(), a.dims().1);
+    let (m, n) = c.dims();
+    let k = a.dims().1;
     let (c, c_row) = c.raw();
-    let (a_step, (b_step, b_jump)) = (a.strides().0, b.strides());
+    let a_step = a.strides().0;
+    let (b_step, b_jump) = b.strides();
     let small = m <= FEW_ROWS || b_step == LANES && m * k <= SMALL_A;
     if small && !a.is_transposed() && b.has_whole_vectors() {
         for cols in split(0..n, if m <= STRIP { 1 } else { n.div_ceil(4 * LANES) }, 4 * LANES) {

@@ -1,6 +1,15 @@
-//! What ops ask of a GPU: memory, launches and matrix products, all in one queue.
+//! What ops ask of a GPU: memory, launches and matmuls, all in one queue.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct DeviceInfo {
+    pub ordinal: usize,
+    pub name: String,
+    /// As in `sm_90`.
+    pub architecture: u32,
+    pub memory_bytes: u64,
+}
 
 pub trait Driver: Send + Sync {
     fn device(&self) -> &Device;
@@ -8,7 +17,7 @@ pub trait Driver: Send + Sync {
     /// Copies a contiguous host tensor of f32 or u32.
     fn send(&self, tensor: &Tensor) -> Result<Tensor>;
     fn launch(&self, module: Module, name: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()>;
-    fn multiply(&self, product: &Product) -> Result<()>;
+    fn gemm(&self, gemm: &Gemm) -> Result<()>;
     fn peak_bytes(&self) -> Result<u64>;
 }
 
@@ -139,22 +148,22 @@ convert! {
 
 macro_rules! arguments {
     ($($value:expr),* $(,)?) => {
-        &[$($crate::ops::gpu::Argument::from($value)),*]
+        &[$($crate::ops::cuda::driver::Argument::from($value)),*]
     };
 }
 pub(super) use arguments;
 
 /// `C (+)= A·B` as BLAS puts it: in column-major matrices, with C of `m × n`, for `batch` of them end to end.
-pub struct Product {
-    pub a: Factor,
-    pub b: Factor,
+pub struct Gemm {
+    pub a: Operand,
+    pub b: Operand,
     pub c: Tensor,
     pub sizes: [usize; 3],
     pub batch: usize,
     pub add: bool,
 }
 
-pub struct Factor {
+pub struct Operand {
     /// Contiguous.
     pub memory: Tensor,
     pub transposed: bool,
@@ -162,7 +171,7 @@ pub struct Factor {
     pub leading: usize,
 }
 
-impl Factor {
+impl Operand {
     /// Read by columns, a row-major matrix is its own transpose.
     fn transpose_of(matrix: &Tensor) -> Result<Self> {
         let transposed = !matrix.is_contiguous();
@@ -171,23 +180,25 @@ impl Factor {
     }
 }
 
-impl Product {
+impl Gemm {
     /// The row-major `out (+)= left · right` is `outᵀ (+)= rightᵀ · leftᵀ`. `None` if there is nothing to do.
     pub fn new(out: &Tensor, left: &Tensor, right: &Tensor, add: bool) -> Result<Option<Self>> {
         let shape = |tensor: &Tensor| match *tensor.dims() {
             [rows, columns] => Ok([1, rows, columns]),
             _ => tensor.dims3().map(Into::into),
         };
-        let ([batch, rows, columns], depth) = (shape(out)?, shape(left)?[2]);
+        let [batch, rows, columns] = shape(out)?;
+        let depth = shape(left)?[2];
         if [shape(left)?, shape(right)?] != [[batch, rows, depth], [batch, depth, columns]]
             || left.dtype() != right.dtype()
             || (depth == 0 && !add)
         {
-            bail!("multiply: {out:?} is no product of {left:?} and {right:?}");
+            bail!("matmul: {left:?} times {right:?} does not fit {out:?}");
         } else if out.elem_count() * depth == 0 {
             return Ok(None);
         }
-        let (a, b) = (Factor::transpose_of(right)?, Factor::transpose_of(left)?);
+        let a = Operand::transpose_of(right)?;
+        let b = Operand::transpose_of(left)?;
         Ok(Some(Self { a, b, c: out.clone(), sizes: [columns, rows, depth], batch, add }))
     }
 }

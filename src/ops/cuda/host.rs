@@ -6,23 +6,22 @@ use std::ffi::{CStr, c_char};
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use half::bf16;
 use libloading::Library;
 
-use super::Gpu;
-use super::driver::{Argument, Driver, Factor, Grid, HEADERS, Module, Product};
+use super::driver::{Argument, Driver, Gemm, Grid, HEADERS, Module, Operand};
+use super::gpu::Gpu;
 use crate::ops::cpu::read;
 use crate::store::hash;
 
 pub fn gpu(allocations: usize) -> Gpu {
-    let driver: Box<dyn Driver> = Box::new(Host { allocations: allocations.into() });
-    Gpu { ordinal: None, driver: Arc::new(driver.into()), real: DType::F32 }
+    Gpu::with_driver(Box::new(HostDriver { allocations: allocations.into() }))
 }
 
-struct Host {
+struct HostDriver {
     allocations: AtomicUsize,
 }
 
@@ -38,7 +37,8 @@ fn library(module: Module) -> &'static Library {
         LazyLock::new(Mutex::default);
     let slot = *LOADED.lock().unwrap().entry(module).or_insert_with(|| Box::leak(Box::default()));
     slot.get_or_init(|| {
-        let (root, (name, text)) = (Path::new(env!("CARGO_MANIFEST_DIR")), module.file());
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let (name, text) = module.file();
         let shim = ["shim.h", "threads.h"]
             .map(|name| std::fs::read_to_string(root.join("tests/shim").join(name)).unwrap());
         let identity = hash::of_json(&serde_json::json!([text, HEADERS, shim, module.options()]));
@@ -50,7 +50,8 @@ fn library(module: Module) -> &'static Library {
                 kernels.captures_iter(text).map(|found| format!("EXPORT({})\n", &found[1])),
             );
             let folder = tempfile::tempdir_in(path.parent().unwrap()).unwrap();
-            let (source, built) = (folder.path().join("module.cpp"), folder.path().join("module.so"));
+            let source = folder.path().join("module.cpp");
+            let built = folder.path().join("module.so");
             std::fs::write(
                 &source,
                 format!("#include \"tests/shim/shim.h\"\n#include \"kernels/{name}\"\n{exports}"),
@@ -82,7 +83,7 @@ fn word(tensor: &Tensor) -> Result<Word> {
     Ok(Word(start, (tensor.elem_count() * tensor.dtype().size_in_bytes()) as u64, kind as u64))
 }
 
-impl Driver for Host {
+impl Driver for HostDriver {
     fn device(&self) -> &Device {
         &Device::Cpu
     }
@@ -125,22 +126,19 @@ impl Driver for Host {
     }
 
     /// By BLAS's definition: element (row, column) of a stored matrix lies at `row + column · leading`.
-    fn multiply(
-        &self,
-        &Product { ref a, ref b, ref c, sizes: [m, n, k], batch, add }: &Product,
-    ) -> Result<()> {
-        assert!(c.dtype() == DType::F32 || c.dtype() == a.memory.dtype(), "cuBLAS has no such product");
-        let factor = |Factor { memory, transposed, leading }: &Factor, rows: usize, columns: usize| {
+    fn gemm(&self, &Gemm { ref a, ref b, ref c, sizes: [m, n, k], batch, add }: &Gemm) -> Result<()> {
+        assert!(c.dtype() == DType::F32 || c.dtype() == a.memory.dtype(), "cuBLAS has no such matmul");
+        let operand = |Operand { memory, transposed, leading }: &Operand, rows: usize, columns: usize| {
             assert!(memory.is_contiguous() && *leading >= if *transposed { columns } else { rows });
             let by_column = memory.to_dtype(DType::F32)?.reshape((batch, (), *leading))?;
             (if *transposed { by_column } else { by_column.t()? }).narrow(1, 0, rows)?.narrow(2, 0, columns)
         };
-        let product = factor(a, m, k)?
+        let result = operand(a, m, k)?
             .contiguous()?
-            .matmul(&factor(b, k, n)?.contiguous()?)?
+            .matmul(&operand(b, k, n)?.contiguous()?)?
             .t()?
             .reshape(c.shape())?;
-        let total = if add { (product + c.to_dtype(DType::F32)?)? } else { product };
+        let total = if add { (result + c.to_dtype(DType::F32)?)? } else { result };
         c.slice_set(&total.to_dtype(c.dtype())?.contiguous()?, 0, 0)
     }
 

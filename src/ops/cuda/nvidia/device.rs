@@ -1,9 +1,4 @@
-//! The real driver: candle's device for memory, cudarc for launches, and cuBLAS for products.
-
-mod compile;
-#[cfg(feature = "nccl")]
-pub mod nccl;
-mod staging;
+//! Opening a GPU, and the work that is queued on it.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -20,15 +15,15 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 
-use super::DeviceInfo;
-use super::driver::{Argument, Driver, Factor, Grid, Module, Product};
+use super::compile;
+use super::staging::Staging;
 use crate::error::Error;
+use crate::ops::cuda::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Operand};
 use crate::store::Store;
-use staging::Staging;
 
-/// It creates no context, and so takes no memory from any card.
+/// It creates no context, and so takes no memory from any GPU.
 pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
-    let card = |ordinal: i32| {
+    let describe = |ordinal: i32| {
         let own = device::get(ordinal)?;
         // SAFETY: `own` is the driver's handle.
         let (major, minor, memory) = unsafe {
@@ -38,13 +33,14 @@ pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
                 device::total_mem(own)?,
             )
         };
-        let (name, architecture) = (device::get_name(own)?, (10 * major + minor) as u32);
+        let name = device::get_name(own)?;
+        let architecture = (10 * major + minor) as u32;
         Ok(DeviceInfo { ordinal: ordinal as usize, name, architecture, memory_bytes: memory as u64 })
     };
     match CudaContext::device_count()
-        .and_then(|count| (0..count).map(card).collect::<std::result::Result<Vec<_>, _>>())
+        .and_then(|count| (0..count).map(describe).collect::<std::result::Result<Vec<_>, _>>())
     {
-        Ok(cards) if cards.is_empty() => Err("the driver lists none".into()),
+        Ok(devices) if devices.is_empty() => Err("the driver lists none".into()),
         listed => listed.map_err(|DriverError(code)| format!("the driver answers {code:?}")),
     }
 }
@@ -55,8 +51,8 @@ struct Loaded {
     functions: HashMap<(Module, &'static str), CudaFunction>,
 }
 
-pub struct Cuda {
-    card: DeviceInfo,
+pub struct NvidiaDriver {
+    info: DeviceInfo,
     device: Device,
     cuda: CudaDevice,
     stream: Arc<CudaStream>,
@@ -65,17 +61,18 @@ pub struct Cuda {
     staging: Mutex<Staging>,
 }
 
-impl Cuda {
-    pub fn open(card: DeviceInfo, store: &Store) -> crate::error::Result<Self> {
-        let device = Device::new_cuda_with_stream(card.ordinal)?;
-        // candle's own kernels were compiled with the binary, and not for every card.
+impl NvidiaDriver {
+    pub fn open(info: DeviceInfo, store: &Store) -> crate::error::Result<Self> {
+        let device = Device::new_cuda_with_stream(info.ordinal)?;
+        // candle's own kernels were compiled with the binary, and not for every GPU.
         Tensor::zeros(1, DType::F32, &device)?.to_dtype(DType::BF16).map_err(|error| {
-            Error::input(format!("this build cannot run on the {}: {error}", card.name)).hint(
+            Error::input(format!("this build cannot run on the {}: {error}", info.name)).hint(
                 "build it again with CUDA_COMPUTE_CAP=80, and a toolkit that is no newer than the driver",
             )
         })?;
         let cuda = device.as_cuda_device()?.clone();
-        let (stream, mut everything) = (cuda.cuda_stream(), u64::MAX);
+        let stream = cuda.cuda_stream();
+        let mut everything = u64::MAX;
         // SAFETY: all work goes through one stream, which orders it; the handles are alive; the attribute is a u64.
         unsafe {
             cuda.disable_event_tracking();
@@ -88,14 +85,14 @@ impl Cuda {
             blas::cublasSetMathMode(*cuda.cublas_handle().handle(), sums_in_f32).result().w()?;
         }
         let staging = Mutex::new(Staging::new(&stream).w()?);
-        Ok(Self { card, device, cuda, stream, store: store.clone(), loaded: Mutex::default(), staging })
+        Ok(Self { info, device, cuda, stream, store: store.clone(), loaded: Mutex::default(), staging })
     }
 
     pub fn describe(&self) -> Result<String> {
         let mut driver = 0;
         // SAFETY: it writes one integer.
         unsafe { sys::cuDriverGetVersion(&mut driver) }.result().w()?;
-        Ok(format!("{}, driver {driver}, NVRTC {}", self.card.name, compile::version()?))
+        Ok(format!("{}, driver {driver}, NVRTC {}", self.info.name, compile::version()?))
     }
 
     fn function(&self, module: Module, name: &'static str, shared_bytes: usize) -> Result<CudaFunction> {
@@ -106,7 +103,7 @@ impl Cuda {
         let loaded = match modules.get(&module) {
             Some(loaded) => loaded.clone(),
             None => {
-                let binary = compile::cached(module, self.card.architecture, &self.store)?;
+                let binary = compile::cached(module, self.info.architecture, &self.store)?;
                 self.stream.context().load_module(Ptx::from_binary(binary)).w()?
             }
         };
@@ -127,7 +124,7 @@ fn pool(stream: &CudaStream) -> Result<sys::CUmemoryPool> {
 
 /// Of a contiguous tensor's first number. Memory is freed in the stream's order, so the address serves
 /// for all work that is queued while the tensor lives.
-fn address(tensor: &Tensor) -> Result<u64> {
+pub(super) fn address(tensor: &Tensor) -> Result<u64> {
     let (storage, layout) = tensor.storage_and_layout();
     let (Storage::Cuda(storage), true) = (&*storage, layout.is_contiguous()) else {
         bail!("expected a contiguous tensor on the GPU, found {tensor:?}")
@@ -142,7 +139,7 @@ fn address(tensor: &Tensor) -> Result<u64> {
     Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
 }
 
-impl Driver for Cuda {
+impl Driver for NvidiaDriver {
     fn device(&self) -> &Device {
         &self.device
     }
@@ -154,10 +151,8 @@ impl Driver for Cuda {
     }
 
     fn send(&self, tensor: &Tensor) -> Result<Tensor> {
-        let (out, mut staging) = (
-            self.empty(tensor.shape().clone(), tensor.dtype())?,
-            self.staging.lock().expect("no holder of this lock panics"),
-        );
+        let out = self.empty(tensor.shape().clone(), tensor.dtype())?;
+        let mut staging = self.staging.lock().expect("no holder of this lock panics");
         match tensor.dtype() {
             DType::U32 => {
                 staging.copy(address(&out)?, bytemuck::cast_slice(&crate::ops::cpu::read::<u32>(tensor)?))
@@ -175,8 +170,8 @@ impl Driver for Cuda {
             Argument::Integer(value) => Ok(value as u64),
             Argument::Float(value) => Ok(value.to_bits().into()),
         });
-        let (words, function) =
-            (words.collect::<Result<Vec<u64>>>()?, self.function(module, name, grid.shared_bytes)?);
+        let words = words.collect::<Result<Vec<u64>>>()?;
+        let function = self.function(module, name, grid.shared_bytes)?;
         let mut launch = self.stream.launch_builder(&function);
         words.iter().for_each(|word| _ = launch.arg(word));
         let config = LaunchConfig {
@@ -188,19 +183,21 @@ impl Driver for Cuda {
         unsafe { launch.launch(config) }.w().map(drop).map_err(|error| error.context(name))
     }
 
-    fn multiply(&self, Product { a, b, c, sizes, batch, add }: &Product) -> Result<()> {
+    fn gemm(&self, Gemm { a, b, c, sizes, batch, add }: &Gemm) -> Result<()> {
         let kind = |tensor: &Tensor| match tensor.dtype() {
             DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
             _ => blas::cudaDataType::CUDA_R_32F,
         };
-        let operation = |factor: &Factor| match factor.transposed {
+        let operation = |operand: &Operand| match operand.transposed {
             true => blas::cublasOperation_t::CUBLAS_OP_T,
             false => blas::cublasOperation_t::CUBLAS_OP_N,
         };
-        let (stride, [m, n, k]) = (|tensor: &Tensor| (tensor.elem_count() / batch) as i64, *sizes);
-        let (one, kept) = (1f32, f32::from(*add));
+        let stride = |tensor: &Tensor| (tensor.elem_count() / batch) as i64;
+        let [m, n, k] = *sizes;
+        let one = 1f32;
+        let kept = f32::from(*add);
         self.stream.context().bind_to_thread().w()?;
-        // SAFETY: `Product::new` checked the shapes, and `address` the layouts.
+        // SAFETY: `Gemm::new` checked the shapes, and `address` the layouts.
         unsafe {
             cublas::result::gemm_strided_batched_ex(
                 *self.cuda.cublas_handle().handle(),
@@ -232,7 +229,8 @@ impl Driver for Cuda {
     }
 
     fn peak_bytes(&self) -> Result<u64> {
-        let (mut bytes, peak) = (0u64, CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH);
+        let mut bytes = 0u64;
+        let peak = CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH;
         // SAFETY: the attribute is a u64.
         unsafe { mem_pool::get_attribute(pool(&self.stream)?, peak, (&raw mut bytes).cast()) }.w()?;
         Ok(bytes)

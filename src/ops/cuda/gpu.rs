@@ -1,0 +1,144 @@
+//! A handle to one GPU: its memory, its launches and its matmuls.
+
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Result, Shape, Tensor, bail};
+
+use super::devices::{not_built, select};
+use super::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Source, arguments};
+use crate::error;
+use crate::store::Store;
+
+#[derive(Clone)]
+pub struct Gpu {
+    ordinal: Option<usize>,
+    driver: Arc<OnceLock<Box<dyn Driver>>>,
+    /// The type of activations and of the weights that matmuls read.
+    pub real: DType,
+}
+
+impl Gpu {
+    pub fn new(ordinal: Option<usize>) -> error::Result<Self> {
+        cfg!(feature = "cuda")
+            .then(|| Self { ordinal, driver: Arc::default(), real: DType::F32 })
+            .ok_or_else(not_built)
+    }
+
+    #[cfg(test)]
+    pub(super) fn with_driver(driver: Box<dyn Driver>) -> Self {
+        Self { ordinal: None, driver: Arc::new(driver.into()), real: DType::F32 }
+    }
+
+    pub fn of(&self, real: DType) -> Self {
+        Self { real, ..self.clone() }
+    }
+
+    pub fn device_info(&self) -> error::Result<DeviceInfo> {
+        select(self.ordinal)
+    }
+
+    /// Describes the GPU and its software, unless it was open already.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn open(&self, store: &Store) -> error::Result<Option<String>> {
+        #[cfg(feature = "cuda")]
+        if self.driver.get().is_none() {
+            let driver = super::nvidia::NvidiaDriver::open(self.device_info()?, store)?;
+            let description = driver.describe()?;
+            _ = self.driver.set(Box::new(driver));
+            return Ok(Some(description));
+        }
+        Ok(None)
+    }
+
+    pub fn driver(&self) -> Result<&dyn Driver> {
+        let Some(driver) = self.driver.get() else { bail!("the GPU has not been opened") };
+        Ok(&**driver)
+    }
+
+    /// Its numbers are undefined until a kernel writes them.
+    pub(super) fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        self.driver()?.empty(shape.into(), dtype)
+    }
+
+    pub(super) fn like(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.empty(tensor.shape(), tensor.dtype())
+    }
+
+    pub(super) fn zeros(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        Tensor::zeros(shape, dtype, self.driver()?.device())
+    }
+
+    pub fn send(&self, tensor: &Tensor) -> Result<Tensor> {
+        if tensor.device().is_cpu() { self.driver()?.send(&tensor.contiguous()?) } else { Ok(tensor.clone()) }
+    }
+
+    pub(super) fn list<T: candle_core::WithDType>(&self, items: &[T]) -> Result<Tensor> {
+        self.send(&Tensor::new(items, &candle_core::Device::Cpu)?)
+    }
+
+    /// Contiguous, and in f32 or bf16.
+    pub fn cast(&self, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+        let tensor = tensor.contiguous()?;
+        let count = tensor.elem_count();
+        if tensor.dtype() == dtype {
+            return Ok(tensor);
+        }
+        let out = self.empty(tensor.shape(), dtype)?;
+        let name = if dtype == DType::F32 { "widen" } else { "narrow" };
+        self.of(DType::BF16).launch(
+            Source::Rows,
+            name,
+            Grid::packs(1, count),
+            arguments![&tensor, &out, count],
+        )?;
+        Ok(out)
+    }
+
+    pub fn operand(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.cast(tensor, self.real)
+    }
+
+    pub(super) fn launch(
+        &self,
+        source: Source,
+        name: &'static str,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()> {
+        if grid.blocks == 0 {
+            return Ok(());
+        }
+        self.driver()?.launch(Module { source, real: self.real }, name, grid, arguments)
+    }
+
+    pub fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let a = a.contiguous()?;
+        let b = self.cast(b, a.dtype())?;
+        let out = self.like(&a)?;
+        self.add_rows(&out, [Some(&a), Some(&b)], None, None).map(|()| out)
+    }
+
+    pub(super) fn add_rows(
+        &self,
+        out: &Tensor,
+        [a, b]: [Option<&Tensor>; 2],
+        bias: Option<&Tensor>,
+        owners: Option<&Tensor>,
+    ) -> Result<()> {
+        let (rows, width) = if bias.is_some() { out.dims2()? } else { (1, out.elem_count()) };
+        let arguments = arguments![a, b, bias, owners, out, rows, width];
+        self.of(out.dtype()).launch(Source::Rows, "add_rows", Grid::packs(rows, width), arguments)
+    }
+
+    /// `out (+)= left · right`, for matrices or stacks of them. An operand may be a transposed view.
+    pub fn matmul_into(&self, out: &Tensor, left: &Tensor, right: &Tensor, add: bool) -> Result<()> {
+        Gemm::new(out, left, right, add)?.map_or(Ok(()), |gemm| self.driver()?.gemm(&gemm))
+    }
+
+    /// `left · right` as a new tensor, in the operands' type.
+    pub fn matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        let last = left.rank() - 1;
+        let out = self.empty([&left.dims()[..last], &right.dims()[last..]].concat(), left.dtype())?;
+        self.matmul_into(&out, left, right, false).map(|()| out)
+    }
+}
