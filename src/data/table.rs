@@ -25,7 +25,7 @@ pub const WANTED: Wanted = Wanted {
 const MAX_ROW_BYTES: usize = 64 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
 
-type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
+pub type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 
 /// Shows `visit` each row of each file, until it breaks off.
 pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result<()> {
@@ -233,12 +233,13 @@ mod tests {
 
     use super::*;
     use crate::data::DataPath;
+    use crate::data::search::Search;
     use crate::testing::fixture;
 
     fn rows(path: &Path) -> Result<Vec<Value>> {
         let (store, mut rows) = (Store::temporary().0, Vec::new());
         let files =
-            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &WANTED, usize::MAX)?;
+            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&WANTED))?;
         read_rows(&store, &files, &mut |row| {
             rows.push(row.fields.into());
             Ok(ControlFlow::Continue(()))

@@ -1,12 +1,18 @@
 //! Python's pickle format, read as data. Nothing is imported or called: a call is only written down.
 
+use std::ops::Range;
+
 /// An object's place in the list of all objects, which keeps any nesting flat.
 pub type Id = usize;
 
 #[derive(Debug)]
 pub enum Object {
     Integer(i64),
-    Text(String),
+    Boolean(bool),
+    /// With where its UTF-8 lies in the pickle.
+    Text(String, Range<usize>),
+    /// Where they lie in the pickle.
+    Bytes(Range<usize>),
     /// A tuple, a list or a set.
     Items(Vec<Id>),
     /// `module.name`
@@ -15,6 +21,8 @@ pub enum Object {
     Built {
         call: Option<(Id, Id)>,
         pairs: Vec<Id>,
+        /// The argument of `__setstate__`.
+        state: Option<Id>,
     },
     /// A reference to something outside the pickle.
     Persistent(Id),
@@ -24,7 +32,10 @@ pub enum Object {
 
 #[derive(Default)]
 struct Machine<'a> {
+    /// What is left of the pickle.
     input: &'a [u8],
+    /// The size of the whole.
+    size: usize,
     objects: Vec<Object>,
     stack: Vec<Id>,
     marks: Vec<usize>,
@@ -33,9 +44,9 @@ struct Machine<'a> {
 
 /// All the objects and the outermost one, or else the offset at which the pickle stops making sense.
 pub fn parse(input: &[u8]) -> Result<(Vec<Object>, Id), usize> {
-    let mut machine = Machine { input, ..Machine::default() };
+    let mut machine = Machine { input, size: input.len(), ..Machine::default() };
     loop {
-        let offset = input.len() - machine.input.len();
+        let offset = machine.offset();
         match machine.take(1).ok_or(offset)?[0] {
             b'.' => return Ok((machine.objects, machine.stack.pop().ok_or(offset)?)),
             opcode => machine.execute(opcode).ok_or(offset)?,
@@ -44,6 +55,10 @@ pub fn parse(input: &[u8]) -> Result<(Vec<Object>, Id), usize> {
 }
 
 impl<'a> Machine<'a> {
+    fn offset(&self) -> usize {
+        self.size - self.input.len()
+    }
+
     fn take(&mut self, count: usize) -> Option<&'a [u8]> {
         self.input.split_off(..count)
     }
@@ -59,7 +74,13 @@ impl<'a> Machine<'a> {
     }
 
     fn text(&mut self, prefix: usize) -> Option<Object> {
-        Some(Object::Text(String::from_utf8_lossy(self.counted(prefix)?).into()))
+        let bytes = self.counted(prefix)?;
+        Some(Object::Text(String::from_utf8_lossy(bytes).into(), self.offset() - bytes.len()..self.offset()))
+    }
+
+    fn bytes(&mut self, prefix: usize) -> Option<Object> {
+        let count = self.counted(prefix)?.len();
+        Some(Object::Bytes(self.offset() - count..self.offset()))
     }
 
     fn line(&mut self) -> Option<String> {
@@ -86,12 +107,22 @@ impl<'a> Machine<'a> {
         Some(())
     }
 
+    /// Gives the object below the top of the stack the top as its state.
+    fn build(&mut self) -> Option<()> {
+        let given = self.stack.pop()?;
+        if let Object::Built { state, .. } = &mut self.objects[*self.stack.last()?] {
+            *state = Some(given);
+        }
+        Some(())
+    }
+
     /// The binary opcodes, of protocols 2 to 5.
     fn execute(&mut self, opcode: u8) -> Option<()> {
         let object = match opcode {
             0x80 => return self.take(1).map(drop),       // PROTO
             0x95 => return self.take(8).map(drop),       // FRAME
-            b'0' | b'b' => return self.pop(1).map(drop), // POP, BUILD
+            b'0' => return self.pop(1).map(drop),        // POP
+            b'b' => return self.build(),                 // BUILD
             b'1' => return self.pop_to_mark().map(drop), // POP_MARK
             b'(' => {
                 self.marks.push(self.stack.len());
@@ -116,11 +147,13 @@ impl<'a> Machine<'a> {
             b'a' => return self.pop(1).and_then(|more| self.fill(more)), // APPEND
             b's' => return self.pop(2).and_then(|more| self.fill(more)), // SETITEM
             b'e' | b'u' | 0x90 => return self.pop_to_mark().and_then(|more| self.fill(more)), // APPENDS, SETITEMS, ADDITEMS
-            b'N' | 0x88 | 0x89 => Object::Other, // NONE, NEWTRUE, NEWFALSE
-            b'G' => self.take(8).map(|_| Object::Other)?, // BINFLOAT
-            b'C' => self.counted(1).map(|_| Object::Other)?, // SHORT_BINBYTES
-            b'B' | 0x8b => self.counted(4).map(|_| Object::Other)?, // BINBYTES, LONG4
-            0x8e | 0x96 => self.counted(8).map(|_| Object::Other)?, // BINBYTES8, BYTEARRAY8
+            b'N' => Object::Other,                                                            // NONE
+            0x88 | 0x89 => Object::Boolean(opcode == 0x88), // NEWTRUE, NEWFALSE
+            b'G' => self.take(8).map(|_| Object::Other)?,   // BINFLOAT
+            b'C' => self.bytes(1)?,                         // SHORT_BINBYTES
+            b'B' => self.bytes(4)?,                         // BINBYTES
+            0x8b => self.counted(4).map(|_| Object::Other)?, // LONG4
+            0x8e | 0x96 => self.bytes(8)?,                  // BINBYTES8, BYTEARRAY8
             b'K' => Object::Integer(self.number(1)? as i64),
             b'M' => Object::Integer(self.number(2)? as i64),
             b'J' => Object::Integer((self.number(4)? as i32).into()),
@@ -137,11 +170,11 @@ impl<'a> Machine<'a> {
             b')' | b']' | 0x8f => Object::Items(Vec::new()),
             0x85..=0x87 => Object::Items(self.pop(usize::from(opcode - 0x84))?), // TUPLE1 to TUPLE3
             b't' | b'l' | 0x91 => Object::Items(self.pop_to_mark()?),
-            b'}' => Object::Built { call: None, pairs: Vec::new() },
+            b'}' => Object::Built { call: None, pairs: Vec::new(), state: None },
             b'c' => Object::Global(format!("{}.{}", self.line()?, self.line()?)),
             0x93 => match self.pop(2)?.iter().map(|&id| &self.objects[id]).collect::<Vec<_>>()[..] {
                 // STACK_GLOBAL
-                [Object::Text(module), Object::Text(name)] if module.len() + name.len() < 1024 => {
+                [Object::Text(module, _), Object::Text(name, _)] if module.len() + name.len() < 1024 => {
                     Object::Global(format!("{module}.{name}"))
                 }
                 _ => return None,
@@ -149,7 +182,7 @@ impl<'a> Machine<'a> {
             b'R' | 0x81 | 0x92 => {
                 // REDUCE, NEWOBJ, NEWOBJ_EX
                 let parts = self.pop(if opcode == 0x92 { 3 } else { 2 })?;
-                Object::Built { call: Some((parts[0], parts[1])), pairs: Vec::new() }
+                Object::Built { call: Some((parts[0], parts[1])), pairs: Vec::new(), state: None }
             }
             b'Q' => Object::Persistent(self.stack.pop()?),
             _ => return None,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use super::text::read_json;
-use super::{Repo, RepoKind, Store};
+use super::{HubFile, Repo, Store};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -67,7 +67,7 @@ impl Source {
 
     fn on_hub(store: &Store, name: &str, revision: Option<&str>, witness: &str) -> Result<Option<Self>> {
         if Self::could_be_hub_id(name) {
-            let repo = Repo::open(store, RepoKind::Model, name, revision, witness)?;
+            let repo = Repo::open_model(store, name, revision, witness)?;
             return Ok(Some(Self { name: name.into(), store: store.clone(), repo: Some(repo.into()) }));
         }
         revision.map_or(Ok(None), |_| {
@@ -76,7 +76,7 @@ impl Source {
     }
 
     pub fn commit(&self) -> Option<&str> {
-        self.repo.as_ref().map(|repo| repo.commit.as_str())
+        self.repo.as_ref().map(|repo| repo.commit())
     }
 
     fn local(&self, file: &str) -> Result<PathBuf> {
@@ -96,13 +96,21 @@ impl Source {
         self.repo.as_ref().is_some_and(|repo| !repo.is_cached(file))
     }
 
+    /// What `fetch` has yet to download of the file.
+    pub fn download_bytes(&self, file: &str) -> u64 {
+        self.repo.as_ref().and_then(|repo| repo.file(file).ok()).map_or(0, HubFile::download_bytes)
+    }
+
     /// Identifies the file's contents without downloading it.
     pub fn hash(&self, file: &str) -> Result<String> {
-        self.repo.as_ref().map_or_else(|| self.store.hash(&self.local(file)?), |repo| repo.hash(file))
+        match &self.repo {
+            Some(repo) => Ok(repo.file(file)?.oid().into()),
+            None => self.store.hash(&self.local(file)?),
+        }
     }
 
     pub fn fetch(&self, file: &str) -> Result<PathBuf> {
-        self.repo.as_ref().map_or_else(|| self.local(file), |repo| repo.fetch(&self.store, file))
+        self.repo.as_ref().map_or_else(|| self.local(file), |repo| repo.file(file)?.fetch(&self.store))
     }
 
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,6 +34,9 @@ pub struct Stored {
     pub(super) offset: u64,
     /// In elements, if it is not stored row by row.
     pub(super) strides: Option<Vec<usize>>,
+    /// The part of the file that holds its bytes as text, with a character for each, as old pickles store bytes.
+    /// `offset` then counts characters of that text.
+    pub(super) as_text: Option<Range<u64>>,
 }
 
 /// The tensors of a file, from its header.
@@ -57,7 +61,10 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     }
     let each = metadata.tensors().into_iter().map(|(name, info)| {
         let (shape, dtype, offset) = (info.shape.clone(), info.dtype, start + info.data_offsets.0 as u64);
-        (name.clone(), Stored { name, file: file.clone(), shape, dtype, offset, strides: None })
+        (
+            name.clone(),
+            Stored { name, file: file.clone(), shape, dtype, offset, strides: None, as_text: None },
+        )
     });
     Ok(each.collect())
 }
@@ -131,6 +138,14 @@ impl Stored {
             Dtype::I32 => self.elements::<i32>().map(wide),
             Dtype::U32 => self.elements::<u32>().map(wide),
             Dtype::I16 => self.elements::<i16>().map(wide),
+            Dtype::U16 => self.elements::<u16>().map(wide),
+            Dtype::U64 => {
+                let signed = |value| {
+                    i64::try_from(value)
+                        .map_err(|_| Error::input(format!("{} holds {value}, which is too large", self.name)))
+                };
+                self.elements::<u64>()?.into_iter().map(signed).collect()
+            }
             other => {
                 Err(Error::input(format!("{} has the type {other}, and must hold whole numbers", self.name)))
             }
@@ -141,6 +156,20 @@ impl Stored {
         Ok(Tensor::from_vec(self.elements::<T>()?, self.shape.as_slice(), &Device::Cpu)?)
     }
 
+    fn read_bytes(&self, bytes: &mut [u8]) -> std::io::Result<()> {
+        let file = File::open(&self.file)?;
+        let Some(span) = &self.as_text else { return file.read_exact_at(bytes, self.offset) };
+        let mut text = vec![0; (span.end - span.start) as usize];
+        file.read_exact_at(&mut text, span.start)?;
+        let text = String::from_utf8_lossy(&text);
+        let mut characters = text.chars().skip(self.offset as usize);
+        for byte in bytes {
+            let character = characters.next().and_then(|character| u8::try_from(character).ok());
+            *byte = character.ok_or_else(|| std::io::Error::other(format!("{} is damaged", self.name)))?;
+        }
+        Ok(())
+    }
+
     fn elements<T: Pod + Send + Sync>(&self) -> Result<Vec<T>> {
         let count: usize = self.shape.iter().product();
         let strides = self.strides.as_ref().filter(|_| count > 0);
@@ -148,8 +177,7 @@ impl Stored {
             1 + self.shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
         };
         let mut data = vec![T::zeroed(); strides.map_or(count, span)];
-        let file = File::open(&self.file).reading(&self.file)?;
-        file.read_exact_at(bytemuck::cast_slice_mut(&mut data), self.offset).reading(&self.file)?;
+        self.read_bytes(bytemuck::cast_slice_mut(&mut data)).reading(&self.file)?;
         let Some(strides) = strides else { return Ok(data) };
         let place = |index: usize| {
             let axes = self.shape.iter().zip(strides).rev();

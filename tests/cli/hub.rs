@@ -1,154 +1,171 @@
 //! Downloads, from a small hub on loopback.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::sync::{Arc, Mutex};
+#[path = "hub_server.rs"]
+pub mod hub_server;
 
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
+use hub_server::{COMMIT, Fault, Hub, sha256};
 
 use crate::support::*;
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-
 /// Serves the tiny model as `owner/tiny`, and the samples as `owner/rows` and at `/samples.jsonl`.
-#[derive(Default)]
-struct Hub {
-    downloads: Vec<String>,
-    /// How many times the weights are yet to arrive as an error page.
-    bad_weights: usize,
-    /// What goes wrong with the requests whose first line matches this pattern, and how many more times.
-    fault: Option<(&'static str, Fault, usize)>,
-    /// The heads of all requests.
-    heard: String,
+fn serve(project: &mut Project) -> Hub {
+    let hub = Hub::serve(project);
+    hub.model("owner/tiny", &fixture("models/llama"));
+    hub.dataset("owner/rows", &fixture("training"));
+    hub.model("owner/gated", &fixture("models/llama"));
+    hub.dataset("owner/gated", &fixture("training"));
+    hub.gate("owner/gated");
+    hub.plain_files(&fixture("training"));
+    hub
 }
 
-#[derive(Clone)]
-enum Fault {
-    Status(u16),
-    Stall,
-    Cut,
-    Redirect(String),
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    hex::encode(Sha256::digest(bytes))
-}
-
-impl Hub {
-    fn serve(project: &mut Project) -> (Arc<Mutex<Self>>, String) {
-        let (listener, hub) =
-            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Self::default())));
-        let (address, shared) = (format!("http://{}", listener.local_addr().unwrap()), hub.clone());
-        project.variables.retain(|(name, _)| !name.starts_with("HF_"));
-        project.variables.push(("HF_ENDPOINT", address.clone()));
-        std::thread::spawn(move || {
-            let mut stalled = Vec::new();
-            for mut stream in listener.incoming().flatten() {
-                let head: Vec<String> = BufReader::new(&stream)
-                    .lines()
-                    .map_while(Result::ok)
-                    .take_while(|line| !line.is_empty())
-                    .collect();
-                let (Some(request), mut hub) = (head.first(), shared.lock().unwrap()) else { continue };
-                let words: Vec<&str> = request.split([' ', '?']).collect();
-                hub.heard += &head.join("\n");
-                let (mut status, etag, mut body) = hub.answer(words[0], words[1]);
-                let fault = hub.fault.as_mut().filter(|(pattern, _, left)| {
-                    *left > 0 && regex::Regex::new(pattern).unwrap().is_match(request)
-                });
-                let (mut length, mut more) = (body.len(), String::new());
-                match fault.map(|(_, fault, left)| {
-                    *left -= 1;
-                    fault.clone()
-                }) {
-                    Some(Fault::Status(code)) => (status, body, length) = (code, Vec::new(), 0),
-                    Some(Fault::Redirect(host)) => {
-                        (status, body, length, more) =
-                            (302, Vec::new(), 0, format!("\r\nlocation: {host}{}", words[1]))
-                    }
-                    Some(Fault::Cut) => body.truncate(length / 2),
-                    Some(Fault::Stall) => {
-                        stalled.push(stream);
-                        continue;
-                    }
-                    None => {}
-                }
-                let headers = format!(
-                    "content-length: {length}\r\netag: \"{etag}\"\r\nx-repo-commit: {COMMIT}\r\nconnection: close{more}"
-                );
-                let _ = write!(stream, "HTTP/1.1 {status} X\r\n{headers}\r\n\r\n");
-                let _ = stream.write_all(if words[0] == "HEAD" { &[] } else { &body });
-            }
-        });
-        (hub, address)
+/// Serves `owner/shards`, whose converted revision has the samples in three shards under `en/train`.
+fn serve_shards(project: &mut Project) -> Hub {
+    let samples = project.text("samples.jsonl");
+    let lines = Vec::from_iter(samples.lines());
+    for (name, rows) in [("2", &lines[..4]), ("9", &lines[4..8]), ("10", &lines[8..])] {
+        project.write(&format!("shards/en/train/{name}.jsonl"), rows.join("\n"));
     }
-
-    fn answer(&mut self, method: &str, path: &str) -> (u16, String, Vec<u8>) {
-        let folder = fixture(if path.contains("owner/rows") || path.ends_with(".jsonl") {
-            "training"
-        } else {
-            "models/llama"
-        });
-        let name = path.rsplit('/').next().unwrap();
-        let body = if path.contains("missing") || path.contains("gated/resolve") {
-            return (if path.contains("gated") { 403 } else { 404 }, String::new(), Vec::new());
-        } else if path.contains("/tree/") {
-            let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).map(|path| {
-                let bytes = std::fs::read(&path).unwrap();
-                let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n", sha256(&bytes), bytes.len());
-                let oid = hex::encode(sha1::Sha1::digest(format!("blob {}\0{pointer}", pointer.len())));
-                json!({"type": "file", "oid": oid, "size": bytes.len(), "path": path.file_name().unwrap().to_str()})
-            });
-            entries.collect::<Value>().to_string().into_bytes()
-        } else if path.starts_with("/api/") {
-            json!({"id": "owner/tiny", "sha": COMMIT}).to_string().into_bytes()
-        } else {
-            self.downloads.extend((method == "GET").then(|| name.into()));
-            if method == "GET" && name == "model.safetensors" && self.bad_weights > 0 {
-                self.bad_weights -= 1;
-                return (403, String::new(), b"<html>denied</html>".into());
-            }
-            std::fs::read(folder.join(name)).unwrap()
-        };
-        (200, sha256(&body), body)
+    for other in ["en/train/README.md", "en/train/.hidden.jsonl", "en/test/0.jsonl", "fr/train/0.jsonl"] {
+        project.write(&format!("shards/{other}"), "no row");
     }
+    let hub = serve(project);
+    hub.dataset_at("owner/shards", "refs/convert/parquet", &project.path("shards"));
+    hub
+}
+
+const SHARDS: &str = "hf://datasets/owner/shards@refs/convert/parquet";
+
+#[test]
+fn folders_and_globs_on_the_hub_are_read_in_natural_order_online_and_offline() {
+    let mut project = Project::new();
+    let hub = serve_shards(&mut project);
+    project.run("local", "");
+    project.run("online", &format!("data.path={SHARDS}/en/train"));
+    assert_eq!(project.log("online"), project.log("local"));
+    assert_eq!(hub.state().downloads, ["en/train/2.jsonl", "en/train/9.jsonl", "en/train/10.jsonl"]);
+    assert_eq!(hub.state().listings, ["en/train"]);
+    let spellings = [
+        format!("{SHARDS}/en/train/"),
+        format!("{SHARDS}/en/train/*.jsonl"),
+        format!("{SHARDS}/e?/tr*/*.jsonl"),
+        format!("{SHARDS}/en/**/*[1-9]*.jsonl"),
+        "hf://datasets/owner/shards@refs%2Fconvert%2Fparquet/en/train".into(),
+    ];
+    for offline in ["0", "1"] {
+        project.variables.push(("HF_HUB_OFFLINE", offline.into()));
+        for path in &spellings {
+            project.attempt("online", &format!("data.path={path}")).expect(0, &["already finished"]);
+        }
+    }
+    // As if another program had filled the Hugging Face cache.
+    std::fs::remove_dir_all(project.path("cache/listings-v1")).unwrap();
+    project
+        .attempt("online", &format!("data.path={SHARDS}/en/train"))
+        .expect(0, &["already finished", "stands for the 3 cached files"]);
+    project.attempt("other", &format!("data.path={SHARDS}/fr")).expect(2, &["the hub is offline"]);
+}
+
+#[test]
+fn a_folder_that_was_downloaded_in_part_is_the_same_data_offline() {
+    let mut project = Project::new();
+    let hub = serve_shards(&mut project);
+    let settings = format!("data.path={SHARDS}/en/train data.limit=4");
+    project.run("run", &settings);
+    assert_eq!(hub.state().downloads, ["en/train/2.jsonl"]);
+    project.variables.push(("HF_HUB_OFFLINE", "1".into()));
+    project.attempt("run", &settings).expect(0, &["already finished"]);
+    project
+        .attempt("more", &format!("{settings} data.limit=5"))
+        .expect(2, &["en/train/9.jsonl of owner/shards is not in the Hugging Face cache"]);
+}
+
+#[test]
+fn a_dataset_is_listed_once_and_only_where_it_is_needed() {
+    let mut project = Project::new();
+    let hub = serve_shards(&mut project);
+    let paths = ["2", "9", "10"].map(|name| format!("{SHARDS}/en/train/{name}.jsonl"));
+    project.write("list.toml", format!("extends = \"recipe.toml\"\n[data]\npath = {paths:?}"));
+    project.command("plan list.toml").expect(0, &[]);
+    assert_eq!(hub.state().listings, ["en/train"]);
+    assert_eq!(hub.state().heard.matches("/revision/").count(), 1);
+    project
+        .attempt("run", &format!("data.path={SHARDS}/en/train/11.jsonl"))
+        .expect(2, &["11.jsonl matches no data file on the hub", "did you mean `en/train/10.jsonl`?"]);
+    project.attempt("run", &format!("data.path={SHARDS}/de")).expect(2, &["matches no data file"]);
+    project
+        .attempt("run", "data.path=hf://datasets/owner/shards@refs/pr/3/en")
+        .expect(2, &["does not have the dataset owner/shards at the revision refs/pr/3"]);
+}
+
+#[test]
+fn a_dataset_without_a_sha256_is_checked_against_the_hubs_listing() {
+    let mut project = Project::new();
+    let hub = serve(&mut project);
+    let settings = "data.path=hf://datasets/owner/rows/samples.jsonl";
+    hub.state().fault = Some(("resolve.*samples", Fault::Corrupt, usize::MAX));
+    project.attempt("run", settings).expect(1, &["samples.jsonl of owner/rows arrived damaged twice"]);
+    hub.state().fault = None;
+    project.run("run", settings);
+    project.run("local", "");
+    assert_eq!(project.log("run"), project.log("local"));
+}
+
+#[test]
+fn planning_downloads_no_parquet_file_of_clips_even_to_check_its_sha256() {
+    let mut project = Project::new();
+    let hub = Hub::serve(&mut project);
+    hub.dataset("owner/speech", &fixture("audio/parquet"));
+    let plan = format!(
+        "plan {} --set data.holdout=0.5 --set data.path=hf://datasets/owner/speech/struct.parquet --set data.sha256=",
+        repository("recipes/voxtral_smoke.toml").display()
+    );
+    let hash = sha256(&std::fs::read(fixture("audio/parquet/struct.parquet")).unwrap());
+    project.command(&format!("{plan}{hash}")).expect(0, &[]);
+    assert!(hub.state().downloads.is_empty());
+    project.command(&format!("{plan}{}", "a".repeat(64))).expect(2, &["has the SHA-256", &hash]);
 }
 
 #[test]
 fn a_hub_model_is_checked_cached_and_then_works_offline() {
     let mut project = Project::new();
-    let (hub, _) = Hub::serve(&mut project);
+    let hub = serve(&mut project);
     project.command("plan recipe.toml --set target.source=owner/tiny").expect(0, &[]);
-    assert!(!hub.lock().unwrap().downloads.iter().any(|name| name == "model.safetensors"));
-    hub.lock().unwrap().bad_weights = 1;
+    assert!(!hub.state().downloads.iter().any(|name| name == "model.safetensors"));
+    hub.state().fault = Some(("GET .*resolve.*model.safetensors", Fault::ErrorPage, 1));
     let settings = "target.source=owner/tiny data.path=hf://datasets/owner/rows/samples.jsonl";
     project.attempt("online", settings).expect(0, &["model.safetensors of owner/tiny is damaged"]);
     assert_eq!(project.json("online/lock.json")["models"]["target"]["revision"], COMMIT);
     project.variables.push(("HF_HUB_OFFLINE", "1".into()));
-    let downloads = hub.lock().unwrap().downloads.len();
+    let downloads = hub.state().downloads.len();
     project.attempt("online", settings).expect(0, &["already finished"]);
     project.run("offline", settings);
     project.command("export offline --out exported").expect(0, &[]);
-    assert_eq!(hub.lock().unwrap().downloads.len(), downloads);
+    assert_eq!(hub.state().downloads.len(), downloads);
     project.run("local", "");
     project.assert_same_run("local", "offline");
 }
 
 #[test]
-fn missing_and_gated_models_say_what_to_do() {
+fn missing_and_gated_repositories_say_what_to_do() {
     let mut project = Project::new();
-    Hub::serve(&mut project);
+    serve(&mut project);
     project
         .attempt("run", "target.source=owner/missing")
         .expect(2, &["the hub does not have it", "check the name"]);
-    project.attempt("run", "target.source=owner/gated").expect(2, &["gated", "HF_TOKEN"]);
+    project
+        .attempt("run", "target.source=owner/gated")
+        .expect(2, &["huggingface.co/owner/gated", "HF_TOKEN"]);
+    project
+        .attempt("run", "data.path=hf://datasets/owner/gated/samples.jsonl")
+        .expect(2, &["huggingface.co/datasets/owner/gated", "HF_TOKEN"]);
 }
 
 #[test]
 fn a_url_is_downloaded_once_and_checked() {
     let mut project = Project::new();
-    let (hub, address) = Hub::serve(&mut project);
+    let hub = serve(&mut project);
+    let address = &hub.address;
     let (path, hash) = (
         format!("data.path={address}/samples.jsonl"),
         format!("data.sha256={}", sha256(&project.bytes("samples.jsonl"))),
@@ -159,7 +176,7 @@ fn a_url_is_downloaded_once_and_checked() {
         .expect(2, &["cannot download", "404"]);
     project.run("run", &format!("{path} {hash}"));
     project.run("shorter", &format!("{path} {hash} data.seq_len=20"));
-    assert_eq!(hub.lock().unwrap().downloads.len(), 2);
+    assert_eq!(hub.state().downloads.len(), 2);
     project.attempt("run", &hash).expect(0, &["already finished"]);
 }
 
@@ -180,13 +197,13 @@ fn a_hub_that_fails_gives_a_retry_or_a_message_and_spoils_nothing() {
         (weights, Fault::Cut, 99, 2, "check the network"),
     ] {
         let mut project = Project::new();
-        let (hub, _) = Hub::serve(&mut project);
+        let hub = serve(&mut project);
         project
             .variables
             .push(("HF_HUB_DOWNLOAD_TIMEOUT", if matches!(fault, Fault::Stall) { "2" } else { "60" }.into()));
-        hub.lock().unwrap().fault = Some((requests, fault, times));
+        hub.state().fault = Some((requests, fault, times));
         project.attempt("run", "target.source=owner/tiny").expect(code, &[said]);
-        hub.lock().unwrap().fault = None;
+        hub.state().fault = None;
         project.variables.pop();
         project.run("run", "target.source=owner/tiny");
         assert_eq!(project.log("run"), local.log("run"));
@@ -196,9 +213,11 @@ fn a_hub_that_fails_gives_a_retry_or_a_message_and_spoils_nothing() {
 #[test]
 fn a_cut_or_damaged_download_is_never_used() {
     let mut project = Project::new();
-    let ((hub, address), hash) = (Hub::serve(&mut project), sha256(&project.bytes("samples.jsonl")));
+    let hub = serve(&mut project);
+    let address = &hub.address;
+    let hash = sha256(&project.bytes("samples.jsonl"));
     let settings = format!("data.path={address}/samples.jsonl data.sha256={hash}");
-    hub.lock().unwrap().fault = Some(("samples", Fault::Cut, 1));
+    hub.state().fault = Some(("samples", Fault::Cut, 1));
     project.attempt("run", &settings).expect(2, &["cannot download"]);
     project.run("run", &settings);
     project.halve(&format!("cache/downloads-v1/{hash}"));
@@ -210,17 +229,19 @@ fn a_cut_or_damaged_download_is_never_used() {
 fn the_token_reaches_the_hub_and_nothing_else() {
     const TOKEN: &str = "hf_madeUpForThisTest";
     let mut project = Project::new();
-    let ((other, elsewhere), (hub, _)) = (Hub::serve(&mut project), Hub::serve(&mut project));
+    let other = serve(&mut project);
+    let elsewhere = &other.address;
+    let hub = serve(&mut project);
     project.variables.push(("HF_TOKEN", TOKEN.into()));
-    hub.lock().unwrap().fault = Some(("GET .*model.safetensors", Fault::Redirect(elsewhere.clone()), 99));
+    hub.state().fault = Some(("GET .*model.safetensors", Fault::Redirect(elsewhere.clone()), 99));
     let data = format!(
         "data.path={elsewhere}/samples.jsonl data.sha256={}",
         sha256(&project.bytes("samples.jsonl"))
     );
     let done = project.run("run", &format!("target.source=owner/tiny {data} sweep.grid.seed=[1]"));
     let refused = project.attempt("gated", "target.source=owner/gated").expect(2, &[]);
-    assert!(hub.lock().unwrap().heard.contains(TOKEN));
-    assert_eq!(other.lock().unwrap().downloads, ["samples.jsonl", "model.safetensors"]);
+    assert!(hub.state().heard.contains(TOKEN));
+    assert_eq!(other.state().downloads, ["samples.jsonl", "model.safetensors"]);
     let files = glob::glob(project.path("**/*").to_str().unwrap())
         .unwrap()
         .filter_map(|path| std::fs::read(path.unwrap()).ok());
@@ -228,7 +249,7 @@ fn the_token_reaches_the_hub_and_nothing_else() {
         done.stdout,
         done.stderr,
         refused.stderr,
-        other.lock().unwrap().heard.clone(),
+        other.state().heard.clone(),
     ]);
     assert!(texts.all(|text: String| !text.contains(TOKEN)));
 }

@@ -2,16 +2,17 @@
 
 use std::error::Error as StdError;
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{Cursor, ErrorKind};
 use std::path::Path;
 
+use bytes::Bytes;
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler, WindowFunction};
 use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
 use symphonia::core::errors::Error as AudioError;
 use symphonia::core::formats::TrackType;
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::io::MediaSourceStream;
+use symphonia::core::io::{MediaSource, MediaSourceStream};
 
 use crate::error::{FileContext, Result};
 
@@ -21,14 +22,49 @@ const RATES: std::ops::RangeInclusive<usize> = 1000..=768_000;
 
 type Problem = Box<dyn StdError>;
 
-/// The mean of the clip's channels, at [`SAMPLE_RATE`].
-pub fn read_clip(path: &Path) -> Result<Vec<f32>> {
-    let clip = decode(path).and_then(|(samples, rate)| resample(samples, rate));
-    clip.reading(path).map_err(|error| error.hint("a clip must be a whole WAV, FLAC, MP3 or Ogg Vorbis file"))
+/// The bytes of an audio file.
+pub enum Encoded<'a> {
+    File(&'a Path),
+    Memory(Bytes),
 }
 
-fn decode(path: &Path) -> Result<(Vec<f32>, usize), Problem> {
-    let stream = MediaSourceStream::new(Box::new(File::open(path)?), Default::default());
+/// The mean of a clip's channels, at the clip's own rate.
+struct Decoded {
+    samples: Vec<f32>,
+    rate: usize,
+}
+
+/// The mean of the clip's channels, at [`SAMPLE_RATE`].
+pub fn read_clip(path: &Path) -> Result<Vec<f32>> {
+    Encoded::File(path).read(path)
+}
+
+impl Encoded<'_> {
+    /// The mean of its channels, at [`SAMPLE_RATE`]. Messages call it `name`.
+    pub fn read(self, name: &Path) -> Result<Vec<f32>> {
+        named(decode(self).and_then(resample), name)
+    }
+
+    /// The number of samples that `read` gives. A header can be wrong, so the clip is decoded, but not resampled.
+    pub fn length(self, name: &Path) -> Result<usize> {
+        let Decoded { samples, rate } = named(decode(self), name)?;
+        // The resampler rounds this way, which exact arithmetic would sometimes miss by one.
+        Ok((SAMPLE_RATE as f64 / rate as f64 * samples.len() as f64).ceil() as usize)
+    }
+}
+
+fn named<T>(result: Result<T, Problem>, name: &Path) -> Result<T> {
+    result
+        .reading(name)
+        .map_err(|error| error.hint("a clip must be a whole WAV, FLAC, MP3 or Ogg Vorbis file"))
+}
+
+fn decode(clip: Encoded) -> Result<Decoded, Problem> {
+    let source: Box<dyn MediaSource> = match clip {
+        Encoded::File(path) => Box::new(File::open(path)?),
+        Encoded::Memory(bytes) => Box::new(Cursor::new(bytes)),
+    };
+    let stream = MediaSourceStream::new(source, Default::default());
     let mut format = symphonia::default::get_probe().probe(
         &Hint::new(),
         stream,
@@ -36,25 +72,26 @@ fn decode(path: &Path) -> Result<(Vec<f32>, usize), Problem> {
         Default::default(),
     )?;
     let track = format.default_track(TrackType::Audio).ok_or("it has no audio")?;
-    let (id, codec) = (
-        track.id,
-        track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or("its codec is not known")?,
-    );
+    let id = track.id;
+    let codec =
+        track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or("its codec is not known")?;
     // An MP3's length is only estimated.
     let claimed = track.num_frames.filter(|_| codec.codec != CODEC_ID_MP3).unwrap_or(0) as usize;
     let mut decoder = symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default())?;
-    let (mut mono, mut interleaved, mut rate) = (Vec::new(), Vec::<f32>::new(), None);
+    let mut mono = Vec::new();
+    let mut interleaved = Vec::<f32>::new();
+    let mut rate = None;
     loop {
         let packet = match format.next_packet() {
             Ok(Some(packet)) if packet.track_id == id => packet,
             Ok(Some(_)) => continue,
             Ok(None) => break,
-
             Err(AudioError::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
             Err(error) => return Err(error.into()),
         };
         let block = decoder.decode(&packet)?;
-        let (here, channels) = (block.spec().rate() as usize, block.spec().channels().count().max(1));
+        let here = block.spec().rate() as usize;
+        let channels = block.spec().channels().count().max(1);
         if *rate.get_or_insert(here) != here || !RATES.contains(&here) {
             return Err(format!("its sample rate of {here} changes or is out of range").into());
         }
@@ -76,10 +113,10 @@ fn decode(path: &Path) -> Result<(Vec<f32>, usize), Problem> {
             format!("it is damaged or cut short, with {} of its {claimed} samples", mono.len()).into()
         );
     }
-    Ok((mono, rate))
+    Ok(Decoded { samples: mono, rate })
 }
 
-fn resample(samples: Vec<f32>, rate: usize) -> Result<Vec<f32>, Problem> {
+fn resample(Decoded { samples, rate }: Decoded) -> Result<Vec<f32>, Problem> {
     if rate == SAMPLE_RATE {
         return Ok(samples);
     }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::template::Template;
-use super::{Conversation, JSON, Tokenizer};
+use super::{Conversation, Tokenizer};
 use crate::error::{Error, FileContext, Result};
 use crate::store::{Source, text};
 use crate::types::Sample;
@@ -16,6 +16,7 @@ pub struct Json {
     end_token: Option<u32>,
 }
 
+pub const JSON: &str = "tokenizer.json";
 pub const CONFIG: &str = "tokenizer_config.json";
 pub const SPECIALS: &str = "special_tokens_map.json";
 pub const TEMPLATE: &str = "chat_template.jinja";

@@ -1,0 +1,99 @@
+//! Finding the files of `kind = "audio"`: loose clips, those that manifests list, and Parquet files of clips.
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::Audio;
+use super::shard::{Shard, is_parquet};
+use crate::data::search::Search;
+use crate::data::selection::Selector;
+use crate::data::{DataFile, DataPath, Row, Selection, Sha256s, Wanted, read_rows, table};
+use crate::error::{Error, Result};
+use crate::store::Store;
+
+const WANTED: Wanted = Wanted {
+    extensions: &["wav", "flac", "mp3", "ogg", "oga"],
+    advice: "put WAV, FLAC, MP3 or Ogg clips there, in any subfolders (LibriSpeech's do), or name your own folder, \
+             manifest or Parquet files with --set data.path=...",
+};
+
+/// The loose clips that `selection` can take, and the Parquet files that hold more. A manifest stands for the
+/// clips that it lists. No Parquet file is downloaded.
+pub fn find_files(
+    store: &Store,
+    path: &DataPath,
+    sha256: Option<&Sha256s>,
+    config: &Audio,
+    selection: Selection,
+) -> Result<Vec<DataFile>> {
+    let limit = selection.rows_to_scan();
+    let mut files = Vec::new();
+    for file in path.resolve(store, sha256, &Search { wanted: &WANTED, fallback: Some("parquet"), limit })? {
+        if is_manifest(store, &file, config)? {
+            files.extend(listed_clips(store, &file, config, limit)?);
+        } else {
+            files.push(file);
+        }
+    }
+    files.truncate(limit);
+    if files.is_empty() {
+        return Err(Error::input("the manifest lists no clip").hint(WANTED.advice));
+    }
+    Ok(select_loose_clips(store, files, selection))
+}
+
+fn is_manifest(store: &Store, file: &DataFile, config: &Audio) -> Result<bool> {
+    if is_parquet(file) {
+        return Ok(file.is_local() && !Shard::holds_clips(store, file, config)?);
+    }
+    Ok(table::EXTENSIONS.contains(&file.format().0.as_str()))
+}
+
+/// A sample of all the clips can only hold loose clips that a sample of the loose ones alone holds too.
+fn select_loose_clips(store: &Store, files: Vec<DataFile>, selection: Selection) -> Vec<DataFile> {
+    let mut loose = Selector::new(selection);
+    for (index, file) in files.iter().enumerate().filter(|(_, file)| !is_parquet(file)) {
+        loose.offer(Some(file.hash.as_str()).filter(|hash| !hash.is_empty()), index);
+    }
+    if let missing @ 1.. = loose.missing_left_out() {
+        store
+            .monitor
+            .warn(format!("{missing} of the listed clips are missing, and `sample` draws from the rest"));
+    }
+    let chosen = loose.finish();
+    let kept = |(index, file): &(usize, DataFile)| is_parquet(file) || chosen.binary_search(index).is_ok();
+    files.into_iter().enumerate().filter(kept).map(|(_, file)| file).collect()
+}
+
+/// The first `limit` clips of a manifest.
+fn listed_clips(store: &Store, manifest: &DataFile, config: &Audio, limit: usize) -> Result<Vec<DataFile>> {
+    let folder = Path::new(&manifest.name).parent().unwrap_or(Path::new(""));
+    let mut paths = Vec::new();
+    read_rows(store, std::slice::from_ref(manifest), &mut |row| {
+        let path = path_in(&row, config).map_err(|error| error.within(&row.place))?;
+        paths.push(folder.join(&*shellexpand::tilde(path.trim())));
+        Ok(if paths.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+    })?;
+    // A clip that is missing has no hash. It is one of the unreadable ones, which the stage counts.
+    let hashed = |path: &PathBuf| {
+        store.monitor.proceed()?;
+        Ok(DataFile::local(path, store.hash(path).unwrap_or_default()))
+    };
+    paths.par_iter().map(hashed).collect()
+}
+
+fn path_in(row: &Row, config: &Audio) -> Result<String> {
+    let starts_late = |value: &serde_json::Value| {
+        value.as_f64().or(value.as_str().and_then(|text| text.parse().ok())).is_some_and(|at| at > 0.0)
+    };
+    if let Some(column) =
+        ["offset", "start"].into_iter().find(|column| row.find(column).is_some_and(starts_late))
+    {
+        return Err(Error::input(format!("`{column}` marks a part of a file, and clips are read whole"))
+            .hint("cut the parts into files of their own"));
+    }
+    let column = config.column(&Vec::from_iter(row.fields.keys().map(String::as_str)))?;
+    row.get(column)?["path"].as_str().map_or_else(|| row.text(column), |path| Ok(path.into()))
+}

@@ -1,0 +1,52 @@
+//! The files that a tokenizer is stored in.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::json::JSON;
+use super::{Tokenizer, json, tekken};
+use crate::error::Result;
+use crate::store::Source;
+
+pub const TEKKEN: &str = "tekken.json";
+
+/// The files that a tokenizer is read from.
+pub const FILES: [&str; 5] = [JSON, TEKKEN, json::CONFIG, json::SPECIALS, json::TEMPLATE];
+
+pub fn exists(source: &Source) -> bool {
+    source.has(JSON) || source.has(TEKKEN)
+}
+
+pub fn open(source: &Source) -> Result<Option<Arc<dyn Tokenizer>>> {
+    Ok(match (source.has(JSON), source.has(TEKKEN)) {
+        (true, _) => Some(Arc::new(json::Json::open(source)?)),
+        (_, true) => Some(Arc::new(tekken::Tekken::read(&source.fetch(TEKKEN)?)?)),
+        _ => None,
+    })
+}
+
+/// The hashes of those of its files that it has.
+pub fn hashes(source: &Source) -> Result<BTreeMap<String, String>> {
+    FILES
+        .into_iter()
+        .filter(|file| source.has(file))
+        .map(|file| Ok((file.into(), source.hash(file)?)))
+        .collect()
+}
+
+/// The files of a tokenizer with one id for each character, in their order.
+pub fn of_characters(alphabet: &BTreeSet<char>) -> [(&'static str, Value); 2] {
+    let vocab: Value = alphabet.iter().map(char::to_string).zip(0..).collect();
+    let config =
+        json!({ "tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false });
+    let model = json!({ "type": "BPE", "vocab": vocab, "merges": [] });
+    [
+        (json::CONFIG, config),
+        (
+            JSON,
+            json!({ "version": "1.0", "added_tokens": [], "decoder": { "type": "Fuse" }, "model": model }),
+        ),
+    ]
+}
