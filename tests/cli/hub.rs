@@ -117,7 +117,7 @@ fn planning_downloads_no_parquet_file_of_clips_even_to_check_its_sha256() {
     let hub = Hub::serve(&mut project);
     hub.dataset("owner/speech", &fixture("audio/parquet"));
     let plan = format!(
-        "plan {} --set data.holdout=0.5 --set data.path=hf://datasets/owner/speech/struct.parquet --set data.sha256=",
+        "plan {} --unset data.holdout --set data.path=hf://datasets/owner/speech/struct.parquet --set data.sha256=",
         repository("recipes/voxtral_smoke.toml").display()
     );
     let hash = sha256(&std::fs::read(fixture("audio/parquet/struct.parquet")).unwrap());

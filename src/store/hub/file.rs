@@ -113,3 +113,16 @@ fn pointer_oid(sha256: &str, size: u64) -> String {
     let pointer = pointer(sha256, size);
     hex::encode(git_hasher(pointer.len() as u64).chain_update(pointer).finalize())
 }
+
+#[cfg(test)]
+#[test]
+fn only_a_file_that_is_not_cached_counts_as_a_download() {
+    let folder = tempfile::tempdir().unwrap();
+    // An absolute path takes the place of the snapshot's, which keeps the user's cache out of the test.
+    let path = folder.path().join("0000.parquet").to_string_lossy().into();
+    let listed = Listed { path, oid: String::new(), size: 3, pointer_size: None };
+    let file = HubFile { remote: Remote::cached(RepoKind::Dataset, "owner/name", "main").into(), listed };
+    assert_eq!(file.download_bytes(), 3);
+    fs::write(file.cache_path(), "abc").unwrap();
+    assert_eq!(file.download_bytes(), 0);
+}
