@@ -87,7 +87,8 @@ fn message(item: &Value) -> Result<Value> {
     let mut fields = item.as_object().cloned().unwrap_or_default();
     fields.retain(|_, value| !value.is_null());
     let mut take = |names: [&str; 2]| names.into_iter().find_map(|name| fields.shift_remove(name));
-    let (role, content) = (take(["role", "from"]), take(["content", "value"]));
+    let role = take(["role", "from"]);
+    let content = take(["content", "value"]);
     let role = match role.as_ref().and_then(Value::as_str).map(str::to_lowercase).as_deref() {
         Some("user" | "human") => "user",
         Some("assistant" | "gpt" | "bot" | "model") => "assistant",

@@ -64,7 +64,8 @@ impl Sampler {
         }
         let end =
             if order == Order::Random { position.offset + batch } else { count.min(position.offset + batch) };
-        let (key, stretch) = (self.key.with(position.epoch), count / streams);
+        let key = self.key.with(position.epoch);
+        let stretch = count / streams;
         let indices = (position.offset..end).map(|place| match order {
             Order::Shuffled => Pick::At(key.permute(place, count)),
             Order::Random => Pick::Any(key.with(place)),

@@ -33,7 +33,8 @@ pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result
         let since_row = &Cell::new(0);
         // Its start comes in one piece, since that shows how the rows are laid out.
         let text = || {
-            let (mut rest, mut start) = (file.open_text(store)?, Vec::new());
+            let mut rest = file.open_text(store)?;
+            let mut start = Vec::new();
             rest.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut start).reading(file.name.as_ref())?;
             Ok::<_, Error>(BufReader::with_capacity(
                 BUFFER_BYTES,
@@ -142,7 +143,8 @@ impl Table<'_, '_> {
             }
         }
 
-        let (mut parser, mut more) = (serde_json::Deserializer::from_reader(text), Ok(true));
+        let mut parser = serde_json::Deserializer::from_reader(text);
+        let mut more = Ok(true);
         let parsed = parser.deserialize_seq(Each(|number, item| {
             more = self.give(format!("{}, row {number}", self.name), item);
             matches!(more, Ok(true))
@@ -237,7 +239,8 @@ mod tests {
     use crate::testing::fixture;
 
     fn rows(path: &Path) -> Result<Vec<Value>> {
-        let (store, mut rows) = (Store::temporary().0, Vec::new());
+        let store = Store::temporary().0;
+        let mut rows = Vec::new();
         let files =
             DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&WANTED))?;
         read_rows(&store, &files, &mut |row| {

@@ -73,7 +73,10 @@ impl Text {
                 })?;
                 continue;
             }
-            let (mut reader, mut buffer, mut line, mut opens) = (file.open_text(store)?, Vec::new(), 1, true);
+            let mut reader = file.open_text(store)?;
+            let mut buffer = Vec::new();
+            let mut line = 1;
+            let mut opens = true;
             loop {
                 let more = reader
                     .by_ref()

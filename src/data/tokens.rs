@@ -59,7 +59,8 @@ pub struct Shard {
 
 impl Shard {
     pub fn open(path: &Path, dtype: Option<IdType>) -> Result<Self> {
-        let (file, mut head) = (File::open(path).reading(path)?, Vec::new());
+        let file = File::open(path).reading(path)?;
+        let mut head = Vec::new();
         let size = file.metadata().reading(path)?.len();
         file.take(1 << 16).read_to_end(&mut head).reading(path)?;
         let word = |index: usize| head.as_chunks().0.get(index).copied().map(u32::from_le_bytes);

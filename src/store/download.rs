@@ -58,7 +58,9 @@ impl Store {
             response.content_length().unwrap_or(0),
         );
         atomic::write_with(&path, |file| {
-            let (mut hasher, mut buffer, mut done) = (Sha256::new(), vec![0; 1 << 16], 0);
+            let mut hasher = Sha256::new();
+            let mut buffer = vec![0; 1 << 16];
+            let mut done = 0;
             while let count @ 1.. = response.read(&mut buffer).map_err(|error| failed(error.to_string()))? {
                 self.monitor.proceed()?;
                 hasher.update(&buffer[..count]);

@@ -20,7 +20,8 @@ pub fn of_json(value: &Value) -> String {
 
 /// Feeds a whole file to a hasher.
 pub fn absorb<D: Digest>(mut hasher: D, path: &Path) -> Result<D> {
-    let (mut file, mut buffer) = (File::open(path).reading(path)?, vec![0; 1 << 18]);
+    let mut file = File::open(path).reading(path)?;
+    let mut buffer = vec![0; 1 << 18];
     loop {
         match file.read(&mut buffer).reading(path)? {
             0 => return Ok(hasher),
@@ -36,7 +37,8 @@ pub fn of_file(path: &Path) -> Result<String> {
 impl Store {
     /// A file's SHA-256, remembered by its path, size and time.
     pub fn hash(&self, path: &Path) -> Result<String> {
-        let (full, metadata) = (path.canonicalize().reading(path)?, fs::metadata(path).reading(path)?);
+        let full = path.canonicalize().reading(path)?;
+        let metadata = fs::metadata(path).reading(path)?;
         let modified = metadata.modified().reading(path)?;
         // A small file is hashed faster than remembered, and a fresh one could change again
         // within the same tick of the file system's clock.

@@ -46,7 +46,8 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
             .hint("copy or download it again; a clone made without Git LFS holds only pointers")
     };
     let mut file = File::open(path).reading(path)?;
-    let (size, mut prefix) = (file.metadata().reading(path)?.len(), [0; 8]);
+    let size = file.metadata().reading(path)?.len();
+    let mut prefix = [0; 8];
     file.read_exact(&mut prefix).map_err(|_| damaged(format!("it has {size} bytes")))?;
     let header_size = u64::from_le_bytes(prefix);
     if header_size > MAX_HEADER_BYTES.min(size) {
@@ -54,13 +55,16 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     }
     let header = std::io::BufReader::new(file.take(header_size));
     let metadata: Metadata = serde_json::from_reader(header).map_err(|error| damaged(error.to_string()))?;
-    let (start, file) = (8 + header_size, Arc::<Path>::from(path));
+    let start = 8 + header_size;
+    let file = Arc::<Path>::from(path);
     let expected = start.saturating_add(metadata.data_len() as u64);
     if size != expected {
         return Err(damaged(format!("it has {size} bytes, and its header describes {expected}")));
     }
     let each = metadata.tensors().into_iter().map(|(name, info)| {
-        let (shape, dtype, offset) = (info.shape.clone(), info.dtype, start + info.data_offsets.0 as u64);
+        let shape = info.shape.clone();
+        let dtype = info.dtype;
+        let offset = start + info.data_offsets.0 as u64;
         (
             name.clone(),
             Stored { name, file: file.clone(), shape, dtype, offset, strides: None, as_text: None },
@@ -112,7 +116,8 @@ impl Stored {
         else {
             return vec![self.clone()];
         };
-        let (strides, shape) = (self.strides(), [&[size], &self.shape[1..]].concat());
+        let strides = self.strides();
+        let shape = [&[size], &self.shape[1..]].concat();
         let bytes = (size * strides[0] * self.dtype.bitsize() / 8) as u64;
         let part = |index| Self {
             shape: shape.clone(),
@@ -199,7 +204,8 @@ pub struct Pending<'a> {
 
 impl Pending<'_> {
     pub fn ready(name: impl Into<String>, tensor: Tensor) -> Self {
-        let (shape, dtype) = (tensor.dims().to_vec(), tensor.dtype());
+        let shape = tensor.dims().to_vec();
+        let dtype = tensor.dtype();
         Self { name: name.into(), shape, dtype, produce: Box::new(move || Ok(tensor.clone())) }
     }
 
@@ -262,7 +268,9 @@ pub fn write_model(folder: &Path, tensors: &[Pending]) -> Result<()> {
 }
 
 fn write_shards(folder: &Path, tensors: &[Pending], max_bytes: usize) -> Result<()> {
-    let (mut shards, mut start, mut bytes) = (Vec::new(), 0, 0);
+    let mut shards = Vec::new();
+    let mut start = 0;
+    let mut bytes = 0;
     for (index, tensor) in tensors.iter().enumerate() {
         if index > start && bytes + tensor.bytes() > max_bytes {
             shards.push(&tensors[start..index]);

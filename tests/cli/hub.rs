@@ -116,10 +116,9 @@ fn planning_downloads_no_parquet_file_of_clips_even_to_check_its_sha256() {
     let mut project = Project::new();
     let hub = Hub::serve(&mut project);
     hub.dataset("owner/speech", &fixture("audio/parquet"));
-    let plan = format!(
-        "plan {} --unset data.holdout --set data.path=hf://datasets/owner/speech/struct.parquet --set data.sha256=",
-        repository("recipes/voxtral_smoke.toml").display()
-    );
+    copy(&repository("recipes/data/voxtral_smoke/model"), &project.path("voxtral"));
+    let plan = "plan recipe.toml --set target.source=voxtral --set data.kind=audio --set data.seq_len=512 \
+        --set data.path=hf://datasets/owner/speech/struct.parquet --set data.sha256=";
     let hash = sha256(&std::fs::read(fixture("audio/parquet/struct.parquet")).unwrap());
     project.command(&format!("{plan}{hash}")).expect(0, &[]);
     assert!(hub.state().downloads.is_empty());

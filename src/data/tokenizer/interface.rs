@@ -39,7 +39,8 @@ pub trait Tokenizer: Send + Sync {
 /// The first id below `vocab` that both know, and read differently.
 pub fn first_difference(a: &dyn Tokenizer, b: &dyn Tokenizer, vocab: usize) -> Option<String> {
     (0..vocab as u32).find_map(|id| {
-        let (ours, theirs) = (a.token(id)?, b.token(id)?);
+        let ours = a.token(id)?;
+        let theirs = b.token(id)?;
         (ours != theirs).then(|| format!("id {id} is {ours:?} in one and {theirs:?} in the other"))
     })
 }

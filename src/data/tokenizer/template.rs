@@ -114,7 +114,8 @@ fn failure(error: minijinja::Error) -> Error {
 /// Python's `json.dumps`, whose spaces become tokens, and which leaves HTML alone.
 fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, minijinja::Error> {
     let indent: Option<usize> = options.get("indent")?;
-    let (mut bytes, spaces) = (Vec::new(), vec![b' '; indent.unwrap_or(0).min(64)]);
+    let mut bytes = Vec::new();
+    let spaces = vec![b' '; indent.unwrap_or(0).min(64)];
     let formatter = serde_json::ser::PrettyFormatter::with_indent(&spaces);
     value
         .serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, formatter))
