@@ -25,7 +25,7 @@ pub const WANTED: Wanted = Wanted {
 const MAX_ROW_BYTES: usize = 64 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
 
-type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
+pub type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 
 /// Shows `visit` each row of each file, until it breaks off.
 pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result<()> {
@@ -33,7 +33,8 @@ pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result
         let since_row = &Cell::new(0);
         // Its start comes in one piece, since that shows how the rows are laid out.
         let text = || {
-            let (mut rest, mut start) = (file.open_text(store)?, Vec::new());
+            let mut rest = file.open_text(store)?;
+            let mut start = Vec::new();
             rest.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut start).reading(file.name.as_ref())?;
             Ok::<_, Error>(BufReader::with_capacity(
                 BUFFER_BYTES,
@@ -142,7 +143,8 @@ impl Table<'_, '_> {
             }
         }
 
-        let (mut parser, mut more) = (serde_json::Deserializer::from_reader(text), Ok(true));
+        let mut parser = serde_json::Deserializer::from_reader(text);
+        let mut more = Ok(true);
         let parsed = parser.deserialize_seq(Each(|number, item| {
             more = self.give(format!("{}, row {number}", self.name), item);
             matches!(more, Ok(true))
@@ -233,12 +235,14 @@ mod tests {
 
     use super::*;
     use crate::data::DataPath;
+    use crate::data::search::Search;
     use crate::testing::fixture;
 
     fn rows(path: &Path) -> Result<Vec<Value>> {
-        let (store, mut rows) = (Store::temporary().0, Vec::new());
+        let store = Store::temporary().0;
+        let mut rows = Vec::new();
         let files =
-            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &WANTED, usize::MAX)?;
+            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&WANTED))?;
         read_rows(&store, &files, &mut |row| {
             rows.push(row.fields.into());
             Ok(ControlFlow::Continue(()))
