@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from case import Case
+from benches.harness.case import Case
 
 ALL_BITS = 2**64 - 1
 

@@ -17,7 +17,7 @@ BATCH_SIZE = 64
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", type=Path, help="one that compare.py wrote")
+    parser.add_argument("recipe", type=Path, help="one that the harness wrote")
     path = parser.parse_args().recipe
     recipe = tomllib.loads(path.read_text(encoding="utf-8"))
     source, data = recipe["target"]["source"], recipe["data"]

@@ -11,20 +11,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import (
-    MIB,
-    Table,
-    median_seconds,
-    parse_with_runner,
-    print_table,
-    progress,
-    read_steps,
-    run_child,
-    smollm2,
-    write_recipe,
-)
-from inputs import write_rows, write_stream
-from workloads import adamw, pruned
+from benches.harness.console import MIB, parse_with_runner, print_table, progress
+from benches.harness.files import Table, median_seconds, read_steps, write_recipe
+from benches.harness.inputs import write_rows, write_stream
+from benches.harness.process import run_child, smollm2
+from benches.harness.workloads import adamw, pruned
 
 FACTOR = 10
 VOCAB = 4096

@@ -1,4 +1,4 @@
-"""The PyTorch side of nanogpt.py: a character-level GPT-2 with nanoGPT's settings for a CPU.
+"""The PyTorch side of tools/nanogpt.py: a character-level GPT-2 with nanoGPT's CPU settings.
 
 Eager mode in f32, with SDPA and fused AdamW. Writes a summary.json with runner's metric names.
 """

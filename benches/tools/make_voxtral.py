@@ -5,10 +5,10 @@ import math
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests/fixtures/scripts"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/fixtures/scripts"))
 
+from benches.tools.random_weights import Shapes, byte_size, random_pool, write_shard
 from common import write_json
-from random_weights import Shapes, byte_size, random_pool, write_shard
 from voxtral_layout import MINI_3B, Sizes, tensor_shapes, write_configs, write_real_tekken
 
 SHARD_BYTES = 5 * 10**9  # The default of save_pretrained in transformers 4.

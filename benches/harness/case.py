@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import Table, read_json
+from benches.harness.files import Table, read_json
 
 WEIGHTS = "model.safetensors"
 

@@ -12,8 +12,8 @@ from torch.nn.functional import (
     scaled_dot_product_attention,
 )
 
-from case import Sizes, layer_of
-from torch_layers import Layers, Setting, Target, log_probabilities, under
+from benches.baselines.layers import Layers, Setting, Target, log_probabilities, under
+from benches.harness.case import Sizes, layer_of
 
 NO_LABEL = -100
 

@@ -7,20 +7,12 @@ import statistics
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from case import Case
-from costs import state_bytes, step_flops
-from harness import (
-    ChildFailed,
-    Command,
-    Table,
-    median_seconds,
-    progress,
-    read_json,
-    read_steps,
-    run_child,
-    script,
-)
-from workloads import Workload
+from benches.harness.case import Case
+from benches.harness.console import progress
+from benches.harness.costs import state_bytes, step_flops
+from benches.harness.files import Table, median_seconds, read_json, read_steps
+from benches.harness.process import ChildFailed, Command, module, run_child
+from benches.harness.workloads import Workload
 
 SIDES = ("runner", "eager", "compiled", "padded")
 # As shares of the value. On random ids the loss says little of a model, so the first norm counts.
@@ -99,14 +91,14 @@ def measure_training(
     device, threads = case.train["device"], case.train["threads"]
     commands: dict[str, Command] = {
         "runner": [runner, recipe, "--force"],
-        "eager": script("torch_side.py", recipe),
-        "compiled": script("torch_side.py", recipe, "--compile"),
+        "eager": module("baselines.train", recipe),
+        "compiled": module("baselines.train", recipe, "--compile"),
     }
     if workload.padded:
-        commands["padded"] = script("torch_side.py", recipe, "--padded", workload.padded)
+        commands["padded"] = module("baselines.train", recipe, "--padded", workload.padded)
 
     def probe() -> Table:
-        output = run_child(script("torch_probe.py", device, threads), scratch).stdout
+        output = run_child(module("baselines.probe", device, threads), scratch).stdout
         return dict(json.loads(output))
 
     turns: dict[str, list[Side]] = {side: [] for side in commands if side in sides}

@@ -7,7 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from benches.harness.files import ROOT
+
 TRIALS = 200
 RECIPE = f"""
 model.source = '{ROOT / "tests/fixtures/models/llama"}'

@@ -1,10 +1,10 @@
-"""The results of compare.py as Markdown. Every ratio is above 1 where runner is the better."""
+"""The results as Markdown. Every ratio is above 1 where runner is the better."""
 
 import statistics
 
-from harness import MIB, print_table
-from inference import Inference
-from training import Training
+from benches.harness.console import MIB, print_table
+from benches.harness.inference import Inference
+from benches.harness.training import Training
 
 Ratios = tuple[float | None, float | None]
 

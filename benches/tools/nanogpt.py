@@ -7,14 +7,15 @@ their losses differ as two seeds do. Exits 1 if a side fails.
 # Keep torch out of this process: a child's peak RSS starts from its parent's.
 import argparse
 import json
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import BENCHES, parse_with_runner, run_child
+from benches.harness.console import parse_with_runner
+from benches.harness.files import ROOT
+from benches.harness.process import Command, module, run_child
 
-RECIPE = BENCHES.parent / "recipes/published/nanogpt_shakespeare.toml"
+RECIPE = ROOT / "recipes/published/nanogpt_shakespeare.toml"
 STEPS = 2000
 # runner's exit code for a finished run that missed the published loss, as a shortened one will.
 MISSED_FIGURE = 3
@@ -41,12 +42,11 @@ def runner_command(runner: Path, text: Path, steps: int, threads: int) -> list[s
     return command
 
 
-def pytorch_command(text: Path, steps: int, threads: int) -> list[str]:
-    script = BENCHES / "torch_nanogpt.py"
-    return [sys.executable, str(script), str(text), f"--steps={steps}", f"--threads={threads}"]
+def pytorch_command(text: Path, steps: int, threads: int) -> Command:
+    return module("baselines.nanogpt", text, f"--steps={steps}", f"--threads={threads}")
 
 
-def measure(command: list[str]) -> Measurement:
+def measure(command: Command) -> Measurement:
     with tempfile.TemporaryDirectory() as temporary:
         out = Path(temporary, "run")
         done = run_child([*command, "--out", out], Path(temporary), success=(0, MISSED_FIGURE))

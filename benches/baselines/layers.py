@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn.functional import embedding, linear, rms_norm, scaled_dot_product_attention, silu
 
-from case import WEIGHTS, Case, Sizes, layer_of, stored_shapes
+from benches.harness.case import WEIGHTS, Case, Sizes, layer_of, stored_shapes
 
 Weights = dict[str, Tensor]
 Angles = tuple[Tensor, Tensor]

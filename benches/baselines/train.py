@@ -13,13 +13,13 @@ import torch
 import torch._dynamo  # Every optimizer loads it, so it counts among the imports.
 from torch import Tensor
 
-from case import Case, layer_of
-from costs import NEWTON_SCHULZ_STEPS
-from harness import Table
-from torch_decoders import Gpt2, Llama, Padded, Pruned
-from torch_drafts import Dflash, EagleLite
-from torch_fractus import Fractus
-from torch_layers import Setting, Task, Weights
+from benches.baselines.decoders import Gpt2, Llama, Padded, Pruned
+from benches.baselines.drafts import Dflash, EagleLite
+from benches.baselines.fractus import Fractus
+from benches.baselines.layers import Setting, Task, Weights
+from benches.harness.case import Case, layer_of
+from benches.harness.costs import NEWTON_SCHULZ_STEPS
+from benches.harness.files import Table
 
 TASKS: dict[str, Callable[[Setting], Task]] = {
     "pretrained": Pruned,
@@ -118,7 +118,7 @@ def main() -> None:
     imported = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     metrics = {"perf.import_bytes": imported * (1 if sys.platform == "darwin" else 1024)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", type=Path, help="one that compare.py wrote")
+    parser.add_argument("recipe", type=Path, help="one that the harness wrote")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--padded", type=int, metavar="LENGTH", help="run the plain loop")

@@ -13,12 +13,12 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from harness import parse_with_runner, progress
-from inference import INFERENCE, Inference, Job
-from inputs import write_inputs
-from report import geometric_means, print_report
-from training import SIDES, Training, measure_training
-from workloads import SHAPES, TRAINING, tiny
+from benches.harness.console import parse_with_runner, progress
+from benches.harness.inference import INFERENCE, Inference, Job
+from benches.harness.inputs import write_inputs
+from benches.harness.report import geometric_means, print_report
+from benches.harness.training import SIDES, Training, measure_training
+from benches.harness.workloads import SHAPES, TRAINING, tiny
 
 WORKLOADS = TRAINING["cpu"] | TRAINING["cuda"]
 DEFAULTS = {"cpu": [*TRAINING["cpu"], *INFERENCE], "cuda": [*TRAINING["cuda"]]}

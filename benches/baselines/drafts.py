@@ -8,9 +8,9 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import linear, nll_loss, smooth_l1_loss
 from torch.nn.utils.rnn import pad_sequence
 
-from anchors import draw_anchors
-from case import Sizes
-from torch_layers import Layers, Setting, Target, log_probabilities, under
+from benches.baselines.layers import Layers, Setting, Target, log_probabilities, under
+from benches.harness.anchors import draw_anchors
+from benches.harness.case import Sizes
 
 # Without flex attention, at most so many of DFlash's queries share a dense mask.
 DENSE_QUERIES = 512

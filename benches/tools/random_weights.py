@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from case import WEIGHTS
-from harness import Table
+from benches.harness.case import WEIGHTS
+from benches.harness.files import Table
 
 SEED = 0
 STD = 0.02

@@ -7,9 +7,9 @@ a last layer only the rows that are read, but for its keys and values. Nothing i
 
 import statistics
 
-from anchors import draw_anchors
-from case import Case, Sizes, layer_of, stored_counts, stored_shapes
-from harness import read_json
+from benches.harness.anchors import draw_anchors
+from benches.harness.case import Case, Sizes, layer_of, stored_counts, stored_shapes
+from benches.harness.files import read_json
 
 FROZEN, ONE_GRADIENT, TRAINED = 2, 4, 6
 NEWTON_SCHULZ_STEPS = 5

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from harness import BENCHES, Command, progress, run_child, script, smollm2, write_recipe
+from benches.harness.console import progress
+from benches.harness.files import ROOT, write_recipe
+from benches.harness.process import Command, module, run_child, smollm2
 
-PROMPTS = BENCHES.parent / "recipes/data/quickstart_prompts.jsonl"
+PROMPTS = ROOT / "recipes/data/quickstart_prompts.jsonl"
 STORY = "Write a long story about a lighthouse keeper."
 REPEATS = 3
 LABEL_BIT = 1 << 31
@@ -88,7 +90,7 @@ def labelling(job: Job) -> Inference:
         result.ours = Rate(sum(map(len, answers[-1])) / seconds, done.peak_bytes)
         progress(f"  runner: {seconds:.1f} s")
     if job.theirs:
-        done = run_child(script("torch_generate.py", recipe), job.scratch)
+        done = run_child(module("baselines.generate", recipe), job.scratch)
         output = json.loads(done.stdout.splitlines()[-1])
         answers.append(output["answers"])
         result.theirs = Rate(sum(map(len, answers[-1])) / output["seconds"], done.peak_bytes)
@@ -106,7 +108,7 @@ def llama_cpp(job: Job, kind: str, prompt: int, new_tokens: int) -> Rate:
     """The better of its two forms of attention."""
     model = job.folder / f"{kind}.gguf"
     if not model.is_file():
-        run_child(script("make_gguf.py", smollm2(), kind, model), job.scratch)
+        run_child(module("tools.make_gguf", smollm2(), kind, model), job.scratch)
     command: Command = [
         *("llama-bench", "-m", model, "-t", job.threads, "-ngl", 0, "-fa", "0,1", "-o", "json"),
         *("-p", 0, "-d", prompt, "-n", new_tokens, "-r", REPEATS),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import elu, embedding, gelu, layer_norm, nll_loss, normalize, pad
 
-from harness import read_json
-from torch_layers import Setting, Weights, log_probabilities, under
+from benches.baselines.layers import Setting, Weights, log_probabilities, under
+from benches.harness.files import read_json
 
 SUB_BLOCK = 64
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2

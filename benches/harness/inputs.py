@@ -7,8 +7,9 @@ import shutil
 from array import array
 from pathlib import Path
 
-from harness import Table, read_json, run_child, script, smollm2, write_recipe
-from workloads import Workload
+from benches.harness.files import Table, read_json, write_recipe
+from benches.harness.process import module, run_child, smollm2
+from benches.harness.workloads import Workload
 
 SEED = 0
 DRAFTS = ("eagle_lite", "dflash")
@@ -39,7 +40,7 @@ def random_target(config: Table, folder: Path, scratch: Path) -> Path:
     """Workloads with equal configs share it."""
     model = folder.parent / "models" / digest(config)
     if not (model / "config.json").is_file():
-        run_child(script("random_weights.py", json.dumps(config), model), scratch)
+        run_child(module("tools.random_weights", json.dumps(config), model), scratch)
     return model
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import gguf
 from safetensors.torch import load_file
 
-from case import WEIGHTS, Sizes
-from harness import read_json
+from benches.harness.case import WEIGHTS, Sizes
+from benches.harness.files import read_json
 
 
 def main() -> None:

@@ -6,17 +6,11 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import (
-    BENCHES,
-    Command,
-    median_seconds,
-    parse_with_runner,
-    print_table,
-    read_steps,
-    run_child,
-)
+from benches.harness.console import parse_with_runner, print_table
+from benches.harness.files import ROOT, median_seconds, read_steps
+from benches.harness.process import Command, run_child
 
-RECIPE = BENCHES.parent / "recipes/ivme_smoke.toml"
+RECIPE = ROOT / "recipes/ivme_smoke.toml"
 SETTINGS = ["data.seq_len=256", "train.steps=4", "train.threads=1", "eval.batches=1"]
 SAMPLES = 8
 ROUNDS = 2

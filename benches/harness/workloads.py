@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from harness import Table
+from benches.harness.files import Table
 
 SHAPES = ("usual", "other")
 

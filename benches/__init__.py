@@ -1,0 +1,1 @@
+"""runner's benchmarks. From the repository root: `python -m benches --help`."""

@@ -1,0 +1,1 @@
+"""The same work in PyTorch and transformers. The harness runs each in a process of its own."""

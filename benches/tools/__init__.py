@@ -1,0 +1,1 @@
+"""Other measurements, and writers of models: `python -m benches.tools.NAME --help`."""
