@@ -10,14 +10,17 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 
 from benches.harness.console import parse_with_runner, progress
+from benches.harness.files import Table
 from benches.harness.inference import INFERENCE, Inference, Job
 from benches.harness.inputs import write_inputs
 from benches.harness.report import geometric_means, print_report
-from benches.harness.training import SIDES, Training, measure_training
+from benches.harness.training import SIDES, Training, measure_training, probe_machine
 from benches.harness.workloads import SHAPES, TRAINING, tiny
 
 WORKLOADS = TRAINING["cpu"] | TRAINING["cuda"]
@@ -25,7 +28,7 @@ DEFAULTS = {"cpu": [*TRAINING["cpu"], *INFERENCE], "cuda": [*TRAINING["cuda"]]}
 
 
 def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benches", description=__doc__)
     names = [*WORKLOADS, *INFERENCE]
     add = parser.add_argument
     add("--device", choices=DEFAULTS, default="cpu")
@@ -42,14 +45,23 @@ def parse_args() -> argparse.Namespace:
     add(
         "--sides",
         type=lambda text: text.split(","),
-        default=list(SIDES),
         help=f"default: {','.join(SIDES)}. Only gpu-voxtral has the last. In labelling and "
         "decoding, any but runner means the other program",
     )
     add("--tiny", action="store_true", help="check the code at sizes whose times mean nothing")
+    add(
+        "--smoke",
+        action="store_true",
+        help="--tiny, for two steps and one turn, without torch.compile",
+    )
     add("--keep", type=Path, metavar="DIR", help="keep the models and recipes here, and reuse them")
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
     args = parse_with_runner(parser)
+    if args.smoke:
+        args.tiny = True
+        args.steps = 2 if args.steps is None else args.steps
+        args.rounds = 1 if args.rounds is None else args.rounds
+    args.sides = args.sides or [side for side in SIDES if not (args.smoke and side == "compiled")]
     args.workload = list(dict.fromkeys(args.workload or DEFAULTS[args.device]))
     if args.steps is not None and args.steps < 2:
         parser.error("--steps must be at least 2, since the first is warm-up")
@@ -69,7 +81,9 @@ def limit_threads(threads: int) -> None:
     os.environ["RAYON_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(threads)
 
 
-def measure(name: str, args: argparse.Namespace, scratch: Path) -> Training | Inference:
+def measure(
+    name: str, args: argparse.Namespace, probe: Callable[[], Table], scratch: Path
+) -> Training | Inference:
     label = name + "-other" * (args.shapes == "other") + "-tiny" * args.tiny
     folder = (args.keep or scratch).resolve() / label
     folder.mkdir(parents=True, exist_ok=True)
@@ -86,7 +100,9 @@ def measure(name: str, args: argparse.Namespace, scratch: Path) -> Training | In
     train = {"device": args.device, "threads": args.threads}
     recipe = write_inputs(workload, folder, args.runner, train, scratch)
     rounds = args.rounds or (2 if args.device == "cpu" else 1)
-    return measure_training(label, workload, recipe, args.runner, args.sides, rounds, scratch)
+    return measure_training(
+        label, workload, recipe, args.runner, args.sides, rounds, probe, scratch
+    )
 
 
 def write_json(path: Path, training: list[Training], inference: list[Inference]) -> None:
@@ -118,9 +134,16 @@ def main() -> None:
 
     results: list[Training | Inference] = []
     try:
-        for name in args.workload:
-            with tempfile.TemporaryDirectory() as scratch:
-                results.append(measure(name, args, Path(scratch)))
+        with tempfile.TemporaryDirectory() as shared:
+            probe: Callable[[], Table] = partial(
+                probe_machine, args.device, args.threads, Path(shared)
+            )
+            if args.tiny:
+                # Times mean nothing, and the models are small enough to keep.
+                probe, args.keep = cache(probe), args.keep or Path(shared)
+            for name in args.workload:
+                with tempfile.TemporaryDirectory() as scratch:
+                    results.append(measure(name, args, probe, Path(scratch)))
     finally:
         # A failure or Ctrl-C does not lose what was measured before it.
         training = [result for result in results if isinstance(result, Training)]

@@ -155,6 +155,19 @@ class Target:
                 outputs.append(x)
         return torch.cat(outputs, -1)
 
+    @torch.no_grad()
+    def features_and_states(
+        self, ids: Tensor, taps: Iterable[int], first: int
+    ) -> tuple[Tensor, Tensor]:
+        """Both of the above in one pass. The last layer cannot be a tap."""
+        x, outputs = embedding(ids, self.embedding).to(self.layers.dtype), {}
+        for index, w in enumerate(self.weights[:-1]):
+            x = self.layer(w, x)
+            if index in taps:
+                outputs[index] = x
+        states = self.layers.norm(self.layer(self.weights[-1], x, first), self.final_norm)
+        return torch.cat([outputs[tap] for tap in taps], -1), states
+
 
 def log_probabilities(states: Tensor, head: Tensor) -> Tensor:
     """As [predictions, vocabulary], in f32."""

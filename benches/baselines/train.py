@@ -15,6 +15,7 @@ from torch import Tensor
 
 from benches.baselines.decoders import Gpt2, Llama, Padded, Pruned
 from benches.baselines.drafts import Dflash, EagleLite
+from benches.baselines.eagle3 import Eagle3
 from benches.baselines.fractus import Fractus
 from benches.baselines.layers import Setting, Task, Weights
 from benches.harness.case import Case, layer_of
@@ -26,6 +27,7 @@ TASKS: dict[str, Callable[[Setting], Task]] = {
     "llama": Llama,
     "gpt2": Gpt2,
     "eagle_lite": EagleLite,
+    "eagle3": Eagle3,
     "dflash": Dflash,
     "fractus": Fractus,
 }

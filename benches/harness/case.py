@@ -9,6 +9,8 @@ from pathlib import Path
 from benches.harness.files import Table, read_json
 
 WEIGHTS = "model.safetensors"
+# Stored beside a draft's weights, they say which tokens its head has.
+VOCABULARY_TABLES = ("d2t", "t2d")
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
 
 
 def stored_counts(folder: Path) -> dict[str, int]:
-    return {name: math.prod(shape) for name, shape in stored_shapes(folder).items()}
+    shapes = stored_shapes(folder).items()
+    return {name: math.prod(shape) for name, shape in shapes if name not in VOCABULARY_TABLES}
 
 
 def layer_of(name: str) -> int | None:

@@ -84,6 +84,24 @@ def eagle_lite(case: Case, anchors: list[int]) -> int:
     return FROZEN * target + TRAINED * own + ONE_GRADIENT * half_frozen
 
 
+def eagle3(case: Case) -> float:
+    sizes, model = Sizes.of(case.target), case.model
+    labels, context = case.length - case.prompt, case.length - 2
+    first = max(0, case.prompt - model["depth"] - 1)
+    # The norms before `fc` train, so its input needs a gradient too.
+    own = context * len(model["target_layers"]) * sizes.width**2
+    for depth in range(model["depth"]):
+        queries = context - first - depth
+        keys = queries if depth else context
+        pairs = triangle(first + queries) - triangle(first) + depth * queries
+        # Queries, keys and values are made from twice the width.
+        wider = sizes.width * sizes.head * (queries * sizes.heads + keys * 2 * sizes.kv_heads)
+        head = min(labels, queries) * sizes.width * model["draft_vocab_size"]
+        own += layer(sizes, queries, keys, pairs) + wider + head
+    target = decoder(sizes, sizes.layers, case.length - 1, labels)
+    return case.batch * (FROZEN * (target + labels * sizes.width * sizes.vocab) + TRAINED * own)
+
+
 def dflash(case: Case, anchors: list[int]) -> int:
     sizes, model = Sizes.of(case.target), case.model
     block, context = model["block_size"], anchors[-1]
@@ -106,7 +124,14 @@ def step_flops(case: Case) -> float:
     if row := {"eagle_lite": eagle_lite, "dflash": dflash}.get(kind):
         steps = (draw_anchors(case, step) for step in range(case.train["steps"]))
         return statistics.mean(sum(row(case, anchors) for anchors in rows) for rows in steps)
-    return {"pretrained": pruned, "llama": llama, "gpt2": gpt2, "fractus": fractus}[kind](case)
+    whole = {
+        "pretrained": pruned,
+        "llama": llama,
+        "gpt2": gpt2,
+        "fractus": fractus,
+        "eagle3": eagle3,
+    }
+    return whole[kind](case)
 
 
 def state_bytes(case: Case) -> int:

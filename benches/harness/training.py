@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -78,6 +79,10 @@ def mean_of(turns: list[Side]) -> Side:
     return replace(min(turns, key=lambda turn: turn.peak_bytes), seconds=seconds)
 
 
+def probe_machine(device: str, threads: int, scratch: Path) -> Table:
+    return dict(json.loads(run_child(module("baselines.probe", device, threads), scratch).stdout))
+
+
 def measure_training(
     name: str,
     workload: Workload,
@@ -85,10 +90,10 @@ def measure_training(
     runner: Path,
     sides: list[str],
     rounds: int,
+    probe: Callable[[], Table],
     scratch: Path,
 ) -> Training:
     case = Case(recipe)
-    device, threads = case.train["device"], case.train["threads"]
     commands: dict[str, Command] = {
         "runner": [runner, recipe, "--force"],
         "eager": module("baselines.train", recipe),
@@ -97,10 +102,6 @@ def measure_training(
     if workload.padded:
         commands["padded"] = module("baselines.train", recipe, "--padded", workload.padded)
 
-    def probe() -> Table:
-        output = run_child(module("baselines.probe", device, threads), scratch).stdout
-        return dict(json.loads(output))
-
     turns: dict[str, list[Side]] = {side: [] for side in commands if side in sides}
     probes, notes = [probe()], []
     # A shared machine's speed drifts, so the sides take turns, and its rate is probed in between.
@@ -108,7 +109,7 @@ def measure_training(
     while queue:
         side = queue.pop(0)
         try:
-            done = run_side(commands[side], device == "cuda", scratch)
+            done = run_side(commands[side], case.train["device"] == "cuda", scratch)
         except ChildFailed as failure:
             if side != "compiled":
                 raise

@@ -147,6 +147,25 @@ EAGLE_LITE = Workload(
     length=160,
     answer=96,
 )
+# The model of recipes/smollm_eagle3.toml.
+EAGLE3 = Workload(
+    {
+        "model": {
+            "kind": "eagle3",
+            "depth": 4,
+            "depth_decay": 0.8,
+            "draft_vocab_size": 4096,
+            "head_from_target": True,
+            "fc_norm": True,
+            "target_layers": [1, 14, 26],
+        },
+        **losses(kl=1.0),
+        **adamw(1e-3),
+    },
+    batch=2,
+    length=160,
+    answer=96,
+)
 DFLASH = Workload(
     {
         "model": {
@@ -199,6 +218,7 @@ TRAINING: dict[str, dict[str, tuple[Workload, ...]]] = {
         "ivme": (IVME, IVME.shaped(5, 200)),
         "nanogpt": (NANOGPT, NANOGPT.sized(n_embd=192, n_head=6, n_positions=100).shaped(5, 100)),
         "eagle-lite": (EAGLE_LITE, EAGLE_LITE.sized(chain=16, anchors=9).shaped(3, 111, 70)),
+        "eagle3": (EAGLE3, EAGLE3.sized(depth=7, draft_vocab_size=6000).shaped(3, 111, 107)),
         "dflash": (DFLASH, DFLASH.sized(block_size=16, anchors=27).shaped(1, 333, 250)),
         "fractus": (FRACTUS, FRACTUS.sized(n_experts=16, routing="last").shaped(5, 192)),
     },
@@ -221,6 +241,7 @@ TINY_MODELS: dict[str, Table] = {
     "llama": {"vocab_size": 512, "hidden_size": 96, "num_hidden_layers": 2},
     "gpt2": {"n_layer": 2},
     "eagle_lite": {"anchors": 6},
+    "eagle3": {"draft_vocab_size": 200, "target_layers": [0, 1, 2]},
     "dflash": {"num_hidden_layers": 2, "anchors": 6, "target_layers": [0, 2]},
     "fractus": fractus(128, 2, 8, 96, 8) | {"vocab_size": 512},
 }
