@@ -1,0 +1,10 @@
+//! Writing models for other programs to load.
+
+mod card;
+pub mod huggingface;
+mod merge;
+mod servers;
+
+pub use card::Card;
+pub use huggingface::ExportType;
+pub use merge::merge;

@@ -1,0 +1,137 @@
+//! The programs that decode with a draft. Each declares which drafts it loads, and how it is started.
+
+use serde_json::json;
+
+use crate::models::{BaseModel, DraftMethod, Drafting, HiddenLayer};
+
+/// What decides whether a program can use a draft.
+pub struct Draft<'a> {
+    pub method: DraftMethod,
+    pub drafting: Drafting,
+    pub has_draft_vocabulary: bool,
+    pub target: &'a BaseModel,
+    /// What stands for the target in a command.
+    pub target_argument: &'a str,
+}
+
+pub trait Server: Sync {
+    fn name(&self) -> &'static str;
+    /// In Markdown, how it uses the draft in `THIS_FOLDER`; or why it cannot.
+    fn usage(&self, draft: &Draft) -> Result<String, &'static str>;
+}
+
+pub static SERVERS: [&dyn Server; 3] = [&Transformers, &Vllm, &Sglang];
+
+const OTHER_METHOD: &str = "it does not load this kind of draft";
+
+/// What both servers need of the target of a draft that reads its hidden states.
+fn check_target(draft: &Draft) -> Result<(), &'static str> {
+    if draft.target.audio.is_some() || draft.target.decoder.learned_positions {
+        return Err("it does not give drafts the hidden states of this family of targets");
+    }
+    Ok(())
+}
+
+struct Vllm;
+
+impl Server for Vllm {
+    fn name(&self) -> &'static str {
+        "vLLM"
+    }
+
+    fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
+        let method = match draft.method {
+            DraftMethod::Eagle3 { .. } => "eagle3",
+            DraftMethod::Dflash { .. } => "dflash",
+            DraftMethod::Standalone if draft.target.audio.is_some() => {
+                return Err(
+                    "it gives a draft no audio, and maps only Mistral's own names of Voxtral's tensors",
+                );
+            }
+            _ => return Err(OTHER_METHOD),
+        };
+        check_target(draft)?;
+        let config = json!({ "method": method, "model": "THIS_FOLDER", "num_speculative_tokens": draft.drafting.usual });
+        Ok(format!("```sh\nvllm serve {} --speculative-config '{config}'\n```", draft.target_argument))
+    }
+}
+
+struct Sglang;
+
+impl Server for Sglang {
+    fn name(&self) -> &'static str {
+        "SGLang"
+    }
+
+    fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
+        let steps = draft.drafting.usual;
+        let (algorithm, options) = match draft.method {
+            DraftMethod::Eagle3 { norm_before_residual: true } => {
+                return Err("it does not implement `norm_before_residual`");
+            }
+            DraftMethod::Eagle3 { .. } => {
+                let tree = format!("--speculative-eagle-topk 1 --speculative-num-draft-tokens {}", steps + 1);
+                ("EAGLE3", format!("--speculative-num-steps {steps} \\\n  {tree}"))
+            }
+            DraftMethod::Dflash { .. } if draft.has_draft_vocabulary => {
+                return Err("it would ignore the draft vocabulary that this draft was trained with");
+            }
+            DraftMethod::Dflash { block_size } => {
+                ("DFLASH", format!("--speculative-num-draft-tokens {block_size}"))
+            }
+            _ => return Err(OTHER_METHOD),
+        };
+        check_target(draft)?;
+        if draft.drafting.target_layers.contains(&HiddenLayer::After(draft.target.decoder.layers.len() - 1)) {
+            return Err("it cannot give a draft the output of the target's last layer");
+        }
+        Ok(format!(
+            "```sh\npython -m sglang.launch_server --model-path {} --speculative-algorithm {algorithm} \\\n  \
+             --speculative-draft-model-path THIS_FOLDER {options}\n```",
+            draft.target_argument
+        ))
+    }
+}
+
+struct Transformers;
+
+const WHISPER: &str = r#"```python
+draft = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")
+ids = target.generate(**inputs, language="en", assistant_model=draft)
+```"#;
+
+const VOXTRAL: &str = r#"`generate` gives an assistant no audio, so a hook must. `inputs` come from `apply_transcription_request`.
+
+```python
+draft = VoxtralForConditionalGeneration.from_pretrained("THIS_FOLDER", dtype=target.dtype)
+
+def give_audio(module, args, kwargs):
+    if kwargs["input_ids"].shape[1] >= inputs.input_ids.shape[1]:
+        kwargs["input_features"] = inputs.input_features
+
+draft.register_forward_pre_hook(give_audio, with_kwargs=True)
+ids = target.generate(**inputs, assistant_model=draft, max_new_tokens=200)
+```"#;
+
+impl Server for Transformers {
+    fn name(&self) -> &'static str {
+        "transformers"
+    }
+
+    fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
+        if draft.method != DraftMethod::Standalone {
+            return Err(OTHER_METHOD);
+        }
+        let usage = match &draft.target.audio {
+            None => "Pass it to `generate` as `assistant_model`.",
+            Some(audio) if audio.token().is_none() => WHISPER,
+            Some(_) => VOXTRAL,
+        };
+        let caveat = if draft.has_draft_vocabulary {
+            "\n\nThat ignores the draft vocabulary that it was trained with."
+        } else {
+            ""
+        };
+        Ok(format!("{usage}{caveat}"))
+    }
+}
