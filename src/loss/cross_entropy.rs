@@ -3,10 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Measure, Term};
+use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
-use crate::types::{Flow, Key};
+use crate::flow::{Flow};
+use crate::random::{Key};
 
+    /// Cross-entropy against the data's tokens, or against the target's argmax.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CrossEntropy {
@@ -24,7 +26,7 @@ impl Default for CrossEntropy {
     }
 }
 
-impl Term for CrossEntropy {
+impl LossTerm for CrossEntropy {
     fn weight(&self) -> f64 {
         self.weight
     }
@@ -33,7 +35,7 @@ impl Term for CrossEntropy {
         Vec::from_iter((self.target_label_fraction > 0.0).then_some(Flow::TargetStates))
     }
 
-    fn measure(&self, key: Key) -> Measure {
-        Measure::Logits(Objective::CrossEntropy { target_labels: key.uniform() < self.target_label_fraction })
+    fn form(&self, key: Key) -> Form {
+        Form::FusedLogits(Objective::CrossEntropy { target_labels: key.uniform() < self.target_label_fraction })
     }
 }

@@ -3,9 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Measure, Term};
-use crate::types::{Flow, Key};
+use crate::loss::{Form, LossTerm};
+use crate::ops::smooth_l1;
+use crate::flow::{Flow};
+use crate::random::{Key};
 
+    /// The smooth-L1 distance between the model's final state and the target's, as a mean over the width.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Feature {
@@ -20,7 +23,7 @@ impl Default for Feature {
     }
 }
 
-impl Term for Feature {
+impl LossTerm for Feature {
     fn weight(&self) -> f64 {
         self.weight
     }
@@ -29,7 +32,7 @@ impl Term for Feature {
         vec![Flow::TargetStates, Flow::PredictedFeatures]
     }
 
-    fn measure(&self, _: Key) -> Measure {
-        Measure::Feature
+    fn form(&self, _: Key) -> Form {
+        Form::FusedHiddenStates(smooth_l1)
     }
 }

@@ -3,10 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Measure, Term};
+use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
-use crate::types::{Flow, Key};
+use crate::flow::{Flow};
+use crate::random::{Key};
 
+    /// The Kullback-Leibler divergence between the target's distribution and the model's.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Kl {
@@ -33,7 +35,7 @@ impl Default for Kl {
     }
 }
 
-impl Term for Kl {
+impl LossTerm for Kl {
     fn weight(&self) -> f64 {
         self.weight
     }
@@ -42,8 +44,8 @@ impl Term for Kl {
         vec![Flow::TargetStates]
     }
 
-    fn measure(&self, _: Key) -> Measure {
+    fn form(&self, _: Key) -> Form {
         let reverse = self.direction == Direction::Reverse;
-        Measure::Logits(Objective::Kl { temperature: self.temperature as f32, reverse })
+        Form::FusedLogits(Objective::Kl { temperature: self.temperature as f32, reverse })
     }
 }

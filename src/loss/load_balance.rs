@@ -1,11 +1,18 @@
 //! `[loss.load_balance]`
 
+use std::rc::Rc;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Measure, Term};
-use crate::types::{Flow, Key};
+use crate::loss::{Form, LossTerm};
+use crate::models::ROUTER_STATISTICS;
+use crate::flow::{Flow};
+use crate::random::{Key};
+use crate::data::{Rows};
 
+    /// How unevenly a router spreads its gates over the experts, summed over the layers. It is computed
+    /// for each micro-batch, and then averaged.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LoadBalance {
@@ -20,16 +27,20 @@ impl Default for LoadBalance {
     }
 }
 
-impl Term for LoadBalance {
+impl LossTerm for LoadBalance {
     fn weight(&self) -> f64 {
         self.weight
     }
 
     fn needs(&self) -> Vec<Flow> {
-        vec![Flow::RouterStatistics]
+        vec![Flow::Output(ROUTER_STATISTICS)]
     }
 
-    fn measure(&self, _: Key) -> Measure {
-        Measure::Balance
+ fn normaliser(&self, _: &Rows) -> f64 {
+1.0
+}
+
+    fn form(&self, _: Key) -> Form {
+        Form::PerBatch(ROUTER_STATISTICS, Rc::new(|imbalance| imbalance.sum_all()))
     }
 }

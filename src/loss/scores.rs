@@ -1,61 +1,60 @@
-//! A batch's figures while they are still on the device. Reading them waits for it, so a step does that last.
+//! A batch's losses while they are still on the device. Reading them waits for it, so a step does that last.
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 
-use super::Tally;
+use super::tally::Tally;
 use crate::error::Result;
-use crate::model::Routed;
 use crate::ops::NONE;
 
+#[derive(Default)]
 pub struct Scores {
     pub(super) chunks: Vec<Chunk>,
-    /// Whether a row is correct if it agrees with the target, rather than with the data.
-    pub(super) target_labels: bool,
-    /// The load-balance term, and each layer's counts.
-    pub(super) routing: Option<(Tensor, Vec<Tensor>)>,
+    /// Of the terms that give one number for the batch.
+    pub(super) batch_losses: Vec<(&'static str, Tensor)>,
+    pub(super) normalisers: Vec<(&'static str, f64)>,
+    /// Whether a row is correct if it agrees with the teacher, rather than with the data.
+    pub(super) teacher_labels: bool,
+    /// For each layer, the tokens that each expert got.
+    pub(super) expert_counts: Vec<Tensor>,
 }
 
 pub(super) struct Chunk {
     pub slots: Vec<u32>,
     pub weights: Vec<f32>,
     pub labels: Vec<u32>,
-    /// Of the terms on logits.
-    pub losses: Tensor,
-    /// The feature term's place among the terms, and its losses.
-    pub distances: Option<(usize, Tensor)>,
+    /// Tensors with a row for each prediction and a column for each of the terms named beside them.
+    pub losses: Vec<(Vec<&'static str>, Tensor)>,
     pub argmax: Tensor,
-    pub target_argmax: Option<Tensor>,
+    pub teacher_argmax: Option<Tensor>,
 }
 
 impl Scores {
-    pub fn routed(self, routed: Option<&Routed>) -> Self {
-        Self { routing: routed.map(|Routed { balance, counts }| (balance.detach(), counts.clone())), ..self }
-    }
-
     pub fn read(&self) -> Result<Tally> {
         let mut tally = Tally::default();
-        for Chunk { slots, weights, labels, losses, distances, argmax, target_argmax } in &self.chunks {
-            let losses = match distances {
-                Some((term, own)) => {
-                    let mut columns = losses.chunk(losses.dim(1)?, 1)?;
-                    columns.insert(*term, own.unsqueeze(1)?);
-                    Tensor::cat(&columns, 1)?
+        for Chunk { slots, weights, labels, losses, argmax, teacher_argmax } in &self.chunks {
+            for (names, losses) in losses {
+                let losses: Vec<f32> = losses.flatten_all()?.to_vec1()?;
+                for (column, name) in names.iter().enumerate() {
+                    let own = losses[column..].iter().step_by(names.len());
+                    tally.add_losses(name, own.copied().zip(weights.iter().copied()));
                 }
-                None => losses.clone(),
-            };
-            let (count, losses, guesses) =
-                (losses.dim(1)?, losses.flatten_all()?.to_vec1::<f32>()?, argmax.to_vec1::<u32>()?);
-            let theirs: Vec<u32> = target_argmax.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1)?;
-            tally.uncovered += labels.iter().filter(|&&label| label == NONE).count();
-            for (row, losses) in losses.chunks(count).enumerate() {
-                let agreed = theirs.get(row) == Some(&guesses[row]);
-                let correct = if self.target_labels { agreed } else { guesses[row] == labels[row] };
-                tally.add_row(slots[row] as usize, weights[row].into(), losses, correct, agreed);
+            }
+            let guesses: Vec<u32> = argmax.to_vec1()?;
+            let theirs: Vec<u32> = teacher_argmax.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1)?;
+            for (row, guess) in guesses.iter().enumerate() {
+                let agreed = theirs.get(row) == Some(guess);
+                let correct = if self.teacher_labels { agreed } else { *guess == labels[row] };
+                tally.add_prediction(slots[row] as usize, correct, agreed, labels[row] != NONE);
             }
         }
-        if let Some((balance, counts)) = &self.routing {
-            let balance: f32 = balance.to_dtype(DType::F32)?.reshape(())?.to_scalar()?;
-            tally.add_routing(balance.into(), &Tensor::stack(counts, 0)?.to_vec2()?);
+        for (name, loss) in &self.batch_losses {
+            tally.add_losses(name, loss.to_vec1()?.into_iter().map(|loss| (loss, 1.0)));
+        }
+        for (name, normaliser) in &self.normalisers {
+            tally.add_normaliser(name, *normaliser);
+        }
+        if !self.expert_counts.is_empty() {
+            tally.add_expert_counts(&Tensor::stack(&self.expert_counts, 0)?.to_vec2()?);
         }
         Ok(tally)
     }

@@ -3,10 +3,13 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Measure, Term};
+use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
-use crate::types::{Flow, Key};
+use crate::flow::{Flow};
+use crate::random::{Key};
 
+    /// Half the summed difference between the two distributions: the chance that sampled
+    /// speculative decoding rejects a proposal.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TotalVariation {
@@ -21,7 +24,7 @@ impl Default for TotalVariation {
     }
 }
 
-impl Term for TotalVariation {
+impl LossTerm for TotalVariation {
     fn weight(&self) -> f64 {
         self.weight
     }
@@ -30,7 +33,7 @@ impl Term for TotalVariation {
         vec![Flow::TargetStates]
     }
 
-    fn measure(&self, _: Key) -> Measure {
-        Measure::Logits(Objective::TotalVariation)
+    fn form(&self, _: Key) -> Form {
+        Form::FusedLogits(Objective::TotalVariation)
     }
 }

@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 
 use super::cuda::{DeviceInfo, Gpu};
 use crate::error::{self, Error};
-use crate::store::Store;
+use crate::io::Store;
 
 #[derive(Clone)]
 pub struct Backend {
@@ -31,7 +31,10 @@ impl Backend {
             "auto" => Gpu::new(None).ok().filter(|gpu| gpu.device_info().is_ok()),
             _ if device == "cuda" || ordinal.is_some() => Some(Gpu::new(ordinal)?),
             #[cfg(test)]
-            "host" => Self::on_host(usize::MAX).gpu,
+            _ if device.starts_with("host") => {
+                let allocations = device.strip_prefix("host:").and_then(|count| count.parse().ok());
+                Self::on_host(allocations.unwrap_or(usize::MAX)).gpu
+            }
             _ => {
                 return Err(Error::input(format!("`{device}` is not a device"))
                     .hint("choose from `auto`, `cpu`, `cuda`, `cuda:N`"));

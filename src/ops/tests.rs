@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 
 use super::cpu::simd::Level;
 use super::*;
-use crate::types::Key;
+use crate::random::Key;
 
 pub const REFERENCE: Backend = Backend::REFERENCE;
 

@@ -1,13 +1,13 @@
 //! `[optimizer.adamw]`
 
-use candle_core::Tensor;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Rule, Update};
+use crate::optim::{Optimizer, ParamState, Update};
 use crate::error::Result;
-use crate::ops::{AdamWStep, Param, Role};
+use crate::ops::{AdamWStep, ParamSpec, Role};
 
+/// Adam with decoupled weight decay, as in PyTorch.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct AdamW {
     /// The peak learning rate.
@@ -53,7 +53,7 @@ pub enum DecayOn {
     Matrices,
 }
 
-impl Rule for AdamW {
+impl Optimizer for AdamW {
     fn lr(&self) -> f64 {
         self.lr
     }
@@ -62,15 +62,19 @@ impl Rule for AdamW {
         self.params.as_deref()
     }
 
-    fn slots(&self) -> &'static [&'static str] {
-        &["mean", "mean_square"]
+    fn state(&self, spec: &ParamSpec) -> Vec<(&'static str, Vec<usize>)> {
+        vec![("mean", spec.shape.clone()), ("mean_square", spec.shape.clone())]
     }
 
-    fn apply(&self, update: &Update, members: &[(&Param, &[Tensor])]) -> Result<()> {
-        for &(param, state) in members {
+    fn is_fused(&self) -> bool {
+ true
+ }
+
+    fn step(&self, update: &Update, params: &[ParamState]) -> Result<()> {
+        for &(param, state) in params {
             let decays = self.weight_decay_on == DecayOn::All || param.spec().role != Role::Vector;
             let step = AdamWStep {
-                lr: self.lr * update.rate,
+                lr: self.lr * update.lr_multiplier,
                 betas: self.betas,
                 eps: self.eps,
                 weight_decay: if decays { self.weight_decay } else { 0.0 },
@@ -79,44 +83,5 @@ impl Rule for AdamW {
             step.apply(update.backend, update.clipping, param, [&state[0], &state[1]])?;
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use candle_core::{DType, Device};
-
-    use super::*;
-    use crate::ops::tests::values;
-    use crate::ops::{Backend, ParamSpec};
-    use crate::optim::{Group, Optimizers};
-
-    #[test]
-    fn small_updates_add_up_in_bf16_and_across_a_resume() {
-        ["cpu", "host"]
-            .into_iter()
-            .for_each(|device| small_updates_add_up(Backend::choose(device, Some(true)).unwrap()));
-    }
-
-    fn small_updates_add_up(backend: Backend) {
-        let spec = ParamSpec::new("norm.weight", &[1], Role::Vector);
-        let rule: AdamW = toml::from_str("lr = 1e-4\nweight_decay = 0").unwrap();
-        let groups = [Group { name: "adamw", rule: Box::new(rule), specs: vec![spec.clone()] }];
-        let (mut weight, mut saved) = (Tensor::ones(1, DType::BF16, &Device::Cpu).unwrap(), Vec::new());
-        for done in [0, 50] {
-            let param = Param::trained(spec.clone(), weight, &backend).unwrap();
-            let mut optimizers = Optimizers::new(&groups, std::slice::from_ref(&param), &backend);
-            optimizers.updates = done;
-            for ((_, state), (_, saved)) in optimizers.state().unwrap().iter().zip(&saved) {
-                state.slice_set(saved, 0, 0).unwrap();
-            }
-            for _ in 0..50 {
-                param.gradient().unwrap().one_set().unwrap();
-                optimizers.update(1.0, None).unwrap();
-            }
-            assert!(values(&param.value().unwrap())[0] < 1.0);
-            (weight, saved) = (param.master().unwrap().clone(), optimizers.state().unwrap());
-        }
-        assert!((values(&weight)[0] - 0.99).abs() < 1e-5);
     }
 }

@@ -1,13 +1,13 @@
 //! `[optimizer.muon]`
 
-use candle_core::Tensor;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Rule, Update};
+use crate::optim::{Optimizer, ParamState, Update};
 use crate::error::Result;
-use crate::ops::{MuonStep, Param, ParamSpec, Role};
+use crate::ops::{MuonStep, ParamSpec, Role};
 
+/// Orthogonalised momentum, for hidden matrices. Another optimizer takes embeddings, heads, norms and biases.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Muon {
     /// The peak learning rate.
@@ -43,7 +43,7 @@ pub enum Scale {
     MatchAdamw,
 }
 
-impl Rule for Muon {
+impl Optimizer for Muon {
     fn lr(&self) -> f64 {
         self.lr
     }
@@ -56,21 +56,25 @@ impl Rule for Muon {
         Some(Role::Matrix)
     }
 
-    fn slots(&self) -> &'static [&'static str] {
-        &["mean"]
+    fn state(&self, spec: &ParamSpec) -> Vec<(&'static str, Vec<usize>)> {
+        vec![("mean", spec.shape.clone())]
     }
 
-    /// Five rounds of two long products and a square one.
+    /// Five rounds of two long matmuls and a square one.
     fn flops(&self, spec: &ParamSpec) -> f64 {
         let (outs, ins) = spec.outs_and_ins();
         let (short, long) = (outs.min(ins) as f64, outs.max(ins) as f64);
         spec.count() as f64 * (200.0 + 10.0 * short * (2.0 + short / long))
     }
 
-    fn apply(&self, update: &Update, members: &[(&Param, &[Tensor])]) -> Result<()> {
-        let steps = members.iter().map(|&(param, state)| {
+    fn is_fused(&self) -> bool {
+ true
+ }
+
+    fn step(&self, update: &Update, params: &[ParamState]) -> Result<()> {
+        let steps = params.iter().map(|&(param, state)| {
             let (outs, ins) = param.spec().outs_and_ins();
-            let (rows, cols, lr) = (outs as f64, ins as f64, self.lr * update.rate);
+            let (rows, cols, lr) = (outs as f64, ins as f64, self.lr * update.lr_multiplier);
             let scale = match self.scale {
                 Scale::Original => (rows / cols).max(1.0).sqrt(),
                 Scale::MatchAdamw => 0.2 * rows.max(cols).sqrt(),

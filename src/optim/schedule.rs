@@ -63,7 +63,7 @@ impl ScheduleConfig {
     }
 
     /// The multiplier of `step`, counted from 0, in a run of `steps`.
-    pub fn rate(&self, step: u64, steps: u64) -> f64 {
+    pub fn lr_multiplier(&self, step: u64, steps: u64) -> f64 {
         let warmup = self.warmup(steps);
         if step < warmup {
             return self.warmup_from + (1.0 - self.warmup_from) * step as f64 / warmup as f64;
@@ -90,7 +90,7 @@ mod tests {
         let text = "kind = 'linear'\nfloor = 0.5\nwarmup_fraction = 0.34\nwarmup_from = 0.5";
         let schedule: ScheduleConfig = toml::from_str(text).unwrap();
         assert_eq!(
-            [0, 1, 2, 3, 4, 5].map(|step| schedule.rate(step, 6)),
+            [0, 1, 2, 3, 4, 5].map(|step| schedule.lr_multiplier(step, 6)),
             [0.5, 0.75, 1.0, 0.875, 0.75, 0.625]
         );
     }

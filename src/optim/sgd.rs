@@ -1,13 +1,13 @@
 //! `[optimizer.sgd]`
 
-use candle_core::Tensor;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Rule, Update};
+use crate::optim::{Optimizer, ParamState, Update};
 use crate::error::Result;
-use crate::ops::{Param, SgdStep};
+use crate::ops::{ParamSpec, SgdStep};
 
+/// Gradient descent with momentum, as in PyTorch.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Sgd {
     /// The peak learning rate.
@@ -22,7 +22,7 @@ pub struct Sgd {
     pub params: Option<Vec<String>>,
 }
 
-impl Rule for Sgd {
+impl Optimizer for Sgd {
     fn lr(&self) -> f64 {
         self.lr
     }
@@ -31,13 +31,17 @@ impl Rule for Sgd {
         self.params.as_deref()
     }
 
-    fn slots(&self) -> &'static [&'static str] {
-        if self.momentum > 0.0 { &["velocity"] } else { &[] }
+    fn state(&self, spec: &ParamSpec) -> Vec<(&'static str, Vec<usize>)> {
+        if self.momentum > 0.0 { vec![("velocity", spec.shape.clone())] } else { Vec::new() }
     }
 
-    fn apply(&self, update: &Update, members: &[(&Param, &[Tensor])]) -> Result<()> {
-        let step = SgdStep { lr: self.lr * update.rate, momentum: self.momentum };
-        Ok(members.iter().try_for_each(|(param, state)| {
+    fn is_fused(&self) -> bool {
+ true
+ }
+
+    fn step(&self, update: &Update, params: &[ParamState]) -> Result<()> {
+        let step = SgdStep { lr: self.lr * update.lr_multiplier, momentum: self.momentum };
+        Ok(params.iter().try_for_each(|(param, state)| {
             step.apply(update.backend, update.clipping, param, state.first())
         })?)
     }

@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::cases;
 use crate::error::{self, Error, FileContext};
+use crate::io::{Store, atomic, hash};
 use crate::monitor::{Monitor, Unit};
 use crate::ops::Backend;
 use crate::ops::cpu::gemm;
-use crate::store::{Store, atomic, hash};
 
 /// How far a result may lie from its reference, as a share of the reference's largest number. That of
 /// bf16 is four units in its last place.

@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Shape, Tensor, bail};
 use super::devices::{not_built, select};
 use super::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Source, arguments};
 use crate::error;
-use crate::store::Store;
+use crate::io::Store;
 
 #[derive(Clone)]
 pub struct Gpu {

@@ -14,8 +14,8 @@ use libloading::Library;
 
 use super::driver::{Argument, Driver, Gemm, Grid, HEADERS, Module, Operand};
 use super::gpu::Gpu;
+use crate::io::hash;
 use crate::ops::cpu::read;
-use crate::store::hash;
 
 pub fn gpu(allocations: usize) -> Gpu {
     Gpu::with_driver(Box::new(HostDriver { allocations: allocations.into() }))

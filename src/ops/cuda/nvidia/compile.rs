@@ -7,8 +7,8 @@ use candle_core::{Error, Result, bail};
 use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 
+use crate::io::{Store, atomic, hash};
 use crate::ops::cuda::driver::{HEADERS, Module};
-use crate::store::{Store, atomic, hash};
 
 pub fn version() -> Result<String> {
     let mut major = 0;

@@ -18,8 +18,8 @@ use cudarc::nvrtc::Ptx;
 use super::compile;
 use super::staging::Staging;
 use crate::error::Error;
+use crate::io::Store;
 use crate::ops::cuda::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Operand};
-use crate::store::Store;
 
 /// It creates no context, and so takes no memory from any GPU.
 pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
