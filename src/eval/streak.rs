@@ -1,29 +1,68 @@
 //! The streak: for how many tokens a draft that runs freely agrees with the target along held-out
 //! text. It is a proxy, since the text soon departs from the draft.
 
-use super::Evaluator;
+use super::evaluation::{EvalContext, EvalSetup, Evaluation, HELD_OUT, Workload};
+use crate::cost::Cost;
 use crate::error::Result;
-use crate::model::decoder::{Decoder, Feed, Session};
-use crate::model::{Model, Wanted};
-use crate::monitor::Unit;
-use crate::ranks;
-use crate::types::Metrics;
+use crate::generate::Distribution;
+use crate::metric::{Better, Metric, Metrics, Unit};
+use crate::models::{DraftRequest, Feed, Model};
+use crate::monitor;
+use crate::flow::{Flow};
 
-pub const METRICS: [&str; 2] = ["eval.streak", "eval.first_accuracy"];
+const STREAK: Metric = Metric::new("eval.streak", Unit::Number).better(Better::Higher).depends_on(HELD_OUT).chart("Acceptance length");
+const FIRST_ACCURACY: Metric = Metric::new("eval.first_accuracy", Unit::Fraction).better(Better::Higher).depends_on(HELD_OUT);
 const ANCHORS: usize = 256;
 /// The anchors lie in so many samples at most, since the target must read each.
 const SAMPLES: usize = 32;
 /// Most streaks end within so many tokens. Only the others are drafted to their full length.
 const FIRST_TRY: usize = 4;
 
-pub fn measure(evaluator: &Evaluator, model: &dyn Model, target: &Decoder) -> Result<Metrics> {
-    let (Evaluator { data, monitor, key, .. }, drafting) = (evaluator, model.drafting());
-    let (count, mut streaks) = (SAMPLES.min(data.len()), Vec::new());
-    let task = monitor.task("measure the streak", Unit::Items, 0, count as u64);
+pub struct Streak;
+
+impl Evaluation for Streak {
+    fn name(&self) -> &'static str {
+        "eval streak"
+    }
+
+    fn metrics(&self) -> Vec<Metric> {
+        vec![STREAK, FIRST_ACCURACY]
+    }
+
+    fn is_wanted(&self, setup: &EvalSetup) -> bool {
+        setup.has_held_out && !setup.drafting.target_layers.is_empty()
+    }
+
+    fn needs(&self, _: &EvalSetup) -> Vec<Flow> {
+        vec![Flow::TargetDecoding]
+    }
+
+    fn cost(&self, _: &EvalSetup, work: &Workload) -> Cost {
+        Cost { flops: work.samples.min(SAMPLES as f64) * 1.5 * work.target.flops, ..Cost::default() }
+    }
+
+    fn run(&self, context: &EvalContext, model: &dyn Model) -> Result<Metrics> {
+        let streaks = streaks(context, model)?;
+        if streaks.is_empty() {
+            return Ok(Metrics::new());
+        }
+        let mean = |total: usize| total as f64 / streaks.len() as f64;
+        let begun = streaks.iter().filter(|&&streak| streak > 0).count();
+        Ok([STREAK.is(mean(streaks.iter().sum())), FIRST_ACCURACY.is(mean(begun))].into())
+    }
+}
+
+fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
+    let &EvalContext { data, ranks, key, monitor, .. } = context;
+    let target = &context.engine.expect("the graph supplies what an evaluation needs").model;
+    let drafting = model.drafting();
+    let count = SAMPLES.min(data.len());
+    let mut streaks = Vec::new();
+    let task = monitor.task("measure the streak", monitor::Unit::Items, 0, count as u64);
     let follow = |&number: &usize| {
         let mut streaks = Vec::new();
         let mut samples = [data.get(number * data.len() / count)?];
-        samples[0].truncate(target.config.max_positions);
+        samples[0].truncate(target.max_positions());
         let (text, labelled) = (&samples[0].tokens, &samples[0].labelled);
         let all = Vec::from_iter((2..text.len()).filter(|&at| labelled[at]).map(|at| at - 2));
         let draws = ANCHORS * number / count..ANCHORS * (number + 1) / count;
@@ -33,9 +72,9 @@ pub fn measure(evaluator: &Evaluator, model: &dyn Model, target: &Decoder) -> Re
         anchors.sort_unstable();
         let Some(&first) = anchors.first() else { return Ok(streaks) };
 
-        let mut session = Session::new(target, &samples, 0, &drafting.taps)?;
-        let states = session.advance(&[Feed { sequence: 0, tokens: text, outputs: text.len() - first }])?;
-        let likeliest = target.head.argmax(&states, usize::MAX)?;
+        let mut session = target.start_decoding(&samples, 0, &drafting.target_layers)?;
+        let states = session.advance(&[Feed { sequence: 0, tokens: text, committed: text.len(), outputs: text.len() - first }])?;
+        let likeliest = Distribution::argmax(target.head(), &states)?;
         let mut drafter = model.drafter(&samples, drafting.slots)?;
         for anchor in anchors {
             let (tokens, expected) =
@@ -43,10 +82,10 @@ pub fn measure(evaluator: &Evaluator, model: &dyn Model, target: &Decoder) -> Re
             let mut streak = |count: usize| {
                 let mut drafted = Vec::new();
                 drafter.propose(
-                    &[Wanted { sequence: 0, tokens: &tokens, count }],
-                    Some(&session),
+                    &[DraftRequest { sequence: 0, tokens: &tokens, count }],
+                    &*session,
                     &mut |head, states, _| {
-                        head.argmax(states, usize::MAX)
+                        Distribution::argmax(head, states)
                             .inspect(|chosen| drafted.extend(chosen.iter().copied()))
                     },
                 )?;
@@ -57,13 +96,10 @@ pub fn measure(evaluator: &Evaluator, model: &dyn Model, target: &Decoder) -> Re
         }
         Ok(streaks)
     };
-    ranks::world().share(monitor, (0..count).map(Ok), follow, |number, more: Vec<usize>| {
+    ranks.share(monitor, (0..count).map(Ok), follow, |number, more: Vec<usize>| {
         streaks.extend(more);
         task.advance(number as u64 + 1);
         Ok(())
     })?;
-    let sums = [streaks.iter().sum(), streaks.iter().filter(|&&streak| streak > 0).count()];
-    let means =
-        METRICS.into_iter().zip(sums).map(|(name, sum)| (name.into(), sum as f64 / streaks.len() as f64));
-    Ok(means.filter(|_| !streaks.is_empty()).collect())
+    Ok(streaks)
 }

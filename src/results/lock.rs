@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::store::{atomic, text};
+use crate::io::{atomic, text};
 
 const FILE: &str = "lock.json";
 
@@ -74,6 +74,15 @@ impl Lock {
 
     /// What differs from a record: the inputs, and what it ran on.
     pub fn differences(&self, record: &Self) -> Vec<String> {
+        let mended = self.revised_since(record).map(|part| format!("{part} has been mended since"));
+        self.changed_inputs(record)
+            .into_iter()
+            .chain(mended)
+            .chain(self.setup.changes(&record.setup))
+            .collect()
+    }
+
+    pub fn changed_inputs(&self, record: &Self) -> Vec<String> {
         let mut found = Vec::new();
         for (table, model) in &self.models {
             if record.models.get(table).is_none_or(|recorded| recorded.files != model.files) {
@@ -98,8 +107,6 @@ impl Lock {
                 None => {}
             }
         }
-        found.extend(self.revised_since(record).map(|part| format!("{part} has been mended since")));
-        found.extend(self.setup.changes(&record.setup));
         found
     }
 

@@ -8,14 +8,17 @@ use comfy_table::{Table, presets};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Lock, code, figure, report};
+use super::catalog::show;
+use super::lock::Lock;
+use super::summary::{code, stored_name};
 use crate::error::{Error, FileContext, Result};
-use crate::store::atomic::{self, FolderLock};
-use crate::store::text;
-use crate::types::Metrics;
+use crate::io::atomic::{self, FolderLock};
+use crate::io::text;
+use crate::metric::Metrics;
 
 const FORMAT: u32 = 1;
 const JSON: &str = "sweep.json";
+pub const REPORT: &str = "report.html";
 pub const TRIALS: &str = "trials";
 pub const TRIAL_LOG: &str = "stderr.log";
 pub const BEST_RECIPE: &str = "best.toml";
@@ -27,7 +30,7 @@ pub struct Goal {
 }
 
 impl Goal {
-    /// The better figure comes first, and a missing one last.
+    /// The better value comes first, and a missing one last.
     pub fn order(&self, a: Option<f64>, b: Option<f64>) -> Ordering {
         let cost = |value: Option<f64>| {
             value.map_or(f64::INFINITY, |value| if self.maximize { -value } else { value })
@@ -38,23 +41,23 @@ impl Goal {
 
 /// In the order of the ranking.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 pub enum State {
+    #[serde(rename = "finished")]
     Finished,
+    #[serde(rename = "running")]
     Running,
     /// By halving, until the others have caught up.
+    #[serde(rename = "paused")]
     Paused,
+    #[serde(rename = "interrupted")]
     Interrupted,
     /// By halving, for good.
+    #[serde(rename = "stopped")]
     Stopped,
+    #[serde(rename = "pending")]
     Pending,
+    #[serde(rename = "failed")]
     Failed,
-}
-
-impl State {
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -152,9 +155,7 @@ impl Standings {
     /// Takes a folder that is new, or that holds the sweep with this id.
     pub fn claim(folder: &Path, id: &str) -> Result<FolderLock> {
         let foreign = || {
-            [BEST_RECIPE, "sweep.csv", "sweep.md", report::FILE]
-                .into_iter()
-                .any(|name| folder.join(name).exists())
+            [BEST_RECIPE, "sweep.csv", "sweep.md", REPORT].into_iter().any(|name| folder.join(name).exists())
         };
         let taken = match Self::read(folder)? {
             Some(other) => (other.id != id).then(|| format!("a different sweep: {}, not {id}", other.id)),
@@ -216,8 +217,9 @@ impl Standings {
 
     pub fn headline(&self) -> String {
         let states = BTreeSet::from_iter(self.trials.iter().map(|entry| entry.status));
-        let counts =
-            Vec::from_iter(states.into_iter().map(|state| format!("{} {}", self.count(state), state.name())));
+        let counts = Vec::from_iter(
+            states.into_iter().map(|state| format!("{} {}", self.count(state), stored_name(&state))),
+        );
         let better = if self.goal.maximize { "higher" } else { "lower" };
         format!(
             "{} trials: {}; {better} {} is better",
@@ -243,12 +245,12 @@ impl Standings {
                 trials.iter().filter_map(|&trial| self.trials[trial].reason.as_ref()),
             );
             let score = score.map(|Score { mean, deviation, count }| {
-                figure(metric, mean)
+                show(metric, mean)
                     + &deviation
-                        .map(|size| format!(" ± {} of {count}", figure(metric, size)))
+                        .map(|size| format!(" ± {} of {count}", show(metric, size)))
                         .unwrap_or_default()
             });
-            let status = status.name()
+            let status = stored_name(&status)
                 + &reasons.next().map(|reason| format!(": {}", text(reason))).unwrap_or_default();
             let rest = [score.unwrap_or_default(), steps.to_string(), status, first.id.clone()];
             table.add_row(
@@ -289,7 +291,7 @@ impl Standings {
             own.chain(self.axes.iter().chain(metrics.iter().copied()).map(text)).chain(["reason".into()]),
         )?;
         for entry in self.ranked_trials() {
-            let own = [entry.id.clone(), entry.status.name(), entry.steps.to_string()]
+            let own = [entry.id.clone(), stored_name(&entry.status), entry.steps.to_string()]
                 .into_iter()
                 .chain(seeded.then(|| entry.seed.to_string()));
             let figures =
@@ -318,7 +320,6 @@ impl Standings {
             self.headline(),
             table.load_style(presets::ASCII_MARKDOWN)
         );
-        atomic::write(&folder.join("sweep.md"), page)?;
-        report::write_sweep(folder, self)
+        atomic::write(&folder.join("sweep.md"), page)
     }
 }

@@ -5,30 +5,37 @@ use std::path::{Path, PathBuf};
 use comfy_table::{CellAlignment, Table, presets};
 use serde::{Deserialize, Serialize};
 
-use super::Overview;
+use super::catalog::{PEAK_MEMORY, TOKENS_PER_SECOND, TRAIN_SECONDS, metric, show};
 use crate::error::Result;
-use crate::store::{atomic, text};
-use crate::types::{Metrics, is_slot_metric, slot_metric};
+use crate::eval::acceptance::{DECODER_SPEEDUP, SLOT_ACCEPTANCE, SPEEDUP, SPEEDUP_DRAFT_TOKENS};
+use crate::eval::loss::{COVERAGE, SLOT_ACCURACY};
+use crate::io::{atomic, text};
+use crate::metric::{Metric, Metrics};
+use crate::train::log::{Overview, STEP_SECONDS};
+use crate::train::step::TOKENS;
 
 const FORMAT: u32 = 1;
 pub const JSON: &str = "summary.json";
 pub const MARKDOWN: &str = "summary.md";
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 pub enum Status {
+    #[serde(rename = "running")]
     Running,
+    #[serde(rename = "finished")]
     Finished,
+    #[serde(rename = "interrupted")]
     Interrupted,
     /// By a sweep's halving.
+    #[serde(rename = "paused")]
     Paused,
+    #[serde(rename = "failed")]
     Failed,
 }
 
-impl Status {
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
+/// The word that a variant is stored as, which tables show too.
+pub fn stored_name(variant: &impl Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().into()
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -74,17 +81,19 @@ impl Summary {
         }
     }
 
-    /// Takes in the training's figures.
+    /// Takes in the training's metrics.
     pub fn absorb(&mut self, overview: &Overview) {
         self.steps = overview.step;
         if overview.seconds > 0.0 {
             self.metrics.extend(overview.last_step.clone());
-            self.metrics.retain(|name, _| !["train.tokens", "perf.step_seconds"].contains(&name.as_str()));
-            self.metrics.insert("perf.train_seconds".into(), overview.seconds);
-            self.metrics.insert("perf.tokens_per_second".into(), overview.tokens / overview.seconds);
+            self.metrics.retain(|name, _| ![TOKENS.name, STEP_SECONDS.name].contains(&name.as_str()));
+            self.metrics.extend([
+                TRAIN_SECONDS.is(overview.seconds),
+                TOKENS_PER_SECOND.is(overview.tokens / overview.seconds),
+            ]);
             self.metrics_before.clone_from(&overview.before);
         }
-        self.metrics.extend(peak_memory().map(|bytes| ("perf.peak_memory_bytes".into(), bytes)));
+        self.metrics.extend(peak_memory().map(|bytes| PEAK_MEMORY.is(bytes)));
         // JSON cannot hold the rest.
         self.metrics.retain(|_, value| value.is_finite());
         self.metrics_before.retain(|_, value| value.is_finite());
@@ -109,7 +118,7 @@ impl Summary {
     }
 
     pub fn headline(&self) -> String {
-        let status = self.status.name();
+        let status = stored_name(&self.status);
         let best = self
             .exported_step
             .filter(|&step| step != self.steps)
@@ -118,25 +127,28 @@ impl Summary {
         format!("{}: {status} after {} steps{tail}", self.model, self.steps)
     }
 
-    /// The held-out `accuracy` or `acceptance` of each draft slot, in order.
-    pub fn by_slot(&self, figure: &str) -> Vec<f64> {
-        (0..).map_while(|slot| self.metrics.get(&slot_metric("eval", slot, figure)).copied()).collect()
+    /// A metric of each draft slot, in order.
+    pub fn by_slot(&self, metric: Metric) -> Vec<f64> {
+        (0..).map_while(|slot| self.metrics.get(&metric.of_slot(slot)).copied()).collect()
     }
 
     /// What the draft gains, in words.
     pub fn remarks(&self) -> Vec<String> {
-        let titles = [("accuracy", "Accuracy by slot"), ("acceptance", "Rounds that accept each slot")];
-        let each = titles.into_iter().filter_map(|(figure, title)| {
+        let titles = [(SLOT_ACCURACY, "Accuracy by slot"), (SLOT_ACCEPTANCE, "Rounds that accept each slot")];
+        let each = titles.into_iter().filter_map(|(metric, title)| {
             let shares =
-                Vec::from_iter(self.by_slot(figure).iter().map(|share| format!("{:.0}%", share * 100.0)));
+                Vec::from_iter(self.by_slot(metric).iter().map(|share| format!("{:.0}%", share * 100.0)));
             (!shares.is_empty()).then(|| format!("{title}: {}", shares.join(" ")))
         });
-        let speed = self.metrics.get("eval.speedup").zip(self.metrics.get("eval.speedup_draft_tokens"));
+        let speed = self.metrics.get(SPEEDUP.name).zip(self.metrics.get(SPEEDUP_DRAFT_TOKENS.name));
         let speed = speed.map(|(speedup, count)| {
             let gain = if *speedup > 1.0 { "" } else { ": the draft does not pay for itself on this machine" };
-            format!("With the draft proposing {count} a round, decoding ran at {speedup:.2}× the plain speed{gain}.")
+            match self.metrics.get(DECODER_SPEEDUP.name) {
+Some(decoder) => format!("With the draft proposing {count} a round, the decoder ran at {decoder:.2}× its plain speed, and the way from clip to last token at {speedup:.2}×{gain}."),
+None => format!("With the draft proposing {count} a round, decoding ran at {speedup:.2}× the plain speed{gain}."),
+}
         });
-        let coverage = self.metrics.get("eval.vocabulary_coverage").map(|share| {
+        let coverage = self.metrics.get(COVERAGE.name).map(|share| {
             format!("The draft vocabulary holds {:.1}% of the labels. The rest add nothing to the loss and the perplexity.", share * 100.0)
         });
         coverage.into_iter().chain(each).chain(speed).collect()
@@ -146,13 +158,13 @@ impl Summary {
         let compares = !self.metrics_before.is_empty();
         let mut table = Table::new();
         table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
-        let mut names: Vec<&String> = self.metrics.keys().filter(|name| !is_slot_metric(name)).collect();
+        let mut names: Vec<&String> = self.metrics.keys().filter(|name| !metric(name).is_detail).collect();
         names.sort_by_key(|name| {
             ["eval.", "train.", "loss.", "lr.", "perf."].iter().position(|group| name.starts_with(group))
         });
         for name in names {
             let cell =
-                |metrics: &Metrics| metrics.get(name).map(|&value| figure(name, value)).unwrap_or_default();
+                |metrics: &Metrics| metrics.get(name).map(|&value| show(name, value)).unwrap_or_default();
             let before = compares.then(|| cell(&self.metrics_before));
             table.add_row(
                 [name.clone()].into_iter().chain(before).chain([cell(&self.metrics)]).collect::<Vec<_>>(),
@@ -174,20 +186,6 @@ pub fn code(text: &str) -> String {
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let (fence, gap) = ("`".repeat(longest + 1), if longest > 0 { " " } else { "" });
     format!("{fence}{gap}{}{gap}{fence}", text.replace(['\n', '\r'], " "))
-}
-
-/// A metric's value, for people.
-pub fn figure(name: &str, value: f64) -> String {
-    match value.abs() {
-        _ if name.ends_with("_bytes") => indicatif::DecimalBytes(value as u64).to_string(),
-        _ if ["accuracy", "agreement", "coverage"].iter().any(|end| name.ends_with(end)) => {
-            format!("{:.1}%", value * 100.0)
-        }
-        _ if name.ends_with("_tokens") => format!("{value:.0}"),
-        size if size != 0.0 && !(1e-2..1e6).contains(&size) => format!("{value:.2e}"),
-        100.0.. => format!("{value:.0}"),
-        _ => format!("{value:.3}"),
-    }
 }
 
 /// This process's largest resident memory so far, where the system tells.

@@ -7,10 +7,12 @@ use comfy_table::{Table, presets};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::summary::code;
-use super::{Summary, log};
+use super::catalog;
+use super::curves;
+use super::summary::{Summary, code};
 use crate::error::Result;
-use crate::store::atomic;
+use crate::io::atomic;
+use crate::train::step::LOSS;
 
 /// How far a reproduced figure that the recipe gives no tolerance for may move, as a share of itself.
 const RELATIVE_TOLERANCE: f64 = 0.01;
@@ -55,11 +57,6 @@ impl Line {
 
 pub struct Verdict(Vec<Line>);
 
-/// Timings differ from one run to the next, so no verdict reads them.
-pub fn is_timing(metric: &str) -> bool {
-    metric.starts_with("perf.") || metric.starts_with("eval.speedup")
-}
-
 impl Verdict {
     pub fn of_expectations(expectations: &Expectations, summary: &Summary, folder: &Path) -> Result<Self> {
         let mut lines = Vec::new();
@@ -76,7 +73,7 @@ impl Verdict {
                     lines.push(line(metric.clone(), *value, summary.metrics.get(metric).copied()))
                 }
                 Figures::EachStep(values) => {
-                    let series = log::series(folder, metric)?;
+                    let series = curves::series(folder, metric)?;
                     lines.extend((1..).zip(values).map(|(step, &value)| {
                         line(format!("{metric}, step {step}"), value, series.get(&step).copied())
                     }));
@@ -96,12 +93,12 @@ impl Verdict {
                 expectations.get(metric).map_or(RELATIVE_TOLERANCE * expected.abs(), |own| own.tolerance);
             Line { metric: label, expected, measured, tolerance, source: "the record".into() }
         };
-        let figures = recorded.metrics.iter().filter(|(metric, _)| !is_timing(metric));
+        let figures = recorded.metrics.iter().filter(|(metric, _)| !catalog::metric(metric).is_timing);
         let mut lines: Vec<Line> = figures
             .map(|(metric, &value)| line(metric, metric.clone(), value, summary.metrics.get(metric).copied()))
             .collect();
-        let (loss, again) = ("train.loss", log::series(folder, "train.loss")?);
-        let steps = log::series(record, loss)?.into_iter().map(|(step, value)| {
+        let (loss, again) = (LOSS.name, curves::series(folder, LOSS.name)?);
+        let steps = curves::series(record, loss)?.into_iter().map(|(step, value)| {
             line(loss, format!("{loss}, step {step}"), value, again.get(&step).copied())
         });
         lines.extend(steps.max_by(|a, b| (!a.passes()).cmp(&!b.passes()).then(a.gap().total_cmp(&b.gap()))));

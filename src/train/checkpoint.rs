@@ -10,13 +10,12 @@ use serde_json::json;
 
 use crate::data::Position;
 use crate::error::{Error, Result};
-use crate::model::Vocabulary;
+use crate::io::weights::{self, Pending};
+use crate::io::{atomic, hash, text};
+use crate::models::Vocabulary;
+use crate::nn::RecurrentState;
 use crate::ops::{Param, ParamSpec};
 use crate::optim::{Ema, Optimizers};
-use crate::results::CHECKPOINTS;
-use crate::store::weights::{self, Pending};
-use crate::store::{atomic, hash, text};
-use crate::types::Carry;
 
 const FORMAT: u32 = 1;
 const STATE: &str = "state.json";
@@ -24,6 +23,8 @@ const WEIGHTS: &str = "weights.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
 const AVERAGES: &str = "ema.safetensors";
 const CARRY: &str = "carry.safetensors";
+/// The folder of a run that holds them.
+pub const CHECKPOINTS: &str = "checkpoints";
 pub const BEST: &str = "best";
 
 /// How far a run has come. It holds no timings, so that equal runs write equal bytes.
@@ -116,14 +117,14 @@ impl Checkpoint {
         params: &[Param],
         optimizers: &mut Optimizers,
         ema: Option<&Ema>,
-        carry: &Carry,
+        state: &RecurrentState,
     ) -> Result<()> {
         atomic::write_folder(folder, |folder| {
             let mut files = BTreeMap::new();
             for (name, tensors) in [(WEIGHTS, weights_of(params)?), (OPTIMIZER, optimizers.state()?)]
                 .into_iter()
                 .chain(ema.map(|ema| (AVERAGES, averages_of(ema))))
-                .chain((!carry.0.is_empty()).then(|| (CARRY, Vec::from_iter(carry.0.clone()))))
+                .chain((!state.0.is_empty()).then(|| (CARRY, Vec::from_iter(state.0.clone()))))
             {
                 let tensors: Vec<Pending> =
                     tensors.into_iter().map(|(name, tensor)| Pending::ready(name, tensor)).collect();
@@ -211,7 +212,7 @@ impl Checkpoint {
         ))
     }
 
-    pub fn carry(&self) -> Result<Carry> {
+    pub fn recurrent_state(&self) -> Result<RecurrentState> {
         let stored = self
             .state
             .files
@@ -223,7 +224,7 @@ impl Checkpoint {
             .flatten()
             .map(|(name, stored)| Ok((name, stored.read()?)))
             .collect::<Result<_>>()
-            .map(Carry)
+            .map(RecurrentState)
     }
 
     pub fn has_averages(&self) -> bool {

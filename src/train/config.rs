@@ -3,7 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::sampling::{Mode, SamplingConfig};
+use super::scheduled_sampling::ScheduledSampling;
+use super::step::{StepPolicy, TeacherForcing};
 use crate::error::Result;
 use crate::ops::Backend;
 use crate::optim::EmaConfig;
@@ -52,7 +53,7 @@ pub struct TrainConfig {
     #[schemars(range(min = 1), extend("x-outside-id" = true))]
     pub keep_checkpoints: Option<usize>,
     pub ema: Option<EmaConfig>,
-    pub scheduled_sampling: Option<SamplingConfig>,
+    pub scheduled_sampling: Option<ScheduledSampling>,
 }
 
 impl Default for TrainConfig {
@@ -103,8 +104,16 @@ impl TrainConfig {
         self.batch_size * self.accumulate * ranks
     }
 
-    pub fn has_second_pass(&self) -> bool {
-        self.scheduled_sampling.is_some_and(|sampling| sampling.mode == Mode::SecondPass)
+    /// How many checkpoints of steps a run of so many leaves.
+    pub fn kept_checkpoints(&self, steps: u64) -> u64 {
+        steps.div_ceil(self.checkpoint_every).min(self.keep_checkpoints.map_or(u64::MAX, |keep| keep as u64))
+    }
+
+    pub fn policy(&self) -> &dyn StepPolicy {
+        match &self.scheduled_sampling {
+            Some(sampling) => sampling,
+            None => &TeacherForcing,
+        }
     }
 
     /// The length of the run, if it follows from the steps in an epoch as far as they are known.

@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use super::checkpoint::{self, BEST, Checkpoint, Progress};
+use super::checkpoint::{self, BEST, CHECKPOINTS, Checkpoint, Progress};
 use crate::data::Position;
 use crate::error::Result;
 use crate::monitor::Monitor;
-use crate::results::CHECKPOINTS;
 
 pub struct Start<'a> {
     pub progress: Progress,

@@ -1,189 +1,274 @@
-//! One step: the passes over its micro-batches, and its update. It reads from the device only at its
-//! end, and for scheduled sampling's guesses.
+//! One step: the passes over its micro-batches, and its update. It reads from the device only at its end.
 
-use candle_core::{Device, Tensor};
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
-use super::sampling::Mode;
-use super::{Parts, diverged};
+use candle_core::Tensor;
 
+use crate::data::{Batch, Draws, Rows};
+use crate::distributed::Ranks;
 use crate::error::Result;
-use crate::loss::{self, Losses, Measure, Purpose, Reading, Scores, Tally};
-use crate::model::{Pass, Predictions};
-use crate::ops::{Clipping, Tape};
+use crate::loss::{Losses, NamedTerm, Normalisers, Scores, Tally};
+use crate::metric::{Better, Metric, Metrics, Unit};
+use crate::models::{Model, Pass};
+use crate::monitor::Monitor;
+use crate::nn::RecurrentState;
+use crate::ops::{Backend, Clipping, Tape};
 use crate::optim::{Ema, Optimizers};
-use crate::ranks;
-use crate::types::{Batch, Carry, Draws, Metrics, Rows};
+use crate::random::Key;
+use crate::teacher::{Teacher, TeacherOutputs};
+
+pub const LOSS: Metric = Metric::new("train.loss", Unit::Number)
+    .better(Better::Lower)
+    .depends_on(&["loss", "model.draft_vocab_size"])
+    .chart("Loss");
+/// Of each term, unweighted, and of each pass that a step policy adds.
+pub const TERM: Metric = Metric::new("loss.*", Unit::Number)
+    .better(Better::Lower)
+    .depends_on(&["model.draft_vocab_size"])
+    .chart("Loss terms");
+pub const LR: Metric = Metric::new("train.lr", Unit::Number).chart("Learning rate");
+/// Where there are several optimizers.
+pub const OPTIMIZER_LR: Metric = Metric::new("lr.*", Unit::Number).chart("Learning rate");
+pub const ACCURACY: Metric =
+    Metric::new("train.accuracy", Unit::Fraction).better(Better::Higher).chart("Accuracy");
+const SLOT_ACCURACY: Metric =
+    Metric::new("train.slot_*.accuracy", Unit::Fraction).better(Better::Higher).detail();
+pub const EXPERTS_IN_USE: Metric = Metric::new("train.experts_in_use", Unit::Number).chart("Experts in use");
+pub const GRAD_NORM: Metric = Metric::new("train.grad_norm", Unit::Number).chart("Gradient norm");
+pub const TOKENS: Metric = Metric::new("train.tokens", Unit::Count);
+pub const METRICS: [Metric; 9] =
+    [LOSS, TERM, LR, OPTIMIZER_LR, ACCURACY, SLOT_ACCURACY, EXPERTS_IN_USE, GRAD_NORM, TOKENS];
+
+/// Decides which passes a step makes.
+pub trait StepPolicy {
+    /// Adds the micro-batches' gradients. The step's last update follows.
+    fn accumulate(&self, step: &mut Step, micro_batches: &[MicroBatch]) -> Result<()>;
+
+    /// The time of its passes, in units of one forward and backward pass.
+    fn passes(&self) -> f64 {
+        1.0
+    }
+
+    /// Whether a step's result depends on how it is split into micro-batches.
+    fn depends_on_split(&self) -> bool {
+        false
+    }
+}
+
+/// One pass over each micro-batch, on the data's own tokens.
+pub struct TeacherForcing;
+
+impl StepPolicy for TeacherForcing {
+    fn accumulate(&self, step: &mut Step, micro_batches: &[MicroBatch]) -> Result<()> {
+        for micro_batch in micro_batches {
+            let teacher = step.run_teacher(micro_batch)?;
+            step.backward(micro_batch, &teacher, &PassOptions::default())?;
+        }
+        Ok(())
+    }
+}
+
+/// One that has something to predict.
+pub struct MicroBatch {
+    /// Its place among this rank's micro-batches.
+    pub index: usize,
+    pub batch: Batch,
+    pub rows: Rows,
+    pub draws: Draws,
+}
+
+/// How a pass differs from a plain one.
+#[derive(Default)]
+pub struct PassOptions<'a> {
+    /// Rows, and the tokens to read in place of the ones that those predict.
+    pub guesses: &'a [(usize, u32)],
+    /// A name under which its loss is reported apart, and a factor on that loss.
+    pub extra: Option<(&'static str, f64)>,
+}
+
+/// What all the steps of a run share.
+#[derive(Clone, Copy)]
+pub struct StepContext<'a> {
+    pub model: &'a dyn Model,
+    /// There only if a loss term or the model reads it.
+    pub teacher: Option<&'a dyn Teacher>,
+    pub terms: &'a [NamedTerm],
+    pub batch_size: usize,
+    pub accumulate: usize,
+    pub max_norm: Option<f64>,
+    pub backend: &'a Backend,
+    pub ranks: &'a Ranks,
+    pub key: Key,
+    pub monitor: &'a Monitor,
+}
 
 pub struct Step<'a, 'b> {
-    pub parts: &'a Parts<'b>,
-    pub optimizers: &'a mut Optimizers<'b>,
-    pub ema: Option<&'a Ema>,
-    /// How many came before it.
-    pub number: u64,
-    pub carry: Carry,
+    pub context: StepContext<'b>,
+    /// For its random draws.
+    pub key: Key,
+    /// What the next pass starts from.
+    pub state: RecurrentState,
+    optimizers: &'a mut Optimizers<'b>,
+    ema: Option<&'a Ema>,
+    lr_multiplier: f64,
+    losses: Losses,
+    normalisers: Normalisers,
+    /// By the name of an extra pass. Those of the main passes have none.
+    scores: Vec<(Option<&'static str>, Scores)>,
+    updates: Vec<Clipping>,
 }
 
-/// The step on all ranks. Losses are divided by its weight, and load balance by its micro-batches.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Whole {
-    weight: f64,
-    micro_batches: usize,
-    tokens: usize,
+pub struct Outcome {
+    pub metrics: Metrics,
+    pub state: RecurrentState,
+    /// Why the weights are no longer sound, if so.
+    pub divergence: Option<String>,
 }
 
-impl Whole {
-    fn of(own: &[(Rows, Batch, Draws)]) -> Result<Self> {
-        let all = ranks::world().gather(Self {
-            weight: own.iter().map(|(rows, ..)| rows.total_weight()).sum(),
-            micro_batches: own.len(),
-            tokens: own.iter().map(|(_, batch, _)| batch.tokens.len()).sum(),
-        })?;
-        Ok(Self {
-            weight: all.iter().map(|part| part.weight).sum(),
-            micro_batches: all.iter().map(|part| part.micro_batches).sum(),
-            tokens: all.iter().map(|part| part.tokens).sum(),
-        })
+impl<'a, 'b> Step<'a, 'b> {
+    /// `number` steps came before it.
+    pub fn new(
+        context: StepContext<'b>,
+        number: u64,
+        lr_multiplier: f64,
+        optimizers: &'a mut Optimizers<'b>,
+        ema: Option<&'a Ema>,
+        state: RecurrentState,
+    ) -> Self {
+        Self {
+            context,
+            key: context.key.purpose("step").with(number as usize),
+            state,
+            optimizers,
+            ema,
+            lr_multiplier,
+            losses: Losses::new(context.terms, context.key.purpose("loss").with(number as usize)),
+            normalisers: Normalisers::default(),
+            scores: Vec::new(),
+            updates: Vec::new(),
+        }
     }
-}
 
-/// The figures of all ranks' passes.
-fn tally(own: &[Scores]) -> Result<Tally> {
-    Ok(ranks::world().gather(own.iter().map(Scores::read).collect::<Result<Tally>>()?)?.into_iter().collect())
-}
-
-impl Step<'_, '_> {
-    /// On one rank it can be abandoned between micro-batches, since only the gradients have changed then. It gives
-    /// its figures, and the carried state after it.
-    pub fn take(mut self, batches: Vec<Batch>) -> Result<(Metrics, Carry)> {
-        let Parts { config, model, terms, monitor, groups, target, key, .. } = self.parts;
-        let ranks = ranks::world();
+    /// On one rank it can be abandoned between micro-batches, since only the gradients have changed then.
+    pub fn take(mut self, policy: &dyn StepPolicy, batches: Vec<Batch>) -> Result<Outcome> {
+        let StepContext { model, terms, batch_size, ranks, monitor, .. } = self.context;
         ranks.proceed(monitor)?;
-        let losses = loss::for_step(terms, key.purpose("loss").with(self.number as usize));
-        let key = key.purpose("step").with(self.number as usize);
         let micro_batches = batches.into_iter().enumerate().map(|(index, batch)| {
-            let draws = Draws { key, first: (index * ranks.count + ranks.index) * config.batch_size };
-            (model.rows(&batch, draws), batch, draws)
+            let draws = Draws { key: self.key, first: (index * ranks.world_size + ranks.rank) * batch_size };
+            MicroBatch { index, rows: model.rows(&batch, draws), batch, draws }
         });
-        let micro_batches: Vec<(Rows, Batch, Draws)> = micro_batches.collect();
-        let whole = Whole::of(&micro_batches)?;
-        // All ranks must make the update between two passes, also one that has no rows.
-        let updates_twice = config.has_second_pass()
-            && config.accumulate == 1
-            && whole.weight > 0.0
-            && config.scheduled_sampling.is_some_and(|sampling| sampling.mixes(key, 0));
+        let mut micro_batches = Vec::from_iter(micro_batches);
+        let normalisers: Normalisers =
+            micro_batches.iter().map(|own| Normalisers::of(terms, &own.rows)).sum();
+        let tokens: usize = micro_batches.iter().map(|own| own.batch.tokens.len()).sum();
+        let (normalisers, tokens): (Vec<_>, Vec<_>) =
+            ranks.all_gather((normalisers, tokens))?.into_iter().unzip();
+        self.normalisers = normalisers.into_iter().sum();
 
-        let (mut first, mut second, mut updates) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, (rows, batch, draws)) in
-            micro_batches.iter().enumerate().filter(|(_, (rows, ..))| !rows.is_empty())
-        {
-            monitor.proceed()?;
-            let reading =
-                Reading::of(target.as_ref(), &model.drafting().taps, losses.reads_target(), batch, rows)?;
-            let before = self.carry.clone();
-            let clean =
-                Pass { batch, rows, features: reading.features.as_ref(), guesses: &[], carry: &before };
-            let Some(sampling) = config.scheduled_sampling.filter(|sampling| sampling.mixes(key, index))
-            else {
-                self.accumulate(&clean, &reading, &losses, whole, &mut first)?;
-                continue;
-            };
-            let states = match sampling.mode {
-                Mode::Replace => self.predict(&clean)?,
-                Mode::SecondPass => self.accumulate(&clean, &reading, &losses, whole, &mut first)?,
-            };
-            let guesses =
-                sampling.guesses(model.head(), &states, &rows.keys(batch, draws.purpose("guess")))?;
-            if updates_twice {
-                updates.push(self.update()?);
-            }
-            let scores = if sampling.mode == Mode::Replace { &mut first } else { &mut second };
-            let after = self.carry.clone();
-            let mixed = Pass {
-                guesses: &guesses,
-                carry: if sampling.restore_carry { &before } else { &after },
-                ..clean
-            };
-            self.accumulate(&mixed, &reading, &losses.scaled(sampling.weight), whole, scores)?;
-            if sampling.restore_carry {
-                self.carry = after;
-            }
+        let mut metrics = self.learning_rates();
+        metrics.extend([TOKENS.is(tokens.iter().sum::<usize>() as f64)]);
+        if self.normalisers.weight == 0.0 {
+            return Ok(Outcome { metrics, state: self.state, divergence: None });
         }
-
-        if updates_twice && updates.is_empty() {
-            updates.push(self.update()?);
-        }
-
-        let mut metrics = Metrics::from([
-            ("train.lr".into(), self.rate() * groups[0].rule.lr()),
-            ("train.tokens".into(), whole.tokens as f64),
-        ]);
-        let several = groups.iter().filter(|_| groups.len() > 1);
-        metrics.extend(several.map(|group| (format!("lr.{}", group.name), self.rate() * group.rule.lr())));
-        if whole.weight == 0.0 {
-            return Ok((metrics, self.carry));
-        }
-        updates.push(self.update()?);
-        let (first, second) = (tally(&first)?, tally(&second)?);
-        let (loss, second) =
-            (self.loss(&losses, &first), (!second.is_empty()).then(|| self.loss(&losses, &second)));
-        let norms: Vec<f64> = updates.iter().map(Clipping::norm).collect::<Result<_, _>>()?;
-        let (total, norm) = (loss + second.unwrap_or(0.0), norms.iter().sum::<f64>());
-        if !(total.is_finite() && norm.is_finite()) {
-            let why = format!("the loss is {total} and the gradient's norm is {norm}");
-            return Err(diverged(self.parts.folder, self.number + 1, &why));
-        }
-        metrics.extend([("train.loss".into(), loss), ("train.grad_norm".into(), norms[0])]);
-        metrics.extend(
-            terms.iter().zip(losses.means(&first)).map(|((name, _), mean)| (format!("loss.{name}"), mean)),
-        );
-        metrics.extend(second.map(|loss| ("loss.second_pass".into(), loss)));
-        metrics.extend(first.figures("train"));
-        Ok((metrics, self.carry))
+        micro_batches.retain(|own| !own.rows.is_empty());
+        policy.accumulate(&mut self, &micro_batches)?;
+        self.update()?;
+        self.report(metrics)
     }
 
-    fn rate(&self) -> f64 {
-        self.parts.schedule.rate(self.number, self.parts.steps)
-    }
-
-    fn loss(&self, losses: &Losses, tally: &Tally) -> f64 {
-        self.parts.terms.iter().zip(losses.means(tally)).map(|((_, term), mean)| term.weight() * mean).sum()
+    pub fn run_teacher(&self, micro_batch: &MicroBatch) -> Result<TeacherOutputs<'b>> {
+        let StepContext { model, teacher, monitor, .. } = self.context;
+        monitor.proceed()?;
+        let MicroBatch { batch, rows, .. } = micro_batch;
+        TeacherOutputs::of(teacher, &model.drafting().target_layers, self.losses.reads_teacher(), batch, rows)
     }
 
     /// The model's hidden states, with no gradient.
-    fn predict(&self, pass: &Pass) -> Result<Tensor> {
-        Ok(self.parts.model.forward(&Tape::new(self.parts.backend, false), pass)?.states.detach())
+    pub fn predict(&self, micro_batch: &MicroBatch, teacher: &TeacherOutputs) -> Result<Tensor> {
+        let MicroBatch { batch, rows, .. } = micro_batch;
+        let pass =
+            Pass { batch, rows, features: teacher.features.as_ref(), guesses: &[], state: &self.state };
+        let tape = Tape::new(self.context.backend, false);
+        Ok(self.context.model.forward(&tape, &pass)?.hidden_states.detach())
     }
 
-    /// The same, adding the pass's share to the gradients and to `scores`, and taking on its carried state.
-    fn accumulate(
+    /// The same, adding the pass's share to the gradients and the scores, and taking on its recurrent state.
+    pub fn backward(
         &mut self,
-        pass: &Pass,
-        reading: &Reading,
-        losses: &Losses,
-        whole: Whole,
-        scores: &mut Vec<Scores>,
+        micro_batch: &MicroBatch,
+        teacher: &TeacherOutputs,
+        options: &PassOptions,
     ) -> Result<Tensor> {
-        let (model, tape) = (self.parts.model, Tape::new(self.parts.backend, true));
-        let Predictions { states: output, routed, carry } = model.forward(&tape, pass)?;
-        let (states, purpose) = (output.detach(), Purpose::Train { total_weight: whole.weight });
-        let (own, gradient) =
-            losses.score(model.head(), &states, pass.batch, pass.rows, reading.teacher.as_ref(), purpose)?;
-        let mut seeds = Vec::from_iter(gradient.map(|gradient| (output, gradient)));
-        scores.push(own.routed(routed.as_ref()));
-        if let Some(routed) = routed {
-            let slope = losses.weight_of(Measure::Balance).unwrap_or(0.0) / whole.micro_batches as f32;
-            seeds.push((routed.balance, self.parts.backend.send(Tensor::new(&[[slope]], &Device::Cpu)?)?));
-        }
+        let MicroBatch { batch, rows, .. } = micro_batch;
+        let features = teacher.features.as_ref();
+        let pass = Pass { batch, rows, features, guesses: options.guesses, state: &self.state };
+        let model = self.context.model;
+        let tape = Tape::new(self.context.backend, true);
+        let predictions = model.forward(&tape, &pass)?;
+        let losses = self.losses.scaled(options.extra.map_or(1.0, |(_, factor)| factor));
+        let (scores, seeds) = losses.score(
+            model.head(),
+            &predictions,
+            &pass,
+            teacher.predictions.as_ref(),
+            Some(&self.normalisers),
+        )?;
         tape.backward(seeds, &[])?;
-
-        self.carry = carry;
-        Ok(states)
+        self.scores.push((options.extra.map(|(name, _)| name), scores));
+        self.state = predictions.state;
+        Ok(predictions.hidden_states.detach())
     }
 
-    fn update(&mut self) -> Result<Clipping> {
-        let clipping = self.optimizers.update(self.rate(), self.parts.config.clip_norm.limit())?;
-        self.ema.iter().try_for_each(|ema| ema.update(self.parts.backend, self.optimizers.updates))?;
-        Ok(clipping)
+    /// Applies the gradients so far. All ranks must call it together.
+    pub fn update(&mut self) -> Result<()> {
+        let StepContext { ranks, max_norm, backend, .. } = self.context;
+        self.updates.push(self.optimizers.step(ranks, self.lr_multiplier, max_norm)?);
+        self.ema.map_or(Ok(()), |ema| ema.update(backend, self.optimizers.updates))
+    }
+
+    fn learning_rates(&self) -> Metrics {
+        let groups = self.optimizers.groups;
+        let mut metrics = Metrics::from([LR.is(self.lr_multiplier * groups[0].optimizer.lr())]);
+        if groups.len() > 1 {
+            for group in groups {
+                metrics.insert(OPTIMIZER_LR.of(group.name), self.lr_multiplier * group.optimizer.lr());
+            }
+        }
+        metrics
+    }
+
+    /// The sums of all ranks' passes, by their names.
+    fn tallies(&self) -> Result<BTreeMap<Option<String>, Tally>> {
+        let mut own: BTreeMap<Option<String>, Tally> = BTreeMap::new();
+        for (name, scores) in &self.scores {
+            own.entry(name.map(String::from)).or_default().add(&scores.read()?);
+        }
+        let mut all: BTreeMap<Option<String>, Tally> = BTreeMap::new();
+        for (name, tally) in self.context.ranks.all_gather(own)?.into_iter().flatten() {
+            all.entry(name).or_default().add(&tally);
+        }
+        Ok(all)
+    }
+
+    fn report(self, mut metrics: Metrics) -> Result<Outcome> {
+        let terms = self.context.terms;
+        let tallies = self.tallies()?;
+        let mut total = 0.0;
+        for (pass, tally) in &tallies {
+            let loss: f64 = terms.iter().map(|(name, term)| term.weight() * tally.loss(name)).sum();
+            metrics.insert(pass.as_ref().map_or(LOSS.name.into(), |pass| TERM.of(pass)), loss);
+            total += loss;
+        }
+        let main = &tallies[&None];
+        let norms: Vec<f64> = self.updates.iter().map(Clipping::norm).collect::<Result<_, _>>()?;
+        metrics.extend([ACCURACY.is(main.accuracy()), GRAD_NORM.is(norms[0])]);
+        metrics.extend(terms.iter().map(|(name, _)| (TERM.of(name), main.loss(name))));
+        metrics.extend(main.accuracy_by_slot().map(|(slot, share)| (SLOT_ACCURACY.of_slot(slot), share)));
+        metrics.extend(main.experts_in_use().map(|count| EXPERTS_IN_USE.is(count)));
+        let norm: f64 = norms.iter().sum();
+        let is_sound = total.is_finite() && norm.is_finite();
+        let divergence =
+            (!is_sound).then(|| format!("the loss is {total} and the gradient's norm is {norm}"));
+        Ok(Outcome { metrics, state: self.state, divergence })
     }
 }

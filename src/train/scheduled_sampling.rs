@@ -1,18 +1,20 @@
-//! `[train.scheduled_sampling]`: training on the model's own predictions.
+//! `[train.scheduled_sampling]`: a step policy that trains on the model's own predictions. Drawing them
+//! waits for the device.
 
 use candle_core::Tensor;
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::decode::Distribution;
+use super::step::{MicroBatch, PassOptions, Step, StepPolicy};
 use crate::error::{Error, Result};
-use crate::model::Head;
-use crate::types::Key;
+use crate::generate::Distribution;
+use crate::models::Head;
+use crate::random::Key;
 
 /// Makes some of the model's inputs its own predictions. The labels stay as they are.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
-pub struct SamplingConfig {
+pub struct ScheduledSampling {
     /// `replace` mixes the predictions of a pass without gradient into the only training pass.
     /// `second_pass` trains on the clean batch and then on the mixed one: with an update each if
     /// `accumulate` is 1, and else within the step's one update.
@@ -54,13 +56,13 @@ fn fifth() -> f64 {
     0.2
 }
 
-impl SamplingConfig {
-    pub fn check(&self, carries: bool) -> Result<()> {
+impl ScheduledSampling {
+    pub fn check(&self, is_recurrent: bool) -> Result<()> {
         if self.mode == Mode::Replace && self.weight != 1.0 {
             return Err(Error::input("`weight` belongs to a second pass, and `replace` makes none")
                 .hint("remove it, or set `mode = \"second_pass\"`")
                 .key("train.scheduled_sampling.weight"));
-        } else if self.restore_carry && (self.mode == Mode::Replace || !carries) {
+        } else if self.restore_carry && (self.mode == Mode::Replace || !is_recurrent) {
             return Err(Error::input("`restore_carry` needs a second pass of a model that carries a state")
                 .hint("remove it")
                 .key("train.scheduled_sampling.restore_carry"));
@@ -69,13 +71,13 @@ impl SamplingConfig {
     }
 
     /// Whether a micro-batch of the step that `key` belongs to is mixed.
-    pub(super) fn mixes(&self, key: Key, micro_batch: usize) -> bool {
+    fn mixes(&self, key: Key, micro_batch: usize) -> bool {
         let coin = key.purpose("mix").with(if self.mode == Mode::SecondPass { micro_batch } else { 0 });
         coin.uniform() < self.batch_fraction
     }
 
     /// The rows whose predictions become inputs, and those predictions. `keys` has one for each row.
-    pub(super) fn guesses(&self, head: &Head, states: &Tensor, keys: &[Key]) -> Result<Vec<(usize, u32)>> {
+    fn guesses(&self, head: &Head, states: &Tensor, keys: &[Key]) -> Result<Vec<(usize, u32)>> {
         let chosen =
             (0..keys.len()).filter(|&row| keys[row].purpose("replace").uniform() < self.token_fraction);
         let mut guesses = Vec::new();
@@ -83,10 +85,57 @@ impl SamplingConfig {
         for rows in head.chunks(chosen.len()).map(|chunk| &chosen[chunk]) {
             let states = states
                 .index_select(&Tensor::from_iter(rows.iter().map(|&row| row as u32), states.device())?, 0)?;
-            let each = Distribution::read(head, &states, usize::MAX, self.temperature as f32)?;
-            guesses
-                .par_extend(rows.par_iter().zip(each).map(|(&row, chances)| (row, chances.draw(keys[row]))));
+            let each =
+                Distribution::read(head, &states, usize::MAX, self.temperature as f32, &|_, _| Ok(()))?;
+            guesses.par_extend(
+                rows.par_iter().zip(each).map(|(&row, distribution)| (row, distribution.draw(keys[row]))),
+            );
         }
         Ok(guesses)
+    }
+}
+
+impl StepPolicy for ScheduledSampling {
+    fn accumulate(&self, step: &mut Step, micro_batches: &[MicroBatch]) -> Result<()> {
+        let updates_between =
+            self.mode == Mode::SecondPass && step.context.accumulate == 1 && self.mixes(step.key, 0);
+        // All ranks must make the update between the two passes, also one that has nothing to predict.
+        if updates_between && micro_batches.is_empty() {
+            step.update()?;
+        }
+        for micro_batch in micro_batches {
+            let teacher = step.run_teacher(micro_batch)?;
+            if !self.mixes(step.key, micro_batch.index) {
+                step.backward(micro_batch, &teacher, &PassOptions::default())?;
+                continue;
+            }
+            let state_before = step.state.clone();
+            let (hidden_states, extra) = match self.mode {
+                Mode::Replace => (step.predict(micro_batch, &teacher)?, None),
+                Mode::SecondPass => {
+                    let clean = step.backward(micro_batch, &teacher, &PassOptions::default())?;
+                    (clean, Some(("second_pass", self.weight)))
+                }
+            };
+            let keys = micro_batch.rows.keys(&micro_batch.batch, micro_batch.draws.purpose("guess"));
+            let guesses = self.guesses(step.context.model.head(), &hidden_states, &keys)?;
+            if updates_between {
+                step.update()?;
+            }
+            let state_after = self.restore_carry.then(|| std::mem::replace(&mut step.state, state_before));
+            step.backward(micro_batch, &teacher, &PassOptions { guesses: &guesses, extra })?;
+            if let Some(state) = state_after {
+                step.state = state;
+            }
+        }
+        Ok(())
+    }
+
+    fn passes(&self) -> f64 {
+        1.0 + self.batch_fraction * if self.mode == Mode::SecondPass { 1.0 } else { 0.33 }
+    }
+
+    fn depends_on_split(&self) -> bool {
+        self.mode == Mode::SecondPass
     }
 }

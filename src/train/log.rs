@@ -1,17 +1,18 @@
 //! `metrics.jsonl`: a line for each step, and one for each evaluation.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use super::step::{LOSS, TOKENS};
 use super::tensorboard::Events;
 use crate::error::{FileContext, Result};
-use crate::types::{Metrics, is_slot_metric};
+use crate::metric::{Metric, Metrics, Unit};
 
 pub const FILE: &str = "metrics.jsonl";
+pub const STEP_SECONDS: Metric = Metric::new("perf.step_seconds", Unit::Number).timing();
 
 /// The default one writes nothing.
 #[derive(Default)]
@@ -35,11 +36,10 @@ pub struct Overview {
 
 impl Overview {
     fn absorb(&mut self, step: u64, metrics: &Metrics) {
-        if let (Some(tokens), Some(seconds)) = (metrics.get("train.tokens"), metrics.get("perf.step_seconds"))
-        {
+        if let (Some(tokens), Some(seconds)) = (metrics.get(TOKENS.name), metrics.get(STEP_SECONDS.name)) {
             self.tokens += tokens;
             self.seconds += seconds;
-            if metrics.contains_key("train.loss") {
+            if metrics.contains_key(LOSS.name) {
                 self.last_step.clone_from(metrics);
             }
         } else if self.lines == 0 {
@@ -78,16 +78,16 @@ impl Log {
     pub fn append(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
         self.overview.absorb(step, metrics);
         let Some((file, events)) = &mut self.files else { return Ok(()) };
-        let figures = metrics.iter().map(|(name, &value)| (name.as_str(), Value::from(value)));
-        let line: Value = [("step", Value::from(step))].into_iter().chain(figures).collect();
+        let values = metrics.iter().map(|(name, &value)| (name.as_str(), Value::from(value)));
+        let line: Value = [("step", Value::from(step))].into_iter().chain(values).collect();
         file.write_all(format!("{line}\n").as_bytes()).writing(&self.path)?;
         events.append(step, metrics)
     }
 
-    /// The figures of the evaluation after a step.
+    /// The metrics of the evaluation after a step.
     pub fn evaluation(&self, step: u64) -> Result<Metrics> {
         let line = lines(self.path.parent().unwrap_or(&self.path))?
-            .find(|line| line["step"] == step && line.get("eval.loss").is_some());
+            .find(|line| line["step"] == step && line.get(STEP_SECONDS.name).is_none());
         let fields = line.iter().filter_map(Value::as_object).flatten().filter(|(name, _)| *name != "step");
         Ok(fields.filter_map(|(name, value)| Some((name.clone(), value.as_f64()?))).collect())
     }
@@ -98,34 +98,9 @@ impl Log {
     }
 }
 
-fn lines(folder: &Path) -> Result<impl Iterator<Item = Value>> {
+pub fn lines(folder: &Path) -> Result<impl Iterator<Item = Value>> {
     let path = folder.join(FILE);
     Ok(BufReader::new(File::open(&path).reading(&path)?)
         .lines()
         .map_while(|line| serde_json::from_str(&line.ok()?).ok()))
-}
-
-/// A metric's values in a run's log, by step.
-pub fn series(folder: &Path, metric: &str) -> Result<BTreeMap<u64, f64>> {
-    Ok(lines(folder)?.filter_map(|line| Some((line["step"].as_u64()?, line[metric].as_f64()?))).collect())
-}
-
-/// How far a run has come, while it goes on.
-pub fn steps_taken(folder: &Path) -> u64 {
-    lines(folder).ok().and_then(|lines| lines.last()?["step"].as_u64()).unwrap_or(0)
-}
-
-/// Each metric's steps and values.
-pub type Curves = BTreeMap<String, Vec<(f64, f64)>>;
-
-/// Those of a run's log, but for the slots' own.
-pub fn curves(folder: &Path) -> Result<Curves> {
-    let mut curves = Curves::new();
-    for line in lines(folder)? {
-        for (name, value) in line.as_object().into_iter().flatten().filter(|(name, _)| !is_slot_metric(name))
-        {
-            curves.entry(name.clone()).or_default().extend(line["step"].as_f64().zip(value.as_f64()));
-        }
-    }
-    Ok(curves)
 }

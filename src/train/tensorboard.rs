@@ -9,7 +9,7 @@ use crc::{CRC_32_ISCSI, Crc};
 use prost::encoding::{bytes, double, float, string, uint64};
 
 use crate::error::{FileContext, Result};
-use crate::types::Metrics;
+use crate::metric::Metrics;
 
 pub const FOLDER: &str = "tensorboard";
 const FILE: &str = "events.out.tfevents.0.runner";

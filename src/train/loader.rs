@@ -3,32 +3,29 @@
 use std::sync::mpsc::{self, Receiver};
 use std::thread::Scope;
 
-use super::Parts;
-use crate::data::Position;
+use crate::data::{Batch, Dataset, Position, Sampler};
+use crate::distributed::Ranks;
 use crate::error::Result;
-use crate::ranks;
-use crate::types::Batch;
 
 /// Its thread builds host data only, and ends when this is dropped.
-pub struct Feed(Receiver<(Result<Vec<Batch>>, Position)>);
+pub struct DataLoader(Receiver<(Result<Vec<Batch>>, Position)>);
 
-impl Feed {
-    pub fn start<'a: 'scope, 'scope>(
+impl DataLoader {
+    pub fn start<'scope>(
         scope: &'scope Scope<'scope, '_>,
-        parts: &Parts<'a>,
+        data: &'scope Dataset,
+        sampler: &'scope Sampler,
+        batch_size: usize,
+        ranks: &'scope Ranks,
         mut position: Position,
     ) -> Self {
-        let (&Parts { data, sampler, config, .. }, (sender, receiver)) = (parts, mpsc::sync_channel(0));
-        let ranks = ranks::world();
+        let (sender, receiver) = mpsc::sync_channel(0);
         scope.spawn(move || {
             loop {
-                let picks;
-                (picks, position) = sampler.next(position);
-                let batches = picks
-                    .chunks(config.batch_size)
-                    .skip(ranks.index)
-                    .step_by(ranks.count)
-                    .map(|picks| data.gather(picks.iter().copied()));
+                let (picks, next) = sampler.next(position);
+                position = next;
+                let own = picks.chunks(batch_size).skip(ranks.rank).step_by(ranks.world_size);
+                let batches = own.map(|picks| data.gather(picks.iter().copied()));
                 if sender.send((batches.collect(), position)).is_err() {
                     return;
                 }

@@ -1,0 +1,96 @@
+//! `[eval]`
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::data::{DataPath, Order, Sha256s};
+use crate::error::{Error, Result};
+use crate::metric::{Better, Metrics};
+
+/// Evaluation, before the first step and after the last too. It reads `path` or `data.holdout`,
+/// with the other keys of `[data]`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct EvalConfig {
+    /// Held-out data, in the forms that `data.path` takes.
+    pub path: Option<DataPath>,
+    /// The SHA-256 of the file, or one for each file.
+    pub sha256: Option<Sha256s>,
+    /// Also evaluates after every so many steps.
+    #[schemars(range(min = 1))]
+    pub every: Option<u64>,
+    /// Reads only the first so many held-out rows.
+    #[schemars(range(min = 1))]
+    pub limit: Option<usize>,
+    /// The order in which the loss reads them. Every evaluation of a run reads the same ones.
+    pub order: Order,
+    /// How many batches the loss reads, by default one pass; of `random` data, 8 windows.
+    #[schemars(range(min = 1))]
+    pub batches: Option<usize>,
+    /// The samples in a batch, by default `train.batch_size`.
+    #[schemars(range(min = 1), extend("x-outside-id" = true))]
+    pub batch_size: Option<usize>,
+    pub best: Option<BestConfig>,
+    pub speculative: Option<SpeculativeConfig>,
+}
+
+impl Default for EvalConfig {
+    fn default() -> Self {
+        let (path, sha256, every, limit, batches, batch_size, best, speculative) = Default::default();
+        Self { path, sha256, every, limit, order: Order::Sequential, batches, batch_size, best, speculative }
+    }
+}
+
+/// Keeps the checkpoint of the best evaluation, and exports that one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BestConfig {
+    /// A metric that is better when lower, such as `eval.loss`.
+    #[schemars(extend("x-displaces" = ["maximize"]))]
+    pub minimize: Option<String>,
+    /// A metric that is better when higher, such as `eval.acceptance_length`.
+    #[schemars(extend("x-displaces" = ["minimize"]))]
+    pub maximize: Option<String>,
+}
+
+impl BestConfig {
+    /// The metric, which way is best, and the key that says so.
+    pub fn goal(&self) -> Result<(&str, Better, &'static str)> {
+        match (&self.minimize, &self.maximize) {
+            (Some(metric), _) => Ok((metric, Better::Lower, "eval.best.minimize")),
+            (_, Some(metric)) => Ok((metric, Better::Higher, "eval.best.maximize")),
+            _ => Err(Error::input("[eval.best] names no metric")
+                .hint("set `minimize` or `maximize`")
+                .key("eval.best")),
+        }
+    }
+
+    /// The chosen metric, signed so that lower is better.
+    pub fn cost(&self, metrics: &Metrics) -> Option<f64> {
+        let value =
+            |name: &Option<String>| metrics.get(name.as_ref()?).copied().filter(|value| value.is_finite());
+        value(&self.minimize).or(value(&self.maximize).map(|value| -value))
+    }
+}
+
+/// Decodes the held-out prompts with the model as the target's draft.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct SpeculativeConfig {
+    /// The tokens that the draft proposes in a round, by default 4, or a whole DFlash block.
+    #[schemars(range(min = 1, max = 256))]
+    pub draft_tokens: Option<usize>,
+    /// The most tokens in an answer, by default `data.max_new_tokens` or else 64.
+    #[schemars(range(min = 2))]
+    pub max_new_tokens: Option<usize>,
+    /// The sampling temperature. 0 is greedy.
+    #[schemars(range(min = 0))]
+    pub temperature: f64,
+    /// How many prompts are timed at the end, with and without the draft. 0 times none.
+    pub timed_prompts: usize,
+}
+
+impl Default for SpeculativeConfig {
+    fn default() -> Self {
+        Self { draft_tokens: None, max_new_tokens: None, temperature: 0.0, timed_prompts: 8 }
+    }
+}

@@ -1,0 +1,106 @@
+//! What a metric is. The part that measures one declares it, and nothing else reads meaning into its name.
+
+use std::collections::BTreeMap;
+
+/// Values by their metrics' dotted names.
+pub type Metrics = BTreeMap<String, f64>;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Unit {
+    Number,
+    /// From 0 to 1, and shown as a percentage.
+    Fraction,
+    Count,
+    Bytes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Better {
+    Lower,
+    Higher,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Metric {
+    /// A `*` stands for a draft slot's number, or for the name of a loss term or an optimizer.
+    pub name: &'static str,
+    pub unit: Unit,
+    pub better: Option<Better>,
+    /// It differs from one run to the next, so no verdict reads it.
+    pub is_timing: bool,
+    /// The recipe keys that two runs must share for their values to compare.
+    pub depends_on: &'static [&'static str],
+    /// The title of the report's chart that shows it.
+    pub chart: Option<&'static str>,
+    /// Tables leave it out unless it is asked for by name.
+    pub is_detail: bool,
+}
+
+impl Metric {
+    pub const fn new(name: &'static str, unit: Unit) -> Self {
+        Self { name, unit, better: None, is_timing: false, depends_on: &[], chart: None, is_detail: false }
+    }
+
+    pub const fn better(self, better: Better) -> Self {
+        Self { better: Some(better), ..self }
+    }
+
+    pub const fn timing(self) -> Self {
+        Self { is_timing: true, ..self }
+    }
+
+    pub const fn depends_on(self, keys: &'static [&'static str]) -> Self {
+        Self { depends_on: keys, ..self }
+    }
+
+    pub const fn chart(self, title: &'static str) -> Self {
+        Self { chart: Some(title), ..self }
+    }
+
+    pub const fn detail(self) -> Self {
+        Self { is_detail: true, ..self }
+    }
+
+    /// An entry of [`Metrics`].
+    pub fn is(&self, value: f64) -> (String, f64) {
+        (self.name.into(), value)
+    }
+
+    /// Its name for one loss term or optimizer.
+    pub fn of(&self, part: &str) -> String {
+        self.name.replace('*', part)
+    }
+
+    /// Its name for one draft slot, counted from 0, such as `eval.slot_01.accuracy`.
+    pub fn of_slot(&self, slot: usize) -> String {
+        self.of(&format!("{:02}", slot + 1))
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        match self.name.split_once('*') {
+            Some((start, end)) => name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+            None => self.name == name,
+        }
+    }
+
+    /// A value, for people.
+    pub fn show(&self, value: f64) -> String {
+        match self.unit {
+            Unit::Bytes => indicatif::DecimalBytes(value as u64).to_string(),
+            Unit::Fraction => format!("{:.1}%", value * 100.0),
+            Unit::Count => format!("{value:.0}"),
+            Unit::Number if value != 0.0 && !(1e-2..1e6).contains(&value.abs()) => format!("{value:.2e}"),
+            Unit::Number if value.abs() >= 100.0 => format!("{value:.0}"),
+            Unit::Number => format!("{value:.3}"),
+        }
+    }
+
+    /// A warning for a recipe that asks for the worst value of the metric called `name`.
+    pub fn warn_of_direction(&self, name: &str, asked: Better) -> Option<String> {
+        let (word, key) = match self.better.filter(|&better| better != asked)? {
+            Better::Lower => ("lower", "minimize"),
+            Better::Higher => ("higher", "maximize"),
+        };
+        Some(format!("`{name}` is better when {word}, so this chooses the worst; `{key}` chooses the best"))
+    }
+}

@@ -1,0 +1,34 @@
+//! Every metric that some part declares, by name.
+
+use crate::eval;
+use crate::metric::{Better, Metric, Unit};
+use crate::train::log::STEP_SECONDS;
+use crate::train::step;
+use crate::train::trainer::SMOOTHED_LOSS;
+
+pub const TOKENS_PER_SECOND: Metric =
+    Metric::new("perf.tokens_per_second", Unit::Number).better(Better::Higher).timing();
+pub const TRAIN_SECONDS: Metric =
+    Metric::new("perf.train_seconds", Unit::Number).better(Better::Lower).timing();
+pub const PEAK_MEMORY: Metric =
+    Metric::new("perf.peak_memory_bytes", Unit::Bytes).better(Better::Lower).timing();
+pub const PEAK_DEVICE_MEMORY: Metric = Metric { name: "perf.peak_device_memory_bytes", ..PEAK_MEMORY };
+/// What every summary says of the run as a whole.
+pub const SUMMARY_METRICS: [Metric; 3] = [TOKENS_PER_SECOND, TRAIN_SECONDS, PEAK_MEMORY];
+
+/// A name that nothing declares, as a later version may have stored, is a plain number.
+pub fn metric(name: &str) -> Metric {
+    let mut own = step::METRICS.into_iter().chain(SUMMARY_METRICS).chain([
+        SMOOTHED_LOSS,
+        STEP_SECONDS,
+        PEAK_DEVICE_MEMORY,
+    ]);
+    own.find(|metric| metric.matches(name))
+        .or_else(|| eval::metric(name))
+        .unwrap_or(Metric::new("", Unit::Number))
+}
+
+/// A metric's value, for people.
+pub fn show(name: &str, value: f64) -> String {
+    metric(name).show(value)
+}

@@ -1,0 +1,301 @@
+//! The loop: steps, evaluations and checkpoints.
+
+use std::path::Path;
+use std::time::Instant;
+
+use super::checkpoint::{self, BEST, Best, CHECKPOINTS, Checkpoint, Origin, Progress};
+use super::config::TrainConfig;
+use super::loader::DataLoader;
+use super::log::{Log, STEP_SECONDS};
+use super::resume::Start;
+use super::sharding;
+use super::step::{GRAD_NORM, LOSS, Outcome, Step, StepContext};
+use crate::data::{Dataset, Draws, Sampler};
+use crate::error::{Error, Result};
+use crate::eval::Evaluator;
+use crate::io::atomic;
+use crate::metric::{Metric, Metrics};
+use crate::monitor::{Task, Unit};
+use crate::nn::RecurrentState;
+use crate::ops::{Clipping, Param};
+use crate::optim::{Ema, Optimizers, ParamGroup, ScheduleConfig};
+
+pub const SMOOTHED_LOSS: Metric = Metric { name: "train.loss_smoothed", ..LOSS };
+/// The weight of the past in it.
+const SMOOTHING: f64 = 0.98;
+
+/// What a run is made of.
+#[derive(Clone, Copy)]
+pub struct Training<'a> {
+    pub config: &'a TrainConfig,
+    pub steps: u64,
+    /// A step to save and return at, if it comes before the last.
+    pub pause: Option<u64>,
+    pub context: StepContext<'a>,
+    pub groups: &'a [ParamGroup],
+    pub schedule: &'a ScheduleConfig,
+    pub data: &'a Dataset,
+    pub sampler: &'a Sampler,
+    pub evaluator: Option<&'a Evaluator<'a>>,
+    pub origin: &'a Origin,
+    pub folder: &'a Path,
+}
+
+struct Trainer<'a> {
+    training: Training<'a>,
+    params: Vec<Param>,
+    optimizers: Optimizers<'a>,
+    ema: Option<Ema>,
+    state: RecurrentState,
+    progress: Progress,
+    log: &'a mut Log,
+    /// The step that has a checkpoint, or needs none.
+    saved: u64,
+}
+
+pub enum Trained {
+    /// The main rank's model holds the weights to export, which are those of `step`.
+    Finished { step: u64, ema: Option<Ema> },
+    /// With an evaluation that the log does not hold, so that the pause leaves no trace in the run.
+    Paused(Metrics),
+}
+
+pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained> {
+    let Training { config, steps, context, groups, data, sampler, evaluator, .. } = training;
+    check_data(&training)?;
+    let params = context.model.params();
+    let mut optimizers = Optimizers::new(groups, &params, context.backend);
+    if let Some(checkpoint) = start.checkpoint() {
+        checkpoint.restore_weights(&params, false)?;
+        // At the last step the state is only saved again, with a best checkpoint.
+        let may_save = steps > 0 && evaluator.is_some_and(|evaluator| evaluator.config().best.is_some());
+        if start.progress.step < steps || may_save {
+            checkpoint.restore_optimizers(&mut optimizers)?;
+        }
+    }
+    let ema = config.ema.map(|config| Ema::new(config, &params)).transpose()?;
+    if let (Some(ema), Some(checkpoint)) = (&ema, start.checkpoint()) {
+        checkpoint.restore_averages(ema)?;
+    }
+    let state = start.checkpoint().map(Checkpoint::recurrent_state).transpose()?.unwrap_or_default();
+    let state = sharding::shard(context.ranks, state, config.batch_size)?;
+    let Progress { step: saved, position, .. } = start.progress;
+    let mut trainer =
+        Trainer { training, params, optimizers, ema, state, saved, progress: start.progress, log };
+    let outcome = std::thread::scope(|scope| {
+        trainer.run(&DataLoader::start(scope, data, sampler, config.batch_size, context.ranks, position))
+    });
+    if outcome.as_ref().is_err_and(Error::is_stop) {
+        trainer.save()?;
+    }
+    match outcome? {
+        Some(metrics) => Ok(Trained::Paused(metrics)),
+        None => Ok(Trained::Finished { step: trainer.restore_best()?, ema: trainer.ema }),
+    }
+}
+
+/// A draft needs a few labels in a row, which samples that do have labels may all lack.
+fn check_data(Training { context, data, .. }: &Training) -> Result<()> {
+    for index in 0..data.len() {
+        if !context.model.rows(&data.gather([index])?, Draws { key: context.key, first: 0 }).is_empty() {
+            return Ok(());
+        }
+    }
+    Err(Error::input("no sample has an answer that is long enough for this draft to train on")
+        .hint("it needs two labelled tokens in a row; raise `seq_len` or `max_new_tokens`")
+        .key("data"))
+}
+
+fn diverged(folder: &Path, step: u64, why: &str) -> Error {
+    let kept = match checkpoint::steps(folder).into_iter().find(|&saved| saved < step) {
+        Some(saved) => {
+            format!("the last good checkpoint is {}", checkpoint::step_folder(folder, saved).display())
+        }
+        None => "no checkpoint had been saved yet".into(),
+    };
+    Error::failed(format!("training became non-finite at step {step}: {why}"))
+        .hint(format!("lower `lr`, or lengthen the warm-up; {kept}"))
+}
+
+impl Trainer<'_> {
+    /// Gives the metrics at a pause, or nothing at the end.
+    fn run(&mut self, loader: &DataLoader) -> Result<Option<Metrics>> {
+        let Training { config, steps, pause, context, .. } = self.training;
+        let mut task = None;
+        loop {
+            let step = self.progress.step;
+            let metrics = self.evaluate()?;
+            let pauses = pause.is_some_and(|pause| step >= pause);
+            if step.is_multiple_of(config.checkpoint_every) || step >= steps || pauses {
+                self.save()?;
+            }
+            if step >= steps {
+                return Ok(None);
+            } else if pauses {
+                return metrics
+                    .map_or_else(|| self.measure(), Ok)
+                    .and_then(|now| self.or_best(now))
+                    .map(Some);
+            }
+            let task = task.get_or_insert_with(|| context.monitor.task("train", Unit::Items, step, steps));
+            self.step(loader, task)?;
+        }
+    }
+
+    fn step(&mut self, loader: &DataLoader, task: &Task) -> Result<()> {
+        let Training { config, steps, context, schedule, folder, .. } = self.training;
+        let monitor = context.monitor;
+        let start = Instant::now();
+        let (batches, position) = loader.next()?;
+        let done = self.progress.step;
+        let lr_multiplier = schedule.lr_multiplier(done, steps);
+        let step = Step::new(
+            context,
+            done,
+            lr_multiplier,
+            &mut self.optimizers,
+            self.ema.as_ref(),
+            self.state.clone(),
+        );
+        let Outcome { mut metrics, state, divergence } = step.take(config.policy(), batches)?;
+        let step = done + 1;
+        if let Some(why) = divergence {
+            return Err(diverged(folder, step, &why));
+        }
+        metrics.extend([STEP_SECONDS.is(start.elapsed().as_secs_f64())]);
+        self.progress.step = step;
+        self.progress.position = position;
+        self.state = state;
+        let Some(&loss) = metrics.get(LOSS.name) else {
+            monitor
+                .warn(format!("the answers of step {step} are too short to train on, so it makes no update"));
+            return self.log.append(step, &metrics);
+        };
+        if step == 1 && metrics[GRAD_NORM.name] == 0.0 {
+            monitor.warn("no trained tensor got a gradient; check `model.trainable` against the loss terms");
+        }
+        // Dividing by the weight so far keeps the first loss from lingering.
+        let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf(step as f64));
+        let smoothed = self.progress.smoothed_loss.map_or(loss, |past| past + share * (loss - past));
+        self.progress.smoothed_loss = Some(smoothed);
+        metrics.extend([SMOOTHED_LOSS.is(smoothed)]);
+        self.log.append(step, &metrics)?;
+        task.report(step, format!("loss {loss:.4}"), step.is_multiple_of(config.log_every) || step == steps);
+        Ok(())
+    }
+
+    fn is_evaluation_due(&self, evaluator: &Evaluator) -> bool {
+        let Progress { step, evaluated, .. } = self.progress;
+        if evaluated == Some(step) {
+            return false;
+        }
+        // The last evaluation is of the export, so here it runs only if it can change which weights those are.
+        if step >= self.training.steps {
+            return evaluator.config().best.is_some() && evaluated.is_some();
+        }
+        evaluated.is_none() || evaluator.config().every.is_some_and(|every| step.is_multiple_of(every))
+    }
+
+    fn evaluate(&mut self) -> Result<Option<Metrics>> {
+        let Some(evaluator) = self.training.evaluator.filter(|evaluator| self.is_evaluation_due(evaluator))
+        else {
+            return Ok(None);
+        };
+        let step = self.progress.step;
+        let metrics = self.measure()?;
+        self.log.append(step, &metrics)?;
+        self.training
+            .context
+            .monitor
+            .note(format!("evaluation at step {step}: {}", evaluator.describe(&metrics)));
+        self.progress.evaluated = Some(step);
+        let cost = evaluator.config().best.as_ref().and_then(|best| best.cost(&metrics));
+        if let Some(cost) = cost.filter(|&cost| self.progress.best.is_none_or(|best| cost < best.cost)) {
+            self.progress.best = Some(Best { step, cost });
+            self.write_checkpoint(&self.training.folder.join(CHECKPOINTS).join(BEST))?;
+        }
+        Ok(Some(metrics))
+    }
+
+    /// These metrics, or the best evaluation's if an end here would export that.
+    fn or_best(&self, now: Metrics) -> Result<Metrics> {
+        let cost = self.training.evaluator.and_then(|evaluator| evaluator.config().best.as_ref()?.cost(&now));
+        // Only the main rank has the log, and reports.
+        let better = self
+            .progress
+            .best
+            .filter(|_| self.training.context.ranks.is_main())
+            .filter(|best| cost.is_none_or(|cost| best.cost < cost));
+        better.map_or(Ok(now), |best| self.log.evaluation(best.step))
+    }
+
+    fn measure(&self) -> Result<Metrics> {
+        let Some(evaluator) = self.training.evaluator else { return Ok(Metrics::new()) };
+        self.params.iter().for_each(Param::drop_gradient);
+        let mut metrics = evaluator.run(self.training.context.model, None)?;
+        if let Some(ema) = &self.ema {
+            metrics.extend(ema.swapped_in(|| evaluator.run_averaged(self.training.context.model))?);
+        }
+        Ok(metrics)
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let (folder, step) = (self.training.folder, self.progress.step);
+        if self.saved != step {
+            self.write_checkpoint(&checkpoint::step_folder(folder, step))?;
+            self.saved = step;
+        }
+        // Also after a resume, since a kill may have come between saving and this.
+        let so_far = checkpoint::steps(folder)
+            .into_iter()
+            .filter(|&saved| saved <= step && self.training.context.ranks.is_main());
+        let mut surplus = so_far.skip(self.training.config.keep_checkpoints.unwrap_or(usize::MAX));
+        surplus.try_for_each(|old| atomic::remove_folder(&checkpoint::step_folder(folder, old)))
+    }
+
+    fn write_checkpoint(&mut self, folder: &Path) -> Result<()> {
+        let state =
+            sharding::gather(self.training.context.ranks, &self.state, self.training.config.batch_size)?;
+        if !self.training.context.ranks.is_main() {
+            return Ok(());
+        }
+
+        for param in self.params.iter().filter(|param| param.trains()) {
+            if !Clipping::new(self.training.context.backend, std::slice::from_ref(param.master()?), None)?
+                .norm()?
+                .is_finite()
+            {
+                return Err(diverged(
+                    self.training.folder,
+                    self.progress.step,
+                    &format!("the update overflowed {}", param.name()),
+                ));
+            }
+        }
+        self.log.sync()?;
+        self.progress.log_lines = self.log.overview.lines;
+        Checkpoint::save(
+            folder,
+            self.training.origin,
+            &self.progress,
+            &self.params,
+            &mut self.optimizers,
+            self.ema.as_ref(),
+            &state,
+        )
+    }
+
+    fn restore_best(&self) -> Result<u64> {
+        if self.progress.best.is_none_or(|best| best.step == self.progress.step)
+            || !self.training.context.ranks.is_main()
+        {
+            return Ok(self.progress.step);
+        }
+        let best = Checkpoint::open(&self.training.folder.join(CHECKPOINTS).join(BEST))?;
+        best.restore_weights(&self.params, false)?;
+        if let Some(ema) = &self.ema {
+            best.restore_averages(ema)?;
+        }
+        Ok(best.state.progress.step)
+    }
+}
