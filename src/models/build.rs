@@ -1,0 +1,48 @@
+//! What it takes to give a model its weights.
+
+use std::collections::BTreeMap;
+
+use candle_core::Tensor;
+
+use super::vocabulary::Vocabulary;
+use crate::error::Result;
+use crate::io::weights::Stored;
+use crate::ops::{Backend, Param, ParamSpec};
+
+#[derive(Clone, Copy)]
+pub struct BuildOptions<'a> {
+    pub backend: &'a Backend,
+    pub trained: &'a [ParamSpec],
+    pub recompute: bool,
+    /// The source's layers, once chosen.
+    pub layers: &'a [usize],
+    pub vocabulary: Option<&'a Vocabulary>,
+    /// The tensors of a warm start, by the model's names.
+    pub initial: Option<&'a BTreeMap<String, Stored>>,
+}
+
+impl<'a> BuildOptions<'a> {
+    pub fn frozen(backend: &'a Backend, layers: &'a [usize]) -> Self {
+        Self { backend, trained: &[], recompute: false, layers, vocabulary: None, initial: None }
+    }
+
+    fn trains(&self, spec: &ParamSpec) -> bool {
+        self.trained.iter().any(|trained| trained.name == spec.name)
+    }
+
+    fn initial(&self, spec: &ParamSpec) -> Option<&Stored> {
+        self.initial?.get(&spec.name)
+    }
+
+    /// Whether the tensor is its source's, and stays so.
+    pub(super) fn leaves(&self, spec: &ParamSpec) -> bool {
+        !self.trains(spec) && self.initial(spec).is_none()
+    }
+
+    /// The parameter with the warm start's numbers, or else with its `own`.
+    pub(super) fn param(&self, spec: &ParamSpec, own: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
+        let value = self.initial(spec).map_or_else(own, Stored::read)?;
+        let new = if self.trains(spec) { Param::trained } else { Param::frozen };
+        Ok(new(spec.clone(), value, self.backend)?)
+    }
+}

@@ -1,0 +1,55 @@
+//! Checks that every reader of a `config.json` makes.
+
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+use crate::ops::Heads;
+
+const MAX_COUNT: usize = 4096;
+const MAX_SIZE: usize = 1 << 22;
+
+/// Refuses widths, and counts of layers or heads, that are 0 or beyond any real model's.
+pub fn check_sizes(widths: &[(&str, usize)], counts: &[(&str, usize)]) -> Result<()> {
+    let mut all =
+        widths.iter().map(|width| (width, MAX_SIZE)).chain(counts.iter().map(|count| (count, MAX_COUNT)));
+    all.find(|((_, size), limit)| !(1..=*limit).contains(size)).map_or(Ok(()), |((key, size), limit)| {
+        Err(Error::input(format!("`{key}` is {size}, and must lie between 1 and {limit}")))
+    })
+}
+
+/// For attention with RoPE.
+pub fn check_heads(Heads { query, kv, dim }: Heads) -> Result<()> {
+    check_sizes(&[], &[("num_attention_heads", query), ("num_key_value_heads", kv), ("head_dim", dim)])?;
+    if query.is_multiple_of(kv) && dim.is_multiple_of(2) {
+        return Ok(());
+    }
+    Err(Error::input("`num_key_value_heads` must divide `num_attention_heads`, and `head_dim` must be even"))
+}
+
+/// 1 equals 1.0.
+fn json_equal(a: &Value, b: &Value) -> bool {
+    a == b || a.as_f64().is_some_and(|a| Some(a) == b.as_f64())
+}
+
+/// Refuses settings that change what a model computes. `implemented` has the only value of each that is.
+pub fn check_implemented(config: &Value, implemented: &Value) -> Result<()> {
+    for (key, only) in implemented.as_object().into_iter().flatten() {
+        if !config[key].is_null() && !json_equal(&config[key], only) {
+            return Err(Error::input(format!("`{key}` = {} is not implemented", config[key]))
+                .hint("use a checkpoint without that setting"));
+        }
+    }
+    Ok(())
+}
+
+/// A config, with what `transformers` assumes for the keys that it lacks.
+pub fn with_defaults(config: &Value, defaults: Value) -> Value {
+    let entries = defaults.as_object().into_iter().chain(config.as_object()).flatten();
+    entries.map(|(key, value)| (key, value.clone())).collect()
+}
+
+pub fn drop_nulls(config: &mut Value) {
+    if let Some(fields) = config.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
+}

@@ -1,0 +1,112 @@
+//! `[model]` and `[target]`
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::drafts::{self, dflash, eagle_lite, eagle3};
+use super::families::gpt2;
+use super::fractus;
+use super::kinds::{llama, pretrained};
+use super::loading::{BaseModel, SourceName, WarmConfig};
+use super::spec::{BuildContext, ModelSpec};
+use crate::error::{Error, Result};
+use crate::io::{Source, Store};
+
+/// The frozen model that a draft imitates.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TargetConfig {
+    /// A folder or a hub id.
+    pub source: SourceName,
+    /// A branch, tag or commit of a hub source.
+    #[schemars(extend("x-outside-id" = true))]
+    pub revision: Option<String>,
+}
+
+impl TargetConfig {
+    pub fn open(&self, store: &Store) -> Result<Arc<BaseModel>> {
+        let source = Source::open(store, &self.source.0, self.revision.as_deref())?;
+        if source.json("config.json")?.as_ref().and_then(ModelKind::of).is_some() {
+            return Err(Error::input(format!(
+                "{} is not an ordinary decoder, so it cannot be a target",
+                source.name
+            ))
+            .hint("give it to `model.init`, or to `--draft`"));
+        }
+        BaseModel::open(source)
+    }
+}
+
+/// What is trained.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct ModelConfig {
+    #[serde(flatten)]
+    pub kind: ModelKind,
+    /// Globs over the names of the tensors that train, such as `layers.*` or `norm.weight`. Layers
+    /// are numbered as they are after pruning. Without it, all of them train.
+    #[schemars(length(min = 1))]
+    pub trainable: Option<Vec<String>>,
+    /// Makes a draft predict only so many tokens: those that are the commonest labels in the data.
+    #[schemars(range(min = 1))]
+    pub draft_vocab_size: Option<usize>,
+    #[serde(flatten)]
+    pub warm: WarmConfig,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[schemars(extend("x-default-kind" = "pretrained"))]
+pub enum ModelKind {
+    /// A Llama, Mistral, Qwen2, Qwen3, GPT-2, Voxtral or Whisper checkpoint, with the layers that `[prune]` keeps.
+    Pretrained(pretrained::PretrainedConfig),
+    /// A Llama from seeded random weights.
+    Llama(llama::LlamaConfig),
+    /// A GPT-2 from seeded random weights.
+    Gpt2(gpt2::Gpt2Config),
+    /// A recurrent model with experts, from seeded random weights.
+    Fractus(fractus::FractusConfig),
+    /// A draft that reads the target's final state and a window of recent tokens.
+    EagleLite(eagle_lite::EagleLiteConfig),
+    /// A draft that reads three of the target's layers, and has a head of its own.
+    Eagle3(eagle3::Eagle3Config),
+    /// A draft that reads some of the target's layers, and proposes a whole block in one pass.
+    Dflash(dflash::DflashConfig),
+}
+
+impl Default for ModelKind {
+    fn default() -> Self {
+        Self::Pretrained(Default::default())
+    }
+}
+
+impl ModelKind {
+    /// The kind that a `config.json` describes, unless it is an ordinary decoder's.
+    pub(super) fn of(config: &serde_json::Value) -> Option<Self> {
+        let is_fractus = config["model_type"] == fractus::MODEL_TYPE;
+        let kind = drafts::method_of(config).or(is_fractus.then_some(fractus::MODEL_TYPE))?;
+        serde_json::from_value(serde_json::json!({ "kind": kind })).ok()
+    }
+
+    pub(super) fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
+        match self {
+            Self::Pretrained(config) => config.plan(context),
+            Self::Llama(config) => config.plan(context),
+            Self::Gpt2(config) => config.plan(context),
+            Self::Fractus(config) => config.plan(context),
+            Self::EagleLite(config) => config.plan(context),
+            Self::Eagle3(config) => config.plan(context),
+            Self::Dflash(config) => config.plan(context),
+        }
+    }
+}
+
+impl ModelConfig {
+    /// Holds its sources to their recorded revisions.
+    pub fn pin(&mut self, revision: impl Fn(&str) -> Option<String>) {
+        self.warm.init_revision = self.warm.init.as_ref().and_then(|source| revision(&source.0));
+        if let ModelKind::Pretrained(config) = &mut self.kind {
+            config.revision = config.source.as_ref().and_then(|source| revision(&source.0));
+        }
+    }
+}

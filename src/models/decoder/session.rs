@@ -1,0 +1,183 @@
+//! Decoding several sequences at once.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use candle_core::Tensor;
+
+use super::network::Decoder;
+use crate::data::{Batch, Overrides, Sample};
+use crate::error::Result;
+use crate::models::decoding::{CausalLm, Decoding, Feed, HiddenLayer};
+use crate::models::head::Head;
+use crate::nn::{
+    CacheLayout, DecodingBatch, EncoderStates, HeldTokens, LayerInput, LayerState, common_prefix,
+};
+use crate::ops::{Tape, write_rows};
+
+/// The most tokens in one pass, which bounds the memory of a prefill.
+const PASS_TOKENS: usize = 1024;
+
+impl CausalLm for Decoder {
+    fn head(&self) -> &Head {
+        &self.head
+    }
+
+    fn vocab_size(&self) -> usize {
+        self.spec.vocab_size
+    }
+
+    fn max_positions(&self) -> usize {
+        self.spec.max_positions
+    }
+
+    fn has_learned_positions(&self) -> bool {
+        self.spec.learned_positions
+    }
+
+    fn state_bytes(&self, length: usize) -> usize {
+        self.spec.state_bytes(length)
+    }
+
+    fn start_decoding<'a>(
+        &'a self,
+        prompts: &'a [Sample],
+        max_new_tokens: usize,
+        kept: &'a [HiddenLayer],
+    ) -> Result<Box<dyn Decoding + 'a>> {
+        let layout = CacheLayout::new(prompts.iter().map(|prompt| prompt.tokens.len() + max_new_tokens));
+        let encoded = prompts.iter().enumerate();
+        let (sequence_starts, states) = encoded
+            .filter_map(|(index, prompt)| Some((layout.start(index), prompt.encoder_states.clone()?)))
+            .unzip();
+        let encoder = Rc::new(EncoderStates { sequence_starts, states });
+        let batch = DecodingBatch { layout: &layout, encoder: &encoder, backend: &self.backend };
+        let layers =
+            self.layers.iter().map(|layer| layer.start_decoding(&batch)).collect::<Result<_, _>>()?;
+        let shape = (layout.total_rows(), kept.len() * self.spec.hidden_size);
+        let features = (!kept.is_empty()).then(|| self.backend.zeros(shape)).transpose()?;
+        let held = HeldTokens::new(prompts.len());
+        let mut session = Session { decoder: self, prompts, layout, held, encoder, layers, kept, features };
+        session.share_prefix()?;
+        Ok(Box::new(session))
+    }
+}
+
+struct Session<'a> {
+    decoder: &'a Decoder,
+    prompts: &'a [Sample],
+    layout: CacheLayout,
+    held: HeldTokens,
+    encoder: Rc<EncoderStates>,
+    layers: Vec<LayerState>,
+    kept: &'a [HiddenLayer],
+    /// The hidden states of the `kept` layers, in the rows of `layout`.
+    features: Option<Tensor>,
+}
+
+/// How many of a prompt's first tokens have states that no audio reaches.
+fn text_prefix(prompt: &Sample) -> usize {
+    if prompt.encoder_states.is_some() {
+        return 0;
+    }
+    let first_override = prompt.overrides.as_ref().and_then(|overrides| overrides.at.first());
+    first_override.map_or(prompt.tokens.len(), |&at| at as usize)
+}
+
+impl Session<'_> {
+    /// Computes once what all the prompts begin with, such as a system message.
+    fn share_prefix(&mut self) -> Result<()> {
+        let prompts = self.prompts;
+        let [first, _, ..] = prompts else { return Ok(()) };
+        let shared = prompts
+            .iter()
+            .map(|prompt| common_prefix(&first.tokens, &prompt.tokens).min(text_prefix(prompt)));
+        let length = shared.min().unwrap_or(0);
+        if length == 0 {
+            return Ok(());
+        }
+        let tokens = &first.tokens[..length];
+        self.advance(&[Feed { sequence: 0, tokens, committed: length, outputs: 1 }])?;
+        for other in 1..prompts.len() {
+            for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
+                mixer.fork(0, other, length)?;
+            }
+            if let Some(features) = &self.features {
+                self.layout.copy_prefix(features, 0, other, length)?;
+            }
+            self.held.replace(other, tokens);
+        }
+        Ok(())
+    }
+
+    /// The prompts' overrides that fall into a pass, at its rows.
+    fn overrides(&self, pass: &[(&Feed, usize)]) -> Result<Vec<Overrides>> {
+        let (mut all, mut row) = (Vec::new(), 0);
+        for run in pass.chunk_by(|a, b| a.0.sequence == b.0.sequence) {
+            let (feed, start) = run[0];
+            if let Some(Overrides { at, embeddings }) = &self.prompts[feed.sequence].overrides {
+                let [first, last] =
+                    [start, start + run.len()].map(|edge| at.partition_point(|&at| (at as usize) < edge));
+                let at: Vec<u32> = at[first..last].iter().map(|at| at - start as u32 + row).collect();
+                if first < last {
+                    all.push(Overrides { at, embeddings: embeddings.narrow(0, first, last - first)? });
+                }
+            }
+            row += run.len() as u32;
+        }
+        Ok(all)
+    }
+}
+
+impl Decoding for Session<'_> {
+    fn advance(&mut self, feeds: &[Feed]) -> Result<Tensor> {
+        // For each new token: its feed, and its position.
+        let mut new: Vec<(&Feed, usize)> = Vec::new();
+        for feed in feeds {
+            let length = feed.tokens.len();
+            let accepted = self.held.replace(feed.sequence, feed.tokens).min(length - feed.outputs);
+            for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
+                mixer.commit(feed.sequence, accepted);
+            }
+            new.extend((accepted..length).map(|position| (feed, position)));
+        }
+        let decoder = self.decoder;
+        let mut states = Vec::new();
+        for pass in new.chunks(PASS_TOKENS) {
+            let batch = Batch {
+                tokens: pass.iter().map(|(feed, position)| feed.tokens[*position]).collect(),
+                positions: pass.iter().map(|(_, position)| *position as u32).collect(),
+                overrides: self.overrides(pass)?,
+                ..Batch::default()
+            };
+            let rows = pass
+                .iter()
+                .map(|&(feed, position)| (position as u32, self.layout.row(feed.sequence, position)));
+            let input = LayerInput { encoder: self.encoder.clone(), ..LayerInput::new(rows.collect()) };
+            let wanted =
+                (0..).zip(pass).filter(|(_, (feed, position))| position + feed.outputs >= feed.tokens.len());
+            let wanted = Vec::from_iter(wanted.map(|(row, _)| row));
+            let tape = Tape::new(&decoder.backend, false);
+            let (last, features) =
+                decoder.run(&tape, &batch, &input, &wanted, self.kept, Some(&mut self.layers))?;
+            if let (Some(all), Some(new)) = (&self.features, features) {
+                write_rows(&decoder.backend, all, &input.positions.key_rows, &new)?;
+            }
+            states.push(last.detach());
+        }
+        Ok(Tensor::cat(&states, 0)?)
+    }
+
+    fn free(&mut self, sequence: usize) {
+        self.layers.iter_mut().flat_map(LayerState::mixers).for_each(|mixer| mixer.free(sequence));
+        self.held.replace(sequence, &[]);
+    }
+
+    fn features(&self, spans: &[(usize, Range<usize>)]) -> Result<Tensor> {
+        let all = self.features.as_ref().expect("a session for a draft keeps what the draft reads");
+        let each = spans.iter().map(|(sequence, span)| {
+            all.narrow(0, self.layout.start(*sequence) as usize + span.start, span.len())
+        });
+        Ok(Tensor::cat(&each.collect::<Result<Vec<_>, _>>()?, 0)?)
+    }
+}

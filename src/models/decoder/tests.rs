@@ -1,0 +1,105 @@
+//! The decoder against `transformers`.
+
+use std::collections::HashMap;
+
+use candle_core::{Device, Tensor};
+
+use super::*;
+use crate::data::{Batch, Rows, Sample};
+use crate::models::{BuildOptions, CausalLm, Feed};
+use crate::ops::tests::{REFERENCE, assert_close};
+use crate::ops::{Backend, Tape};
+use crate::testing::{base_model, cross_entropy, fixture};
+
+const FAMILIES: [&str; 6] = ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"];
+
+fn expected(family: &str) -> (HashMap<String, Tensor>, Sample) {
+    let path = fixture(&format!("models/{family}/expected.safetensors"));
+    let tensors = candle_core::safetensors::load(path, &Device::Cpu).unwrap();
+    let ids: Vec<u32> =
+        tensors["input_ids"].to_vec1::<i64>().unwrap().into_iter().map(|id| id as u32).collect();
+    let labelled = vec![true; ids.len()];
+    (tensors, Sample::new(ids, labelled))
+}
+
+fn all_states(decoder: &Decoder, samples: &[&Sample]) -> Tensor {
+    let batch: Batch = samples.iter().copied().cloned().collect();
+    let tokens = Vec::from_iter(0..batch.tokens.len() as u32);
+    decoder
+        .hidden_states(&batch, StatesRequest { tokens: &tokens, last: true, layers: &[] })
+        .unwrap()
+        .last
+        .unwrap()
+}
+
+#[test]
+fn logits_match_transformers() {
+    for (family, backend) in
+        FAMILIES.into_iter().flat_map(|family| [(family, Backend::CPU), (family, REFERENCE)])
+    {
+        let (decoder, (tensors, sample)) = (base_model(family).load(&backend).unwrap(), expected(family));
+        let logits = decoder.head.logits(&all_states(&decoder, &[&sample]), 0..sample.tokens.len()).unwrap();
+        assert_close(&logits, &tensors["logits"], 1e-4, family);
+    }
+}
+
+#[test]
+fn every_gradient_matches_pytorch() {
+    for family in ["gpt2", "llama", "llama3", "qwen2", "qwen3"] {
+        for (backend, recompute) in [(Backend::CPU, false), (Backend::CPU, true), (REFERENCE, false)] {
+            let (source, (tensors, sample)) = (base_model(family), expected(family));
+            let (trained, layers) =
+                (source.decoder.tensors(), Vec::from_iter(0..source.decoder.layers.len()));
+            let decoder = source
+                .build(&BuildOptions {
+                    trained: &trained,
+                    recompute,
+                    ..BuildOptions::frozen(&backend, &layers)
+                })
+                .unwrap();
+            let batch: Batch = [sample].into_iter().collect();
+            let (tape, rows) = (Tape::new(&backend, true), Rows::next_token(&batch));
+            let states = decoder.forward(&tape, &batch, &rows.preceding()).unwrap();
+            let loss = cross_entropy(&decoder.head, tape, &batch, &states.into(), "");
+            assert!((loss - f64::from(tensors["loss"].to_vec1::<f32>().unwrap()[0])).abs() < 1e-5);
+            assert_eq!(tensors.keys().filter(|name| name.starts_with("grad.")).count(), trained.len());
+            for param in &decoder.params {
+                let name = format!("grad.{}", param.name());
+                assert_close(&param.gradient().unwrap(), &tensors[&name], 1e-5, &format!("{family} {name}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn packed_samples_are_isolated() {
+    let decoder = base_model("llama").load(&Backend::CPU).unwrap();
+    let [first, second] =
+        [vec![1, 2, 3], vec![4, 5, 6, 7, 8]].map(|ids| Sample::new(ids.clone(), vec![true; ids.len()]));
+    let together = all_states(&decoder, &[&first, &second]).narrow(0, 3, 5).unwrap();
+    assert_close(&together, &all_states(&decoder, &[&second]), 0.0, "the second sample");
+    assert_eq!(Rows::next_token(&[first, second].into_iter().collect()).predicted, [1, 2, 4, 5, 6, 7]);
+}
+
+#[test]
+fn cached_decoding_equals_one_pass_bit_for_bit() {
+    for family in FAMILIES {
+        let (decoder, (_, sample)) = (base_model(family).load(&Backend::CPU).unwrap(), expected(family));
+        let whole = all_states(&decoder, &[&sample]);
+        // So many prompts that their prefill takes several passes, one of them with no wanted row.
+        let mut prompts = vec![Sample::unlabelled(
+            [&sample.tokens[..4], &vec![9; if family == "gpt2" { 9 } else { 2100 }]].concat(),
+        )];
+        prompts.push(Sample::unlabelled(sample.tokens[..9].to_vec()));
+        let mut session = decoder.start_decoding(&prompts, 40, &[]).unwrap();
+        let wrong = [&sample.tokens[..9], &[1, 1, 1]].concat();
+        let long = Feed { sequence: 0, tokens: &prompts[0].tokens, committed: 0, outputs: 1 };
+        session.advance(&[long, Feed { sequence: 1, tokens: &wrong, committed: 0, outputs: 4 }]).unwrap();
+        for (length, outputs) in [(10, 1), (15, 5), (16, 1), (40, 24)] {
+            let states = session
+                .advance(&[Feed { sequence: 1, tokens: &sample.tokens[..length], committed: 0, outputs }])
+                .unwrap();
+            assert_close(&states, &whole.narrow(0, length - outputs, outputs).unwrap(), 0.0, family);
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! `kind = "eagle3"`: one layer that reads three of the target's states, and trains on its own
+//! outputs several tokens deep (EAGLE-3, by Li, Wei, Zhang and Zhang).
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::layers::DraftLayers;
+use super::network::{DraftWeights, Network};
+use super::settings::{EAGLE3, Settings, Sizes};
+use crate::data::{Batch, Draws, Rows, Sample};
+use crate::error::{Error, Result};
+use crate::models::decoder::HEAD;
+use crate::models::decoding::{Choose, Decoding, DraftRequest, Drafter, HiddenLayer};
+use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
+use crate::models::traits::{Drafting, Pass};
+use crate::nn::{HeldTokens, KvCache, Positions};
+use crate::ops::{ParamSpec, Role, Segment, Tape, Value};
+
+/// Counted from the embedding at the top of a config, as vLLM reads it, and from the first layer
+/// inside `eagle_config`, as SGLang does.
+const LAYERS: &str = "eagle_aux_hidden_state_layer_ids";
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Eagle3Config {
+    /// The three target layers whose outputs it reads, counted from 0. Of L layers, by default 1,
+    /// ⌊L/2⌋ − 1 and L − 4.
+    #[schemars(length(min = 3, max = 3))]
+    pub target_layers: Option<Vec<usize>>,
+    /// How many tokens ahead it trains.
+    #[schemars(range(min = 1, max = 64))]
+    pub depth: usize,
+    /// Each depth weighs this times as much as the one before.
+    #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
+    pub depth_decay: f64,
+    /// Starts its head as a copy of the target's, rather than at random.
+    pub head_from_target: bool,
+    /// Gives each of the three states an RMS norm of its own. A target's deep states can be so large
+    /// that, without it, they drown out what the draft's own layer adds until late in training. Off by default.
+    pub fc_norm: Option<bool>,
+    #[serde(flatten)]
+    pub sizes: Sizes,
+}
+
+impl Default for Eagle3Config {
+    fn default() -> Self {
+        Self {
+            target_layers: None,
+            depth: 7,
+            depth_decay: 0.8,
+            head_from_target: false,
+            fc_norm: None,
+            sizes: Sizes::default(),
+        }
+    }
+}
+
+impl Eagle3Config {
+    pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
+        let mut settings = Settings::new(context, EAGLE3, "llama", &self.sizes)?;
+        let (width, depth) =
+            (settings.target.decoder.hidden_size, settings.target.decoder.layers.len() as f64);
+        let inherited =
+            settings.earlier["eagle_config"].get(LAYERS).map(|_| settings.inherited(LAYERS)).transpose()?;
+        let usual = vec![1.0, (depth / 2.0).floor() - 1.0, depth - 4.0];
+        let layers = settings.layers(&self.target_layers, inherited.flatten(), LAYERS, usual)?;
+        let attention = settings.target.decoder.layers[0].attention();
+        let target_heads = attention.map(|attention| attention.projections.heads.query);
+        if self
+            .sizes
+            .num_attention_heads
+            .is_some_and(|heads| !width.is_multiple_of(heads) && Some(heads) != target_heads)
+        {
+            return Err(Error::input(format!(
+                "`num_attention_heads` must divide the width, {width}, for servers to load the draft"
+            ))
+            .key("model.num_attention_heads"));
+        } else if settings.inherited::<usize>("num_hidden_layers")?.is_some_and(|layers| layers != 1) {
+            return Err(Error::input("EAGLE-3 is implemented with one layer")
+                .hint("use another draft")
+                .key("model.init"));
+        }
+        let mut switch = |key: &str, chosen: Option<bool>| {
+            let on = chosen.or(settings.inherited(key)?) == Some(true);
+            settings.config[key] = json!(on.then_some(true));
+            Ok::<_, Error>(on)
+        };
+        let variant = Variant {
+            fc_norm: switch("fc_norm", self.fc_norm)?,
+            norm_before_fc: switch("norm_before_fc", None)?,
+            norm_before_residual: switch("norm_before_residual", None)?,
+            norm_output: switch("norm_output", None)?,
+        };
+        let outputs = settings.vocabulary_size();
+        let config = &mut settings.config;
+        config["draft_vocab_size"] = outputs.into();
+        config[LAYERS] = layers.iter().map(|layer| layer + 1).collect();
+        config["eagle_config"] = json!({ LAYERS: layers, "use_aux_hidden_state": true });
+        let weights = (0..self.depth as i32).map(|depth| self.depth_decay.powi(depth) as f32).collect();
+        settings.finish(1, Eagle3 { layers, weights, outputs, variant, copies_head: self.head_from_target })
+    }
+}
+
+struct Eagle3 {
+    layers: Vec<usize>,
+    /// Of each depth.
+    weights: Vec<f32>,
+    outputs: usize,
+    variant: Variant,
+    copies_head: bool,
+}
+
+/// Switches of a config. Only other trainers' drafts have those after the first on.
+#[derive(Clone, Copy)]
+struct Variant {
+    fc_norm: bool,
+    norm_before_fc: bool,
+    norm_before_residual: bool,
+    norm_output: bool,
+}
+
+type Outcome<T> = candle_core::Result<T>;
+
+impl Variant {
+    fn fuse(self, draft: &DraftWeights, tape: &Tape, features: Tensor) -> Outcome<Value> {
+        let mut features = Value::constant(features);
+        if self.norm_before_fc {
+            features = tape.norm(&features, &draft.norm("input_norm"))?;
+        }
+        if self.fc_norm {
+            let (width, joined) = (draft.norm.size as u32, draft.linear("fc").weight.spec().shape[1] as u32);
+            let each = (0..joined / width).map(|state| {
+                let own =
+                    tape.select_columns(&features, &Vec::from_iter(state * width..(state + 1) * width))?;
+                tape.norm(&own, &draft.norm(&format!("fc_norm.{state}")))
+            });
+            features = tape.join(&Vec::from_iter(&each.collect::<Outcome<Vec<_>>>()?), 1)?;
+        }
+        tape.linear(&features, &draft.linear("fc"))
+    }
+
+    /// What the attention reads, and the residual stream that it adds to.
+    fn read(self, draft: &DraftWeights, tape: &Tape, states: &Value, tokens: &[u32]) -> Outcome<[Value; 2]> {
+        let embedded =
+            tape.norm(&tape.embedding(&draft.embedding, tokens)?, &draft.layers[0].attention.norm)?;
+        let normed = tape.norm(states, &draft.norm("midlayer.hidden_norm"))?;
+        Ok([
+            tape.join(&[&embedded, &normed], 1)?,
+            if self.norm_before_residual { normed } else { states.clone() },
+        ])
+    }
+
+    /// What the head reads, and what the next depth does.
+    fn write(
+        self,
+        draft: &DraftWeights,
+        tape: &Tape,
+        residual: &Value,
+        queries: &Value,
+        seen: &[Segment],
+    ) -> Outcome<[Value; 2]> {
+        let states = draft.layers[0].finish(tape, residual, queries, seen)?;
+        let normed = tape.norm(&states, &draft.norm("norm"))?;
+        Ok([normed.clone(), if self.norm_output { normed } else { states }])
+    }
+
+    /// Depth 0: keys and values for all the rows, and outputs for those at `asking`.
+    fn first(
+        self,
+        draft: &DraftWeights,
+        tape: &Tape,
+        [input, residual]: [Value; 2],
+        (places, asking): (&Positions, &[u32]),
+        cache: Option<&KvCache>,
+    ) -> Result<(Segment, [Value; 2])> {
+        let attention = &draft.layers[0].attention;
+        let [mut keys, mut values] = attention.keys_and_values(tape, &input, places)?;
+        if let Some(cache) = cache {
+            [keys, values] = cache.update(tape, places, [keys, values])?;
+        }
+        let own = places.select(asking);
+        let seen = [Segment { keys, values, bounds: own.bounds(attention.mask) }];
+        let queries = attention.queries(tape, &tape.select_rows(&input, asking)?, &own)?;
+        let outputs = self.write(draft, tape, &tape.select_rows(&residual, asking)?, &queries, &seen)?;
+        let [seen] = seen;
+        Ok((seen, outputs))
+    }
+}
+
+impl Network for Eagle3 {
+    fn name(&self) -> &'static str {
+        "EAGLE-3"
+    }
+
+    fn method(&self) -> DraftMethod {
+        DraftMethod::Eagle3 { norm_before_residual: self.variant.norm_before_residual }
+    }
+
+    fn resolved(&self) -> serde_json::Value {
+        json!({ "target_layers": self.layers, "fc_norm": self.variant.fc_norm })
+    }
+
+    /// Its attention reads a token's embedding and a hidden state side by side.
+    fn adapt(&self, layers: &mut DraftLayers) {
+        let projections = &mut layers.layers[0].0.projections;
+        for linear in [&mut projections.query, &mut projections.key, &mut projections.value] {
+            linear.in_features *= 2;
+        }
+    }
+
+    fn tensors(&self, layers: &DraftLayers) -> Vec<ParamSpec> {
+        let (width, joined) = (layers.hidden_size(), self.layers.len() * layers.hidden_size());
+        let own = [
+            ParamSpec::new("fc.weight", &[width, joined], Role::Matrix),
+            ParamSpec::new("midlayer.hidden_norm.weight", &[width], Role::Vector),
+        ];
+        let input_norm =
+            self.variant.norm_before_fc.then(|| ParamSpec::new("input_norm.weight", &[joined], Role::Vector));
+        let states = (0..self.layers.len()).filter(|_| self.variant.fc_norm);
+        let state_norms =
+            states.map(|state| ParamSpec::new(format!("fc_norm.{state}.weight"), &[width], Role::Vector));
+        let mut specs = Vec::from_iter(input_norm.into_iter().chain(state_norms).chain(own));
+        specs.extend(layers.tensors(|layer| self.prefix(layer)));
+        specs.push(ParamSpec::new(HEAD, &[self.outputs, width], Role::Table));
+        specs
+    }
+
+    fn prefix(&self, _: usize) -> String {
+        "midlayer.".into()
+    }
+
+    fn copies_head(&self) -> bool {
+        self.copies_head
+    }
+
+    fn drafting(&self) -> Drafting {
+        Drafting {
+            target_layers: self.layers.iter().copied().map(HiddenLayer::After).collect(),
+            slots: self.weights.len(),
+            ..Drafting::default()
+        }
+    }
+
+    fn chains(&self, labels: f64) -> f64 {
+        labels
+    }
+
+    fn rows(&self, batch: &Batch, _: Draws) -> Rows {
+        Rows::chains(batch, batch.samples().flat_map(|span| span.skip(1)), &self.weights)
+    }
+
+    /// A chain starts from the states of the token before its anchor. Each depth sees the keys of
+    /// depth 0 up to there, and those of its own chain.
+    fn forward(&self, draft: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Value> {
+        let (variant, Pass { batch, rows, .. }) = (self.variant, *pass);
+        let starts = Vec::from_iter(rows.anchors.iter().map(|anchor| anchor - 1));
+        let following = Vec::from_iter(batch.tokens.iter().skip(1).copied().chain([0]));
+        let input =
+            variant.read(draft, tape, &variant.fuse(draft, tape, pass.features().clone())?, &following)?;
+        let places = Positions::packed(&batch.positions);
+        let (context, [output, mut states]) = variant.first(draft, tape, input, (&places, &starts), None)?;
+
+        let (tokens, mut outputs) = (pass.chain_tokens(self.weights.len()), vec![output]);
+        let mut pairs = vec![context.keys, context.values];
+        let own: Arc<[_]> = (0..starts.len() as u32).map(|chain| chain..chain + 1).collect();
+        for depth in 1..=rows.slots.iter().copied().max().unwrap_or(0) {
+            let tokens = Vec::from_iter(tokens.iter().map(|chain| chain[depth as usize]));
+            let places = Positions::from_iter(
+                starts.iter().map(|&start| batch.positions[start as usize] + depth).zip(0..),
+            );
+            let (held, before, own) = (draft.clone(), context.bounds.clone(), own.clone());
+            let forward = move |tape: &Tape, inputs: &[Value]| {
+                let [input, residual] = variant.read(&held, tape, &inputs[0], &tokens)?;
+                let [queries, keys, values] = held.layers[0].attention.project(tape, &input, &places)?;
+                let new = [keys, values];
+                let seen = inputs[1..].chunks(2).chain([&new[..]]).enumerate().map(|(depth, pair)| Segment {
+                    keys: pair[0].clone(),
+                    values: pair[1].clone(),
+                    bounds: if depth == 0 { before.clone() } else { own.clone() },
+                });
+                Ok([variant.write(&held, tape, &residual, &queries, &Vec::from_iter(seen))?, new].concat())
+            };
+            let inputs = Vec::from_iter([&states].into_iter().chain(&pairs));
+            let results =
+                tape.recompute_if(draft.recompute, &inputs, &Vec::from_iter(&draft.own), forward)?;
+            let [output, next_states, keys, values] = results.try_into().expect("a depth gives four values");
+            pairs.extend([keys, values]);
+            states = next_states;
+            outputs.push(output);
+        }
+        let wanted = Vec::from_iter(
+            rows.chains_and_slots().map(|(chain, depth)| (depth * starts.len() + chain) as u32),
+        );
+        Ok(tape.select_rows(&tape.join(&Vec::from_iter(&outputs), 0)?, &wanted)?)
+    }
+
+    fn drafter<'a>(
+        &'a self,
+        draft: &'a DraftWeights,
+        prompts: &[Sample],
+        max_new_tokens: usize,
+    ) -> Result<Box<dyn Drafter + 'a>> {
+        let cache =
+            draft.caches(prompts.iter().map(|prompt| prompt.tokens.len() + max_new_tokens))?.remove(0);
+        Ok(Box::new(Eagle3Drafter {
+            variant: self.variant,
+            draft,
+            cache,
+            held: HeldTokens::new(prompts.len()),
+        }))
+    }
+}
+
+/// Row t of the cache comes from the target's states at t and the token at t + 1. Deeper rows follow
+/// the last of those, until the next round's take their place.
+struct Eagle3Drafter<'a> {
+    variant: Variant,
+    draft: &'a DraftWeights,
+    cache: KvCache,
+    held: HeldTokens,
+}
+
+impl Drafter for Eagle3Drafter<'_> {
+    fn propose(
+        &mut self,
+        requests: &[DraftRequest],
+        target: &dyn Decoding,
+        choose: &mut Choose,
+    ) -> Result<()> {
+        let Self { variant, draft, cache, held } = self;
+        let (mut new, mut tokens, mut asking) = (Vec::new(), Vec::new(), Vec::new());
+        for request in requests {
+            let pending = request.tokens.len() - 1;
+            let kept = held.replace(request.sequence, request.tokens).clamp(1, pending) - 1;
+            new.push((request.sequence, kept..pending));
+            tokens.extend(&request.tokens[kept + 1..]);
+            asking.push(tokens.len() as u32 - 1);
+        }
+        let tape = Tape::new(&draft.backend, false);
+        let mut places = cache.layout.positions(&new);
+        let mut states = variant.fuse(draft, &tape, target.features(&new)?)?;
+        let mut owners = Vec::from_iter(0..requests.len());
+        for depth in 1.. {
+            let input = variant.read(draft, &tape, &states, &tokens)?;
+            let (_, [output, next]) = variant.first(draft, &tape, input, (&places, &asking), Some(cache))?;
+            let chosen = choose(&draft.head, &output.detach(), &owners)?;
+            let going = Vec::from_iter(
+                (0..owners.len() as u32).filter(|&row| depth < requests[owners[row as usize]].count),
+            );
+            if going.is_empty() {
+                break;
+            }
+            let last = going.iter().map(|&row| asking[row as usize] as usize);
+            places = last.map(|row| (places.ids[row] + 1, places.key_rows[row] + 1)).collect();
+            (owners, tokens) = going.iter().map(|&row| (owners[row as usize], chosen[row as usize])).unzip();
+            (states, asking) = (tape.select_rows(&next, &going)?, (0..going.len() as u32).collect());
+        }
+        Ok(())
+    }
+}

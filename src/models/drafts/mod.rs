@@ -1,0 +1,14 @@
+//! Drafts that read the target's hidden states, and borrow its embedding. Each method is a `Network`;
+//! planning, weights and the export are the same for all.
+
+pub mod dflash;
+mod draft;
+pub mod eagle3;
+pub mod eagle_lite;
+mod layers;
+mod network;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+pub use settings::method_of;

@@ -1,0 +1,94 @@
+//! What is particular to a method of drafting, and the weights that it works with.
+
+use std::rc::Rc;
+
+use candle_core::Result as TensorResult;
+
+use super::layers::DraftLayers;
+use crate::data::{Batch, Draws, Rows, Sample};
+use crate::error::Result;
+use crate::models::decoding::Drafter;
+use crate::models::head::Head;
+use crate::models::spec::DraftMethod;
+use crate::models::traits::{Drafting, Pass};
+use crate::nn::{Attention, CacheLayout, KvCache, Mlp, NormSpec, Params, Sublayer};
+use crate::ops::{Backend, Linear, Norm, Param, ParamSpec, Segment, Tape, Value};
+
+pub trait Network {
+    fn name(&self) -> &'static str;
+    fn method(&self) -> DraftMethod;
+    /// The values that it took for its own keys of `[model]`.
+    fn resolved(&self) -> serde_json::Value;
+    /// Changes the usual layers into its own.
+    fn adapt(&self, _layers: &mut DraftLayers) {}
+    /// Its own tensors. Without an `lm_head.weight` among them, it borrows the target's head.
+    fn tensors(&self, layers: &DraftLayers) -> Vec<ParamSpec>;
+    /// What the tensors of one layer begin with.
+    fn prefix(&self, layer: usize) -> String {
+        format!("layers.{layer}.")
+    }
+    /// Whether its own head starts as the target's.
+    fn copies_head(&self) -> bool {
+        false
+    }
+    fn drafting(&self) -> Drafting;
+    /// How many chains it trains on in a sample with so many labels.
+    fn chains(&self, labels: f64) -> f64;
+    fn rows(&self, batch: &Batch, draws: Draws) -> Rows;
+    fn forward(&self, weights: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Value>;
+    fn drafter<'a>(
+        &'a self,
+        weights: &'a DraftWeights,
+        prompts: &[Sample],
+        max_new_tokens: usize,
+    ) -> Result<Box<dyn Drafter + 'a>>;
+}
+
+pub struct DraftLayer {
+    pub attention: Attention,
+    pub mlp: Mlp,
+}
+
+impl DraftLayer {
+    pub fn params(&self) -> Vec<&Param> {
+        [self.attention.params(), self.mlp.params()].concat()
+    }
+
+    /// Adds the attention, and then the MLP, to the residual stream `x`.
+    pub fn finish(
+        &self,
+        tape: &Tape,
+        x: &Value,
+        queries: &Value,
+        segments: &[Segment],
+    ) -> TensorResult<Value> {
+        self.mlp.add_to(tape, &self.attention.attend(tape, x, queries, segments)?)
+    }
+}
+
+pub struct DraftWeights {
+    pub own: Vec<Param>,
+    pub layers: Vec<Rc<DraftLayer>>,
+    pub embedding: Param,
+    pub head: Head,
+    /// The kind of all its norms.
+    pub norm: NormSpec,
+    pub backend: Backend,
+    pub recompute: bool,
+}
+
+impl DraftWeights {
+    pub fn linear(&self, module: &str) -> Linear {
+        Params::new(&self.own).linear(module)
+    }
+
+    pub fn norm(&self, module: &str) -> Norm {
+        self.norm.named(module).build(&Params::new(&self.own))
+    }
+
+    /// One for each layer, with room for so many tokens of each sequence.
+    pub fn caches(&self, capacities: impl IntoIterator<Item = usize>) -> Result<Vec<KvCache>> {
+        let layout = CacheLayout::new(capacities);
+        self.layers.iter().map(|layer| Ok(layer.attention.cache(&layout, &self.backend)?)).collect()
+    }
+}

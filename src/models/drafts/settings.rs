@@ -1,0 +1,260 @@
+//! A draft's architecture, in the keys of a `config.json`: the recipe's keys, over those of the draft that it starts from, or else
+//! over the target's sizes.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::draft::DraftSpec;
+use super::layers::DraftLayers;
+use super::network::Network;
+use crate::error::{Error, Result};
+use crate::io::text::from_json;
+use crate::models::checks::{check_implemented, drop_nulls};
+use crate::models::decoder::DecoderSpec;
+use crate::models::loading::BaseModel;
+use crate::models::spec::{BuildContext, ModelSpec};
+
+/// The sizes of a draft's own layers.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Sizes {
+    /// The MLP's width, by default the target's.
+    #[schemars(range(min = 1))]
+    pub intermediate_size: Option<usize>,
+    /// The query heads, by default as the target's.
+    #[schemars(range(min = 1))]
+    pub num_attention_heads: Option<usize>,
+    /// The key heads, by default as the target's.
+    #[schemars(range(min = 1))]
+    pub num_key_value_heads: Option<usize>,
+    /// A head's size, by default the target's.
+    #[schemars(range(min = 2))]
+    pub head_dim: Option<usize>,
+}
+
+pub const DFLASH: &str = "DFlashDraftModel";
+pub const EAGLE_LITE: &str = "EagleLiteDraftModel";
+pub const EAGLE3: &str = "LlamaForCausalLMEagle3";
+
+/// The `kind` of draft that a `config.json` describes, if it reads a target's hidden states.
+pub fn method_of(config: &Value) -> Option<&'static str> {
+    method_named(config["speculators_model_type"].as_str().or(config["architectures"][0].as_str())?)
+}
+
+fn method_named(architecture: &str) -> Option<&'static str> {
+    match architecture {
+        DFLASH | "dflash" => Some("dflash"),
+        EAGLE_LITE => Some("eagle_lite"),
+        _ if architecture.contains("Eagle3") || architecture == "eagle3" => Some("eagle3"),
+        _ => None,
+    }
+}
+
+/// Keys of other trainers and servers that change what a draft computes, with the only values that are implemented.
+fn implemented() -> Value {
+    json!({
+        "attention_bias": false, "bias": false, "qkv_bias": false, "mlp_bias": false, "logit_scale": 1,
+        "is_neox_style": true, "rope_is_neox_style": true, "use_gemma_norm": false, "is_causal": false, "causal": false,
+        "use_aux_hidden_state": true,  "use_aux_norm": false, "use_swa": false,
+        "sample_from_anchor": false, "shift_label": false, "projector_type": null, "pure_draft_prefix_len": 0,
+        "attention_sink_bias": false, "add_swa_attention_sink_bias": false, "has_own_lm_head": false,
+        "conv_kernel_size": 0, "selector_rank": 0, "output_multiplier": 1, "attention_mode": "gqa", "use_hc": false,
+        "final_logit_softcapping": null, "attention_value_scale": null, "attention_modes": null, "corrector": null,
+    })
+}
+
+/// Keys that describe the layers, and are kept from a draft that this one starts from.
+const LAYER_KEYS: [&str; 16] = [
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "hidden_act",
+    "rms_norm_eps",
+    "max_position_embeddings",
+    "rope_theta",
+    "rope_scaling",
+    "rope_parameters",
+    "partial_rotary_factor",
+    "layer_types",
+];
+
+pub struct Settings<'a> {
+    context: &'a BuildContext<'a>,
+    pub target: &'a Arc<BaseModel>,
+    /// The config of the draft that it starts from, or null.
+    pub earlier: &'a Value,
+    pub config: Value,
+}
+
+impl<'a> Settings<'a> {
+    pub fn new(context: &'a BuildContext, architecture: &str, family: &str, sizes: &Sizes) -> Result<Self> {
+        let target = context.target.ok_or_else(|| {
+            Error::input("this model is a draft that reads a target's states, and there is no target")
+                .hint("add a [target] with its `source`; in `generate`, give the draft to `--draft`")
+                .key("model.kind")
+        })?;
+        context.refuse_pruning("a draft that reads the target's states")?;
+        let earlier = context.init_config(|config| method_of(config) == method_named(architecture));
+        let decoder = &target.decoder;
+        let attention = decoder.layers.iter().find_map(|layer| layer.attention());
+        let mlp = decoder.layers.iter().find_map(|layer| layer.mlp());
+        let heads = attention.map(|attention| attention.projections.heads);
+        let mut config = match earlier.get("transformer_layer_config").unwrap_or(earlier) {
+            Value::Null => json!({
+                "model_type": family, "vocab_size": decoder.vocab_size, "hidden_size": decoder.hidden_size,
+                "intermediate_size": mlp.map(|mlp| mlp.up.out_features),
+                "num_attention_heads": heads.map(|heads| heads.query), "num_key_value_heads": heads.map(|heads| heads.kv),
+                "head_dim": heads.map(|heads| heads.dim), "hidden_act": "silu",
+                "max_position_embeddings": decoder.max_positions,
+                "rms_norm_eps": decoder.norm.eps.to_string().parse::<f64>().ok(),
+                "rope_parameters": attention.and_then(|attention| Some(&attention.rope.as_ref()?.parameters)),
+            }),
+            layers => {
+                let slides = layers["layer_types"]
+                    .as_array()
+                    .is_some_and(|types| types.contains(&json!("sliding_attention")));
+                let keys = LAYER_KEYS.into_iter().chain(slides.then_some("sliding_window"));
+                keys.filter_map(|key| Some((key, layers.get(key)?.clone()))).collect()
+            }
+        };
+        for (key, size) in json!(sizes).as_object().into_iter().flatten().filter(|(_, size)| !size.is_null())
+        {
+            config[key] = size.clone();
+        }
+        config["architectures"] = json!([architecture]);
+        config["tie_word_embeddings"] = false.into();
+        let settings = Self { context, target, earlier, config };
+        settings.check_earlier().map_err(|error| settings.blame_earlier(error))?;
+        Ok(settings)
+    }
+
+    fn blame_earlier(&self, error: Error) -> Error {
+        error.within("the draft's config.json").key("model.init")
+    }
+
+    fn tables(&self) -> [&'a Value; 5] {
+        let nested = |name: &str| &self.earlier[name];
+        let own = nested("eagle_lite_config");
+        [
+            nested("dflash_config"),
+            nested("eagle_config"),
+            own,
+            self.earlier,
+            nested("transformer_layer_config"),
+        ]
+    }
+
+    fn check_earlier(&self) -> Result<()> {
+        for table in self.tables() {
+            check_implemented(table, &implemented())
+                .map_err(|error| error.hint("use a draft without that setting"))?;
+        }
+        let DecoderSpec { vocab_size: vocab, hidden_size: width, layers, .. } = &self.target.decoder;
+        let sizes = [
+            ("hidden_size", *width),
+            ("target_hidden_size", *width),
+            ("vocab_size", *vocab),
+            ("num_target_layers", layers.len()),
+        ];
+        for (key, size) in sizes {
+            if let Some(other) = self
+                .tables()
+                .iter()
+                .find_map(|table| table[key].as_u64())
+                .filter(|&other| other != size as u64)
+            {
+                return Err(Error::input(format!(
+                    "`{key}` is {other}, and for {} it must be {size}",
+                    self.target.files.name
+                ))
+                .hint("use the target that the draft was trained for"));
+            }
+        }
+        Ok(())
+    }
+
+    /// A setting of the draft that it starts from, wherever its config keeps it.
+    pub fn inherited<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let found = self.tables().into_iter().map(|table| &table[key]).find(|value| !value.is_null());
+        found.map(from_json).transpose().map_err(|error| self.blame_earlier(error.within(key)))
+    }
+
+    /// The target layers to read: the recipe's, or those `inherited`, or the `usual` ones. Some configs
+    /// count from the embedding, and so are `shifted` by one.
+    pub fn layers(
+        &self,
+        chosen: &Option<Vec<usize>>,
+        inherited: Option<Vec<usize>>,
+        shifted: &str,
+        usual: Vec<f64>,
+    ) -> Result<Vec<usize>> {
+        let depth = self.target.decoder.layers.len();
+        let shifted = self.inherited::<Vec<usize>>(shifted)?;
+        let shifted = shifted.map(|layers| layers.into_iter().map(|layer| layer.wrapping_sub(1)).collect());
+        let usual = || usual.iter().map(|&layer| (layer as usize).min(depth - 1)).collect();
+        let otherwise = inherited.or(shifted).unwrap_or_else(usual);
+        let chosen = chosen.clone().filter(|chosen| *chosen != otherwise);
+        let layers = chosen.clone().unwrap_or(otherwise);
+        let key = if chosen.is_some() { "model.target_layers" } else { "model.init" };
+        if layers.is_empty() || layers.iter().any(|&layer| layer >= depth) {
+            return Err(Error::input(format!(
+                "the draft reads the layers {layers:?}, which the target does not all have"
+            ))
+            .hint(format!("its {depth} layers are numbered 0 to {}", depth - 1))
+            .key(key));
+        } else if chosen.is_some() && !layers.is_sorted() {
+            return Err(Error::input("the target layers are out of order")
+                .hint("list them in rising order, which is how servers read them")
+                .key(key));
+        } else if chosen.is_some() && layers.contains(&(depth - 1)) {
+            self.context
+                .store
+                .monitor
+                .warn("SGLang cannot give a draft the output of the target's last layer");
+        }
+        Ok(layers)
+    }
+
+    pub fn vocabulary_size(&self) -> usize {
+        self.context.vocabulary_size.unwrap_or(self.target.decoder.vocab_size)
+    }
+
+    /// Gives the draft `depth` layers, which slide only where they did in the draft that it starts from.
+    pub fn finish(mut self, depth: usize, network: impl Network + 'static) -> Result<Box<dyn ModelSpec>> {
+        let config = &mut self.config;
+        config["num_hidden_layers"] = depth.into();
+        if config["sliding_window"].is_null() {
+            config["layer_types"] = Value::Null;
+        }
+        let mut layers = DraftLayers::parse(config).map_err(|error| error.key("model"))?;
+        network.adapt(&mut layers);
+        // Loaders fall back in silence when the spelling that they know is absent.
+        let rope = &layers.rope.parameters;
+        config["rope_theta"] = rope["rope_theta"].clone();
+        config["rope_scaling"] = json!((rope["rope_type"] != "default").then_some(rope));
+        config["rope_parameters"] = rope.clone();
+        // Some trainers write the length that they trained at, past which a server's draft fails.
+        if config["rope_scaling"].is_null() {
+            layers.max_positions = layers.max_positions.max(self.target.decoder.max_positions);
+            config["max_position_embeddings"] = layers.max_positions.into();
+        }
+        drop_nulls(config);
+        let Self { config: architecture, target, context, .. } = self;
+        Ok(Box::new(DraftSpec {
+            network: Rc::new(network),
+            target: target.clone(),
+            architecture,
+            layers,
+            seed: context.seed,
+        }))
+    }
+}

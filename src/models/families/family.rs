@@ -1,0 +1,59 @@
+//! What a family of checkpoints has to say.
+
+use serde_json::Value;
+
+use crate::error::Result;
+use crate::io::weights::{Pending, Stored};
+use crate::models::audio::AudioSpec;
+use crate::models::decoder::{DecoderSpec, HEAD};
+
+pub trait Family: Send + Sync {
+    /// The values of `model_type` that it reads.
+    fn model_types(&self) -> &'static [&'static str];
+
+    fn decoder(&self, config: &Value) -> Result<DecoderSpec>;
+
+    /// Its encoder and its prompt, if it takes audio.
+    fn audio(&self, _config: &Value, _decoder: &DecoderSpec) -> Result<Option<AudioSpec>> {
+        Ok(None)
+    }
+
+    /// Whether the suppressed tokens of its `generation_config.json` are part of how it decodes.
+    fn suppresses_tokens(&self) -> bool {
+        false
+    }
+
+    /// Makes the source's `config.json` describe a decoder with other layers.
+    fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
+        config["num_hidden_layers"] = decoder.layers.len().into();
+    }
+
+    /// The keys of `generation_config.json` that name layers, and so do not hold for a pruned model.
+    fn layer_keys(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// What a stored tensor holds, by the names that the specs declare.
+    fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {
+        vec![(stored.name.trim_start_matches("model.").into(), stored)]
+    }
+
+    /// The reverse of `unpack`, for all the tensors of a model.
+    fn pack<'a>(&self, tensors: Vec<Pending<'a>>) -> Vec<Pending<'a>> {
+        renamed(tensors, stored_name)
+    }
+
+    /// Raise it when the same checkpoint gives other results.
+    fn revision(&self) -> u32 {
+        1
+    }
+}
+
+/// As `transformers` stores the tensors of most causal models.
+pub fn stored_name(name: &str) -> String {
+    if name == HEAD { name.into() } else { format!("model.{name}") }
+}
+
+pub fn renamed<'a>(tensors: Vec<Pending<'a>>, name: impl Fn(&str) -> String) -> Vec<Pending<'a>> {
+    tensors.into_iter().map(|tensor| Pending { name: name(&tensor.name), ..tensor }).collect()
+}

@@ -1,0 +1,169 @@
+//! Llama, and the families that differ from it in a few switches: Mistral, Qwen2 and Qwen3.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::family::Family;
+use crate::error::{Error, Result};
+use crate::models::checks::{check_heads, check_implemented, check_sizes};
+use crate::models::decoder::DecoderSpec;
+use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections, Rope};
+use crate::ops::Heads;
+use crate::io::text::from_json;
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ModelType {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    model_type: ModelType,
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    rms_norm_eps: Option<f32>,
+    max_position_embeddings: Option<usize>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<LayerType>>,
+    architectures: Option<Vec<String>>,
+}
+
+impl LayerType {
+    /// Each layer's window, where the sliding ones have this `size`.
+    pub fn windows(types: &[Self], depth: usize, size: Option<usize>) -> Result<Vec<Option<usize>>> {
+        if types.len() != depth {
+            return Err(Error::input(format!("`layer_types` has {} entries for {depth} layers", types.len())));
+        } else if size.is_none() && types.contains(&Self::SlidingAttention) {
+            return Err(Error::input("`layer_types` has sliding layers, but no `sliding_window` is in use"));
+        }
+        Ok(types.iter().map(|kind| size.filter(|_| *kind == Self::SlidingAttention)).collect())
+    }
+}
+
+impl Config {
+    /// Refuses what would change the model's results, and is not implemented.
+    fn check(&self, config: &Value) -> Result<()> {
+        let implemented = json!({
+            "hidden_act": "silu", "rope_interleaved": false, "is_causal": true, "quantization_config": null,
+            "attn_logit_softcapping": null, "final_logit_softcapping": null, "attention_chunk_size": null,
+            "dual_chunk_attention_config": null, "per_layer_config": null,
+        });
+        check_implemented(config, &implemented)?;
+        if self.model_type == ModelType::Llama {
+            check_implemented(config, &json!({ "sliding_window": null }))?;
+        }
+        if let Some(other) = self.architectures.iter().flatten().find(|name| !name.ends_with("ForCausalLM")) {
+            return Err(Error::input(format!("the architecture {other} is not implemented")).hint("use a causal language model"));
+        }
+        let widths = [
+            ("vocab_size", self.vocab_size),
+            ("hidden_size", self.hidden_size),
+            ("intermediate_size", self.intermediate_size),
+        ];
+        check_sizes(&widths, &[("num_hidden_layers", self.num_hidden_layers)])?;
+        check_heads(self.heads())
+    }
+
+    fn heads(&self) -> Heads {
+        let query = self.num_attention_heads;
+        let usual_dim = if self.model_type == ModelType::Qwen3 { 128 } else { self.hidden_size / query.max(1) };
+        Heads { query, kv: self.num_key_value_heads.unwrap_or(query), dim: self.head_dim.unwrap_or(usual_dim) }
+    }
+
+    fn windows(&self, config: &Value) -> Result<Vec<Option<usize>>> {
+        let depth = self.num_hidden_layers;
+        let size = if config.get("sliding_window").is_some() { self.sliding_window } else { Some(4096) };
+        let (size, first_sliding) = match self.model_type {
+            ModelType::Llama => (None, depth),
+            ModelType::Mistral => (size, 0),
+            _ => {
+                (size.filter(|_| self.use_sliding_window == Some(true)), self.max_window_layers.unwrap_or(28))
+            }
+        };
+        if size == Some(0) {
+            return Err(Error::input("`sliding_window` is 0").hint("write null for no window"));
+        }
+        match &self.layer_types {
+            None => Ok((0..depth).map(|layer| size.filter(|_| layer >= first_sliding)).collect()),
+            Some(types) => LayerType::windows(types, depth, size),
+        }
+    }
+}
+
+pub struct Llama;
+
+impl Family for Llama {
+    fn model_types(&self) -> &'static [&'static str] {
+        &["llama", "mistral", "qwen2", "qwen3"]
+    }
+
+    fn decoder(&self, config: &Value) -> Result<DecoderSpec> {
+        let own: Config = from_json(config)?;
+        own.check(config)?;
+        let Config { model_type, hidden_size, .. } = own;
+        let heads = own.heads();
+        let max_positions = own.max_position_embeddings.unwrap_or(if model_type == ModelType::Llama { 2048 } else { 32_768 });
+        let rope = Arc::new(Rope::parse(config, heads.dim, max_positions)?);
+        let output_bias = own.attention_bias == Some(true) && matches!(model_type, ModelType::Llama | ModelType::Qwen3);
+        let qkv_bias = output_bias || model_type == ModelType::Qwen2;
+        let mlp_bias = own.mlp_bias == Some(true) && model_type == ModelType::Llama;
+        let norm = NormSpec::new("norm", NormKind::RmsNorm, hidden_size, own.rms_norm_eps.unwrap_or(1e-6));
+        let qk_norms = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| NormSpec { size: heads.dim, ..norm.named(name) });
+        let layers = own.windows(config)?.into_iter().map(|window| {
+            let attention = AttentionSpec {
+                norm: norm.named("input_layernorm"),
+                projections: Projections::new("self_attn", hidden_size, heads, [qkv_bias, qkv_bias, qkv_bias, output_bias]),
+                qk_norms: (model_type == ModelType::Qwen3).then(|| qk_norms.clone()),
+                rope: Some(rope.clone()),
+                mask: Mask::Causal { window },
+            };
+            let mlp = MlpSpec::new(norm.named("post_attention_layernorm"), own.intermediate_size, None, mlp_bias);
+            LayerSpec::transformer(attention, mlp)
+        });
+        Ok(DecoderSpec {
+            vocab_size: own.vocab_size,
+            hidden_size,
+            layers: layers.collect(),
+            norm,
+            max_positions: max_positions.max(rope.reach),
+            learned_positions: false,
+            tied: own.tie_word_embeddings == Some(true),
+        })
+    }
+
+    fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
+        let slides = |layer: &LayerSpec| layer.attention().is_some_and(|spec| spec.mask != Mask::Causal { window: None });
+        config["num_hidden_layers"] = decoder.layers.len().into();
+        let uses_window = config["use_sliding_window"] == true;
+        if !config["layer_types"].is_null() || uses_window {
+            let name = |layer| if slides(layer) { "sliding_attention" } else { "full_attention" };
+            config["layer_types"] = decoder.layers.iter().map(name).collect();
+        }
+        if !config["max_window_layers"].is_null() || uses_window {
+            config["max_window_layers"] = decoder.layers.iter().take_while(|layer| !slides(layer)).count().into();
+        }
+    }
+}

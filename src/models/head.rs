@@ -1,0 +1,108 @@
+//! The head: from hidden states to logits, a chunk of rows at a time.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{Device, Tensor};
+
+use super::vocabulary::Vocabulary;
+use crate::error::{Result, once};
+use crate::ops::{Backend, Linear, NONE, Param, ParamSpec, Tape, Value};
+
+/// The rows of logits that exist at once. Fewer would spend more time reading the weight than using it.
+fn chunk_rows(backend: &Backend, vocab: usize) -> usize {
+    if backend.is_gpu() { ((1 << 28) / vocab).clamp(192, 1 << 15) } else { 192 }
+}
+
+/// The memory of a chunk of a model's logits, and of its teacher's beside them, among so many rows.
+pub fn logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: usize) -> f64 {
+    4.0 * rows.min(chunk_rows(backend, vocab.max(teacher_vocab)) as f64) * (vocab + teacher_vocab) as f64
+}
+
+#[derive(Clone)]
+pub struct Head {
+    linear: Linear,
+    /// The tokens that its logits stand for, if those are not all.
+    pub vocabulary: Option<Vocabulary>,
+    /// On the device, the column of each of a target's tokens.
+    lookup: Arc<OnceLock<Tensor>>,
+    /// Logits stay f32 in every precision.
+    pub backend: Backend,
+}
+
+impl Head {
+    pub fn new(weight: Param, backend: &Backend) -> Self {
+        Self {
+            linear: Linear { weight, bias: None },
+            vocabulary: None,
+            lookup: Arc::default(),
+            backend: backend.exact(),
+        }
+    }
+
+    /// Gives logits for only these tokens. The weight has a row for each of them, or for every token.
+    pub fn over(mut self, vocabulary: Option<&Vocabulary>) -> Result<Self> {
+        let Some(vocabulary) = vocabulary else { return Ok(self) };
+        if !self.weight().trains() && self.rows() > vocabulary.len() {
+            let rows = vocabulary.rows_of(&self.weight().unrounded()?)?;
+            let spec = ParamSpec { shape: rows.dims().into(), ..self.weight().spec().clone() };
+            self.linear.weight = Param::frozen(spec, rows, &self.backend)?;
+        }
+        Ok(Self { vocabulary: Some(vocabulary.clone()), ..self })
+    }
+
+    pub fn weight(&self) -> &Param {
+        &self.linear.weight
+    }
+
+    pub fn rows(&self) -> usize {
+        self.weight().spec().shape[0]
+    }
+
+    /// How many of its logits stand for tokens below `limit`.
+    pub fn below(&self, limit: usize) -> usize {
+        let some = |vocabulary: &Vocabulary| vocabulary.ids().partition_point(|&id| (id as usize) < limit);
+        self.vocabulary.as_ref().map_or(limit.min(self.rows()), some)
+    }
+
+    /// The token that a logit stands for.
+    pub fn token(&self, logit: u32) -> u32 {
+        self.vocabulary.as_ref().map_or(logit, |vocabulary| vocabulary.ids()[logit as usize])
+    }
+
+    /// The column of the logits that stands for a token, or [`NONE`].
+    pub fn column(&self, token: u32) -> u32 {
+        let Some(vocabulary) = &self.vocabulary else { return token };
+        vocabulary.ids().binary_search(&token).map_or(NONE, |logit| logit as u32)
+    }
+
+    /// The same on the device, for tokens below `limit`, which is always its target's.
+    pub fn columns_of(&self, tokens: Tensor, limit: usize) -> Result<Tensor> {
+        if self.vocabulary.is_none() {
+            return Ok(tokens);
+        }
+        let table = || Tensor::from_iter((0..limit as u32).map(|token| self.column(token)), &Device::Cpu);
+        Ok(once(&self.lookup, || Ok(self.backend.send(table()?)?))?.index_select(&tokens, 0)?)
+    }
+
+    /// Splits `rows` into nearly equal chunks.
+    pub fn chunks(&self, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let count = rows.div_ceil(chunk_rows(&self.backend, self.rows()));
+        (0..count).map(move |index| rows * index / count..rows * (index + 1) / count)
+    }
+
+    pub fn project(&self, tape: &Tape, states: &Value) -> Result<Value> {
+        let logits = tape.linear(states, &self.linear)?;
+        // A whole weight that trains cannot be cut down beforehand.
+        match self.vocabulary.as_ref().filter(|vocabulary| vocabulary.len() < self.rows()) {
+            Some(vocabulary) => Ok(tape.select_columns(&logits, vocabulary.ids())?),
+            None => Ok(logits),
+        }
+    }
+
+    /// The logits of some rows, with no gradient.
+    pub fn logits(&self, states: &Tensor, rows: Range<usize>) -> Result<Tensor> {
+        let states = Value::constant(states.narrow(0, rows.start, rows.len())?);
+        Ok(self.project(&Tape::new(&self.backend, false), &states)?.detach())
+    }
+}

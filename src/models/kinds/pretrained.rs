@@ -1,0 +1,45 @@
+//! `kind = "pretrained"`: a checkpoint, whole or with some of its layers.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::io::Source;
+use crate::models::causal_lm::CausalLmSpec;
+use crate::models::loading::{BaseModel, SourceName};
+use crate::models::spec::{BuildContext, ModelSpec};
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct PretrainedConfig {
+    /// A folder or a hub id. Without it, the target's.
+    pub source: Option<SourceName>,
+    /// A branch, tag or commit of a hub source.
+    #[schemars(extend("x-outside-id" = true))]
+    pub revision: Option<String>,
+}
+
+impl PretrainedConfig {
+    pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
+        let base = match (&self.source, context.target) {
+            (Some(source), target) => {
+                let own = Source::open(context.store, &source.0, self.revision.as_deref())
+                    .and_then(BaseModel::open);
+                let own = own.map_err(|error| error.key("model.source"))?;
+                // One base model lets the two models share their frozen weights.
+                target.filter(|target| target.identity() == own.identity()).cloned().unwrap_or(own)
+            }
+            (None, Some(_)) if self.revision.is_some() => {
+                return Err(Error::input("`revision` has no `source` beside it")
+                    .hint("set `target.revision`, which the model follows")
+                    .key("model.revision"));
+            }
+            (None, Some(target)) => target.clone(),
+            (None, None) => {
+                return Err(Error::input("the model has no source")
+                    .hint("set `model.source`, or `target.source` to train a draft of a target")
+                    .key("model"));
+            }
+        };
+        CausalLmSpec::plan(base, context.prune, serde_json::Value::Null)
+    }
+}

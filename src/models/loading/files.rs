@@ -1,0 +1,111 @@
+//! The files of a model that results depend on: which they are, and their hashes. It reads no weights.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path};
+use std::sync::{Arc, OnceLock};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::data::tokenizer::{self, Tokenizer};
+use crate::error::{Error, Result, once};
+use crate::io::weights::{INDEX, SINGLE};
+use crate::io::{Source, hash};
+use crate::models::vocabulary;
+
+/// A folder or a hub id.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("format" = "source", "x-outside-id" = true))]
+pub struct SourceName(pub String);
+
+pub struct ModelFiles {
+    pub source: Source,
+    /// For people: the hub id, or the last part of the folder's path.
+    pub name: String,
+    pub hashes: BTreeMap<String, String>,
+    /// None for a model from scratch, whose source gives only the tokenizer.
+    pub weight_files: BTreeSet<String>,
+    tokenizer: OnceLock<Option<Arc<dyn Tokenizer>>>,
+}
+
+impl ModelFiles {
+    pub fn of_checkpoint(source: Source) -> Result<Arc<Self>> {
+        let folder = Path::new(&source.name).file_name().filter(|_| source.commit().is_none());
+        let name = folder.map_or_else(|| source.name.clone(), |name| name.to_string_lossy().into());
+        Self::new(name, weight_files(&source)?, source)
+    }
+
+    pub fn from_scratch(model_type: &str, tokenizer: Source) -> Result<Arc<Self>> {
+        Self::new(format!("{model_type} from scratch"), BTreeSet::new(), tokenizer)
+    }
+
+    fn new(name: String, weight_files: BTreeSet<String>, source: Source) -> Result<Arc<Self>> {
+        let settings =
+            ["config.json", "generation_config.json", vocabulary::FILE].into_iter().chain(tokenizer::FILES);
+        let files = settings.filter(|file| source.has(file)).chain(weight_files.iter().map(String::as_str));
+        let hashes = files.map(|file| Ok((file.to_owned(), source.hash(file)?))).collect::<Result<_>>()?;
+        Ok(Arc::new(Self { source, name, hashes, weight_files, tokenizer: OnceLock::new() }))
+    }
+
+    pub fn is_from_scratch(&self) -> bool {
+        self.weight_files.is_empty()
+    }
+
+    pub fn needs_download(&self) -> bool {
+        self.weight_files.iter().any(|file| self.source.needs_download(file))
+    }
+
+    pub fn download_bytes(&self) -> u64 {
+        self.weight_files.iter().map(|file| self.source.download_bytes(file)).sum()
+    }
+
+    pub fn tokenizer(&self) -> Result<Option<Arc<dyn Tokenizer>>> {
+        once(&self.tokenizer, || tokenizer::open(&self.source)).cloned()
+    }
+
+    /// Refuses a draft whose token ids mean something else than this model's.
+    pub fn check_draft(&self, draft: &Self, vocab_size: usize) -> Result<()> {
+        if std::ptr::eq(self, draft) {
+            return Ok(());
+        }
+        let (Some(ours), Some(theirs)) = (self.tokenizer()?, draft.tokenizer()?) else { return Ok(()) };
+        tokenizer::first_difference(&*ours, &*theirs, vocab_size).map_or(Ok(()), |difference| {
+            let (target, draft) = (&self.source.name, &draft.source.name);
+            Err(Error::input(format!(
+                "the target {target} and the model {draft} have different tokenizers: {difference}"
+            ))
+            .hint("a draft must share its target's tokenizer"))
+        })
+    }
+}
+
+/// Identifies the contents of a model's weight files.
+pub fn weights_hash(source: &Source) -> Result<String> {
+    let each = weight_files(source)?.into_iter().map(|file| source.hash(&file));
+    Ok(hash::of_json(&each.collect::<Result<_>>()?))
+}
+
+pub fn weight_files(source: &Source) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    if source.has(SINGLE) {
+        return Ok([SINGLE.into()].into());
+    }
+    let Some(index) = source.json::<Index>(INDEX)? else {
+        return Err(Error::input(format!("{} has neither {SINGLE} nor {INDEX}", source.name)).hint(
+            "weights are read as safetensors, which `save_pretrained` writes; offline, they must be cached",
+        ));
+    };
+    let files: BTreeSet<String> = index.weight_map.into_values().collect();
+    match files
+        .iter()
+        .find(|file| !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))))
+    {
+        Some(file) => {
+            Err(Error::input(format!("{}/{INDEX} names {file}, which lies outside the folder", source.name)))
+        }
+        None => Ok(files),
+    }
+}

@@ -1,0 +1,63 @@
+//! A checkpoint's tensors: downloading them, and checking their headers against its config.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::files::ModelFiles;
+use crate::error::{Error, Result};
+use crate::io::weights::{self, Stored};
+use crate::models::decoder::{EMBEDDING, HEAD};
+use crate::models::families::Family;
+use crate::ops::ParamSpec;
+
+/// The stored tensor of each of `expected`, by its name there.
+pub fn list(
+    files: &ModelFiles,
+    family: &dyn Family,
+    expected: &[ParamSpec],
+) -> Result<BTreeMap<String, Stored>> {
+    let mut found = BTreeMap::new();
+    for file in &files.weight_files {
+        let listed = weights::list(&files.source.fetch(file)?)?;
+        found.extend(listed.into_values().flat_map(|stored| family.unpack(stored)));
+    }
+    // Old checkpoints store these, which follow from the config.
+    found.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
+    let is_tied = expected.iter().all(|spec| spec.name != HEAD);
+    if is_tied && let Some(head) = found.remove(HEAD) {
+        let embedding = found.entry(EMBEDDING.into()).or_insert_with(|| head.clone());
+        check_tie(embedding, &head, &files.source.name)?;
+    }
+    check(&found, expected).map_err(|error| error.within(&files.source.name))?;
+    Ok(found)
+}
+
+fn check_tie(embedding: &Stored, head: &Stored, source: &str) -> Result<()> {
+    let flat =
+        |stored: &Stored| -> Result<_> { Ok(stored.read()?.to_dtype(embedding.dtype()?)?.flatten_all()?) };
+    if embedding.shape == head.shape && flat(embedding)?.eq(&flat(head)?)?.min(0)?.to_scalar::<u8>()? == 1 {
+        return Ok(());
+    }
+    Err(Error::input(format!("{source}: config.json ties the head to the embedding, but they differ"))
+        .hint("set `tie_word_embeddings` to false there"))
+}
+
+fn check(found: &BTreeMap<String, Stored>, specs: &[ParamSpec]) -> Result<()> {
+    let mend = "the weights and config.json must belong to the same model";
+    for ParamSpec { name, shape, .. } in specs {
+        let stored =
+            found.get(name).ok_or_else(|| Error::input(format!("the weights lack {name}")).hint(mend))?;
+        if stored.shape != *shape {
+            let message =
+                format!("{} is {:?}, and config.json calls for {shape:?}", stored.name, stored.shape);
+            return Err(Error::input(message).hint(mend));
+        }
+        stored.dtype()?;
+    }
+    let used: BTreeSet<&String> = specs.iter().map(|spec| &spec.name).collect();
+    match found.iter().find(|(name, _)| !used.contains(name)) {
+        Some((_, extra)) => {
+            Err(Error::input(format!("the tensor {} has no place in the model", extra.name)).hint(mend))
+        }
+        None => Ok(()),
+    }
+}

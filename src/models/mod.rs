@@ -1,0 +1,37 @@
+//! Models: what trains, and the frozen target that a draft imitates.
+
+mod audio;
+mod build;
+mod causal_lm;
+mod checks;
+mod config;
+mod decoder;
+mod decoding;
+mod drafts;
+mod families;
+mod fractus;
+mod head;
+mod kinds;
+mod loading;
+mod plan;
+mod prune;
+mod spec;
+mod state_dict;
+mod traits;
+pub mod vocabulary;
+
+pub use audio::{AudioProcessor, AudioPrompt, AudioSpec};
+pub use build::BuildOptions;
+pub use config::{ModelConfig, TargetConfig};
+pub use decoder::{Decoder, HiddenStates, StatesRequest};
+#[cfg(test)]
+pub use decoding::Choose;
+pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, HiddenLayer};
+pub use head::{Head, logits_bytes};
+pub use loading::{BaseModel, GenerationConfig, ModelFiles, weight_files, weights_hash};
+pub use plan::{ModelPlan, select};
+pub use prune::{PruneConfig, Pruning};
+pub use spec::{BuildContext, Dimensions, DraftMethod, ModelSpec};
+pub use state_dict::StateDict;
+pub use traits::{Drafting, Model, Pass, Predictions, ROUTER_STATISTICS};
+pub use vocabulary::Vocabulary;

@@ -1,0 +1,226 @@
+//! A `[model]` table, checked: its spec, what trains, and what it starts from.
+
+use std::sync::Arc;
+
+use globset::Glob;
+
+use super::build::BuildOptions;
+use super::config::{ModelConfig, ModelKind};
+use super::kinds::pretrained::PretrainedConfig;
+use super::loading::{BaseModel, Mismatch, SourceName, WarmConfig, WarmStart};
+use super::prune::Pruning;
+use super::spec::{BuildContext, DraftMethod, ModelSpec};
+use super::traits::Model;
+use super::vocabulary::Vocabulary;
+use crate::cost::{ModelCost, SampleShape};
+use crate::error::{Error, Result, suggest};
+use crate::io::{Source, Store};
+use crate::ops::{Backend, ParamSpec, Role};
+
+pub struct ModelPlan {
+    pub spec: Box<dyn ModelSpec>,
+    pub trained: Vec<ParamSpec>,
+    pub warm: Option<WarmStart>,
+    /// Set if it predicts only some of the tokens.
+    pub vocabulary_size: Option<usize>,
+    /// The tokens that both it and its target have.
+    pub vocab: usize,
+}
+
+impl ModelConfig {
+    pub fn plan(&self, context: &BuildContext) -> Result<ModelPlan> {
+        if let Some(config) = self.as_own_kind(context.store)? {
+            return config.plan(context);
+        }
+        let warm = self.warm.open(context.store)?;
+        let target = context.target;
+        let whole = target.map(|target| target.decoder.vocab_size);
+        let inherited = match warm.as_ref().zip(whole) {
+            Some((warm, _)) if warm.needs_download() => {
+                warm.config["draft_vocab_size"].as_u64().map(|size| size as usize)
+            }
+            Some((warm, whole)) => {
+                warm.vocabulary(whole).map_err(|error| error.key("model.init"))?.map(|own| own.len())
+            }
+            None => None,
+        };
+        let refuse =
+            |message: String, hint: &str| Err(Error::input(message).hint(hint).key("model.draft_vocab_size"));
+        match (self.draft_vocab_size, whole) {
+            (Some(_), None) => {
+                return refuse(
+                    "only a draft has a draft vocabulary".into(),
+                    "add a [target], or remove this",
+                );
+            }
+            (Some(size), Some(whole)) if size > whole => {
+                return refuse(
+                    format!("the target has only {whole} tokens"),
+                    "lower it, or remove it to keep them all",
+                );
+            }
+            _ => {}
+        }
+        let wanted = self.draft_vocab_size.or(inherited).filter(|&size| Some(size) < whole);
+        if let Some(size) = inherited
+            .filter(|&size| Some(size) != wanted.or(whole) && self.warm.init_mismatch == Mismatch::Error)
+        {
+            let hint = "remove this key to keep them, or set `init_mismatch = \"skip\"`";
+            return refuse(format!("`init` was trained with a draft vocabulary of {size} tokens"), hint);
+        }
+
+        let spec = self.kind.plan(&BuildContext {
+            init: warm.as_ref().map(|warm| (&warm.source, &warm.config)),
+            vocabulary_size: wanted,
+            ..*context
+        })?;
+        if let Some(target) = target {
+            let shared = target.files.check_draft(spec.files(), target.decoder.vocab_size);
+            shared.map_err(|error| error.key("model.source"))?;
+        }
+        let trained = match &self.trainable {
+            Some(patterns) => {
+                select(&spec.tensors(), patterns).map_err(|error| error.key("model.trainable"))?
+            }
+            None => spec.tensors(),
+        };
+        let vocab = spec.dimensions().vocab_size.min(whole.unwrap_or(usize::MAX));
+        let own = whole.map(|_| Vocabulary::read(&spec.files().source, vocab)).transpose()?.flatten();
+        let wanted = wanted.or(own.filter(|_| self.draft_vocab_size.is_none()).map(|own| own.len()));
+        Ok(ModelPlan { spec, trained, warm, vocabulary_size: wanted.filter(|&size| size < vocab), vocab })
+    }
+
+    /// A `source` that is no ordinary decoder stands for its own kind, started from it.
+    fn as_own_kind(&self, store: &Store) -> Result<Option<Self>> {
+        let ModelKind::Pretrained(PretrainedConfig { source: Some(name), revision }) = &self.kind else {
+            return Ok(None);
+        };
+        let source =
+            Source::open(store, &name.0, revision.as_deref()).map_err(|error| error.key("model.source"))?;
+        let kind =
+            source.json("config.json")?.as_ref().and_then(ModelKind::of).filter(|_| self.warm.init.is_none());
+        let warm =
+            WarmConfig { init: Some(name.clone()), init_revision: revision.clone(), ..self.warm.clone() };
+        Ok(kind.map(|kind| Self { kind, warm, ..self.clone() }))
+    }
+}
+
+impl ModelPlan {
+    /// An exported model, frozen. It takes what its config does not hold from the kind that it was `trained_as`.
+    pub fn exported(
+        store: &Store,
+        name: &str,
+        target: Option<&Arc<BaseModel>>,
+        trained_as: Option<&ModelKind>,
+    ) -> Result<Self> {
+        let kind =
+            ModelKind::Pretrained(PretrainedConfig { source: Some(SourceName(name.into())), revision: None });
+        let mut config = ModelConfig { kind, ..ModelConfig::default() };
+        if let Some(own) = config.as_own_kind(store)? {
+            let kind =
+                trained_as.filter(|kind| std::mem::discriminant(*kind) == std::mem::discriminant(&own.kind));
+            config = ModelConfig { kind: kind.cloned().unwrap_or(own.kind), ..own };
+        }
+        Ok(Self { trained: Vec::new(), ..config.plan(&BuildContext::new(store, target))? })
+    }
+
+    /// Builds an exported model.
+    pub fn load(&self, backend: &Backend) -> Result<Box<dyn Model>> {
+        let Pruning::Listed(layers) = self.spec.pruning() else {
+            unreachable!("nothing asked for a ranking")
+        };
+        self.build(BuildOptions {
+            vocabulary: self.inherited_vocabulary()?.as_ref(),
+            ..BuildOptions::frozen(backend, &layers)
+        })
+    }
+
+    /// The draft vocabulary that its first weights were trained with, if it keeps that.
+    pub fn inherited_vocabulary(&self) -> Result<Option<Vocabulary>> {
+        let Some(size) = self.vocabulary_size else { return Ok(None) };
+        let warm = self.warm.as_ref().map(|warm| warm.vocabulary(self.vocab)).transpose()?.flatten();
+        Ok(warm.or(Vocabulary::read(&self.spec.files().source, self.vocab)?).filter(|own| own.len() == size))
+    }
+
+    /// Checks the tensors' headers, downloading the weights only if told to. The first check of a warm start gives its report.
+    pub fn check_weights(&self, download: bool) -> Result<Option<String>> {
+        if let Some(base) = self.spec.base().filter(|base| download || !base.files.needs_download()) {
+            base.stored().map_err(|error| error.key("model.source"))?;
+        }
+        let warm = self.warm.as_ref().filter(|warm| download || !warm.needs_download());
+        warm.map_or(Ok(None), |warm| warm.fit(&*self.spec).map_err(|error| error.key("model.init")))
+    }
+
+    /// Identifies the weights that a checkpoint does not hold.
+    pub fn frozen_origin(&self) -> String {
+        let frozen = self.trained.len() < self.spec.tensors().len();
+        let seed = self.spec.seed().filter(|_| frozen).map(|seed| format!(", seed {seed}"));
+        let warm = self.warm.as_ref().filter(|_| frozen).map(|warm| format!(", init {}", warm.hash()));
+        self.spec.identity() + &seed.unwrap_or_default() + &warm.unwrap_or_default()
+    }
+
+    /// Of a forward pass, with its weights as training holds them.
+    pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
+        let trained = count(&self.trained);
+        let frozen_bytes = self.spec.base().map_or(Ok(4.0), |base| base.frozen_bytes(backend))?;
+        let vocab_size = self.vocabulary_size.unwrap_or(self.spec.dimensions().vocab_size);
+        let footprint = self.spec.footprint(sample);
+        Ok(ModelCost {
+            weight_bytes: (count(&self.spec.tensors()) - trained) * frozen_bytes
+                + trained * if backend.bf16 { 6.0 } else { 4.0 },
+            flops: footprint.flops(sample.tokens, vocab_size),
+            state_bytes: 0.0,
+            outputs: footprint.outputs,
+            vocab_size,
+        })
+    }
+
+    /// The share of the weights that a pass reads which get a gradient. A borrowed head is among those read.
+    pub fn trained_share(&self) -> f64 {
+        let tensors = self.spec.tensors();
+        let size = self.spec.dimensions();
+        let has_head = tensors.iter().any(|spec| spec.role == Role::Table);
+        let borrowed =
+            if has_head { 0 } else { self.vocabulary_size.unwrap_or(size.vocab_size) * size.hidden_size };
+        count(&self.trained) / (count(&tensors) + borrowed as f64)
+    }
+
+    /// The size of its exported weights.
+    pub fn export_bytes(&self) -> Result<f64> {
+        let Some(base) = self.spec.base() else { return Ok(4.0 * count(&self.spec.tensors())) };
+        let encoder =
+            if self.spec.method() == DraftMethod::Standalone { count(&base.encoder_tensors()) } else { 0.0 };
+        Ok((count(&self.spec.tensors()) + encoder) * base.dtype()?.size_in_bytes() as f64)
+    }
+
+    /// `choices` says how; what trains and the warm start are its own.
+    pub fn build(&self, choices: BuildOptions) -> Result<Box<dyn Model>> {
+        self.check_weights(true)?;
+        self.spec.build(&BuildOptions {
+            trained: &self.trained,
+            initial: self.warm.as_ref().map(WarmStart::matched),
+            ..choices
+        })
+    }
+}
+
+fn count(specs: &[ParamSpec]) -> f64 {
+    specs.iter().map(|spec| spec.count() as f64).sum()
+}
+
+/// The tensors that `patterns` match, in the model's order. A pattern that matches none is an error.
+pub fn select(specs: &[ParamSpec], patterns: &[String]) -> Result<Vec<ParamSpec>> {
+    let mut chosen = vec![false; specs.len()];
+    for pattern in patterns {
+        let glob = Glob::new(pattern).map_err(|error| Error::input(error.to_string()))?.compile_matcher();
+        let hits =
+            specs.iter().map(|spec| spec.alias.iter().chain([&spec.name]).any(|name| glob.is_match(name)));
+        let hits: Vec<bool> = hits.collect();
+        if !hits.contains(&true) {
+            let hint = suggest(pattern, specs.iter().map(|spec| &spec.name));
+            return Err(Error::input(format!("`{pattern}` matches no tensor")).hint(hint));
+        }
+        chosen.iter_mut().zip(hits).for_each(|(chosen, hit)| *chosen |= hit);
+    }
+    Ok(specs.iter().zip(chosen).filter(|(_, chosen)| *chosen).map(|(spec, _)| spec.clone()).collect())
+}

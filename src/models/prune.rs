@@ -1,0 +1,110 @@
+//! `[prune]`: which of the source's layers the model keeps.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+const CALIBRATION_SAMPLES: usize = 64;
+
+/// Keeps some of the source's layers, renumbered from 0.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct PruneConfig {
+    /// The layers to keep, counted from 0, in rising order.
+    #[schemars(length(min = 1), extend("x-displaces" = ["keep", "by", "calibration_samples"]))]
+    pub keep_layers: Option<Vec<usize>>,
+    /// How many layers to keep.
+    #[schemars(range(min = 1), extend("x-displaces" = ["keep_layers"]))]
+    pub keep: Option<usize>,
+    /// How `keep` chooses. `even`, the default, spaces the layers from the first to the last.
+    /// `importance` takes those that change the residual stream most: 1 − the mean cosine
+    /// between a layer's input and its output.
+    pub by: Option<By>,
+    /// How many training samples `importance` reads, 64 by default.
+    #[schemars(range(min = 1))]
+    pub calibration_samples: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum By {
+    Even,
+    Importance,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Pruning {
+    Listed(Vec<usize>),
+    /// A stage ranks the layers on this many samples.
+    Ranked {
+        keep: usize,
+        samples: usize,
+    },
+}
+
+impl PruneConfig {
+    /// The values that it takes for its keys.
+    pub fn resolved(&self) -> serde_json::Value {
+        let samples = (self.by == Some(By::Importance)).then_some(CALIBRATION_SAMPLES);
+        serde_json::json!({ "by": self.keep.map(|_| By::Even), "calibration_samples": samples })
+    }
+
+    pub fn plan(&self, depth: usize) -> Result<Pruning> {
+        let refuse = |key: &str, message: String, hint: &str| Err(Error::input(message).hint(hint).key(key));
+        if self.calibration_samples.is_some() && self.by != Some(By::Importance) {
+            let message = "`calibration_samples` is used only to rank layers".into();
+            return refuse("prune.calibration_samples", message, "remove it, or set `by = \"importance\"`");
+        }
+        match (&self.keep_layers, self.keep) {
+            (Some(_), _) if self.by.is_some() => refuse(
+                "prune.by",
+                "`by` has nothing to choose, since `keep_layers` lists the layers".into(),
+                "set `keep` instead, or remove `by`",
+            ),
+            (Some(layers), _) => match layers.iter().find(|&&layer| layer >= depth) {
+                Some(layer) => {
+                    let hint = format!("its {depth} layers are numbered 0 to {}", depth - 1);
+                    refuse("prune.keep_layers", format!("the source has no layer {layer}"), &hint)
+                }
+                None if !layers.is_sorted_by(|a, b| a < b) => refuse(
+                    "prune.keep_layers",
+                    "the layers are repeated or out of order".into(),
+                    "list each once, in rising order",
+                ),
+                None => Ok(Pruning::Listed(layers.clone())),
+            },
+            (None, Some(keep)) if keep > depth => {
+                refuse("prune.keep", format!("cannot keep {keep} layers"), &format!("the source has {depth}"))
+            }
+            (None, Some(keep)) if self.by == Some(By::Importance) => {
+                Ok(Pruning::Ranked { keep, samples: self.calibration_samples.unwrap_or(CALIBRATION_SAMPLES) })
+            }
+            (None, Some(keep)) => {
+                let gap = (depth - 1) as f64 / (keep - 1).max(1) as f64;
+                Ok(Pruning::Listed(
+                    (0..keep).map(|index| (index as f64 * gap).round_ties_even() as usize).collect(),
+                ))
+            }
+            (None, None) => {
+                refuse("prune", "[prune] does not say what to keep".into(), "set `keep_layers` or `keep`")
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn even_layers_reach_both_ends() {
+        let even = |keep, depth| {
+            PruneConfig { keep_layers: None, keep: Some(keep), by: None, calibration_samples: None }
+                .plan(depth)
+                .unwrap()
+        };
+        assert_eq!(even(4, 30), Pruning::Listed(vec![0, 10, 19, 29]));
+        assert_eq!(even(3, 3), Pruning::Listed(vec![0, 1, 2]));
+        assert_eq!(even(1, 8), Pruning::Listed(vec![0]));
+    }
+}

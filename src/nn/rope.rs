@@ -1,0 +1,159 @@
+//! RoPE settings, in both spellings, and the frequencies that follow from them.
+
+use std::f64::consts::TAU;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+use crate::io::text::from_json;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rope {
+    pub frequencies: Vec<f32>,
+    /// Multiplies the cosines and sines.
+    pub amplitude: f32,
+    /// The context that the scaling is meant for, if it says.
+    pub reach: usize,
+    /// Its settings, as `rope_parameters` holds them.
+    pub parameters: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "rope_type", rename_all = "snake_case", deny_unknown_fields)]
+enum Scaling {
+    Default {},
+    Linear {
+        factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+    },
+    Yarn {
+        factor: Option<f64>,
+        attention_factor: Option<f64>,
+        beta_fast: Option<f64>,
+        beta_slow: Option<f64>,
+        mscale: Option<f64>,
+        mscale_all_dim: Option<f64>,
+        truncate: Option<bool>,
+    },
+}
+
+impl Rope {
+    pub fn parse(config: &Value, head_dim: usize, max_positions: usize) -> Result<Self> {
+        let key = if config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        Self::from_table(config, key, head_dim, max_positions)
+            .map_err(|error| error.within(format!("`{key}`")))
+    }
+
+    fn from_table(config: &Value, key: &str, head_dim: usize, max_positions: usize) -> Result<Self> {
+        let mut table = from_json::<Option<Map<String, Value>>>(&config[key])?.unwrap_or_default();
+        table.retain(|_, value| !value.is_null());
+        let old_name = table.remove("type");
+        table.entry("rope_type").or_insert(old_name.unwrap_or("default".into()));
+        let mut parameters = Value::from(table.clone());
+        // These may stand inside the table or beside it.
+        let mut number = |name: &str, default: f64| -> Result<f64> {
+            let inside = table.remove(name).or_else(|| config["rope_parameters"].get(name).cloned());
+            let value: Option<f64> =
+                from_json(inside.as_ref().unwrap_or(&config[name])).map_err(|e| e.within(name))?;
+            Ok(value.unwrap_or(default))
+        };
+        let base = number("rope_theta", 10_000.0)?;
+        parameters["rope_theta"] = base.into();
+        let trained = number("original_max_position_embeddings", max_positions as f64)?;
+        if number("partial_rotary_factor", 1.0)? != 1.0 {
+            return Err(Error::input("`partial_rotary_factor` is not implemented"));
+        }
+        let scaling =
+            from_json(&table.into()).map_err(|error| error.hint("this RoPE setting is not implemented"))?;
+
+        let pairs = 0..head_dim / 2;
+        let plain = pairs.clone().map(|pair| 1.0 / (base as f32).powf((2 * pair) as f32 / head_dim as f32));
+        // Every scaling slows each frequency by `factor` to some degree between 0 and 1.
+        let (factor, slowed, amplitude): (f64, Vec<f64>, f64) = match scaling {
+            Scaling::Default {} => (1.0, pairs.map(|_| 0.0).collect(), 1.0),
+            Scaling::Linear { factor } => (factor, pairs.map(|_| 1.0).collect(), 1.0),
+            Scaling::Llama3 { factor, low_freq_factor: low, high_freq_factor: high } => {
+                let turns = plain.clone().map(|frequency| trained * f64::from(frequency) / TAU);
+                (factor, turns.map(|turns| (high - turns) / (high - low)).collect(), 1.0)
+            }
+            Scaling::Yarn {
+                factor,
+                attention_factor,
+                beta_fast,
+                beta_slow,
+                mscale,
+                mscale_all_dim,
+                truncate,
+            } => {
+                let factor = factor.unwrap_or(max_positions as f64 / trained);
+                let pair_with =
+                    |turns: f64| head_dim as f64 * (trained / (turns * TAU)).ln() / (2.0 * base.ln());
+                let (mut first, mut last) =
+                    (pair_with(beta_fast.unwrap_or(32.0)), pair_with(beta_slow.unwrap_or(1.0)));
+                if truncate.unwrap_or(true) {
+                    (first, last) = (first.floor(), last.ceil());
+                }
+                let (first, last) = (first.max(0.0), last.min(head_dim as f64 - 1.0));
+                let span = if first == last { 0.001 } else { last - first };
+                let gain = |scale: f64| 1.0 + 0.1 * scale * factor.max(1.0).ln();
+                let amplitude = match (mscale, mscale_all_dim) {
+                    (Some(top), Some(bottom)) if top != 0.0 && bottom != 0.0 => gain(top) / gain(bottom),
+                    _ => gain(1.0),
+                };
+                (
+                    factor,
+                    pairs.map(|pair| (pair as f64 - first) / span).collect(),
+                    attention_factor.unwrap_or(amplitude),
+                )
+            }
+        };
+        let scaled = plain.zip(slowed).map(|(frequency, slowed)| {
+            let slowed = slowed.clamp(0.0, 1.0);
+            (f64::from(frequency) * (1.0 - slowed + slowed / factor)) as f32
+        });
+        let frequencies: Vec<f32> = scaled.collect();
+        if !frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0) {
+            return Err(Error::input("the base and the factors must be positive"));
+        }
+        Ok(Self { frequencies, amplitude: amplitude as f32, reach: (trained * factor) as usize, parameters })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn both_spellings_are_read() {
+        for (config, expected) in [
+            (json!({"rope_theta": 1e6}), [1.0, 0.001]),
+            (json!({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}), [1.0, 0.001]),
+            (json!({"rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2}}), [0.5, 0.0005]),
+            (
+                json!({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}}),
+                [0.5, 0.0005],
+            ),
+        ] {
+            assert_eq!(Rope::parse(&config, 4, 64).unwrap().frequencies, expected, "{config}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_implemented_is_named() {
+        for (config, name) in [
+            (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
+            (json!({"rope_parameters": {"rope_type": "longrope"}}), "longrope"),
+            (json!({"rope_parameters": {"mrope_section": [1, 1]}}), "mrope_section"),
+            (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        ] {
+            assert!(Rope::parse(&config, 4, 64).unwrap_err().to_string().contains(name), "{config}");
+        }
+    }
+}

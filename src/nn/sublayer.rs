@@ -1,0 +1,89 @@
+//! What every sublayer offers. A mixer moves information between tokens, and an MLP does not.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+
+use super::kv_cache::CacheLayout;
+use super::positions::Positions;
+use crate::ops::{Backend, Param, Tape, Value};
+
+/// An encoder's output for each sequence of a pass.
+#[derive(Clone, Default)]
+pub struct EncoderStates {
+    /// Where each sequence begins among the keys, rising.
+    pub sequence_starts: Vec<u32>,
+    /// Each is `[frames, width]`, on the host.
+    pub states: Vec<Tensor>,
+}
+
+/// What a layer reads in one pass, besides the residual stream.
+#[derive(Clone)]
+pub struct LayerInput {
+    pub positions: Positions,
+    /// The only rows whose output is needed, and their positions. The rest still give keys and values.
+    pub only: Option<(Arc<[u32]>, Positions)>,
+    pub encoder: Rc<EncoderStates>,
+}
+
+impl LayerInput {
+    pub fn new(positions: Positions) -> Self {
+        Self { positions, only: None, encoder: Rc::default() }
+    }
+
+    pub fn narrowed_to(&self, rows: &[u32]) -> Self {
+        Self { only: Some((rows.into(), self.positions.select(rows))), ..self.clone() }
+    }
+
+    /// The positions of the rows whose output is needed.
+    pub(super) fn outputs(&self) -> &Positions {
+        self.only.as_ref().map_or(&self.positions, |(_, positions)| positions)
+    }
+
+    /// Those rows of `x`.
+    pub(super) fn select(&self, tape: &Tape, x: &Value) -> Result<Value> {
+        self.only.as_ref().map_or_else(|| Ok(x.clone()), |(rows, _)| tape.select_rows(x, rows))
+    }
+
+    /// For the next sublayer, which gets only those rows.
+    pub(super) fn next(&self) -> Self {
+        Self { positions: self.outputs().clone(), only: None, encoder: self.encoder.clone() }
+    }
+}
+
+/// The sequences that are decoded together.
+pub struct DecodingBatch<'a> {
+    pub layout: &'a CacheLayout,
+    pub encoder: &'a EncoderStates,
+    pub backend: &'a Backend,
+}
+
+pub trait Sublayer {
+    fn params(&self) -> Vec<&Param>;
+
+    /// Adds its output to the residual stream `x`, and gives the rows that `input` asks for.
+    fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value>;
+
+    /// What it remembers of earlier passes while it decodes, if anything.
+    fn start_decoding(self: Rc<Self>, _batch: &DecodingBatch) -> Result<Option<Box<dyn DecodingState>>> {
+        Ok(None)
+    }
+}
+
+/// A mixer's memory of the sequences that it decodes.
+pub trait DecodingState {
+    /// As [`Sublayer::forward`], for tokens that continue their sequences.
+    fn extend(&mut self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value>;
+
+    /// Goes back to a sequence's first `length` tokens, which were accepted. State that is stored by
+    /// position needs nothing, since the next pass overwrites the rest.
+    fn commit(&mut self, _sequence: usize, _length: usize) {}
+
+    /// Gives the sequence `to` the first `length` tokens of `from`. All that those were computed from is
+    /// the same in both.
+    fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<()>;
+
+    /// The sequence has ended. State that is allocated for the whole batch goes with the batch.
+    fn free(&mut self, _sequence: usize) {}
+}
