@@ -1,15 +1,20 @@
 //! Speculative decoding is lossless, and counts its rounds honestly.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use candle_core::{DType, Device};
 
 use super::*;
-use crate::model::{Build, Choose, Head, ModelConfig, Pass, Predictions, Surroundings};
+use crate::data::{Batch, Sample};
+use crate::error::Result;
+use crate::models::{
+    Choose, Decoder, Decoding, DraftRequest, Drafter, Head, Model, Pass, Predictions, StateDict,
+    StatesRequest,
+};
+use crate::monitor::Monitor;
 use crate::ops::{Backend, Param, Tape};
-use crate::testing::{fixture, repository};
-use crate::types::Batch;
+use crate::random::Key;
+use crate::testing::{base_model, fixture, pruned};
 
 fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usize) -> Generator<'a> {
     let key = Key::new(1);
@@ -20,15 +25,10 @@ fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usiz
         max_length: 256,
         temperature: 0.0,
         stop_tokens: &[],
+        processors: &[],
         key,
         monitor,
     }
-}
-
-fn pruned(family: &str, layers: &[usize]) -> Box<dyn Model> {
-    let source = repository(family);
-    let plan = ModelConfig::default().plan(&Surroundings::new(&source.source.store, Some(&source))).unwrap();
-    plan.blueprint.build(&Build::frozen(&Backend::CPU, layers)).unwrap()
 }
 
 fn run(generator: Generator, prompts: &[Sample]) -> Vec<Completion> {
@@ -42,10 +42,10 @@ fn greedy_output_matches_transformers_with_and_without_a_draft() {
         let expected = candle_core::safetensors::load(path, &Device::Cpu).unwrap();
         let ids = |name: &str| expected[name].to_dtype(DType::U32).unwrap().to_vec1::<u32>().unwrap();
         let prompts = [10, 3, 31].map(|length| Sample::unlabelled(ids("input_ids")[..length].to_vec()));
-        let (target, monitor) = (repository(family).load(&Backend::CPU).unwrap(), Monitor::silent());
+        let (target, monitor) = (base_model(family).load(&Backend::CPU).unwrap(), Monitor::silent());
         let plain = run(generator(&target, &monitor, 24), &prompts);
         assert_eq!(plain[0].ids, ids("greedy"), "{family}");
-        let draft = pruned(family, &Vec::from_iter(0..target.config.windows.len() - 1));
+        let draft = pruned(family, &Vec::from_iter(0..target.spec.layers.len() - 1));
         for count in [1, 4, 30] {
             let drafted = run(
                 Generator { draft: Some((&*draft, count)), ..generator(&target, &monitor, 24) },
@@ -64,7 +64,7 @@ struct Contrary(Box<dyn Model>);
 struct ContraryDrafter<'a>(Box<dyn Drafter + 'a>);
 
 impl Drafter for ContraryDrafter<'_> {
-    fn propose(&mut self, wanted: &[Wanted], target: Option<&Session>, choose: &mut Choose) -> Result<()> {
+    fn propose(&mut self, wanted: &[DraftRequest], target: &dyn Decoding, choose: &mut Choose) -> Result<()> {
         self.0.propose(wanted, target, &mut |head, states, owners| choose(head, &states.neg()?, owners))
     }
 }
@@ -82,14 +82,14 @@ impl Model for Contrary {
     fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
         Ok(Box::new(ContraryDrafter(self.0.drafter(prompts, max_new_tokens)?)))
     }
-    fn export(&self, folder: &Path, dtype: Option<DType>) -> Result<()> {
-        self.0.export(folder, dtype)
+    fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {
+        self.0.state_dict(dtype)
     }
 }
 
 #[test]
 fn a_perfect_draft_commits_five_a_round_and_a_wrong_one_commits_one() {
-    let (source, monitor) = (repository("llama"), Monitor::silent());
+    let (source, monitor) = (base_model("llama"), Monitor::silent());
     let (target, prompts) = (source.load(&Backend::CPU).unwrap(), [Sample::unlabelled(vec![5, 6, 7])]);
     let plain = run(generator(&target, &monitor, 21), &prompts).remove(0);
     let twin = || pruned("llama", &[0, 1, 2, 3]);
@@ -108,7 +108,7 @@ fn a_perfect_draft_commits_five_a_round_and_a_wrong_one_commits_one() {
 #[test]
 fn sampling_with_a_draft_keeps_the_targets_distribution() {
     const DRAWS: usize = 20_000;
-    let (target, monitor) = (repository("qwen3").load(&Backend::CPU).unwrap(), Monitor::silent());
+    let (target, monitor) = (base_model("qwen3").load(&Backend::CPU).unwrap(), Monitor::silent());
     let (draft, prompt, temperature) = (pruned("qwen3", &[0, 1, 2]), vec![5, 6, 7], 0.2);
 
     // The exact chance of every likely answer of four tokens, from whole forward passes.
@@ -116,8 +116,10 @@ fn sampling_with_a_draft_keeps_the_targets_distribution() {
     for _ in 0..4 {
         let longer = exact.iter().flat_map(|(answer, chance): &(Vec<u32>, f64)| {
             let batch: Batch = [Sample::unlabelled([&prompt[..], answer].concat())].into_iter().collect();
-            let states = target.states(&batch, &[batch.tokens.len() as u32 - 1]).unwrap();
-            let next = target.head.probabilities(&states, usize::MAX, temperature).unwrap().remove(0);
+            let request = StatesRequest { tokens: &[batch.tokens.len() as u32 - 1], last: true, layers: &[] };
+            let states = target.hidden_states(&batch, request).unwrap().last.unwrap();
+            let next = (target.head.logits(&states, 0..1).unwrap() / f64::from(temperature)).unwrap();
+            let next = candle_nn::ops::softmax(&next, 1).unwrap().to_vec2::<f32>().unwrap().remove(0);
             (0..)
                 .zip(next)
                 .map(move |(token, next)| ([&answer[..], &[token]].concat(), chance * f64::from(next)))

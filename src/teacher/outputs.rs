@@ -1,0 +1,92 @@
+//! What the teacher makes of a batch.
+
+use std::ops::Range;
+
+use candle_core::{Device, Tensor};
+
+use super::traits::Teacher;
+use crate::data::{Batch, Rows};
+use crate::error::Result;
+use crate::models::{Head, HiddenLayer, StatesRequest};
+use crate::ops::{self, Tape, TeacherLogits, Value};
+
+#[derive(Default)]
+pub struct TeacherOutputs<'a> {
+    /// For a draft: at every token, the hidden states that it reads, side by side.
+    pub features: Option<Tensor>,
+    /// For the loss terms.
+    pub predictions: Option<TeacherPredictions<'a>>,
+}
+
+impl<'a> TeacherOutputs<'a> {
+    /// Asks the teacher for the hidden states of these `layers`, and perhaps for its predictions of the `rows`.
+    pub fn of(
+        teacher: Option<&'a dyn Teacher>,
+        layers: &[HiddenLayer],
+        with_predictions: bool,
+        batch: &Batch,
+        rows: &Rows,
+    ) -> Result<Self> {
+        let Some(teacher) = teacher.filter(|_| with_predictions || !layers.is_empty()) else {
+            return Ok(Self::default());
+        };
+        let mut tokens = Vec::new();
+        let mut sources = Vec::new();
+        for before in rows.preceding() {
+            if tokens.last() != Some(&before) {
+                tokens.push(before);
+            }
+            sources.push(tokens.len() as u32 - 1);
+        }
+        let states = teacher
+            .hidden_states(batch, StatesRequest { tokens: &tokens, last: with_predictions, layers })?;
+        let predictions = states.last.map(|last| TeacherPredictions::new(teacher.head(), last, sources));
+        Ok(Self { features: states.features, predictions })
+    }
+}
+
+/// The teacher's view of the predicted positions. Several draft slots may predict one position, whose
+/// logits are then computed once.
+pub struct TeacherPredictions<'a> {
+    head: &'a Head,
+    states: Tensor,
+    /// For each row, its row of `states`.
+    sources: Vec<u32>,
+}
+
+impl<'a> TeacherPredictions<'a> {
+    pub fn new(head: &'a Head, states: Tensor, sources: Vec<u32>) -> Self {
+        Self { head, states, sources }
+    }
+
+    pub fn head(&self) -> &Head {
+        self.head
+    }
+
+    pub fn hidden_states(&self, rows: Range<usize>) -> Result<Tensor> {
+        let tape = Tape::new(&self.head.backend, false);
+        Ok(tape.select_rows(&Value::constant(self.states.clone()), &self.sources[rows])?.detach())
+    }
+
+    /// For some rows, the target's logits and argmax, in the terms of the student's head.
+    pub fn logits(&self, rows: Range<usize>, student: &Head) -> Result<TeacherLogits> {
+        let backend = &self.head.backend;
+        let first = self.sources[rows.start];
+        let sources: Vec<u32> = self.sources[rows].iter().map(|source| source - first).collect();
+        let count = sources[sources.len() - 1] as usize + 1;
+        let logits = self.head.logits(&self.states, first as usize..first as usize + count)?;
+        let shared = if student.vocabulary.is_some() { usize::MAX } else { student.below(usize::MAX) };
+        let mut argmax =
+            student.columns_of(ops::argmax(backend, &logits, self.head.below(shared))?, self.head.rows())?;
+        let tape = Tape::new(backend, false);
+        let mut logits = Value::constant(logits);
+        if let Some(vocabulary) = &student.vocabulary {
+            logits = tape.select_columns(&logits, vocabulary.ids())?;
+        }
+        if count < sources.len() {
+            logits = tape.select_rows(&logits, &sources)?;
+            argmax = argmax.index_select(&backend.send(Tensor::new(sources, &Device::Cpu)?)?, 0)?;
+        }
+        Ok(TeacherLogits { logits: logits.detach(), argmax })
+    }
+}

@@ -1,0 +1,11 @@
+//! What a source of a target's hidden states has to give.
+
+use crate::data::Batch;
+use crate::error::Result;
+use crate::models::{Head, HiddenStates, StatesRequest};
+
+/// It cannot generate: that is a capability of its own, which the graph checks for.
+pub trait Teacher {
+    fn head(&self) -> &Head;
+    fn hidden_states(&self, batch: &Batch, request: StatesRequest) -> Result<HiddenStates>;
+}
