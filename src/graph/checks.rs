@@ -1,150 +1,146 @@
 //! Checks that concern several parts at once.
 
 use std::collections::HashSet;
-use std::path::Path;
 
-use super::models::TARGET;
-use super::{Graph, Layers};
-use crate::data::Order;
+use super::nodes::Models;
+use super::nodes::sources::TARGET;
+use super::plan::Plan;
+use crate::data::{DataPath, Order};
 use crate::error::{Error, Result, suggest};
-use crate::ranks;
-use crate::results::{Lock, is_timing};
+use crate::flow::Flow;
+use crate::io::Source;
+use crate::models::{Dimensions, Pruning};
+use crate::monitor::Monitor;
+use crate::recipe::Recipe;
+use crate::results::metric;
 
-impl Graph {
-    pub(super) fn check_target_is_used(&self) -> Result<()> {
-        let Some(target) = &self.models.target else { return Ok(()) };
-        if self.wiring.uses(TARGET, None) || target.hash() == self.models.plan.blueprint.repository().hash() {
-            return Ok(());
+pub(super) fn check(plan: &Plan) -> Result<()> {
+    check_target_is_used(plan)?;
+    check_position(plan)?;
+    check_from(plan)?;
+    check_expectations(plan)?;
+    warn_of_leaks(plan);
+    Ok(())
+}
+
+/// Finds all that can be wrong with the data before the slow stages, and only then downloads the weights.
+pub fn check_inputs(plan: &Plan) -> Result<()> {
+    let check = || {
+        plan.foresee_sampler(plan.training.check()?)?;
+        if let Some(input) = &plan.held_out {
+            input.check()?;
         }
-        Err(Error::input("nothing uses the [target]")
-            .hint(
-                "remove it, or add what reads it: [loss.kl], data of `kind = \"prompts\"`, or held-out data",
-            )
-            .key(TARGET))
-    }
+        plan.models.check_weights(true)
+    };
+    check().map_err(|error| point_to_alternatives(error, &plan.recipe))
+}
 
-    pub(super) fn check_context(&self) -> Result<()> {
-        let seq_len = self.models.seq_len(&self.recipe);
-        let target = self.models.target.iter().map(|target| ("target", target.decoder.dimensions()));
-        for (whose, size) in target
-            .chain([("model", self.models.plan.blueprint.dimensions())])
-            .filter(|(_, size)| seq_len > size.max_positions)
-        {
-            let message = format!(
-                "`seq_len` is {seq_len}, and the {whose} was made for {} positions",
-                size.max_positions
-            );
-            if size.learned_positions {
-                return Err(Error::input(message)
-                    .hint("lower it, since the positions are learned")
-                    .key("data.seq_len"));
-            }
-            self.store.monitor.warn(message);
+/// Where the hub refuses a speech recipe's model or clips, says what runs without them.
+pub(super) fn point_to_alternatives(error: Error, recipe: &Recipe) -> Error {
+    let paths = match &recipe.data.path {
+        Some(DataPath::One(path)) => std::slice::from_ref(path),
+        Some(DataPath::Many(paths)) => paths,
+        None => &[],
+    };
+    let datasets = paths.iter().filter_map(|path| path.strip_prefix("hf://datasets/")?.split('@').next());
+    let target = recipe.target.as_ref().map(|target| target.source.0.as_str());
+    let mut on_hub = datasets.chain(target.filter(|name| Source::could_be_hub_id(name)));
+    let is_about_the_hub = error.0.message.contains("hub") || error.0.message.contains("download");
+    let is_speech = recipe.data.kind.needs().contains(&Flow::AudioInput);
+    if !is_speech || !is_about_the_hub || !on_hub.any(|name| error.0.message.contains(name)) {
+        return error;
+    }
+    let own = error.0.hint.as_ref().map(|hint| format!("{hint}\n")).unwrap_or_default();
+    error.hint(format!(
+        "{own}recipes/whisper_distill.toml needs only a small open model, and takes your own clips with \
+         --set data.path=FOLDER; recipes/voxtral_smoke.toml downloads nothing"
+    ))
+}
+
+fn check_target_is_used(plan: &Plan) -> Result<()> {
+    let Some(target) = &plan.models.target else { return Ok(()) };
+    if plan.graph.is_read(TARGET)
+        || plan.models.model.spec.base().is_some_and(|base| base.identity() == target.identity())
+    {
+        return Ok(());
+    }
+    Err(Error::input("nothing uses the [target]")
+        .hint("remove it, or add what reads it: [loss.kl], data of `kind = \"prompts\"`, or held-out data")
+        .key(TARGET))
+}
+
+pub(super) fn check_context(recipe: &Recipe, models: &Models, monitor: &Monitor) -> Result<()> {
+    let seq_len = models.seq_len(recipe);
+    let target = models.target.iter().map(|target| ("target", Dimensions::from(&target.decoder)));
+    for (whose, size) in target
+        .chain([("model", models.model.spec.dimensions())])
+        .filter(|(_, size)| seq_len > size.max_positions)
+    {
+        let message =
+            format!("`seq_len` is {seq_len}, and the {whose} was made for {} positions", size.max_positions);
+        if size.learned_positions {
+            return Err(Error::input(message)
+                .hint("lower it, since the positions are learned")
+                .key("data.seq_len"));
         }
-        Ok(())
+        monitor.warn(message);
     }
+    Ok(())
+}
 
-    pub(super) fn warn_of_leaks(&self) {
-        let trained_on: HashSet<&String> = self.training.files.iter().map(|file| &file.hash).collect();
-        if let Some(file) =
-            self.held_out.iter().flat_map(|input| &input.files).find(|file| trained_on.contains(&file.hash))
-        {
-            self.store
-                .monitor
-                .warn(format!("{} is among the training files too, so it is not held out", file.name));
-        }
+fn warn_of_leaks(plan: &Plan) {
+    let trained_on: HashSet<&String> = plan.training.files.iter().map(|file| &file.hash).collect();
+    if let Some(file) =
+        plan.held_out.iter().flat_map(|input| &input.files).find(|file| trained_on.contains(&file.hash))
+    {
+        plan.environment
+            .store
+            .monitor
+            .warn(format!("{} is among the training files too, so it is not held out", file.name));
     }
+}
 
-    /// As far as that is known before the stages.
-    pub(super) fn check_from(&self) -> Result<()> {
-        let (Some(from), Layers::Known(layers)) = (&self.from, &self.layers) else { return Ok(()) };
-        let vocabulary = from
-            .state
-            .origin
-            .vocabulary
-            .clone()
-            .filter(|own| Some(own.len()) == self.models.plan.vocabulary_size);
-        from.check_fit(&self.origin(layers, &vocabulary), &self.models.plan.trained)
+/// As far as that is known before the stages.
+fn check_from(plan: &Plan) -> Result<()> {
+    let (Some(from), Pruning::Listed(layers)) = (&plan.from, plan.models.model.spec.pruning()) else {
+        return Ok(());
+    };
+    let vocabulary = from
+        .state
+        .origin
+        .vocabulary
+        .clone()
+        .filter(|own| Some(own.len()) == plan.models.model.vocabulary_size);
+    from.check_fit(&plan.origin(layers, vocabulary), &plan.models.model.trained)
+}
+
+fn check_position(plan: &Plan) -> Result<()> {
+    let (data, train) = (&plan.recipe.data, &plan.recipe.train);
+    if data.kind.windows().is_some_and(|windows| windows.start_token.is_some())
+        && data.order != Order::Sequential
+    {
+        return Err(Error::input("`start_token` means nothing in this order")
+            .hint("set `order = \"sequential\"`")
+            .key("data.start_token"));
+    } else if data.kind.is_endless() && data.limit.is_none() && train.epochs.is_some() {
+        return Err(Error::input("random data has no end, and so no epochs")
+            .hint("set `steps`, or `data.limit`")
+            .key("train.epochs"));
     }
+    Ok(())
+}
 
-    pub(super) fn check_position(&self) -> Result<()> {
-        let (data, train) = (&self.recipe.data, &self.recipe.train);
-        if data.kind.windows().is_some_and(|windows| windows.start_token.is_some())
-            && data.order != Order::Sequential
-        {
-            return Err(Error::input("`start_token` means nothing in this order")
-                .hint("set `order = \"sequential\"`")
-                .key("data.start_token"));
-        } else if data.kind.is_endless() && data.limit.is_none() && train.epochs.is_some() {
-            return Err(Error::input("random data has no end, and so no epochs")
-                .hint("set `steps`, or `data.limit`")
-                .key("train.epochs"));
-        }
-        Ok(())
-    }
-
-    pub(super) fn check_ranks(&self) -> Result<()> {
-        let ranks = ranks::world();
-        if ranks.count != self.ranks {
-            return Err(Error::input(format!(
-                "[launch] makes {} ranks, and {} were started",
-                self.ranks, ranks.count
-            ))
-            .hint("leave the number of tasks to [launch]")
-            .key("launch"));
-        }
-        ranks.agree("recipe and inputs", (self.id.clone(), self.backend.arithmetic()))
-    }
-
-    /// Says why a run in `folder` is another run on this number of ranks, where the global batch is not the reason.
-    pub fn check_ranks_in(&self, folder: &Path) -> Result<()> {
-        let earlier = Lock::read(folder)?.filter(|lock| lock.id != self.id && lock.setup.ranks != self.ranks);
-        let Some(then) = earlier.map(|lock| lock.setup.ranks) else { return Ok(()) };
-        let hint = match self.split_matters() {
-            true => format!("use {then} again: a carried state and a second pass belong to each rank's own batches, so they cannot be split anew"),
-            false => "to resume it, keep `batch_size` × `accumulate` × ranks, and the rest of the recipe, as they were".into(),
+/// An expected metric must be one that the run will give.
+fn check_expectations(plan: &Plan) -> Result<()> {
+    let known = Vec::from_iter(plan.metrics().into_iter().filter(|name| !metric(name).is_timing));
+    plan.recipe.expect.keys().find(|name| !known.contains(name)).map_or(Ok(()), |name| {
+        let hint = if metric(name).is_timing {
+            "timings are left out of verdicts".into()
+        } else {
+            suggest(name, &known)
         };
-        Err(Error::input(format!(
-            "{} holds a different run, on {then} ranks rather than {}",
-            folder.display(),
-            self.ranks
-        ))
-        .hint(hint))
-    }
-
-    /// The metrics that its summary will hold.
-    pub fn metrics(&self) -> Vec<String> {
-        let mut known = Vec::from(
-            ["loss", "loss_smoothed", "accuracy", "grad_norm", "lr"].map(|name| format!("train.{name}")),
-        );
-        known.extend(self.terms.iter().map(|(name, _)| format!("loss.{name}")));
-        known.extend(
-            self.groups.iter().filter(|_| self.groups.len() > 1).map(|group| format!("lr.{}", group.name)),
-        );
-        known.extend(self.models.plan.blueprint.routes().then(|| "train.experts_in_use".into()));
-        if self.evaluates() {
-            known.extend(self.measured());
-        }
-        known.extend(
-            ["perf.tokens_per_second", "perf.train_seconds", "perf.peak_memory_bytes"].map(String::from),
-        );
-        let timed = self.recipe.eval.speculative.as_ref().is_some_and(|config| config.timed_prompts > 0);
-        known.extend(timed.then(|| "eval.speedup".into()));
-        known
-    }
-
-    /// An expected figure must be one that the run will give.
-    pub(super) fn check_expectations(&self) -> Result<()> {
-        let known = Vec::from_iter(self.metrics().into_iter().filter(|metric| !is_timing(metric)));
-        self.recipe.expect.keys().find(|metric| !known.contains(metric)).map_or(Ok(()), |metric| {
-            let hint = if is_timing(metric) {
-                "timings are left out of verdicts".into()
-            } else {
-                suggest(metric, &known)
-            };
-            Err(Error::input(format!("this run gives no `{metric}` to expect"))
-                .hint(hint)
-                .key(format!("expect.{metric}")))
-        })
-    }
+        Err(Error::input(format!("this run gives no `{name}` to expect"))
+            .hint(hint)
+            .key(format!("expect.{name}")))
+    })
 }

@@ -1,50 +1,13 @@
-//! Nodes with typed ports, and the check that each need is met.
+//! Nodes, and the typed outputs that they hand to each other.
 
+use std::cell::OnceCell;
 use std::fmt;
+use std::rc::Rc;
 
 use serde::Serialize;
 
 use crate::error::{Error, Result};
-use crate::types::Flow;
-
-impl Flow {
-    /// Its name, and how a recipe provides it.
-    fn words(self) -> (&'static str, &'static str) {
-        const TARGET: &str = "add a [target] with its `source`";
-        const HELD_OUT: &str = "set `data.holdout` or `eval.path`, or remove this table";
-        match self {
-            Self::Tokenizer => (
-                "a tokenizer",
-                "the model's folder needs a tokenizer.json; ids need none with `kind = \"tokenized\"`",
-            ),
-            Self::Prompts => ("prompts", "set `data.path`"),
-            Self::Samples => ("samples", "set `data.path`"),
-            Self::Transcripts => ("transcripts", "set `data.path`"),
-            Self::AudioInput => ("audio input", "use a Voxtral as the target or the model"),
-            Self::HeldOutSamples => ("held-out samples", HELD_OUT),
-            Self::KeptLayers => ("the kept layers", "add a [prune]"),
-            Self::TargetStates => ("the target's states", TARGET),
-            Self::DraftVocabulary => ("the draft vocabulary", "set `model.draft_vocab_size`"),
-            Self::TargetFeatures => ("the target's inner states", TARGET),
-            Self::PredictedFeatures => (
-                "states to compare with the target's",
-                "make the [model] as wide as its [target], or remove this table",
-            ),
-            Self::TokenInputs => (
-                "inputs that predictions can replace",
-                "this kind of [model] reads only masks there; remove this table",
-            ),
-            Self::RouterStatistics => {
-                ("router statistics", "only a [model] with experts has them; remove this table")
-            }
-            Self::TargetDecoding => ("the target's decoding", TARGET),
-            Self::Predictions => ("predictions", "add a [model]"),
-            Self::Gradients => {
-                ("gradients", "add a term such as [loss.cross_entropy], or remove [loss] altogether")
-            }
-        }
-    }
-}
+use crate::flow::Flow;
 
 #[derive(Debug, Clone, Copy, Serialize)]
 pub struct Port {
@@ -80,6 +43,42 @@ pub enum Phase {
     Evaluation,
 }
 
+/// Where something comes from.
+#[derive(Debug, Clone, Serialize)]
+pub struct Edge {
+    pub flow: Flow,
+    pub from: String,
+}
+
+/// One result of a node, and the work that makes it. The work asks the node's own inputs for theirs, so
+/// asking the last node runs all that it depends on.
+pub struct Output<T> {
+    pub edge: Edge,
+    pub port: Port,
+    pub work: Rc<dyn Fn() -> Result<T>>,
+}
+
+impl<T> Clone for Output<T> {
+    fn clone(&self) -> Self {
+        Self { edge: self.edge.clone(), port: self.port, work: self.work.clone() }
+    }
+}
+
+impl<T> Output<T> {
+    pub fn get(&self) -> Result<T> {
+        (self.work)()
+    }
+}
+
+/// Work that is done once. Models are not wrapped in it, so that their memory goes with their last user.
+pub fn once<T: Clone + 'static>(work: impl Fn() -> Result<T> + 'static) -> Rc<dyn Fn() -> Result<T>> {
+    let cell = OnceCell::new();
+    Rc::new(move || match cell.get() {
+        Some(value) => Ok(T::clone(value)),
+        None => work().map(|value| cell.get_or_init(|| value).clone()),
+    })
+}
+
 #[derive(Debug, Clone, Serialize)]
 pub struct Node {
     /// The recipe's table that it comes from, and after a space what it does there.
@@ -91,61 +90,91 @@ pub struct Node {
     pub cached: Option<bool>,
     pub needs: Vec<Edge>,
     pub gives: Vec<Port>,
+    /// For a stage, what identifies its output.
+    #[serde(skip)]
+    pub key: Option<String>,
+    /// It enters the run's id once it has been raised.
+    #[serde(skip)]
+    pub revision: u32,
 }
 
-#[derive(Debug, Clone, Serialize)]
-pub struct Edge {
-    pub flow: Flow,
-    pub from: String,
+/// The error for a table that needs what no part gives.
+pub fn missing(table: &str, flow: Flow) -> Error {
+    let (what, mend) = flow.words();
+    Error::input(format!("[{table}] needs {what}, which no part of the recipe gives")).hint(mend).key(table)
+}
+
+impl Node {
+    /// Makes an output one of its inputs, for its work to ask.
+    pub fn reads<T>(&mut self, output: &Output<T>) -> Output<T> {
+        self.needs.push(output.edge.clone());
+        output.clone()
+    }
+
+    /// The same, where the recipe may lack the part that gives it.
+    pub fn requires<T>(&mut self, output: Option<&Output<T>>, flow: Flow) -> Result<Output<T>> {
+        output.map(|output| self.reads(output)).ok_or_else(|| missing(self.table(), flow))
+    }
+
+    /// For a part that names its needs: takes each from all of the `offers` that give it.
+    pub fn requires_all(&mut self, flows: &[Flow], offers: &[Edge]) -> Result<()> {
+        for &flow in flows {
+            let before = self.needs.len();
+            self.needs.extend(offers.iter().filter(|offer| offer.flow == flow).cloned());
+            if self.needs.len() == before {
+                return Err(missing(self.table(), flow));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn gives<T>(&mut self, port: impl Into<Port>, work: Rc<dyn Fn() -> Result<T>>) -> Output<T> {
+        let port = port.into();
+        Output { edge: self.offers(port), port, work }
+    }
+
+    /// For what exists only inside a step, such as gradients.
+    pub fn offers(&mut self, port: impl Into<Port>) -> Edge {
+        Edge { flow: self.gives.push_mut(port.into()).flow, from: self.name.clone() }
+    }
+
+    fn table(&self) -> &str {
+        self.name.split(' ').next().unwrap_or_default()
+    }
 }
 
 /// Nodes in the order in which they run.
-#[derive(Default, Serialize)]
-pub struct Wiring(pub Vec<Node>);
+#[derive(Default)]
+pub struct Graph(pub Vec<Node>);
 
-impl Wiring {
-    /// Finds the nearest earlier node that gives each of a table's needs. Gradients come from all their givers.
-    pub fn connect(&self, table: &str, needs: &[Flow]) -> Result<Vec<Edge>> {
-        let mut edges = Vec::new();
-        for &flow in needs {
-            let givers: Vec<&Node> =
-                self.0.iter().filter(|node| node.gives.iter().any(|port| port.flow == flow)).collect();
-            if givers.is_empty() {
-                let (what, mend) = flow.words();
-                return Err(Error::input(format!(
-                    "[{table}] needs {what}, which no part of the recipe gives"
-                ))
-                .hint(mend)
-                .key(table));
-            }
-            let first = if flow == Flow::Gradients { 0 } else { givers.len() - 1 };
-            edges.extend(givers[first..].iter().map(|node| Edge { flow, from: node.name.clone() }));
-        }
-        Ok(edges)
-    }
-
-    pub fn add(
-        &mut self,
-        name: &str,
-        phase: Phase,
-        detail: String,
-        needs: &[Flow],
-        gives: &[Port],
-    ) -> Result<&mut Node> {
-        let edges = self.connect(name.split(' ').next().unwrap_or(name), needs)?;
-        Ok(self.0.push_mut(Node {
+impl Graph {
+    pub fn add(&mut self, name: impl Into<String>, phase: Phase, detail: String) -> &mut Node {
+        let (needs, gives) = (Vec::new(), Vec::new());
+        self.0.push_mut(Node {
             name: name.into(),
             phase,
             detail,
             cached: None,
-            needs: edges,
-            gives: gives.into(),
-        }))
+            needs,
+            gives,
+            key: None,
+            revision: 1,
+        })
     }
 
-    /// Whether any node, or any of one phase, reads from `giver`.
-    pub fn uses(&self, giver: &str, phase: Option<Phase>) -> bool {
-        let mut readers = self.0.iter().filter(|node| phase.is_none_or(|phase| node.phase == phase));
-        readers.any(|node| node.needs.iter().any(|edge| edge.from == giver))
+    pub fn last(&mut self) -> &mut Node {
+        self.0.last_mut().expect("a node has been added")
+    }
+
+    /// The output, if any node of this phase reads it.
+    pub fn read_in<T>(&self, phase: Phase, output: &Output<T>) -> Option<Output<T>> {
+        let mut edges = self.0.iter().filter(|node| node.phase == phase).flat_map(|node| &node.needs);
+        edges
+            .any(|edge| edge.flow == output.edge.flow && edge.from == output.edge.from)
+            .then(|| output.clone())
+    }
+
+    pub fn is_read(&self, node: &str) -> bool {
+        self.0.iter().flat_map(|reader| &reader.needs).any(|edge| edge.from == node)
     }
 }

@@ -1,123 +1,140 @@
 //! The stage in which the target answers prompts.
 
+use std::rc::Rc;
+
 use serde_json::json;
 
-use super::shelf::Writer;
-use super::tokenize::Tokenize;
-use super::{Counts, Entry, Planned, Request, Supply};
+use super::counts::SampleCounts;
+use super::entry::Entry;
+use super::request::Request;
+use super::samples::Writer;
+use super::stage::Stage;
+use crate::cost::{Cost, SampleShape};
 use crate::data::{Dataset, Prompts};
-use crate::decode::Generator;
 use crate::error::{Error, Result};
+use crate::generate::{Engine, Generator, batch_state_bytes};
 use crate::monitor::Unit;
-use crate::ranks;
-use crate::types::{Flow, Key};
+use crate::random::Key;
+
+const REVISION: u32 = 1;
 
 pub struct Answer {
-    pub prompts: Tokenize,
+    pub request: Request,
     pub config: Prompts,
+    /// The key of the stage that tokenizes the prompts.
+    pub prompts: String,
 }
 
 impl Answer {
     fn entry(&self) -> Entry {
-        let request = &self.prompts.request;
+        let request = &self.request;
+        let Prompts { prompt_column, max_new_tokens, temperature } = &self.config;
         let identity = json!({
-            "prompts": self.prompts.key(),
-            "target": request.target().hash(),
-            "settings": self.config,
-            "seed": (self.config.temperature > 0.0).then_some(request.seed),
+            "prompts": self.prompts,
+            "target": request.target_identity(),
+            "settings": { "prompt_column": prompt_column, "max_new_tokens": max_new_tokens, "temperature": temperature },
+            "seed": (*temperature > 0.0).then_some(request.seed),
             "arithmetic": request.backend.arithmetic(),
         });
-        Entry::new(&request.store, "answer", identity)
+        Entry::new(&request.store, "answer", REVISION, identity)
     }
 
-    fn fill(&self, prompts: &Dataset, done: usize, mut writer: Option<&mut Writer>) -> Result<()> {
-        let request @ Request { store, backend, seq_len, seed, vocab, .. } = &self.prompts.request;
+    /// The target is loaded only if some prompt has yet to be answered.
+    pub fn run(&self, prompts: &Dataset, load: &dyn Fn() -> Result<Rc<Engine>>) -> Result<Dataset> {
+        let fill = |done, writer: Option<&mut Writer>| self.fill(&*load()?, prompts, done, writer);
+        let answers = self.entry().samples_together(&self.request.ranks, fill)?;
+        if answers.counts.samples == 0 {
+            return Err(Error::input("the target's answers hold no token that the model knows"));
+        }
+        Ok(Dataset::new(answers))
+    }
+
+    fn fill(
+        &self,
+        engine: &Engine,
+        prompts: &Dataset,
+        done: usize,
+        mut writer: Option<&mut Writer>,
+    ) -> Result<()> {
+        let request @ Request { store, seq_len, seed, vocab, ranks, .. } = &self.request;
         let generator = Generator {
-            target: &request.target().load(backend)?,
-            draft: None,
-            max_new_tokens: self.config.max_new_tokens,
             max_length: *seq_len,
             temperature: self.config.temperature as f32,
-            stop_tokens: &request.target().stop_tokens,
-            key: Key::new(*seed).purpose("answer"),
-            monitor: &store.monitor,
+            ..engine.generator(self.config.max_new_tokens, Key::new(*seed).purpose("answer"), &store.monitor)
         };
-
         let task = store.monitor.task(
             format!("answer {}", request.input()),
             Unit::Items,
             done as u64,
             prompts.len() as u64,
         );
-        generator.answer_all(
-            ranks::world(),
-            prompts,
-            done,
-            &|done| task.advance(done),
-            |batch, completions| {
-                let Some(writer) = &mut writer else { return Ok(()) };
-                for (mut sample, completion) in batch.into_iter().zip(completions) {
-                    // Padding slots that only the target has mean nothing to the model.
-                    let known = completion.ids.iter().take_while(|&&token| (token as usize) < *vocab).count();
-                    sample.push_answer(&completion.ids[..known]);
-                    writer.push((known > 0).then_some(&sample));
-                }
-                writer.commit()
-            },
-        )
+        generator.answer_all(ranks, prompts, done, &|done| task.advance(done), |batch, completions| {
+            let Some(writer) = &mut writer else { return Ok(()) };
+            for (mut sample, completion) in batch.into_iter().zip(completions) {
+                // Padding ids that only the target has mean nothing to the model.
+                let known = completion.ids.iter().take_while(|&&token| (token as usize) < *vocab).count();
+                sample.push_answer(&completion.ids[..known]);
+                writer.push((known > 0).then_some(&sample));
+            }
+            writer.commit()
+        })
     }
 }
 
-impl Supply for Answer {
-    fn stages(&self) -> Vec<Planned> {
-        let mut stages = self.prompts.stages();
-        stages.push(Planned {
-            name: "answer",
-            detail: format!("up to {} new tokens", self.config.max_new_tokens),
-            cached: Some(self.entry().counts().is_some()),
-            needs: vec![Flow::Prompts, Flow::TargetDecoding],
-            gives: Flow::Samples,
-        });
-        stages
+impl Stage for Answer {
+    fn name(&self) -> &'static str {
+        "answer"
+    }
+
+    fn detail(&self) -> String {
+        format!("up to {} new tokens", self.config.max_new_tokens)
     }
 
     fn key(&self) -> String {
         self.entry().key
     }
 
+    fn revision(&self) -> u32 {
+        REVISION
+    }
+
+    fn is_cached(&self) -> Option<bool> {
+        Some(self.entry().counts().is_some())
+    }
+
     /// Until the answers are cached, each is taken to be as long as it may be.
-    fn forecast(&self) -> Option<Counts> {
-        let prompts = self.prompts.forecast()?;
+    fn forecast(&self, prompts: Option<SampleCounts>) -> Option<SampleCounts> {
+        let prompts = prompts?;
         let room = self
-            .prompts
             .request
             .seq_len
             .saturating_sub(prompts.tokens / prompts.samples)
             .min(self.config.max_new_tokens);
         let labels = prompts.samples * room;
-        self.entry().counts().or(Some(Counts {
+        let longest = prompts.longest + room;
+        self.entry().counts().or(Some(SampleCounts {
             tokens: prompts.tokens + labels,
             labels,
-            longest: prompts.longest + room,
+            longest,
             ..prompts
         }))
     }
 
-    fn unanswered(&self) -> usize {
-        let prompts = self.prompts.forecast().map(|counts| counts.samples).or(self.prompts.request.limit);
-        prompts.filter(|_| self.entry().counts().is_none()).unwrap_or(0)
+    fn cost(&self, prompts: Option<SampleCounts>, shape: SampleShape) -> Result<Cost> {
+        let prompts = prompts.map(|counts| counts.samples).or(self.request.selection.count());
+        let Some(prompts) = prompts.filter(|_| self.entry().counts().is_none()) else {
+            return Ok(Cost::default());
+        };
+        let backend = &self.request.backend;
+        let target = self.request.target().cost(shape, backend)?;
+        Ok(Cost {
+            flops: prompts as f64 * 1.2 * target.flops,
+            memory: target.weight_bytes + batch_state_bytes(backend, target.state_bytes, prompts as f64),
+            disk: prompts as f64 * shape.tokens * 4.0,
+        })
     }
 
-    fn check(&self) -> Result<usize> {
-        self.prompts.check()
-    }
-
-    fn run(&self) -> Result<Dataset> {
-        let prompts = self.prompts.run()?;
-        let answers = self.entry().shelf_together(|done, writer| self.fill(&prompts, done, writer))?;
-        if answers.counts.samples == 0 {
-            return Err(Error::input("the target's answers hold no token that the model knows"));
-        }
-        Ok(Dataset::new(answers))
+    fn check(&self) -> Result<Option<usize>> {
+        Ok(None)
     }
 }

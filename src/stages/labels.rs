@@ -1,71 +1,114 @@
-//! The stage that checks label files and gathers their ids. Their embeddings stay where they are.
+//! The stage that checks label files and gathers their ids. What the encoder made of each clip stays in its
+//! file, and is read as a batch needs it.
 
 use std::collections::HashSet;
 
 use rayon::prelude::*;
 use serde_json::json;
 
-use super::shelf::{Shelf, Writer};
-use super::{Counts, Entry, Planned, Request, Supply};
-use crate::data::{DataFile, Dataset, LabelFile, Samples};
+use super::counts::SampleCounts;
+use super::entry::Entry;
+use super::request::Request;
+use super::samples::{SampleCache, Writer};
+use super::stage::Stage;
+use crate::data::{DataFile, Dataset, LabelFile, Sample, Samples};
 use crate::error::Result;
-use crate::model::AudioConfig;
+use crate::io::Store;
 use crate::monitor::Unit;
-use crate::store::Store;
-use crate::types::{Flow, Sample};
 
+const REVISION: u32 = 1;
 const BATCH_FILES: usize = 256;
 /// How many of the skipped files a warning names.
 const NAMED_FILES: usize = 5;
 
+#[derive(Clone)]
+pub enum Label {
+    File(DataFile),
+    /// A clip that was not transcribed, since its prompt of so many tokens fills `seq_len`.
+    TooLong(usize),
+}
+
+#[derive(Clone)]
+pub struct Transcripts {
+    /// Each with its clip's name.
+    pub labels: Vec<(String, Label)>,
+    /// What they were limited to, if that is known.
+    pub max_new_tokens: Option<usize>,
+}
+
 pub struct Labels {
     request: Request,
-    /// Identifies the label files' contents.
-    origin: serde_json::Value,
+    /// The key of the stage that writes the label files, unless they are the recipe's own.
+    upstream: Option<String>,
 }
 
 fn open(store: &Store, file: &DataFile) -> Result<LabelFile> {
     LabelFile::open(&file.fetch(store)?, &file.format().0)
 }
 
+/// Until they have been read, clips are taken to be one window of audio and a sentence or two each.
+pub(super) fn guess_counts(request: &Request, samples: usize) -> SampleCounts {
+    let labels = 40;
+    let longest = request.seq_len.min(request.audio().audio_tokens(1) + labels);
+    SampleCounts {
+        samples,
+        tokens: samples * longest,
+        labels: samples * labels,
+        longest,
+        ..SampleCounts::default()
+    }
+}
+
 impl Labels {
-    pub fn of_files(request: Request) -> Self {
-        Self { origin: request.contents().into(), request }
-    }
-
-    /// Of the files that the stage with this key writes.
-    pub fn of_stage(request: Request, key: String) -> Self {
-        Self { origin: key.into(), request }
-    }
-
-    fn audio(&self) -> &AudioConfig {
-        self.request.reader.audio.as_ref().expect("the graph supplies what a kind of data needs")
+    pub fn new(request: Request, upstream: Option<String>) -> Self {
+        Self { request, upstream }
     }
 
     fn entry(&self) -> Entry {
         let Request { store, vocab, seq_len, .. } = &self.request;
+        let origin = self.upstream.as_ref().map_or_else(|| json!(self.request.contents()), |key| json!(key));
+        let audio = self.request.audio();
         Entry::new(
             store,
             "labels",
-            json!([self.origin, vocab, seq_len, self.audio().token, self.audio().width]),
+            REVISION,
+            json!([origin, vocab, seq_len, audio.token(), audio.output_shape()[1]]),
         )
     }
 
-    fn fill(&self, files: &[DataFile], writer: &mut Writer) -> Result<()> {
+    /// The recipe's own label files.
+    pub fn own_files(&self) -> Transcripts {
+        let labels = self.request.files.iter().map(|file| (file.name.clone(), Label::File(file.clone())));
+        Transcripts { labels: labels.collect(), max_new_tokens: None }
+    }
+
+    fn read(&self, file: &DataFile) -> Result<Sample> {
+        let labels = open(&self.request.store, file)?;
+        let audio = self.request.audio();
+        let checked = labels
+            .check(audio.token(), audio.output_shape())
+            .and_then(|()| self.request.check_ids(&labels.sample.tokens));
+        checked.map(|()| labels.sample).map_err(|error| error.within(&file.name))
+    }
+
+    fn fill(&self, labels: &[(String, Label)], writer: &mut Writer) -> Result<()> {
         let Request { store, seq_len, .. } = &self.request;
-        let read = |file: &DataFile| {
-            let labels = open(store, file)?;
-            let checked = labels
-                .check(self.audio().token, self.audio().width)
-                .and_then(|()| self.request.check_ids(&labels.sample.tokens));
-            checked.map(|()| labels.sample).map_err(|error| error.within(&file.name))
-        };
         let task =
-            store.monitor.task("read labels", Unit::Items, writer.counts.rows as u64, files.len() as u64);
-        for batch in files[writer.counts.rows..].chunks(BATCH_FILES) {
+            store.monitor.task("read labels", Unit::Items, writer.counts.rows as u64, labels.len() as u64);
+        for batch in labels[writer.counts.rows..].chunks(BATCH_FILES) {
             store.monitor.proceed()?;
-            for sample in batch.par_iter().map(read).collect::<Vec<_>>() {
-                let kept = writer.counts.fit(sample?, *seq_len, false);
+            let samples = batch.par_iter().map(|(_, label)| match label {
+                Label::File(file) => self.read(file).map(Ok),
+                Label::TooLong(length) => Ok(Err(*length)),
+            });
+            for sample in samples.collect::<Vec<_>>() {
+                let kept = match sample? {
+                    Ok(sample) => writer.counts.fit(sample, *seq_len, false),
+                    Err(length) => {
+                        writer.counts.skip_too_long(length, length);
+                        None
+                    }
+                };
                 writer.push(kept.as_ref());
             }
             writer.commit()?;
@@ -74,78 +117,104 @@ impl Labels {
         Ok(())
     }
 
-    /// With `names`, one for each file, it reports what is skipped.
-    pub fn gather(&self, files: Vec<DataFile>, names: Option<Vec<&str>>) -> Result<Dataset> {
-        let shelf = self.entry().shelf(|writer| self.fill(&files, writer))?;
-        if let Some(names) = names {
-            shelf.counts.report(&self.request)?;
-            let kept: HashSet<usize> =
-                (0..shelf.len()).map(|index| shelf.row(index)).collect::<Result<_>>()?;
-            let skipped = (0..names.len()).filter(|row| !kept.contains(row)).take(NAMED_FILES);
-            skipped.for_each(|row| self.request.store.monitor.warn(format!("{} is skipped", names[row])));
+    /// Says which clips are skipped, and how many transcripts did not end by themselves.
+    fn report(&self, cache: &SampleCache, transcripts: &Transcripts) -> Result<()> {
+        self.request.report(&cache.counts)?;
+        let monitor = &self.request.store.monitor;
+        let kept: HashSet<usize> = (0..cache.len()).map(|index| cache.row(index)).collect::<Result<_>>()?;
+        for row in (0..transcripts.labels.len()).filter(|row| !kept.contains(row)).take(NAMED_FILES) {
+            monitor.warn(format!("{} is skipped", transcripts.labels[row].0));
         }
+        let Some(limit) = transcripts.max_new_tokens else { return Ok(()) };
+        let stop_tokens = &self.request.target().generation.stop_tokens;
+        let mut cut = 0;
+        for index in 0..cache.len() {
+            let sample = cache.get(index)?;
+            let transcript = &sample.tokens[sample.prompt_len()..];
+            cut += usize::from(transcript.len() == limit && !stop_tokens.contains(&transcript[limit - 1]));
+        }
+        if cut > 0 {
+            let input = self.request.input();
+            monitor.warn(format!(
+                "{input}: {cut} of {} transcripts are cut at the `max_new_tokens` of {limit}",
+                cache.len()
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn run(&self, transcripts: Transcripts) -> Result<Dataset> {
+        let cache = self.entry().samples(|writer| self.fill(&transcripts.labels, writer))?;
+        // The recipe's own files were reported when they were checked.
+        if self.upstream.is_some() {
+            self.report(&cache, &transcripts)?;
+        }
+        let labels = transcripts.labels.into_iter().map(|(_, label)| label).collect();
         Ok(Dataset::new(WithAudio {
-            shelf,
-            files,
-            token: self.audio().token,
+            cache,
+            labels,
+            token: self.request.audio().token(),
             store: self.request.store.clone(),
         }))
     }
 }
 
-impl Supply for Labels {
-    fn stages(&self) -> Vec<Planned> {
-        let (detail, cached) =
-            (format!("of {}", self.request.input()), Some(self.entry().counts().is_some()));
-        vec![Planned { name: "labels", detail, cached, needs: vec![Flow::AudioInput], gives: Flow::Samples }]
+impl Stage for Labels {
+    fn name(&self) -> &'static str {
+        "labels"
+    }
+
+    fn detail(&self) -> String {
+        format!("of {}", self.request.input())
     }
 
     fn key(&self) -> String {
         self.entry().key
     }
 
-    /// Until the files have been read, each is taken to hold one window of audio and a sentence or two.
-    fn forecast(&self) -> Option<Counts> {
-        let (samples, labels) = (self.request.files.len(), 40);
-        let longest = self.request.seq_len.min(self.audio().tokens_for(1) + labels);
-        let guess = Counts {
-            samples,
-            tokens: samples * longest,
-            labels: samples * labels,
-            longest,
-            ..Counts::default()
+    fn revision(&self) -> u32 {
+        REVISION
+    }
+
+    fn is_cached(&self) -> Option<bool> {
+        Some(self.entry().counts().is_some())
+    }
+
+    fn forecast(&self, input: Option<SampleCounts>) -> Option<SampleCounts> {
+        let guess = if self.upstream.is_some() {
+            input
+        } else {
+            Some(guess_counts(&self.request, self.request.files.len()))
         };
-        Some(self.entry().counts().filter(|counts| counts.samples > 0).unwrap_or(guess))
+        self.entry().counts().filter(|counts| counts.samples > 0).or(guess)
     }
 
-    fn check(&self) -> Result<usize> {
-        Ok(self
-            .gather(
-                self.request.files.clone(),
-                Some(self.request.files.iter().map(|file| file.name.as_str()).collect()),
-            )?
-            .len())
-    }
-
-    fn run(&self) -> Result<Dataset> {
-        self.gather(self.request.files.clone(), None)
+    fn check(&self) -> Result<Option<usize>> {
+        if self.upstream.is_some() {
+            return Ok(None);
+        }
+        let own = self.own_files();
+        let cache = self.entry().samples(|writer| self.fill(&own.labels, writer))?;
+        self.report(&cache, &own).map(|()| Some(cache.len()))
     }
 }
 
 struct WithAudio {
-    shelf: Shelf,
-    files: Vec<DataFile>,
-    token: u32,
+    cache: SampleCache,
+    labels: Vec<Label>,
+    token: Option<u32>,
     store: Store,
 }
 
 impl Samples for WithAudio {
     fn len(&self) -> usize {
-        self.shelf.len()
+        self.cache.len()
     }
 
     fn get(&self, index: usize) -> Result<Sample> {
-        let embeddings = open(&self.store, &self.files[self.shelf.row(index)?])?.read_embeddings()?;
-        Ok(self.shelf.get(index)?.overriding(self.token, embeddings))
+        let Label::File(file) = &self.labels[self.cache.row(index)?] else {
+            unreachable!("a clip whose prompt fills `seq_len` gives no sample")
+        };
+        Ok(self.cache.get(index)?.with_audio(self.token, open(&self.store, file)?.read_embeddings()?))
     }
 }

@@ -5,13 +5,17 @@ use std::ops::Range;
 use rayon::prelude::*;
 use serde_json::json;
 
-use super::{Counts, Entry, Planned, Request, Supply};
+use super::counts::SampleCounts;
+use super::entry::Entry;
+use super::request::Request;
+use super::stage::Stage;
 use crate::data::tokens::{Shard, Tokens, Windows};
 use crate::data::{Dataset, Stream, text};
 use crate::error::{Error, Result};
 use crate::monitor::Unit;
-use crate::types::{Flow, Key};
+use crate::random::Key;
 
+const REVISION: u32 = 1;
 /// Ids that are checked at a time.
 const BLOCK: usize = 1 << 18;
 
@@ -26,12 +30,18 @@ impl Request {
             );
             return Err(Error::input(message).hint("lower `seq_len`").key("data.seq_len"));
         }
-        Ok(Dataset::windows(stream, seq_len, windows.stride.unwrap_or(seq_len)).first(self.limit))
+        Ok(Dataset::windows(stream, seq_len, windows.stride.unwrap_or(seq_len)).first(self.limit()))
     }
 
-    pub(super) fn window_counts(&self, dataset: &Dataset) -> Counts {
+    pub(super) fn window_counts(&self, dataset: &Dataset) -> SampleCounts {
         let (samples, longest) = (dataset.len(), self.seq_len);
-        Counts { samples, tokens: samples * longest, labels: samples * longest, longest, ..Counts::default() }
+        SampleCounts {
+            samples,
+            tokens: samples * longest,
+            labels: samples * longest,
+            longest,
+            ..SampleCounts::default()
+        }
     }
 }
 
@@ -46,8 +56,13 @@ impl TokenFiles {
         Entry::new(
             &self.request.store,
             "check",
+            REVISION,
             json!([self.request.contents(), self.config.dtype, self.request.vocab]),
         )
+    }
+
+    pub fn run(&self) -> Result<Dataset> {
+        self.request.windows(self.shards()?, self.config.windows)
     }
 
     fn shards(&self) -> Result<Vec<Shard>> {
@@ -103,29 +118,35 @@ impl TokenFiles {
     }
 }
 
-impl Supply for TokenFiles {
-    fn stages(&self) -> Vec<Planned> {
-        let (detail, cached) =
-            (format!("the ids of {}", self.request.input()), Some(self.entry().counts().is_some()));
-        vec![Planned { name: "check", detail, cached, needs: Vec::new(), gives: Flow::Samples }]
+impl Stage for TokenFiles {
+    fn name(&self) -> &'static str {
+        "check"
+    }
+
+    fn detail(&self) -> String {
+        format!("the ids of {}", self.request.input())
     }
 
     fn key(&self) -> String {
-        json!([self.entry().key, self.request.seq_len, self.request.limit, self.config.windows]).to_string()
+        json!([self.entry().key, self.request.seq_len, self.request.limit(), self.config.windows]).to_string()
     }
 
-    fn forecast(&self) -> Option<Counts> {
+    fn revision(&self) -> u32 {
+        REVISION
+    }
+
+    fn is_cached(&self) -> Option<bool> {
+        Some(self.entry().counts().is_some())
+    }
+
+    fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
         let dataset = self.request.files.iter().all(|file| file.is_local()).then(|| self.run().ok())??;
         Some(self.request.window_counts(&dataset))
     }
 
-    fn check(&self) -> Result<usize> {
-        self.entry().shelf(|_| self.shards()?.iter().try_for_each(|shard| self.check_ids(shard)))?;
-        Ok(self.run()?.len())
-    }
-
-    fn run(&self) -> Result<Dataset> {
-        self.request.windows(self.shards()?, self.config.windows)
+    fn check(&self) -> Result<Option<usize>> {
+        self.entry().samples(|_| self.shards()?.iter().try_for_each(|shard| self.check_ids(shard)))?;
+        Ok(Some(self.run()?.len()))
     }
 }
 
@@ -144,30 +165,38 @@ impl Stream for Random {
     }
 }
 
-impl Supply for Random {
-    fn stages(&self) -> Vec<Planned> {
-        vec![Planned {
-            name: "draw",
-            detail: "uniform random ids".into(),
-            cached: None,
-            needs: Vec::new(),
-            gives: Flow::Samples,
-        }]
+impl Random {
+    pub fn run(&self) -> Result<Dataset> {
+        self.0.windows(self.clone(), Windows { stride: None, start_token: None })
+    }
+}
+
+impl Stage for Random {
+    fn name(&self) -> &'static str {
+        "draw"
+    }
+
+    fn detail(&self) -> String {
+        "uniform random ids".into()
     }
 
     fn key(&self) -> String {
-        json!([self.0.seed, self.0.vocab, self.0.seq_len, self.0.limit]).to_string()
+        json!([self.0.seed, self.0.vocab, self.0.seq_len, self.0.limit()]).to_string()
     }
 
-    fn forecast(&self) -> Option<Counts> {
+    fn revision(&self) -> u32 {
+        REVISION
+    }
+
+    fn is_cached(&self) -> Option<bool> {
+        None
+    }
+
+    fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
         Some(self.0.window_counts(&self.run().ok()?))
     }
 
-    fn check(&self) -> Result<usize> {
-        Ok(self.run()?.len())
-    }
-
-    fn run(&self) -> Result<Dataset> {
-        self.0.windows(self.clone(), Windows { stride: None, start_token: None })
+    fn check(&self) -> Result<Option<usize>> {
+        Ok(Some(self.run()?.len()))
     }
 }

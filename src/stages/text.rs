@@ -5,17 +5,20 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 use serde_json::json;
 
-use super::shelf::Writer;
-use super::{Counts, Entry, Planned, Request, Supply};
+use super::counts::SampleCounts;
+use super::entry::Entry;
+use super::request::Request;
+use super::samples::Writer;
+use super::stage::Stage;
 use crate::data::text::{CHARACTERS, Piece, Text};
 use crate::data::tokenizer::{self, Tokenizer};
 use crate::data::tokens::{IdType, Shard};
-use crate::data::{DataFile, Dataset};
+use crate::data::{DataFile, Dataset, Sample};
 use crate::error::{Error, Result};
+use crate::io::{Source, Store, atomic};
 use crate::monitor::Unit;
-use crate::store::{Source, Store, atomic};
-use crate::types::{Flow, Sample};
 
+const REVISION: u32 = 1;
 /// The text that is tokenized together, and then committed.
 const BATCH_BYTES: usize = 4 << 20;
 
@@ -27,6 +30,7 @@ pub fn open_tokenizer(config: &Text, store: &Store, files: &[DataFile]) -> Resul
             let entry = Entry::new(
                 store,
                 "characters",
+                REVISION,
                 json!([Vec::from_iter(files.iter().map(DataFile::identity)), config.text_column]),
             );
             let cached = || {
@@ -68,10 +72,11 @@ pub struct TokenizeText {
 
 impl TokenizeText {
     pub fn new(config: &Text, request: Request) -> Result<Self> {
-        let source = request.tokenizer.clone().unwrap_or_else(|| request.reader.source.clone());
+        let source = request.tokenizer.clone().unwrap_or_else(|| request.model_files.source.clone());
         let entry = Entry::new(
             &request.store,
             "text",
+            REVISION,
             json!([request.contents(), tokenizer::hashes(&source)?, config.text_column, request.vocab]),
         );
         Ok(Self { config: config.clone(), request, source, entry })
@@ -123,6 +128,10 @@ impl TokenizeText {
         flush(pieces)
     }
 
+    pub fn run(&self) -> Result<Dataset> {
+        self.entry.samples(|writer| self.fill(writer)).and_then(|_| self.windows())
+    }
+
     /// With no labels in it, the stage's file of tokens is a plain shard.
     fn windows(&self) -> Result<Dataset> {
         self.request
@@ -130,27 +139,32 @@ impl TokenizeText {
     }
 }
 
-impl Supply for TokenizeText {
-    fn stages(&self) -> Vec<Planned> {
-        let needs = Vec::from_iter(self.request.tokenizer.is_none().then_some(Flow::Tokenizer));
-        let (detail, cached) =
-            (format!("the text of {}", self.request.input()), Some(self.entry.counts().is_some()));
-        vec![Planned { name: "tokenize", detail, cached, needs, gives: Flow::Samples }]
+impl Stage for TokenizeText {
+    fn name(&self) -> &'static str {
+        "tokenize"
+    }
+
+    fn detail(&self) -> String {
+        format!("the text of {}", self.request.input())
     }
 
     fn key(&self) -> String {
-        json!([self.entry.key, self.request.seq_len, self.request.limit, self.config.windows]).to_string()
+        json!([self.entry.key, self.request.seq_len, self.request.limit(), self.config.windows]).to_string()
     }
 
-    fn forecast(&self) -> Option<Counts> {
+    fn revision(&self) -> u32 {
+        REVISION
+    }
+
+    fn is_cached(&self) -> Option<bool> {
+        Some(self.entry.counts().is_some())
+    }
+
+    fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
         self.entry.counts().and_then(|_| Some(self.request.window_counts(&self.windows().ok()?)))
     }
 
-    fn check(&self) -> Result<usize> {
-        Ok(self.run()?.len())
-    }
-
-    fn run(&self) -> Result<Dataset> {
-        self.entry.shelf(|writer| self.fill(writer)).and_then(|_| self.windows())
+    fn check(&self) -> Result<Option<usize>> {
+        Ok(Some(self.run()?.len()))
     }
 }

@@ -6,13 +6,17 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde_json::json;
 
-use super::shelf::Writer;
-use super::{Counts, Entry, Planned, Request, Supply};
-use crate::data::{Dataset, Reader, Row, read_rows, tokenizer};
+use super::counts::SampleCounts;
+use super::entry::Entry;
+use super::request::Request;
+use super::samples::Writer;
+use super::stage::Stage;
+use crate::data::{Dataset, Reader, Row, Sample, Selection, read_selected_rows, tokenizer};
 use crate::error::Result;
+use crate::flow::Flow;
 use crate::monitor::Unit;
-use crate::types::{Flow, Sample};
 
+const REVISION: u32 = 1;
 /// Rows that are converted together, and then committed.
 const BATCH_ROWS: usize = 2048;
 
@@ -24,25 +28,33 @@ pub struct Tokenize {
 impl Tokenize {
     fn entry(&self) -> Entry {
         let request = &self.request;
-        let identity = json!({
+        let mut identity = json!({
             "reader": [self.reader.name(), self.reader.identity()],
             "files": request.contents(),
-            "tokenizer": self.reader.needs_tokenizer().then(|| tokenizer::FILES.map(|file| request.reader.hashes.get(file))),
+            "tokenizer": self.reader.needs_tokenizer().then(|| tokenizer::FILES.map(|file| request.model_files.hashes.get(file))),
             "vocab": request.vocab,
             "seq_len": request.seq_len,
-            "limit": request.limit,
+            "limit": request.limit(),
         });
-        Entry::new(&request.store, "tokenize", identity)
+        if let Selection::Sample(count) = request.selection {
+            identity["sample"] = count.into();
+        }
+        Entry::new(&request.store, "tokenize", REVISION, identity)
+    }
+
+    pub fn run(&self) -> Result<Dataset> {
+        self.entry().samples(|writer| self.fill(writer)).map(Dataset::new)
     }
 
     fn fill(&self, writer: &mut Writer) -> Result<()> {
-        let Request { store, files, limit, seq_len, .. } = &self.request;
-        let tokenizer = if self.reader.needs_tokenizer() { self.request.reader.tokenizer()? } else { None };
+        let Request { store, files, selection, seq_len, .. } = &self.request;
+        let tokenizer =
+            if self.reader.needs_tokenizer() { self.request.model_files.tokenizer()? } else { None };
         let convert = |row: &Row| -> Result<Sample> {
             let sample = self.reader.sample(row, tokenizer.as_deref())?;
             self.request.check_ids(&sample.tokens).map(|()| sample)
         };
-        let (done, limit) = (writer.counts.rows, limit.unwrap_or(usize::MAX));
+        let done = writer.counts.rows;
         let task =
             store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, done as u64, 0);
         let mut flush = |rows: Vec<Row>| {
@@ -59,45 +71,47 @@ impl Tokenize {
             store.monitor.proceed()
         };
         let (mut rows, mut seen) = (Vec::new(), 0);
-        if done < limit {
-            read_rows(store, files, &mut |row| {
+        if selection.count().is_none_or(|count| done < count) {
+            read_selected_rows(store, files, *selection, &mut |row| {
                 seen += 1;
                 rows.extend((seen > done).then_some(row));
                 if rows.len() == BATCH_ROWS {
                     flush(std::mem::take(&mut rows))?;
                 }
-                Ok(if seen < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+                Ok(ControlFlow::Continue(()))
             })?;
         }
         flush(rows)
     }
 }
 
-impl Supply for Tokenize {
-    fn stages(&self) -> Vec<Planned> {
-        vec![Planned {
-            name: "tokenize",
-            detail: format!("{} rows of {}", self.reader.name(), self.request.input()),
-            cached: Some(self.entry().counts().is_some()),
-            needs: Vec::from_iter(self.reader.needs_tokenizer().then_some(Flow::Tokenizer)),
-            gives: self.reader.gives(),
-        }]
+impl Stage for Tokenize {
+    fn name(&self) -> &'static str {
+        "tokenize"
+    }
+
+    fn detail(&self) -> String {
+        format!("{} rows of {}", self.reader.name(), self.request.input())
     }
 
     fn key(&self) -> String {
         self.entry().key
     }
 
-    fn forecast(&self) -> Option<Counts> {
+    fn revision(&self) -> u32 {
+        REVISION
+    }
+
+    fn is_cached(&self) -> Option<bool> {
+        Some(self.entry().counts().is_some())
+    }
+
+    fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
         self.entry().counts().filter(|counts| counts.samples > 0)
     }
 
-    fn check(&self) -> Result<usize> {
-        let counts = self.entry().shelf(|writer| self.fill(writer))?.counts;
-        counts.report(&self.request).map(|()| counts.samples)
-    }
-
-    fn run(&self) -> Result<Dataset> {
-        self.entry().shelf(|writer| self.fill(writer)).map(Dataset::new)
+    fn check(&self) -> Result<Option<usize>> {
+        let counts = self.entry().samples(|writer| self.fill(writer))?.counts;
+        self.request.report(&counts).map(|()| Some(counts.samples))
     }
 }

@@ -3,67 +3,123 @@
 //! It writes a label file for each clip, `000000.safetensors` and so on, and after each batch of
 //! them a receipt with their hashes. A batch without a true receipt is done again.
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::labels::Labels;
-use super::{Counts, Entry, Planned, Request, Supply};
-use crate::data::audio::{self, Audio};
+use super::counts::SampleCounts;
+use super::entry::Entry;
+use super::labels::{Label, Transcripts, guess_counts};
+use super::request::Request;
+use super::stage::Stage;
+use crate::cost::{Cost, SampleShape};
+use crate::data::audio::{self, Audio, Clips};
 use crate::data::{DataFile, Dataset, LabelFile};
-use crate::decode::Generator;
+use crate::distributed::Ranks;
 use crate::error::{Error, Kind, Result};
-use crate::model::Listener;
-use crate::model::decoder::Decoder;
+use crate::generate::{Engine, batch_state_bytes};
+use crate::io::atomic::{self, FolderLock};
+use crate::io::{hash, text};
+use crate::models::{AudioProcessor, AudioPrompt};
 use crate::monitor::{Task, Unit};
-use crate::ranks;
-use crate::store::atomic::{self, FolderLock};
-use crate::store::{hash, text};
-use crate::types::{Flow, Key};
+use crate::random::Key;
 
+const REVISION: u32 = 1;
 const FORMAT: u32 = 1;
 const BATCH_CLIPS: usize = 8;
 
 pub struct Transcribe {
     request: Request,
     config: Audio,
-    language: Option<String>,
+    prompt: AudioPrompt,
     entry: Entry,
-    labels: Labels,
+    clips: OnceCell<Clips>,
+    /// For each clip, its prompt's length, or why the model cannot take it.
+    lengths: OnceCell<Vec<Result<usize>>>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     format: u32,
-    /// For each clip, its label file's SHA-256, or `None` if the clip is unreadable.
+    /// For each clip, its label file's SHA-256, or `None` if it has none.
     sha256: Vec<Option<String>>,
+    /// The clips that wait for a longer `seq_len`, with their prompts' lengths. The rest without a file are unreadable.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    postponed: BTreeMap<usize, usize>,
+}
+
+fn batches(clips: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..clips).step_by(BATCH_CLIPS).map(move |start| start..clips.min(start + BATCH_CLIPS))
 }
 
 impl Transcribe {
     pub fn new(config: &Audio, request: Request) -> Result<Self> {
-        let language = audio::language(&config.language).map_err(|error| error.key("data.language"))?;
+        let blame = |error: Error| error.key("data.language");
+        let language = audio::language(&config.language).map_err(blame)?;
+        let prompt = request.target().audio_prompt(language.as_deref()).map_err(blame)?;
         let identity = json!([
-            request.contents(),
-            request.target().hash(),
+            Clips::identity(&request.files, config, request.selection),
+            request.target_identity(),
             language,
             config.max_new_tokens,
             request.backend.arithmetic()
         ]);
-        let entry = Entry::new(&request.store, "transcribe", identity);
+        let entry = Entry::new(&request.store, "transcribe", REVISION, identity);
         Ok(Self {
-            labels: Labels::of_stage(request.clone(), entry.key.clone()),
             request,
             config: config.clone(),
-            language,
+            prompt,
             entry,
+            clips: OnceCell::new(),
+            lengths: OnceCell::new(),
         })
     }
 
-    fn batches(&self) -> impl Iterator<Item = Range<usize>> {
-        let count = self.request.files.len();
-        (0..count).step_by(BATCH_CLIPS).map(move |start| start..count.min(start + BATCH_CLIPS))
+    fn clips(&self) -> Result<&Clips> {
+        if let Some(clips) = self.clips.get() {
+            return Ok(clips);
+        }
+        let Request { store, files, selection, .. } = &self.request;
+        Clips::open(store, files, &self.config, *selection).map(|clips| self.clips.get_or_init(|| clips))
+    }
+
+    /// It opens every clip.
+    fn lengths(&self) -> Result<&[Result<usize>]> {
+        let clips = self.clips()?;
+        let target = self.request.target();
+        let audio = target.require_audio()?;
+        let measure = |(clip, samples): (usize, Result<usize>)| {
+            let samples = samples?;
+            target.check_clip(&self.prompt, samples).map_err(|error| error.within(clips.name(clip)))?;
+            Ok(audio.prompt_length(&self.prompt, samples))
+        };
+        let lengths =
+            self.lengths.get_or_init(|| clips.lengths().into_iter().enumerate().map(measure).collect());
+        match lengths
+            .iter()
+            .filter_map(|length| length.as_ref().err())
+            .find(|error| error.0.kind != Kind::Input)
+        {
+            Some(error) => Err(error.clone()),
+            None => Ok(lengths),
+        }
+    }
+
+    /// How many clips there are, if that is known before any download.
+    fn count(&self) -> Option<usize> {
+        let Request { files, selection, .. } = &self.request;
+        self.clips.get().map(Clips::len).or_else(|| Clips::count_before_download(files, *selection))
+    }
+
+    fn pending(&self) -> Option<usize> {
+        let waiting =
+            batches(self.count()?).filter(|batch| self.receipt(batch).is_none_or(|own| !self.suffices(&own)));
+        Some(waiting.map(|batch| batch.len()).sum())
     }
 
     fn label_path(&self, clip: usize) -> PathBuf {
@@ -74,16 +130,22 @@ impl Transcribe {
         self.entry.folder.join(format!("receipt-{:06}.json", batch.start))
     }
 
+    fn receipt(&self, batch: &Range<usize>) -> Option<Receipt> {
+        let receipt: Receipt = text::read_json(&self.receipt_path(batch)).ok()?;
+        Some(receipt).filter(|receipt| receipt.format == FORMAT && receipt.sha256.len() == batch.len())
+    }
+
+    fn suffices(&self, receipt: &Receipt) -> bool {
+        receipt.postponed.values().all(|&length| length >= self.request.seq_len)
+    }
+
     fn true_receipt(&self, batch: &Range<usize>) -> Option<Receipt> {
-        let (path, store) = (self.receipt_path(batch), &self.request.store);
-        let receipt = text::read_json(&path).ok().filter(|receipt: &Receipt| {
-            let whole = |(clip, sha256): (usize, &Option<String>)| {
-                sha256.is_none() || store.hash(&self.label_path(clip)).ok() == *sha256
-            };
-            receipt.format == FORMAT
-                && receipt.sha256.len() == batch.len()
-                && batch.clone().zip(&receipt.sha256).all(whole)
-        });
+        let store = &self.request.store;
+        let is_whole = |(clip, sha256): (usize, &Option<String>)| {
+            sha256.is_none() || store.hash(&self.label_path(clip)).ok() == *sha256
+        };
+        let receipt = self.receipt(batch).filter(|receipt| batch.clone().zip(&receipt.sha256).all(is_whole));
+        let path = self.receipt_path(batch);
         if receipt.is_none() && path.exists() {
             store
                 .monitor
@@ -92,48 +154,40 @@ impl Transcribe {
         receipt
     }
 
-    fn read(&self, clip: usize) -> Result<Vec<f32>> {
-        audio::read_clip(&self.request.files[clip].fetch(&self.request.store)?)
-    }
-
-    fn transcribe(
-        &self,
-        batch: &Range<usize>,
-        (listener, target): &(Listener, Decoder),
-        task: &Task,
-    ) -> Result<Receipt> {
-        let (source, monitor) = (self.request.target(), &self.request.store.monitor);
-        let (mut clips, mut prompts) = (Vec::new(), Vec::new());
-        for clip in batch.clone() {
-            match self.read(clip).and_then(|samples| listener.prompt(&samples)) {
-                Ok(prompt) => {
+    /// Transcribes the clips that an `earlier` receipt has no file for, and that leave room for a label.
+    fn transcribe(&self, batch: &Range<usize>, earlier: Option<Receipt>, worker: &Worker) -> Result<Receipt> {
+        let Request { store, seq_len, .. } = &self.request;
+        let sha256 = earlier.map_or_else(|| vec![None; batch.len()], |earlier| earlier.sha256);
+        let mut receipt = Receipt { format: FORMAT, sha256, postponed: BTreeMap::new() };
+        let mut clips = Vec::new();
+        let mut prompts = Vec::new();
+        for (clip, samples) in batch.clone().zip(self.clips()?.read(batch.clone())) {
+            match self.lengths()?[clip] {
+                _ if receipt.sha256[clip - batch.start].is_some() => {}
+                Ok(length) if length >= *seq_len => _ = receipt.postponed.insert(clip, length),
+                Ok(_) => {
                     clips.push(clip);
-                    prompts.push(prompt);
+                    prompts.push(worker.processor.prompt(&self.prompt, &samples?, &*worker.engine.model)?);
                 }
-                Err(error) if error.0.kind == Kind::Input => {}
-                Err(error) => return Err(error),
+                Err(_) => {}
             }
         }
-        let generator = Generator {
-            target,
-            draft: None,
-            max_new_tokens: self.config.max_new_tokens,
-            max_length: target.config.max_positions,
-            temperature: 0.0,
-            stop_tokens: &source.stop_tokens,
-            key: Key::new(0),
-            monitor,
-        };
-        let (mut receipt, mut clips) =
-            (Receipt { format: FORMAT, sha256: vec![None; batch.len()] }, clips.into_iter());
+        let mut clips = clips.into_iter();
+        let progress = |done| worker.task.advance(batch.start as u64 + done);
+        let generator = worker.engine.generator(self.config.max_new_tokens, Key::new(0), &store.monitor);
         generator.answer_all(
-            &ranks::ALONE,
+            &Ranks::single(),
             &Dataset::new(prompts),
             0,
-            &|done| task.advance(batch.start as u64 + done),
+            &progress,
             |prompts, completions| {
                 for ((prompt, completion), clip) in prompts.iter().zip(completions).zip(&mut clips) {
-                    LabelFile::write(&self.label_path(clip), prompt, &completion.ids, source.dtype()?)?;
+                    LabelFile::write(
+                        &self.label_path(clip),
+                        prompt,
+                        &completion.ids,
+                        self.request.target().dtype()?,
+                    )?;
                     receipt.sha256[clip - batch.start] = Some(hash::of_file(&self.label_path(clip))?);
                 }
                 Ok(())
@@ -143,115 +197,160 @@ impl Transcribe {
         Ok(receipt)
     }
 
-    /// Names a clip that has no labels, and fails once there are too many of them.
-    fn skip(&self, clip: usize, failed: usize) -> Result<()> {
-        let Request { files, store, .. } = &self.request;
-        let why = self.read(clip).err().map_or_else(
-            || format!("{} is too long for the model", files[clip].name),
-            |error| error.to_string(),
-        );
-        store.monitor.warn(format!("{why}; the clip is skipped"));
-        let allowed = self.config.max_failed_fraction;
-        if failed as f64 > allowed * files.len() as f64 + 1e-9 || failed == files.len() {
-            return Err(Error::input(format!(
-                "{failed} of {} clips are unreadable, and `max_failed_fraction` is {allowed}",
-                files.len()
-            ))
-            .hint("mend or remove the clips named above, or raise `data.max_failed_fraction`"));
+    fn is_too_many(&self, failed: usize, clips: usize) -> bool {
+        failed as f64 > self.config.max_failed_fraction * clips as f64 + 1e-9 || failed == clips
+    }
+
+    /// Names the clips that have no labels, and fails once there are too many of them.
+    fn skip(&self, failed: &[usize]) -> Result<()> {
+        let monitor = &self.request.store.monitor;
+        let clips = self.clips()?;
+        for (count, &clip) in (1..).zip(failed) {
+            let why = match &self.lengths()?[clip] {
+                Err(error) => error.to_string(),
+                Ok(_) => format!("{} could not be read when the others were transcribed", clips.name(clip)),
+            };
+            monitor.warn(format!("{why}; the clip is skipped"));
+            if self.is_too_many(count, clips.len()) {
+                let allowed = self.config.max_failed_fraction;
+                let message = format!(
+                    "{count} of {} clips are unreadable, and `max_failed_fraction` is {allowed}",
+                    clips.len()
+                );
+                return Err(Error::input(message)
+                    .hint("mend or remove the clips named above, or raise `data.max_failed_fraction`"));
+            }
+        }
+        if !failed.is_empty() {
+            monitor.warn(format!(
+                "{} of {} clips are unreadable, and are skipped",
+                failed.len(),
+                clips.len()
+            ));
         }
         Ok(())
     }
 
-    /// The label files in the clips' order, each with its clip's name.
-    fn label(&self) -> Result<Vec<(DataFile, &str)>> {
-        let Request { store, backend, files, .. } = &self.request;
-        let ranks = ranks::world();
-        let lock = ranks.leads().then(|| FolderLock::wait(&self.entry.folder, &store.monitor)).transpose()?;
-        lock.iter().for_each(|_| atomic::sweep(&self.entry.folder));
-        ranks.meet()?;
-        ranks.agree("cached stage", ranks.leads() || FolderLock::is_held(&self.entry.folder))?;
-        let (mut labelled, mut failed, mut working) = (Vec::new(), 0, None);
-        let receipt = |batch: &Range<usize>| match (self.true_receipt(batch), &mut working) {
-            (Some(receipt), _) => Ok(receipt),
-            (None, Some((models, task))) => self.transcribe(batch, models, task),
-            (None, working) => {
-                let (source, task) = (
-                    self.request.target(),
-                    store.monitor.task("transcribe", Unit::Items, batch.start as u64, files.len() as u64),
-                );
-                let (models, task) = working.insert((
-                    (Listener::load(source, self.language.as_deref(), backend)?, source.load(backend)?),
-                    task,
-                ));
-                self.transcribe(batch, models, task)
+    /// The target is loaded only if some clip has yet to be transcribed.
+    pub fn run(&self, load: &dyn Fn() -> Result<Rc<Engine>>) -> Result<Transcripts> {
+        let Request { store, backend, ranks, .. } = &self.request;
+        let clips = self.clips()?;
+        let lock =
+            ranks.is_main().then(|| FolderLock::wait(&self.entry.folder, &store.monitor)).transpose()?;
+        if lock.is_some() {
+            atomic::sweep(&self.entry.folder);
+        }
+        ranks.barrier()?;
+        ranks.agree("cached stage", ranks.is_main() || FolderLock::is_held(&self.entry.folder))?;
+        let mut worker = None;
+        let receipt = |batch: &Range<usize>| match (self.true_receipt(batch), &mut worker) {
+            (Some(receipt), _) if self.suffices(&receipt) => Ok(receipt),
+            (earlier, Some(worker)) => self.transcribe(batch, earlier, worker),
+            (earlier, worker) => {
+                let task =
+                    store.monitor.task("transcribe", Unit::Items, batch.start as u64, clips.len() as u64);
+                let processor = AudioProcessor::load(self.request.target(), backend)?;
+                self.transcribe(batch, earlier, worker.insert(Worker { processor, engine: load()?, task }))
             }
         };
-        ranks.share(&store.monitor, self.batches().map(Ok), receipt, |batch, receipt| {
+        let mut labels = Vec::new();
+        let mut failed = Vec::new();
+        ranks.share(&store.monitor, batches(clips.len()).map(Ok), receipt, |batch, receipt| {
             for (clip, sha256) in batch.zip(receipt.sha256) {
-                match sha256 {
-                    Some(sha256) => labelled
-                        .push((DataFile::local(&self.label_path(clip), sha256), files[clip].name.as_str())),
-                    None => {
-                        failed += 1;
-                        self.skip(clip, failed)?;
-                    }
+                match (sha256, receipt.postponed.get(&clip)) {
+                    (Some(sha256), _) => labels.push((
+                        clips.name(clip),
+                        Label::File(DataFile::local(&self.label_path(clip), sha256)),
+                    )),
+                    (None, Some(&length)) => labels.push((clips.name(clip), Label::TooLong(length))),
+                    (None, None) => failed.push(clip),
                 }
             }
             Ok(())
         })?;
-        if failed > 0 {
-            store.monitor.warn(format!("{failed} of {} clips are unreadable, and are skipped", files.len()));
-        }
+        drop(worker);
+        self.skip(&failed)?;
         store.monitor.note(format!("the clips' labels are in {}", self.entry.folder.display()));
-        Ok(labelled)
+        Ok(Transcripts { labels, max_new_tokens: Some(self.config.max_new_tokens) })
     }
 }
 
-impl Supply for Transcribe {
-    fn stages(&self) -> Vec<Planned> {
-        let own = Planned {
-            name: "transcribe",
-            detail: format!(
-                "{} clips, up to {} new tokens",
-                self.request.files.len(),
-                self.config.max_new_tokens
-            ),
-            cached: Some(self.unanswered() == 0),
-            needs: vec![Flow::AudioInput, Flow::TargetDecoding],
-            gives: Flow::Transcripts,
-        };
-        let labels =
-            self.labels.stages().into_iter().map(|stage| Planned { needs: vec![Flow::Transcripts], ..stage });
-        [own].into_iter().chain(labels).collect()
+struct Worker {
+    processor: AudioProcessor,
+    engine: Rc<Engine>,
+    task: Task,
+}
+
+impl Stage for Transcribe {
+    fn name(&self) -> &'static str {
+        "transcribe"
+    }
+
+    fn detail(&self) -> String {
+        let count = self.count().map_or("all".into(), |count| count.to_string());
+        format!("{count} clips, up to {} new tokens", self.config.max_new_tokens)
     }
 
     fn key(&self) -> String {
-        self.labels.key()
+        self.entry.key.clone()
     }
 
-    fn forecast(&self) -> Option<Counts> {
-        self.labels.forecast()
+    fn revision(&self) -> u32 {
+        REVISION
     }
 
-    fn unanswered(&self) -> usize {
-        self.batches().filter(|batch| !self.receipt_path(batch).exists()).map(|batch| batch.len()).sum()
+    fn is_cached(&self) -> Option<bool> {
+        Some(self.pending() == Some(0))
     }
 
-    fn check(&self) -> Result<usize> {
-        let (shortest, seq_len) =
-            (self.request.reader.audio.as_ref().map_or(0, |audio| audio.tokens_for(1)), self.request.seq_len);
+    fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
+        Some(guess_counts(&self.request, self.count()?))
+    }
+
+    fn cost(&self, _: Option<SampleCounts>, shape: SampleShape) -> Result<Cost> {
+        let Some(clips) = self.pending().filter(|&clips| clips > 0) else { return Ok(Cost::default()) };
+        let backend = &self.request.backend;
+        let target = self.request.target();
+        let decoder = target.cost(shape, backend)?;
+        let encoder = target.encoder_cost(backend)?;
+        let label_bytes = target.require_audio()?.output_shape().iter().product::<usize>()
+            * target.dtype()?.size_in_bytes();
+        let state = batch_state_bytes(backend, decoder.state_bytes, clips.min(BATCH_CLIPS) as f64);
+        Ok(Cost {
+            flops: clips as f64 * (1.2 * decoder.flops + encoder.flops),
+            memory: decoder.weight_bytes + encoder.memory + state,
+            disk: (clips * label_bytes) as f64,
+        })
+    }
+
+    fn check(&self) -> Result<Option<usize>> {
+        let seq_len = self.request.seq_len;
+        let shortest = self.request.target().require_audio()?.prompt_length(&self.prompt, 1);
         if seq_len <= shortest {
             return Err(Error::input(format!(
                 "even a short clip takes {shortest} tokens, so a `seq_len` of {seq_len} leaves no label"
             ))
-            .hint("raise it; 512 suits clips of up to 30 s")
+            .hint(format!("raise it; {} suits clips of up to 30 s", (shortest + 100).next_power_of_two()))
             .key("data.seq_len"));
         }
-        Ok(self.request.files.len())
-    }
-
-    fn run(&self) -> Result<Dataset> {
-        let (files, names) = self.label()?.into_iter().unzip();
-        self.labels.gather(files, Some(names))
+        let clips = self.clips()?.len();
+        if self.pending() == Some(0) {
+            return Ok(Some(clips));
+        }
+        let lengths = self.lengths()?;
+        let failed = Vec::from_iter((0..clips).filter(|&clip| lengths[clip].is_err()));
+        if self.is_too_many(failed.len(), clips) {
+            self.skip(&failed)?;
+        }
+        let mut counts = SampleCounts { rows: clips - failed.len(), ..SampleCounts::default() };
+        lengths
+            .iter()
+            .flatten()
+            .filter(|&&length| length >= seq_len)
+            .for_each(|&length| counts.skip_too_long(length, length));
+        if counts.too_long == counts.rows {
+            self.request.report(&counts)?;
+        }
+        Ok(Some(counts.rows - counts.too_long))
     }
 }

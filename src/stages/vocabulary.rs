@@ -2,33 +2,35 @@
 
 use serde_json::json;
 
-use super::Entry;
+use super::entry::Entry;
 use crate::data::Dataset;
 use crate::error::Result;
-use crate::model::Vocabulary;
+use crate::io::Store;
+use crate::models::Vocabulary;
 use crate::monitor::Unit;
-use crate::store::Store;
 
 /// Of more, it reads so many at even distances. Random data has no end.
 const MOST_SAMPLES: usize = 100_000;
 
-pub struct Census {
-    entry: Entry,
+pub struct TokenCounts {
+    pub entry: Entry,
     vocab: usize,
 }
 
-impl Census {
+impl TokenCounts {
+    pub const REVISION: u32 = 1;
+
     /// `data` identifies the training samples.
     pub fn new(store: &Store, data: serde_json::Value, vocab: usize) -> Self {
-        Self { entry: Entry::new(store, "census", json!([data, vocab])), vocab }
+        Self { entry: Entry::new(store, "census", Self::REVISION, json!([data, vocab])), vocab }
     }
 
     pub fn is_cached(&self) -> bool {
-        self.entry.cached_figures::<u64>().is_some()
+        self.entry.cached_numbers::<u64>().is_some()
     }
 
     pub fn run(&self, data: &Dataset, size: usize) -> Result<Vocabulary> {
-        let counts = self.entry.figures(|| self.count(data))?;
+        let counts = self.entry.numbers(|| self.count(data))?;
         let vocabulary = Vocabulary::commonest(&counts, size);
         let covered: u64 = vocabulary.ids().iter().map(|&id| counts[id as usize]).sum();
         self.entry.store.monitor.note(format!(

@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 
-use super::Models;
+use super::record::pin;
 use crate::error::{Error, FileContext, Result};
-use crate::model::{self, Build};
+use crate::export::{self, Card, huggingface};
+use crate::graph::Models;
+use crate::io::{Source, Store, atomic};
+use crate::models::BuildOptions;
 use crate::ops::Backend;
 use crate::recipe::{Overrides, Recipe};
-use crate::results::{CHECKPOINTS, Lock, MODEL, Summary, TOKENIZER, code, not_a_run};
-use crate::store::{Source, Store, atomic};
-use crate::train::checkpoint::{self, BEST, Checkpoint, Origin};
+use crate::results::{Lock, MODEL, Summary, TOKENIZER, code, not_a_run};
+use crate::train::checkpoint::{self, BEST, CHECKPOINTS, Checkpoint, Origin};
 
 /// Without `step`, the best checkpoint if the run keeps one, and else the newest. Returns its step.
 pub fn export(
@@ -26,26 +28,35 @@ pub fn export(
     let out = &vacant(out)?;
     let checkpoint = find(run, step)?;
     let (mut recipe, origins) = Recipe::of_run(run, &Overrides::default())?;
-    super::pin(&mut recipe, &lock);
+    pin(&mut recipe, &lock);
     let kept = run.join(TOKENIZER).canonicalize().ok();
     let tokenizer =
         kept.map(|folder| Source::tokenizer(store, &folder.to_string_lossy(), None)).transpose()?;
     let models = Models::open(&recipe, store, tokenizer).map_err(|error| origins.locate(error))?;
 
     let stored = &checkpoint.state.origin;
-    checkpoint
-        .check_fit(&Origin { source: models.plan.frozen_origin(), ..stored.clone() }, &models.plan.trained)?;
-    let model = models.plan.build(Build {
+    checkpoint.check_fit(
+        &Origin { source: models.model.frozen_origin(), ..stored.clone() },
+        &models.model.trained,
+    )?;
+    let model = models.model.build(BuildOptions {
         vocabulary: stored.vocabulary.as_ref(),
-        ..Build::frozen(&Backend::CPU, &stored.layers)
+        ..BuildOptions::frozen(&Backend::CPU, &stored.layers)
     })?;
     checkpoint.restore_weights(&model.params(), averaged)?;
     let step = checkpoint.state.progress.step;
     let measured = Summary::read(run)?
         .filter(|summary| summary.exported_step == Some(step) && !averaged && dtype.is_none());
     atomic::write_folder(out, |folder| {
-        model.export(folder, dtype)?;
-        models.card(recipe.name(), step, measured.as_ref()).write(folder)
+        huggingface::write(&*model, folder, dtype)?;
+        Card {
+            name: recipe.name(),
+            model: &models.model,
+            target: models.target.as_deref(),
+            step,
+            summary: measured.as_ref(),
+        }
+        .write(folder)
     })?;
     Ok(step)
 }
@@ -65,7 +76,7 @@ pub fn merge(store: &Store, runs: &[PathBuf], out: &Path) -> Result<()> {
             }
             models.push((run.display().to_string(), Source::folder(store, &model)?));
         }
-        model::merge(&models, folder)?;
+        export::merge(&models, folder)?;
         let names: String = models.iter().map(|(name, _)| format!("- {}\n", code(name))).collect();
         atomic::write(
             &folder.join("README.md"),

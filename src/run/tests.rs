@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use super::Graph;
+use super::run;
+use crate::distributed::Ranks;
 use crate::error::Result;
-use crate::ops::Backend;
+use crate::graph::{self, Environment, Plan};
+use crate::io::Store;
 use crate::recipe::{Layered, Overrides};
-use crate::store::Store;
 use crate::testing::fixture;
 
 const BASE: &str = "optimizer.adamw.lr = 3e-3\ntrain = { steps = 4, batch_size = 2, checkpoint_every = 2 }";
@@ -27,7 +28,7 @@ impl Bench {
         Self { store, folder, settings: settings.into() }
     }
 
-    fn graph(&self, device: &str, precision: &str) -> Graph {
+    fn plan(&self, device: &str, precision: &str) -> Plan {
         let settings = format!("{} train.device={device} train.precision={precision}", self.settings);
         // Each path starts at the repository, which may have spaces in its own.
         let located = |setting: &str| {
@@ -38,13 +39,17 @@ impl Bench {
         let overrides =
             Overrides { set: settings.split_whitespace().map(located).collect(), ..Overrides::default() };
         let layered = Layered::load(&self.folder.path().join("recipe.toml"), &overrides).unwrap();
-        Graph::new(layered.recipe().unwrap(), &self.store).unwrap()
+        graph::plan(
+            layered.recipe().unwrap(),
+            &Environment { store: self.store.clone(), ranks: Ranks::single(), commit: None },
+        )
+        .unwrap()
     }
 
     /// Each step's loss, and then the held-out one.
     fn run(&self, name: &str, device: &str, precision: &str, pause: Option<u64>) -> Result<Vec<f64>> {
         let path = self.folder.path().join(name);
-        let summary = self.graph(device, precision).run_until(&path, pause)?;
+        let summary = run(&self.plan(device, precision), &path, pause)?;
         let log = fs::read_to_string(path.join("metrics.jsonl")).unwrap();
         let losses =
             log.lines().filter_map(|line| line.parse::<serde_json::Value>().unwrap()["train.loss"].as_f64());
@@ -100,7 +105,7 @@ fn drafts_alike(settings: &str) {
     let [cpu, kernels, rounded] =
         [("cpu", "f32"), ("host", "f32"), ("host", "bf16")].map(|(device, precision)| {
             let folder = bench.folder.path().join(format!("{device} {precision}"));
-            let mut metrics = bench.graph(device, precision).run(&folder).unwrap().metrics;
+            let mut metrics = run(&bench.plan(device, precision), &folder, None).unwrap().metrics;
             metrics.retain(|name, _| name.starts_with("eval."));
             metrics
         });
@@ -174,8 +179,7 @@ fn frozen_weights_are_exported_as_they_came() {
 #[test]
 fn running_out_of_device_memory_names_the_keys_to_change() {
     let bench = Bench::new(&format!("{DRAFT} prune.keep=2"));
-    let graph = Graph { backend: Backend::on_host(50), ..bench.graph("host", "f32") };
-    let error = graph.run(&bench.folder.path().join("run")).unwrap_err();
+    let error = run(&bench.plan("host:50", "f32"), &bench.folder.path().join("run"), None).unwrap_err();
     assert_eq!(error.to_string(), "the GPU ran out of memory");
     assert!(error.0.hint.unwrap().contains("`train.batch_size`"));
 }

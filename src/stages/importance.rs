@@ -4,16 +4,15 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::Entry;
-use crate::data::Dataset;
+use super::entry::Entry;
+use crate::data::{Batch, Dataset};
 use crate::error::Result;
-use crate::model::Repository;
+use crate::models::BaseModel;
 use crate::monitor::Unit;
 use crate::ops::Backend;
-use crate::types::Batch;
 
-pub struct Rank {
-    pub repository: Arc<Repository>,
+pub struct LayerImportance {
+    pub model: Arc<BaseModel>,
     /// Identifies the training samples, of which the first `samples` are read.
     pub data: serde_json::Value,
     pub samples: usize,
@@ -21,19 +20,21 @@ pub struct Rank {
     pub backend: Backend,
 }
 
-impl Rank {
-    fn entry(&self) -> Entry {
-        let identity = json!([self.repository.hash(), self.data, self.samples, self.backend.arithmetic()]);
-        Entry::new(&self.repository.source.store, "rank", identity)
+impl LayerImportance {
+    pub const REVISION: u32 = 1;
+
+    pub fn entry(&self) -> Entry {
+        let identity = json!([self.model.identity(), self.data, self.samples, self.backend.arithmetic()]);
+        Entry::new(&self.model.files.source.store, "rank", Self::REVISION, identity)
     }
 
     /// The layers to keep, in rising order, if the stage has run.
     pub fn cached(&self) -> Option<Vec<usize>> {
-        self.entry().cached_figures().map(|importance| self.choose(&importance))
+        self.entry().cached_numbers().map(|importance| self.choose(&importance))
     }
 
     pub fn run(&self, data: &Dataset) -> Result<Vec<usize>> {
-        Ok(self.choose(&self.entry().figures(|| self.measure(data))?))
+        Ok(self.choose(&self.entry().numbers(|| self.measure(data))?))
     }
 
     fn choose(&self, importance: &[f64]) -> Vec<usize> {
@@ -46,15 +47,14 @@ impl Rank {
 
     /// For each layer, 1 − the mean cosine between its input and its output.
     fn measure(&self, data: &Dataset) -> Result<Vec<f64>> {
-        let (decoder, monitor) =
-            (self.repository.load(&self.backend)?, &self.repository.source.store.monitor);
+        let (decoder, monitor) = (self.model.load(&self.backend)?, &self.model.files.source.store.monitor);
         let count = self.samples.min(data.len());
         let task = monitor.task("rank layers", Unit::Items, 0, count as u64);
-        let (mut cosines, mut tokens) = (vec![0.0; decoder.config.windows.len()], 0);
+        let (mut cosines, mut tokens) = (vec![0.0; decoder.spec.layers.len()], 0);
         for index in 0..count {
             monitor.proceed()?;
             let mut sample = data.get(index)?;
-            sample.truncate(decoder.config.max_positions);
+            sample.truncate(decoder.spec.max_positions);
             let batch: Batch = [sample].into_iter().collect();
             tokens += batch.tokens.len();
             decoder.trace(&batch, |layer, input, output| {

@@ -12,13 +12,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Counts, Entry};
-use crate::data::Samples;
+use super::counts::SampleCounts;
+use super::entry::Entry;
+use crate::data::{Sample, Samples};
+use crate::distributed::Ranks;
 use crate::error::{FileContext, Result};
-use crate::ranks;
-use crate::store::atomic::{self, FolderLock};
-use crate::store::{hash, text};
-use crate::types::Sample;
+use crate::io::atomic::{self, FolderLock};
+use crate::io::{hash, text};
 
 const FORMAT: u32 = 1;
 const LABEL: u32 = 1 << 31;
@@ -28,12 +28,12 @@ const FILES: [&str; 2] = ["tokens.bin", "index.bin"];
 struct State {
     format: u32,
     complete: bool,
-    counts: Counts,
+    counts: SampleCounts,
     /// Of the committed part of each file.
     sha256: [String; 2],
 }
 
-impl Counts {
+impl SampleCounts {
     fn bytes(&self) -> [u64; 2] {
         [self.tokens as u64 * 4, self.samples as u64 * 16]
     }
@@ -49,11 +49,11 @@ impl Entry {
     }
 
     /// What the stage made, if it is complete. The files are not checked.
-    pub fn counts(&self) -> Option<Counts> {
+    pub fn counts(&self) -> Option<SampleCounts> {
         self.state().filter(|state| state.complete).map(|state| state.counts)
     }
 
-    fn whole(&self) -> Option<Counts> {
+    fn whole(&self) -> Option<SampleCounts> {
         atomic::refresh(&self.folder);
         let state = self.state().filter(|state| state.complete)?;
         let intact =
@@ -66,7 +66,7 @@ impl Entry {
     }
 
     /// The cached samples. What is missing of them, `fill` writes first, going on from `Writer::counts`.
-    pub(super) fn shelf(&self, fill: impl FnOnce(&mut Writer) -> Result<()>) -> Result<Shelf> {
+    pub(super) fn samples(&self, fill: impl FnOnce(&mut Writer) -> Result<()>) -> Result<SampleCache> {
         let counts = match self.whole() {
             Some(counts) => counts,
             None => {
@@ -76,32 +76,33 @@ impl Entry {
             }
         };
         let [tokens, index] = FILES.map(|name| File::open(self.folder.join(name)).reading(&self.folder));
-        Ok(Shelf { tokens: tokens?, index: index?, counts, folder: self.folder.clone() })
+        Ok(SampleCache { tokens: tokens?, index: index?, counts, folder: self.folder.clone() })
     }
 
-    /// The same, where all ranks `fill` together. They hear how many rows are done, and the leader gets the writer.
-    pub(super) fn shelf_together(
+    /// The same, where all ranks `fill` together. They hear how many rows are done, and the main rank gets the writer.
+    pub(super) fn samples_together(
         &self,
+        ranks: &Ranks,
         fill: impl Fn(usize, Option<&mut Writer>) -> Result<()>,
-    ) -> Result<Shelf> {
-        let (ranks, mut announced) = (ranks::world(), false);
-        if ranks.leads() {
-            self.shelf(|writer| {
+    ) -> Result<SampleCache> {
+        let mut announced = false;
+        if ranks.is_main() {
+            self.samples(|writer| {
                 announced = true;
-                ranks.announce(Some(writer.counts.rows)).and_then(|_| fill(writer.counts.rows, Some(writer)))
+                ranks.broadcast(Some(writer.counts.rows)).and_then(|_| fill(writer.counts.rows, Some(writer)))
             })?;
         }
         if !announced {
-            ranks.announce(None)?.map_or(Ok(()), |done| fill(done, None))?;
+            ranks.broadcast(None)?.map_or(Ok(()), |done| fill(done, None))?;
         }
-        ranks.meet().and_then(|()| ranks.agree("cached stage", self.whole().is_some()))?;
-        self.shelf(|writer| fill(writer.counts.rows, Some(writer)))
+        ranks.barrier().and_then(|()| ranks.agree("cached stage", self.whole().is_some()))?;
+        self.samples(|writer| fill(writer.counts.rows, Some(writer)))
     }
 }
 
 pub struct Writer<'a> {
     entry: &'a Entry,
-    pub counts: Counts,
+    pub counts: SampleCounts,
     files: Vec<(File, Sha256)>,
     pending: [Vec<u8>; 2],
 }
@@ -118,12 +119,12 @@ impl<'a> Writer<'a> {
                 .monitor
                 .warn(format!("the cached stage {} is damaged, and is made again", entry.folder.display()));
         }
-        let mut writer = Self::cut_to(entry, Counts::default())?;
+        let mut writer = Self::cut_to(entry, SampleCounts::default())?;
         writer.commit()?;
         Ok(writer)
     }
 
-    fn cut_to(entry: &'a Entry, counts: Counts) -> Result<Self> {
+    fn cut_to(entry: &'a Entry, counts: SampleCounts) -> Result<Self> {
         let files = FILES.iter().zip(counts.bytes()).map(|(name, bytes)| {
             let path = entry.folder.join(name);
             let file = File::options().create(true).append(true).open(&path).writing(&path)?;
@@ -171,21 +172,21 @@ impl<'a> Writer<'a> {
         atomic::write_json(&self.entry.folder.join("state.json"), &state)
     }
 
-    fn finish(mut self, fill: impl FnOnce(&mut Self) -> Result<()>) -> Result<Counts> {
+    fn finish(mut self, fill: impl FnOnce(&mut Self) -> Result<()>) -> Result<SampleCounts> {
         fill(&mut self)?;
         self.save(true)?;
         Ok(self.counts)
     }
 }
 
-pub struct Shelf {
+pub struct SampleCache {
     tokens: File,
     index: File,
-    pub counts: Counts,
+    pub counts: SampleCounts,
     folder: PathBuf,
 }
 
-impl Shelf {
+impl SampleCache {
     fn number(&self, place: usize) -> Result<u64> {
         let mut bytes = [0; 8];
         self.index.read_exact_at(&mut bytes, place as u64 * 8).reading(&self.folder)?;
@@ -202,7 +203,7 @@ impl Shelf {
     }
 }
 
-impl Samples for Shelf {
+impl Samples for SampleCache {
     fn len(&self) -> usize {
         self.counts.samples
     }

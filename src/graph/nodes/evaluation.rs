@@ -1,0 +1,92 @@
+//! The nodes of `[eval]`.
+
+use super::model::ModelOutputs;
+use super::sources::{Models, Sources};
+use crate::data::Dataset;
+use crate::error::{Error, Result, suggest};
+use crate::eval::{EVALUATIONS, EvalSetup, Evaluation, metric_names};
+use crate::flow::Flow;
+use crate::graph::wiring::{Graph, Output, Phase};
+use crate::models::ROUTER_STATISTICS;
+use crate::monitor::Monitor;
+use crate::recipe::Recipe;
+use crate::results::metric;
+
+/// The length of a decoded answer when neither the data nor the evaluation sets one.
+const ANSWER_TOKENS: usize = 64;
+
+pub struct Evaluations {
+    pub setup: EvalSetup,
+    pub parts: Vec<&'static dyn Evaluation>,
+    pub samples: Option<Output<Dataset>>,
+}
+
+impl Evaluations {
+    pub fn new(
+        recipe: &Recipe,
+        models: &Models,
+        samples: Option<Output<Dataset>>,
+        monitor: &Monitor,
+    ) -> Self {
+        let spec = &models.model.spec;
+        let speculative = recipe.eval.speculative.as_ref();
+        let max_new_tokens =
+            speculative.and_then(|config| config.max_new_tokens).or(recipe.data.kind.max_new_tokens());
+        let setup = EvalSetup {
+            config: recipe.eval.clone(),
+            batch_size: recipe.eval_batch_size(),
+            drafting: spec.drafting(),
+            draft_tokens: spec.drafting().count(speculative.and_then(|config| config.draft_tokens), monitor),
+            max_new_tokens: max_new_tokens.unwrap_or(ANSWER_TOKENS),
+            has_held_out: samples.is_some(),
+            has_target: models.target.is_some(),
+            has_experts: spec.outputs().contains(&ROUTER_STATISTICS),
+            has_draft_vocabulary: models.model.vocabulary_size.is_some(),
+            is_recurrent: spec.is_recurrent(),
+        };
+        let parts = EVALUATIONS.iter().copied().filter(|part| part.is_wanted(&setup)).collect();
+        Self { setup, parts, samples }
+    }
+
+    pub fn add_to(
+        &self,
+        graph: &mut Graph,
+        recipe: &Recipe,
+        sources: &Sources,
+        model: &ModelOutputs,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        for part in &self.parts {
+            let node = graph.add(part.name(), Phase::Evaluation, part.detail(&self.setup));
+            node.revision = part.revision();
+            node.requires(self.samples.as_ref(), Flow::HeldOutSamples)?;
+            node.reads(&model.model);
+            node.requires_all(&part.needs(&self.setup), &sources.offers)?;
+        }
+        let Some(best) = &recipe.eval.best else { return Ok(()) };
+        let node = graph.add("eval.best", Phase::Evaluation, String::new());
+        node.requires(self.samples.as_ref(), Flow::HeldOutSamples)?;
+        node.reads(&model.model);
+        let (name, better, key) = best.goal()?;
+        node.detail = format!("by {name}");
+        // Timings are measured only once, at the end.
+        let mut measured = metric_names(&self.parts, &self.setup, recipe.train.ema.is_some());
+        measured.retain(|name| !metric(name).is_timing);
+        if !measured.iter().any(|known| known == name) {
+            let main =
+                Vec::from_iter(measured.iter().map(String::as_str).filter(|name| !metric(name).is_detail));
+            let hint = format!(
+                "{}; they measure {}",
+                suggest(name, &measured).trim_end_matches('?'),
+                main.join(", ")
+            );
+            return Err(Error::input(format!("this run's evaluations do not measure `{name}`"))
+                .hint(hint)
+                .key(key));
+        }
+        if let Some(warning) = metric(name).warn_of_direction(name, better) {
+            monitor.warn(warning);
+        }
+        Ok(())
+    }
+}

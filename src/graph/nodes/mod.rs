@@ -1,0 +1,10 @@
+//! The nodes of each table of a recipe.
+
+pub mod data;
+pub mod evaluation;
+pub mod model;
+pub mod sources;
+pub mod training;
+
+pub use data::Input;
+pub use sources::Models;

@@ -1,0 +1,167 @@
+//! The target and the model of a recipe as far as their configs tell, and the nodes that they give.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crate::data::tokenizer;
+use crate::error::{Error, Result};
+use crate::flow::Flow;
+use crate::generate::Engine;
+use crate::graph::wiring::{Edge, Graph, Output, Phase, Port};
+use crate::io::{Source, Store};
+use crate::models::{AudioSpec, BaseModel, BuildContext, HiddenLayer, ModelFiles, ModelPlan};
+use crate::ops::Backend;
+use crate::recipe::Recipe;
+use crate::teacher::{LiveTeacher, Teacher};
+
+pub const TARGET: &str = "target";
+
+pub struct Models {
+    pub target: Option<Arc<BaseModel>>,
+    pub model: Rc<ModelPlan>,
+    /// The tokenizer that the data names, and its files' hashes.
+    pub tokenizer: Option<(Source, BTreeMap<String, String>)>,
+}
+
+/// What the target and the processor give, where the recipe has them.
+#[derive(Default)]
+pub struct Sources {
+    /// A teacher that is only as deep as the model reads it, and a whole one.
+    pub features: Option<Output<Rc<dyn Teacher>>>,
+    pub teacher: Option<Output<Rc<dyn Teacher>>>,
+    pub engine: Option<Output<Rc<Engine>>>,
+    pub audio: Option<Output<AudioSpec>>,
+    /// All of those, and the tokenizer.
+    pub offers: Vec<Edge>,
+}
+
+impl Models {
+    pub fn open(recipe: &Recipe, store: &Store, tokenizer: Option<Source>) -> Result<Self> {
+        let target = recipe.target.as_ref().map(|target| target.open(store)).transpose();
+        let target = target.map_err(|error| error.key("target.source"))?;
+        let model = recipe.model.plan(&BuildContext {
+            prune: recipe.prune.as_ref(),
+            tokenizer: tokenizer.as_ref(),
+            seed: recipe.seed,
+            seq_len: recipe.data.seq_len,
+            ..BuildContext::new(store, target.as_ref())
+        })?;
+        let tokenizer =
+            tokenizer.map(|source| tokenizer::hashes(&source).map(|hashes| (source, hashes))).transpose()?;
+        let models = Self { target, model: model.into(), tokenizer };
+        models.check_tokenizer()?;
+        models.check_weights(false)?;
+        Ok(models)
+    }
+
+    /// A tokenizer that the data names must agree with the one that the first weights were trained with.
+    fn check_tokenizer(&self) -> Result<()> {
+        let Some((source, _)) = &self.tokenizer else { return Ok(()) };
+        let ModelPlan { spec, warm, .. } = &*self.model;
+        let own = if spec.files().is_from_scratch() {
+            warm.as_ref().and_then(|warm| warm.folder()).map(tokenizer::open).transpose()?.flatten()
+        } else {
+            spec.files().tokenizer()?
+        };
+        let Some((own, named)) = own.zip(tokenizer::open(source)?) else { return Ok(()) };
+        tokenizer::first_difference(&*own, &*named, spec.dimensions().vocab_size).map_or(
+            Ok(()),
+            |difference| {
+                Err(Error::input(format!("[model] and [data] have different tokenizers: {difference}"))
+                    .hint("remove `data.tokenizer`")
+                    .key("data.tokenizer"))
+            },
+        )
+    }
+
+    /// Checks the tensors' headers against the configs, downloading the weights only if told to.
+    pub fn check_weights(&self, download: bool) -> Result<()> {
+        if let Some(target) = self.target.as_ref().filter(|target| download || !target.files.needs_download())
+        {
+            target.stored().map_err(|error| error.key("target.source"))?;
+        }
+        if let Some(report) = self.model.check_weights(download)? {
+            self.model.spec.files().source.store.monitor.note(report);
+        }
+        Ok(())
+    }
+
+    /// The tokenizer and the audio input of the model whose form the samples take. A draft must read its
+    /// target's prompts.
+    pub fn processor(&self) -> (&Arc<ModelFiles>, Option<&AudioSpec>) {
+        let spec = &self.model.spec;
+        match self
+            .target
+            .as_ref()
+            .filter(|target| tokenizer::exists(&target.files.source) || target.audio.is_some())
+        {
+            Some(target) => (&target.files, target.audio.as_ref()),
+            None => (spec.files(), spec.base().and_then(|base| base.audio.as_ref())),
+        }
+    }
+
+    /// The bytes of weights that have yet to be downloaded, by their source.
+    pub fn downloads(&self) -> BTreeMap<String, u64> {
+        let files = self.target.iter().map(|target| &target.files).chain([self.model.spec.files()]);
+        let weights = files
+            .filter(|files| !files.is_from_scratch())
+            .map(|files| (files.source.name.clone(), files.download_bytes()));
+        weights
+            .chain(self.model.warm.iter().map(|warm| (warm.source.name.clone(), warm.download_bytes())))
+            .collect()
+    }
+
+    pub fn seq_len(&self, recipe: &Recipe) -> usize {
+        recipe.data.seq_len.unwrap_or(self.model.spec.dimensions().max_positions)
+    }
+
+    pub fn add_to(&self, graph: &mut Graph, backend: &Backend) -> Sources {
+        let mut sources = Sources::default();
+        if let Some(target) = &self.target {
+            let decoder = &target.decoder;
+            let depth = decoder.layers.len();
+            let node =
+                graph.add(TARGET, Phase::Source, format!("{}, {depth} layers, frozen", target.files.name));
+            node.revision = target.revision();
+            let teacher = |depth: usize| -> Rc<dyn Fn() -> Result<Rc<dyn Teacher>>> {
+                let (target, backend) = (target.clone(), backend.clone());
+                Rc::new(move || Ok(Rc::new(LiveTeacher(target.load_first(depth, &backend)?))))
+            };
+            let read = self.model.spec.drafting().target_layers;
+            if !read.is_empty() {
+                let port =
+                    Port { width: Some(read.len() * decoder.hidden_size), ..Flow::TargetFeatures.into() };
+                sources.features = Some(node.gives(port, teacher(HiddenLayer::depth(&read, depth))));
+            }
+            let port = Port {
+                flow: Flow::TargetStates,
+                width: Some(decoder.hidden_size),
+                vocab: Some(decoder.vocab_size),
+            };
+            sources.teacher = Some(node.gives(port, teacher(depth)));
+            let (target, backend) = (target.clone(), backend.clone());
+            let engine =
+                move || Ok(Rc::new(Engine::new(Rc::new(target.load(&backend)?), &target.generation)));
+            sources.engine = Some(node.gives(Flow::TargetDecoding, Rc::new(engine)));
+        }
+        let (files, audio) = self.processor();
+        let has_tokenizer = tokenizer::exists(&files.source);
+        if has_tokenizer || audio.is_some() {
+            let node = graph.add("processor", Phase::Source, files.name.clone());
+            if has_tokenizer {
+                node.offers(Flow::Tokenizer);
+            }
+            sources.audio = audio.cloned().map(|audio| {
+                let port = Port { width: Some(audio.output_shape()[1]), ..Flow::AudioInput.into() };
+                node.gives(port, Rc::new(move || Ok(audio.clone())))
+            });
+        }
+        for node in &graph.0 {
+            sources
+                .offers
+                .extend(node.gives.iter().map(|port| Edge { flow: port.flow, from: node.name.clone() }));
+        }
+        sources
+    }
+}

@@ -1,0 +1,218 @@
+//! A recipe that has been wired and checked: all that is known of a run before it starts.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde_json::{Value, json};
+
+use super::nodes::evaluation::Evaluations;
+use super::nodes::model::ModelOutputs;
+use super::nodes::sources::Sources;
+use super::nodes::{Input, Models};
+use super::wiring::{Graph, Node, Output, Phase};
+use crate::data::{Dataset, Sampler};
+use crate::distributed::Ranks;
+use crate::error::Result;
+use crate::eval::metric_names;
+use crate::io::{Store, hash};
+use crate::loss::NamedTerm;
+use crate::models::Vocabulary;
+use crate::ops::{Backend, ParamSpec};
+use crate::optim::ParamGroup;
+use crate::random::Key;
+use crate::recipe::Recipe;
+use crate::results::SUMMARY_METRICS;
+use crate::teacher::Teacher;
+use crate::train::checkpoint::{Checkpoint, Origin};
+use crate::train::step;
+use crate::train::trainer::SMOOTHED_LOSS;
+
+/// What a process brings to every recipe.
+#[derive(Clone)]
+pub struct Environment {
+    pub store: Store,
+    pub ranks: Ranks,
+    /// The commit that the program was built from.
+    pub commit: Option<&'static str>,
+}
+
+pub struct Plan {
+    pub recipe: Recipe,
+    /// A hash of the recipe and of its inputs' contents.
+    pub id: String,
+    /// How many processes are to train it.
+    pub world_size: usize,
+    pub environment: Environment,
+    pub backend: Backend,
+    pub graph: Graph,
+    pub models: Models,
+    pub sources: Sources,
+    pub training: Input,
+    /// From `eval.path`. A holdout is part of `training`.
+    pub held_out: Option<Input>,
+    pub samples: Output<Dataset>,
+    pub model: ModelOutputs,
+    pub terms: Vec<NamedTerm>,
+    pub groups: Vec<ParamGroup>,
+    pub evaluations: Evaluations,
+    pub from: Option<Checkpoint>,
+}
+
+impl Plan {
+    pub fn nodes(&self) -> &[Node] {
+        &self.graph.0
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = &Input> {
+        [&self.training].into_iter().chain(&self.held_out)
+    }
+
+    /// The number of parameters, and of those that train.
+    pub fn parameters(&self) -> (usize, usize) {
+        let count = |specs: &[ParamSpec]| specs.iter().map(ParamSpec::count).sum();
+        (count(&self.models.model.spec.tensors()), count(&self.models.model.trained))
+    }
+
+    pub fn evaluates(&self) -> bool {
+        !self.evaluations.parts.is_empty()
+    }
+
+    /// The target, as deep as a step reads it.
+    pub fn step_teacher(&self) -> Option<Output<Rc<dyn Teacher>>> {
+        let teachers = [&self.sources.teacher, &self.sources.features].into_iter().flatten();
+        teachers.filter_map(|teacher| self.graph.read_in(Phase::Step, teacher)).next()
+    }
+
+    /// What the evaluations read of the target.
+    pub fn read_by_evaluations<T>(&self, output: &Option<Output<T>>) -> Option<Rc<dyn Fn() -> Result<T>>> {
+        Some(self.graph.read_in(Phase::Evaluation, output.as_ref()?)?.work)
+    }
+
+    pub fn key(&self, purpose: &str) -> Key {
+        Key::new(self.recipe.seed).purpose(purpose)
+    }
+
+    pub fn seq_len(&self) -> usize {
+        self.models.seq_len(&self.recipe)
+    }
+
+    pub fn samples_per_step(&self) -> usize {
+        self.recipe.train.samples_per_step(self.world_size)
+    }
+
+    /// Whether the split of a step into micro-batches and ranks changes its result.
+    pub fn split_matters(&self) -> bool {
+        self.recipe.train.policy().depends_on_split() || self.models.model.spec.is_recurrent()
+    }
+
+    /// Over so many training samples.
+    pub fn sampler(&self, count: usize) -> Result<Sampler> {
+        let Recipe { data, train, .. } = &self.recipe;
+        let sampler =
+            Sampler::new(data.order, count, self.samples_per_step(), data.drop_last, self.key("order"))?;
+        // A recurrent state passes from each micro-batch to the next, and so must each row's text.
+        let is_recurrent = self.models.model.spec.is_recurrent();
+        Ok(if is_recurrent { sampler.in_streams(train.batch_size * self.world_size) } else { sampler })
+    }
+
+    /// The sampler that so many samples would give, once the holdout is taken off them.
+    pub fn foresee_sampler(&self, samples: usize) -> Result<Sampler> {
+        self.sampler(self.recipe.data.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))?)
+    }
+
+    /// What its checkpoints belong to.
+    pub fn origin(&self, layers: Vec<usize>, vocabulary: Option<Vocabulary>) -> Origin {
+        let Models { model, tokenizer, .. } = &self.models;
+        let named = tokenizer.as_ref().filter(|_| model.spec.files().is_from_scratch());
+        let tokenizer = named.map(|(_, hashes)| hash::of_json(&json!(hashes)));
+        Origin { run: self.id.clone(), source: model.frozen_origin(), layers, tokenizer, vocabulary }
+    }
+
+    /// Identifies its stages, unless all are cached.
+    pub fn pending_stages(&self) -> Option<String> {
+        let pending = Vec::from_iter(
+            self.nodes().iter().filter(|node| node.cached == Some(false)).map(|node| &node.key),
+        );
+        (!pending.is_empty()).then(|| hash::of_json(&json!(pending)))
+    }
+
+    /// The metrics that its summary will hold.
+    pub fn metrics(&self) -> Vec<String> {
+        let always = [step::LOSS, SMOOTHED_LOSS, step::ACCURACY, step::GRAD_NORM, step::LR];
+        let mut known = Vec::from(always.map(|metric| metric.name.to_owned()));
+        known.extend(self.terms.iter().map(|(name, _)| step::TERM.of(name)));
+        if self.groups.len() > 1 {
+            known.extend(self.groups.iter().map(|group| step::OPTIMIZER_LR.of(group.name)));
+        }
+        let Evaluations { setup, parts, .. } = &self.evaluations;
+        known.extend(setup.has_experts.then(|| step::EXPERTS_IN_USE.name.into()));
+        known.extend(metric_names(parts, setup, self.recipe.train.ema.is_some()));
+        known.extend(SUMMARY_METRICS.map(|metric| metric.name.to_owned()));
+        known
+    }
+
+    /// The nodes whose revision has been raised.
+    pub fn revisions(&self) -> BTreeMap<String, u32> {
+        self.nodes()
+            .iter()
+            .filter(|node| node.revision > 1)
+            .map(|node| (node.name.clone(), node.revision))
+            .collect()
+    }
+
+    /// The keys that the recipe leaves to be worked out, with the values that they get.
+    pub fn resolved(&self) -> BTreeMap<String, Value> {
+        let Recipe { prune, data, schedule, .. } = &self.recipe;
+        let setup = &self.evaluations.setup;
+        let tables = [
+            ("model", self.models.model.spec.resolved()),
+            ("prune", prune.as_ref().map(|prune| prune.resolved()).unwrap_or_default()),
+            (
+                "data",
+                json!({ "seq_len": self.seq_len(), "stride": data.kind.windows().map(|_| self.seq_len()) }),
+            ),
+            ("schedule", json!({ "warmup_steps": schedule.warmup_fraction.is_none().then_some(0) })),
+            ("eval", json!({ "batch_size": setup.batch_size })),
+            (
+                "eval.speculative",
+                json!({ "draft_tokens": setup.draft_tokens, "max_new_tokens": setup.max_new_tokens }),
+            ),
+        ];
+        let each = tables.iter().flat_map(|(table, values)| {
+            values
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(move |(key, value)| (format!("{table}.{key}"), value.clone()))
+        });
+        self.recipe.left_open(each.collect())
+    }
+
+    /// The id of a run with these `settings` and this plan's inputs.
+    pub(super) fn identify(&self, settings: Value) -> String {
+        let Models { target, model, tokenizer } = &self.models;
+        let Recipe { data, train, eval, .. } = &self.recipe;
+        let eval_batch_size = self.recipe.eval_batch_size();
+        let mut identity = json!({
+            "recipe": settings,
+            "samples_per_step": self.samples_per_step(),
+            "samples_per_evaluation": eval.batches.map(|batches| batches.saturating_mul(eval_batch_size)),
+            "evaluation_batch": model.spec.is_recurrent().then_some(eval_batch_size),
+            "target": target.as_ref().map(|target| target.identity()),
+            "model": model.spec.identity(),
+            "init": model.warm.as_ref().map(|warm| warm.hash()),
+            "micro_batch": self.split_matters().then_some(train.batch_size),
+            "ranks": (self.split_matters() && self.world_size > 1).then_some(self.world_size),
+            "data": self.training.identity(&data.kind),
+            "tokenizer": tokenizer.as_ref().map(|(_, hashes)| hashes),
+            "held_out": self.held_out.as_ref().map(|input| input.identity(&data.kind)),
+            "from": self.from.as_ref().map(|from| &from.checksum),
+            "revisions": Some(self.revisions()).filter(|raised| !raised.is_empty()),
+        });
+        // What a run does not use leaves no trace, so that new kinds of input keep earlier ids.
+        if let Some(fields) = identity.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
+        hash::of_json(&identity)[..12].into()
+    }
+}

@@ -1,0 +1,269 @@
+//! A run from start to end: its stages, the loop, the export, and the evaluation of the export.
+
+use std::path::Path;
+
+use super::prepare::{Prepared, prepare};
+use super::record;
+use crate::error::{Error, FileContext, Result};
+use crate::eval::{EvalContext, Evaluator, loss};
+use crate::export::{Card, huggingface};
+use crate::graph::{Environment, Plan};
+use crate::io::atomic::FolderLock;
+use crate::io::{Source, atomic};
+use crate::models::{self, Model, ModelPlan};
+use crate::optim::Ema;
+use crate::results::{AVERAGED_MODEL, Lock, MODEL, PEAK_DEVICE_MEMORY, RECIPE, RunFolder, Status, Summary};
+use crate::train::log::Log;
+use crate::train::step::StepContext;
+use crate::train::{self, Start, Trained, Training};
+
+/// The run's summary, if it has finished in `folder`. Fails if the folder holds something else.
+pub fn finished(plan: &Plan, folder: &Path) -> Result<Option<Summary>> {
+    match Lock::read(folder)?.filter(|lock| lock.id != plan.id) {
+        Some(earlier) => Err(another_run(plan, folder, &earlier)),
+        None => RunFolder::finished(folder, &plan.id),
+    }
+}
+
+/// Says why the run in `folder` is not this one, and how to go on with it.
+fn another_run(plan: &Plan, folder: &Path, earlier: &Lock) -> Error {
+    let place = folder.display();
+    let then = earlier.setup.ranks;
+    if then != plan.world_size {
+        let hint = if plan.split_matters() {
+            format!(
+                "use {then} again: a recurrent state and a second pass belong to each rank's own batches, so they cannot be split anew"
+            )
+        } else {
+            "to resume it, keep `batch_size` × `accumulate` × ranks, and the rest of the recipe, as they were"
+                .into()
+        };
+        return Error::input(format!(
+            "{place} holds a different run, on {then} ranks rather than {}",
+            plan.world_size
+        ))
+        .hint(hint);
+    }
+    let now = record::lock(plan, folder);
+    let elsewhere =
+        "choose another folder with --out, or move this one away; --from continues from its weights";
+    let hint = if let Some(part) = now.revised_since(earlier).next() {
+        format!("{part} has been mended since, and computes something else; {elsewhere}")
+    } else if now.changed_inputs(earlier).is_empty() {
+        let quote = |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
+        let command = format!("runner {} --out {}", quote(&folder.join(RECIPE)), quote(folder));
+        format!(
+            "the recipe, or a default that it relies on, has changed; `{command}` resumes that run; or {elsewhere}"
+        )
+    } else {
+        format!("its inputs have changed; {elsewhere}")
+    };
+    Error::input(format!("{place} holds a different run: {}, not {}", earlier.id, plan.id)).hint(hint)
+}
+
+/// Runs or resumes in `path`, as far as the step to `pause` at; or returns the summary if the run has
+/// finished there.
+pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
+    let Environment { store, ranks, .. } = &plan.environment;
+    let monitor = &store.monitor;
+    let has_finished = || {
+        let summary = finished(plan, path)?;
+        ranks.agree("run folder", summary.is_some()).map(|()| summary)
+    };
+    if let Some(summary) = has_finished()? {
+        monitor.note("this run has already finished");
+        if !path.join(MODEL).exists() {
+            monitor.warn("its model/ is gone; `runner export` writes one from a kept checkpoint");
+        }
+        return Ok(summary);
+    }
+
+    // Bad data must not leave a folder behind that the mended recipe could not use.
+    let claim = || ranks.is_main().then(|| RunFolder::claim(path)).transpose();
+    let early = if path.exists() { claim()? } else { None };
+    let prepared = prepare(plan)?;
+    let claimed = if early.is_some() { early } else { claim()? };
+    if let Some(summary) = has_finished()? {
+        return Ok(summary);
+    }
+    if let Some(folder) = &claimed {
+        record::write(plan, folder)?;
+    }
+    ranks.barrier()?;
+    ranks.agree("lock on the run's folder", ranks.is_main() || FolderLock::is_held(path))?;
+
+    let start = Start::find(path, &plan.id, plan.from.as_ref(), prepared.position, monitor)?;
+    ranks.agree("checkpoints", (start.progress.step, start.progress.best.is_some()))?;
+    let summary = Summary::new(
+        plan.recipe.name(),
+        &plan.id,
+        plan.models.model.spec.describe(),
+        &prepared.origin.layers,
+    );
+    let mut run = Run { plan, prepared: &prepared, folder: path, pause, log: Log::default(), summary };
+    if !ranks.is_main() {
+        return run.produce(start).map(|()| run.summary);
+    }
+    run.log = Log::open(path, start.progress.log_lines)?;
+    if run.log.overview.lines < start.progress.log_lines {
+        monitor.warn("metrics.jsonl has lost lines that the checkpoint had seen, and goes on without them");
+    }
+    run.log.overview.step = start.progress.step;
+    run.summary.write(path)?;
+    let outcome = run.produce(start);
+    run.conclude(outcome)
+}
+
+struct Run<'a> {
+    plan: &'a Plan,
+    prepared: &'a Prepared,
+    folder: &'a Path,
+    pause: Option<u64>,
+    log: Log,
+    summary: Summary,
+}
+
+impl<'a> Run<'a> {
+    /// Trains, exports, and evaluates the export.
+    fn produce(&mut self, start: Start) -> Result<()> {
+        let Self { plan, prepared, folder, pause, .. } = *self;
+        let Environment { store, ranks, .. } = &plan.environment;
+        let config = &plan.recipe.train;
+        let evaluator = self.evaluator();
+        let model = plan.model.model.get()?;
+        let teacher = plan.step_teacher().map(|teacher| teacher.get()).transpose()?;
+        let context = StepContext {
+            model: &*model,
+            teacher: teacher.as_deref(),
+            terms: &plan.terms,
+            batch_size: config.batch_size,
+            accumulate: config.accumulate,
+            max_norm: config.clip_norm.limit(),
+            backend: &plan.backend,
+            ranks,
+            key: plan.key("train"),
+            monitor: &store.monitor,
+        };
+        let training = Training {
+            config,
+            steps: prepared.steps,
+            pause,
+            context,
+            groups: &plan.groups,
+            schedule: &plan.recipe.schedule,
+            data: &prepared.training,
+            sampler: &prepared.sampler,
+            evaluator: evaluator.as_ref(),
+            origin: &prepared.origin,
+            folder,
+        };
+        let trained = train::train(training, start, &mut self.log)?;
+        drop(teacher);
+        match trained {
+            Trained::Finished { step, ema } if ranks.is_main() => self.export(&*model, step, ema)?,
+            Trained::Finished { .. } => {}
+            Trained::Paused(metrics) => {
+                self.summary.status = Status::Paused;
+                self.summary.metrics = metrics;
+                return Ok(());
+            }
+        }
+        drop(model);
+        ranks.barrier()?;
+        atomic::refresh(folder);
+        evaluator.map_or(Ok(()), |evaluator| self.evaluate_export(&evaluator))
+    }
+
+    fn evaluator(&self) -> Option<Evaluator<'a>> {
+        let Self { plan, prepared, .. } = *self;
+        let context = EvalContext {
+            setup: &plan.evaluations.setup,
+            data: prepared.held_out.as_ref()?,
+            teacher: None,
+            engine: None,
+            timed_target: None,
+            backend: &plan.backend,
+            ranks: &plan.environment.ranks,
+            key: plan.key("eval"),
+            monitor: &plan.environment.store.monitor,
+        };
+        let teacher = plan.read_by_evaluations(&plan.sources.teacher);
+        let engine = plan.read_by_evaluations(&plan.sources.engine);
+        Some(Evaluator { evaluations: &plan.evaluations.parts, context, teacher, engine })
+    }
+
+    fn card(&self, step: u64, summary: Option<&'a Summary>) -> Card<'a> {
+        let Plan { recipe, models, .. } = self.plan;
+        Card { name: recipe.name(), model: &models.model, target: models.target.as_deref(), step, summary }
+    }
+
+    fn export(&mut self, model: &dyn Model, step: u64, ema: Option<Ema>) -> Result<()> {
+        let write = |name: &str| {
+            atomic::write_folder(&self.folder.join(name), |folder| huggingface::write(model, folder, None))
+        };
+        write(MODEL)?;
+        if let Some(ema) = ema {
+            ema.swapped_in(|| write(AVERAGED_MODEL))?;
+            self.card(step, None).write(&self.folder.join(AVERAGED_MODEL))?;
+        }
+        let exported = Source::folder(&self.plan.environment.store, &self.folder.join(MODEL))?;
+        self.summary.weights_sha256 = Some(models::weights_hash(&exported)?);
+        self.summary.exported_step = Some(step);
+        Ok(())
+    }
+
+    /// What is reported is what users get: the export, rounded to its type and loaded back.
+    fn evaluate_export(&mut self, evaluator: &Evaluator) -> Result<()> {
+        let Plan { recipe, models, environment, backend, .. } = self.plan;
+        let folder = std::path::absolute(self.folder).reading(self.folder)?;
+        let reopen = |name: &str| {
+            let source = folder.join(name).to_string_lossy().into_owned();
+            ModelPlan::exported(
+                &environment.store,
+                &source,
+                models.target.as_ref(),
+                Some(&recipe.model.kind),
+            )?
+            .load(backend)
+        };
+        let metrics = &mut self.summary.metrics;
+        *metrics = evaluator.run(&*reopen(MODEL)?, models.target.as_deref())?;
+        if recipe.train.ema.is_some() {
+            metrics.extend(evaluator.run_averaged(&*reopen(AVERAGED_MODEL)?)?);
+        }
+        if !metrics[loss::LOSS.name].is_finite() {
+            return Err(Error::failed("the exported model's held-out loss is non-finite")
+                .hint("lower `lr`, or lengthen the warm-up"));
+        }
+        if recipe.eval.best.is_none() || self.log.overview.last_step.is_empty() {
+            self.log.append(self.log.overview.step, metrics)?;
+        }
+        Ok(())
+    }
+
+    /// Writes down how it went.
+    fn conclude(mut self, outcome: Result<()>) -> Result<Summary> {
+        let Self { plan, folder, .. } = self;
+        let summary = &mut self.summary;
+        summary
+            .metrics
+            .extend(plan.backend.peak_device_bytes().map(|bytes| PEAK_DEVICE_MEMORY.is(bytes as f64)));
+        summary.absorb(&self.log.overview);
+        if let Err(error) = outcome {
+            summary.status = if error.is_stop() { Status::Interrupted } else { Status::Failed };
+            summary.error = Some(error.to_string());
+            // The first error is the one to report.
+            let _ = record::publish(plan, summary, folder);
+            return Err(error);
+        }
+        if let Some(step) = self.pause.filter(|_| summary.status == Status::Paused) {
+            summary.write(&Summary::pause_folder(folder, step))?;
+        } else {
+            summary.status = Status::Finished;
+            let summary = summary.clone();
+            Card { summary: Some(&summary), ..self.card(summary.exported_step.unwrap_or(0), None) }
+                .write(&folder.join(MODEL))?;
+        }
+        record::publish(plan, &self.summary, folder).map(|()| self.summary)
+    }
+}

@@ -1,0 +1,78 @@
+//! Running a plan's stages, and what follows from their results.
+
+use crate::data::tokens::Windows;
+use crate::data::{Dataset, Position, Sampler};
+use crate::error::{Error, Result};
+use crate::graph::{Environment, Plan, check_inputs};
+use crate::train::checkpoint::Origin;
+
+/// What the stages give.
+pub struct Prepared {
+    pub training: Dataset,
+    pub held_out: Option<Dataset>,
+    pub sampler: Sampler,
+    /// Where the first step reads.
+    pub position: Position,
+    pub origin: Origin,
+    pub steps: u64,
+}
+
+/// Fills the cache for it.
+pub fn run_stages(plan: &Plan) -> Result<()> {
+    prepare(plan).map(drop)
+}
+
+pub fn prepare(plan: &Plan) -> Result<Prepared> {
+    let Environment { store, ranks, .. } = &plan.environment;
+    if ranks.world_size != plan.world_size {
+        let message =
+            format!("[launch] makes {} ranks, and {} were started", plan.world_size, ranks.world_size);
+        return Err(Error::input(message).hint("leave the number of tasks to [launch]").key("launch"));
+    }
+    ranks.agree("recipe and inputs", (plan.id.clone(), plan.backend.arithmetic()))?;
+    plan.backend.open(store)?;
+    check_inputs(plan)?;
+
+    let training = plan.samples.get()?;
+    let held_out = plan.evaluations.samples.as_ref().map(|samples| samples.get()).transpose()?;
+    let sampler = plan.sampler(training.len())?;
+    let skipped = skipped_steps(plan, &sampler)?;
+    let position = Position { epoch: 0, offset: skipped * plan.samples_per_step() };
+    let layers = (plan.model.layers)()?;
+    let origin =
+        plan.origin(layers, plan.model.vocabulary.as_ref().map(|vocabulary| vocabulary.get()).transpose()?);
+    let steps = plan.recipe.train.total_steps(Some(sampler.steps_per_epoch())).unwrap_or(0);
+    let steps = plan.recipe.train.steps.unwrap_or(steps.saturating_sub(skipped as u64).max(1));
+    let warmup = plan.recipe.schedule.warmup(steps);
+    if (1..warmup).contains(&steps) {
+        plan.environment
+            .store
+            .monitor
+            .warn(format!("the run ends after {steps} steps, inside its warm-up of {warmup}"));
+    }
+    if let Some(from) = &plan.from {
+        from.check_fit(&origin, &plan.models.model.trained)?;
+        let reached = from.state.progress.step;
+        if (1..=reached).contains(&steps) {
+            return Err(Error::input(format!(
+                    "the checkpoint is at step {reached}, which leaves none of this recipe's {steps} steps to take"
+                ))
+                .hint("`steps` counts from the first run's start; 0 only evaluates the checkpoint")
+                .key(if plan.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
+        }
+    }
+    Ok(Prepared { training, held_out, sampler, position, origin, steps })
+}
+
+/// The steps of the first pass that `start_token` leaves out.
+fn skipped_steps(plan: &Plan, sampler: &Sampler) -> Result<usize> {
+    let Some(Windows { stride, start_token: Some(start) }) = plan.recipe.data.kind.windows() else {
+        return Ok(0);
+    };
+    let skipped = start / stride.unwrap_or(plan.seq_len()) / plan.samples_per_step();
+    if skipped >= sampler.steps_per_epoch() {
+        return Err(Error::input(format!("token {start} lies past the last whole step of the data"))
+            .key("data.start_token"));
+    }
+    Ok(skipped)
+}

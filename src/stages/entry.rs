@@ -1,0 +1,24 @@
+//! Where a stage keeps its output.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::io::{Store, hash};
+
+#[derive(Clone)]
+pub struct Entry {
+    pub key: String,
+    pub folder: PathBuf,
+    pub store: Store,
+}
+
+impl Entry {
+    /// `identity` holds the resolved value of everything that the output depends on. A setting that came after
+    /// the stage's release joins it only where it is on, so that earlier caches stay valid. The stage raises
+    /// its `revision` when the same inputs give another output.
+    pub fn new(store: &Store, stage: &str, revision: u32, identity: Value) -> Self {
+        let key = format!("{stage}-{}", &hash::of_json(&json!([revision, identity]))[..24]);
+        Self { folder: store.stages().join(&key), key, store: store.clone() }
+    }
+}

@@ -1,0 +1,120 @@
+//! What the stages of one table of data are planned from.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::counts::SampleCounts;
+use crate::data::{DataFile, Selection};
+use crate::distributed::Ranks;
+use crate::error::{Error, Result};
+use crate::io::{Source, Store};
+use crate::models::{AudioSpec, BaseModel, ModelFiles};
+use crate::ops::Backend;
+
+/// Some files, and the models that their samples are for.
+#[derive(Clone)]
+pub struct Request {
+    /// `data` or `eval`.
+    pub table: &'static str,
+    pub store: Store,
+    pub files: Vec<DataFile>,
+    pub selection: Selection,
+    pub seq_len: usize,
+    pub vocab: usize,
+    pub seed: u64,
+    pub backend: Backend,
+    pub ranks: Ranks,
+    /// Those of the model whose tokenizer the samples use, and its way of taking audio.
+    pub model_files: Arc<ModelFiles>,
+    pub audio: Option<AudioSpec>,
+    pub target: Option<Arc<BaseModel>>,
+    /// The tokenizer that the data names.
+    pub tokenizer: Option<Source>,
+}
+
+impl Request {
+    /// The files, for people.
+    pub(super) fn input(&self) -> String {
+        let name = self.files.first().and_then(|file| file.name.rsplit('/').next()).unwrap_or("the data");
+        if self.files.len() <= 1 { name.into() } else { format!("{name} and {} more", self.files.len() - 1) }
+    }
+
+    pub(super) fn contents(&self) -> Vec<Value> {
+        self.files.iter().map(DataFile::identity).collect()
+    }
+
+    pub(super) fn target(&self) -> &Arc<BaseModel> {
+        self.target.as_ref().expect("the graph supplies what a kind of data needs")
+    }
+
+    /// With its family's revision, once that has been raised.
+    pub(super) fn target_identity(&self) -> Value {
+        let target = self.target();
+        if target.revision() > 1 {
+            json!([target.identity(), target.revision()])
+        } else {
+            json!(target.identity())
+        }
+    }
+
+    pub(super) fn audio(&self) -> &AudioSpec {
+        self.audio.as_ref().expect("the graph supplies what a kind of data needs")
+    }
+
+    /// The number of rows or windows that it is cut to.
+    pub(super) fn limit(&self) -> Option<usize> {
+        if let Selection::First(limit) = self.selection { Some(limit) } else { None }
+    }
+
+    /// Warns of what was skipped or cut, and fails if nothing is left.
+    pub(super) fn report(&self, counts: &SampleCounts) -> Result<()> {
+        let SampleCounts {
+            rows, samples, cut, too_long, longest_prompt, longest_skipped, unlabelled, ..
+        } = *counts;
+        let (input, seq_len) = (self.input(), self.seq_len);
+        let mut raise = format!(
+            "prompts of up to {longest_prompt} tokens need a `seq_len` of {} or more",
+            longest_prompt + 1
+        );
+        raise.extend(
+            (longest_skipped > longest_prompt)
+                .then(|| format!(", and {longest_skipped} keeps their answers whole")),
+        );
+        if samples == 0 && too_long > 0 {
+            let message = format!(
+                "{input}: no label is left, since {too_long} prompts fill the whole `seq_len` of {seq_len}"
+            );
+            return Err(Error::input(message).hint(raise).key("data.seq_len"));
+        } else if rows == 0 {
+            return Err(Error::input(format!("{input} holds no rows")).hint("check that it was saved whole"));
+        } else if samples == 0 {
+            return Err(Error::input(format!("{input}: none of its {rows} rows has a label"))
+                .hint("a row needs an answer, or a 1 in its `loss_mask` after the first token"));
+        }
+        for (count, what) in [
+            (
+                too_long,
+                format!("are skipped, since their prompts fill the whole `seq_len` of {seq_len}; {raise}"),
+            ),
+            (unlabelled, "are skipped, since they have no label".into()),
+            (cut, format!("are cut to the `seq_len` of {seq_len}")),
+        ] {
+            if count > 0 {
+                self.store.monitor.warn(format!("{input}: {count} of {rows} rows {what}"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_ids(&self, tokens: &[u32]) -> Result<()> {
+        match tokens.iter().position(|&token| token as usize >= self.vocab) {
+            Some(at) => Err(Error::input(format!(
+                "token {at} has the id {}, outside the vocabulary of {}",
+                tokens[at], self.vocab
+            ))
+            .hint("the data must be tokenized with this model's tokenizer")),
+            None => Ok(()),
+        }
+    }
+}
