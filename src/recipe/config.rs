@@ -11,7 +11,7 @@ use crate::data::{DataConfig, DataPath};
 use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
 use crate::loss::LossConfig;
-use crate::model::{ModelConfig, PruneConfig, TargetConfig};
+use crate::models::{ModelConfig, PruneConfig, TargetConfig};
 use crate::optim::{OptimizerConfig, ScheduleConfig};
 use crate::results::Expectations;
 use crate::train::TrainConfig;

@@ -41,9 +41,9 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+    use crate::io::{atomic, text};
     use crate::recipe::check::join;
     use crate::recipe::schema::Node;
-    use crate::store::{atomic, text};
     use crate::testing::fixture;
 
     /// Each key's default, or null, under the name `KEY` or `KEY (KIND)`.

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use figment::providers::Env;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
@@ -14,7 +15,7 @@ use super::origins::Origins;
 use super::schema::Node;
 use super::{axes, paths, stored};
 use crate::error::{Error, FileContext, Place, Result};
-use crate::store::text::read_text;
+use crate::io::text::read_text;
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
@@ -23,14 +24,14 @@ const VARIABLE_PREFIX: &str = "RUNNER__";
 /// The layers above the file, weakest first.
 #[derive(Debug, Default)]
 pub struct Overrides {
-    /// The environment, of which the `RUNNER__` variables are read.
-    pub variables: Vec<(String, String)>,
+    /// Whether the `RUNNER__` variables of the environment are read.
+    pub environment: bool,
     pub unset: Vec<String>,
     pub set: Vec<String>,
 }
 
 /// A checked layer, whose paths are absolute.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Layer {
     pub values: Table,
     pub unset: Vec<String>,
@@ -73,15 +74,14 @@ impl Layer {
     }
 
     pub fn overrides(overrides: &Overrides) -> Result<Vec<Self>> {
-        let mut variables: Vec<_> = overrides
-            .variables
-            .iter()
-            .filter_map(|(name, value)| Some((name.strip_prefix(VARIABLE_PREFIX)?, value)))
-            .collect();
+        // A value is typed by its key's schema, which figment does not know, so it gives only the text.
+        let environment = Env::prefixed(VARIABLE_PREFIX).split("__");
+        let mut variables = Vec::from_iter(environment.iter().filter(|_| overrides.environment));
         variables.sort();
-        let variables = variables.into_iter().map(|(name, value)| {
+        let variables = variables.into_iter().map(|(key, value)| {
+            let name = key.as_str().to_uppercase().replace('.', "__");
             let place = whole("the environment", format!("{VARIABLE_PREFIX}{name}={value}"));
-            Self::assignment(&name.to_lowercase().replace("__", "."), value)
+            Self::assignment(key.as_str(), &value)
                 .map_err(|error| error.at(place.clone()))
                 .map(|layer| layer.blaming(&place))
         });

@@ -4,17 +4,18 @@ use std::path::Path;
 
 use super::config::{Recipe, Record};
 use super::layer::{Layer, Overrides};
+use super::merge::Stack;
 use super::origins::Origins;
 use super::schema::Node;
 use super::sweep::SweepConfig;
-use super::{axes, check, merge};
+use super::{axes, check};
 use crate::error::{Error, Result};
 use crate::results::RECIPE;
 
-/// All the layers of a recipe as one table, which a sweep's axes may yet complete.
+/// All the layers of a recipe merged, which a sweep's axes may yet complete.
 #[derive(Clone)]
 pub struct Layered {
-    values: toml::Table,
+    stack: Stack,
     pub origins: Origins,
     pub sweep: Option<SweepConfig>,
     file: String,
@@ -26,18 +27,23 @@ impl Layered {
         let mut layers = Layer::files(path)?;
         let record = layers.last().and_then(|layer| layer.record.clone());
         layers.extend(Layer::overrides(overrides)?);
-        let (mut values, mut origins) = (toml::Table::new(), Origins::default());
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let mut stack = Stack::default();
+        let mut origins = Origins::default();
         for mut layer in layers {
             origins.0.extend(std::mem::take(&mut layer.origins.0));
-            values = merge::apply(values, layer).map_err(|error| origins.locate(error))?;
+            stack.push(layer).map_err(|error| origins.locate(error))?;
         }
-        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        values.entry("name").or_insert(stem.as_ref().into());
+        let mut values = stack.merged()?;
         let sweep = values.remove("sweep").map(toml::Value::try_into).transpose();
+        stack.remove([vec!["sweep".into()]]);
+        if !values.contains_key("name") {
+            stack.push(Layer { values: axes::nest("name", stem.as_ref().into()), ..Layer::default() })?;
+        }
         let sweep = sweep.map_err(|error: toml::de::Error| {
             origins.locate(Error::input(format!("[sweep]: {}", error.message())).key("sweep"))
         })?;
-        Ok(Self { values, origins, sweep, file: path.display().to_string(), record })
+        Ok(Self { stack, origins, sweep, file: path.display().to_string(), record })
     }
 
     /// With a value for each of these axes, which are then to blame for their keys.
@@ -48,31 +54,30 @@ impl Layered {
                 .iter()
                 .find_map(|group| self.origins.0.get(&format!("sweep.{group}.{key}")));
             layered.origins.0.extend(place.map(|place| (key.clone(), place.clone())));
-            layered.values = merge::apply(
-                layered.values,
-                Layer { values: axes::nest(key, value.clone()), ..Layer::default() },
-            )?;
+            layered.stack.push(Layer { values: axes::nest(key, value.clone()), ..Layer::default() })?;
         }
         Ok(layered)
     }
 
     pub fn seed(&self) -> u64 {
-        self.values.get("seed").and_then(toml::Value::as_integer).unwrap_or(0) as u64
+        self.stack.merged().unwrap_or_default().get("seed").and_then(toml::Value::as_integer).unwrap_or(0)
+            as u64
     }
 
     /// The settings that are part of a sweep's id: all that decide a run's but the `axes`.
     pub fn identity(&self, axes: &[&str]) -> serde_json::Value {
-        let unset = Layer { unset: axes.iter().map(|&axis| axis.into()).collect(), ..Layer::default() };
-        Node::root()
-            .identity(&serde_json::json!(merge::apply(self.values.clone(), unset).unwrap_or_default()))
+        let mut stack = self.stack.clone();
+        stack.remove(axes.iter().map(|axis| check::segments(axis)));
+        Node::root().identity(&serde_json::json!(stack.merged().unwrap_or_default()))
     }
 
     pub fn recipe(&self) -> Result<Recipe> {
-        let mut recipe =
-            Recipe::from_values(self.values.clone()).map_err(|error| match self.origins.locate(error) {
+        let mut recipe = self.stack.merged().and_then(Recipe::from_values).map_err(|error| {
+            match self.origins.locate(error) {
                 error if error.0.place.is_none() => error.within(&self.file),
                 error => error,
-            })?;
+            }
+        })?;
         recipe.record.clone_from(&self.record);
         Ok(recipe)
     }

@@ -1,7 +1,8 @@
-//! Putting one layer on the layers below it.
+//! Stacking layers. figment merges them; what a layer removes is first taken out of those below it.
 
-use figment::Figment;
 use figment::providers::Serialized;
+use figment::value::{Dict, Map};
+use figment::{Figment, Metadata, Profile, Provider};
 use toml::{Table, Value};
 
 use super::check::{kind_of, segments};
@@ -9,48 +10,84 @@ use super::layer::Layer;
 use super::schema::Node;
 use crate::error::{Error, Result};
 
-/// Tables merge and all else replaces, once the layer has removed what it displaces.
-pub fn apply(mut below: Table, mut layer: Layer) -> Result<Table> {
-    for key in &layer.unset {
-        remove(&mut below, &segments(key));
+impl Provider for Layer {
+    fn metadata(&self) -> Metadata {
+        Metadata::named("a layer of the recipe")
     }
-    displace(Node::root(), &mut below, &mut layer.values);
-    let merged = Figment::from(Serialized::defaults(below)).merge(Serialized::defaults(layer.values));
-    merged.extract().map_err(|error| Error::input(error.to_string()))
+
+    fn data(&self) -> figment::Result<Map<Profile, Dict>> {
+        Serialized::defaults(&self.values).data()
+    }
+}
+
+/// Layers, the weakest first.
+#[derive(Clone, Default)]
+pub struct Stack(Vec<Layer>);
+
+impl Stack {
+    pub fn push(&mut self, mut layer: Layer) -> Result<()> {
+        self.remove(layer.unset.iter().map(|key| segments(key)));
+        let mut displaced = Vec::new();
+        displace(Node::root(), &self.merged()?, &mut layer.values, &[], &mut displaced);
+        self.remove(displaced);
+        // The recipe as a whole keeps the places of its keys.
+        self.0.push(Layer { values: layer.values, ..Layer::default() });
+        Ok(())
+    }
+
+    /// Tables merge, and all else replaces.
+    pub fn merged(&self) -> Result<Table> {
+        self.0
+            .iter()
+            .fold(Figment::new(), Figment::merge)
+            .extract()
+            .map_err(|error| Error::input(error.to_string()))
+    }
+
+    pub fn remove(&mut self, keys: impl IntoIterator<Item = Vec<String>>) {
+        for key in keys {
+            self.0.iter_mut().for_each(|layer| remove(&mut layer.values, &key));
+        }
+    }
 }
 
 fn remove(table: &mut Table, key: &[String]) {
     match key {
         [] => {}
         [name] => drop(table.remove(name)),
-        [name, rest @ ..] => table
-            .get_mut(name)
-            .and_then(Value::as_table_mut)
-            .into_iter()
-            .for_each(|inner| remove(inner, rest)),
+        [name, rest @ ..] => {
+            if let Some(Value::Table(inner)) = table.get_mut(name) {
+                remove(inner, rest);
+            }
+        }
     }
 }
 
-fn displace(node: Node, below: &mut Table, above: &mut Table) {
-    if let Some(kind) =
-        kind_of(above).filter(|&kind| kind_of(below).or(node.default_kind()).is_some_and(|old| old != kind))
-    {
-        below.retain(|name, _| node.key(name, Some(kind)).is_some());
+/// Finds the keys `below` that a layer displaces: those of another kind, the rivals of its own keys, and the
+/// tables that it sets to `false`.
+fn displace(node: Node, below: &Table, above: &mut Table, path: &[String], displaced: &mut Vec<Vec<String>>) {
+    let key = |name: &str| [path, &[name.to_owned()]].concat();
+    let old_kind = kind_of(below).or(node.default_kind());
+    if let Some(kind) = kind_of(above).filter(|&kind| old_kind.is_some_and(|old| old != kind)) {
+        displaced
+            .extend(below.keys().filter(|name| node.key(name, Some(kind)).is_none()).map(|name| key(name)));
     }
     above.retain(|name, value| {
         let Some(child) = node.key(name, None).filter(|child| !child.is_any()) else { return true };
-        child.list("x-displaces").for_each(|rival| drop(below.remove(rival.text())));
+        displaced.extend(child.list("x-displaces").map(|rival| key(rival.text())));
         match value {
             Value::Boolean(false) if child.is_table() => {
-                below.remove(name);
+                displaced.push(key(name));
                 false
             }
             // A table that only removes things must not come into being by that.
             Value::Table(inner) if !inner.is_empty() => {
                 displace(
                     child,
-                    below.get_mut(name).and_then(Value::as_table_mut).unwrap_or(&mut Table::new()),
+                    below.get(name).and_then(Value::as_table).unwrap_or(&Table::new()),
                     inner,
+                    &key(name),
+                    displaced,
                 );
                 !inner.is_empty()
             }

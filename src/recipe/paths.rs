@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 use toml::{Table, Value};
 
 use super::schema::Node;
-use crate::store::Source;
+use crate::io::Source;
 
 /// Replaces every path and source by `change(text, is_source)`.
 pub fn rewrite(node: Node, table: &mut Table, change: &dyn Fn(&str, bool) -> String) {

@@ -46,7 +46,7 @@ fn generated_files_are_current() {
     for (file, text) in [("docs/keys.md", page), ("schemas/recipe.json", published())] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(file);
         if std::env::var_os("RUNNER_UPDATE").is_some() {
-            crate::store::atomic::write(&path, &text).unwrap();
+            crate::io::atomic::write(&path, &text).unwrap();
         }
         assert!(
             std::fs::read_to_string(path).is_ok_and(|found| found == text),

@@ -41,7 +41,7 @@ impl Folder {
     }
 
     fn write(&self, name: &str, text: &str) {
-        crate::store::atomic::write(&self.0.path().join(name), text).unwrap();
+        crate::io::atomic::write(&self.0.path().join(name), text).unwrap();
     }
 
     fn load(&self, overrides: &Overrides) -> Result<Recipe> {
@@ -60,13 +60,9 @@ fn sets(set: &[&str]) -> Overrides {
 #[test]
 fn later_layers_win_and_paths_follow_their_file() {
     let folder = Folder::new("seed = 1\n[optimizer.adamw]\nlr = 2\neps = 3\nweight_decay = 4");
-    let variables = [("RUNNER__OPTIMIZER__ADAMW__EPS", "1e-4"), ("RUNNER__SEED", "2"), ("RUNNER_CACHE", "x")];
-    let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
-    let recipe = json!(
-        folder
-            .load(&Overrides { variables, ..sets(&["seed=3", "description=2024", "data.order=random"]) })
-            .unwrap()
-    );
+    let overrides =
+        sets(&["seed=2", "optimizer.adamw.eps=1e-4", "seed=3", "description=2024", "data.order=random"]);
+    let recipe = json!(folder.load(&overrides).unwrap());
     let adamw = &recipe["optimizer"]["adamw"];
     assert_eq!([&adamw["lr"], &adamw["eps"], &adamw["weight_decay"]], [2.0, 1e-4, 4.0]);
     assert_eq!(
