@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -150,5 +150,13 @@ pub fn suggest<S: AsRef<str>>(name: &str, known: impl IntoIterator<Item = S>) ->
             format!("choose from `{}`{more}", known[..known.len().min(LISTED)].join("`, `"))
         }
         None => "there is nothing to choose from here".into(),
+    }
+}
+
+/// The value of a cell, which `make` gives the first time that it succeeds.
+pub fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
     }
 }

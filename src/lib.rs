@@ -5,14 +5,22 @@
 
 #![warn(missing_docs)]
 
-// Each module imports only from those below it.
+// Each module imports only from those below it. `tests/cli/imports.rs` holds them to that.
 mod cli;
 
 mod sweep;
 
+mod launch;
+
+mod run;
+
 mod graph;
 
 mod recipe;
+
+mod export;
+
+mod results;
 
 mod train;
 
@@ -20,25 +28,35 @@ mod stages;
 
 mod eval;
 
-mod results;
-
-mod decode;
+mod generate;
 
 mod loss;
 
-mod model;
+mod teacher;
+
+mod models;
+
+mod nn;
 
 mod data;
 
 mod optim;
 
-mod ranks;
-
-mod types;
+mod distributed;
 
 mod ops;
 
-mod store;
+mod io;
+
+mod flow;
+
+mod random;
+
+mod cost;
+
+mod metric;
+
+mod parts;
 
 mod monitor;
 

@@ -9,13 +9,12 @@ use serde_json::{Value, json};
 
 use crate::data::tokenizer::{self, Conversation};
 use crate::data::tokens::Shard;
-use crate::data::{DataFile, read_rows};
+use crate::data::{Batch, DataFile, Rows, Sample, read_rows};
 use crate::error::Result;
+use crate::io::{Source, Store, weights};
 use crate::ops::Backend;
 use crate::ops::tests::{assert_close, seeded};
-use crate::store::{Source, Store, weights};
-use crate::testing::{fixture, repository};
-use crate::types::{Batch, Rows, Sample};
+use crate::testing::{base_model, fixture};
 
 fn with_file<T>(name: &str, bytes: &[u8], read: impl FnOnce(&Store, &Path) -> Result<T>) -> Result<T> {
     let (store, folder) = Store::temporary();
@@ -65,11 +64,11 @@ proptest! {
 
     #[test]
     fn a_packed_sample_has_the_states_that_it_has_alone(samples in samples()) {
-        let decoder = repository("mistral").load(&Backend::CPU).unwrap();
+        let decoder = base_model("mistral").load(&Backend::CPU).unwrap();
         let states = |samples: &[Sample]| {
             let mut batch: Batch = samples.iter().cloned().collect();
-            batch.tokens.iter_mut().for_each(|token| *token %= decoder.config.vocab as u32);
-            decoder.states(&batch, &Vec::from_iter(0..batch.tokens.len() as u32)).unwrap()
+            batch.tokens.iter_mut().for_each(|token| *token %= decoder.spec.vocab_size as u32);
+            decoder.forward(&crate::ops::Tape::new(&decoder.backend, false), &batch, &Vec::from_iter(0..batch.tokens.len() as u32)).unwrap().detach()
         };
         let alone = Vec::from_iter(samples.chunks(1).map(states));
         assert_close(&states(&samples), &candle_core::Tensor::cat(&alone, 0).unwrap(), 0.0, "the states");
@@ -116,7 +115,7 @@ proptest! {
     fn chains_predict_each_label_in_reach_and_nothing_of_another_sample(samples in samples(), slots in 1..5usize) {
         let batch: Batch = samples.into_iter().collect();
         let rows = Rows::chains(&batch, 0..batch.tokens.len() as u32, &vec![1.0; slots]);
-        for (&at, (chain, slot)) in rows.predicted.iter().zip(rows.places()) {
+        for (&at, (chain, slot)) in rows.predicted.iter().zip(rows.chains_and_slots()) {
             assert!(batch.labelled[at as usize] && batch.positions[at as usize] as usize > slot);
             assert_eq!(rows.anchors[chain] as usize + slot + 1, at as usize);
         }
@@ -144,7 +143,12 @@ proptest! {
     #[test]
     fn a_damaged_table_is_read_or_refused_by_name(bytes in damaged(b"[{\"q\": \"1,2\"},\n{\"q\": [3]}]\n".into(), 99)) {
         for name in ["a.json", "a.csv"] {
-            assert!(rows(name, &bytes).unwrap_or_default().iter().all(Value::is_object));
+            // `rows` holds an error to naming the file. What is read has no more in it than the file has.
+ let cells = rows(name, &bytes).unwrap_or_default().into_iter().filter_map(|row| row["q"].as_str().map(String::from));
+ let text = String::from_utf8_lossy(&bytes).replace('"', "");
+ for cell in cells.filter(|_| !bytes.contains(&b'\\')) {
+ assert!(text.replace("\r\n", "\n").contains(&cell.replace('"', "")), "{cell:?} is not in {text:?}");
+ }
         }
     }
 

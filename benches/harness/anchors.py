@@ -1,4 +1,4 @@
-"""The anchors that runner draws for a draft. `Key` follows src/types/key.rs."""
+"""The anchors that runner draws for a draft. `Key` follows src/random.rs."""
 
 from dataclasses import dataclass
 

@@ -6,18 +6,19 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{age, table};
+use super::output::{age, table};
 use crate::error::Result;
+use crate::eval::{acceptance, loss};
+use crate::io::atomic::FolderLock;
+use crate::io::hash;
 use crate::recipe::{Overrides, Recipe, relative};
-use crate::results::{Lock, Standings, State, Status, Summary, figure, not_a_run};
-use crate::store::atomic::FolderLock;
-use crate::store::hash;
-use crate::types::is_slot_metric;
+use crate::results::{Lock, Standings, State, Status, Summary, metric, not_a_run, show, stored_name};
+use crate::train::step;
 
 /// How deep `list` looks for runs.
 const DEPTH: usize = 3;
 /// A run is listed with the first of these that it has.
-const HEADLINE: [&str; 3] = ["eval.acceptance_length", "eval.loss", "train.loss"];
+const HEADLINE: [&str; 3] = [acceptance::ACCEPTANCE_LENGTH.name, loss::LOSS.name, step::LOSS.name];
 
 fn flatten(value: &Value, path: &str, here: &Path, keys: &mut BTreeMap<String, String>) {
     match value {
@@ -34,7 +35,7 @@ fn flatten(value: &Value, path: &str, here: &Path, keys: &mut BTreeMap<String, S
     }
 }
 
-/// A run's keys and the hashes of its inputs, and its figures.
+/// A run's keys and the hashes of its inputs, and its metrics.
 fn read(run: &Path) -> Result<[BTreeMap<String, String>; 2]> {
     let (Some(lock), Some(summary)) = (Lock::read(run)?, Summary::read(run)?) else {
         return Err(not_a_run(run, "run folder"));
@@ -50,13 +51,13 @@ fn read(run: &Path) -> Result<[BTreeMap<String, String>; 2]> {
             .iter()
             .map(|(table, model)| (format!("({table} contents)"), short(model.files.values().collect()))),
     );
-    let shown = summary.metrics.iter().filter(|(name, _)| !is_slot_metric(name));
-    let figures = shown.map(|(name, &value)| (name.clone(), figure(name, value)));
+    let shown = summary.metrics.iter().filter(|(name, _)| !metric(name).is_detail);
+    let metrics = shown.map(|(name, &value)| (name.clone(), show(name, value)));
     Ok([
         keys,
-        figures
+        metrics
             .chain([
-                ("(status)".into(), summary.status.name()),
+                ("(status)".into(), stored_name(&summary.status)),
                 ("(steps)".into(), summary.steps.to_string()),
             ])
             .collect(),
@@ -89,7 +90,7 @@ pub fn compare(runs: &[PathBuf]) -> Result<String> {
 
 fn find(folder: &Path, depth: usize, rows: &mut Vec<Vec<String>>) {
     let mut add = |status: String, size: String, headline: Option<(&str, f64)>| {
-        let headline = headline.map(|(name, value)| format!("{name} {}", figure(name, value)));
+        let headline = headline.map(|(name, value)| format!("{name} {}", show(name, value)));
         rows.push(vec![
             folder.display().to_string(),
             status,
@@ -117,7 +118,7 @@ fn find(folder: &Path, depth: usize, rows: &mut Vec<Vec<String>>) {
             let headline = HEADLINE.into_iter().find_map(|name| Some((name, *run.metrics.get(name)?)));
             let idle = run.status == Status::Running && !FolderLock::is_held(folder);
             add(
-                if idle { "killed".into() } else { run.status.name() },
+                if idle { "killed".into() } else { stored_name(&run.status) },
                 format!("{} steps", run.steps),
                 headline,
             );

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use indicatif::DecimalBytes;
 
-use super::{age, table};
+use super::output::{age, table};
 use crate::error::{Error, Result, suggest};
-use crate::store::Store;
-use crate::store::atomic::{self, FolderLock};
+use crate::io::Store;
+use crate::io::atomic::{self, FolderLock};
 
 #[derive(Args)]
 pub struct CacheArguments {

@@ -3,12 +3,11 @@
 use clap::Args;
 use serde_json::json;
 
-use super::plan::bytes;
-use super::{Ending, Output, table};
+use super::output::{Ending, Output, bytes, table};
 use crate::error::Result;
+use crate::io::Store;
 use crate::ops::check::{self, Finding};
 use crate::ops::{self, Backend, DeviceInfo};
-use crate::store::Store;
 
 #[derive(Args)]
 pub struct DoctorArguments {

@@ -1,22 +1,20 @@
 //! `runner generate`
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
+use crate::data::Sample;
 use crate::data::audio;
 use crate::data::tokenizer::Conversation;
-use crate::decode::{Alone, Completion, Generator};
 use crate::error::{Error, FileContext, Result};
-use crate::model::Listener;
-use crate::model::{Plan, Repository};
-use crate::monitor::Monitor;
+use crate::generate::{Completion, Engine, Generator};
+use crate::io::Store;
+use crate::models::{AudioProcessor, AudioPrompt, BaseModel, ModelPlan};
 use crate::ops::{self, Backend};
+use crate::random::Key;
 use crate::recipe::locate_source;
-use crate::store::Store;
-use crate::types::{Key, Sample};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true))]
@@ -35,7 +33,7 @@ pub struct GenerateArguments {
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with_all = ["ids", "audio"])]
     raw: bool,
-    /// A WAV, FLAC, MP3 or Ogg clip for a Voxtral to transcribe
+    /// A WAV, FLAC, MP3 or Ogg clip for a Whisper or a Voxtral to transcribe
     #[arg(long, value_name = "FILE", group = "input")]
     audio: Option<PathBuf>,
     /// The clip's language, or `auto`
@@ -65,19 +63,51 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("it must be a number ≥ 0")
 }
 
+enum Input<'a> {
+    Tokens(Vec<u32>),
+    Clip { model: &'a BaseModel, prompt: AudioPrompt, samples: Vec<f32> },
+}
+
 impl GenerateArguments {
     pub fn execute(self, store: &Store) -> Result<String> {
         ops::set_threads(None);
         let here = std::env::current_dir().reading(Path::new("the working folder"))?;
-        let open = |name: &String, target| Plan::exported(store, &locate_source(name, &here), target, None);
+        let open =
+            |name: &String, target| ModelPlan::exported(store, &locate_source(name, &here), target, None);
         let plan = open(&self.model, None)?;
-        let source = plan.blueprint.repository();
-        let draft = self.draft.as_ref().map(|name| open(name, Some(source))).transpose()?;
+        let draft = self.draft.as_ref().map(|name| {
+            let no_base = || Error::input("a recurrent model cannot verify a draft").hint("remove `--draft`");
+            open(name, Some(plan.spec.base().ok_or_else(no_base)?))
+        });
+        let draft = draft.transpose()?;
+        let input = self.input(&plan, draft.as_ref())?;
         let backend = Backend::choose(&self.device, None)?;
         backend.open(store)?;
-        let prompt = self.prompt(source, &backend)?;
+        let model = plan
+            .load(&backend)?
+            .causal_lm()
+            .expect("a model that needs a target was refused when it was planned");
+        let engine = Engine::new(model, plan.spec.generation());
+        let prompt = match input {
+            Input::Tokens(tokens) => Sample::unlabelled(tokens),
+            Input::Clip { model, prompt, samples } => {
+                AudioProcessor::load(model, &backend)?.prompt(&prompt, &samples, &*engine.model)?
+            }
+        };
+        let drafter = draft.as_ref().map(|draft| draft.load(&backend)).transpose()?;
+        let asked = self.draft_tokens.map(Into::into);
+        let generator = Generator {
+            draft: drafter.as_deref().map(|draft| (draft, draft.drafting().count(asked, &store.monitor))),
+            temperature: self.temperature,
+            ..engine.generator(self.max_new_tokens, Key::new(self.seed), &store.monitor)
+        };
         let Completion { ids, rounds, times } =
-            self.decode(&plan, draft.as_ref(), &prompt, &backend, &store.monitor)?;
+            generator.generate(std::slice::from_ref(&prompt), 0, &|_| {})?.remove(0);
+        if prompt.tokens.len() + ids.len() == generator.max_length && ids.len() < self.max_new_tokens {
+            store
+                .monitor
+                .warn(format!("the answer ends at the model's context of {} tokens", generator.max_length));
+        }
         if let [first, .., last] = times[..] {
             let rate = (ids.len() - 1) as f64 / (last - first);
             let acceptance = draft
@@ -89,7 +119,8 @@ impl GenerateArguments {
                 acceptance.unwrap_or_default()
             ));
         }
-        let text = source.tokenizer()?.map(|tokenizer| tokenizer.decode(&ids)).transpose()?;
+        let text_ids = plan.spec.generation().text_ids(&ids);
+        let text = plan.spec.files().tokenizer()?.map(|tokenizer| tokenizer.decode(&text_ids)).transpose()?;
         if !self.json {
             return Ok(
                 text.unwrap_or_else(|| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",")) + "\n"
@@ -110,58 +141,21 @@ impl GenerateArguments {
         ))
     }
 
-    fn decode(
-        &self,
-        plan: &Plan,
-        draft: Option<&Plan>,
-        prompt: &Sample,
-        backend: &Backend,
-        monitor: &Monitor,
-    ) -> Result<Completion> {
-        let (&Self { max_new_tokens, temperature, .. }, source) = (self, plan.blueprint.repository());
-        let (key, stop_tokens) = (Key::new(self.seed), &source.stop_tokens);
-        match draft {
-            Some(_) if plan.blueprint.carries() => {
-                return Err(Error::input("a recurrent model cannot verify a draft").hint("remove `--draft`"));
-            }
-            None if plan.blueprint.carries() => {
-                return Alone {
-                    model: &*plan.load(backend)?,
-                    max_new_tokens,
-                    temperature,
-                    stop_tokens,
-                    key,
-                    monitor,
-                }
-                .generate(prompt);
-            }
-            Some(draft)
-                if self.audio.is_some() && draft.blueprint.dimensions().width != source.decoder.width =>
-            {
-                return Err(Error::input(
-                    "the draft is not as wide as its target, so it cannot read the audio",
-                ));
-            }
-            _ => {}
-        }
-        let (target, draft) = (&source.load(backend)?, draft.map(|draft| draft.load(backend)).transpose()?);
-        let draft = draft
-            .as_deref()
-            .map(|draft| (draft, draft.drafting().count(self.draft_tokens.map(Into::into), monitor)));
-        let max_length = target.config.max_positions;
-        let generator =
-            Generator { target, draft, max_new_tokens, max_length, temperature, stop_tokens, key, monitor };
-        let done = generator.generate(std::slice::from_ref(prompt), 0, &|_| {})?.remove(0);
-        if prompt.tokens.len() + done.ids.len() == max_length && done.ids.len() < max_new_tokens {
-            monitor.warn(format!("the answer ends at the model's context of {max_length} tokens"));
-        }
-        Ok(done)
-    }
-
-    fn prompt(&self, source: &Arc<Repository>, backend: &Backend) -> Result<Sample> {
+    /// Finds what is wrong with the prompt before any weights are read.
+    fn input<'a>(&self, plan: &'a ModelPlan, draft: Option<&ModelPlan>) -> Result<Input<'a>> {
+        let source = plan.spec.files();
         if let Some(clip) = &self.audio {
-            let (samples, language) = (audio::read_clip(clip)?, audio::language(&self.language)?);
-            return Listener::load(source, language.as_deref(), backend)?.prompt(&samples);
+            let model = plan.spec.base().ok_or_else(|| Error::input("a recurrent model takes no audio"))?;
+            let samples = audio::read_clip(clip)?;
+            let prompt = model.audio_prompt(audio::language(&self.language)?.as_deref())?;
+            model.check_clip(&prompt, samples.len()).map_err(|error| error.within(clip.display()))?;
+            if let Some(draft) = draft {
+                draft.spec.check_audio(model.require_audio()?).map_err(|error| error.within("--draft"))?;
+            }
+            return Ok(Input::Clip { model, prompt, samples });
+        } else if [plan].into_iter().chain(draft).any(|plan| plan.spec.has_cross_attention()) {
+            return Err(Error::input("a Whisper attends to a clip, and takes no text")
+                .hint("give it one with --audio"));
         }
         let no_tokenizer = || {
             Error::input(format!("{} has no tokenizer.json", source.source.name))
@@ -174,7 +168,8 @@ impl GenerateArguments {
             }
             None => self.ids.clone().unwrap_or_default(),
         };
-        let (vocab, context) = (source.decoder.vocab, source.decoder.max_positions);
+        let vocab = plan.spec.dimensions().vocab_size;
+        let context = plan.spec.base().map_or(usize::MAX, |base| base.decoder.max_positions);
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {
             return Err(Error::input(format!("the id {id} lies outside the model's vocabulary of {vocab}")));
         } else if !(1..context).contains(&tokens.len()) {
@@ -184,6 +179,6 @@ impl GenerateArguments {
                 context - 1
             )));
         }
-        Ok(Sample::unlabelled(tokens))
+        Ok(Input::Tokens(tokens))
     }
 }

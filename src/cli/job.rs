@@ -4,61 +4,62 @@ use std::path::Path;
 
 use signal_hook::consts::SIGUSR1;
 
-use super::Output;
-use super::run::judge;
+use super::output::{Output, judge};
+use super::threads::set_threads;
 use crate::error::{Error, FileContext, Kind, Result};
-use crate::graph::Graph;
+use crate::graph::{self, Environment, Plan};
+use crate::io::Store;
+use crate::io::atomic::FolderLock;
+use crate::launch::slurm::{self, Queue, Task};
+use crate::launch::{Orders, STAGES};
 use crate::recipe::Recipe;
 use crate::recipe::launch::Slurm;
-use crate::results::{self, RunFolder, Status};
-use crate::store::Store;
-use crate::store::atomic::FolderLock;
-use crate::sweep::Orders;
-use crate::sweep::slurm::{self, Queue, Task};
-use crate::{ops, ranks};
+use crate::results::{self, Status};
+use crate::{ops, run};
 
-fn graph(orders: &Orders, store: &Store) -> Result<Graph> {
+fn plan_of(orders: &Orders, environment: &Environment) -> Result<Plan> {
     let recipe = Recipe::from_text(&orders.recipe)?;
-    ops::set_local_rank(orders.seat);
-    super::set_threads(recipe.train.threads.or(orders.threads));
-    Graph::new(recipe, store)
+    ops::set_local_rank(orders.local_rank);
+    set_threads(recipe.train.threads.or(orders.threads), &environment.ranks);
+    graph::plan(recipe, environment)
 }
 
-fn obey(graph: &Graph, folder: &Path, pause: Option<u64>) -> Result<()> {
-    let leads = ranks::world().leads();
+fn obey(plan: &Plan, folder: &Path, pause: Option<u64>) -> Result<()> {
+    let is_main = plan.environment.ranks.is_main();
     // The process that had the folder may take a moment to go.
-    leads.then(|| FolderLock::take_soon(folder)).transpose()?;
-    let summary = graph.run_until(folder, pause)?;
-    (leads && summary.status == Status::Finished)
-        .then(|| judge(graph, &summary, folder))
+    is_main.then(|| FolderLock::take_soon(folder)).transpose()?;
+    let summary = run::run(plan, folder, pause)?;
+    (is_main && summary.status == Status::Finished)
+        .then(|| judge(plan, &summary, folder))
         .transpose()
         .map(drop)
 }
 
 /// What a local sweep starts for each of its trials.
-pub fn trial(folder: &Path, store: &Store) -> Result<()> {
-    let orders = Orders::receive(&store.monitor)?;
-    obey(&graph(&orders, store)?, folder, orders.pause)
+pub fn trial(folder: &Path, environment: &Environment) -> Result<()> {
+    let orders = Orders::receive(&environment.store.monitor)?;
+    obey(&plan_of(&orders, environment)?, folder, orders.pause)
 }
 
 /// What a job script runs: one of a submission's tasks, or their stages.
-pub fn job(submission: &Path, which: &str, store: &Store) -> Result<()> {
+pub fn job(submission: &Path, which: &str, environment: &Environment) -> Result<()> {
+    let Environment { store, ranks, .. } = environment;
     let tasks = slurm::tasks(submission)?;
-    let planned = |task: &Task| match graph(&task.orders, store)? {
-        graph if graph.id == task.id => Ok(graph),
+    let planned = |task: &Task| match plan_of(&task.orders, environment)? {
+        plan if plan.id == task.id => Ok(plan),
         _ => {
             Err(Error::input("the run's inputs have changed since it was submitted").hint("submit it again"))
         }
     };
     let outcome = match which.parse().ok().and_then(|index: usize| tasks.get(index)) {
-        Some(task) => planned(task).and_then(|graph| obey(&graph, &task.folder, task.orders.pause)),
-        None if which == slurm::STAGES => {
-            tasks.iter().filter(|task| task.prepares).try_for_each(|task| planned(task)?.run_stages())
+        Some(task) => planned(task).and_then(|plan| obey(&plan, &task.folder, task.orders.pause)),
+        None if which == STAGES => {
+            tasks.iter().filter(|task| task.prepares).try_for_each(|task| run::run_stages(&planned(task)?))
         }
         None => Err(Error::input(format!("{} has no task `{which}`", submission.display()))),
     };
     outcome.or_else(|error| {
-        if error.0.kind == Kind::Stopped(SIGUSR1 as u8) && ranks::world().leads() {
+        if error.0.kind == Kind::Stopped(SIGUSR1 as u8) && ranks.is_main() {
             store.monitor.note("saved before the time limit; the job goes back to the queue");
             slurm::requeue()?;
         }
@@ -66,37 +67,37 @@ pub fn job(submission: &Path, which: &str, store: &Store) -> Result<()> {
     })
 }
 
-fn task(graph: &Graph, folder: &Path) -> Result<Task> {
-    let orders = Orders::for_job(&graph.recipe, None)?;
+fn task(plan: &Plan, folder: &Path) -> Result<Task> {
+    let orders = Orders::for_job(&plan.recipe, None)?;
     Ok(Task {
-        id: graph.id.clone(),
+        id: plan.id.clone(),
         folder: std::path::absolute(folder).reading(folder)?,
         orders,
         prepares: false,
     })
 }
 
-pub fn dry_run(graph: &Graph, config: &Slurm, folder: &Path) -> Result<Output> {
-    Ok(Queue::peek(folder)?.show(&[(config, task(graph, folder)?)], None)?.into())
+pub fn dry_run(plan: &Plan, config: &Slurm, folder: &Path) -> Result<Output> {
+    Ok(Queue::peek(folder)?.show(&[(config, task(plan, folder)?)], None)?.into())
 }
 
 /// Submits the run unless it has a job or has finished. Gives its progress, or nothing once it has finished.
 pub fn attend(
-    graph: &Graph,
+    plan: &Plan,
     config: &Slurm,
     folder: &Path,
     wait: bool,
     store: &Store,
 ) -> Result<Option<Output>> {
-    if RunFolder::finished(folder, &graph.id)?.is_some() {
+    if run::finished(plan, folder)?.is_some() {
         return Ok(None);
     }
     let (monitor, mut said) = (&store.monitor, None);
     let queue = Queue::open(folder, monitor)?;
     loop {
         let mut jobs = queue.jobs()?;
-        let job = jobs.remove(&graph.id);
-        if RunFolder::finished(folder, &graph.id)?.is_some() {
+        let job = jobs.remove(&plan.id);
+        if run::finished(plan, folder)?.is_some() {
             return Ok(None);
         } else if let Some((_, other)) = jobs.into_values().find_map(|job| job.queued) {
             return Err(Error::input(format!("{} is for a different run, whose {other}", folder.display()))
@@ -113,13 +114,13 @@ pub fn attend(
                     .into_iter()
                     .filter_map(Result::err)
                     .for_each(|why| monitor.warn(format!("the run did not finish: {why}")));
-                graph.check_inputs()?;
-                queue.submit(&[(config, task(graph, folder)?)], None, monitor)?;
+                graph::check_inputs(plan)?;
+                queue.submit(&[(config, task(plan, folder)?)], None, monitor)?;
                 "its job is submitted".into()
             }
         };
         let progress =
-            format!("{}: {state}, after {} steps", graph.recipe.name(), results::steps_taken(folder));
+            format!("{}: {state}, after {} steps", plan.recipe.name(), results::steps_taken(folder));
         if !wait {
             let again =
                 "The same command shows its progress, and at the end its summary; --wait waits for that.";

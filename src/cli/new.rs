@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use crate::error::{Error, Result};
+use crate::io::{atomic, shipped};
 use crate::recipe;
-use crate::store::{atomic, shipped};
 
 const STARTER: &str = include_str!("starter.toml");
 

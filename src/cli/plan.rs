@@ -1,20 +1,19 @@
 //! `runner plan`
 
 use std::path::Path;
-use std::time::Duration;
 
 use clap::Args;
 use comfy_table::{ContentArrangement, Table, presets};
-use indicatif::{DecimalBytes, HumanCount, HumanDuration};
+use indicatif::HumanCount;
 use serde_json::{Value, json};
 
+use super::output::{PENDING, bytes, duration};
 use super::run::RunArguments;
 use super::sweep;
 use crate::error::Result;
-use crate::graph::{Estimate, Graph, Node};
-use crate::optim::Group;
+use crate::graph::{Environment, Estimate, Node, Plan, check_memory, estimate};
+use crate::optim::ParamGroup;
 use crate::recipe::launch::Slurm;
-use crate::store::Store;
 
 #[derive(Args)]
 pub struct PlanArguments {
@@ -26,23 +25,23 @@ pub struct PlanArguments {
 }
 
 impl PlanArguments {
-    pub fn execute(self, store: &Store) -> Result<String> {
-        let one = |graph: &Graph, folder: &Path| {
-            let estimate = graph.estimate()?;
-            graph
-                .recipe
+    pub fn execute(self, environment: &Environment) -> Result<String> {
+        let store = &environment.store;
+        let one = |plan: &Plan, folder: &Path| {
+            let estimate = estimate(plan)?;
+            plan.recipe
                 .launch
                 .slurm()
-                .map_or_else(|| graph.check_memory(1), Slurm::check)
+                .map_or_else(|| check_memory(plan, 1), Slurm::check)
                 .unwrap_or_else(|error| store.monitor.warn(error.to_string()));
             Ok(if self.json {
-                format!("{:#}\n", as_json(graph, folder, &estimate))
+                format!("{:#}\n", as_json(plan, folder, &estimate))
             } else {
-                as_text(graph, folder, &estimate)
+                as_text(plan, folder, &estimate)
             })
         };
         self.run.dispatch(
-            store,
+            environment,
             one,
             |_, _| Ok(()),
             |planned, folder| Ok(sweep::plan(planned, folder, self.json)),
@@ -50,51 +49,38 @@ impl PlanArguments {
     }
 }
 
-const PENDING: &str = "pending until the data is read";
-
-pub fn bytes(count: Option<u64>) -> String {
-    count.map_or(PENDING.into(), |count| format!("about {}", DecimalBytes(count)))
-}
-
-pub fn duration(estimate: &Estimate) -> String {
-    let unknown = if estimate.steps.is_some() { "not estimated for a GPU" } else { PENDING };
-    estimate.seconds.map_or(unknown.into(), |seconds| {
-        format!("about {}", HumanDuration(Duration::from_secs(seconds.ceil().min(1e12) as u64)))
-    })
-}
-
-fn parameters(group: &Group) -> usize {
+fn parameters(group: &ParamGroup) -> usize {
     group.specs.iter().map(|spec| spec.count()).sum()
 }
 
-fn as_json(graph: &Graph, folder: &Path, estimate: &Estimate) -> Value {
-    let optimizers = graph.groups.iter().map(|group| {
+fn as_json(plan: &Plan, folder: &Path, estimate: &Estimate) -> Value {
+    let optimizers = plan.groups.iter().map(|group| {
         let tensors: Vec<&String> = group.specs.iter().map(|spec| &spec.name).collect();
         (group.name, json!({ "parameters": parameters(group), "tensors": tensors }))
     });
-    let (total, trained) = graph.parameters();
+    let (total, trained) = plan.parameters();
     json!({
         "format": 1,
-        "name": graph.recipe.name(),
-        "id": graph.id,
+        "name": plan.recipe.name(),
+        "id": plan.id,
         "folder": folder.to_string_lossy(),
-        "nodes": graph.nodes(),
+        "nodes": plan.nodes(),
         "parameters": total,
         "trained_parameters": trained,
         "optimizers": optimizers.collect::<Value>(),
         "estimate": estimate,
-        "recipe": graph.recipe,
+        "recipe": plan.recipe,
     })
 }
 
-fn as_text(graph: &Graph, folder: &Path, estimate: &Estimate) -> String {
+fn as_text(plan: &Plan, folder: &Path, estimate: &Estimate) -> String {
     let mut table = Table::new();
     table.load_style(presets::UTF8_FULL).set_content_arrangement(ContentArrangement::Dynamic);
-    table.set_header(["part", "what", "reads", "gives"]).add_rows(graph.nodes().iter().map(row));
-    let (total, trained) = graph.parameters();
-    let mut text = format!("{} runs in {}\n{table}\n", graph.recipe.name(), folder.display());
+    table.set_header(["part", "what", "reads", "gives"]).add_rows(plan.nodes().iter().map(row));
+    let (total, trained) = plan.parameters();
+    let mut text = format!("{} runs in {}\n{table}\n", plan.recipe.name(), folder.display());
     text += &format!("parameters: {} trained, of {}\n", HumanCount(trained as u64), HumanCount(total as u64));
-    for group in &graph.groups {
+    for group in &plan.groups {
         text += &format!(
             "{}: {} parameters in {}\n",
             group.name,
@@ -124,7 +110,7 @@ fn row(node: &Node) -> [String; 4] {
 }
 
 /// The group's tensors, with those that differ only in their layer's number as one entry.
-fn tensors(group: &Group) -> Vec<String> {
+fn tensors(group: &ParamGroup) -> Vec<String> {
     let mut entries: Vec<(String, &str, usize)> = Vec::new();
     for spec in &group.specs {
         let parts = spec.name.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });

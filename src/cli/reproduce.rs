@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use comfy_table::presets;
 
-use super::run::{Edits, default_folder, judge, with_graph};
-use super::{Ending, Output};
+use super::output::{Ending, Output, judge};
+use super::run::{Edits, default_folder, with_plan};
 use crate::error::{Error, Result};
-use crate::graph::{self, Graph};
-use crate::ranks;
+use crate::graph::{Environment, Plan};
 use crate::recipe::launch::Launch;
 use crate::recipe::{Overrides, Recipe};
 use crate::results::{Lock, RunFolder, Status, Summary, Verdict, not_a_run};
-use crate::store::Store;
+use crate::run;
 
 #[derive(Args)]
 pub struct ReproduceArguments {
@@ -28,15 +27,16 @@ pub struct ReproduceArguments {
 }
 
 impl ReproduceArguments {
-    pub fn execute(self, store: &Store) -> Result<Output> {
-        let overrides = Overrides { variables: Vec::new(), unset: self.edits.unset, set: self.edits.set };
+    pub fn execute(self, environment: &Environment) -> Result<Output> {
+        let Environment { store, ranks, .. } = environment;
+        let overrides = Overrides { environment: false, unset: self.edits.unset, set: self.edits.set };
         let record = self.source.is_dir().then(|| Record::read(&self.source)).transpose()?;
         let (mut recipe, origins) = match record {
             Some(_) => Recipe::of_run(&self.source, &overrides)?,
             None => Recipe::load(&self.source, &overrides)?,
         };
         match &record {
-            Some(record) => graph::pin(&mut recipe, &record.lock),
+            Some(record) => run::pin(&mut recipe, &record.lock),
             None if recipe.expect.is_empty() => {
                 return Err(Error::input(format!("{} expects no figure", self.source.display()))
                     .hint("add an [expect] table, or name a finished run's folder"));
@@ -49,35 +49,35 @@ impl ReproduceArguments {
             .map(|record| record.lock.setup.ranks)
             .or(recipe.launch.slurm().map(|slurm| slurm.ranks()));
         let (micro_batches, now) =
-            (recipe.train.accumulate * then.unwrap_or(ranks::world().count), ranks::world().count);
+            (recipe.train.accumulate * then.unwrap_or(ranks.world_size), ranks.world_size);
         if micro_batches.is_multiple_of(now) {
             recipe.train.accumulate = micro_batches / now;
         }
         recipe.launch = Launch::Local;
-        with_graph(recipe, &origins, store, |graph| {
-            if let Some(then) = then.filter(|&then| then != now && graph.split_matters()) {
+        with_plan(recipe, &origins, environment, |plan| {
+            if let Some(then) = then.filter(|&then| then != now && plan.split_matters()) {
                 return Err(Error::input(format!("this ran on {then} ranks, and would be another experiment on {now}"))
-            .hint(format!("launch it as {then}, since a carried state and a second pass belong to each rank's own batches")));
+            .hint(format!("launch it as {then}, since a recurrent state and a second pass belong to each rank's own batches")));
             }
-            let folder = self.out.unwrap_or_else(|| fresh_folder(graph));
-            if record.is_some() && RunFolder::finished(&folder, &graph.id)?.is_some() {
+            let folder = self.out.unwrap_or_else(|| fresh_folder(plan));
+            if record.is_some() && run::finished(plan, &folder)?.is_some() {
                 return Err(Error::input(format!(
                     "{} holds a finished run, so nothing would run again",
                     folder.display()
                 ))
                 .hint("choose another --out"));
             }
-            let changes = record.as_ref().map(|record| record.changes(graph)).unwrap_or_default();
+            let changes = record.as_ref().map(|record| record.changes(plan)).unwrap_or_default();
             changes.iter().for_each(|change| store.monitor.warn(change));
-            store.monitor.note(format!("{} runs in {}", graph.recipe.name(), folder.display()));
-            let summary = graph.run(&folder)?;
-            if !ranks::world().leads() {
+            store.monitor.note(format!("{} runs in {}", plan.recipe.name(), folder.display()));
+            let summary = run::run(plan, &folder, None)?;
+            if !ranks.is_main() {
                 return Ok(String::new().into());
             }
-            let mut output = judge(graph, &summary, &folder)?;
+            let mut output = judge(plan, &summary, &folder)?;
             record
                 .iter()
-                .try_for_each(|record| record.compare(graph, &summary, &folder, &changes, &mut output))?;
+                .try_for_each(|record| record.compare(plan, &summary, &folder, &changes, &mut output))?;
             output.text += &format!("results: {}\n", folder.display());
             Ok(output)
         })
@@ -85,12 +85,12 @@ impl ReproduceArguments {
 }
 
 /// The first folder without a finished run. One that was interrupted is resumed.
-fn fresh_folder(graph: &Graph) -> PathBuf {
-    let first = default_folder(graph);
+fn fresh_folder(plan: &Plan) -> PathBuf {
+    let first = default_folder(plan);
     let mut folders = [first.clone()]
         .into_iter()
-        .chain((1..).map(|number| first.with_file_name(format!("{}-again-{number}", graph.id))));
-    folders.find(|folder| !matches!(RunFolder::finished(folder, &graph.id), Ok(Some(_)))).unwrap_or_default()
+        .chain((1..).map(|number| first.with_file_name(format!("{}-again-{number}", plan.id))));
+    folders.find(|folder| !matches!(RunFolder::finished(folder, &plan.id), Ok(Some(_)))).unwrap_or_default()
 }
 
 struct Record {
@@ -113,23 +113,23 @@ impl Record {
         }
     }
 
-    fn changes(&self, graph: &Graph) -> Vec<String> {
-        let [now, then] = [(&graph.recipe, graph.ranks), (&self.recipe, self.lock.setup.ranks)]
+    fn changes(&self, plan: &Plan) -> Vec<String> {
+        let [now, then] = [(&plan.recipe, plan.world_size), (&self.recipe, self.lock.setup.ranks)]
             .map(|(recipe, ranks)| (recipe.identity(), recipe.train.samples_per_step(ranks)));
         let settings = (now != then).then(|| "the recipe's settings are not the recorded ones".to_owned());
-        settings.into_iter().chain(graph.lock(Path::new("/")).differences(&self.lock)).collect()
+        settings.into_iter().chain(run::lock(plan, Path::new("/")).differences(&self.lock)).collect()
     }
 
     fn compare(
         &self,
-        graph: &Graph,
+        plan: &Plan,
         summary: &Summary,
         folder: &Path,
         changes: &[String],
         output: &mut Output,
     ) -> Result<()> {
         let verdict =
-            Verdict::of_record(&graph.recipe.expect, [(&self.summary, &self.folder), (summary, folder)])?;
+            Verdict::of_record(&plan.recipe.expect, [(&self.summary, &self.folder), (summary, folder)])?;
         let word = match verdict.misses() {
             0 if verdict.is_exact() && summary.weights_sha256 == self.summary.weights_sha256 => {
                 "bit-identical to"

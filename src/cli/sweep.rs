@@ -5,14 +5,10 @@ use std::path::{Path, PathBuf};
 use comfy_table::presets;
 use serde_json::json;
 
-use super::plan::{bytes, duration};
-
-use super::{Ending, Output, table};
+use super::output::{Ending, Output, bytes, duration, table};
 use crate::error::Result;
-
-use crate::results::{BEST_RECIPE, State, report};
-use crate::store::Store;
-
+use crate::io::Store;
+use crate::results::{BEST_RECIPE, REPORT, State};
 use crate::sweep::{Sweep, label};
 
 pub fn default_folder(sweep: &Sweep) -> PathBuf {
@@ -32,7 +28,7 @@ pub fn run(sweep: &Sweep, folder: &Path, wait: bool, store: &Store) -> Result<Ou
     if standings.count(State::Pending) + standings.count(State::Running) > 0 {
         text += "The same command shows the progress, and submits what has failed again; --wait waits for the end.\n";
     }
-    text += &format!("results: {}\nreport:  {}\n", folder.display(), folder.join(report::FILE).display());
+    text += &format!("results: {}\nreport:  {}\n", folder.display(), folder.join(REPORT).display());
     text.extend(standings.best().map(|_| format!("best:    {}\n", folder.join(BEST_RECIPE).display())));
     let ending = match (standings.count(State::Failed), standings.trials.iter().any(|entry| entry.missed)) {
         (0, false) => Ending::Done,

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::data::Sample;
 use crate::error::{Error, Result};
-use crate::types::{Key, Sample};
+use crate::random::Key;
 
 pub trait Samples: Send + Sync {
     fn len(&self) -> usize;

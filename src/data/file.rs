@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use crate::error::{FileContext, Result};
-use crate::store::{HubFile, Store, shipped, text};
+use crate::io::{HubFile, Store, shipped, text};
 
 #[derive(Clone)]
 pub struct DataFile {

@@ -9,8 +9,8 @@ use super::{
     DataFile, DataPath, Prompts, Selection, Sha256s, audio, chat, pseudo_labels, table, text, tokens,
 };
 use crate::error::{Error, Result};
-use crate::store::Store;
-use crate::types::Flow;
+use crate::flow::Flow;
+use crate::io::Store;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -80,20 +80,9 @@ impl DataKind {
         }
     }
 
-    /// The files that it reads. Where each file is one sample, `limit` applies to them.
-    pub fn files(
-        &self,
-        store: &Store,
-        path: Option<&DataPath>,
-        sha256: Option<&Sha256s>,
-        limit: Option<usize>,
-    ) -> Result<Vec<DataFile>> {
-        self.files_of(store, path, sha256, Selection::first(limit))
-    }
-
     /// The files that it reads. Where each file is one sample, `selection` applies to them. A file of many rows
     /// or clips is listed whole, and its reader applies `selection`.
-    pub fn files_of(
+    pub fn files(
         &self,
         store: &Store,
         path: Option<&DataPath>,

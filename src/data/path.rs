@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::DataFile;
 use super::search::Search;
 use crate::error::{Error, Result};
-use crate::store::{DatasetUrl, Repo, RepoKind, Store, hash};
+use crate::io::{DatasetUrl, Repo, RepoKind, Store, hash};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]

@@ -6,7 +6,7 @@ use glob::{MatchOptions, Pattern};
 
 use super::file::{DataFile, extension};
 use crate::error::{Error, FileContext, Result, suggest};
-use crate::store::{DatasetUrl, Repo, Store};
+use crate::io::{DatasetUrl, Repo, Store};
 
 /// The files that a kind of data takes from a folder.
 pub struct Wanted {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::DataFile;
 use super::table::{Visit, read_rows};
 use crate::error::Result;
-use crate::store::{Store, hash};
+use crate::io::{Store, hash};
 
 /// Whichever items are selected stay in the order of the files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

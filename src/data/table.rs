@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::quotes::Strict;
 use super::{DataFile, Row, Wanted};
 use crate::error::{Error, FileContext, Result};
-use crate::store::Store;
+use crate::io::Store;
 
 pub const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet"];
 pub const WANTED: Wanted = Wanted {

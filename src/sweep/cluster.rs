@@ -3,18 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::rounds::Course;
-use super::slurm::{Queue, Task};
-use super::{Orders, Sweep};
+use super::course::Course;
+use super::trials::Sweep;
 use crate::error::{FileContext, Result};
+use crate::launch::Orders;
+use crate::launch::slurm::{Queue, Task};
 use crate::recipe::launch::Slurm;
 use crate::results::{self, State};
 
 impl Sweep {
-    pub fn is_on_slurm(&self) -> bool {
-        self.trials[0].recipe.launch.slurm().is_some()
-    }
-
     /// One for each run among these trials. Of those that lack the same stages, the first prepares them.
     fn tasks(&self, folder: &Path, trials: &[usize], pause: Option<u64>) -> Result<Vec<(&Slurm, Task)>> {
         let (mut ids, mut stages) = (BTreeSet::new(), BTreeSet::new());
@@ -49,7 +46,8 @@ impl Course<'_> {
             for trial in std::mem::take(&mut open) {
                 let (job, collected) = (jobs.get(&sweep.trials[trial].id), self.collect(trial, pause)?);
                 // A paused trial counts once its job has gone, or has given way to the next round's.
-                let waits = |job: &&super::slurm::Job| !collected || (pause.is_some() && job.pause == pause);
+                let waits =
+                    |job: &&crate::launch::slurm::Job| !collected || (pause.is_some() && job.pause == pause);
                 if let Some((runs, state)) = job.filter(waits).and_then(|job| job.queued.clone()) {
                     let entry = &mut self.standings.trials[trial];
                     (entry.status, entry.reason) =

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use toml::{Table, Value};
 
 use crate::error::{Error, Result};
+use crate::random::Key;
 use crate::recipe::axes::is_whole;
 use crate::recipe::sweep::{Any, Draw, Seeds, SweepConfig};
-use crate::types::Key;
 
 const MAX_TRIALS: usize = 4096;
 

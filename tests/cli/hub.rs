@@ -1,9 +1,6 @@
 //! Downloads, from a small hub on loopback.
 
-#[path = "hub_server.rs"]
-pub mod hub_server;
-
-use hub_server::{COMMIT, Fault, Hub, sha256};
+use crate::hub_server::{COMMIT, Fault, Hub, sha256};
 
 use crate::support::*;
 

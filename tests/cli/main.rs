@@ -8,6 +8,8 @@ mod errors;
 mod faults;
 mod fractus;
 mod hub;
+mod hub_server;
+mod imports;
 mod limits;
 mod pretraining;
 mod ranks;

@@ -16,7 +16,7 @@ use super::shard::{Shard, count_rows, is_parquet};
 use crate::data::selection::Selector;
 use crate::data::{DataFile, Selection};
 use crate::error::{Error, Result};
-use crate::store::Store;
+use crate::io::Store;
 
 /// How many clips `lengths` decodes in one parallel batch.
 const LENGTHS_BATCH: usize = 64;
@@ -24,15 +24,9 @@ const LENGTHS_BATCH: usize = 64;
 pub struct Clips {
     store: Store,
     shards: Vec<Shard>,
-    clips: Vec<Clip>,
+    clips: Vec<Place>,
     /// The row group that was read last.
     loaded: Mutex<Option<Loaded>>,
-}
-
-struct Clip {
-    /// Empty for a clip that is missing or null.
-    hash: String,
-    place: Place,
 }
 
 enum Place {
@@ -55,7 +49,7 @@ struct Loaded {
 /// A clip before it is selected. A loose one is downloaded only after that.
 enum Candidate<'a> {
     Loose(&'a DataFile),
-    Row(Clip),
+    Row(Place),
 }
 
 impl Clips {
@@ -76,7 +70,7 @@ impl Clips {
             let _ = shard.scan(store, None, &mut |index, row, bytes| {
                 let hash = bytes.map(|bytes| hex::encode(Sha256::digest(bytes)));
                 let place = Place::Row(RowGroup { shard: shards.len(), index }, row);
-                selector.offer(hash.clone(), Candidate::Row(Clip { hash: hash.unwrap_or_default(), place }));
+                selector.offer(hash, Candidate::Row(place));
                 if selector.is_done() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             })?;
             shards.push(shard);
@@ -90,11 +84,10 @@ impl Clips {
             Candidate::Row(clip) => Ok(clip),
             Candidate::Loose(file) => {
                 store.monitor.proceed()?;
-                let place = Place::File { name: file.name.clone(), path: file.fetch(store)? };
-                Ok(Clip { hash: file.hash.clone(), place })
+                Ok(Place::File { name: file.name.clone(), path: file.fetch(store)? })
             }
         };
-        let clips: Vec<Clip> = selector.finish().into_iter().map(fetch).collect::<Result<_>>()?;
+        let clips: Vec<Place> = selector.finish().into_iter().map(fetch).collect::<Result<_>>()?;
         if clips.is_empty() {
             let name = files.first().map_or("the data", |file| &file.name);
             return Err(
@@ -133,15 +126,10 @@ impl Clips {
 
     /// What messages call the clip, such as `0000.parquet, row 17`.
     pub fn name(&self, index: usize) -> String {
-        match &self.clips[index].place {
+        match &self.clips[index] {
             Place::File { name, .. } => name.clone(),
             Place::Row(group, row) => self.shards[group.shard].row_name(*row),
         }
-    }
-
-    /// The hash of the clip's bytes, which is empty if it is missing or null.
-    pub fn hash(&self, index: usize) -> &str {
-        &self.clips[index].hash
     }
 
     /// The mono samples of each clip, at 16 kHz. Reading in rising order reads each row group once.
@@ -172,7 +160,7 @@ impl Clips {
 
     fn encoded(&self, index: usize) -> Result<Encoded<'_>> {
         self.store.monitor.proceed()?;
-        let (group, row) = match &self.clips[index].place {
+        let (group, row) = match &self.clips[index] {
             Place::File { path, .. } => return Ok(Encoded::File(path)),
             Place::Row(group, row) => (*group, row),
         };
@@ -187,7 +175,7 @@ impl Clips {
     }
 
     fn load(&self, group: RowGroup) -> Result<Loaded> {
-        let in_group = |clip: &Clip| match clip.place {
+        let in_group = |clip: &Place| match clip {
             Place::Row(other, row) if other == group => Some(row),
             _ => None,
         };

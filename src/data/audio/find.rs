@@ -11,7 +11,7 @@ use crate::data::search::Search;
 use crate::data::selection::Selector;
 use crate::data::{DataFile, DataPath, Row, Selection, Sha256s, Wanted, read_rows, table};
 use crate::error::{Error, Result};
-use crate::store::Store;
+use crate::io::Store;
 
 const WANTED: Wanted = Wanted {
     extensions: &["wav", "flac", "mp3", "ogg", "oga"],

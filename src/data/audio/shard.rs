@@ -13,7 +13,7 @@ use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 use super::Audio;
 use crate::data::DataFile;
 use crate::error::{Error, FileContext, Result};
-use crate::store::Store;
+use crate::io::Store;
 
 /// Takes a row's group, its number in the file from 0, and its clip unless that is null.
 type Visit<'a> = dyn FnMut(usize, usize, Option<&[u8]>) -> ControlFlow<()> + 'a;

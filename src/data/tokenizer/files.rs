@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::json::JSON;
 use super::{Tokenizer, json, tekken};
 use crate::error::Result;
-use crate::store::Source;
+use crate::io::Source;
 
 pub const TEKKEN: &str = "tekken.json";
 

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::data::Sample;
 use crate::error::Result;
-use crate::types::Sample;
 
 /// Messages in OpenAI's form.
 #[derive(Debug, Clone)]

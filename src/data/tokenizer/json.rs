@@ -4,9 +4,9 @@ use serde_json::Value;
 
 use super::template::Template;
 use super::{Conversation, Tokenizer};
+use crate::data::Sample;
 use crate::error::{Error, FileContext, Result};
-use crate::store::{Source, text};
-use crate::types::Sample;
+use crate::io::{Source, text};
 
 pub struct Json {
     inner: tokenizers::Tokenizer,
@@ -144,10 +144,10 @@ mod tests {
 
     use super::*;
     use crate::data::{Row, chat};
-    use crate::testing::{fixture, repository};
+    use crate::testing::{base_model, fixture};
 
     fn with_template(template: &str) -> Json {
-        let mut tokenizer = Json::open(&repository("llama").source).unwrap();
+        let mut tokenizer = Json::open(&base_model("llama").files.source).unwrap();
         let variables = json!({"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"});
         tokenizer.template = Some(Template::new(template, variables.as_object().unwrap().clone()));
         tokenizer

@@ -8,9 +8,9 @@ use serde::Deserialize;
 use tokenizers::utils::SysRegex;
 
 use super::{Conversation, Tokenizer};
+use crate::data::Sample;
 use crate::error::{Error, FileContext, Result};
-use crate::store::text::read_json;
-use crate::types::Sample;
+use crate::io::text::read_json;
 
 // These special tokens have the same ids in every version.
 const BEGIN: u32 = 1;

@@ -1,0 +1,159 @@
+//! The command line, and handing each command to its code.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use super::output::Output;
+use super::{browse, cache, doctor, generate, job, new, plan, reproduce, run, terminal};
+use crate::distributed::Ranks;
+use crate::error::{FileContext, Result};
+use crate::export::ExportType;
+use crate::graph::Environment;
+use crate::io::Store;
+use crate::{ops, recipe};
+
+/// Runs a TOML recipe: trains a speculative-decoding draft or a small language model, and measures it.
+///
+/// The same command resumes an interrupted run, and prints the summary of a finished one.
+#[derive(Parser)]
+#[command(name = "runner", version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: run::RunArguments,
+    #[command(flatten)]
+    jobs: run::JobArguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check a recipe, and show its graph and costs. Downloads no weights
+    Plan(plan::PlanArguments),
+    /// Decode with a model, and with a draft if one is given
+    Generate(generate::GenerateArguments),
+    /// Run again from a record or a recipe, and give a verdict on each figure
+    Reproduce(reproduce::ReproduceArguments),
+    /// Write a kept checkpoint as a model folder
+    Export {
+        /// The run's folder
+        run: PathBuf,
+        /// The checkpoint's step [default: the best, or else the newest]
+        #[arg(long, value_name = "N")]
+        step: Option<u64>,
+        /// Export the running average of the weights
+        #[arg(long)]
+        ema: bool,
+        /// The weights' type [default: the source's]
+        #[arg(long)]
+        dtype: Option<ExportType>,
+        /// A new or empty folder
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Average the weights of runs of one architecture into a model folder
+    Merge {
+        /// Run folders, or model folders
+        #[arg(value_name = "RUN", required = true)]
+        runs: Vec<PathBuf>,
+        /// A new or empty folder
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Show the keys in which runs differ, and their metrics, side by side
+    Compare {
+        #[arg(value_name = "RUN", required = true, num_args = 2..)]
+        runs: Vec<PathBuf>,
+    },
+    /// List the runs and sweeps in a folder
+    List {
+        #[arg(default_value = "results")]
+        folder: PathBuf,
+    },
+    /// Show the cached stages, or clear them
+    Cache(cache::CacheArguments),
+    /// Show the devices and the cache, and check every kernel against its reference
+    Doctor(doctor::DoctorArguments),
+    /// Be one trial of a sweep, whose orders come on the standard input
+    #[command(hide = true)]
+    Trial { folder: PathBuf },
+    /// Be one job of a submission to Slurm
+    #[command(hide = true)]
+    Job { submission: PathBuf, task: String },
+    /// Print the JSON Schema of recipes
+    Schema,
+    /// Print a commented starter recipe
+    New(new::NewArguments),
+    /// Print a shell's completion script
+    Completions {
+        /// [default: from $SHELL, or bash]
+        shell: Option<clap_complete::Shell>,
+    },
+}
+
+/// Runs the command line of this process, and returns its exit code. `commit` is the one that it was built from.
+pub fn main(commit: Option<&'static str>) -> ExitCode {
+    let cli = Cli::parse();
+    let trains = matches!(cli.command, None | Some(Command::Reproduce(_) | Command::Job { .. }));
+    let join = |monitor| if trains { Ranks::join(monitor) } else { Ok((Ranks::single(), monitor)) };
+    let joined = terminal::monitor().and_then(join);
+    let ranks = joined.as_ref().map_or_else(|_| Ranks::single(), |(ranks, _)| ranks.clone());
+    let outcome = joined.and_then(|(ranks, monitor)| {
+        dispatch(cli, &Environment { store: Store::from_env(monitor), ranks, commit })
+    });
+    let printed =
+        outcome.and_then(|Output { text, ending }| match std::io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                Err(error).writing("the standard output".as_ref())
+            }
+            _ => Ok(ending),
+        });
+    ranks.leave(printed.as_ref().err(), terminal::report);
+    ExitCode::from(printed.map_or_else(|error| error.0.kind.exit_code(), |ending| ending as u8))
+}
+
+fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
+    let store = &environment.store;
+    let text = match cli.command {
+        None => {
+            cli.run.check_is_recipe(Cli::command().get_subcommands().map(clap::Command::get_name))?;
+            return cli.run.execute(cli.jobs, environment);
+        }
+        Some(Command::Reproduce(arguments)) => return arguments.execute(environment),
+        Some(Command::Plan(arguments)) => arguments.execute(environment),
+        Some(Command::Generate(arguments)) => arguments.execute(store),
+        Some(Command::Export { run, step, ema, dtype, out }) => {
+            ops::set_threads(None);
+            let step = crate::run::export(store, &run, step, ema, dtype.map(Into::into), &out)?;
+            Ok(format!("exported step {step} to {}\n", out.display()))
+        }
+        Some(Command::Merge { runs, out }) => {
+            ops::set_threads(None);
+            crate::run::merge(store, &runs, &out)
+                .map(|()| format!("wrote the mean of {} models to {}\n", runs.len(), out.display()))
+        }
+        Some(Command::Compare { runs }) => browse::compare(&runs),
+        Some(Command::List { folder }) => Ok(browse::list(&folder)),
+        Some(Command::Cache(arguments)) => arguments.execute(store),
+        Some(Command::Doctor(arguments)) => return arguments.execute(store, environment.commit),
+        Some(Command::Trial { folder }) => job::trial(&folder, environment).map(|()| String::new()),
+        Some(Command::Job { submission, task }) => {
+            job::job(&submission, &task, environment).map(|()| String::new())
+        }
+        Some(Command::Schema) => Ok(recipe::json_schema()),
+        Some(Command::New(arguments)) => arguments.execute(),
+        Some(Command::Completions { shell }) => {
+            let (shell, mut script) = (
+                shell.or_else(clap_complete::Shell::from_env).unwrap_or(clap_complete::Shell::Bash),
+                Vec::new(),
+            );
+            clap_complete::generate(shell, &mut Cli::command(), "runner", &mut script);
+            Ok(String::from_utf8_lossy(&script).into())
+        }
+    };
+    text.map(Output::from)
+}

@@ -1,0 +1,81 @@
+//! What commands print, and how they end.
+
+use std::path::Path;
+use std::time::Duration;
+
+use comfy_table::{Table, presets};
+use indicatif::{DecimalBytes, HumanDuration};
+
+use crate::error::Result;
+use crate::graph::{Estimate, Plan};
+use crate::results::{Summary, Verdict};
+
+/// What a command has to say.
+pub struct Output {
+    pub text: String,
+    pub ending: Ending,
+}
+
+/// Its exit code.
+#[derive(Clone, Copy)]
+pub enum Ending {
+    Done = 0,
+    /// Some of a sweep's trials did, or a kernel's check.
+    Failed = 1,
+    /// A run finished, but missed an expected figure.
+    Missed = 3,
+}
+
+/// How long ago a folder's entries last changed.
+pub fn age(folder: &Path) -> String {
+    let elapsed =
+        folder.metadata().and_then(|folder| folder.modified()).ok().and_then(|time| time.elapsed().ok());
+    elapsed.map(|elapsed| format!("{} ago", indicatif::HumanDuration(elapsed))).unwrap_or_default()
+}
+
+pub fn table(
+    header: impl IntoIterator<Item = String>,
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::UTF8_FULL_CONDENSED).set_header(Vec::from_iter(header)).add_rows(rows);
+    format!("{table}\n")
+}
+
+impl From<String> for Output {
+    fn from(text: String) -> Self {
+        Self { text, ending: Ending::Done }
+    }
+}
+
+/// Holds a finished run to the recipe's `[expect]`, if it has one.
+pub fn judge(plan: &Plan, summary: &Summary, folder: &Path) -> Result<Output> {
+    if plan.recipe.expect.is_empty() {
+        return Ok(String::new().into());
+    }
+    let verdict = Verdict::of_expectations(&plan.recipe.expect, summary, folder)?;
+    verdict.write(folder)?;
+    let (count, misses, mut table) = (verdict.len(), verdict.misses(), verdict.table(str::to_owned));
+    let tally = format!(
+        "verdict: {}, with {} of {count} expected figures met",
+        if misses == 0 { "pass" } else { "MISS" },
+        count - misses
+    );
+    Ok(Output {
+        text: format!("{}\n{tally}\n", table.load_style(presets::UTF8_FULL_CONDENSED)),
+        ending: if misses > 0 { Ending::Missed } else { Ending::Done },
+    })
+}
+
+pub const PENDING: &str = "pending until the data is read";
+
+pub fn bytes(count: Option<u64>) -> String {
+    count.map_or(PENDING.into(), |count| format!("about {}", DecimalBytes(count)))
+}
+
+pub fn duration(estimate: &Estimate) -> String {
+    let unknown = if estimate.steps.is_some() { "not estimated for a GPU" } else { PENDING };
+    estimate.seconds.map_or(unknown.into(), |seconds| {
+        format!("about {}", HumanDuration(Duration::from_secs(seconds.ceil().min(1e12) as u64)))
+    })
+}

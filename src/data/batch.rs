@@ -1,0 +1,158 @@
+//! Samples, and the batches that they are packed into.
+
+use std::ops::Range;
+
+use candle_core::Tensor;
+
+/// Embeddings that stand in for those of some tokens: a clip's, at the audio tokens of a prompt.
+#[derive(Debug, Clone)]
+pub struct Overrides {
+    /// The tokens' indices, rising.
+    pub at: Vec<u32>,
+    /// One row for each.
+    pub embeddings: Tensor,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Sample {
+    pub tokens: Vec<u32>,
+    /// Whether each token is to be predicted. The first never is.
+    pub labelled: Vec<bool>,
+    /// They lie before the first label.
+    pub overrides: Option<Overrides>,
+    /// A clip's encoding, `[frames, width]`, for a model with cross-attention.
+    pub encoder_states: Option<Tensor>,
+}
+
+impl Sample {
+    pub fn new(tokens: Vec<u32>, mut labelled: Vec<bool>) -> Self {
+        if let Some(first) = labelled.first_mut() {
+            *first = false;
+        }
+        Self { tokens, labelled, ..Self::default() }
+    }
+
+    /// A prompt with no answer yet.
+    pub fn unlabelled(tokens: Vec<u32>) -> Self {
+        Self { labelled: vec![false; tokens.len()], tokens, ..Self::default() }
+    }
+
+    /// Puts a clip's `embeddings` at the prompt's occurrences of `token`; or without one, beside the prompt.
+    pub fn with_audio(self, token: Option<u32>, embeddings: Tensor) -> Self {
+        let Some(token) = token else { return Self { encoder_states: Some(embeddings), ..self } };
+        let at = (0..)
+            .zip(&self.tokens[..self.prompt_len()])
+            .filter(|(_, id)| **id == token)
+            .map(|(index, _)| index);
+        Self { overrides: Some(Overrides { at: at.collect(), embeddings }), ..self }
+    }
+
+    /// What an audio encoder made of its clip.
+    pub fn audio(&self) -> Option<&Tensor> {
+        self.overrides.as_ref().map(|overrides| &overrides.embeddings).or(self.encoder_states.as_ref())
+    }
+
+    pub fn push_answer(&mut self, answer: &[u32]) {
+        self.tokens.extend(answer);
+        self.labelled.resize(self.tokens.len(), true);
+    }
+
+    pub fn truncate(&mut self, length: usize) {
+        self.tokens.truncate(length);
+        self.labelled.truncate(length);
+    }
+
+    /// The number of tokens before the first label.
+    pub fn prompt_len(&self) -> usize {
+        self.labelled.iter().position(|&labelled| labelled).unwrap_or(self.tokens.len())
+    }
+
+    /// What comes before the first label; or of text that is all labels, its first half.
+    pub fn into_prompt(mut self) -> Self {
+        let all_labels = self.labelled.iter().skip(1).all(|&labelled| labelled);
+        self.truncate(if all_labels { self.tokens.len().div_ceil(2) } else { self.prompt_len() });
+        self
+    }
+}
+
+/// Samples end to end, with no padding.
+#[derive(Debug, Clone, Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub labelled: Vec<bool>,
+    /// Each token's position in its own sample.
+    pub positions: Vec<u32>,
+    pub overrides: Vec<Overrides>,
+    /// Each with the index of its sample's first token.
+    pub encoder_states: Vec<(u32, Tensor)>,
+}
+
+impl FromIterator<Sample> for Batch {
+    fn from_iter<I: IntoIterator<Item = Sample>>(samples: I) -> Self {
+        let mut batch = Self::default();
+        for sample in samples {
+            if let Some(mut overrides) = sample.overrides {
+                overrides.at.iter_mut().for_each(|index| *index += batch.tokens.len() as u32);
+                batch.overrides.push(overrides);
+            }
+            batch
+                .encoder_states
+                .extend(sample.encoder_states.map(|states| (batch.tokens.len() as u32, states)));
+            batch.positions.extend(0..sample.tokens.len() as u32);
+            batch.tokens.extend(sample.tokens);
+            batch.labelled.extend(sample.labelled);
+        }
+        batch
+    }
+}
+
+impl Batch {
+    /// The indices of each sample's tokens.
+    pub fn samples(&self) -> impl Iterator<Item = Range<u32>> {
+        self.positions.chunk_by(|_, next| *next > 0).scan(0, |end, sample| {
+            *end += sample.len() as u32;
+            Some(*end - sample.len() as u32..*end)
+        })
+    }
+
+    /// The indices of the tokens up to the last wanted one of each sample: all that a causal model reads.
+    pub fn needed(&self, wanted: &[u32]) -> Vec<u32> {
+        let mut needed = vec![false; self.tokens.len()];
+        wanted.iter().for_each(|&index| needed[index as usize] = true);
+        for index in (1..needed.len()).rev().filter(|&index| self.positions[index] > 0) {
+            needed[index - 1] |= needed[index];
+        }
+        (0..).zip(needed).filter(|(_, needed)| *needed).map(|(index, _)| index).collect()
+    }
+
+    /// Only the [`Self::needed`] tokens, and the wanted ones' new indices.
+    pub fn through(&self, wanted: &[u32]) -> (Self, Vec<u32>) {
+        let kept = self.needed(wanted);
+        let pick = |from: &[u32]| kept.iter().map(|&index| from[index as usize]).collect();
+        let moved = |indices: &[u32]| {
+            indices.iter().map(|index| kept.partition_point(|other| other < index) as u32).collect()
+        };
+        // Overrides lie before their sample's labels, so either all of them stay or the whole sample goes.
+        let overrides = self
+            .overrides
+            .iter()
+            .filter(|own| own.at.last().is_some_and(|last| kept.binary_search(last).is_ok()));
+        let overrides = overrides
+            .map(|own| Overrides { at: moved(&own.at), embeddings: own.embeddings.clone() })
+            .collect();
+        let encoder_states = self
+            .encoder_states
+            .iter()
+            .filter_map(|(first, states)| Some((kept.binary_search(first).ok()? as u32, states.clone())));
+        (
+            Self {
+                encoder_states: encoder_states.collect(),
+                tokens: pick(&self.tokens),
+                positions: pick(&self.positions),
+                labelled: Vec::new(),
+                overrides,
+            },
+            moved(wanted),
+        )
+    }
+}

@@ -1,0 +1,80 @@
+//! What flows from one part to another, as the graph names it.
+
+use serde::Serialize;
+
+/// The target is loaded only where something needs it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flow {
+    Tokenizer,
+    /// A model's way of taking audio embeddings in its prompts.
+    AudioInput,
+    Prompts,
+    Transcripts,
+    Samples,
+    HeldOutSamples,
+    KeptLayers,
+    DraftVocabulary,
+    /// The target's residual stream at some layers, or its final state, at every token.
+    TargetFeatures,
+    /// The target's final states at the predicted positions, and its head.
+    TargetStates,
+    TargetDecoding,
+    Predictions,
+    /// Hidden states that are as wide as the target's, and so can be compared with them.
+    PredictedFeatures,
+    /// A model's way of reading its own predictions in place of the data's tokens.
+    TokenInputs,
+    Gradients,
+    #[serde(untagged)]
+    Output(NamedOutput),
+}
+
+/// Something that a model gives beside its predictions, for a loss term to ask for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(transparent)]
+pub struct NamedOutput {
+    pub name: &'static str,
+    #[serde(skip)]
+    pub description: &'static str,
+    /// For a recipe whose model lacks it.
+    #[serde(skip)]
+    pub hint: &'static str,
+}
+
+impl Flow {
+    /// Its name, and how a recipe provides it.
+    pub fn words(self) -> (&'static str, &'static str) {
+        const TARGET: &str = "add a [target] with its `source`";
+        const HELD_OUT: &str = "set `data.holdout` or `eval.path`, or remove this table";
+        match self {
+            Self::Tokenizer => (
+                "a tokenizer",
+                "the model's folder needs a tokenizer.json; ids need none with `kind = \"tokenized\"`",
+            ),
+            Self::Prompts => ("prompts", "set `data.path`"),
+            Self::Samples => ("samples", "set `data.path`"),
+            Self::Transcripts => ("transcripts", "set `data.path`"),
+            Self::AudioInput => ("audio input", "use a Whisper or a Voxtral as the target or the model"),
+            Self::HeldOutSamples => ("held-out samples", HELD_OUT),
+            Self::KeptLayers => ("the kept layers", "add a [prune]"),
+            Self::TargetStates => ("the target's states", TARGET),
+            Self::DraftVocabulary => ("the draft vocabulary", "set `model.draft_vocab_size`"),
+            Self::TargetFeatures => ("the target's inner states", TARGET),
+            Self::PredictedFeatures => (
+                "states to compare with the target's",
+                "make the [model] as wide as its [target], or remove this table",
+            ),
+            Self::TokenInputs => (
+                "inputs that predictions can replace",
+                "this kind of [model] reads only masks there; remove this table",
+            ),
+            Self::Output(output) => (output.description, output.hint),
+            Self::TargetDecoding => ("the target's decoding", TARGET),
+            Self::Predictions => ("predictions", "add a [model]"),
+            Self::Gradients => {
+                ("gradients", "add a term such as [loss.cross_entropy], or remove [loss] altogether")
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The files of a repository: listed by the hub a folder at a time, or by the cache when the hub cannot be reached.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::file::{HubFile, is_git_hash, listed_from_cache};
+use super::remote::{Listed, Remote, RepoKind};
+use crate::error::{Error, FileContext, Result};
+use crate::io::{Store, atomic, hash, text};
+
+pub struct Repo {
+    remote: Arc<Remote>,
+    /// Why the hub is not used, unless `HF_HUB_OFFLINE` is the reason.
+    failure: Option<Error>,
+    /// The folders listed so far.
+    listings: Vec<Listing>,
+    files: BTreeMap<String, HubFile>,
+}
+
+struct Listing {
+    folder: String,
+    recursive: bool,
+    /// False if it shows only what has been downloaded.
+    complete: bool,
+}
+
+fn offline() -> bool {
+    let value = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+    ["1", "on", "yes", "true"].contains(&value.as_str())
+}
+
+impl Repo {
+    /// Finds the revision's commit, and lists nothing yet.
+    pub fn connect(kind: RepoKind, id: &str, revision: Option<&str>) -> Self {
+        let cached = Remote::cached(kind, id, revision.unwrap_or("main"));
+        let (remote, failure) = match (!offline()).then(|| cached.connect()) {
+            Some(Ok(connected)) => (connected, None),
+            Some(Err(failure)) => (cached, Some(failure)),
+            None => (cached, None),
+        };
+        Self { remote: remote.into(), failure, listings: Vec::new(), files: BTreeMap::new() }
+    }
+
+    /// A model with its files listed. `witness` is a file that it must have if only the cache can be used.
+    pub fn open_model(store: &Store, id: &str, revision: Option<&str>, witness: &str) -> Result<Self> {
+        let mut repo = Self::connect(RepoKind::Model, id, revision);
+        repo.list(store, "", false)?;
+        if !repo.has(witness)
+            && let Some(error) = repo.unreachable(witness)
+        {
+            return Err(error);
+        }
+        repo.warn_of_failure(store);
+        Ok(repo)
+    }
+
+    /// Adds the files in `folder`, which is empty for the root, unless an earlier listing covers it.
+    /// Returns false if they are only those that happen to be cached.
+    pub fn list(&mut self, store: &Store, folder: &str, recursive: bool) -> Result<bool> {
+        let covers = |earlier: &&Listing| match earlier.recursive {
+            true => Path::new(folder).starts_with(&earlier.folder),
+            false => !recursive && earlier.folder == folder,
+        };
+        if let Some(earlier) = self.listings.iter().find(covers) {
+            return Ok(earlier.complete);
+        }
+        let from_hub = self.hub_listing(store, folder, recursive);
+        let complete = from_hub.is_some();
+        for listed in from_hub.map_or_else(|| self.cached_files(store, folder), Ok)? {
+            self.files.insert(listed.path.clone(), HubFile { remote: self.remote.clone(), listed });
+        }
+        self.listings.push(Listing { folder: folder.into(), recursive, complete });
+        Ok(complete)
+    }
+
+    /// The hub's listing, from now or from an earlier command. A commit's files never change. Keeping a dataset's
+    /// listing makes a folder mean the same files offline, although a run may have downloaded only some of them.
+    fn hub_listing(&mut self, store: &Store, folder: &str, recursive: bool) -> Option<Vec<Listed>> {
+        let saved = self.saved_listing(store, folder, recursive);
+        let files = match saved.as_deref().and_then(|path| text::read_json(path).ok()) {
+            Some(files) => files,
+            None if !self.remote.is_connected() => return None,
+            None => match self.remote.list(folder, recursive) {
+                Ok(files) => {
+                    // The hub may mask the hashes of a gated repository.
+                    let lasting = !files.is_empty() && files.iter().all(|file| is_git_hash(&file.oid));
+                    if let Some(path) = saved.filter(|_| lasting) {
+                        // A cache that cannot be written costs only another request.
+                        let _ = atomic::write_json(&path, &files);
+                    }
+                    files
+                }
+                Err(failure) => {
+                    let Remote { kind, id, revision, .. } = &*self.remote;
+                    self.remote = Remote::cached(*kind, id, revision).into();
+                    self.failure = Some(failure);
+                    return self.hub_listing(store, folder, recursive);
+                }
+            },
+        };
+        if self.remote.is_connected() {
+            self.remote.remember_commit();
+        }
+        Some(files)
+    }
+
+    fn saved_listing(&self, store: &Store, folder: &str, recursive: bool) -> Option<PathBuf> {
+        let Remote { kind, id, commit, .. } = &*self.remote;
+        let name = hash::of_json(&json!([id, commit, folder, recursive]));
+        (*kind == RepoKind::Dataset && is_git_hash(commit))
+            .then(|| store.cache.join("listings-v1").join(name))
+    }
+
+    fn cached_files(&self, store: &Store, folder: &str) -> Result<Vec<Listed>> {
+        let root = self.remote.snapshot();
+        let pattern = Path::new(&glob::Pattern::escape(&root.join(folder).to_string_lossy())).join("**/*");
+        let paths = glob::glob(&pattern.to_string_lossy()).reading(&root)?.flatten();
+        let listed = |path: PathBuf| {
+            listed_from_cache(
+                store,
+                &path,
+                path.strip_prefix(&root).unwrap_or(&path).to_string_lossy().into(),
+            )
+        };
+        paths.filter(|path| path.is_file()).map(listed).collect()
+    }
+
+    /// Why `name` cannot be had, if only the cache can be used.
+    pub fn unreachable(&self, name: &str) -> Option<Error> {
+        let explain = || self.failure.clone().unwrap_or_else(|| self.remote.not_cached(name));
+        (!self.remote.is_connected()).then(explain)
+    }
+
+    /// Says that the cache stands in for the hub, if it does.
+    pub fn warn_of_failure(&self, store: &Store) {
+        if let Some(failure) = &self.failure {
+            store.monitor.warn(format!("{failure}; using the cached copy"));
+        }
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.remote.commit
+    }
+
+    /// The paths of the files listed so far.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().map(String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains_key(name)
+    }
+
+    pub fn is_cached(&self, name: &str) -> bool {
+        self.remote.snapshot().join(name).exists()
+    }
+
+    pub fn file(&self, name: &str) -> Result<&HubFile> {
+        self.files.get(name).ok_or_else(|| match self.remote.is_connected() {
+            true => Error::input(format!("{} has no file {name}", self.remote.id)),
+            false => self.remote.not_cached(name),
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! A trial's process. It reads its orders from a pipe, stops at the next line on it, and ends when
+//! the pipe does, so that it never outlives its sweep.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{ChildStdin, Command, Stdio};
+use std::sync::mpsc::Sender;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, FileContext, Result};
+use crate::monitor::Monitor;
+use crate::recipe::Recipe;
+use crate::results::TRIAL_LOG;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Orders {
+    /// Resolved, with absolute paths.
+    pub recipe: String,
+    /// The step to pause at.
+    pub pause: Option<u64>,
+    /// Unless the recipe says.
+    pub threads: Option<usize>,
+    /// No other running trial has this number, which chooses its GPU.
+    #[serde(rename = "seat")]
+    pub local_rank: usize,
+}
+
+pub enum News {
+    /// A line of its progress.
+    Said(String),
+    /// Why it failed, if it did.
+    Ended(Option<String>),
+}
+
+/// The message, if this line of a log begins an error.
+pub fn reason(line: &str) -> Option<&str> {
+    line.strip_prefix("error: ")
+}
+
+pub struct Process(ChildStdin);
+
+impl Process {
+    /// `news` hears from it under `number`.
+    pub fn start(orders: &Orders, folder: &Path, number: usize, news: Sender<(usize, News)>) -> Result<Self> {
+        fs::create_dir_all(folder).writing(folder)?;
+        let mut log =
+            File::options().create(true).append(true).open(folder.join(TRIAL_LOG)).writing(folder)?;
+        let started = std::env::current_exe().and_then(|runner| {
+            let mut command = Command::new(runner);
+            command.arg("trial").arg(std::path::absolute(folder)?);
+            command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
+        });
+        let mut child = started.map_err(|error| Error::failed(format!("cannot start a trial: {error}")))?;
+        let (mut input, output) = child.stdin.take().zip(child.stderr.take()).expect("both are pipes");
+        std::thread::spawn(move || {
+            let mut reason = None;
+            for line in BufReader::new(output).lines().map_while(std::io::Result::ok) {
+                // The log is a convenience, and a sweep that no longer listens is ending.
+                _ = writeln!(log, "{line}");
+                reason = self::reason(&line).map(String::from).or(reason);
+                _ = news.send((number, News::Said(line)));
+            }
+            let failure = match child.wait().map(|status| (status.code(), status.signal())) {
+                Ok((Some(0), _)) => None,
+                Ok((_, Some(signal))) => Some(format!("killed by signal {signal}, as when memory runs out")),
+                Ok((code, _)) => reason.or(Some(format!("ended with the code {}", code.unwrap_or(1)))),
+                Err(error) => Some(error.to_string()),
+            };
+            _ = news.send((number, News::Ended(failure)));
+        });
+        // If it has ended already, its thread says why.
+        _ = writeln!(input, "{}", serde_json::json!(orders));
+        Ok(Self(input))
+    }
+
+    /// Asks it to save and end.
+    pub fn stop(&mut self) {
+        _ = writeln!(self.0);
+    }
+}
+
+impl Orders {
+    pub fn for_job(recipe: &Recipe, pause: Option<u64>) -> Result<Self> {
+        Ok(Self {
+            recipe: recipe.text()?,
+            pause,
+            threads: recipe.launch.slurm().and_then(|slurm| slurm.cpus),
+            local_rank: 0,
+        })
+    }
+
+    /// In the trial's process: reads them, and goes on listening.
+    pub fn receive(monitor: &Monitor) -> Result<Self> {
+        let (mut line, monitor) = (String::new(), monitor.clone());
+        std::io::stdin().read_line(&mut line).reading("a trial's orders".as_ref())?;
+        std::thread::spawn(move || {
+            std::io::stdin()
+                .lines()
+                .map_while(std::io::Result::ok)
+                .for_each(|_| monitor.stop(signal_hook::consts::SIGTERM));
+            std::process::exit(1);
+        });
+        serde_json::from_str(&line).reading("a trial's orders".as_ref())
+    }
+}

@@ -1,0 +1,8 @@
+//! Starting a run in another process: on this machine, or as a Slurm job.
+
+pub mod local;
+mod script;
+pub mod slurm;
+
+pub use local::Orders;
+pub use script::STAGES;
