@@ -176,7 +176,7 @@ impl Clips {
 
     fn load(&self, group: RowGroup) -> Result<Loaded> {
         let in_group = |clip: &Place| match clip {
-            Place::Row(other, row) if other == group => Some(row),
+            Place::Row(other, row) if *other == group => Some(*row),
             _ => None,
         };
         let mut selected = self.clips.iter().filter_map(in_group).peekable();
