@@ -4,18 +4,22 @@ use super::evaluation::{EvalContext, EvalSetup, Evaluation, HELD_OUT, Workload};
 use super::speed;
 pub use super::speed::{DECODER_SPEEDUP, SPEEDUP, SPEEDUP_DRAFT_TOKENS};
 use crate::cost::Cost;
+use crate::data::Sample;
 use crate::error::Result;
+use crate::flow::Flow;
 use crate::generate::{Generator, batch_state_bytes};
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::Model;
 use crate::monitor;
-use crate::flow::{Flow};
-use crate::data::{Sample};
 
-pub const ACCEPTANCE_LENGTH: Metric =
-    Metric::new("eval.acceptance_length", Unit::Number).better(Better::Higher).depends_on(HELD_OUT).chart("Acceptance length");
-pub const SLOT_ACCEPTANCE: Metric =
-    Metric::new("eval.slot_*.acceptance", Unit::Fraction).better(Better::Higher).depends_on(HELD_OUT).detail();
+pub const ACCEPTANCE_LENGTH: Metric = Metric::new("eval.acceptance_length", Unit::Number)
+    .better(Better::Higher)
+    .depends_on(HELD_OUT)
+    .chart("Acceptance length");
+pub const SLOT_ACCEPTANCE: Metric = Metric::new("eval.slot_*.acceptance", Unit::Fraction)
+    .better(Better::Higher)
+    .depends_on(HELD_OUT)
+    .detail();
 
 pub struct Acceptance;
 

@@ -4,25 +4,30 @@
 use super::evaluation::{EvalContext, EvalSetup, Evaluation, HELD_OUT, Workload};
 use crate::cost::{ALLOCATOR_SLACK, Cost};
 use crate::data::{Batch, Draws, Pick, Sampler};
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
+use crate::flow::Flow;
 use crate::loss::{LossConfig, Losses, Tally};
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::{Model, Pass, logits_bytes};
 use crate::monitor;
+use crate::nn::RecurrentState;
 use crate::ops::Tape;
-use crate::distributed::Ranks;
 use crate::teacher::TeacherOutputs;
-use crate::flow::{Flow};
-use crate::nn::{RecurrentState};
 
 const OF_A_LOSS: &[&str] = &["data.holdout", "eval.path", "eval.limit", "model.draft_vocab_size"];
-pub const LOSS: Metric = Metric::new("eval.loss", Unit::Number).better(Better::Lower).depends_on(OF_A_LOSS).chart("Loss");
+pub const LOSS: Metric =
+    Metric::new("eval.loss", Unit::Number).better(Better::Lower).depends_on(OF_A_LOSS).chart("Loss");
 const PERPLEXITY: Metric = Metric { name: "eval.perplexity", chart: None, ..LOSS };
-const ACCURACY: Metric = Metric::new("eval.accuracy", Unit::Fraction).better(Better::Higher).depends_on(HELD_OUT).chart("Accuracy");
+const ACCURACY: Metric = Metric::new("eval.accuracy", Unit::Fraction)
+    .better(Better::Higher)
+    .depends_on(HELD_OUT)
+    .chart("Accuracy");
 const AGREEMENT: Metric = Metric { name: "eval.top1_agreement", ..ACCURACY };
 pub const SLOT_ACCURACY: Metric = Metric { name: "eval.slot_*.accuracy", chart: None, ..ACCURACY }.detail();
 pub const COVERAGE: Metric = Metric { name: "eval.vocabulary_coverage", chart: None, ..ACCURACY };
-const EXPERTS_IN_USE: Metric = Metric::new("eval.experts_in_use", Unit::Number).depends_on(HELD_OUT).chart("Experts in use");
+const EXPERTS_IN_USE: Metric =
+    Metric::new("eval.experts_in_use", Unit::Number).depends_on(HELD_OUT).chart("Experts in use");
 
 pub struct HeldOutLoss;
 
@@ -40,9 +45,15 @@ impl Evaluation for HeldOutLoss {
     }
 
     fn names(&self, setup: &EvalSetup) -> Vec<String> {
-        let some = [(AGREEMENT, setup.has_target), (COVERAGE, setup.has_draft_vocabulary), (EXPERTS_IN_USE, setup.has_experts)];
+        let some = [
+            (AGREEMENT, setup.has_target),
+            (COVERAGE, setup.has_draft_vocabulary),
+            (EXPERTS_IN_USE, setup.has_experts),
+        ];
         let given = some.into_iter().filter(|(_, is_given)| *is_given).map(|(metric, _)| metric);
-        let mut names = Vec::from_iter([LOSS, PERPLEXITY, ACCURACY].into_iter().chain(given).map(|metric| metric.name.into()));
+        let mut names = Vec::from_iter(
+            [LOSS, PERPLEXITY, ACCURACY].into_iter().chain(given).map(|metric| metric.name.into()),
+        );
         if setup.drafting.slots > 1 {
             names.extend((0..setup.drafting.slots).map(|slot| SLOT_ACCURACY.of_slot(slot)));
         }
@@ -60,8 +71,17 @@ impl Evaluation for HeldOutLoss {
     fn cost(&self, setup: &EvalSetup, work: &Workload) -> Cost {
         let batch_size = setup.batch_size as f64;
         let samples = setup.config.batches.map_or(work.samples, |batches| batches as f64 * batch_size);
-        let logits = logits_bytes(work.backend, batch_size * work.model.outputs, work.model.vocab_size, work.target.vocab_size);
-        Cost { flops: samples * (work.model.flops + work.target.flops), memory: ALLOCATOR_SLACK * logits, disk: 0.0 }
+        let logits = logits_bytes(
+            work.backend,
+            batch_size * work.model.outputs,
+            work.model.vocab_size,
+            work.target.vocab_size,
+        );
+        Cost {
+            flops: samples * (work.model.flops + work.target.flops),
+            memory: ALLOCATOR_SLACK * logits,
+            disk: 0.0,
+        }
     }
 
     fn run(&self, context: &EvalContext, model: &dyn Model) -> Result<Metrics> {
@@ -72,7 +92,8 @@ impl Evaluation for HeldOutLoss {
                 .key("eval"));
         }
         let loss = tally.loss("cross_entropy");
-        let mut metrics = Metrics::from([LOSS.is(loss), PERPLEXITY.is(loss.exp()), ACCURACY.is(tally.accuracy())]);
+        let mut metrics =
+            Metrics::from([LOSS.is(loss), PERPLEXITY.is(loss.exp()), ACCURACY.is(tally.accuracy())]);
         metrics.extend(context.teacher.map(|_| AGREEMENT.is(tally.agreement())));
         metrics.extend(model.head().vocabulary.as_ref().map(|_| COVERAGE.is(tally.coverage())));
         metrics.extend(tally.experts_in_use().map(|count| EXPERTS_IN_USE.is(count)));
@@ -87,7 +108,8 @@ fn score(context: &EvalContext, model: &dyn Model) -> Result<Tally> {
     let count = setup.config.batches.unwrap_or(sampler.steps_per_epoch());
     let task = monitor.task("evaluate", monitor::Unit::Items, 0, count as u64);
     let batches = sampler.batches().take(count);
-    let batches = batches.scan(0, |first, picks| Some(Ok((std::mem::replace(first, *first + picks.len()), picks))));
+    let batches =
+        batches.scan(0, |first, picks| Some(Ok((std::mem::replace(first, *first + picks.len()), picks))));
     let losses = Losses::new(&LossConfig::default().parts(), key);
     // A recurrent state starts from zero, and is the evaluation's own.
     let mut state = RecurrentState::default();
@@ -100,7 +122,8 @@ fn score(context: &EvalContext, model: &dyn Model) -> Result<Tally> {
         let theirs = TeacherOutputs::of(teacher, &setup.drafting.target_layers, true, batch, rows)?;
         let pass = Pass { batch, rows, features: theirs.features.as_ref(), guesses: &[], state: &state };
         let predictions = model.forward(&Tape::new(backend, false), &pass)?;
-        let (scores, _) = losses.score(model.head(), &predictions, &pass, theirs.predictions.as_ref(), None)?;
+        let (scores, _) =
+            losses.score(model.head(), &predictions, &pass, theirs.predictions.as_ref(), None)?;
         state = predictions.state;
         scores.read()
     };

@@ -4,14 +4,18 @@
 use super::evaluation::{EvalContext, EvalSetup, Evaluation, HELD_OUT, Workload};
 use crate::cost::Cost;
 use crate::error::Result;
+use crate::flow::Flow;
 use crate::generate::Distribution;
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::{DraftRequest, Feed, Model};
 use crate::monitor;
-use crate::flow::{Flow};
 
-const STREAK: Metric = Metric::new("eval.streak", Unit::Number).better(Better::Higher).depends_on(HELD_OUT).chart("Acceptance length");
-const FIRST_ACCURACY: Metric = Metric::new("eval.first_accuracy", Unit::Fraction).better(Better::Higher).depends_on(HELD_OUT);
+const STREAK: Metric = Metric::new("eval.streak", Unit::Number)
+    .better(Better::Higher)
+    .depends_on(HELD_OUT)
+    .chart("Acceptance length");
+const FIRST_ACCURACY: Metric =
+    Metric::new("eval.first_accuracy", Unit::Fraction).better(Better::Higher).depends_on(HELD_OUT);
 const ANCHORS: usize = 256;
 /// The anchors lie in so many samples at most, since the target must read each.
 const SAMPLES: usize = 32;
@@ -73,7 +77,12 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
         let Some(&first) = anchors.first() else { return Ok(streaks) };
 
         let mut session = target.start_decoding(&samples, 0, &drafting.target_layers)?;
-        let states = session.advance(&[Feed { sequence: 0, tokens: text, committed: text.len(), outputs: text.len() - first }])?;
+        let states = session.advance(&[Feed {
+            sequence: 0,
+            tokens: text,
+            committed: text.len(),
+            outputs: text.len() - first,
+        }])?;
         let likeliest = Distribution::argmax(target.head(), &states)?;
         let mut drafter = model.drafter(&samples, drafting.slots)?;
         for anchor in anchors {

@@ -3,12 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flow::Flow;
 use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
-use crate::flow::{Flow};
-use crate::random::{Key};
+use crate::random::Key;
 
-    /// Cross-entropy against the data's tokens, or against the target's argmax.
+/// Cross-entropy against the data's tokens, or against the target's argmax.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CrossEntropy {
@@ -36,6 +36,8 @@ impl LossTerm for CrossEntropy {
     }
 
     fn form(&self, key: Key) -> Form {
-        Form::FusedLogits(Objective::CrossEntropy { target_labels: key.uniform() < self.target_label_fraction })
+        Form::FusedLogits(Objective::CrossEntropy {
+            target_labels: key.uniform() < self.target_label_fraction,
+        })
     }
 }

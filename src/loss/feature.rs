@@ -3,12 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flow::Flow;
 use crate::loss::{Form, LossTerm};
 use crate::ops::smooth_l1;
-use crate::flow::{Flow};
-use crate::random::{Key};
+use crate::random::Key;
 
-    /// The smooth-L1 distance between the model's final state and the target's, as a mean over the width.
+/// The smooth-L1 distance between the model's final state and the target's, as a mean over the width.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Feature {

@@ -3,12 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flow::Flow;
 use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
-use crate::flow::{Flow};
-use crate::random::{Key};
+use crate::random::Key;
 
-    /// The Kullback-Leibler divergence between the target's distribution and the model's.
+/// The Kullback-Leibler divergence between the target's distribution and the model's.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Kl {

@@ -5,14 +5,14 @@ use std::rc::Rc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::data::Rows;
+use crate::flow::Flow;
 use crate::loss::{Form, LossTerm};
 use crate::models::ROUTER_STATISTICS;
-use crate::flow::{Flow};
-use crate::random::{Key};
-use crate::data::{Rows};
+use crate::random::Key;
 
-    /// How unevenly a router spreads its gates over the experts, summed over the layers. It is computed
-    /// for each micro-batch, and then averaged.
+/// How unevenly a router spreads its gates over the experts, summed over the layers. It is computed
+/// for each micro-batch, and then averaged.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LoadBalance {
@@ -36,9 +36,9 @@ impl LossTerm for LoadBalance {
         vec![Flow::Output(ROUTER_STATISTICS)]
     }
 
- fn normaliser(&self, _: &Rows) -> f64 {
-1.0
-}
+    fn normaliser(&self, _: &Rows) -> f64 {
+        1.0
+    }
 
     fn form(&self, _: Key) -> Form {
         Form::PerBatch(ROUTER_STATISTICS, Rc::new(|imbalance| imbalance.sum_all()))

@@ -3,13 +3,13 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flow::Flow;
 use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
-use crate::flow::{Flow};
-use crate::random::{Key};
+use crate::random::Key;
 
-    /// Half the summed difference between the two distributions: the chance that sampled
-    /// speculative decoding rejects a proposal.
+/// Half the summed difference between the two distributions: the chance that sampled
+/// speculative decoding rejects a proposal.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TotalVariation {

@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::optim::{Optimizer, ParamState, Update};
 use crate::error::Result;
 use crate::ops::{AdamWStep, ParamSpec, Role};
+use crate::optim::{Optimizer, ParamState, Update};
 
 /// Adam with decoupled weight decay, as in PyTorch.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -67,8 +67,8 @@ impl Optimizer for AdamW {
     }
 
     fn is_fused(&self) -> bool {
- true
- }
+        true
+    }
 
     fn step(&self, update: &Update, params: &[ParamState]) -> Result<()> {
         for &(param, state) in params {

@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::optim::{Optimizer, ParamState, Update};
 use crate::error::Result;
 use crate::ops::{MuonStep, ParamSpec, Role};
+use crate::optim::{Optimizer, ParamState, Update};
 
 /// Orthogonalised momentum, for hidden matrices. Another optimizer takes embeddings, heads, norms and biases.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -68,8 +68,8 @@ impl Optimizer for Muon {
     }
 
     fn is_fused(&self) -> bool {
- true
- }
+        true
+    }
 
     fn step(&self, update: &Update, params: &[ParamState]) -> Result<()> {
         let steps = params.iter().map(|&(param, state)| {

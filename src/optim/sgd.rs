@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::optim::{Optimizer, ParamState, Update};
 use crate::error::Result;
 use crate::ops::{ParamSpec, SgdStep};
+use crate::optim::{Optimizer, ParamState, Update};
 
 /// Gradient descent with momentum, as in PyTorch.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -36,8 +36,8 @@ impl Optimizer for Sgd {
     }
 
     fn is_fused(&self) -> bool {
- true
- }
+        true
+    }
 
     fn step(&self, update: &Update, params: &[ParamState]) -> Result<()> {
         let step = SgdStep { lr: self.lr * update.lr_multiplier, momentum: self.momentum };

@@ -40,7 +40,7 @@ fn section(page: &mut String, node: Node, path: &str) {
 
 #[test]
 fn generated_files_are_current() {
-    let command = "RUNNER_UPDATE=1 cargo test --release generated_files";
+    let command = "RUNNER_UPDATE=1 cargo test --lib recipe";
     let mut page = format!("# Recipe keys\n\nGenerated from the config structs by `{command}`.\n");
     section(&mut page, Node::root(), "");
     for (file, text) in [("docs/keys.md", page), ("schemas/recipe.json", published())] {

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use super::family::Family;
 use crate::error::{Error, Result};
+use crate::io::text::from_json;
+use crate::io::weights::{Pending, Stored};
 use crate::models::checks::{check_implemented, check_sizes};
 use crate::models::decoder::{DecoderSpec, HEAD};
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections};
 use crate::ops::{Gelu, Heads};
-use crate::io::text::from_json;
-use crate::io::weights::{Pending, Stored};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -114,7 +114,7 @@ impl Family for Gpt2 {
         check_implemented(config, &implemented)?;
         let own: Gpt2Config = from_json(config)?;
         let vocab = own.vocab_size.unwrap_or(50_257);
-let mlp_width = own.n_inner.unwrap_or(own.n_embd.saturating_mul(4));
+        let mlp_width = own.n_inner.unwrap_or(own.n_embd.saturating_mul(4));
         let sizes = [
             ("vocab_size", vocab),
             ("n_embd", own.n_embd),

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 
 use super::family::Family;
 use crate::error::{Error, Result};
+use crate::io::text::from_json;
 use crate::models::checks::{check_heads, check_implemented, check_sizes};
 use crate::models::decoder::DecoderSpec;
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections, Rope};
 use crate::ops::Heads;
-use crate::io::text::from_json;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,7 +55,10 @@ impl LayerType {
     /// Each layer's window, where the sliding ones have this `size`.
     pub fn windows(types: &[Self], depth: usize, size: Option<usize>) -> Result<Vec<Option<usize>>> {
         if types.len() != depth {
-            return Err(Error::input(format!("`layer_types` has {} entries for {depth} layers", types.len())));
+            return Err(Error::input(format!(
+                "`layer_types` has {} entries for {depth} layers",
+                types.len()
+            )));
         } else if size.is_none() && types.contains(&Self::SlidingAttention) {
             return Err(Error::input("`layer_types` has sliding layers, but no `sliding_window` is in use"));
         }
@@ -76,7 +79,8 @@ impl Config {
             check_implemented(config, &json!({ "sliding_window": null }))?;
         }
         if let Some(other) = self.architectures.iter().flatten().find(|name| !name.ends_with("ForCausalLM")) {
-            return Err(Error::input(format!("the architecture {other} is not implemented")).hint("use a causal language model"));
+            return Err(Error::input(format!("the architecture {other} is not implemented"))
+                .hint("use a causal language model"));
         }
         let widths = [
             ("vocab_size", self.vocab_size),
@@ -89,8 +93,13 @@ impl Config {
 
     fn heads(&self) -> Heads {
         let query = self.num_attention_heads;
-        let usual_dim = if self.model_type == ModelType::Qwen3 { 128 } else { self.hidden_size / query.max(1) };
-        Heads { query, kv: self.num_key_value_heads.unwrap_or(query), dim: self.head_dim.unwrap_or(usual_dim) }
+        let usual_dim =
+            if self.model_type == ModelType::Qwen3 { 128 } else { self.hidden_size / query.max(1) };
+        Heads {
+            query,
+            kv: self.num_key_value_heads.unwrap_or(query),
+            dim: self.head_dim.unwrap_or(usual_dim),
+        }
     }
 
     fn windows(&self, config: &Value) -> Result<Vec<Option<usize>>> {
@@ -125,22 +134,31 @@ impl Family for Llama {
         own.check(config)?;
         let Config { model_type, hidden_size, .. } = own;
         let heads = own.heads();
-        let max_positions = own.max_position_embeddings.unwrap_or(if model_type == ModelType::Llama { 2048 } else { 32_768 });
+        let max_positions =
+            own.max_position_embeddings.unwrap_or(if model_type == ModelType::Llama { 2048 } else { 32_768 });
         let rope = Arc::new(Rope::parse(config, heads.dim, max_positions)?);
-        let output_bias = own.attention_bias == Some(true) && matches!(model_type, ModelType::Llama | ModelType::Qwen3);
+        let output_bias =
+            own.attention_bias == Some(true) && matches!(model_type, ModelType::Llama | ModelType::Qwen3);
         let qkv_bias = output_bias || model_type == ModelType::Qwen2;
         let mlp_bias = own.mlp_bias == Some(true) && model_type == ModelType::Llama;
         let norm = NormSpec::new("norm", NormKind::RmsNorm, hidden_size, own.rms_norm_eps.unwrap_or(1e-6));
-        let qk_norms = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| NormSpec { size: heads.dim, ..norm.named(name) });
+        let qk_norms = ["self_attn.q_norm", "self_attn.k_norm"]
+            .map(|name| NormSpec { size: heads.dim, ..norm.named(name) });
         let layers = own.windows(config)?.into_iter().map(|window| {
             let attention = AttentionSpec {
                 norm: norm.named("input_layernorm"),
-                projections: Projections::new("self_attn", hidden_size, heads, [qkv_bias, qkv_bias, qkv_bias, output_bias]),
+                projections: Projections::new(
+                    "self_attn",
+                    hidden_size,
+                    heads,
+                    [qkv_bias, qkv_bias, qkv_bias, output_bias],
+                ),
                 qk_norms: (model_type == ModelType::Qwen3).then(|| qk_norms.clone()),
                 rope: Some(rope.clone()),
                 mask: Mask::Causal { window },
             };
-            let mlp = MlpSpec::new(norm.named("post_attention_layernorm"), own.intermediate_size, None, mlp_bias);
+            let mlp =
+                MlpSpec::new(norm.named("post_attention_layernorm"), own.intermediate_size, None, mlp_bias);
             LayerSpec::transformer(attention, mlp)
         });
         Ok(DecoderSpec {
@@ -155,7 +173,9 @@ impl Family for Llama {
     }
 
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
-        let slides = |layer: &LayerSpec| layer.attention().is_some_and(|spec| spec.mask != Mask::Causal { window: None });
+        let slides = |layer: &LayerSpec| {
+            layer.attention().is_some_and(|spec| spec.mask != Mask::Causal { window: None })
+        };
         config["num_hidden_layers"] = decoder.layers.len().into();
         let uses_window = config["use_sliding_window"] == true;
         if !config["layer_types"].is_null() || uses_window {
@@ -163,7 +183,8 @@ impl Family for Llama {
             config["layer_types"] = decoder.layers.iter().map(name).collect();
         }
         if !config["max_window_layers"].is_null() || uses_window {
-            config["max_window_layers"] = decoder.layers.iter().take_while(|layer| !slides(layer)).count().into();
+            config["max_window_layers"] =
+                decoder.layers.iter().take_while(|layer| !slides(layer)).count().into();
         }
     }
 }

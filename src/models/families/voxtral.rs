@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::family::{Family, renamed, stored_name};
 use super::llama::Llama;
 use crate::error::{Error, Result};
+use crate::io::text::from_json;
+use crate::io::weights::{Pending, Stored};
 use crate::models::audio::{AudioEmbedding, AudioPrompt, AudioSpec, EncoderSpec, PromptRequest};
 use crate::models::checks::{check_implemented, with_defaults};
 use crate::models::decoder::DecoderSpec;
 use crate::nn::LinearSpec;
-use crate::io::text::from_json;
-use crate::io::weights::{Pending, Stored};
 
 const TOWER: &str = "audio_tower.";
 const PROJECTOR: &str = "multi_modal_projector.";
@@ -34,7 +34,9 @@ impl Family for Voxtral {
             "num_hidden_layers": 30, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
             "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e8,
         });
-        Llama.decoder(&with_defaults(&config["text_config"], defaults)).map_err(|error| error.within("`text_config`"))
+        Llama
+            .decoder(&with_defaults(&config["text_config"], defaults))
+            .map_err(|error| error.within("`text_config`"))
     }
 
     fn audio(&self, config: &Value, decoder: &DecoderSpec) -> Result<Option<AudioSpec>> {
@@ -45,10 +47,15 @@ impl Family for Voxtral {
         let written = with_defaults(&config["audio_config"], defaults);
         check_implemented(&written, &json!({ "activation_function": "gelu" }))?;
         check_implemented(config, &json!({ "projector_hidden_act": "gelu" }))?;
-        let token: u32 = from_json(&config["audio_token_id"]).map_err(|error| error.within("`audio_token_id`"))?;
-        let encoder = EncoderSpec { prefix: TOWER, ..from_json(&written).map_err(|error| error.within("`audio_config`"))? };
+        let token: u32 =
+            from_json(&config["audio_token_id"]).map_err(|error| error.within("`audio_token_id`"))?;
+        let encoder = EncoderSpec {
+            prefix: TOWER,
+            ..from_json(&written).map_err(|error| error.within("`audio_config`"))?
+        };
         // The projector joins as many frames into one token as make up the width of the encoder's MLP.
-        let EncoderSpec { hidden_size, intermediate_size: joined, max_source_positions: frames, .. } = encoder;
+        let EncoderSpec { hidden_size, intermediate_size: joined, max_source_positions: frames, .. } =
+            encoder;
         let sizes = [hidden_size, joined, encoder.num_attention_heads, encoder.num_mel_bins, frames];
         let fits = sizes.iter().all(|size| (1..=1 << 16).contains(size))
             && encoder.num_hidden_layers <= 1024
@@ -57,7 +64,9 @@ impl Family for Voxtral {
             && (frames * hidden_size).is_multiple_of(joined)
             && (token as usize) < decoder.vocab_size;
         if !fits {
-            return Err(Error::input("the sizes in `audio_config`, or `audio_token_id`, do not fit each other"));
+            return Err(Error::input(
+                "the sizes in `audio_config`, or `audio_token_id`, do not fit each other",
+            ));
         }
         let projector = [
             LinearSpec::new(format!("{PROJECTOR}linear_1"), joined, decoder.hidden_size, false),
@@ -94,7 +103,8 @@ fn prompt(request: &PromptRequest) -> Result<AudioPrompt> {
         (Some(language), Some(tokenizer)) => tokenizer.encode(&format!("lang:{language}"))?,
         (Some(language), None) => {
             let name = &request.source.name;
-            let warning = format!("{name} has no tekken.json, so the prompt cannot name the language `{language}`");
+            let warning =
+                format!("{name} has no tekken.json, so the prompt cannot name the language `{language}`");
             request.source.store.monitor.warn(warning);
             Vec::new()
         }

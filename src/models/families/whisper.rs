@@ -7,12 +7,14 @@ use serde_json::{Value, json};
 
 use super::family::{Family, renamed};
 use crate::error::{Error, Result, suggest};
-use crate::models::audio::{AudioPrompt, AudioSpec, EncoderSpec, PromptRequest, whisper_layer, whisper_projections};
+use crate::io::text::from_json;
+use crate::io::weights::{Pending, Stored};
+use crate::models::audio::{
+    AudioPrompt, AudioSpec, EncoderSpec, PromptRequest, whisper_layer, whisper_projections,
+};
 use crate::models::checks::{check_implemented, check_sizes, with_defaults};
 use crate::models::decoder::{DecoderSpec, HEAD};
 use crate::nn::{CrossAttentionSpec, Mask, SublayerSpec};
-use crate::io::text::from_json;
-use crate::io::weights::{Pending, Stored};
 
 const ENCODER: &str = "encoder.";
 const STORED_HEAD: &str = "proj_out.weight";
@@ -62,8 +64,13 @@ impl Config {
             ("decoder_attention_heads", own.decoder_attention_heads),
         ];
         check_sizes(&widths, &counts)?;
-        if [own.encoder_attention_heads, own.decoder_attention_heads].iter().any(|&heads| !own.d_model.is_multiple_of(heads)) {
-            return Err(Error::input("`encoder_attention_heads` and `decoder_attention_heads` must divide `d_model`"));
+        if [own.encoder_attention_heads, own.decoder_attention_heads]
+            .iter()
+            .any(|&heads| !own.d_model.is_multiple_of(heads))
+        {
+            return Err(Error::input(
+                "`encoder_attention_heads` and `decoder_attention_heads` must divide `d_model`",
+            ));
         }
         Ok(own)
     }
@@ -79,7 +86,8 @@ impl Family for Whisper {
     fn decoder(&self, config: &Value) -> Result<DecoderSpec> {
         let own = Config::parse(config)?;
         let heads = own.decoder_attention_heads;
-        let (mut layer, norm) = whisper_layer(own.d_model, heads, own.decoder_ffn_dim, Mask::Causal { window: None });
+        let (mut layer, norm) =
+            whisper_layer(own.d_model, heads, own.decoder_ffn_dim, Mask::Causal { window: None });
         let cross_attention = CrossAttentionSpec {
             norm: norm.named("encoder_attn_layer_norm"),
             projections: whisper_projections("encoder_attn", own.d_model, heads),
@@ -120,8 +128,8 @@ impl Family for Whisper {
     }
 
     fn layer_keys(&self) -> &'static [&'static str] {
-&["alignment_heads"]
-}
+        &["alignment_heads"]
+    }
 
     fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {
         let name = stored.name.trim_start_matches("model.").trim_start_matches("decoder.");
@@ -159,8 +167,10 @@ fn prompt(request: &PromptRequest) -> Result<AudioPrompt> {
     if special.is_multilingual == Some(false) {
         return match request.language {
             None | Some("en") => Ok(AudioPrompt::new(vec![start], vec![special.no_timestamps_token_id])),
-            Some(other) => Err(Error::input(format!("{} knows only English, and not `{other}`", request.source.name))
-                .hint("use a multilingual Whisper, whose name lacks `.en`")),
+            Some(other) => {
+                Err(Error::input(format!("{} knows only English, and not `{other}`", request.source.name))
+                    .hint("use a multilingual Whisper, whose name lacks `.en`"))
+            }
         };
     }
     let languages = special.lang_to_id.filter(|languages| !languages.is_empty());
@@ -170,11 +180,15 @@ fn prompt(request: &PromptRequest) -> Result<AudioPrompt> {
     };
     let rest = vec![task, special.no_timestamps_token_id];
     let Some(language) = request.language else {
-        return Ok(AudioPrompt { detected: languages.into_values().collect(), ..AudioPrompt::new(vec![start], rest) });
+        return Ok(AudioPrompt {
+            detected: languages.into_values().collect(),
+            ..AudioPrompt::new(vec![start], rest)
+        });
     };
     let token = languages.get(&format!("<|{language}|>")).ok_or_else(|| {
         let codes = languages.keys().map(|token| token.trim_matches(['<', '|', '>']));
-        Error::input(format!("{} does not know the language `{language}`", request.source.name)).hint(suggest(language, codes))
+        Error::input(format!("{} does not know the language `{language}`", request.source.name))
+            .hint(suggest(language, codes))
     })?;
     Ok(AudioPrompt::new(vec![start, *token], rest))
 }
