@@ -132,6 +132,8 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
     project.command("new --shipped").expect(0, &[]);
     project.command("new --shipped").expect(2, &["recipes already exists"]);
     copy(&fixture("voxtral"), &project.path("voxtral"));
+    copy(&fixture("voxtral/clip.wav"), &project.path("clip.wav"));
+    copy(&fixture("whisper/model"), &project.path("whisper"));
 
     copy(&fixture("pretraining/train_i32.npy"), &project.path("shard.npy"));
     project.write("play.txt", "To be.");
@@ -162,6 +164,9 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             "sweeps/voxtral_grid.toml" => {
                 "target.source=recipes/data/voxtral_smoke/model data.path=recipes/data/voxtral_smoke/clips data.holdout=1 \
                  sweep.grid.\"prune.keep_layers\"=[[0]]"
+            }
+            name if name.starts_with("whisper") => {
+                "target.source=whisper prune.keep=2 data.path=recipes/data/voxtral_smoke/clips eval.path=clip.wav"
             }
             "sweeps/smollm_layers_and_losses.toml" => {
                 "target.source=target sweep.grid.\"prune.keep_layers\"=[[0]]"

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::refusals::Refusals;
 use crate::support::*;
 
 const PROMPTS: &str = "data.kind=prompts data.path=chat/rows.jsonl data.prompt_column=question data.max_new_tokens=12 data.seq_len=200";
@@ -105,9 +106,41 @@ fn a_prompt_that_leaves_no_label_is_skipped_and_counted() {
 }
 
 #[test]
+fn a_sample_of_rows_depends_only_on_their_contents() {
+    let project = Project::new();
+    // A row's length tells which it is.
+    let row = |length: usize| {
+        json!({"input_ids": vec![5; length], "loss_mask": vec![1; length]}).to_string() + "\n"
+    };
+    project.write("rows.jsonl", String::from_iter((10..50).map(row)));
+    project.write("reversed.jsonl", String::from_iter((10..50).rev().map(row)));
+    let read = |run: &str, settings: &str| {
+        project.run(run, &format!("data.path=rows.jsonl train.epochs=1 train.batch_size=1 {settings}"));
+        Vec::from_iter(project.series(run, "train.tokens").into_iter().map(|length| length as usize))
+    };
+    let sample = read("sample", "data.sample=6");
+    assert!(sample.len() == 6 && sample.is_sorted(), "{sample:?}");
+    assert_eq!(read("seed", "data.sample=6 seed=1"), sample);
+    assert!(read("reversed", "data.sample=6 data.path=reversed.jsonl").iter().rev().eq(&sample));
+    let larger = read("larger", "data.sample=12");
+    assert!(larger.len() == 12 && sample.iter().all(|row| larger.contains(row)), "{larger:?}");
+    assert_eq!(read("all", "data.sample=99").len(), 40);
+
+    project.write("recipe.toml", RECIPE.replace("[data]", "[data]\nlimit = 3"));
+    assert_eq!(read("over-limit", "data.sample=6"), sample);
+    project.write("recipe.toml", RECIPE.replace("[data]", "[data]\nsample = 3"));
+    let first = read("over-sample", "data.limit=6");
+    assert_eq!(first, [10, 11, 12, 13, 14, 15]);
+    assert_ne!(first, sample);
+    project.write("recipe.toml", RECIPE.replace("[data]", "[data]\nsample = 3\nlimit = 3"));
+    project.attempt("both", "").expect(2, &["limit", "sample"]);
+}
+
+#[test]
 fn a_bad_row_is_named_and_leaves_no_run_behind() {
     let project = Project::new();
     let good = r#"{"input_ids": [5, 6], "loss_mask": [0, 1], "messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "prompt": "a"}"#;
+    let mut refusals = Refusals::default();
     for (kind, row, said) in [
         (
             "tokenized",
@@ -124,11 +157,11 @@ fn a_bad_row_is_named_and_leaves_no_run_behind() {
         ("prompts", r#"{"promt": "a"}"#, "did you mean `promt`?"),
     ] {
         project.write("rows.jsonl", format!("{good}\n\n{row}\n"));
-        project
-            .attempt("run", &format!("data.kind={kind} data.path=rows.jsonl"))
-            .expect(2, &["rows.jsonl:3", said]);
+        let outcome = project.attempt("run", &format!("data.kind={kind} data.path=rows.jsonl"));
+        refusals.add(&project, row, outcome.expect(2, &["rows.jsonl:3", said]));
         assert!(!project.path("run").exists());
     }
+    refusals.assert_snapshot("rows");
 }
 
 #[test]
@@ -158,13 +191,15 @@ fn files_as_people_save_them_give_the_clean_result_or_name_the_cause() {
         run(name, text).expect(0, &[]);
         assert_eq!(project.log("run"), clean, "{text}");
     }
+    let mut refusals = Refusals::default();
     for (name, text, said) in [
         ("a.csv", "question,answer\n", "a.csv holds no rows"),
         ("a.csv", "question,answer\nCafé?\n", "a.csv:2: the row has no `answer`"),
         ("a.jsonl", "{\"question\": \"Café?\", \"answer\": null}", "a.jsonl:1: `answer` is null"),
     ] {
-        run(name, text).expect(2, &[said]);
+        refusals.add(&project, &format!("{text:?}"), run(name, text).expect(2, &[said]));
     }
+    refusals.assert_snapshot("tables");
 
     let parts = json!([{"type": "text", "text": "Caf"}, {"type": "text", "text": "é?"}]);
     let messages = json!([{"role": "System", "content": "Brief"}, {"role": "user", "content": parts}, {"role": "assistant", "content": "Oui"}]);

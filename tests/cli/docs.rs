@@ -4,6 +4,7 @@
 //! README's recipe. The `runner` lines of a shell block after `<!-- run -->` are run; in the others, the recipes must exist.
 
 use std::fs;
+use std::path::PathBuf;
 
 use crate::support::*;
 
@@ -16,6 +17,18 @@ fn blocks(page: &str) -> Vec<(&str, &str, bool)> {
         .chunks_exact(2)
         .filter_map(|pair| Some((pair[1].split_once('\n')?, pair[0].ends_with("<!-- run -->\n"))));
     each.map(|((language, text), marked)| (language, text, marked)).collect()
+}
+
+/// The repository's files that match.
+fn files(pattern: &str) -> Vec<PathBuf> {
+    let root = glob::Pattern::escape(repository("").to_str().unwrap());
+    let found = Vec::from_iter(glob::glob(&format!("{root}{pattern}")).unwrap().map(Result::unwrap));
+    assert!(!found.is_empty(), "nothing matches {pattern}");
+    found
+}
+
+fn pages() -> Vec<PathBuf> {
+    ["README.md", "docs/**/*.md", "CHANGELOG.md"].map(files).concat()
 }
 
 #[test]
@@ -39,12 +52,8 @@ fn the_examples_work() {
     );
     project.variables.push(("RUNNER__DATA__LIMIT", "40".into()));
 
-    let pages = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
     let mut ran = 0;
-    for path in [repository("README.md")]
-        .into_iter()
-        .chain(pages.filter(|path| path.extension().is_some_and(|end| end == "md")))
-    {
+    for path in pages() {
         let page = fs::read_to_string(path).unwrap();
         for (language, text, marked) in blocks(&page) {
             if let Some(name) = text
@@ -82,10 +91,21 @@ fn the_examples_work() {
 }
 
 #[test]
+fn each_compiled_example_is_quoted_whole() {
+    let page = fs::read_to_string(repository("docs/extending.md")).unwrap();
+    // A block inside a list is indented.
+    let lines = |text: &str| Vec::from_iter(text.trim().lines().map(|line| line.trim().to_owned()));
+    let quoted = Vec::from_iter(blocks(&page).into_iter().map(|(_, text, _)| lines(text)));
+    for example in files("docs/examples/*") {
+        let text = fs::read_to_string(&example).unwrap();
+        assert!(quoted.contains(&lines(&text)), "docs/extending.md does not quote {}", example.display());
+    }
+}
+
+#[test]
 fn every_link_in_the_manual_leads_somewhere() {
-    let (link, root) = (regex::Regex::new(r"\]\(([^):#]+)[)#]").unwrap(), repository(""));
-    let pages = glob::glob(&format!("{}/docs/*.md", glob::Pattern::escape(root.to_str().unwrap()))).unwrap();
-    for page in pages.map(Result::unwrap).chain([repository("README.md")]) {
+    let link = regex::Regex::new(r"\]\(([^):#]+)[)#]").unwrap();
+    for page in pages() {
         for found in link.captures_iter(&fs::read_to_string(&page).unwrap()) {
             assert!(page.with_file_name(&found[1]).exists(), "{} links to {}", page.display(), &found[1]);
         }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use crate::refusals::Refusals;
 use crate::support::*;
 
 const DFLASH: &str =
@@ -139,7 +140,12 @@ fn every_draft_learns_to_transcribe() {
         let rounds =
             assert_lossless(&project, "recipes/data/voxtral_smoke/model", &format!("{run}/model"), clip);
         assert!(rounds.iter().any(|&committed| committed > 2.0), "{kind}: {rounds:?}");
-        assert!(project.text(&format!("{run}/model/README.md")).contains("Neither vLLM nor SGLang"));
+        let card = project.text(&format!("{run}/model/README.md"));
+        let unfit = card.split_once("## Not for").unwrap().1;
+        assert!(
+            card.contains("--audio CLIP") && unfit.contains("- vLLM") && unfit.contains("- SGLang"),
+            "{card}"
+        );
     }
 }
 
@@ -241,6 +247,7 @@ fn what_a_draft_cannot_do_is_refused_by_name() {
     let narrow =
         "model={kind='llama',hidden_size=16,intermediate_size=8,num_hidden_layers=1,num_attention_heads=2}";
     project.write("short.jsonl", json!({"input_ids": [1, 5, 6], "loss_mask": [0, 0, 1]}).to_string());
+    let mut refusals = Refusals::default();
     for (settings, phrases) in [
         (
             format!("{DFLASH} train.scheduled_sampling.mode=replace"),
@@ -255,8 +262,9 @@ fn what_a_draft_cannot_do_is_refused_by_name() {
         (format!("{LITE} model.block_size=3"), ["does nothing", "dflash"]),
         (format!("{DFLASH} data.path=short.jsonl"), ["long enough", "two labelled tokens"]),
     ] {
-        project.attempt("bad", &settings).expect(2, &phrases);
+        refusals.attempt(&project, &settings, &phrases);
     }
+    refusals.assert_snapshot("drafts");
     project.write("mixed.jsonl", project.text("short.jsonl") + "\n" + &project.text("samples.jsonl"));
     project
         .attempt("mixed", &format!("{DFLASH} data.path=mixed.jsonl train.batch_size=1"))

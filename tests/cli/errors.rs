@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 use serde_json::json;
 
+use crate::refusals::Refusals;
 use crate::support::*;
 
 #[test]
@@ -20,11 +21,13 @@ error: unknown key `optimizer.adamw.weight_dekay`
 ";
     assert_eq!(project.command("typo.toml").expect(2, &[]).stderr, expected);
     project.write("child.toml", "extends = \"typo.toml\"");
-    project.command("child.toml").expect(2, &["typo.toml:4:1"]);
-    project.command("recipe.toml --unset train.stesp").expect(2, &["--unset", "did you mean `steps`?"]);
-    project.command("plna").expect(2, &["did you mean `plan`?"]);
+    let mut refusals = Refusals::default();
+    refusals.command(&project, "child.toml", &["typo.toml:4:1"]);
+    refusals.command(&project, "recipe.toml --unset train.stesp", &["--unset", "did you mean `steps`?"]);
+    refusals.command(&project, "plna", &["did you mean `plan`?"]);
     project.variables.push(("RUNNER__TRAIN__STEP", "3".into()));
-    project.command("recipe.toml").expect(2, &["RUNNER__TRAIN__STEP=3", "did you mean `steps`?"]);
+    refusals.command(&project, "recipe.toml", &["RUNNER__TRAIN__STEP=3", "did you mean `steps`?"]);
+    refusals.assert_snapshot("misspellings");
     assert!(!project.path("results").exists() && !project.path("cache").exists());
 }
 
@@ -37,6 +40,7 @@ fn parts_that_do_not_fit_are_refused() {
         "other/tokenizer.json",
         project.text("target/tokenizer.json").replace("<|endoftext|>", "<|other|>"),
     );
+    let mut refusals = Refusals::default();
     for (settings, said) in [
         (
             "target=false model.source=target loss.kl={}",
@@ -70,15 +74,16 @@ fn parts_that_do_not_fit_are_refused() {
         ("target.source=./nowhere", &["nowhere does not exist"]),
         ("target.source=owner/model", &["not in the Hugging Face cache", "HF_HUB_OFFLINE"]),
     ] {
-        project.attempt("run", settings).expect(2, said);
-        assert!(!project.path("run").exists());
+        refusals.attempt(&project, settings, said);
     }
+    refusals.assert_snapshot("parts_that_do_not_fit");
 }
 
 #[test]
 fn what_the_decoder_does_not_implement_is_refused_by_name() {
     let project = Project::new();
     let original = project.text("target/config.json");
+    let mut refusals = Refusals::default();
     for (key, value, said) in [
         ("model_type", json!("gemma2"), "gemma2"),
         ("hidden_act", json!("gelu"), "`hidden_act`"),
@@ -91,10 +96,16 @@ fn what_the_decoder_does_not_implement_is_refused_by_name() {
         ("attention_bias", json!(true), "lack layers.0.self_attn.q_proj.bias"),
         ("tie_word_embeddings", json!(true), "but they differ"),
     ] {
+        let input = format!("{key} = {value}");
         project.write("target/config.json", &original);
         project.edit_json("target/config.json", |config| config[key] = value);
-        project.command("plan recipe.toml").expect(2, &[said, "recipe.toml:2"]);
+        refusals.add(
+            &project,
+            &input,
+            project.command("plan recipe.toml").expect(2, &[said, "recipe.toml:2"]),
+        );
     }
+    refusals.assert_snapshot("model_configs");
 }
 
 #[test]
@@ -102,15 +113,20 @@ fn damaged_weights_are_named() {
     let project = Project::new();
     let mut tensors: std::collections::HashMap<_, _> =
         project.tensors("target/model.safetensors").into_iter().collect();
+    let mut refusals = Refusals::default();
+    let mut refuse = |damage: &str, said: &str| {
+        refusals.add(&project, damage, project.attempt("run", "").expect(2, &[said]))
+    };
     project.halve("target/model.safetensors");
-    project.attempt("run", "").expect(2, &["model.safetensors is not a whole safetensors file"]);
+    refuse("half a file", "model.safetensors is not a whole safetensors file");
     project.write("target/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
-    project.attempt("run", "").expect(2, &["Git LFS"]);
+    refuse("a pointer file", "Git LFS");
     tensors.insert("model.layers.1.mlp.extra".into(), Tensor::zeros(2, DType::F32, &Device::Cpu).unwrap());
     candle_core::safetensors::save(&tensors, project.path("target/model.safetensors")).unwrap();
-    project.attempt("run", "").expect(2, &["model.layers.1.mlp.extra has no place"]);
+    refuse("an extra tensor", "model.layers.1.mlp.extra has no place");
     std::fs::rename(project.path("target/model.safetensors"), project.path("outside.safetensors")).unwrap();
     project
         .write("target/model.safetensors.index.json", r#"{"weight_map": {"a": "../outside.safetensors"}}"#);
-    project.attempt("run", "").expect(2, &["outside the folder"]);
+    refuse("a shard elsewhere", "outside the folder");
+    refusals.assert_snapshot("damaged_weights");
 }

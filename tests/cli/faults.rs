@@ -78,12 +78,20 @@ fn survives_kills(settings: &str, wanted: usize) {
 }
 
 #[test]
-fn a_run_survives_140_kills() {
+fn a_run_and_a_sweep_survive_a_few_kills() {
+    survives_kills(RUN, 4);
+    survives_kills(&format!("{RUN} {SWEEP}"), 2);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_a_run_survives_140_kills() {
     survives_kills(RUN, 140);
 }
 
 #[test]
-fn a_sweep_survives_60_kills() {
+#[ignore = "slow"]
+fn slow_a_sweep_survives_60_kills() {
     survives_kills(&format!("{RUN} {SWEEP}"), 60);
 }
 

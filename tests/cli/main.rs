@@ -1,4 +1,7 @@
 //! Tests of the real binary, on tiny models and with no network.
+//!
+//! Those that take more than about ten seconds are ignored, and begin with `slow_`. To run them:
+//! `cargo test --test cli -- --ignored ::slow_`
 
 mod commands;
 mod data;
@@ -9,15 +12,20 @@ mod faults;
 mod fractus;
 mod hub;
 mod hub_server;
+mod ids;
 mod imports;
 mod limits;
 mod pretraining;
 mod ranks;
+mod refusals;
 mod reproduce;
 mod resume;
 mod slurm;
+mod speech_files;
 mod stored;
 mod support;
 mod sweeps;
 mod training;
 mod voxtral;
+mod voxtral_recipe;
+mod whisper;

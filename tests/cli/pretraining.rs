@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::refusals::Refusals;
 use crate::support::*;
 
 /// The settings of the `muon` case in `fixtures/pretraining/expected.json`.
@@ -143,6 +144,7 @@ fn bad_token_files_say_where() {
     project.write("large.bin", raw);
     project.halve("ids/train_llmc.bin");
     project.halve("ids/train_i32.npy");
+    let mut refusals = Refusals::default();
     for (settings, said) in [
         ("data.path=odd.bin", &["odd.bin has 101 bytes"][..]),
         ("data.path=short.bin", &["16 tokens", "takes 17"]),
@@ -155,8 +157,9 @@ fn bad_token_files_say_where() {
         (GPT2, &["`model.vocab_size` is missing"]),
         (&format!("{GPT2} model.vocab_size=320 data.seq_len=17"), &["made for 16 positions"]),
     ] {
-        project.attempt("run", settings).expect(2, said);
+        refusals.attempt(&project, settings, said);
     }
+    refusals.assert_snapshot("token_files");
 }
 
 #[test]

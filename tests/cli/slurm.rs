@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use crate::refusals::Refusals;
 use crate::support::*;
 
 const LAUNCH: &str = "launch={kind='slurm',time='10:00',cpus=1}";
@@ -81,6 +82,7 @@ fn a_dry_run_prints_scripts_in_which_users_text_is_only_text() {
             && !project.path("x").exists()
     );
 
+    let mut refusals = Refusals::default();
     for (setting, phrase) in [
         (r#"launch.partition="a\nb""#, "one line"),
         ("launch.flags=['-p']", "one long option"),
@@ -89,8 +91,9 @@ fn a_dry_run_prints_scripts_in_which_users_text_is_only_text() {
         ("launch.time='2:00'", "as soon as it began"),
         ("launch.kind=local", "this recipe runs here"),
     ] {
-        project.attempt("run", &format!("--dry-run {setting}")).expect(2, &[phrase]);
+        refusals.attempt(&project, &format!("--dry-run {setting}"), &[phrase]);
     }
+    refusals.assert_snapshot("launch");
 }
 
 #[test]

@@ -1,15 +1,19 @@
-//! What the first release stored, frozen in `fixtures/stored/v1`, must always open, resume and reproduce.
+//! What the first release stored, frozen in `fixtures/stored`, must always open, resume and reproduce.
 
 use std::fs;
 
+use crate::hub_server::sha256;
 use crate::support::*;
 
-const RUNS: [&str; 3] = ["pruned", "eagle_lite", "fractus"];
+const RUNS: [&str; 6] = ["pruned", "eagle_lite", "fractus", "eagle3", "dflash", "speech"];
 
 fn project() -> Project {
     let project = Project::new();
     fs::remove_dir_all(project.path("target")).unwrap();
     copy(&fixture("stored/v1"), &project.path(""));
+    copy(&fixture("stored/v1-drafts"), &project.path(""));
+    copy(&repository("recipes/data/voxtral_smoke/model"), &project.path("voxtral"));
+    copy(&repository("recipes/data/voxtral_smoke/clips/0_chirp_16k.wav"), &project.path("0_chirp_16k.wav"));
     project
 }
 
@@ -17,25 +21,36 @@ fn project() -> Project {
 fn runs_and_their_stages_open() {
     let project = project();
     let listed = project.command("list runs").expect(0, &[]).stdout;
-    project.command("compare runs/pruned runs/eagle_lite").expect(0, &[]);
     for run in RUNS {
         assert!(listed.contains(run), "{listed}");
         project.command(&format!("{run}.toml --out runs/{run}")).expect(0, &["already finished"]);
         let plan = project.command(&format!("plan runs/{run}/recipe.toml --json")).expect(0, &[]).json();
         assert!(plan["nodes"].as_array().unwrap().iter().all(|node| node["cached"] != false), "{plan}");
         project.command(&format!("export runs/{run} --out {run}")).expect(0, &[]);
-        assert!(
-            project.bytes(&format!("{run}/model.safetensors"))
-                == project.bytes(&format!("runs/{run}/model/model.safetensors"))
-        );
+        let stored = match run {
+            "speech" => project.text("speech.sha256")[..64].into(),
+            _ => sha256(&project.bytes(&format!("runs/{run}/model/model.safetensors"))),
+        };
+        assert_eq!(sha256(&project.bytes(&format!("{run}/model.safetensors"))), stored, "{run}");
+        assert_eq!(plan["id"], project.json(&format!("runs/{run}/lock.json"))["id"], "{run}");
     }
-    for models in
-        ["target --draft runs/pruned/model", "target --draft runs/eagle_lite/model", "runs/fractus/model"]
-    {
-        let done =
-            project.command(&format!("generate {models} --ids 5,6 --max-new-tokens 1 --json")).expect(0, &[]);
-        assert_eq!(done.json()["ids"].as_array().unwrap().len(), 1);
+    let generate = |models: &str| {
+        let done = project.command(&format!("generate {models} --ids 5,6 --max-new-tokens 6 --json"));
+        numbers(&done.expect(0, &[]).json()["ids"])
+    };
+    assert_eq!(generate("runs/fractus/model").len(), 6);
+    let plain = generate("target");
+    for draft in ["pruned", "eagle_lite", "eagle3", "dflash"] {
+        assert_eq!(generate(&format!("target --draft runs/{draft}/model")), plain, "{draft}");
     }
+}
+
+#[test]
+fn compare_shows_the_keys_that_differ_and_the_stored_figures() {
+    let compared = project().command("compare runs/pruned runs/eagle_lite runs/eagle3 runs/dflash");
+    insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!("compare", compared.expect(0, &[]).stdout);
+    });
 }
 
 #[test]

@@ -169,6 +169,21 @@ impl Project {
         ))
     }
 
+    /// The label files of the one transcription stage.
+    pub fn labels(&self) -> Vec<String> {
+        let stage = self.stage("transcribe").unwrap();
+        let names = self.list(&stage).into_iter().filter(|name| name.ends_with(".safetensors"));
+        names.map(|name| format!("{stage}/{name}")).collect()
+    }
+
+    /// Copies a finished run as if it had been killed just before it saved its `last` step.
+    pub fn copy_as_stopped_before(&self, run: &str, to: &str, last: usize) {
+        copy(&self.path(run), &self.path(to));
+        fs::remove_file(self.path(to).join("summary.json")).unwrap();
+        fs::remove_dir_all(self.path(to).join("model")).unwrap();
+        fs::remove_dir_all(self.path(to).join(format!("checkpoints/step-{last:06}"))).unwrap();
+    }
+
     pub fn tensors(&self, name: &str) -> BTreeMap<String, Tensor> {
         candle_core::safetensors::load(self.path(name), &Device::Cpu).unwrap().into_iter().collect()
     }

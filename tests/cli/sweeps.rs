@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use crate::refusals::Refusals;
 use crate::support::*;
 
 const GRID: &str = r#"
@@ -210,6 +211,7 @@ sweep.zip = { "optimizer.adamw.lr" = [1.0, 2.0], "train.steps" = [3, 4] }
 #[test]
 fn a_bad_sweep_is_refused_before_any_trial() {
     let wide = format!("{:?}", Vec::from_iter(1..=100));
+    let mut refusals = Refusals::default();
     for (sweep, phrases) in [
         ("grid.'train.stesp' = [1]", ["train.stesp", "`steps`"]),
         ("grid.'train.steps' = [1, 'many']", ["whole number", "many"]),
@@ -230,9 +232,10 @@ fn a_bad_sweep_is_refused_before_any_trial() {
         (&format!("grid = {{ seed = {wide}, 'train.steps' = {wide} }}"), ["limit of 4096", "[sweep.random]"]),
     ] {
         let project = project(&format!("[sweep]\n{sweep}"));
-        project.attempt("sweep", "").expect(2, &phrases);
+        refusals.add(&project, sweep, project.attempt("sweep", "").expect(2, &phrases));
         assert!(!project.path("sweep").exists(), "{sweep}");
     }
+    refusals.assert_snapshot("sweeps");
 }
 
 #[test]

@@ -226,11 +226,39 @@ fn a_long_clip_trains_or_is_told_the_length_that_it_needs() {
     write_long_clip(&project, "clips/0_long.wav");
     project
         .attempt("short", "")
-        .expect(0, &["1 of 9 rows are skipped", "758 tokens", "770", "0_long.wav is skipped"]);
+        .expect(0, &["1 of 9 rows are skipped", "758 tokens", "0_long.wav is skipped"]);
+    let written = || {
+        let time = |name: &str| std::fs::metadata(project.path(name)).unwrap().modified().unwrap();
+        Vec::from_iter(project.labels().into_iter().map(|name| (time(&name), name)))
+    };
+    let before = written();
+    assert_eq!(before.len(), 8);
     project.run("long", "data.seq_len=770 data.order=sequential");
+    let mut after = written();
+    assert!(after.remove(1).1.ends_with("000001.safetensors"));
+    assert_eq!(after, before, "only the long clip is transcribed");
     assert_eq!(project.series("long", "train.tokens")[0], 395.0 + 770.0);
     assert_eq!(project.list("cache/stages").iter().filter(|name| name.starts_with("transcribe")).count(), 1);
     project.attempt("none", "data.seq_len=300").expect(2, &["375 tokens", "seq_len"]);
+}
+
+#[test]
+fn transcripts_that_max_new_tokens_cuts_are_counted() {
+    let project = smoke();
+    project
+        .attempt("cut", "train.steps=0")
+        .expect(0, &["8 of 8 transcripts are cut at the `max_new_tokens` of 12"]);
+    // With an end token that only some transcripts hold, only the others are cut.
+    let transcript = |name: &String| {
+        project.tensors(name)["teacher_token_ids"].flatten_all().unwrap().to_vec1::<i64>().unwrap()
+    };
+    let transcripts = Vec::from_iter(project.labels().iter().map(transcript));
+    let lacking = |token: &i64| transcripts.iter().filter(|ids| !ids.contains(token)).count();
+    let end = transcripts.iter().flatten().find(|token| lacking(token) > 0).unwrap();
+    project.edit_json("model/generation_config.json", |config| config["eos_token_id"] = json!(end));
+    project
+        .attempt("some", "train.steps=0")
+        .expect(0, &[&format!("{} of 8 transcripts are cut", lacking(end))]);
 }
 
 #[test]
@@ -250,10 +278,10 @@ fn transcription_goes_on_from_its_whole_batches() {
 }
 
 #[test]
-fn the_flagship_says_what_it_lacks_before_any_download() {
+fn missing_clips_and_labels_are_named_before_any_download() {
     let project = smoke();
     project
-        .command("recipes/voxtral_distill.toml")
+        .command("recipes/voxtral_distill.toml --set data.path=data/audio")
         .expect(2, &["data/audio", "put WAV, FLAC, MP3 or Ogg clips there"]);
     project
         .command("recipes/voxtral_distill_from_labels.toml")
