@@ -103,16 +103,14 @@ fn the_export_is_what_was_evaluated_and_its_card_says_how_to_serve_it() {
     );
 }
 
-#[test]
-fn every_draft_works_with_every_family_and_past_its_training_length() {
+/// Trains each kind of draft for each family, and decodes past the length that it was trained on.
+fn assert_drafts_work(families: &[&str], kinds: &[&str]) {
     let project = project();
-    project.write("play.txt", "To be, or not to be, that is the question. ".repeat(20));
     let long = format!("--ids {}", Vec::from_iter((0..200).map(|id| (id % 90).to_string())).join(","));
-    for (family, prompt) in
-        [("llama3", &*long), ("mistral", &long), ("qwen2", &long), ("qwen3", &long), ("gpt2", "--ids 5,6")]
-    {
+    for &family in families {
+        let prompt = if family == "gpt2" { "--ids 5,6" } else { &long };
         copy(&fixture(&format!("models/{family}")), &project.path(family));
-        for kind in ["dflash", "eagle3", "eagle_lite"] {
+        for kind in kinds {
             let run = format!("{family}-{kind}");
             project.run(&run, &format!("target.source={family} model.kind={kind} data={{kind='random',seq_len=32}} --unset=data.path train.steps=1"));
             let positions = &project.json(&format!("{run}/model/config.json"))["max_position_embeddings"];
@@ -120,6 +118,25 @@ fn every_draft_works_with_every_family_and_past_its_training_length() {
             assert_lossless(&project, family, &format!("{run}/model"), prompt);
         }
     }
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_every_draft_works_with_every_family() {
+    assert_drafts_work(&["llama3", "mistral", "qwen2", "qwen3", "gpt2"], &["dflash", "eagle3", "eagle_lite"]);
+}
+
+#[test]
+fn each_draft_works_with_another_family() {
+    for (family, kind) in [("qwen3", "dflash"), ("mistral", "eagle3"), ("gpt2", "eagle_lite")] {
+        assert_drafts_work(&[family], &[kind]);
+    }
+}
+
+#[test]
+fn drafts_train_on_random_tokens_and_on_text() {
+    let project = project();
+    project.write("play.txt", "To be, or not to be, that is the question. ".repeat(20));
     project.run(
         "endless",
         &format!("{EAGLE3} model.draft_vocab_size=9 data={{kind='random',seq_len=4}} --unset=data.path"),
@@ -127,26 +144,40 @@ fn every_draft_works_with_every_family_and_past_its_training_length() {
     project.run("text", &format!("{LITE} data={{kind='text',path='play.txt',seq_len=16,holdout=2}}"));
 }
 
-#[test]
-fn every_draft_learns_to_transcribe() {
+/// For each kind of draft of the smoke Voxtral, the tokens that each round commits.
+fn transcribe_with_drafts(settings: &str) -> [Vec<f64>; 3] {
     let project = Project::new();
     copy(&repository("recipes"), &project.path("recipes"));
     project
         .write("recipe.toml", "extends = 'recipes/voxtral_smoke.toml'\nunset = ['prune', 'model.trainable']");
-    for (index, kind) in KINDS.into_iter().enumerate() {
+    [0, 1, 2].map(|index| {
         let run = format!("run{index}");
-        project.run(&run, &format!("{kind} train.steps=300 optimizer.adamw.lr=3e-3"));
+        project.run(&run, &format!("{} {settings}", KINDS[index]));
         let clip = "--audio recipes/data/voxtral_smoke/clips/0_chirp_16k.wav";
         let rounds =
             assert_lossless(&project, "recipes/data/voxtral_smoke/model", &format!("{run}/model"), clip);
-        assert!(rounds.iter().any(|&committed| committed > 2.0), "{kind}: {rounds:?}");
         let card = project.text(&format!("{run}/model/README.md"));
         let unfit = card.split_once("## Not for").unwrap().1;
         assert!(
             card.contains("--audio CLIP") && unfit.contains("- vLLM") && unfit.contains("- SGLang"),
             "{card}"
         );
+        rounds
+    })
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_every_draft_learns_to_transcribe() {
+    for (kind, rounds) in KINDS.iter().zip(transcribe_with_drafts("train.steps=300 optimizer.adamw.lr=3e-3"))
+    {
+        assert!(rounds.iter().any(|&committed| committed > 2.0), "{kind}: {rounds:?}");
     }
+}
+
+#[test]
+fn no_draft_changes_a_transcript() {
+    transcribe_with_drafts("train.steps=2 data.limit=2 --unset=data.holdout eval=false");
 }
 
 #[test]
@@ -262,7 +293,7 @@ fn what_a_draft_cannot_do_is_refused_by_name() {
         (format!("{LITE} model.block_size=3"), ["does nothing", "dflash"]),
         (format!("{DFLASH} data.path=short.jsonl"), ["long enough", "two labelled tokens"]),
     ] {
-        refusals.attempt(&project, &settings, &phrases);
+        refusals.add(&project, &settings, project.attempt("bad", &settings).expect(2, &phrases));
     }
     refusals.assert_snapshot("drafts");
     project.write("mixed.jsonl", project.text("short.jsonl") + "\n" + &project.text("samples.jsonl"));

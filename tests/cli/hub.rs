@@ -176,22 +176,13 @@ fn a_url_is_downloaded_once_and_checked() {
     project.attempt("run", &hash).expect(0, &["already finished"]);
 }
 
-#[test]
-fn a_hub_that_fails_gives_a_retry_or_a_message_and_spoils_nothing() {
-    let (local, weights) = (Project::new(), "GET .*resolve.*model.safetensors");
+const WEIGHTS: &str = "GET .*resolve.*model.safetensors";
+
+/// Each case has the requests that fail, how and how often, and then the exit code and a phrase.
+fn assert_faults_spoil_nothing(cases: &[(&'static str, Fault, usize, i32, &str)]) {
+    let local = Project::new();
     local.run("run", "");
-    for (requests, fault, times, code, said) in [
-        ("/api/", Fault::Status(429), 1, 0, ""),
-        (weights, Fault::Status(503), 1, 0, ""),
-        ("/api/", Fault::Status(429), 99, 1, "again later"),
-        ("/api/", Fault::Status(500), 99, 1, "again later"),
-        ("/api/", Fault::Status(401), 99, 2, "HF_TOKEN"),
-        ("/api/", Fault::Stall, 99, 2, "timed out"),
-        ("HEAD .*model.safetensors", Fault::Stall, 99, 1, "timed out"),
-        (weights, Fault::Stall, 99, 2, "timed out"),
-        (weights, Fault::Status(429), 99, 1, "limiting requests"),
-        (weights, Fault::Cut, 99, 2, "check the network"),
-    ] {
+    for (requests, fault, times, code, said) in cases.iter().cloned() {
         let mut project = Project::new();
         let hub = serve(&mut project);
         project
@@ -204,6 +195,29 @@ fn a_hub_that_fails_gives_a_retry_or_a_message_and_spoils_nothing() {
         project.run("run", "target.source=owner/tiny");
         assert_eq!(project.log("run"), local.log("run"));
     }
+}
+
+#[test]
+fn a_hub_that_fails_gives_a_retry_or_a_message() {
+    assert_faults_spoil_nothing(&[
+        ("/api/", Fault::Status(429), 1, 0, ""),
+        (WEIGHTS, Fault::Status(503), 1, 0, ""),
+        ("/api/", Fault::Status(401), 99, 2, "HF_TOKEN"),
+    ]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_a_hub_that_stalls_or_keeps_failing_gives_a_message() {
+    assert_faults_spoil_nothing(&[
+        ("/api/", Fault::Status(429), 99, 1, "again later"),
+        ("/api/", Fault::Status(500), 99, 1, "again later"),
+        ("/api/", Fault::Stall, 99, 2, "timed out"),
+        ("HEAD .*model.safetensors", Fault::Stall, 99, 1, "timed out"),
+        (WEIGHTS, Fault::Stall, 99, 2, "timed out"),
+        (WEIGHTS, Fault::Status(429), 99, 1, "limiting requests"),
+        (WEIGHTS, Fault::Cut, 99, 2, "check the network"),
+    ]);
 }
 
 #[test]

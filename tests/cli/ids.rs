@@ -8,7 +8,7 @@ const BASE: &str = "data = { kind = 'tokenized', path = 'samples.jsonl', holdout
 optimizer.adamw.lr = 1e-3
 train = { steps = 2, batch_size = 2, checkpoint_every = 1 }
 ";
-const DRAFT: &str = "target.source = 'target'\neval.speculative.timed_prompts = 1";
+const DRAFT: &str = "target.source = 'deep/model'\neval.speculative.timed_prompts = 1";
 
 /// Each kind's name, whether it has a target, and as few of its keys as it needs.
 const KINDS: [(&str, bool, &str); 8] = [
@@ -29,7 +29,7 @@ const KINDS: [(&str, bool, &str); 8] = [
 const FRACTUS: &str = "data = { kind = 'tokens', path = 'ids.bin', seq_len = 8, order = 'streams' }
 optimizer.adamw.lr = 1e-3
 train = { steps = 2, batch_size = 2, checkpoint_every = 1 }
-model = { kind = 'fractus', vocab_size = 320, d_model = 64, n_layers = 1, n_heads = 1, d_head = 64 }";
+model = { kind = 'fractus', vocab_size = 320, d_model = 8, n_layers = 1, n_heads = 1, d_head = 8, n_experts = 4 }";
 
 const ADVICE: &str = "If a value has changed, so has a default that stored runs rely on: add a row to \
                       src/recipe/changed_defaults.toml before you accept this snapshot.";
@@ -37,6 +37,10 @@ const ADVICE: &str = "If a value has changed, so has a default that stored runs 
 fn project(name: &str, has_target: bool, keys: &str) -> Project {
     let project = Project::new();
     copy(&fixture("pretraining/train.bin"), &project.path("ids.bin"));
+    // Deep enough that the layers which a draft reads by default all differ.
+    let deep = "model={kind='llama',vocab_size=320,hidden_size=8,intermediate_size=44,num_hidden_layers=12,\
+                num_attention_heads=2,num_key_value_heads=1,max_position_embeddings=256}";
+    project.run("deep", &format!("target=false prune=false train.steps=0 --unset=model.trainable {deep}"));
     let target = if has_target { DRAFT } else { "" };
     let recipe = if name == "fractus" { FRACTUS.into() } else { format!("{BASE}{target}\n{keys}") };
     project.write("recipe.toml", recipe);

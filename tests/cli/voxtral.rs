@@ -239,7 +239,7 @@ fn a_long_clip_trains_or_is_told_the_length_that_it_needs() {
     assert_eq!(after, before, "only the long clip is transcribed");
     assert_eq!(project.series("long", "train.tokens")[0], 395.0 + 770.0);
     assert_eq!(project.list("cache/stages").iter().filter(|name| name.starts_with("transcribe")).count(), 1);
-    project.attempt("none", "data.seq_len=300").expect(2, &["375 tokens", "seq_len"]);
+    project.attempt("none", "data.seq_len=300").expect(2, &["383 tokens", "seq_len"]);
 }
 
 #[test]

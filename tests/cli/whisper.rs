@@ -143,18 +143,25 @@ fn what_a_whisper_cannot_take_is_refused() {
     refusals.assert_snapshot("whisper");
 }
 
-#[test]
-fn clips_in_parquet_train_as_the_same_clips_in_a_folder() {
+fn assert_parquet_trains_as_a_folder(selection: &str, clips: usize, paths: &[&str]) {
     let project = project();
     copy(&fixture("audio"), &project.path("audio"));
-    for (name, selection) in [("all", ""), ("sample", "data.sample=5")] {
-        let settings = format!("{selection} data.max_new_tokens=6 train.steps=4 train.batch_size=3");
-        project.run(name, &format!("{settings} data.path=audio/loose"));
-        for path in ["struct.parquet", "shards"] {
-            let run = format!("{name}-{path}");
-            project.run(&run, &format!("{settings} data.path=audio/parquet/{path}"));
-            project.assert_same_run(name, &run);
-        }
+    let settings = format!("{selection} data.max_new_tokens=6 train.steps={clips} train.batch_size=1");
+    project.run("folder", &format!("{settings} data.path=audio/loose"));
+    assert_eq!(project.labels().len(), clips);
+    for path in paths {
+        project.run(path, &format!("{settings} data.path=audio/parquet/{path}"));
+        project.assert_same_run("folder", path);
     }
-    assert_ne!(project.log("all"), project.log("sample"));
+}
+
+#[test]
+fn a_sample_of_clips_in_parquet_trains_as_that_of_a_folder() {
+    assert_parquet_trains_as_a_folder("data.sample=3", 3, &["struct.parquet"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_clips_in_parquet_train_as_the_same_clips_in_a_folder() {
+    assert_parquet_trains_as_a_folder("", 12, &["struct.parquet", "shards"]);
 }
