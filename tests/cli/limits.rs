@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use crate::refusals::Refusals;
 use crate::support::*;
 
 fn project() -> Project {
@@ -19,6 +20,7 @@ fn recipes() {
         project.write(&format!("w{link}.toml"), format!("extends = ['w{0}.toml', 'w{0}.toml']", link + 1))
     });
     project.write("w40.toml", "");
+    let mut refusals = Refusals::default();
     for (recipe, said) in [
         ("# ".repeat(1 << 20), "limit of 1 MiB"),
         (format!("seed = {}", "[".repeat(100_000)), "not valid TOML"),
@@ -29,9 +31,11 @@ fn recipes() {
         (format!("{RECIPE}[sweep]\nseeds = 1000000000000"), "4096"),
         (format!("{RECIPE}accumulate = 1000000000000"), "accumulate"),
     ] {
-        project.write("recipe.toml", recipe);
-        project.attempt("run", "").expect(2, &[said]);
+        project.write("recipe.toml", &recipe);
+        let last_line = String::from_iter(recipe.lines().last().unwrap().chars().take(30));
+        refusals.add(&project, last_line.trim(), project.attempt("run", "").expect(2, &[said]));
     }
+    refusals.assert_snapshot("recipe_limits");
 }
 
 #[test]

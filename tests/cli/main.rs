@@ -1,7 +1,7 @@
 //! Tests of the real binary, on tiny models and with no network.
 //!
 //! Those that take more than about ten seconds are ignored, and begin with `slow_`. To run them:
-//! `cargo test --test cli -- --ignored ::slow_`
+//! `cargo test --test cli -- --ignored slow`
 
 mod commands;
 mod data;

@@ -149,7 +149,8 @@ fn a_folder_holds_one_run() {
 }
 
 #[test]
-fn labelling_resumes_after_a_kill_and_mends_damage() {
+#[ignore = "slow"]
+fn slow_labelling_resumes_after_a_kill() {
     let [whole, broken] = [Project::new(), Project::new()];
     let settings = "data.kind=prompts data.path=prompts.jsonl data.max_new_tokens=40 data.temperature=1 data.seq_len=200";
     for project in [&whole, &broken] {
@@ -174,9 +175,21 @@ fn labelling_resumes_after_a_kill_and_mends_damage() {
     assert!(Outcome::of(child).code.is_none() && rows() < Some(1500));
     broken.run("run", settings);
     assert_eq!(broken.text(&file(&broken, "state.json")), whole.text(&file(&whole, "state.json")));
-    broken.halve(&file(&broken, "tokens.bin"));
-    broken.attempt("again", settings).expect(0, &["is damaged, and is made again"]);
-    assert_eq!(broken.log("again"), whole.log("run"));
+    assert_eq!(broken.log("run"), whole.log("run"));
+}
+
+#[test]
+fn damaged_answers_are_made_again() {
+    let project = Project::new();
+    let settings = "data.kind=prompts data.path=prompts.jsonl data.max_new_tokens=8 data.temperature=1";
+    project.write(
+        "prompts.jsonl",
+        String::from_iter((0..40).map(|n| format!("{{\"prompt\": \"What is {n}?\"}}\n"))),
+    );
+    project.run("run", settings);
+    project.halve(&format!("{}/tokens.bin", project.stage("answer").unwrap()));
+    project.attempt("again", settings).expect(0, &["is damaged, and is made again"]);
+    project.assert_same_run("run", "again");
 }
 
 #[test]

@@ -65,7 +65,8 @@ fn a_grid_ranks_ordinary_runs_and_a_new_value_runs_only_the_new_trials() {
 }
 
 #[test]
-fn a_killed_sweep_takes_its_trials_along_and_resumes() {
+#[ignore = "slow"]
+fn slow_a_killed_sweep_takes_its_trials_along_and_resumes() {
     let project = project(GRID);
     let settings = "train.steps=300 train.checkpoint_every=20";
     let all =

@@ -136,8 +136,17 @@ fn the_smoke_recipe_runs_the_whole_audio_path() {
     for file in ["preprocessor_config.json", "tekken.json", "generation_config.json"] {
         assert!(project.bytes(&format!("run/model/{file}")) == project.bytes(&format!("model/{file}")));
     }
+}
+
+#[test]
+fn transcripts_are_the_targets_own_and_train_again_as_label_files() {
+    let project = smoke();
+    project.run("run", "");
     let labels = project.stage("transcribe").unwrap();
-    project.command(&format!("recipes/voxtral_smoke.toml --out again --set data.kind=pseudo_labels --set data.path={labels} --set eval.speculative.max_new_tokens=12")).expect(0, &[]);
+    project.run(
+        "again",
+        &format!("data.kind=pseudo_labels data.path={labels} eval.speculative.max_new_tokens=12"),
+    );
     project.assert_same_run("run", "again");
     project.run("whole", "prune=false train.steps=0");
     assert_eq!(project.metric("whole", "eval.accuracy"), 1.0);
