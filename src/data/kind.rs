@@ -21,7 +21,7 @@ pub enum DataKind {
     Chat(chat::Chat),
     /// Prompts, which the target answers. Its answers are the labels.
     Prompts(Prompts),
-    /// Clips, from a folder, a manifest or Parquet files, which a Voxtral target transcribes. Its transcripts are the labels.
+    /// Clips, from a folder, a manifest or Parquet files, which a speech target transcribes. Its transcripts are the labels.
     Audio(audio::Audio),
     /// Stored labels of clips: `.pt` or safetensors files with `input_ids`, `audio_embeds` and `teacher_token_ids`.
     PseudoLabels,

@@ -151,14 +151,26 @@ fn fractus() {
     runs_alike(&format!("{WINDOWS} {model} loss={{cross_entropy={{}},load_balance={{weight=0.02}}}}"));
 }
 
+/// The kernels encode and transcribe the clips too.
+fn trains_alike_from_clips(target: &str) {
+    let data = "data={kind='audio',path='@recipes/data/voxtral_smoke/clips',max_new_tokens=4,limit=2}";
+    let losses = [("cpu", "f32"), ("host", "f32"), ("host", "bf16")].map(|(device, precision)| {
+        // A store of its own, so that no run reads another's transcripts.
+        let bench = Bench::new(&format!("{data} prune.keep=1 {target}"));
+        bench.run("run", device, precision, None).unwrap()
+    });
+    assert_follows(&losses[1], &losses[0], 1e-4);
+    assert_follows(&losses[2], &losses[0], 2e-2);
+}
+
 #[test]
-fn voxtral_from_its_clip() {
-    let data =
-        "data={kind='audio',path='@recipes/data/voxtral_smoke/clips',max_new_tokens=4,limit=2,seq_len=512}";
-    let bench = Bench::new(&format!("target.source=@recipes/data/voxtral_smoke/model prune.keep=1 {data}"));
-    let expected = bench.run("cpu", "cpu", "f32", None).unwrap();
-    assert_follows(&bench.run("kernels", "host", "f32", None).unwrap(), &expected, 1e-4);
-    assert!(bench.run("bf16", "host", "bf16", None).unwrap().iter().all(|loss| loss.is_finite()));
+fn voxtral_from_its_clips() {
+    trains_alike_from_clips("target.source=@recipes/data/voxtral_smoke/model data.seq_len=512");
+}
+
+#[test]
+fn whisper_from_its_clips() {
+    trains_alike_from_clips("target.source=@fixtures/whisper/model");
 }
 
 #[test]

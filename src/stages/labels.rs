@@ -91,7 +91,8 @@ impl Labels {
         checked.map(|()| labels.sample).map_err(|error| error.within(&file.name))
     }
 
-    fn fill(&self, labels: &[(String, Label)], writer: &mut Writer) -> Result<()> {
+    fn fill(&self, transcripts: &Transcripts, writer: &mut Writer) -> Result<()> {
+        let Transcripts { labels, max_new_tokens } = transcripts;
         let Request { store, seq_len, .. } = &self.request;
         let task =
             store.monitor.task("read labels", Unit::Items, writer.counts.rows as u64, labels.len() as u64);
@@ -105,7 +106,7 @@ impl Labels {
                 let kept = match sample? {
                     Ok(sample) => writer.counts.fit(sample, *seq_len, false),
                     Err(length) => {
-                        writer.counts.skip_too_long(length, length);
+                        writer.counts.skip_too_long(length, length + max_new_tokens.unwrap_or(0));
                         None
                     }
                 };
@@ -144,7 +145,7 @@ impl Labels {
     }
 
     pub fn run(&self, transcripts: Transcripts) -> Result<Dataset> {
-        let cache = self.entry().samples(|writer| self.fill(&transcripts.labels, writer))?;
+        let cache = self.entry().samples(|writer| self.fill(&transcripts, writer))?;
         // The recipe's own files were reported when they were checked.
         if self.upstream.is_some() {
             self.report(&cache, &transcripts)?;
@@ -194,7 +195,7 @@ impl Stage for Labels {
             return Ok(None);
         }
         let own = self.own_files();
-        let cache = self.entry().samples(|writer| self.fill(&own.labels, writer))?;
+        let cache = self.entry().samples(|writer| self.fill(&own, writer))?;
         self.report(&cache, &own).map(|()| Some(cache.len()))
     }
 }

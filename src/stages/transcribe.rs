@@ -214,7 +214,7 @@ impl Transcribe {
             if self.is_too_many(count, clips.len()) {
                 let allowed = self.config.max_failed_fraction;
                 let message = format!(
-                    "{count} of {} clips are unreadable, and `max_failed_fraction` is {allowed}",
+                    "{count} of {} clips cannot be used, and `max_failed_fraction` is {allowed}",
                     clips.len()
                 );
                 return Err(Error::input(message)
@@ -223,7 +223,7 @@ impl Transcribe {
         }
         if !failed.is_empty() {
             monitor.warn(format!(
-                "{} of {} clips are unreadable, and are skipped",
+                "{} of {} clips cannot be used, and are skipped",
                 failed.len(),
                 clips.len()
             ));
@@ -347,7 +347,7 @@ impl Stage for Transcribe {
             .iter()
             .flatten()
             .filter(|&&length| length >= seq_len)
-            .for_each(|&length| counts.skip_too_long(length, length));
+            .for_each(|&length| counts.skip_too_long(length, length + self.config.max_new_tokens));
         if counts.too_long == counts.rows {
             self.request.report(&counts)?;
         }

@@ -110,7 +110,7 @@ fn bad_clips_fail_before_any_weights_are_requested() {
     let unreadable = [tones(8), vec![b"no audio".into(), b"nor this".into()]].concat();
     let long = vec![tone(200, 31.0), tone(300, 31.0)];
     for (clips, said) in [
-        (unreadable, ["2 of 10 clips are unreadable", "max_failed_fraction"]),
+        (unreadable, ["2 of 10 clips cannot be used", "max_failed_fraction"]),
         (long, ["758 tokens", "seq_len"]),
     ] {
         let (project, hub) = serve(&clips);
