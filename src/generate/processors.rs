@@ -38,18 +38,18 @@ struct SuppressTokens {
 impl LogitsProcessor for SuppressTokens {
     fn process(&self, head: &Head, logits: &Tensor, rows: &[History]) -> Result<()> {
         let width = logits.dim(1)? as u32;
-        let mut places = Vec::new();
+        let mut indices = Vec::new();
         for (row, history) in (0..).zip(rows) {
             let at_begin = if history.new_tokens == 0 { &self.at_begin[..] } else { &[] };
             let columns = self.always.iter().chain(at_begin).map(|&token| head.column(token));
-            places.extend(
+            indices.extend(
                 columns.filter(|&column| column != NONE && column < width).map(|column| row * width + column),
             );
         }
-        if !places.is_empty() {
-            let values = head.backend.send(Tensor::new(vec![SUPPRESSED; places.len()], &Device::Cpu)?)?;
-            let places = head.backend.send(Tensor::new(places, &Device::Cpu)?)?;
-            logits.flatten_all()?.scatter_set(&places, &values, 0)?;
+        if !indices.is_empty() {
+            let values = head.backend.send(Tensor::new(vec![SUPPRESSED; indices.len()], &Device::Cpu)?)?;
+            let indices = head.backend.send(Tensor::new(indices, &Device::Cpu)?)?;
+            logits.flatten_all()?.scatter_set(&indices, &values, 0)?;
         }
         Ok(())
     }

@@ -130,18 +130,18 @@ impl<'a> Machine<'a> {
             }
             b'q' | b'r' | 0x94 => {
                 // BINPUT, LONG_BINPUT, MEMOIZE
-                let slot = if opcode == 0x94 {
+                let index = if opcode == 0x94 {
                     self.memo.len() as u64
                 } else {
                     self.number(if opcode == b'q' { 1 } else { 4 })?
                 };
-                self.memo.insert(slot, *self.stack.last()?);
+                self.memo.insert(index, *self.stack.last()?);
                 return Some(());
             }
             b'h' | b'j' => {
                 // BINGET, LONG_BINGET
-                let slot = self.number(if opcode == b'h' { 1 } else { 4 })?;
-                self.stack.push(*self.memo.get(&slot)?);
+                let index = self.number(if opcode == b'h' { 1 } else { 4 })?;
+                self.stack.push(*self.memo.get(&index)?);
                 return Some(());
             }
             b'a' => return self.pop(1).and_then(|more| self.fill(more)), // APPEND

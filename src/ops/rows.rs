@@ -125,16 +125,16 @@ impl Tape {
     }
 }
 
-/// Writes row i of `rows` to row `slots[i]` of `cache`, in place.
-pub fn write_rows(backend: &Backend, cache: &Tensor, slots: &[u32], rows: &Tensor) -> Result<()> {
-    check("write_rows", slots, cache.dim(0)?)?;
-    if rows.dims() != [slots.len(), cache.dim(1)?] {
-        bail!("write_rows: {} slots of {cache:?} do not fit {rows:?}", slots.len());
+/// Writes row i of `rows` to row `cache_rows[i]` of `cache`, in place.
+pub fn write_rows(backend: &Backend, cache: &Tensor, cache_rows: &[u32], rows: &Tensor) -> Result<()> {
+    check("write_rows", cache_rows, cache.dim(0)?)?;
+    if rows.dims() != [cache_rows.len(), cache.dim(1)?] {
+        bail!("write_rows: {} rows of {cache:?} do not fit {rows:?}", cache_rows.len());
     } else if let Some(gpu) = &backend.gpu {
-        return gpu.write_rows(cache, slots, rows);
+        return gpu.write_rows(cache, cache_rows, rows);
     }
     let mut done = 0;
-    for run in slots.chunk_by(|a, b| a + 1 == *b) {
+    for run in cache_rows.chunk_by(|a, b| a + 1 == *b) {
         cache.slice_set(&rows.narrow(0, done, run.len())?, 0, run[0] as usize)?;
         done += run.len();
     }

@@ -1,4 +1,4 @@
-//! A run's figures beside those that a recipe expects, or that an earlier run recorded.
+//! A run's metrics beside those that a recipe expects, or that an earlier run recorded.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -83,7 +83,7 @@ impl Verdict {
         Ok(Self(lines))
     }
 
-    /// The recorded summary's figures, and the step at which the two training losses are furthest apart.
+    /// The recorded summary's metrics, and the step at which the two training losses are furthest apart.
     pub fn of_record(
         expectations: &Expectations,
         [(recorded, record), (summary, folder)]: [(&Summary, &Path); 2],

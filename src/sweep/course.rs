@@ -24,7 +24,7 @@ pub(super) struct Course<'a> {
 }
 
 impl Course<'_> {
-    /// Takes a trial's figures from its folder, if it has come as far as `pause` or to its end.
+    /// Takes a trial's metrics from its folder, if it has come as far as `pause` or to its end.
     pub(super) fn collect(&mut self, trial: usize, pause: Option<u64>) -> Result<bool> {
         let folder = self.sweep.folder(self.folder, trial);
         atomic::refresh(&Summary::pause_folder(&folder, pause.unwrap_or(0)));

@@ -43,7 +43,7 @@ impl Course<'_> {
                 return self.round(&going, None).map(drop);
             };
             if !self.round(&going, Some(step))? {
-                // Those that an earlier command took to their end keep their final figures meanwhile.
+                // Those that an earlier command took to their end keep their final metrics meanwhile.
                 return going.iter().try_for_each(|&trial| self.collect(trial, None).map(drop));
             }
             let mut ranked = self.standings.groups_among(&going);

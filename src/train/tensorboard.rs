@@ -1,4 +1,4 @@
-//! The log's figures as a TensorBoard event file: `Event` messages in TFRecord frames.
+//! The log's metrics as a TensorBoard event file: `Event` messages in TFRecord frames.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -37,10 +37,10 @@ impl Events {
     /// TensorBoard groups the tags by what stands before their first slash.
     pub fn append(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
         let mut summary = Vec::new();
-        for (name, &figure) in metrics {
+        for (name, &metric) in metrics {
             let mut value = Vec::new();
             string::encode(1, &name.replacen('.', "/", 1), &mut value);
-            float::encode(2, &(figure as f32), &mut value);
+            float::encode(2, &(metric as f32), &mut value);
             bytes::encode(1, &value, &mut summary);
         }
         self.write(|event| {

@@ -80,14 +80,14 @@ impl LabelFile {
             ))
             .hint("the labels must come from this target"));
         };
-        let places = self.sample.tokens[..self.sample.prompt_len()]
+        let audio_tokens = self.sample.tokens[..self.sample.prompt_len()]
             .iter()
             .filter(|&&token| token == audio_token)
             .count();
-        if self.embeddings.shape.ends_with(&[places, width]) {
+        if self.embeddings.shape.ends_with(&[audio_tokens, width]) {
             return Ok(());
         }
-        Err(Error::input(format!("`{EMBEDDINGS}` is {shape:?}, and the prompt has {places} audio tokens for a model of width {width}"))
+        Err(Error::input(format!("`{EMBEDDINGS}` is {shape:?}, and the prompt has {audio_tokens} audio tokens for a model of width {width}"))
             .hint("the labels must come from this target"))
     }
 

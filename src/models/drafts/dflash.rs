@@ -124,7 +124,7 @@ struct Anchor {
 /// The target's states of some tokens, and where those stand.
 struct Context<'a> {
     features: &'a Tensor,
-    places: Positions,
+    position_ids: Positions,
     /// The keys and values of earlier tokens, to which these are added.
     caches: Option<&'a [KvCache]>,
 }
@@ -144,7 +144,7 @@ impl Dflash {
             || (0..).zip(anchors).flat_map(|(block, anchor)| (0..size).map(move |k| (block, anchor, k)));
         let tokens =
             Vec::from_iter(rows().map(|(_, anchor, k)| if k == 0 { anchor.token } else { self.mask }));
-        let places =
+        let position_ids =
             Positions::from_iter(rows().map(|(block, anchor, k)| (anchor.position + k, block * size + k)));
         let before: Arc<[Range<u32>]> =
             rows().map(|(_, anchor, _)| anchor.key_row - anchor.position..anchor.key_row).collect();
@@ -155,17 +155,26 @@ impl Dflash {
         let mut x = tape.embedding(&draft.embedding, &tokens)?;
         for (index, layer) in draft.layers.iter().enumerate() {
             let cache = context.caches.map(|caches| caches[index].clone());
-            let held = (layer.clone(), context.places.clone(), places.clone(), before.clone(), own.clone());
+            let held = (
+                layer.clone(),
+                context.position_ids.clone(),
+                position_ids.clone(),
+                before.clone(),
+                own.clone(),
+            );
             let forward = move |tape: &Tape, inputs: &[Value]| {
-                let (layer, past_positions, places, before, own) = &held;
+                let (layer, past_positions, position_ids, before, own) = &held;
                 let [mut keys, mut values] =
                     layer.attention.keys_and_values(tape, &inputs[1], past_positions)?;
                 if let Some(cache) = &cache {
                     [keys, values] = cache.update(tape, past_positions, [keys, values])?;
                 }
                 let past = Segment { keys, values, bounds: before.clone() };
-                let [queries, keys, values] =
-                    layer.attention.project(tape, &tape.norm(&inputs[0], &layer.attention.norm)?, places)?;
+                let [queries, keys, values] = layer.attention.project(
+                    tape,
+                    &tape.norm(&inputs[0], &layer.attention.norm)?,
+                    position_ids,
+                )?;
                 Ok(vec![layer.finish(
                     tape,
                     &inputs[0],
@@ -231,8 +240,8 @@ impl Network for Dflash {
         let Batch { tokens, positions, .. } = pass.batch;
         let anchor =
             |&at: &u32| Anchor { token: tokens[at as usize], position: positions[at as usize], key_row: at };
-        let places = Positions::packed(positions);
-        let context = Context { features: pass.features(), places, caches: None };
+        let position_ids = Positions::packed(positions);
+        let context = Context { features: pass.features(), position_ids, caches: None };
         self.fill(
             draft,
             tape,
@@ -278,8 +287,8 @@ impl Drafter for DflashDrafter<'_> {
                 key_row: self.caches[0].layout.row(sequence, pending),
             });
         }
-        let places = self.caches[0].layout.positions(&new);
-        let context = Context { features: &target.features(&new)?, places, caches: Some(&self.caches) };
+        let position_ids = self.caches[0].layout.positions(&new);
+        let context = Context { features: &target.features(&new)?, position_ids, caches: Some(&self.caches) };
         let slots = || {
             requests
                 .iter()

@@ -175,15 +175,15 @@ impl Variant {
         draft: &DraftWeights,
         tape: &Tape,
         [input, residual]: [Value; 2],
-        (places, asking): (&Positions, &[u32]),
+        (position_ids, asking): (&Positions, &[u32]),
         cache: Option<&KvCache>,
     ) -> Result<(Segment, [Value; 2])> {
         let attention = &draft.layers[0].attention;
-        let [mut keys, mut values] = attention.keys_and_values(tape, &input, places)?;
+        let [mut keys, mut values] = attention.keys_and_values(tape, &input, position_ids)?;
         if let Some(cache) = cache {
-            [keys, values] = cache.update(tape, places, [keys, values])?;
+            [keys, values] = cache.update(tape, position_ids, [keys, values])?;
         }
-        let own = places.select(asking);
+        let own = position_ids.select(asking);
         let seen = [Segment { keys, values, bounds: own.bounds(attention.mask) }];
         let queries = attention.queries(tape, &tape.select_rows(&input, asking)?, &own)?;
         let outputs = self.write(draft, tape, &tape.select_rows(&residual, asking)?, &queries, &seen)?;
@@ -262,21 +262,23 @@ impl Network for Eagle3 {
         let following = Vec::from_iter(batch.tokens.iter().skip(1).copied().chain([0]));
         let input =
             variant.read(draft, tape, &variant.fuse(draft, tape, pass.features().clone())?, &following)?;
-        let places = Positions::packed(&batch.positions);
-        let (context, [output, mut states]) = variant.first(draft, tape, input, (&places, &starts), None)?;
+        let position_ids = Positions::packed(&batch.positions);
+        let (context, [output, mut states]) =
+            variant.first(draft, tape, input, (&position_ids, &starts), None)?;
 
         let (tokens, mut outputs) = (pass.chain_tokens(self.weights.len()), vec![output]);
         let mut pairs = vec![context.keys, context.values];
         let own: Arc<[_]> = (0..starts.len() as u32).map(|chain| chain..chain + 1).collect();
         for depth in 1..=rows.slots.iter().copied().max().unwrap_or(0) {
             let tokens = Vec::from_iter(tokens.iter().map(|chain| chain[depth as usize]));
-            let places = Positions::from_iter(
+            let position_ids = Positions::from_iter(
                 starts.iter().map(|&start| batch.positions[start as usize] + depth).zip(0..),
             );
             let (held, before, own) = (draft.clone(), context.bounds.clone(), own.clone());
             let forward = move |tape: &Tape, inputs: &[Value]| {
                 let [input, residual] = variant.read(&held, tape, &inputs[0], &tokens)?;
-                let [queries, keys, values] = held.layers[0].attention.project(tape, &input, &places)?;
+                let [queries, keys, values] =
+                    held.layers[0].attention.project(tape, &input, &position_ids)?;
                 let new = [keys, values];
                 let seen = inputs[1..].chunks(2).chain([&new[..]]).enumerate().map(|(depth, pair)| Segment {
                     keys: pair[0].clone(),
@@ -342,12 +344,13 @@ impl Drafter for Eagle3Drafter<'_> {
             asking.push(tokens.len() as u32 - 1);
         }
         let tape = Tape::new(&draft.backend, false);
-        let mut places = cache.layout.positions(&new);
+        let mut position_ids = cache.layout.positions(&new);
         let mut states = variant.fuse(draft, &tape, target.features(&new)?)?;
         let mut owners = Vec::from_iter(0..requests.len());
         for depth in 1.. {
             let input = variant.read(draft, &tape, &states, &tokens)?;
-            let (_, [output, next]) = variant.first(draft, &tape, input, (&places, &asking), Some(cache))?;
+            let (_, [output, next]) =
+                variant.first(draft, &tape, input, (&position_ids, &asking), Some(cache))?;
             let chosen = choose(&draft.head, &output.detach(), &owners)?;
             let going = Vec::from_iter(
                 (0..owners.len() as u32).filter(|&row| depth < requests[owners[row as usize]].count),
@@ -356,7 +359,8 @@ impl Drafter for Eagle3Drafter<'_> {
                 break;
             }
             let last = going.iter().map(|&row| asking[row as usize] as usize);
-            places = last.map(|row| (places.ids[row] + 1, places.key_rows[row] + 1)).collect();
+            position_ids =
+                last.map(|row| (position_ids.ids[row] + 1, position_ids.key_rows[row] + 1)).collect();
             (owners, tokens) = going.iter().map(|&row| (owners[row as usize], chosen[row as usize])).unzip();
             (states, asking) = (tape.select_rows(&next, &going)?, (0..going.len() as u32).collect());
         }

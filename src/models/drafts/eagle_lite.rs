@@ -234,13 +234,14 @@ impl Drafter for EagleLiteDrafter<'_> {
             let windows = Vec::from_iter(
                 owners.iter().flat_map(|&owner| network.window(requests[owner].tokens, &drafted[owner])),
             );
-            let places = owners.iter().map(|&owner| (slot as u32, cache.layout.row(owner, slot))).collect();
+            let position_ids =
+                owners.iter().map(|&owner| (slot as u32, cache.layout.row(owner, slot))).collect();
             states = network.slots(
                 draft,
                 &tape,
                 &tape.select_rows(&states, &going)?,
                 &windows,
-                places,
+                position_ids,
                 Some(cache.clone()),
             )?;
             for (&owner, token) in owners.iter().zip(choose(&draft.head, &states.detach(), &owners)?) {

@@ -35,8 +35,8 @@ struct Launch(*const Word, [u64; 4]);
 fn library(module: Module) -> &'static Library {
     static LOADED: LazyLock<Mutex<HashMap<Module, &'static OnceLock<Library>>>> =
         LazyLock::new(Mutex::default);
-    let slot = *LOADED.lock().unwrap().entry(module).or_insert_with(|| Box::leak(Box::default()));
-    slot.get_or_init(|| {
+    let loaded = *LOADED.lock().unwrap().entry(module).or_insert_with(|| Box::leak(Box::default()));
+    loaded.get_or_init(|| {
         let root = Path::new(env!("CARGO_MANIFEST_DIR"));
         let (name, text) = module.file();
         let shim = ["shim.h", "threads.h"]

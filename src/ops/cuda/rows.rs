@@ -28,11 +28,11 @@ impl Gpu {
         Ok(out)
     }
 
-    pub fn write_rows(&self, cache: &Tensor, slots: &[u32], rows: &Tensor) -> Result<()> {
+    pub fn write_rows(&self, cache: &Tensor, cache_rows: &[u32], rows: &Tensor) -> Result<()> {
         let (count, width) = rows.dims2()?;
         let rows = self.cast(rows, cache.dtype())?;
-        let slots = self.list(slots)?;
-        let arguments = arguments![&rows, &slots, cache, count, width];
+        let cache_rows = self.list(cache_rows)?;
+        let arguments = arguments![&rows, &cache_rows, cache, count, width];
         self.of(cache.dtype()).launch(Source::Rows, "scatter_rows", Grid::packs(count, width), arguments)
     }
 
