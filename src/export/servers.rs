@@ -43,10 +43,14 @@ impl Server for Vllm {
         let method = match draft.method {
             DraftMethod::Eagle3 { .. } => "eagle3",
             DraftMethod::Dflash { .. } => "dflash",
-            DraftMethod::Standalone if draft.target.audio.is_some() => {
-                return Err(
-                    "it gives a draft no audio, and maps only Mistral's own names of Voxtral's tensors",
-                );
+            DraftMethod::Standalone => {
+                return Err(match &draft.target.audio {
+                    None => OTHER_METHOD,
+                    Some(audio) if audio.token().is_none() => "it gives a draft no audio",
+                    Some(_) => {
+                        "it gives a draft no audio, and maps only Mistral's own names of Voxtral's tensors"
+                    }
+                });
             }
             _ => return Err(OTHER_METHOD),
         };
