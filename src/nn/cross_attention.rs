@@ -42,7 +42,7 @@ fn on_device(backend: &Backend, states: &[Tensor]) -> Result<Value> {
         bail!("this model attends to a clip's encoding, and was given none");
     }
     let joined = Tensor::cat(states, 0)?.to_dtype(DType::F32)?;
-    Ok(Value::constant(backend.send(joined.to_dtype(backend.dtype())?)?))
+    Ok(Value::constant(backend.send_activation(joined)?))
 }
 
 impl CrossAttention {

@@ -111,6 +111,11 @@ impl Backend {
         if let Some(gpu) = &self.gpu { gpu.send(&tensor) } else { Ok(tensor) }
     }
 
+    /// The same for f32 values, which are then stored in the activations' type.
+    pub fn send_activation(&self, tensor: Tensor) -> Result<Tensor> {
+        if let Some(gpu) = &self.gpu { gpu.cast(&gpu.send(&tensor)?, self.dtype()) } else { Ok(tensor) }
+    }
+
     pub fn widen(&self, tensor: &Tensor) -> Result<Tensor> {
         self.gpu.as_ref().map_or_else(|| tensor.to_dtype(DType::F32), |gpu| gpu.cast(tensor, DType::F32))
     }

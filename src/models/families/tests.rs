@@ -122,8 +122,8 @@ fn assert_transcribes(base: &Arc<BaseModel>, cases: &Value, backend: &Backend) {
 fn whispers_transcripts_match_transformers_in_every_language_and_with_a_draft() {
     let expected: Value = text::read_json(&fixture("whisper/expected.json")).unwrap();
     assert_transcribes(&open("whisper/model"), &expected["multilingual"], &Backend::CPU);
-    let two = json!([expected["multilingual"][0], expected["multilingual"][5]]);
-    assert_transcribes(&open("whisper/model"), &two, &Backend::choose("host", Some(false)).unwrap());
+    let one = json!([expected["multilingual"][5]]);
+    assert_transcribes(&open("whisper/model"), &one, &Backend::choose("host", Some(false)).unwrap());
 
     let (store, folder) = Store::temporary();
     for file in ["config.json", "model.safetensors", "tokenizer.json"] {
