@@ -45,6 +45,8 @@ pub struct Details {
     /// The dotted recipe key to blame. Parts name keys; only the recipe knows where they were written.
     pub key: Option<String>,
     pub place: Option<Place>,
+    /// Whether every rank has met it at the same point.
+    pub is_collective: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -52,7 +54,7 @@ pub struct Error(pub Box<Details>);
 
 impl Error {
     fn new(kind: Kind, message: String) -> Self {
-        Self(Box::new(Details { kind, message, hint: None, key: None, place: None }))
+        Self(Box::new(Details { kind, message, hint: None, key: None, place: None, is_collective: false }))
     }
 
     pub fn input(message: impl Into<String>) -> Self {
@@ -71,6 +73,12 @@ impl Error {
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());
         self
+    }
+
+    /// Adds a line to its hint.
+    pub fn also(self, hint: impl fmt::Display) -> Self {
+        let own = self.0.hint.as_ref().map(|own| format!("{own}\n")).unwrap_or_default();
+        self.hint(format!("{own}{hint}"))
     }
 
     /// Blames a recipe key for bad input, unless a more exact one is blamed already.

@@ -60,6 +60,8 @@ mod parts;
 
 mod monitor;
 
+mod redact;
+
 mod error;
 
 #[cfg(test)]

@@ -20,6 +20,50 @@ pub enum Better {
     Higher,
 }
 
+/// Something that two runs must share for their values of a metric to compare.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Basis {
+    HeldOutSamples,
+    /// Their labels: where they are cut, and how the target wrote them.
+    Labels,
+    TrainingSamples,
+    Tokenizer,
+    DraftVocabulary,
+    /// Which tokens the model predicts, and what it sees of the text.
+    Predictions,
+    /// Whether the model sees the tokens that it predicts.
+    Causality,
+    /// The loss terms with their weights; and only the term that the metric is named after, without its weight.
+    Objective,
+    OwnTerm,
+    /// The weights of the slots in training, and what is mixed into the inputs.
+    SlotWeights,
+    Target,
+    /// How a draft proposes and its target answers.
+    Decoding,
+    DraftTokens,
+}
+
+impl Basis {
+    /// What runs that differ in it do, after "they".
+    pub fn difference(self) -> &'static str {
+        match self {
+            Self::HeldOutSamples => "hold out different samples",
+            Self::Labels => "cut or answer their samples differently",
+            Self::TrainingSamples => "train on different samples",
+            Self::Tokenizer => "have different tokenizers",
+            Self::DraftVocabulary => "have different draft vocabularies",
+            Self::Predictions => "predict different draft slots",
+            Self::Causality => "are not all causal",
+            Self::Objective | Self::OwnTerm => "have different loss terms",
+            Self::SlotWeights => "weigh their slots or mix their inputs differently",
+            Self::Target => "have different targets",
+            Self::Decoding => "decode differently",
+            Self::DraftTokens => "propose different numbers of tokens",
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Metric {
     /// A `*` stands for a draft slot's number, or for the name of a loss term or an optimizer.
@@ -28,8 +72,7 @@ pub struct Metric {
     pub better: Option<Better>,
     /// It differs from one run to the next, so no verdict reads it.
     pub is_timing: bool,
-    /// The recipe keys that two runs must share for their values to compare.
-    pub depends_on: &'static [&'static str],
+    pub depends_on: &'static [Basis],
     /// The title of the report's chart that shows it.
     pub chart: Option<&'static str>,
     /// Tables leave it out unless it is asked for by name.
@@ -49,8 +92,8 @@ impl Metric {
         Self { is_timing: true, ..self }
     }
 
-    pub const fn depends_on(self, keys: &'static [&'static str]) -> Self {
-        Self { depends_on: keys, ..self }
+    pub const fn depends_on(self, bases: &'static [Basis]) -> Self {
+        Self { depends_on: bases, ..self }
     }
 
     pub const fn chart(self, title: &'static str) -> Self {

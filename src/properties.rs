@@ -26,7 +26,7 @@ fn with_file<T>(name: &str, bytes: &[u8], read: impl FnOnce(&Store, &Path) -> Re
 fn rows(name: &str, bytes: &[u8]) -> Result<Vec<Value>> {
     with_file(name, bytes, |store, path| {
         let mut rows = Vec::new();
-        read_rows(store, &[DataFile::local(path, String::new())], &mut |row| {
+        read_rows(store, &[DataFile::local(path, String::new())], &["q", "a"], &mut |row| {
             rows.push(row.fields.into());
             Ok(ControlFlow::Continue(()))
         })?;
@@ -81,7 +81,7 @@ proptest! {
         let messages = turns.iter().flat_map(|(question, answer)| {
             [json!({ "role": "user", "content": question }), json!({ "role": "assistant", "content": answer })]
         });
-        let Sample { tokens, labelled, .. } = tokenizer.conversation(&Conversation { messages: messages.collect(), tools: None }).unwrap();
+        let Sample { tokens, labelled, .. } = tokenizer.conversation(&Conversation { messages: messages.collect(), tools: None }, usize::MAX).unwrap();
         let labels = Vec::from_iter(tokens.into_iter().zip(labelled).filter_map(|(token, labelled)| labelled.then_some(token)));
         assert_eq!(tokenizer.decode(&labels).unwrap(), String::from_iter(turns.into_iter().map(|(_, answer)| answer)));
     }
@@ -98,7 +98,7 @@ proptest! {
         let (text, mut read) = (unit.repeat(200_000 / unit.len()), String::new());
         let config: crate::data::text::Text = toml::from_str("").unwrap();
         with_file("a.txt", if crlf { text.replace('\n', "\r\n") } else { text.clone() }.as_bytes(), |store, path| {
-            config.read(store, &[DataFile::local(path, String::new())], &mut |piece| {
+            config.read(store, &[DataFile::local(path, String::new())], &Default::default(), &mut |piece| {
                 read += &piece.text;
                 Ok(())
             })

@@ -2,10 +2,10 @@
 
 use crate::error::Result;
 use crate::eval::{EvalContext, Evaluation};
-use crate::metric::{Metric, Metrics, Unit};
+use crate::metric::{Basis, Metric, Metrics, Unit};
 use crate::models::Model;
 
-const LENGTH: Metric = Metric::new("eval.answer_length", Unit::Number).depends_on(&["eval.path"]);
+const LENGTH: Metric = Metric::new("eval.answer_length", Unit::Number).depends_on(&[Basis::HeldOutSamples]);
 
 /// The mean number of labelled tokens in a held-out sample.
 pub struct AnswerLength;

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::output::{age, table};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::eval::{acceptance, loss};
 use crate::io::atomic::FolderLock;
 use crate::io::hash;
-use crate::recipe::{Overrides, Recipe, relative};
-use crate::results::{Lock, Standings, State, Status, Summary, metric, not_a_run, show, stored_name};
+use crate::recipe::{Meaning, Overrides, Recipe, relative};
+use crate::results::{
+    Lock, Standings, State, Status, Summary, metric, not_a_run, show, steps_taken, stored_name,
+};
 use crate::train::step;
 
 /// How deep `list` looks for runs.
@@ -35,8 +37,8 @@ fn flatten(value: &Value, path: &str, here: &Path, keys: &mut BTreeMap<String, S
     }
 }
 
-/// A run's keys and the hashes of its inputs, and its metrics.
-fn read(run: &Path) -> Result<[BTreeMap<String, String>; 2]> {
+/// A run's keys and the hashes of its inputs, and its metrics; and what those mean.
+fn read(run: &Path) -> Result<([BTreeMap<String, String>; 2], Meaning)> {
     let (Some(lock), Some(summary)) = (Lock::read(run)?, Summary::read(run)?) else {
         return Err(not_a_run(run, "run folder"));
     };
@@ -53,19 +55,30 @@ fn read(run: &Path) -> Result<[BTreeMap<String, String>; 2]> {
     );
     let shown = summary.metrics.iter().filter(|(name, _)| !metric(name).is_detail);
     let metrics = shown.map(|(name, &value)| (name.clone(), show(name, value)));
-    Ok([
-        keys,
-        metrics
-            .chain([
-                ("(status)".into(), stored_name(&summary.status)),
-                ("(steps)".into(), summary.steps.to_string()),
-            ])
-            .collect(),
-    ])
+    let ending =
+        [("(status)".into(), stored_name(&summary.status)), ("(steps)".into(), summary.steps.to_string())];
+    Ok(([keys, metrics.chain(ending).collect()], Meaning::of(&recipe, &lock)))
 }
 
 pub fn compare(runs: &[PathBuf]) -> Result<String> {
-    let all: Vec<_> = runs.iter().map(|run| read(run)).collect::<Result<_>>()?;
+    let (mut all, meanings): (Vec<_>, Vec<_>) = runs.iter().map(|run| read(run)).collect::<Result<_>>()?;
+    // A metric that does not compare is marked, and the reason is given below the table.
+    let mut reasons: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for name in BTreeSet::from_iter(all.iter().flat_map(|[_, metrics]| metrics.keys().cloned())) {
+        let having = all.iter().zip(&meanings).filter(|([_, metrics], _)| metrics.contains_key(&name));
+        let Some(basis) = Meaning::difference(&name, &Vec::from_iter(having.map(|(_, meaning)| meaning)))
+        else {
+            continue;
+        };
+        for [_, metrics] in &mut all {
+            let value = metrics.remove(&name);
+            metrics.extend(value.map(|value| (format!("{name} *"), value)));
+        }
+        reasons.entry(basis.difference()).or_default().push(name);
+    }
+    let notes = reasons
+        .iter()
+        .map(|(why, names)| format!("* Not comparable, since the runs {why}: {}\n", names.join(", ")));
     let section = |index: usize, title: &str, only_differences: bool| {
         let names = BTreeSet::from_iter(all.iter().flat_map(|run| run[index].keys()));
         let rows = names.into_iter().map(|name| {
@@ -85,7 +98,7 @@ pub fn compare(runs: &[PathBuf]) -> Result<String> {
             table(header, rows)
         }
     };
-    Ok(section(0, "key", true) + &section(1, "metric", false))
+    Ok(section(0, "key", true) + &section(1, "metric", false) + &String::from_iter(notes))
 }
 
 fn find(folder: &Path, depth: usize, rows: &mut Vec<Vec<String>>) {
@@ -108,18 +121,29 @@ fn find(folder: &Path, depth: usize, rows: &mut Vec<Vec<String>>) {
                 .best()
                 .and_then(|_| sweep.ranking()[0].mean())
                 .map(|mean| (sweep.goal.metric.as_str(), mean));
-            add(
-                if ended == count { "finished".into() } else { format!("{ended} done") },
-                format!("{count} trials"),
-                best,
-            );
+            // On Slurm, a running trial has its job's state as its reason.
+            let ran_here =
+                sweep.trials.iter().any(|entry| entry.status == State::Running && entry.reason.is_none());
+            let status = if FolderLock::is_held(folder) {
+                format!("running, {ended} done")
+            } else if ended == count {
+                "finished".into()
+            } else if ran_here {
+                format!("killed, {ended} done")
+            } else {
+                format!("{ended} done")
+            };
+            add(status, format!("{count} trials"), best);
         }
         (_, Ok(Some(run))) => {
             let headline = HEADLINE.into_iter().find_map(|name| Some((name, *run.metrics.get(name)?)));
             let idle = run.status == Status::Running && !FolderLock::is_held(folder);
             add(
                 if idle { "killed".into() } else { stored_name(&run.status) },
-                format!("{} steps", run.steps),
+                format!(
+                    "{} steps",
+                    if run.status == Status::Running { steps_taken(folder) } else { run.steps }
+                ),
                 headline,
             );
         }
@@ -133,11 +157,16 @@ fn find(folder: &Path, depth: usize, rows: &mut Vec<Vec<String>>) {
     }
 }
 
-pub fn list(folder: &Path) -> String {
+pub fn list(folder: Option<&Path>) -> Result<String> {
+    if let Some(missing) = folder.filter(|folder| !folder.is_dir()) {
+        return Err(Error::input(format!("{} is not a folder", missing.display()))
+            .hint("name one that holds runs, such as results"));
+    }
+    let folder = folder.unwrap_or(Path::new("results"));
     let mut rows = Vec::new();
     find(folder, DEPTH, &mut rows);
     if rows.is_empty() {
-        return format!("{} holds no run\n", folder.display());
+        return Ok(format!("{} holds no run\n", folder.display()));
     }
-    table(["folder", "status", "size", "result", "changed"].map(String::from), rows)
+    Ok(table(["folder", "status", "size", "result", "changed"].map(String::from), rows))
 }

@@ -10,6 +10,7 @@ use super::output::{age, table};
 use crate::error::{Error, Result, suggest};
 use crate::io::Store;
 use crate::io::atomic::{self, FolderLock};
+use crate::stages::Entry;
 
 #[derive(Args)]
 pub struct CacheArguments {
@@ -19,7 +20,7 @@ pub struct CacheArguments {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Remove stages. A run that needs one makes it again
+    /// Remove the stages that no run is using. A run that needs one makes it again
     Clear {
         /// The beginnings of their names, such as `tokenize` [default: all]
         #[arg(value_name = "STAGE")]
@@ -47,7 +48,7 @@ fn name(stage: &Path) -> String {
 impl CacheArguments {
     pub fn execute(self, store: &Store) -> Result<String> {
         let mut stages = inside(&store.stages());
-        stages.retain(|stage| stage.is_dir() && !name(stage).starts_with('.'));
+        stages.retain(|stage| stage.is_dir() && Entry::is_key(&name(stage)));
         let Some(Action::Clear { stages: wanted }) = self.action else {
             let rows = stages
                 .iter()
@@ -77,6 +78,10 @@ impl CacheArguments {
             .iter()
             .filter(|stage| wanted.is_empty() || wanted.iter().any(|start| name(stage).starts_with(start)))
         {
+            let Some(_lease) = store.reclaim(stage) else {
+                store.monitor.warn(format!("{} is in use, and stays", name(stage)));
+                continue;
+            };
             let Some(_lock) = FolderLock::try_take(stage)? else {
                 store.monitor.warn(format!("{} is being written, and stays", name(stage)));
                 continue;

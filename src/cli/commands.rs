@@ -9,11 +9,13 @@ use clap::{CommandFactory, Parser, Subcommand};
 use super::output::Output;
 use super::{browse, cache, doctor, generate, job, new, plan, reproduce, run, terminal};
 use crate::distributed::Ranks;
-use crate::error::{FileContext, Result};
+use crate::error::{Error, FileContext, Result, suggest};
 use crate::export::ExportType;
 use crate::graph::Environment;
 use crate::io::Store;
-use crate::{ops, recipe};
+use crate::recipe::Overrides;
+use crate::run::ExportOptions;
+use crate::{ops, recipe, redact};
 
 /// Runs a TOML recipe: trains a speculative-decoding draft or a small language model, and measures it.
 ///
@@ -51,11 +53,14 @@ enum Command {
         /// The weights' type [default: the source's]
         #[arg(long)]
         dtype: Option<ExportType>,
+        /// Name a source that has moved, such as target.source=DIR
+        #[arg(long, value_name = "KEY=VALUE")]
+        set: Vec<String>,
         /// A new or empty folder
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
-    /// Average the weights of runs of one architecture into a model folder
+    /// Average the weights of runs that started from the same ones into a model folder
     Merge {
         /// Run folders, or model folders
         #[arg(value_name = "RUN", required = true)]
@@ -71,8 +76,8 @@ enum Command {
     },
     /// List the runs and sweeps in a folder
     List {
-        #[arg(default_value = "results")]
-        folder: PathBuf,
+        /// [default: results]
+        folder: Option<PathBuf>,
     },
     /// Show the cached stages, or clear them
     Cache(cache::CacheArguments),
@@ -95,16 +100,38 @@ enum Command {
     },
 }
 
+/// A first word that is no file, and more likely one of the commands.
+fn misspelt_command() -> Option<Error> {
+    let word = PathBuf::from(std::env::args_os().nth(1)?);
+    let name = word.to_string_lossy();
+    let cli = Cli::command();
+    let is_known = name.starts_with('-') || name == "help" || cli.find_subcommand(&word).is_some();
+    (!is_known && !word.exists() && word.extension().is_none()).then(|| {
+        let commands =
+            cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
+        Error::input(format!("`{name}` is neither a command nor a recipe file"))
+            .hint(suggest(&name, commands))
+    })
+}
+
 /// Runs the command line of this process, and returns its exit code. `commit` is the one that it was built from.
 pub fn main(commit: Option<&'static str>) -> ExitCode {
+    if let Some(error) = misspelt_command() {
+        terminal::report(&error);
+        return ExitCode::from(error.0.kind.exit_code());
+    }
     let cli = Cli::parse();
+    // A model's own text is passed on as it is.
+    let is_verbatim = matches!(cli.command, Some(Command::Generate(_)));
     let trains = matches!(cli.command, None | Some(Command::Reproduce(_) | Command::Job { .. }));
     let join = |monitor| if trains { Ranks::join(monitor) } else { Ok((Ranks::single(), monitor)) };
     let joined = terminal::monitor().and_then(join);
     let ranks = joined.as_ref().map_or_else(|_| Ranks::single(), |(ranks, _)| ranks.clone());
     let outcome = joined.and_then(|(ranks, monitor)| {
-        dispatch(cli, &Environment { store: Store::from_env(monitor), ranks, commit })
+        dispatch(cli, &Environment::new(Store::from_env(monitor), ranks, commit))
     });
+    let outcome = outcome
+        .map(|own| if is_verbatim { own } else { Output { text: redact::printable(&own.text), ..own } });
     let printed =
         outcome.and_then(|Output { text, ending }| match std::io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
@@ -119,16 +146,15 @@ pub fn main(commit: Option<&'static str>) -> ExitCode {
 fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
     let store = &environment.store;
     let text = match cli.command {
-        None => {
-            cli.run.check_is_recipe(Cli::command().get_subcommands().map(clap::Command::get_name))?;
-            return cli.run.execute(cli.jobs, environment);
-        }
+        None => return cli.run.execute(cli.jobs, environment),
         Some(Command::Reproduce(arguments)) => return arguments.execute(environment),
         Some(Command::Plan(arguments)) => arguments.execute(environment),
         Some(Command::Generate(arguments)) => arguments.execute(store),
-        Some(Command::Export { run, step, ema, dtype, out }) => {
+        Some(Command::Export { run, step, ema, dtype, set, out }) => {
             ops::set_threads(None);
-            let step = crate::run::export(store, &run, step, ema, dtype.map(Into::into), &out)?;
+            let overrides = Overrides { set, ..Overrides::default() };
+            let options = ExportOptions { step, averaged: ema, dtype: dtype.map(Into::into), overrides };
+            let step = crate::run::export(store, &run, &options, &out)?;
             Ok(format!("exported step {step} to {}\n", out.display()))
         }
         Some(Command::Merge { runs, out }) => {
@@ -137,7 +163,7 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
                 .map(|()| format!("wrote the mean of {} models to {}\n", runs.len(), out.display()))
         }
         Some(Command::Compare { runs }) => browse::compare(&runs),
-        Some(Command::List { folder }) => Ok(browse::list(&folder)),
+        Some(Command::List { folder }) => browse::list(folder.as_deref()),
         Some(Command::Cache(arguments)) => arguments.execute(store),
         Some(Command::Doctor(arguments)) => return arguments.execute(store, environment.commit),
         Some(Command::Trial { folder }) => job::trial(&folder, environment).map(|()| String::new()),

@@ -11,7 +11,7 @@ use crate::data::tokenizer::Conversation;
 use crate::error::{Error, FileContext, Result};
 use crate::generate::{Completion, Engine, Generator};
 use crate::io::Store;
-use crate::models::{AudioProcessor, AudioPrompt, BaseModel, ModelPlan};
+use crate::models::{AudioProcessor, AudioPrompt, BaseModel, LogitsSettings, ModelPlan};
 use crate::ops::{self, Backend};
 use crate::random::Key;
 use crate::recipe::locate_source;
@@ -48,6 +48,15 @@ pub struct GenerateArguments {
     /// 0 is greedy
     #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature)]
     temperature: f32,
+    /// Sample among the likeliest tokens whose probabilities add up to this [default: the model's own]
+    #[arg(long, value_name = "P", value_parser = share)]
+    top_p: Option<f64>,
+    /// Sample among so many of the likeliest tokens, or with 0 among all [default: the model's own]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Decode without the penalties, banned tokens and cut-offs of the model's generation_config.json
+    #[arg(long)]
+    no_generation_config: bool,
     /// Decides the draws when sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -61,6 +70,10 @@ pub struct GenerateArguments {
 
 fn temperature(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("it must be a number ≥ 0")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&value| value > 0.0 && value <= 1.0).ok_or("it must be a number > 0 and ≤ 1")
 }
 
 enum Input<'a> {
@@ -81,13 +94,19 @@ impl GenerateArguments {
         });
         let draft = draft.transpose()?;
         let input = self.input(&plan, draft.as_ref())?;
+        let generation = plan.spec.generation();
+        let logits = match self.no_generation_config {
+            true => LogitsSettings::default(),
+            false => generation.logits_settings("--no-generation-config")?,
+        };
         let backend = Backend::choose(&self.device, None)?;
         backend.open(store)?;
         let model = plan
             .load(&backend)?
             .causal_lm()
             .expect("a model that needs a target was refused when it was planned");
-        let engine = Engine::new(model, plan.spec.generation());
+        let engine =
+            Engine::new(model, &generation.stop_tokens, logits.overridden(self.top_p, self.top_k, None));
         let prompt = match input {
             Input::Tokens(tokens) => Sample::unlabelled(tokens),
             Input::Clip { model, prompt, samples } => {
@@ -101,7 +120,7 @@ impl GenerateArguments {
             temperature: self.temperature,
             ..engine.generator(self.max_new_tokens, Key::new(self.seed), &store.monitor)
         };
-        let Completion { ids, rounds, times } =
+        let Completion { ids, rounds, times, .. } =
             generator.generate(std::slice::from_ref(&prompt), 0, &|_| {})?.remove(0);
         if prompt.tokens.len() + ids.len() == generator.max_length && ids.len() < self.max_new_tokens {
             store
@@ -119,7 +138,7 @@ impl GenerateArguments {
                 acceptance.unwrap_or_default()
             ));
         }
-        let text_ids = plan.spec.generation().text_ids(&ids);
+        let text_ids = generation.text_ids(&ids);
         let text = plan.spec.files().tokenizer()?.map(|tokenizer| tokenizer.decode(&text_ids)).transpose()?;
         if !self.json {
             return Ok(

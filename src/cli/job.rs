@@ -17,11 +17,17 @@ use crate::recipe::launch::Slurm;
 use crate::results::{self, Status};
 use crate::{ops, run};
 
-fn plan_of(orders: &Orders, environment: &Environment) -> Result<Plan> {
+/// No run goes under the id that other inputs gave.
+fn plan_of(orders: &Orders, id: Option<&str>, folder: &Path, environment: &Environment) -> Result<Plan> {
     let recipe = Recipe::from_text(&orders.recipe)?;
     ops::set_local_rank(orders.local_rank);
     set_threads(recipe.train.threads.or(orders.threads), &environment.ranks);
-    graph::plan(recipe, environment)
+    let plan = graph::plan(recipe, &Environment { out: Some(folder.into()), ..environment.clone() })?;
+    if id.is_some_and(|id| id != plan.id) {
+        return Err(Error::input("the run's inputs have changed since it was planned")
+            .hint("put them back, or start it again as another run"));
+    }
+    Ok(plan)
 }
 
 fn obey(plan: &Plan, folder: &Path, pause: Option<u64>) -> Result<()> {
@@ -38,19 +44,14 @@ fn obey(plan: &Plan, folder: &Path, pause: Option<u64>) -> Result<()> {
 /// What a local sweep starts for each of its trials.
 pub fn trial(folder: &Path, environment: &Environment) -> Result<()> {
     let orders = Orders::receive(&environment.store.monitor)?;
-    obey(&plan_of(&orders, environment)?, folder, orders.pause)
+    obey(&plan_of(&orders, orders.id.as_deref(), folder, environment)?, folder, orders.pause)
 }
 
 /// What a job script runs: one of a submission's tasks, or their stages.
 pub fn job(submission: &Path, which: &str, environment: &Environment) -> Result<()> {
     let Environment { store, ranks, .. } = environment;
     let tasks = slurm::tasks(submission)?;
-    let planned = |task: &Task| match plan_of(&task.orders, environment)? {
-        plan if plan.id == task.id => Ok(plan),
-        _ => {
-            Err(Error::input("the run's inputs have changed since it was submitted").hint("submit it again"))
-        }
-    };
+    let planned = |task: &Task| plan_of(&task.orders, Some(&task.id), &task.folder, environment);
     let outcome = match which.parse().ok().and_then(|index: usize| tasks.get(index)) {
         Some(task) => planned(task).and_then(|plan| obey(&plan, &task.folder, task.orders.pause)),
         None if which == STAGES => {

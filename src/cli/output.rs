@@ -8,6 +8,7 @@ use indicatif::{DecimalBytes, HumanDuration};
 
 use crate::error::Result;
 use crate::graph::{Estimate, Plan};
+use crate::redact;
 use crate::results::{Summary, Verdict};
 
 /// What a command has to say.
@@ -38,7 +39,9 @@ pub fn table(
     rows: impl IntoIterator<Item = Vec<String>>,
 ) -> String {
     let mut table = Table::new();
-    table.load_style(presets::UTF8_FULL_CONDENSED).set_header(Vec::from_iter(header)).add_rows(rows);
+    let shown = |cells: Vec<String>| Vec::from_iter(cells.iter().map(|cell| redact::shown(cell)));
+    table.load_style(presets::UTF8_FULL_CONDENSED).set_header(shown(Vec::from_iter(header)));
+    table.add_rows(rows.into_iter().map(shown));
     format!("{table}\n")
 }
 
@@ -71,6 +74,13 @@ pub const PENDING: &str = "pending until the data is read";
 
 pub fn bytes(count: Option<u64>) -> String {
     count.map_or(PENDING.into(), |count| format!("about {}", DecimalBytes(count)))
+}
+
+pub fn memory(estimate: &Estimate) -> String {
+    let bound = estimate
+        .memory_bound_bytes
+        .map(|bound| format!(" (a guess; up to {} if every sample fills `seq_len`)", DecimalBytes(bound)));
+    bytes(Some(estimate.memory_bytes)) + &bound.unwrap_or_default()
 }
 
 pub fn duration(estimate: &Estimate) -> String {

@@ -7,13 +7,14 @@ use comfy_table::{ContentArrangement, Table, presets};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use super::output::{PENDING, bytes, duration};
+use super::output::{PENDING, bytes, duration, memory};
 use super::run::RunArguments;
 use super::sweep;
 use crate::error::Result;
 use crate::graph::{Environment, Estimate, Node, Plan, check_memory, estimate};
 use crate::optim::ParamGroup;
 use crate::recipe::launch::Slurm;
+use crate::redact;
 
 #[derive(Args)]
 pub struct PlanArguments {
@@ -69,7 +70,7 @@ fn as_json(plan: &Plan, folder: &Path, estimate: &Estimate) -> Value {
         "trained_parameters": trained,
         "optimizers": optimizers.collect::<Value>(),
         "estimate": estimate,
-        "recipe": plan.recipe,
+        "recipe": plan.recipe.without_secrets(),
     })
 }
 
@@ -91,7 +92,7 @@ fn as_text(plan: &Plan, folder: &Path, estimate: &Estimate) -> String {
     text += &format!(
         "steps:  {}\nmemory: {}\ndisk:   {}\ntime:   {}\n",
         estimate.steps.map_or(PENDING.into(), |steps| steps.to_string()),
-        bytes(Some(estimate.memory_bytes)),
+        memory(estimate),
         bytes(estimate.disk_bytes),
         duration(estimate)
     );
@@ -106,7 +107,7 @@ fn row(node: &Node) -> [String; 4] {
     let state = node.cached.map_or("", |cached| if cached { " (cached)" } else { " (pending)" });
     let reads: Vec<&str> = node.needs.iter().map(|edge| edge.from.as_str()).collect();
     let gives: Vec<String> = node.gives.iter().map(ToString::to_string).collect();
-    [node.name.clone(), format!("{}{state}", node.detail), reads.join("\n"), gives.join("\n")]
+    [node.name.clone(), redact::shown(&format!("{}{state}", node.detail)), reads.join("\n"), gives.join("\n")]
 }
 
 /// The group's tensors, with those that differ only in their layer's number as one entry.

@@ -6,7 +6,7 @@ use clap::Args;
 use comfy_table::presets;
 
 use super::output::{Ending, Output, judge};
-use super::run::{Edits, default_folder, with_plan};
+use super::run::{Edits, check_name, default_folder, with_plan};
 use crate::error::{Error, Result};
 use crate::graph::{Environment, Plan};
 use crate::recipe::launch::Launch;
@@ -29,6 +29,7 @@ pub struct ReproduceArguments {
 impl ReproduceArguments {
     pub fn execute(self, environment: &Environment) -> Result<Output> {
         let Environment { store, ranks, .. } = environment;
+        self.out.as_deref().map_or(Ok(()), check_name)?;
         let overrides = Overrides { environment: false, unset: self.edits.unset, set: self.edits.set };
         let record = self.source.is_dir().then(|| Record::read(&self.source)).transpose()?;
         let (mut recipe, origins) = match record {

@@ -8,7 +8,7 @@ use comfy_table::presets;
 use super::output::{Output, judge};
 use super::threads::set_threads;
 use super::{job, sweep};
-use crate::error::{Error, Result, suggest};
+use crate::error::{Error, Result};
 use crate::graph::{self, Environment, Plan};
 use crate::io::shipped;
 use crate::recipe::{Layered, Origins, Overrides, Recipe};
@@ -18,7 +18,7 @@ use crate::{ops, run};
 
 #[derive(Args)]
 pub struct Edits {
-    /// Set a dotted key to a TOML value; a bare word is text
+    /// Set a dotted key to a value of its type, which pins a sweep's axis of that key
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
     /// Drop a dotted key, before any --set
@@ -72,22 +72,22 @@ pub fn with_plan<T>(
     outcome.map_err(|error| origins.locate(error))
 }
 
+/// A run's records hold its paths as text.
+pub fn check_name(folder: &Path) -> Result<()> {
+    match std::path::absolute(folder).ok().filter(|full| full.to_str().is_none()) {
+        Some(full) => {
+            Err(Error::input(format!("the name of {} is not UTF-8", full.display()))
+                .hint("choose another --out"))
+        }
+        None => Ok(()),
+    }
+}
+
 pub fn default_folder(plan: &Plan) -> PathBuf {
     ["results", plan.recipe.name(), &plan.id].iter().collect()
 }
 
 impl RunArguments {
-    /// Refuses a word that is more likely one of the `commands`, misspelt.
-    pub fn check_is_recipe<'a>(&self, commands: impl Iterator<Item = &'a str>) -> Result<()> {
-        let Some(path) = self.recipe.as_ref().filter(|path| !path.exists() && path.extension().is_none())
-        else {
-            return Ok(());
-        };
-        let name = path.to_string_lossy();
-        Err(Error::input(format!("`{name}` is neither a command nor a recipe file"))
-            .hint(suggest(&name, commands)))
-    }
-
     /// Gives the recipe's graph and its folder to `one`; or, once `check` has seen each trial's graph and
     /// how many run at once, its sweep to `many`.
     pub fn dispatch<T>(
@@ -97,6 +97,9 @@ impl RunArguments {
         check: impl Fn(&Plan, usize) -> Result<()>,
         many: impl FnOnce(&Sweep, &Path) -> Result<T>,
     ) -> Result<T> {
+        let environment =
+            &Environment { out: self.out.clone(), checks_memory: !self.force, ..environment.clone() };
+        self.out.as_deref().map_or(Ok(()), check_name)?;
         let path = self.recipe.unwrap_or_default();
         if !path.exists() && shipped::has(&path) {
             return Err(Error::input(format!("{} is not here", path.display()))
@@ -116,7 +119,7 @@ impl RunArguments {
         }
         ops::set_threads(None);
         let planned = Sweep::plan(&layered, config, environment, &check)?;
-        many(&planned, &self.out.unwrap_or_else(|| sweep::default_folder(&planned)))
+        many(&planned, &self.out.unwrap_or_else(|| planned.default_folder()))
     }
 
     pub fn execute(

@@ -1,19 +1,15 @@
 //! A recipe with a `[sweep]`: running it and planning it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use comfy_table::presets;
 use serde_json::json;
 
-use super::output::{Ending, Output, bytes, duration, table};
+use super::output::{Ending, Output, bytes, duration, memory, table};
 use crate::error::Result;
 use crate::io::Store;
-use crate::results::{BEST_RECIPE, REPORT, State};
-use crate::sweep::{Sweep, label};
-
-pub fn default_folder(sweep: &Sweep) -> PathBuf {
-    ["results", &sweep.name, &sweep.id].iter().collect()
-}
+use crate::results::{BEST_RECIPE, REPORT, Standings, State};
+use crate::sweep::Sweep;
 
 pub fn run(sweep: &Sweep, folder: &Path, wait: bool, store: &Store) -> Result<Output> {
     store.monitor.note(format!(
@@ -25,6 +21,9 @@ pub fn run(sweep: &Sweep, folder: &Path, wait: bool, store: &Store) -> Result<Ou
     let standings = sweep.run(folder, wait)?;
     let mut ranked = standings.table(str::to_owned);
     let mut text = format!("{}\n{}\n", standings.headline(), ranked.load_style(presets::UTF8_FULL_CONDENSED));
+    if let Some(mut others) = standings.others_table(str::to_owned) {
+        text += &format!("{}:\n{}\n", Standings::OTHERS, others.load_style(presets::UTF8_FULL_CONDENSED));
+    }
     if standings.count(State::Pending) + standings.count(State::Running) > 0 {
         text += "The same command shows the progress, and submits what has failed again; --wait waits for the end.\n";
     }
@@ -42,35 +41,34 @@ pub fn plan(sweep: &Sweep, folder: &Path, as_json: bool) -> String {
     let (trials, total) = (&sweep.trials, sweep.estimate());
     if as_json {
         let each = trials.iter().map(|trial| {
-            let values: serde_json::Value =
-                trial.point.iter().map(|(axis, value)| (axis, json!(value))).collect();
+            let values = trial.values(&sweep.axes);
             json!({ "id": trial.id, "values": values, "seed": trial.recipe.seed, "estimate": trial.estimate })
         });
         let plan = json!({
-            "format": 1, "name": sweep.name, "id": sweep.id, "folder": folder.to_string_lossy(), "goal": sweep.goal,
-            "axes": sweep.axes(), "trials": Vec::from_iter(each), "estimate": total,
+            "format": 1, "name": sweep.name, "id": sweep.id(), "folder": folder.to_string_lossy(), "goal": sweep.goal,
+            "axes": sweep.axes, "trials": Vec::from_iter(each), "estimate": total,
         });
         return format!("{plan:#}\n");
     }
     let header = ["trial".into()]
         .into_iter()
-        .chain(sweep.axes())
+        .chain(sweep.axes.clone())
         .chain(["seed", "steps", "memory", "time"].map(String::from));
     let rows = trials.iter().map(|trial| {
-        let (estimate, values) = (&trial.estimate, trial.point.iter().map(|(_, value)| label(value)));
+        let (estimate, values) = (&trial.estimate, trial.labels(&sweep.axes));
         let steps = estimate.steps.map_or("pending".into(), |steps| steps.to_string());
         let costs =
             [trial.recipe.seed.to_string(), steps, bytes(Some(estimate.memory_bytes)), duration(estimate)];
         [trial.id.clone()].into_iter().chain(values).chain(costs).collect()
     });
     format!(
-        "{} sweeps {} trials in {}, ranked by {}\n{}memory: {}, with {} at once\ndisk:   {}\ntime:   {} in total{}\n",
+        "{} sweeps {} trials in {}, {}\n{}memory: {}, with {} at once\ndisk:   {}\ntime:   {} in total{}\n",
         sweep.name,
         trials.len(),
         folder.display(),
-        sweep.goal.metric,
+        if sweep.goal.ranks { format!("ranked by {}", sweep.goal.metric) } else { "not ranked".into() },
         table(header, rows),
-        bytes(Some(total.memory_bytes)),
+        memory(&total),
         sweep.at_once(),
         bytes(total.disk_bytes),
         duration(&total),

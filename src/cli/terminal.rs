@@ -7,19 +7,28 @@ use std::time::{Duration, Instant};
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use indicatif::{DecimalBytes, HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::flag;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Place, Result};
 use crate::monitor::{Event, Monitor, Unit};
+use crate::redact;
 
 /// The longest silence of a task in a plain log.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(15);
 
+/// As under `nohup`. Where the system does not tell, a process that has left its terminal is taken to.
+fn ignores_hangups() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.map_or(!std::io::stdout().is_terminal(), |mask| mask & (1 << (SIGHUP - 1)) != 0)
+}
+
 /// A monitor that draws on standard error. The first signal asks for a stop, and a second ends the process.
 pub fn monitor() -> Result<Monitor> {
     let (signal, asked) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
-    for number in [SIGINT, SIGTERM, SIGUSR1] {
+    for number in [SIGINT, SIGTERM, SIGUSR1].into_iter().chain((!ignores_hangups()).then_some(SIGHUP)) {
         // Only Ctrl-C insists. Schedulers and wrappers may send SIGTERM more than once.
         let insist = (number == SIGINT)
             .then(|| flag::register_conditional_shutdown(number, 128 + number, asked.clone()));
@@ -53,7 +62,7 @@ struct Running {
 
 impl Screen {
     fn print(&self, line: &str) {
-        self.bars.suspend(|| print(line));
+        self.bars.suspend(|| print(&redact::shown(line)));
     }
 
     fn show(&mut self, event: &Event) {
@@ -70,7 +79,10 @@ impl Screen {
                 };
                 let style = ProgressStyle::with_template(template).expect("the templates are valid");
                 let bar = self.bars.add(
-                    ProgressBar::hidden().with_style(style).with_prefix(name.clone()).with_position(*done),
+                    ProgressBar::hidden()
+                        .with_style(style)
+                        .with_prefix(redact::shown(name))
+                        .with_position(*done),
                 );
                 bar.set_length(*total);
                 bar.reset_eta();
@@ -79,7 +91,7 @@ impl Screen {
             Event::Advance { done, detail, milestone } => {
                 let Some(task) = self.tasks.last_mut() else { return };
                 task.bar.set_position(*done);
-                task.bar.set_message(detail.clone());
+                task.bar.set_message(redact::shown(detail));
                 if self.bars.is_hidden() && (*milestone || task.last_line.elapsed() > PLAIN_INTERVAL) {
                     task.last_line = Instant::now();
                     print(&task.line());
@@ -120,24 +132,31 @@ impl Running {
     }
 }
 
-/// Prints a line, with paths under the working folder as the user would type them.
 fn print(text: &str) {
-    let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
-    let text = here.map_or(text.into(), |here| text.replace(&format!(" {}/", here.display()), " "));
     // A closed standard error must not end a run.
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
 pub fn report(error: &Error) {
     let details = &error.0;
-    let mut group = Group::with_title(
-        if error.is_stop() { Level::NOTE } else { Level::ERROR }.primary_title(&details.message),
-    );
-    if let Some(place) = &details.place {
+    let message = redact::shown(&details.message);
+    let hint = details.hint.as_deref().map(redact::shown);
+    let mut group =
+        Group::with_title(if error.is_stop() { Level::NOTE } else { Level::ERROR }.primary_title(&message));
+    let place = details.place.as_ref().map(|place| {
+        let clean = |part: &str| redact::without_secrets(part);
+        let [before, marked] = [&place.text[..place.span.start], &place.text[place.span.clone()]].map(clean);
+        let text = clean(&place.text);
+        let span =
+            text.floor_char_boundary(before.len())..text.floor_char_boundary(before.len() + marked.len());
+        Place { origin: redact::shown(&place.origin).into(), text: text.into(), span }
+    });
+    if let Some(place) = &place {
         let underline = AnnotationKind::Primary.span(place.span.clone());
         group = group.element(Snippet::source(&*place.text).path(&*place.origin).annotation(underline));
     }
-    let group = group.elements(details.hint.iter().map(|hint| Level::HELP.message(hint)));
-    let coloured = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let group = group.elements(hint.iter().map(|hint| Level::HELP.message(hint)));
+    let is_dumb = std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+    let coloured = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none() && !is_dumb;
     print(&if coloured { Renderer::styled() } else { Renderer::plain() }.render(&[group]));
 }

@@ -107,6 +107,15 @@ impl FromIterator<Sample> for Batch {
 }
 
 impl Batch {
+    /// About the bytes that it takes.
+    pub fn memory(&self) -> usize {
+        let embeddings = self.overrides.iter().map(|own| &own.embeddings);
+        let audio = embeddings.chain(self.encoder_states.iter().map(|(_, states)| states));
+        size_of::<Self>()
+            + 9 * self.tokens.len()
+            + audio.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes()).sum::<usize>()
+    }
+
     /// The indices of each sample's tokens.
     pub fn samples(&self) -> impl Iterator<Item = Range<u32>> {
         self.positions.chunk_by(|_, next| *next > 0).scan(0, |end, sample| {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DataKind, DataPath, Holdout, Order, Selection, Sha256s};
+use super::{DataKind, DataPath, Holdout, HoldoutFrom, Order, Selection, Sha256s};
 
 /// The training data.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -30,9 +30,12 @@ pub struct DataConfig {
     /// The seed and the order of the files do not change which.
     #[schemars(range(min = 1), extend("x-displaces" = ["limit"]))]
     pub sample: Option<usize>,
-    /// A count, or a share below 1, of the samples at the end that are kept for evaluation. In a
+    /// A count, or a share below 1, of the samples that are kept for evaluation. In a
     /// token stream, a share is of its tokens.
     pub holdout: Option<Holdout>,
+    /// Which rows or clips those are. `hash`, the default, chooses them by their contents, and keeps equal prompts on
+    /// one side. `end` takes the last ones, as a token stream always does.
+    pub holdout_from: Option<HoldoutFrom>,
     /// Leaves out an epoch's last, short batch. By default it does, unless that is the only batch.
     pub drop_last: Option<bool>,
 }

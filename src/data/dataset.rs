@@ -1,18 +1,35 @@
-//! Samples by index, which need not fit in memory, and their split into training and held-out ones.
+//! Samples by index, which need not fit in memory.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use rayon::prelude::*;
 
-use crate::data::Sample;
-use crate::error::{Error, Result};
+use crate::data::{Contents, Sample};
+use crate::error::Result;
+use crate::monitor::Monitor;
 use crate::random::Key;
 
 pub trait Samples: Send + Sync {
     fn len(&self) -> usize;
     fn get(&self, index: usize) -> Result<Sample>;
+
+    fn contents(&self, index: usize) -> Result<Contents> {
+        Ok(Contents::of(&self.get(index)?))
+    }
+}
+
+/// Some of a dataset's samples, by their indices.
+struct Subset(Dataset, Vec<usize>);
+
+impl Samples for Subset {
+    fn len(&self) -> usize {
+        self.1.len()
+    }
+
+    fn get(&self, index: usize) -> Result<Sample> {
+        self.0.get(self.1[index])
+    }
 }
 
 impl Samples for Vec<Sample> {
@@ -96,7 +113,7 @@ impl Dataset {
     }
 
     /// The samples or tokens that so many windows cover.
-    fn span(&self, count: usize) -> usize {
+    pub(super) fn span(&self, count: usize) -> usize {
         (count - 1).saturating_mul(self.stride).saturating_add(self.window).min(self.range.len())
     }
 
@@ -107,80 +124,30 @@ impl Dataset {
         })
     }
 
-    /// The training part and the held-out part, which share no token.
-    pub fn hold_out(&self, holdout: Holdout) -> Result<(Self, Self)> {
-        let total = self.range.len();
-        let kept = match holdout {
-            Holdout::Count(count) => total - self.span(count),
-            Holdout::Share(_) => holdout.remainder(total)?,
-        };
-        let middle = self.range.start + kept;
-        let parts =
-            [self.range.start..middle, middle..self.range.end].map(|range| Self { range, ..self.clone() });
-        if parts.iter().any(|part| part.len() == 0) {
-            return Err(Error::input(format!(
-                "the holdout splits {total} tokens into {kept} and {}, and each part needs {}",
-                total - kept,
-                self.window
-            ))
-            .hint("change it, or lower `seq_len`")
-            .key("data.holdout"));
-        }
-        Ok(parts.into())
-    }
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
-#[serde(untagged)]
-pub enum Holdout {
-    Count(#[schemars(range(min = 1))] usize),
-    Share(#[schemars(extend("exclusiveMinimum" = 0, "exclusiveMaximum" = 1))] f64),
-}
-
-impl Holdout {
-    /// How many of `total` samples are left for training.
-    pub fn remainder(self, total: usize) -> Result<usize> {
-        let rest = match self {
-            Self::Count(count) => total.saturating_sub(count),
-            // The margin keeps 0.9 × 10 from rounding down to 8.
-            Self::Share(share) => (((1.0 - share) * total as f64 + 1e-9) as usize).min(total - 1),
-        };
-        if rest == 0 {
-            return Err(Error::input(format!("the holdout leaves none of the {total} samples to train on"))
-                .hint("hold out fewer, or name separate data in `eval.path`")
-                .key("data.holdout"));
-        }
-        Ok(rest)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Each token is its own place.
-    impl Stream for Range<u32> {
-        fn len(&self) -> usize {
-            self.end as usize
-        }
-
-        fn read(&self, range: Range<usize>) -> Result<Vec<u32>> {
-            Ok(range.map(|place| place as u32).collect())
-        }
+    /// The samples, or the tokens of a stream.
+    pub fn extent(&self) -> usize {
+        self.range.len()
     }
 
-    #[test]
-    fn windows_stay_inside_their_part_of_the_stream() {
-        let all = Dataset::windows(0..20, 3, 3);
-        assert_eq!(
-            (all.len(), all.get(5).unwrap().tokens, all.clone().first(Some(2)).len()),
-            (6, vec![15, 16, 17, 18], 2)
-        );
-        let (training, held_out) = all.hold_out(Holdout::Share(0.25)).unwrap();
-        assert_eq!((training.len(), held_out.len(), held_out.get(0).unwrap().tokens[0]), (4, 1, 15));
-        let starts = (0..200).map(|seed| training.get(Pick::Any(Key::new(seed))).unwrap().tokens[0]);
-        assert!(starts.collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..12));
-        assert_eq!(all.hold_out(Holdout::Count(2)).unwrap().1.len(), 2);
-        assert!(all.hold_out(Holdout::Share(0.1)).is_err());
+    /// The part before so many samples or tokens, and the rest.
+    pub(super) fn split_at(&self, count: usize) -> [Self; 2] {
+        let middle = self.range.start + count;
+        [self.range.start..middle, middle..self.range.end].map(|range| Self { range, ..self.clone() })
+    }
+
+    pub(super) fn select(&self, indices: Vec<usize>) -> Self {
+        Self::new(Subset(self.clone(), indices))
+    }
+
+    /// Of each sample. A stream has none.
+    pub fn contents(&self, monitor: &Monitor) -> Result<Option<Vec<Contents>>> {
+        let Source::Samples(samples) = &self.source else { return Ok(None) };
+        let mut all = Vec::with_capacity(self.range.len());
+        for start in self.range.clone().step_by(1 << 12) {
+            monitor.proceed()?;
+            let some = (start..self.range.end.min(start + (1 << 12))).into_par_iter();
+            all.extend(some.map(|index| samples.contents(index)).collect::<Result<Vec<_>>>()?);
+        }
+        Ok(Some(all))
     }
 }

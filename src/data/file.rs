@@ -1,15 +1,15 @@
 //! One file of data, known by its hash before it is downloaded.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use crate::error::{FileContext, Result};
-use crate::io::{HubFile, Store, shipped, text};
+use crate::error::{Error, Result};
+use crate::io::{HubFile, InputFile, Store, shipped, text};
+use crate::redact;
 
 #[derive(Clone)]
 pub struct DataFile {
-    /// Its path or URL.
+    /// Its path, or its URL without secrets.
     pub name: String,
     pub hash: String,
     origin: Origin,
@@ -18,8 +18,8 @@ pub struct DataFile {
 #[derive(Clone)]
 enum Origin {
     Local,
-    /// With its place in the cache.
-    Url(PathBuf),
+    /// The whole URL, and its place in the cache.
+    Url(String, PathBuf),
     Shipped(&'static [u8]),
     Hub(HubFile),
 }
@@ -40,7 +40,8 @@ impl DataFile {
     }
 
     pub(super) fn at_url(store: &Store, url: &str, sha256: &str) -> Self {
-        Self { name: url.into(), hash: sha256.into(), origin: Origin::Url(store.download_path(sha256)) }
+        let origin = Origin::Url(url.into(), store.download_path(sha256));
+        Self { name: redact::url(url), hash: sha256.into(), origin }
     }
 
     /// `name` is what follows `shipped://`.
@@ -55,11 +56,13 @@ impl DataFile {
 
     /// The extension that tells its format, and whether it is gzipped.
     pub fn format(&self) -> (String, bool) {
-        extension(if matches!(self.origin, Origin::Url(_)) {
-            self.name.split(['?', '#']).next().unwrap_or("")
-        } else {
-            &self.name
-        })
+        extension(&self.name)
+    }
+
+    /// The error for a file that has no `contents`, which a failed copy may have left among good ones.
+    pub fn empty(&self, contents: &str) -> Error {
+        Error::input(format!("{} holds no {contents}", self.name))
+            .hint("check that it was saved whole, or remove it")
     }
 
     /// What reading it depends on.
@@ -73,8 +76,7 @@ impl DataFile {
 
     /// Its text as UTF-8, unpacked if it is gzipped.
     pub(super) fn open_text(&self, store: &Store) -> Result<impl BufRead + use<>> {
-        let path = self.fetch(store)?;
-        let file = File::open(&path).reading(&path)?;
+        let file = InputFile::open(&self.fetch(store)?)?;
         let bytes: Box<dyn Read> =
             if self.format().1 { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
         Ok(BufReader::with_capacity(1 << 16, text::decoded(bytes)))
@@ -84,7 +86,7 @@ impl DataFile {
     pub fn download_bytes(&self) -> u64 {
         match &self.origin {
             Origin::Hub(file) => file.download_bytes(),
-            Origin::Local | Origin::Url(_) | Origin::Shipped(_) => 0,
+            Origin::Local | Origin::Url(..) | Origin::Shipped(_) => 0,
         }
     }
 
@@ -92,7 +94,7 @@ impl DataFile {
     pub(super) fn on_disk(&self) -> Option<PathBuf> {
         let path = match &self.origin {
             Origin::Local => self.name.clone().into(),
-            Origin::Url(cached) => cached.clone(),
+            Origin::Url(_, cached) => cached.clone(),
             Origin::Hub(file) => file.cache_path(),
             Origin::Shipped(_) => return None,
         };
@@ -111,7 +113,7 @@ impl DataFile {
     pub fn fetch(&self, store: &Store) -> Result<PathBuf> {
         match &self.origin {
             Origin::Local => Ok(self.name.clone().into()),
-            Origin::Url(_) => store.download(&self.name, &self.hash),
+            Origin::Url(url, _) => store.download(url, &self.hash),
             Origin::Shipped(contents) => store.keep(contents, &self.hash),
             Origin::Hub(file) => file.fetch(store),
         }

@@ -32,7 +32,7 @@ pub enum DataKind {
     #[schemars(extend("x-lacks" = ["sample"]))]
     Tokens(tokens::Tokens),
     /// An endless stream of uniform random ids. Evaluation draws its own.
-    #[schemars(extend("x-lacks" = ["path", "sha256", "holdout", "sample"]))]
+    #[schemars(extend("x-lacks" = ["path", "sha256", "holdout", "holdout_from", "sample"]))]
     Random,
 }
 

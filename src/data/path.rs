@@ -11,6 +11,7 @@ use super::DataFile;
 use super::search::Search;
 use crate::error::{Error, Result};
 use crate::io::{DatasetUrl, Repo, RepoKind, Store, hash};
+use crate::redact;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
@@ -29,6 +30,13 @@ pub enum Sha256s {
 }
 
 impl DataPath {
+    pub fn entries_mut(&mut self) -> &mut [String] {
+        match self {
+            Self::One(entry) => std::slice::from_mut(entry),
+            Self::Many(entries) => entries,
+        }
+    }
+
     /// The files that it names, in a fixed order.
     pub fn resolve(&self, store: &Store, sha256: Option<&Sha256s>, search: &Search) -> Result<Vec<DataFile>> {
         let limit = search.limit;
@@ -57,7 +65,7 @@ impl DataPath {
                 files.push(DataFile::shipped(name)?);
             } else if entry.contains("://") {
                 let hash = pinned.as_ref().and_then(|pinned| pinned.get(files.len())).ok_or_else(|| {
-                    Error::input(format!("{entry} has no `sha256`"))
+                    Error::input(format!("{} has no `sha256`", redact::url(entry)))
                         .hint("add `sha256` beside `path`; `sha256sum FILE` prints it")
                 })?;
                 files.push(DataFile::at_url(store, entry, hash));
@@ -65,7 +73,7 @@ impl DataPath {
                 let paths = search.local(store, Path::new(entry))?;
                 let hashed = paths.par_iter().take(limit.saturating_sub(files.len())).map(|path| {
                     store.monitor.proceed()?;
-                    Ok(DataFile::local(path, store.hash(path)?))
+                    Ok(DataFile::local(path, store.pin(path)?))
                 });
                 files.extend(hashed.collect::<Result<Vec<_>>>()?);
             }

@@ -13,7 +13,23 @@ pub struct Row {
     pub fields: Map<String, Value>,
 }
 
+/// About the bytes that a value takes.
+pub(super) fn memory(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(memory).sum(),
+            Value::Object(fields) => fields.iter().map(|(name, field)| name.len() + memory(field)).sum(),
+            _ => 0,
+        }
+}
+
 impl Row {
+    /// About the bytes that it takes.
+    pub fn memory(&self) -> usize {
+        self.place.len() + self.fields.values().map(memory).sum::<usize>()
+    }
+
     /// The column of this name, or else the one that differs from it only in letter case.
     pub fn cell(&self, column: &str) -> Option<&Value> {
         let mut alike = self.fields.iter().filter(|(name, _)| name.eq_ignore_ascii_case(column));

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use glob::{MatchOptions, Pattern};
 
 use super::file::{DataFile, extension};
+use super::walk;
 use crate::error::{Error, FileContext, Result, suggest};
 use crate::io::{DatasetUrl, Repo, Store};
 
@@ -36,24 +37,7 @@ impl<'a> Search<'a> {
         let root = path.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(Path::new(""));
         let is_folder = root == path;
         let rest = if is_folder { Path::new("**/*") } else { path.strip_prefix(root).unwrap_or(path) };
-        let pattern = Path::new(&Pattern::escape(&root.to_string_lossy())).join(rest);
-        // A run that was put among the data is no data.
-        let in_run = |file: &Path| {
-            file.ancestors()
-                .take_while(|folder| *folder != root)
-                .any(|folder| folder.join("lock.json").exists())
-        };
-        let mut files = Vec::new();
-        for found in glob::glob(&pattern.to_string_lossy()).reading(path)? {
-            let found = found.reading(path)?;
-            if (!is_folder || self.may_take(&found))
-                && !is_hidden(&found, root)
-                && found.is_file()
-                && !in_run(&found)
-            {
-                files.push(found);
-            }
-        }
+        let mut files = walk::files(root, rest, &|file| !is_folder || self.may_take(file), &store.monitor)?;
         if is_folder {
             self.prefer_wanted(store, &path.to_string_lossy(), &mut files);
         }
@@ -94,13 +78,14 @@ impl<'a> Search<'a> {
             if paths.is_empty() {
                 continue;
             }
-            repo.warn_of_failure(store);
+            // The files that happen to be cached may be only a part of the data.
             if !complete && !is_file {
-                let count = paths.len();
-                store
-                    .monitor
-                    .warn(format!("{name} stands for the {count} cached files, and the hub may have more"));
+                return Err(Error::input(format!(
+                    "the hub is away, and the cache may hold only a part of {name}"
+                ))
+                .hint("run once with the network, or name each cached file"));
             }
+            repo.warn_of_failure(store);
             sort_naturally(&mut paths);
             let file = |path: &PathBuf| {
                 let path = path.to_string_lossy();

@@ -104,22 +104,24 @@ impl<H: Ord, T> Selector<H, T> {
 pub fn read_selected_rows(
     store: &Store,
     files: &[DataFile],
+    columns: &[&str],
     selection: Selection,
     visit: &mut Visit,
 ) -> Result<()> {
     match selection {
-        Selection::All => read_rows(store, files, visit),
-        Selection::First(count) => read_rows_at(store, files, 0..count, visit),
+        Selection::All => read_rows(store, files, columns, visit),
+        Selection::First(count) => read_rows_at(store, files, columns, 0..count, visit),
         Selection::Sample(_) => {
             let mut sample = Selector::new(selection);
             let mut position = 0;
-            read_rows(store, files, &mut |row| {
+            read_rows(store, files, columns, &mut |row| {
                 store.monitor.proceed()?;
-                sample.offer(Some(hash::of_json(&Value::Object(row.fields))), position);
+                let contents = columns.iter().filter_map(|&column| Some((column, row.find(column)?.clone())));
+                sample.offer(Some(hash::of_json(&Value::from_iter(contents))), position);
                 position += 1;
                 Ok(ControlFlow::Continue(()))
             })?;
-            read_rows_at(store, files, sample.finish().into_iter(), visit)
+            read_rows_at(store, files, columns, sample.finish().into_iter(), visit)
         }
     }
 }
@@ -128,12 +130,13 @@ pub fn read_selected_rows(
 fn read_rows_at(
     store: &Store,
     files: &[DataFile],
+    columns: &[&str],
     positions: impl Iterator<Item = usize>,
     visit: &mut Visit,
 ) -> Result<()> {
     let mut positions = positions.peekable();
     let mut position = 0;
-    read_rows(store, files, &mut |row| {
+    read_rows(store, files, columns, &mut |row| {
         store.monitor.proceed()?;
         let is_selected = positions.next_if_eq(&position).is_some();
         position += 1;
@@ -157,7 +160,7 @@ mod tests {
             DataFile::local(&path, String::new())
         }));
         let mut numbers = Vec::new();
-        read_selected_rows(&store, &files, selection, &mut |row| {
+        read_selected_rows(&store, &files, &["n", "a"], selection, &mut |row| {
             numbers.push(row.fields["n"].as_u64().unwrap());
             Ok(ControlFlow::Continue(()))
         })?;

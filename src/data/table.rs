@@ -2,20 +2,18 @@
 
 use std::cell::Cell;
 use std::collections::HashSet;
-use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::record::Field;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::quotes::Strict;
-use super::{DataFile, Row, Wanted};
+use super::{DataFile, Row, Wanted, parquet_rows};
 use crate::error::{Error, FileContext, Result};
-use crate::io::Store;
+use crate::io::text::{MAX_JSON_VALUES, count_values};
+use crate::io::{InputFile, Store};
 
 pub const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet"];
 pub const WANTED: Wanted = Wanted {
@@ -23,14 +21,15 @@ pub const WANTED: Wanted = Wanted {
     advice: "name a JSONL, JSON, CSV, TSV or Parquet file, or a folder of them",
 };
 const MAX_ROW_BYTES: usize = 64 << 20;
+const TOO_LONG: &str = "a row is longer than the limit of 64 MiB";
 const BUFFER_BYTES: usize = 1 << 16;
 
 pub type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 
-/// Shows `visit` each row of each file, until it breaks off.
-pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result<()> {
+/// Shows `visit` each row of each file, until it breaks off. Only the `columns` are sure to have their values.
+pub fn read_rows(store: &Store, files: &[DataFile], columns: &[&str], visit: &mut Visit) -> Result<()> {
     for file in files {
-        let since_row = &Cell::new(0);
+        let since_row = &Cell::new(Size::default());
         // Its start comes in one piece, since that shows how the rows are laid out.
         let text = || {
             let mut rest = file.open_text(store)?;
@@ -41,43 +40,55 @@ pub fn read_rows(store: &Store, files: &[DataFile], visit: &mut Visit) -> Result
                 Metered { text: Cursor::new(start).chain(rest), since_row },
             ))
         };
-        let mut table = Table { name: &file.name, visit, since_row, flow: ControlFlow::Continue(()) };
+        let mut table = Table { name: &file.name, visit, since_row, flow: None };
         match file.format().0.as_str() {
             "jsonl" | "ndjson" | "json" => table.json(text()?)?,
             "csv" | "tsv" => table.csv(text()?)?,
-            "parquet" => table.parquet(File::open(file.fetch(store)?).reading(table.path())?)?,
+            "parquet" => table.parquet(&InputFile::open(&file.fetch(store)?)?, columns)?,
             _ => {
                 return Err(Error::input(format!("the format of {} is not known", file.name))
                     .hint(format!("its name must end in .{}", EXTENSIONS.join(", ."))));
             }
         }
-        if table.flow.is_break() {
+        if table.flow.ok_or_else(|| file.empty("rows"))?.is_break() {
             break;
         }
     }
     Ok(())
 }
 
+#[derive(Clone, Copy, Default)]
+struct Size {
+    bytes: usize,
+    values: usize,
+}
+
 /// Fails once too much has been read since the last row, whatever the format.
 struct Metered<'a, R> {
     text: R,
-    since_row: &'a Cell<usize>,
+    since_row: &'a Cell<Size>,
 }
 
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        if self.since_row.get() > MAX_ROW_BYTES {
-            return Err(std::io::Error::other("a row is longer than the limit of 64 MiB"));
+        let Size { bytes, values } = self.since_row.get();
+        if bytes > MAX_ROW_BYTES {
+            return Err(std::io::Error::other(TOO_LONG));
+        } else if values > MAX_JSON_VALUES {
+            return Err(std::io::Error::other("a row has more than the limit of 4,000,000 values"));
         }
-        self.text.read(buffer).inspect(|count| self.since_row.set(self.since_row.get() + count))
+        let count = self.text.read(buffer)?;
+        self.since_row.set(Size { bytes: bytes + count, values: values + count_values(&buffer[..count]) });
+        Ok(count)
     }
 }
 
 struct Table<'a, 'b> {
     name: &'a str,
-    since_row: &'a Cell<usize>,
+    since_row: &'a Cell<Size>,
     visit: &'a mut Visit<'b>,
-    flow: ControlFlow<()>,
+    /// What `visit` said of the last row.
+    flow: Option<ControlFlow<()>>,
 }
 
 impl Table<'_, '_> {
@@ -91,9 +102,8 @@ impl Table<'_, '_> {
             return Err(Error::input(format!("{place}: the row is not an object"))
                 .hint(r#"a row looks like {"column": ...}"#));
         };
-        self.since_row.set(0);
-        self.flow = (self.visit)(Row { place, fields })?;
-        Ok(self.flow.is_continue())
+        self.since_row.take();
+        Ok(self.flow.insert((self.visit)(Row { place, fields })?).is_continue())
     }
 
     /// One array, or one object on each line: both go by both extensions.
@@ -206,26 +216,19 @@ impl Table<'_, '_> {
         Ok(())
     }
 
-    fn parquet(&mut self, file: File) -> Result<()> {
-        let reader = SerializedFileReader::new(file).reading(self.path())?;
-        for (number, row) in (1..).zip(reader.get_row_iter(None).reading(self.path())?) {
-            let place = format!("{}, row {number}", self.name);
-            let value = json(&Field::Group(row.reading(Path::new(&place))?));
-            if !self.give(place, value)? {
-                break;
+    fn parquet(&mut self, file: &InputFile, columns: &[&str]) -> Result<()> {
+        let name = self.name;
+        parquet_rows::read(file, name, columns, |place, value| {
+            if value
+                .as_object()
+                .into_iter()
+                .flatten()
+                .any(|(_, cell)| cell.as_str().map_or(0, str::len) > MAX_ROW_BYTES)
+            {
+                return Err(Error::input(format!("{place}: {TOO_LONG}")));
             }
-        }
-        Ok(())
-    }
-}
-
-/// Some writers store text as plain bytes, which Parquet's own conversion would give as base64.
-fn json(field: &Field) -> Value {
-    match field {
-        Field::Bytes(bytes) => bytes.as_utf8().ok().into(),
-        Field::Group(row) => row.get_column_iter().map(|(name, field)| (name, json(field))).collect(),
-        Field::ListInternal(list) => list.elements().iter().map(json).collect(),
-        other => other.to_json_value(),
+            self.give(place, value)
+        })
     }
 }
 
@@ -238,12 +241,14 @@ mod tests {
     use crate::data::search::Search;
     use crate::testing::fixture;
 
+    const COLUMNS: [&str; 6] = ["q", "a", "prompt", "response", "question", "answer"];
+
     fn rows(path: &Path) -> Result<Vec<Value>> {
         let store = Store::temporary().0;
         let mut rows = Vec::new();
         let files =
             DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&WANTED))?;
-        read_rows(&store, &files, &mut |row| {
+        read_rows(&store, &files, &COLUMNS, &mut |row| {
             rows.push(row.fields.into());
             Ok(ControlFlow::Continue(()))
         })?;

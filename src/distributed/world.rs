@@ -96,6 +96,17 @@ impl Ranks {
         })
     }
 
+    /// The same, where a rank may have failed to get its value. Then all of them fail.
+    pub fn all_gather_results<T: Serialize + DeserializeOwned>(&self, own: Result<T>) -> Result<Vec<T>> {
+        let failure = own.as_ref().err().cloned();
+        let all = self.all_gather(own.map_err(|error| error.to_string()))?;
+        all.into_iter().collect::<Result<_, String>>().map_err(|message| {
+            let mut error = failure.unwrap_or_else(|| Error::failed(message));
+            error.0.is_collective = true;
+            error
+        })
+    }
+
     /// The main rank's value.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<T> {
         Ok(self.all_gather(own)?.swap_remove(0))
@@ -141,7 +152,7 @@ impl Ranks {
                 return Ok(());
             }
             self.proceed(monitor)?;
-            let results = self.all_gather(round.get(self.rank).map(&mut work).transpose()?)?;
+            let results = self.all_gather_results(round.get(self.rank).map(&mut work).transpose())?;
             round
                 .into_iter()
                 .zip(results.into_iter().flatten())

@@ -1,25 +1,30 @@
 //! `[eval.speculative]`: the acceptance length, from real speculative decoding.
 
-use super::evaluation::{EvalContext, EvalSetup, Evaluation, HELD_OUT, Workload};
+use super::evaluation::{EvalContext, EvalSetup, Evaluation, Workload};
 use super::speed;
-pub use super::speed::{DECODER_SPEEDUP, SPEEDUP, SPEEDUP_DRAFT_TOKENS};
+pub use super::speed::{DECODER_SPEEDUP, SPEEDUP, SPEEDUP_DRAFT_TOKENS, SPEEDUP_HIGH, SPEEDUP_LOW};
 use crate::cost::Cost;
 use crate::data::Sample;
 use crate::error::Result;
 use crate::flow::Flow;
-use crate::generate::{Generator, batch_state_bytes};
+use crate::generate::{Completion, Generator, batch_state_bytes, sampling_limit};
+use crate::metric::Basis::{Decoding, DraftTokens, HeldOutSamples, Target};
 use crate::metric::{Better, Metric, Metrics, Unit};
-use crate::models::Model;
+use crate::models::{Model, logits_bytes};
 use crate::monitor;
 
 pub const ACCEPTANCE_LENGTH: Metric = Metric::new("eval.acceptance_length", Unit::Number)
     .better(Better::Higher)
-    .depends_on(HELD_OUT)
+    .depends_on(&[HeldOutSamples, Target, Decoding, DraftTokens])
     .chart("Acceptance length");
 pub const SLOT_ACCEPTANCE: Metric = Metric::new("eval.slot_*.acceptance", Unit::Fraction)
     .better(Better::Higher)
-    .depends_on(HELD_OUT)
+    .depends_on(ACCEPTANCE_LENGTH.depends_on)
     .detail();
+/// At the number of draft tokens that the speed-up was timed with.
+pub const TIMED_ACCEPTANCE_LENGTH: Metric =
+    Metric { name: "eval.speedup_acceptance_length", ..SPEEDUP }.detail();
+const ANSWERS_CUT: Metric = Metric::new("eval.answers_cut", Unit::Fraction).depends_on(SPEEDUP.depends_on);
 
 pub struct Acceptance;
 
@@ -33,7 +38,10 @@ impl Evaluation for Acceptance {
     }
 
     fn metrics(&self) -> Vec<Metric> {
-        [ACCEPTANCE_LENGTH, SLOT_ACCEPTANCE].into_iter().chain(speed::METRICS).collect()
+        [ACCEPTANCE_LENGTH, SLOT_ACCEPTANCE, TIMED_ACCEPTANCE_LENGTH, ANSWERS_CUT]
+            .into_iter()
+            .chain(speed::METRICS)
+            .collect()
     }
 
     fn is_wanted(&self, setup: &EvalSetup) -> bool {
@@ -45,7 +53,7 @@ impl Evaluation for Acceptance {
     }
 
     fn names(&self, setup: &EvalSetup) -> Vec<String> {
-        let mut names = vec![ACCEPTANCE_LENGTH.name.into()];
+        let mut names = vec![ACCEPTANCE_LENGTH.name.into(), ANSWERS_CUT.name.into()];
         names.extend((0..setup.draft_tokens).map(|slot| SLOT_ACCEPTANCE.of_slot(slot)));
         names.extend((timed_prompts(setup) > 0).then(|| SPEEDUP.name.into()));
         names
@@ -55,13 +63,24 @@ impl Evaluation for Acceptance {
         vec![Flow::TargetDecoding]
     }
 
+    fn revision(&self, _: &EvalSetup) -> u32 {
+        2
+    }
+
     fn cost(&self, setup: &EvalSetup, work: &Workload) -> Cost {
         // An untrained draft has every proposal read in vain, and a trained one few of them.
         let reads = 1.0 + 0.6 * setup.draft_tokens as f64 * work.shape.labels / work.shape.tokens;
+        let vocab = work.target.vocab_size;
+        // Beside the distributions, sampling holds a chunk of logits, of probabilities and of their copy.
+        let choosing = match setup.config.speculative.as_ref().is_some_and(|config| config.temperature > 0.0)
+        {
+            true => 2.5 * sampling_limit(work.backend, vocab, setup.draft_tokens).1 as f64,
+            false => logits_bytes(work.backend, work.samples * (setup.draft_tokens + 1) as f64, vocab, 0),
+        };
         let decoding = Cost {
             flops: work.samples * reads * 1.2 * work.target.flops,
             // The draft's own state and the hidden states that it reads add about a seventh.
-            memory: 1.15 * batch_state_bytes(work.backend, work.target.state_bytes, work.samples),
+            memory: 1.15 * batch_state_bytes(work.backend, work.target.state_bytes, work.samples) + choosing,
             disk: 0.0,
         };
         [decoding, speed::cost((timed_prompts(setup) as f64).min(work.samples), work)].into_iter().sum()
@@ -75,28 +94,57 @@ impl Evaluation for Acceptance {
             temperature: setup.config.speculative.as_ref().map_or(0.0, |config| config.temperature as f32),
             ..engine.generator(setup.max_new_tokens, key.purpose("speculative"), monitor)
         };
-        let mut rounds = Vec::new();
-        let task = monitor.task("decode with the draft", monitor::Unit::Items, 0, data.len() as u64);
-        generator.answer_all(ranks, data, 0, &|done| task.advance(done), |_, completions| {
-            rounds.extend(completions.into_iter().flat_map(|completion| completion.rounds));
-            Ok(())
-        })?;
-        drop(task);
+        let (rounds, cut) = decode(context, generator)?;
         if rounds.is_empty() {
             monitor.warn("every held-out answer ended at its first token, so there is no acceptance length");
             return Ok(Metrics::new());
         }
-        let mean = |total: usize| total as f64 / rounds.len() as f64;
-        let mut metrics = Metrics::from([ACCEPTANCE_LENGTH.is(mean(rounds.iter().sum()))]);
+        let mut metrics = Metrics::from([
+            ACCEPTANCE_LENGTH.is(mean(&rounds)),
+            ANSWERS_CUT.is(cut as f64 / data.len() as f64),
+        ]);
         for slot in 0..setup.draft_tokens {
-            let accepted = rounds.iter().filter(|&&committed| committed > slot + 1).count();
-            metrics.insert(SLOT_ACCEPTANCE.of_slot(slot), mean(accepted));
+            let accepted = rounds.iter().filter(|&&tokens| tokens > slot + 1).count();
+            metrics.insert(SLOT_ACCEPTANCE.of_slot(slot), accepted as f64 / rounds.len() as f64);
         }
-        if let Some(target) = context.timed_target.filter(|_| ranks.is_main() && timed_prompts(setup) > 0) {
+        let Some(target) = context.timed_target.filter(|_| timed_prompts(setup) > 0) else {
+            return Ok(metrics);
+        };
+        if ranks.is_main() {
             let samples: Vec<Sample> = data.gather(0..timed_prompts(setup).min(data.len()))?;
             let prompts = Vec::from_iter(samples.into_iter().map(Sample::into_prompt));
             metrics.extend(speed::measure(generator, &prompts, &rounds, target, context.backend)?);
         }
+        let timed =
+            ranks.broadcast(metrics.get(SPEEDUP_DRAFT_TOKENS.name).map_or(0, |&count| count as usize))?;
+        let rounds = match timed == setup.draft_tokens {
+            true => rounds,
+            false => decode(context, Generator { draft: Some((model, timed)), ..generator })?.0,
+        };
+        metrics.extend([TIMED_ACCEPTANCE_LENGTH.is(mean(&rounds))]);
         Ok(metrics)
     }
+}
+
+fn mean(rounds: &[usize]) -> f64 {
+    rounds.iter().sum::<usize>() as f64 / rounds.len() as f64
+}
+
+/// For each round, the accepted proposals and the target's own token, as vLLM and llama.cpp count them: before
+/// the answer's end cuts any off. And the number of answers that a limit ended.
+fn decode(context: &EvalContext, generator: Generator) -> Result<(Vec<usize>, usize)> {
+    let &EvalContext { data, ranks, monitor, .. } = context;
+    let (mut whole, mut all, mut cut) = (Vec::new(), Vec::new(), 0);
+    let task = monitor.task("decode with the draft", monitor::Unit::Items, 0, data.len() as u64);
+    let generator = Generator { whole_rounds: true, ..generator };
+    generator.answer_all(ranks, data, 0, &|done| task.advance(done), |_, completions| {
+        for Completion { ids, rounds, accepted, .. } in completions {
+            cut += usize::from(ids.last().is_none_or(|last| !generator.stop_tokens.contains(last)));
+            whole.extend(accepted.iter().map(|accepted| accepted + 1));
+            all.extend(rounds);
+        }
+        Ok(())
+    })?;
+    // The context may leave no room for a whole round.
+    Ok((if whole.is_empty() { all } else { whole }, cut))
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{DataPath, Order, Sha256s};
+use crate::data::{DataPath, Order, Overlap, Sha256s};
 use crate::error::{Error, Result};
 use crate::metric::{Better, Metrics};
 
@@ -16,6 +16,9 @@ pub struct EvalConfig {
     pub path: Option<DataPath>,
     /// The SHA-256 of the file, or one for each file.
     pub sha256: Option<Sha256s>,
+    /// `exclude`, the default, leaves out of training the files, rows and clips that repeat held-out ones or their
+    /// prompts. `allow` trains on them too.
+    pub overlap: Option<Overlap>,
     /// Also evaluates after every so many steps.
     #[schemars(range(min = 1))]
     pub every: Option<u64>,
@@ -28,7 +31,7 @@ pub struct EvalConfig {
     #[schemars(range(min = 1))]
     pub batches: Option<usize>,
     /// The samples in a batch, by default `train.batch_size`.
-    #[schemars(range(min = 1), extend("x-outside-id" = true))]
+    #[schemars(range(min = 1, max = 1_000_000), extend("x-outside-id" = true))]
     pub batch_size: Option<usize>,
     pub best: Option<BestConfig>,
     pub speculative: Option<SpeculativeConfig>,
@@ -37,7 +40,18 @@ pub struct EvalConfig {
 impl Default for EvalConfig {
     fn default() -> Self {
         let (path, sha256, every, limit, batches, batch_size, best, speculative) = Default::default();
-        Self { path, sha256, every, limit, order: Order::Sequential, batches, batch_size, best, speculative }
+        Self {
+            path,
+            sha256,
+            overlap: None,
+            every,
+            limit,
+            order: Order::Sequential,
+            batches,
+            batch_size,
+            best,
+            speculative,
+        }
     }
 }
 

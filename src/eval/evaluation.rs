@@ -3,6 +3,7 @@
 use super::config::EvalConfig;
 use crate::cost::{Cost, ModelCost, SampleShape};
 use crate::data::Dataset;
+use crate::data::tokenizer::Tokenizer;
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::flow::Flow;
@@ -13,9 +14,6 @@ use crate::monitor::Monitor;
 use crate::ops::Backend;
 use crate::random::Key;
 use crate::teacher::Teacher;
-
-/// The keys that choose the held-out samples.
-pub const HELD_OUT: &[&str] = &["data.holdout", "eval.path", "eval.limit"];
 
 /// What is known of a run's evaluations before it starts.
 #[derive(Clone)]
@@ -28,6 +26,7 @@ pub struct EvalSetup {
     pub max_new_tokens: usize,
     pub has_held_out: bool,
     pub has_target: bool,
+    pub has_tokenizer: bool,
     pub has_experts: bool,
     pub has_draft_vocabulary: bool,
     /// Whether each batch needs the state that the one before left.
@@ -41,6 +40,8 @@ pub struct EvalContext<'a> {
     /// There if some evaluation needs the target's states, and its decoding.
     pub teacher: Option<&'a dyn Teacher>,
     pub engine: Option<&'a Engine>,
+    /// There if the samples have one.
+    pub tokenizer: Option<&'a dyn Tokenizer>,
     /// Set in the last evaluation, which also measures timings.
     pub timed_target: Option<&'a BaseModel>,
     pub backend: &'a Backend,
@@ -55,6 +56,8 @@ pub struct Workload<'a> {
     pub samples: f64,
     pub shape: SampleShape,
     pub model: ModelCost,
+    /// The bytes of one sample's activations in a pass without gradients.
+    pub activation_bytes: f64,
     pub target: ModelCost,
     pub timed_target: Option<&'a BaseModel>,
     pub backend: &'a Backend,
@@ -100,7 +103,7 @@ pub trait Evaluation: Sync {
     }
 
     /// Raise it when the same weights give other results.
-    fn revision(&self) -> u32 {
+    fn revision(&self, _setup: &EvalSetup) -> u32 {
         1
     }
 }

@@ -7,6 +7,7 @@ mod evaluator;
 mod speed;
 #[cfg(test)]
 mod tests;
+mod timings;
 
 pub use config::EvalConfig;
 pub use evaluation::{EvalContext, EvalSetup, Evaluation, Workload};

@@ -3,29 +3,49 @@
 
 use std::time::Instant;
 
-use super::evaluation::{HELD_OUT, Workload};
+use super::evaluation::Workload;
+use super::timings::{Timings, median};
 use crate::cost::{BYTE_FLOPS, Cost};
 use crate::data::Sample;
 use crate::error::Result;
 use crate::generate::{Completion, Generator};
+use crate::metric::Basis::{Decoding, HeldOutSamples, Target};
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::{AudioProcessor, BaseModel};
 use crate::monitor;
 use crate::ops::Backend;
 
-pub const SPEEDUP: Metric =
-    Metric::new("eval.speedup", Unit::Number).better(Better::Higher).depends_on(HELD_OUT).timing();
+pub const SPEEDUP: Metric = Metric::new("eval.speedup", Unit::Number)
+    .better(Better::Higher)
+    .depends_on(&[HeldOutSamples, Target, Decoding])
+    .timing();
+/// The ends of its 95% confidence interval.
+pub const SPEEDUP_LOW: Metric = Metric { name: "eval.speedup_low", ..SPEEDUP }.detail();
+pub const SPEEDUP_HIGH: Metric = Metric { name: "eval.speedup_high", ..SPEEDUP }.detail();
 /// Without the audio encoder.
 pub const DECODER_SPEEDUP: Metric = Metric { name: "eval.speedup_decoder", ..SPEEDUP };
 pub const SPEEDUP_DRAFT_TOKENS: Metric = Metric::new("eval.speedup_draft_tokens", Unit::Count).timing();
 const PLAIN_RATE: Metric = Metric::new("perf.plain_decode_tokens_per_second", Unit::Number).timing();
 const DRAFT_RATE: Metric = Metric::new("perf.draft_decode_tokens_per_second", Unit::Number).timing();
 const ENCODER_SECONDS: Metric = Metric::new("perf.encoder_seconds_per_clip", Unit::Number).timing();
-pub const METRICS: [Metric; 6] =
-    [SPEEDUP, DECODER_SPEEDUP, SPEEDUP_DRAFT_TOKENS, PLAIN_RATE, DRAFT_RATE, ENCODER_SECONDS];
+pub const METRICS: [Metric; 8] = [
+    SPEEDUP,
+    SPEEDUP_LOW,
+    SPEEDUP_HIGH,
+    DECODER_SPEEDUP,
+    SPEEDUP_DRAFT_TOKENS,
+    PLAIN_RATE,
+    DRAFT_RATE,
+    ENCODER_SECONDS,
+];
 
-/// Enough rounds for a steady median.
-const PROBE_ROUNDS: usize = 7;
+/// The prompts are timed again until the interval is within this share of the ratio, or one of the limits is met.
+const PRECISION: f64 = 0.02;
+const MOST_PASSES: usize = 16;
+const MOST_SECONDS: f64 = 60.0;
+/// Enough rounds for a steady median, in passes that take turns.
+const PROBE_ROUNDS: usize = 4;
+const PROBE_PASSES: usize = 3;
 /// The probes read only the end of a prompt, since a long prefill would cost more than their rounds.
 const PROBE_TOKENS: usize = 64;
 
@@ -33,7 +53,7 @@ pub fn cost(prompts: f64, work: &Workload) -> Cost {
     let Some(target) = work.timed_target.filter(|_| prompts > 0.0) else { return Cost::default() };
     let encoder = target.encoder_cost(work.backend).unwrap_or_default();
     let decoding = work.shape.labels * work.target.weight_bytes * BYTE_FLOPS + work.target.flops;
-    Cost { flops: prompts * (2.0 * decoding + encoder.flops), ..encoder }
+    Cost { flops: prompts * (4.0 * decoding + encoder.flops), ..encoder }
 }
 
 /// `rounds` are the tokens committed by each round of `drafted` on the held-out prompts.
@@ -45,15 +65,13 @@ pub fn measure(
     backend: &Backend,
 ) -> Result<Metrics> {
     let Some((draft, most)) = drafted.draft else { return Ok(Metrics::new()) };
-    let task = drafted.monitor.task("time decoding", monitor::Unit::Items, 0, prompts.len() as u64);
+    let task = drafted.monitor.task("time decoding", monitor::Unit::Items, 0, 0);
     let count = fastest_count(drafted, most, &prompts[0], rounds)?;
     let sides = [Generator { draft: None, ..drafted }, Generator { draft: Some((draft, count)), ..drafted }];
     let processor = prompts[0].audio().map(|_| AudioProcessor::load(target, backend)).transpose()?;
 
-    // The sides take turns, so that a busy moment slows both. Prefills are included.
-    let mut totals = [(0, 0.0); 2];
     let mut encoder_seconds = 0.0;
-    for (index, prompt) in prompts.iter().enumerate() {
+    for prompt in prompts {
         if let (Some(processor), Some(encoded), Some(audio)) = (&processor, prompt.audio(), &target.audio) {
             // The encoder pads a clip to whole windows, and takes as long whatever those hold.
             let windows = encoded.dim(0)?.div_ceil(audio.output_shape()[0]);
@@ -62,18 +80,38 @@ pub fn measure(
             processor.encode(&silence)?;
             encoder_seconds += start.elapsed().as_secs_f64();
         }
-        for (generator, (tokens, seconds)) in sides.iter().zip(&mut totals) {
-            let start = Instant::now();
-            *tokens += generator.generate(std::slice::from_ref(prompt), index, &|_| {})?[0].ids.len();
-            *seconds += start.elapsed().as_secs_f64();
-        }
-        task.advance(index as u64 + 1);
     }
-    let rates = |extra: f64| totals.map(|(tokens, seconds)| tokens as f64 / (seconds + extra));
-    let [plain, speculative] = rates(0.0);
-    let [whole_plain, whole_speculative] = rates(encoder_seconds);
+
+    // The sides take turns, also at going first, so that a busy moment slows both. Prefills are included.
+    let mut timings = Timings::new(prompts.len());
+    let mut tokens = vec![[0; 2]; prompts.len()];
+    let began = Instant::now();
+    for pass in 0..MOST_PASSES {
+        for (index, prompt) in prompts.iter().enumerate() {
+            let mut seconds = [0.0; 2];
+            for side in [(pass + index) % 2, (pass + index + 1) % 2] {
+                let start = Instant::now();
+                tokens[index][side] =
+                    sides[side].generate(std::slice::from_ref(prompt), index, &|_| {})?[0].ids.len();
+                seconds[side] = start.elapsed().as_secs_f64();
+            }
+            timings.push(index, seconds);
+            task.advance((pass * prompts.len() + index + 1) as u64);
+        }
+        if pass > 0 && (timings.margin() <= PRECISION || began.elapsed().as_secs_f64() > MOST_SECONDS) {
+            break;
+        }
+    }
+    let seconds = timings.totals();
+    let rate = |side: usize, seconds: f64| tokens.iter().map(|own| own[side]).sum::<usize>() as f64 / seconds;
+    let [plain, speculative] = [0, 1].map(|side| rate(side, seconds[side]));
+    // Where the drafted side takes `factor` times as long as it was measured to.
+    let speedup =
+        |factor: f64| rate(1, factor * seconds[1] + encoder_seconds) / rate(0, seconds[0] + encoder_seconds);
     let mut metrics = Metrics::from([
-        SPEEDUP.is(whole_speculative / whole_plain),
+        SPEEDUP.is(speedup(1.0)),
+        SPEEDUP_LOW.is(speedup(timings.margin().exp())),
+        SPEEDUP_HIGH.is(speedup((-timings.margin()).exp())),
         SPEEDUP_DRAFT_TOKENS.is(count as f64),
         PLAIN_RATE.is(plain),
         DRAFT_RATE.is(speculative),
@@ -92,26 +130,23 @@ pub fn measure(
 fn fastest_count(drafted: Generator, most: usize, prompt: &Sample, rounds: &[usize]) -> Result<usize> {
     let end = prompt.tokens[prompt.tokens.len().saturating_sub(PROBE_TOKENS)..].to_vec();
     let short = [Sample { encoder_states: prompt.encoder_states.clone(), ..Sample::unlabelled(end) }];
-    let mut best = (1, 0.0);
-    for count in 1..=most {
-        let tokens = rounds.iter().map(|&committed| committed.min(count + 1)).sum::<usize>() as f64
-            / rounds.len() as f64;
+    let tokens = |count: usize| {
+        rounds.iter().map(|&tokens| tokens.min(count + 1)).sum::<usize>() as f64 / rounds.len() as f64
+    };
+    let mut gaps = vec![Vec::new(); most];
+    for count in (0..PROBE_PASSES).flat_map(|_| 1..=most) {
         let probe = Generator {
             draft: drafted.draft.map(|(draft, _)| (draft, count)),
-            max_new_tokens: 1 + (count + 1) + (PROBE_ROUNDS as f64 * tokens) as usize,
+            max_new_tokens: 2 + (PROBE_ROUNDS as f64 * tokens(count)) as usize,
             stop_tokens: &[],
+            whole_rounds: true,
             ..drafted
         };
-        let rate = tokens / seconds_per_round(&probe.generate(&short, 0, &|_| {})?[0]);
-        if rate > best.1 {
-            best = (count, rate);
-        }
+        let Completion { times, .. } = probe.generate(&short, 0, &|_| {})?.remove(0);
+        gaps[count - 1].extend(times.windows(2).map(|pair| pair[1] - pair[0]));
     }
-    Ok(best.0)
-}
-
-fn seconds_per_round(completion: &Completion) -> f64 {
-    let mut gaps: Vec<f64> = completion.times.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    gaps.sort_by(f64::total_cmp);
-    gaps.get(gaps.len() / 2).copied().unwrap_or(f64::INFINITY)
+    let rates = (1..)
+        .zip(gaps)
+        .map(|(count, gaps)| (count, median(gaps).map_or(0.0, |seconds| tokens(count) / seconds)));
+    Ok(rates.max_by(|a, b| a.1.total_cmp(&b.1)).map_or(1, |(count, _)| count))
 }

@@ -1,21 +1,23 @@
 //! The streak: for how many tokens a draft that runs freely agrees with the target along held-out
 //! text. It is a proxy, since the text soon departs from the draft.
 
-use super::evaluation::{EvalContext, EvalSetup, Evaluation, HELD_OUT, Workload};
+use super::evaluation::{EvalContext, EvalSetup, Evaluation, Workload};
 use crate::cost::Cost;
 use crate::error::Result;
 use crate::flow::Flow;
 use crate::generate::Distribution;
+use crate::metric::Basis::{HeldOutSamples, Labels, Predictions, Target};
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::{DraftRequest, Feed, Model};
 use crate::monitor;
 
 const STREAK: Metric = Metric::new("eval.streak", Unit::Number)
     .better(Better::Higher)
-    .depends_on(HELD_OUT)
+    .depends_on(&[HeldOutSamples, Labels, Target, Predictions])
     .chart("Acceptance length");
-const FIRST_ACCURACY: Metric =
-    Metric::new("eval.first_accuracy", Unit::Fraction).better(Better::Higher).depends_on(HELD_OUT);
+const FIRST_ACCURACY: Metric = Metric::new("eval.first_accuracy", Unit::Fraction)
+    .better(Better::Higher)
+    .depends_on(&[HeldOutSamples, Labels, Target]);
 const ANCHORS: usize = 256;
 /// The anchors lie in so many samples at most, since the target must read each.
 const SAMPLES: usize = 32;

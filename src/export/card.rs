@@ -4,6 +4,9 @@ use std::path::Path;
 
 use super::servers::{Draft, SERVERS};
 use crate::error::Result;
+use crate::eval::acceptance::{
+    ACCEPTANCE_LENGTH, SLOT_ACCEPTANCE, SPEEDUP, SPEEDUP_DRAFT_TOKENS, TIMED_ACCEPTANCE_LENGTH,
+};
 use crate::io::atomic;
 use crate::models::{BaseModel, ModelPlan};
 use crate::results::{Summary, code};
@@ -32,28 +35,65 @@ impl Card<'_> {
         atomic::write(&folder.join("README.md"), page)
     }
 
+    fn measured(&self, metric: &str) -> Option<f64> {
+        self.summary?.metrics.get(metric).copied()
+    }
+
+    /// The draft tokens of the evaluation, and those that the speed-up was timed with.
+    fn measured_counts(&self) -> [Option<usize>; 2] {
+        let evaluated =
+            self.summary.map(|summary| summary.by_slot(SLOT_ACCEPTANCE).len()).filter(|&count| count > 0);
+        [evaluated, self.measured(SPEEDUP_DRAFT_TOKENS.name).map(|count| count as usize)]
+    }
+
+    /// What a command with so many draft tokens gives on the held-out prompts.
+    fn promise(&self, count: usize) -> String {
+        let mut lengths =
+            self.measured_counts().into_iter().zip([ACCEPTANCE_LENGTH, TIMED_ACCEPTANCE_LENGTH]);
+        match lengths.find(|(own, _)| *own == Some(count)).and_then(|(_, metric)| self.measured(metric.name))
+        {
+            Some(length) => format!("Proposing {count} a round, its acceptance length is {length:.2}."),
+            None => format!("Its acceptance length at {count} a round has not been measured."),
+        }
+    }
+
     fn usage(&self, target: &BaseModel) -> String {
         let source = &target.files.source;
         // A hub id needs no quoting, and a folder's path means nothing elsewhere.
         let target_argument = source.commit().map_or("TARGET", |_| &source.name);
         let input = if target.audio.is_some() { "--audio CLIP" } else { "--prompt \"...\"" };
-        let mut text = format!(
-            "\nIt is a draft for speculative decoding with {}:\n\n```sh\nrunner generate {target_argument} --draft THIS_FOLDER {input}\n```\n",
-            code(&target.files.name)
-        );
         let spec = &self.model.spec;
+        let [evaluated, timed] = self.measured_counts();
+        let draft_tokens = timed.or(evaluated).unwrap_or(spec.drafting().usual);
+        let mut text = format!(
+            "\nIt is a draft for speculative decoding with {}:\n\n```sh\nrunner generate {target_argument} --draft THIS_FOLDER \
+             --draft-tokens {draft_tokens} {input}\n```\n\n{}",
+            code(&target.files.name),
+            self.promise(draft_tokens)
+        );
+        if let Some(speedup) = self.measured(SPEEDUP.name) {
+            text += &format!(" On the machine that trained it, this ran at {speedup:.2}× the plain speed.");
+        }
+        text += "\n";
         let has_draft_vocabulary = self.model.vocabulary_size.is_some();
         let draft = Draft {
             method: spec.method(),
             drafting: spec.drafting(),
             has_draft_vocabulary,
+            draft_tokens,
             target,
             target_argument,
         };
         let mut refusals = String::new();
         for server in SERVERS {
             match server.usage(&draft) {
-                Ok(usage) => text += &format!("\n## In {}\n\n{usage}\n", server.name()),
+                Ok(usage) => {
+                    text += &format!(
+                        "\n## In {}\n\n{usage}\n\n{}\n",
+                        server.name(),
+                        self.promise(server.draft_tokens(&draft))
+                    )
+                }
                 Err(why) => refusals += &format!("- {}: {why}.\n", server.name()),
             }
         }

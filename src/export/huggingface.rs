@@ -1,27 +1,19 @@
 //! Writing a model as a Hugging Face folder.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 
 use crate::data::tokenizer;
 use crate::error::{FileContext, Result};
-use crate::io::{Source, atomic, weights};
+use crate::io::{InputFile, Source, atomic, weights};
 use crate::models::{Model, StateDict};
 
 /// Copied from the source where it has them, beside the tokenizer's own files.
-const CARRIED: [&str; 9] = [
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "normalizer.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "LICENSE",
-];
+const CARRIED: [&str; 3] = ["generation_config.json", "preprocessor_config.json", "processor_config.json"];
+/// An export works without these, so they are left out where the hub is away and has not sent them.
+const OPTIONAL: [&str; 6] =
+    ["normalizer.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "LICENSE"];
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum ExportType {
@@ -62,12 +54,27 @@ pub fn write(model: &dyn Model, folder: &Path, dtype: Option<DType>) -> Result<(
     generation_config.map_or(Ok(()), |own| atomic::write_json(&folder.join("generation_config.json"), &own))
 }
 
-/// Copies the tokenizer, processor and generation files.
+/// The tokenizer, processor and generation files, downloaded if need be.
+pub fn carried_files(source: &Source) -> Result<Vec<(&'static str, PathBuf)>> {
+    let mut files = Vec::new();
+    for file in tokenizer::FILES.into_iter().chain(CARRIED).chain(OPTIONAL).filter(|file| source.has(file)) {
+        match source.fetch(file) {
+            Ok(path) => files.push((file, path)),
+            Err(error) if OPTIONAL.contains(&file) && !error.is_stop() => {
+                source.store.monitor.warn(format!("{error}; the export goes without it"));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(files)
+}
+
 pub fn carry_files(source: &Source, folder: &Path) -> Result<()> {
-    for file in tokenizer::FILES.into_iter().chain(CARRIED).filter(|file| source.has(file)) {
-        let from = source.fetch(file)?;
+    for (file, from) in carried_files(source)? {
         // Not `fs::copy`, which would carry a read-only mode along.
-        atomic::write(&folder.join(file), fs::read(&from).reading(&from)?)?;
+        let mut input = InputFile::open(&from)?;
+        let to = folder.join(file);
+        atomic::write_with(&to, |output| std::io::copy(&mut input, output).map(drop).writing(&to))?;
     }
     Ok(())
 }

@@ -11,10 +11,17 @@ use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::weights::{self, Pending, Stored};
-use crate::models::{Vocabulary, vocabulary, weight_files};
+use crate::models::{Lineage, Vocabulary, vocabulary, weight_files};
 
-/// Keys of `config.json` that say only how a model was stored.
-const INCIDENTAL: [&str; 3] = ["dtype", "torch_dtype", "transformers_version"];
+/// Keys of `config.json` that say only how a model was stored or trained.
+const INCIDENTAL: [&str; 4] = ["dtype", "torch_dtype", "transformers_version", "ttt_length"];
+
+/// A model, with its name for people.
+pub struct Named {
+    pub name: String,
+    pub source: Source,
+    pub lineage: Option<Lineage>,
+}
 
 struct Member {
     config: Value,
@@ -61,16 +68,26 @@ impl Member {
     }
 }
 
-/// Writes the mean into `folder`, a tensor at a time, in the first model's types. Each model comes with its name for people.
-pub fn merge(models: &[(String, Source)], folder: &Path) -> Result<()> {
+/// Writes the mean into `folder`, a tensor at a time, in the first model's types.
+pub fn merge(models: &[Named], folder: &Path) -> Result<()> {
     let members: Vec<Member> =
-        models.iter().map(|(_, source)| Member::read(source)).collect::<Result<_>>()?;
+        models.iter().map(|model| Member::read(&model.source)).collect::<Result<_>>()?;
     let (first, members) = (&members[0], &members);
     if let Some((name, difference)) =
-        models.iter().zip(members).find_map(|((name, _), other)| Some((name, first.difference(other)?)))
+        models.iter().zip(members).find_map(|(model, other)| Some((&model.name, first.difference(other)?)))
     {
-        return Err(Error::input(format!("{} and {name} differ in {difference}", models[0].0))
+        return Err(Error::input(format!("{} and {name} differ in {difference}", models[0].name))
             .hint("only runs of one architecture can be averaged"));
+    }
+    let mut known = models.iter().filter_map(|model| Some((&model.name, model.lineage.as_ref()?)));
+    if let Some((name, lineage)) = known.next() {
+        if let Some((other, theirs)) = known.find(|(_, theirs)| theirs.start != lineage.start) {
+            let layers = format!(": they keep the layers {:?} and {:?}", lineage.layers, theirs.layers);
+            let why = if lineage.layers == theirs.layers { "" } else { &layers };
+            return Err(Error::input(format!("{name} and {other} did not start from the same weights{why}"))
+                .hint("their mean would be worse than either; give the runs one `model.init`, or one seed and the same layers"));
+        }
+        lineage.write(folder)?;
     }
     let averaged = first
         .tensors
@@ -80,7 +97,7 @@ pub fn merge(models: &[(String, Source)], folder: &Path) -> Result<()> {
         let produce = Box::new(move || {
             let each = members
                 .iter()
-                .map(|member| Result::<_>::Ok(member.tensors[name].read()?.to_dtype(DType::F64)?));
+                .map(|member| Result::<_>::Ok(member.tensors[name].read_finite()?.to_dtype(DType::F64)?));
             let total = each.reduce(|total, more| Ok((total? + more?)?)).expect("there is a first model")?;
             Ok((total / members.len() as f64)?.to_dtype(DType::F32)?)
         });
@@ -94,5 +111,5 @@ pub fn merge(models: &[(String, Source)], folder: &Path) -> Result<()> {
     }
     crate::io::atomic::write_json(&folder.join("config.json"), &first.config)?;
     weights::write_model(folder, &tensors)?;
-    carry_files(&models[0].1, folder)
+    carry_files(&models[0].source, folder)
 }

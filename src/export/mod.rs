@@ -7,4 +7,4 @@ mod servers;
 
 pub use card::Card;
 pub use huggingface::ExportType;
-pub use merge::merge;
+pub use merge::{Named, merge};

@@ -9,6 +9,8 @@ pub struct Draft<'a> {
     pub method: DraftMethod,
     pub drafting: Drafting,
     pub has_draft_vocabulary: bool,
+    /// How many tokens it is to propose in a round.
+    pub draft_tokens: usize,
     pub target: &'a BaseModel,
     /// What stands for the target in a command.
     pub target_argument: &'a str,
@@ -16,6 +18,14 @@ pub struct Draft<'a> {
 
 pub trait Server: Sync {
     fn name(&self) -> &'static str;
+    /// How many tokens the draft proposes there. A server gives DFlash a block of just that size, so it gets a whole one.
+    fn draft_tokens(&self, draft: &Draft) -> usize {
+        if matches!(draft.method, DraftMethod::Dflash { .. }) {
+            draft.drafting.usual
+        } else {
+            draft.draft_tokens
+        }
+    }
     /// In Markdown, how it uses the draft in `THIS_FOLDER`; or why it cannot.
     fn usage(&self, draft: &Draft) -> Result<String, &'static str>;
 }
@@ -24,10 +34,16 @@ pub static SERVERS: [&dyn Server; 3] = [&Transformers, &Vllm, &Sglang];
 
 const OTHER_METHOD: &str = "it does not load this kind of draft";
 
+const IGNORES_VOCABULARY: &str = "it would ignore the draft vocabulary that this draft was trained with";
+
 /// What both servers need of the target of a draft that reads its hidden states.
 fn check_target(draft: &Draft) -> Result<(), &'static str> {
     if draft.target.audio.is_some() || draft.target.decoder.learned_positions {
         return Err("it does not give drafts the hidden states of this family of targets");
+    }
+    let layers = &draft.drafting.target_layers;
+    if (1..layers.len()).any(|index| layers[..index].contains(&layers[index])) {
+        return Err("it gives a draft each target layer only once");
     }
     Ok(())
 }
@@ -55,7 +71,7 @@ impl Server for Vllm {
             _ => return Err(OTHER_METHOD),
         };
         check_target(draft)?;
-        let config = json!({ "method": method, "model": "THIS_FOLDER", "num_speculative_tokens": draft.drafting.usual });
+        let config = json!({ "method": method, "model": "THIS_FOLDER", "num_speculative_tokens": self.draft_tokens(draft) });
         Ok(format!("```sh\nvllm serve {} --speculative-config '{config}'\n```", draft.target_argument))
     }
 }
@@ -68,7 +84,7 @@ impl Server for Sglang {
     }
 
     fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
-        let steps = draft.drafting.usual;
+        let steps = self.draft_tokens(draft);
         let (algorithm, options) = match draft.method {
             DraftMethod::Eagle3 { norm_before_residual: true } => {
                 return Err("it does not implement `norm_before_residual`");
@@ -77,9 +93,7 @@ impl Server for Sglang {
                 let tree = format!("--speculative-eagle-topk 1 --speculative-num-draft-tokens {}", steps + 1);
                 ("EAGLE3", format!("--speculative-num-steps {steps} \\\n  {tree}"))
             }
-            DraftMethod::Dflash { .. } if draft.has_draft_vocabulary => {
-                return Err("it would ignore the draft vocabulary that this draft was trained with");
-            }
+            DraftMethod::Dflash { .. } if draft.has_draft_vocabulary => return Err(IGNORES_VOCABULARY),
             DraftMethod::Dflash { block_size } => {
                 ("DFLASH", format!("--speculative-num-draft-tokens {block_size}"))
             }
@@ -125,17 +139,18 @@ impl Server for Transformers {
     fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
         if draft.method != DraftMethod::Standalone {
             return Err(OTHER_METHOD);
+        } else if draft.has_draft_vocabulary {
+            return Err(IGNORES_VOCABULARY);
         }
         let usage = match &draft.target.audio {
             None => "Pass it to `generate` as `assistant_model`.",
             Some(audio) if audio.token().is_none() => WHISPER,
             Some(_) => VOXTRAL,
         };
-        let caveat = if draft.has_draft_vocabulary {
-            "\n\nThat ignores the draft vocabulary that it was trained with."
-        } else {
-            ""
-        };
-        Ok(format!("{usage}{caveat}"))
+        Ok(format!(
+            "{usage}\n\nIn the draft's `generation_config`, set `num_assistant_tokens={}`, \
+             `num_assistant_tokens_schedule=\"constant\"` and `assistant_confidence_threshold=0`.",
+            draft.draft_tokens
+        ))
     }
 }

@@ -6,13 +6,15 @@ use std::time::Instant;
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::processors::{History, LogitsProcessor, processors};
+use super::processors::{self, History};
 use super::sampling::Distribution;
 use super::verify::{Proposal, verify};
-use crate::data::{Dataset, Sample};
+use crate::data::{Batch, Dataset, Sample};
 use crate::distributed::Ranks;
 use crate::error::Result;
-use crate::models::{CausalLm, Decoding, DraftRequest, Drafter, Feed, GenerationConfig, Head, Model};
+use crate::models::{
+    CausalLm, Decoding, DraftRequest, Drafter, Feed, Head, LogitsSettings, Model, is_finite,
+};
 use crate::monitor::Monitor;
 use crate::ops::Backend;
 use crate::random::Key;
@@ -20,6 +22,15 @@ use crate::random::Key;
 /// The most prompts that are decoded together, and the most state that they may fill in f32.
 fn batch_limits(backend: &Backend) -> (usize, usize) {
     if backend.is_gpu() { (256, 8 << 30) } else { (64, 1 << 30) }
+}
+
+/// Sampling with a draft holds a distribution for each proposal and for each verdict on one. This gives how many
+/// prompts are then decoded together at most, and the bytes of their distributions.
+pub fn sampling_limit(backend: &Backend, vocab: usize, draft_tokens: usize) -> (usize, usize) {
+    let one = (2 * draft_tokens + 1) * vocab * size_of::<f32>();
+    let budget = if backend.is_gpu() { 1 << 30 } else { 64 << 20 };
+    let prompts = (budget / one).clamp(1, batch_limits(backend).0);
+    (prompts, prompts * one)
 }
 
 /// The decoding state of one batch, out of so many sequences that each have `one` f32 bytes of it.
@@ -33,12 +44,12 @@ pub fn batch_state_bytes(backend: &Backend, one: f64, sequences: f64) -> f64 {
 pub struct Engine {
     pub model: Rc<dyn CausalLm>,
     stop_tokens: Vec<u32>,
-    processors: Vec<Box<dyn LogitsProcessor>>,
+    logits: LogitsSettings,
 }
 
 impl Engine {
-    pub fn new(model: Rc<dyn CausalLm>, config: &GenerationConfig) -> Self {
-        Self { model, stop_tokens: config.stop_tokens.clone(), processors: processors(config) }
+    pub fn new(model: Rc<dyn CausalLm>, stop_tokens: &[u32], logits: LogitsSettings) -> Self {
+        Self { model, stop_tokens: stop_tokens.into(), logits }
     }
 
     /// Greedy, with no draft, as far as the model's context.
@@ -50,7 +61,8 @@ impl Engine {
             max_length: self.model.max_positions(),
             temperature: 0.0,
             stop_tokens: &self.stop_tokens,
-            processors: &self.processors,
+            logits: &self.logits,
+            whole_rounds: false,
             key,
             monitor,
         }
@@ -68,7 +80,9 @@ pub struct Generator<'a> {
     /// 0 is greedy.
     pub temperature: f32,
     pub stop_tokens: &'a [u32],
-    pub processors: &'a [Box<dyn LogitsProcessor>],
+    pub logits: &'a LogitsSettings,
+    /// Whether the draft proposes all its tokens in an answer's last round too, as it does in a server.
+    pub whole_rounds: bool,
     pub key: Key,
     pub monitor: &'a Monitor,
 }
@@ -79,6 +93,8 @@ pub struct Completion {
     pub ids: Vec<u32>,
     /// The tokens that each pass of the target committed. The prefill's token is not a round.
     pub rounds: Vec<usize>,
+    /// For each round that had all its proposals, how many the target accepted, also past the answer's end.
+    pub accepted: Vec<usize>,
     /// The seconds from the start of its batch to the end of the prefill, and of each round.
     pub times: Vec<f64>,
 }
@@ -95,9 +111,9 @@ struct Sequence {
 }
 
 impl Sequence {
-    /// Of the token that follows so many of its proposals.
-    fn history(&self, proposals: usize) -> History {
-        History { new_tokens: self.tokens.len() - self.prompt_length + proposals }
+    /// Its tokens, and then these proposals.
+    fn text(&self, proposals: &[Proposal]) -> Vec<u32> {
+        self.tokens.iter().copied().chain(proposals.iter().map(|proposal| proposal.token)).collect()
     }
 }
 
@@ -113,7 +129,11 @@ impl Generator<'_> {
         progress: &dyn Fn(u64),
         mut take: impl FnMut(Vec<Sample>, Vec<Completion>) -> Result<()>,
     ) -> Result<()> {
-        let (most_prompts, most_bytes) = batch_limits(&self.target.head().backend);
+        let backend = &self.target.head().backend;
+        let (mut most_prompts, most_bytes) = batch_limits(backend);
+        if let Some((_, count)) = self.draft.filter(|_| self.temperature > 0.0) {
+            most_prompts = sampling_limit(backend, self.target.vocab_size(), count).0;
+        }
         let most_prompts = most_prompts.min(samples.len().div_ceil(ranks.world_size));
         let draft = self.draft.and_then(|(draft, _)| draft.causal_lm());
         let mut next = || {
@@ -153,8 +173,10 @@ impl Generator<'_> {
             |prompt: &Sample| self.max_new_tokens.min(self.max_length.saturating_sub(prompt.tokens.len()));
         let longest = prompts.iter().map(room).max().unwrap_or(0);
         let drafting = self.draft.map(|(draft, _)| draft.drafting()).unwrap_or_default();
-        let mut session = self.target.start_decoding(prompts, longest, &drafting.target_layers)?;
-        let mut drafter = self.draft.map(|(draft, _)| draft.drafter(prompts, longest)).transpose()?;
+        let draft_tokens = self.draft.map_or(0, |(_, count)| count).min(drafting.most);
+        let capacity = longest + if self.whole_rounds { draft_tokens } else { 0 };
+        let mut session = self.target.start_decoding(prompts, capacity, &drafting.target_layers)?;
+        let mut drafter = self.draft.map(|(draft, _)| draft.drafter(prompts, capacity)).transpose()?;
         let mut completions = vec![Completion::default(); prompts.len()];
         let open = prompts.iter().enumerate().map(|(index, prompt)| Sequence {
             index,
@@ -169,15 +191,20 @@ impl Generator<'_> {
         while !open.is_empty() {
             self.monitor.proceed()?;
             if let Some(drafter) = drafter.as_deref_mut().filter(|_| prefilled) {
-                self.propose(drafter, drafting.most, &*session, &mut open)?;
+                self.propose(drafter, draft_tokens, &*session, &mut open)?;
             }
-            let verdicts = self.verify(&mut *session, &mut open)?;
+            let verdicts = self.verify(&mut *session, &open, prompts)?;
             for (sequence, mut tokens) in open.iter_mut().zip(verdicts) {
+                let completion = &mut completions[sequence.index];
+                let proposed = std::mem::take(&mut sequence.proposals).len();
+                if proposed > 0 && proposed == draft_tokens {
+                    completion.accepted.push(tokens.len() - 1);
+                }
+                tokens.truncate(sequence.end - sequence.tokens.len());
                 if let Some(stop) = tokens.iter().position(|token| self.stop_tokens.contains(token)) {
                     tokens.truncate(stop + 1);
                     sequence.end = sequence.tokens.len() + tokens.len();
                 }
-                let completion = &mut completions[sequence.index];
                 completion.rounds.extend(prefilled.then_some(tokens.len()));
                 completion.times.push(start.elapsed().as_secs_f64());
                 completion.ids.extend(&tokens);
@@ -199,11 +226,16 @@ impl Generator<'_> {
         states: &Tensor,
         histories: &[History],
     ) -> Result<Vec<Distribution>> {
-        Distribution::read(head, states, self.target.vocab_size(), self.temperature, &|logits, rows| {
-            self.processors
-                .iter()
-                .try_for_each(|processor| processor.process(head, logits, &histories[rows.clone()]))
-        })
+        let process = |logits: &Tensor, rows: std::ops::Range<usize>| {
+            processors::process(self.logits, self.stop_tokens, head, logits, &histories[rows])
+        };
+        let mut all = Distribution::read(head, states, self.target.vocab_size(), self.temperature, &process)?;
+        for distribution in &mut all {
+            if let Distribution::Spread(probabilities) = distribution {
+                processors::truncate(self.logits, probabilities);
+            }
+        }
+        Ok(all)
     }
 
     fn propose(
@@ -213,9 +245,11 @@ impl Generator<'_> {
         target: &dyn Decoding,
         open: &mut [Sequence],
     ) -> Result<()> {
-        let most = self.draft.map_or(0, |(_, count)| count).min(most);
-        // The target adds a token of its own.
-        let room = |sequence: &Sequence| most.min(sequence.end - sequence.tokens.len() - 1);
+        let room = |sequence: &Sequence| {
+            let end = if self.whole_rounds { self.max_length } else { sequence.end };
+            // The target adds a token of its own.
+            most.min(end - sequence.tokens.len() - 1)
+        };
         let open: Vec<&mut Sequence> = open.iter_mut().filter(|sequence| room(sequence) > 0).collect();
         if open.is_empty() {
             return Ok(());
@@ -227,12 +261,11 @@ impl Generator<'_> {
             count: room(sequence),
         });
         drafter.propose(&Vec::from_iter(requests), target, &mut |head, states, owners| {
-            // A draft may give several rows of one request at once.
-            let mut counts = Vec::from_iter(proposals.iter().map(Vec::len));
-            let histories = owners.iter().map(|&owner| {
-                counts[owner] += 1;
-                open[owner].history(counts[owner] - 1)
-            });
+            // A draft that gives several rows of one request at once does not know what each will follow.
+            let texts = Vec::from_iter(open.iter().zip(&proposals).map(|(sequence, own)| sequence.text(own)));
+            let histories = owners
+                .iter()
+                .map(|&owner| History { tokens: &texts[owner], prompt_length: open[owner].prompt_length });
             let distributions = self.distributions(head, states, &Vec::from_iter(histories))?;
             let chosen = distributions.into_iter().zip(owners).map(|(distribution, &owner)| {
                 // A fresh draw for each round and slot, so that a rejected one is never met again.
@@ -252,16 +285,13 @@ impl Generator<'_> {
     }
 
     /// One pass of the target: for each sequence, the accepted proposals and one token more.
-    fn verify(&self, session: &mut dyn Decoding, open: &mut [Sequence]) -> Result<Vec<Vec<u32>>> {
-        let text = |sequence: &Sequence| -> Vec<u32> {
-            sequence
-                .tokens
-                .iter()
-                .copied()
-                .chain(sequence.proposals.iter().map(|proposal| proposal.token))
-                .collect()
-        };
-        let texts: Vec<Vec<u32>> = open.iter().map(text).collect();
+    fn verify(
+        &self,
+        session: &mut dyn Decoding,
+        open: &[Sequence],
+        prompts: &[Sample],
+    ) -> Result<Vec<Vec<u32>>> {
+        let texts = Vec::from_iter(open.iter().map(|sequence| sequence.text(&sequence.proposals)));
         let feeds = open.iter().zip(&texts).map(|(sequence, tokens)| Feed {
             sequence: sequence.index,
             tokens,
@@ -269,16 +299,25 @@ impl Generator<'_> {
             outputs: sequence.proposals.len() + 1,
         });
         let states = session.advance(&feeds.collect::<Vec<_>>())?;
-        let histories = open
-            .iter()
-            .flat_map(|sequence| (0..=sequence.proposals.len()).map(|slot| sequence.history(slot)));
+        if !is_finite(&states)? {
+            let read = open.iter().zip(texts).map(|(sequence, text)| {
+                let prompt = prompts[sequence.index].clone();
+                Sample { labelled: vec![false; text.len()], tokens: text, ..prompt }
+            });
+            return Err(self.target.explain_overflow(&Batch::from_iter(read)));
+        }
+        let histories = open.iter().zip(&texts).flat_map(|(sequence, text)| {
+            let prompt_length = sequence.prompt_length;
+            (sequence.tokens.len()..=text.len())
+                .map(move |end| History { tokens: &text[..end], prompt_length })
+        });
         let distributions = self.distributions(self.target.head(), &states, &Vec::from_iter(histories))?;
         let mut rest = distributions.as_slice();
-        let verdicts = open.iter_mut().map(|sequence| {
+        let verdicts = open.iter().map(|sequence| {
             let own;
-            let proposals = std::mem::take(&mut sequence.proposals);
+            let proposals = &sequence.proposals;
             (own, rest) = rest.split_at(proposals.len() + 1);
-            verify(&proposals, own, sequence.key.purpose("verify").with(sequence.tokens.len()))
+            verify(proposals, own, sequence.key.purpose("verify").with(sequence.tokens.len()))
         });
         Ok(verdicts.collect())
     }

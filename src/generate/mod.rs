@@ -7,5 +7,5 @@ mod sampling;
 mod tests;
 mod verify;
 
-pub use engine::{Completion, Engine, Generator, batch_state_bytes};
+pub use engine::{Completion, Engine, Generator, batch_state_bytes, sampling_limit};
 pub use sampling::Distribution;

@@ -1,6 +1,7 @@
 //! Speculative decoding is lossless, and counts its rounds honestly.
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use candle_core::{DType, Device};
 
@@ -8,13 +9,15 @@ use super::*;
 use crate::data::{Batch, Sample};
 use crate::error::Result;
 use crate::models::{
-    Choose, Decoder, Decoding, DraftRequest, Drafter, Head, Model, Pass, Predictions, StateDict,
-    StatesRequest,
+    Choose, Decoder, Decoding, DraftRequest, Drafter, Head, LogitsSettings, Model, Pass, Predictions,
+    StateDict, StatesRequest,
 };
 use crate::monitor::Monitor;
 use crate::ops::{Backend, Param, Tape};
 use crate::random::Key;
 use crate::testing::{base_model, fixture, pruned};
+
+static PLAIN: LazyLock<LogitsSettings> = LazyLock::new(LogitsSettings::default);
 
 fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usize) -> Generator<'a> {
     let key = Key::new(1);
@@ -25,7 +28,8 @@ fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usiz
         max_length: 256,
         temperature: 0.0,
         stop_tokens: &[],
-        processors: &[],
+        logits: &PLAIN,
+        whole_rounds: false,
         key,
         monitor,
     }
@@ -138,5 +142,18 @@ fn sampling_with_a_draft_keeps_the_targets_distribution() {
     for (answer, chance) in &exact {
         let (seen, expected) = (counts.get(answer.as_slice()).copied().unwrap_or(0.0), chance * DRAWS as f64);
         assert!((seen - expected).abs() < 4.0 * expected.sqrt(), "{answer:?}: {seen} times, not {expected}");
+    }
+}
+
+#[test]
+fn truncation_matches_transformers() {
+    let expected: serde_json::Value = crate::io::text::read_json(&fixture("generation.json")).unwrap();
+    let numbers = |list: &serde_json::Value| serde_json::from_value::<Vec<f32>>(list.clone()).unwrap();
+    for case in expected["sampled"].as_array().unwrap() {
+        let mut probabilities = numbers(&expected["probabilities"]);
+        processors::truncate(&serde_json::from_value(case["config"].clone()).unwrap(), &mut probabilities);
+        let near =
+            probabilities.iter().zip(numbers(&case["probabilities"])).all(|(a, b)| (a - b).abs() < 1e-6);
+        assert!(near, "{}: {probabilities:?}", case["config"]);
     }
 }

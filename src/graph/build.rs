@@ -1,10 +1,12 @@
 //! From a recipe to its plan: each table adds its nodes, which read those of the tables before it.
 
 use super::checks::{self, point_to_alternatives};
-use super::nodes::data::{self, Files};
+use super::nodes::data::Files;
 use super::nodes::evaluation::Evaluations;
 use super::nodes::model::ModelInputs;
+use super::nodes::split::{self, SplitOutputs};
 use super::nodes::{Input, Models, training};
+use super::parent::Parent;
 use super::plan::{Environment, Plan};
 use super::wiring::{Graph, Port};
 use crate::data::DataKind;
@@ -13,7 +15,8 @@ use crate::flow::Flow;
 use crate::recipe::Recipe;
 use crate::recipe::launch::Slurm;
 use crate::stages::{Request, open_tokenizer};
-use crate::train::checkpoint::Checkpoint;
+
+const MAX_SAMPLES_PER_STEP: usize = 10_000_000;
 
 /// It reads configs and hashes, and no weights.
 pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
@@ -23,27 +26,39 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
             .hint("set `steps` or `epochs`")
             .key("train"));
     }
+    let world_size = recipe.launch.slurm().map_or(ranks.world_size, Slurm::ranks);
+    if recipe.train.samples_per_step(1).saturating_mul(world_size) > MAX_SAMPLES_PER_STEP {
+        return Err(Error::input("a step has more than the limit of 10,000,000 samples")
+            .hint("lower `batch_size` or `accumulate`")
+            .key("train.accumulate"));
+    }
     let backend = recipe.train.backend()?;
-    let from = recipe.train.from.as_ref().map(|from| Checkpoint::open(from.as_ref())).transpose();
-    let from = from.map_err(|error| error.key("train.from"))?;
+    let from = Parent::open(&recipe, environment.out.as_deref())?;
     // The record names the checkpoint itself, since its run may gain newer ones.
-    recipe.train.from = from.as_ref().map(|from| from.folder.to_string_lossy().into());
-    let (training, held_out) =
+    recipe.train.from = from.as_ref().map(|from| from.path.to_string_lossy().into());
+    let (mut training, held_out) =
         Files::find(&recipe, store).map_err(|error| point_to_alternatives(error, &recipe))?;
+    // A held-out file keeps its characters' ids.
+    let with_held_out = training.files.clone();
+    split::settle(&mut recipe, &mut training, held_out.as_ref(), &store.monitor)?;
     let tokenizer = match &recipe.data.kind {
-        DataKind::Text(config) => open_tokenizer(config, store, &training.files)?,
+        DataKind::Text(config) => open_tokenizer(config, store, &with_held_out)?,
         _ => None,
     };
     let models =
         Models::open(&recipe, store, tokenizer).map_err(|error| point_to_alternatives(error, &recipe))?;
+    models.settle(&mut recipe);
+    let logits = models.logits(&recipe)?;
 
     let mut graph = Graph::default();
-    let sources = models.add_to(&mut graph, &backend);
+    let sources = models.add_to(&mut graph, &backend, &logits);
     let vocab = models.model.vocab;
-    let request = |Files { table, files, selection }: Files| Request {
+    let request = |Files { table, files, selection, held_out }: Files| Request {
         table,
         files,
         selection,
+        held_out,
+        logits: logits.clone(),
         store: store.clone(),
         seq_len: models.seq_len(&recipe),
         vocab,
@@ -55,25 +70,30 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         target: models.target.clone(),
         tokenizer: models.tokenizer.as_ref().map(|(source, _)| source.clone()),
     };
-    let (training, all_samples) = Input::add_to(&mut graph, &recipe.data.kind, request(training), &sources)?;
-    let (samples, mut held_out_samples) = data::split(&mut graph, &recipe, vocab, all_samples);
-    let held_out = held_out.map(|files| {
+    let mut add_input = |files, flow: Flow| {
         let (input, work) = Input::add_to(&mut graph, &recipe.data.kind, request(files), &sources)?;
-        held_out_samples =
-            Some(graph.last().gives(Port { vocab: Some(vocab), ..Flow::HeldOutSamples.into() }, work));
-        Ok::<_, Error>(input)
-    });
-    let held_out = held_out.transpose()?;
+        Ok::<_, Error>((input, graph.last().gives(Port { vocab: Some(vocab), ..flow.into() }, work)))
+    };
+    let (training, all_samples) = add_input(training, Flow::Samples)?;
+    let (held_out, separate) =
+        held_out.map(|files| add_input(files, Flow::HeldOutSamples)).transpose()?.unzip();
+    let split = SplitOutputs::add_to(
+        &mut graph,
+        &recipe,
+        all_samples,
+        held_out.as_ref().zip(separate),
+        &store.monitor,
+    );
 
-    let evaluations = Evaluations::new(&recipe, &models, held_out_samples, &store.monitor);
+    let evaluations = Evaluations::new(&recipe, &models, split.held_out.clone(), &store.monitor);
     checks::check_context(&recipe, &models, &store.monitor)?;
     let inputs = ModelInputs {
         recipe: &recipe,
         models: &models,
         sources: &sources,
         data: &training,
-        samples: &samples,
-        from: from.as_ref(),
+        split: &split,
+        from: from.as_ref().map(|from| &from.checkpoint),
         store,
         backend: &backend,
     };
@@ -91,7 +111,7 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
 
     let mut plan = Plan {
         id: String::new(),
-        world_size: recipe.launch.slurm().map_or(ranks.world_size, Slurm::ranks),
+        world_size,
         environment: environment.clone(),
         terms: recipe.loss.parts(),
         recipe,
@@ -101,16 +121,14 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         sources,
         training,
         held_out,
-        samples,
+        split,
+        logits,
         model,
         groups,
         evaluations,
         from,
     };
     checks::check(&plan)?;
-    plan.id = match plan.recipe.recorded_identity() {
-        Some((id, settings)) if plan.identify(settings.clone()) == id => id.into(),
-        _ => plan.identify(plan.recipe.identity()),
-    };
+    plan.id = plan.recorded_id().unwrap_or_else(|| plan.identify(plan.recipe.identity(), plan.revisions()));
     Ok(plan)
 }

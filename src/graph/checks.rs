@@ -1,7 +1,5 @@
 //! Checks that concern several parts at once.
 
-use std::collections::HashSet;
-
 use super::nodes::Models;
 use super::nodes::sources::TARGET;
 use super::plan::Plan;
@@ -12,14 +10,17 @@ use crate::io::Source;
 use crate::models::{Dimensions, Pruning};
 use crate::monitor::Monitor;
 use crate::recipe::Recipe;
-use crate::results::metric;
+use crate::results::{self, metric};
+use crate::train::step::LR;
 
 pub(super) fn check(plan: &Plan) -> Result<()> {
     check_target_is_used(plan)?;
     check_position(plan)?;
     check_from(plan)?;
     check_expectations(plan)?;
-    warn_of_leaks(plan);
+    if let Some(steps) = plan.recipe.train.steps {
+        warn_of_lr_jump(plan, steps);
+    }
     Ok(())
 }
 
@@ -50,11 +51,10 @@ pub(super) fn point_to_alternatives(error: Error, recipe: &Recipe) -> Error {
     if !is_speech || !is_about_the_hub || !on_hub.any(|name| error.0.message.contains(name)) {
         return error;
     }
-    let own = error.0.hint.as_ref().map(|hint| format!("{hint}\n")).unwrap_or_default();
-    error.hint(format!(
-        "{own}recipes/whisper_distill.toml needs only a small open model, and takes your own clips with \
-         --set data.path=FOLDER; recipes/voxtral_smoke.toml downloads nothing"
-    ))
+    error.also(
+        "recipes/whisper_distill.toml needs only a small open model, and takes your own clips with \
+         --set data.path=FOLDER; recipes/voxtral_smoke.toml downloads nothing",
+    )
 }
 
 fn check_target_is_used(plan: &Plan) -> Result<()> {
@@ -88,15 +88,22 @@ pub(super) fn check_context(recipe: &Recipe, models: &Models, monitor: &Monitor)
     Ok(())
 }
 
-fn warn_of_leaks(plan: &Plan) {
-    let trained_on: HashSet<&String> = plan.training.files.iter().map(|file| &file.hash).collect();
-    if let Some(file) =
-        plan.held_out.iter().flat_map(|input| &input.files).find(|file| trained_on.contains(&file.hash))
-    {
-        plan.environment
-            .store
-            .monitor
-            .warn(format!("{} is among the training files too, so it is not held out", file.name));
+/// A schedule spans the whole run, so with more steps it is at another point than the one where the parent stopped.
+pub fn warn_of_lr_jump(plan: &Plan, steps: u64) {
+    let Some((from, group)) = plan.from.as_ref().zip(plan.groups.first()) else { return };
+    let step = from.checkpoint.state.progress.step;
+    let logged = from.run().and_then(|run| results::series(run, LR.name).ok());
+    let Some(&before) = logged.as_ref().and_then(|rates| rates.get(&step)).filter(|_| step < steps) else {
+        return;
+    };
+    let rate = |step: u64| group.optimizer.lr() * plan.recipe.schedule.lr_multiplier(step, steps);
+    if !(0.8 * before..=1.25 * before).contains(&rate(step - 1)) {
+        plan.environment.store.monitor.warn(format!(
+            "the learning rate jumps from {before:.2e} at step {step} to {:.2e} at step {}; docs/runs.md shows how to \
+             train longer",
+            rate(step),
+            step + 1
+        ));
     }
 }
 
@@ -105,6 +112,7 @@ fn check_from(plan: &Plan) -> Result<()> {
     let (Some(from), Pruning::Listed(layers)) = (&plan.from, plan.models.model.spec.pruning()) else {
         return Ok(());
     };
+    let from = &from.checkpoint;
     let vocabulary = from
         .state
         .origin

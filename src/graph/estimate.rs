@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
+use super::nodes::Input;
 use super::nodes::sources::TARGET;
 use super::plan::Plan;
 use crate::cost::{ALLOCATOR_SLACK, Cost, ModelCost, SampleShape};
@@ -27,8 +28,6 @@ const BYTES_PER_SECOND: f64 = 3e8;
 /// What is assumed of samples that have not been read, as far as `seq_len` allows.
 const GUESSED_TOKENS: usize = 512;
 const GUESSED_PROMPT: usize = 80;
-/// A run is refused if its estimate exceeds the machine's memory by this factor.
-const CLEARLY: f64 = 1.25;
 
 static MATMUL_RATE: LazyLock<f64> = LazyLock::new(ops::matmul_rate);
 
@@ -37,6 +36,8 @@ pub struct Estimate {
     /// Unknown for `epochs` until the data has been read.
     pub steps: Option<u64>,
     pub memory_bytes: u64,
+    /// While the samples' lengths are guessed, the memory if all of them fill `seq_len`.
+    pub memory_bound_bytes: Option<u64>,
     /// With downloads, and with stages that are not cached yet.
     pub disk_bytes: Option<u64>,
     /// Unknown on a GPU too.
@@ -141,6 +142,7 @@ impl<'a> Costs<'a> {
                 samples,
                 shape: self.shape,
                 model: self.model,
+                activation_bytes: 4.0 * models.model.spec.footprint(self.shape).saved_per_layer,
                 target: self.target,
                 timed_target,
                 backend,
@@ -174,6 +176,14 @@ impl<'a> Costs<'a> {
     }
 }
 
+/// How many samples an evaluation reads, as far as that is known.
+fn held_out_samples(plan: &Plan) -> Result<Option<usize>> {
+    let count = |input: &Input| input.forecast().map(|counts| counts.samples);
+    let all = count(&plan.training).or(plan.recipe.data.selection().count());
+    let split = all.map(|all| plan.foresee_sampler(all).map(|sampler| all - sampler.count)).transpose()?;
+    Ok(plan.held_out.as_ref().map_or(split, count).into_iter().chain(plan.recipe.eval.limit).min())
+}
+
 pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let train = &plan.recipe.train;
     let known = plan.training.forecast();
@@ -181,10 +191,7 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let samples = known.map(|counts| counts.samples).or(plan.recipe.data.selection().count());
     let sampler = samples.map(|samples| plan.foresee_sampler(samples)).transpose()?;
     let steps = train.total_steps(sampler.as_ref().map(|sampler| sampler.steps_per_epoch()));
-    let split = samples.zip(sampler).map(|(all, sampler)| all - sampler.count);
-    let held_out =
-        plan.held_out.as_ref().map_or(split, |input| input.forecast().map(|counts| counts.samples));
-    let held_out = held_out.into_iter().chain(plan.recipe.eval.limit).min().unwrap_or(32) as f64;
+    let held_out = held_out_samples(plan)?.unwrap_or(32) as f64;
 
     let rate = EFFICIENCY * *MATMUL_RATE;
     let stages = costs.stages()?;
@@ -204,10 +211,24 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let mut shared = vec![(plan.training.key(), stages.flops / rate, stages.disk as u64)];
     shared.extend(downloads.into_iter().map(|(name, bytes)| (name, 0.0, bytes)));
     let memory_bytes = costs.memory(held_out)? as u64;
-    Ok(Estimate { steps, memory_bytes, disk_bytes: disk, seconds, shared, data_known: known.is_some() })
+    let longest = plan.seq_len();
+    let full =
+        SampleCounts { samples: 1, tokens: longest, labels: longest, longest, ..SampleCounts::default() };
+    let is_guess = known.is_none() && plan.recipe.data.kind.windows().is_none();
+    let bound = is_guess.then(|| Costs::new(plan, full)?.memory(held_out)).transpose()?;
+    let memory_bound_bytes = bound.map(|bound| memory_bytes.max(bound as u64));
+    Ok(Estimate {
+        steps,
+        memory_bytes,
+        memory_bound_bytes,
+        disk_bytes: disk,
+        seconds,
+        shared,
+        data_known: known.is_some(),
+    })
 }
 
-/// Refuses a run of which `copies` at once clearly exceed the memory of this machine, or of its GPUs. Lengths that are
+/// Refuses a run of which `copies` at once exceed the memory of this machine, or of its GPUs. Lengths that are
 /// only guessed may be far too long, so then the weights and their state must not fit alone.
 pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
     let train = &plan.recipe.train;
@@ -218,9 +239,9 @@ pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
         Some(device) => ("GPU", Some(device.memory_bytes), copies.div_ceil(ops::devices()?.len())),
         None => ("machine", *MACHINE_BYTES, copies),
     };
-    let needed = copies as f64 * costs.memory(1.0)?;
+    let needed = copies as f64 * costs.memory(held_out_samples(plan)?.unwrap_or(1) as f64)?;
     let held = held.map_or(f64::INFINITY, |bytes| bytes as f64);
-    if needed <= CLEARLY * held {
+    if needed <= held {
         return Ok(());
     }
     let fixed = costs.fixed_bytes();
@@ -231,6 +252,7 @@ pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
         ),
         (fixed < held && train.batch_size > 1, "lower `train.batch_size` and raise `train.accumulate`"),
         (fixed < held && !train.recompute, "set `train.recompute = true`"),
+        (fixed < held && plan.recipe.eval.batch_size.is_some(), "lower `eval.batch_size`"),
         (fixed < held, "lower `data.seq_len`"),
         (fixed >= held, "narrow `model.trainable`, or choose a smaller [model] or [target]"),
     ];

@@ -5,11 +5,12 @@ mod build;
 mod checks;
 mod estimate;
 mod nodes;
+mod parent;
 mod plan;
 mod wiring;
 
 pub use build::plan;
-pub use checks::check_inputs;
+pub use checks::{check_inputs, warn_of_lr_jump};
 pub use estimate::{Estimate, check_memory, estimate};
 pub use nodes::{Input, Models};
 pub use plan::{Environment, Plan};

@@ -1,6 +1,7 @@
 //! A recipe that has been wired and checked: all that is known of a run before it starts.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use serde_json::{Value, json};
@@ -8,22 +9,24 @@ use serde_json::{Value, json};
 use super::nodes::evaluation::Evaluations;
 use super::nodes::model::ModelOutputs;
 use super::nodes::sources::Sources;
+use super::nodes::split::SplitOutputs;
 use super::nodes::{Input, Models};
+use super::parent::Parent;
 use super::wiring::{Graph, Node, Output, Phase};
-use crate::data::{Dataset, Sampler};
+use crate::data::{DataKind, Sampler};
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::eval::metric_names;
 use crate::io::{Store, hash};
 use crate::loss::NamedTerm;
-use crate::models::Vocabulary;
+use crate::models::{LogitsSettings, Vocabulary};
 use crate::ops::{Backend, ParamSpec};
 use crate::optim::ParamGroup;
 use crate::random::Key;
 use crate::recipe::Recipe;
 use crate::results::SUMMARY_METRICS;
 use crate::teacher::Teacher;
-use crate::train::checkpoint::{Checkpoint, Origin};
+use crate::train::checkpoint::Origin;
 use crate::train::step;
 use crate::train::trainer::SMOOTHED_LOSS;
 
@@ -34,6 +37,16 @@ pub struct Environment {
     pub ranks: Ranks,
     /// The commit that the program was built from.
     pub commit: Option<&'static str>,
+    /// The folder that the user chose for the run.
+    pub out: Option<PathBuf>,
+    /// Whether a run is refused once its samples show that it will not fit in memory.
+    pub checks_memory: bool,
+}
+
+impl Environment {
+    pub fn new(store: Store, ranks: Ranks, commit: Option<&'static str>) -> Self {
+        Self { store, ranks, commit, out: None, checks_memory: false }
+    }
 }
 
 pub struct Plan {
@@ -50,12 +63,13 @@ pub struct Plan {
     pub training: Input,
     /// From `eval.path`. A holdout is part of `training`.
     pub held_out: Option<Input>,
-    pub samples: Output<Dataset>,
+    pub split: SplitOutputs,
+    pub(super) logits: LogitsSettings,
     pub model: ModelOutputs,
     pub terms: Vec<NamedTerm>,
     pub groups: Vec<ParamGroup>,
     pub evaluations: Evaluations,
-    pub from: Option<Checkpoint>,
+    pub from: Option<Parent>,
 }
 
 impl Plan {
@@ -65,6 +79,14 @@ impl Plan {
 
     pub fn inputs(&self) -> impl Iterator<Item = &Input> {
         [&self.training].into_iter().chain(&self.held_out)
+    }
+
+    /// The folders in the cache that it reads from while it runs.
+    pub fn stage_folders(&self) -> Vec<PathBuf> {
+        let tokenizer = PathBuf::from(&self.models.tokenizer_source().name);
+        let is_stage =
+            tokenizer.parent() == std::path::absolute(self.environment.store.stages()).ok().as_deref();
+        self.inputs().flat_map(Input::folders).chain(is_stage.then_some(tokenizer)).collect()
     }
 
     /// The number of parameters, and of those that train.
@@ -162,6 +184,10 @@ impl Plan {
 
     /// The keys that the recipe leaves to be worked out, with the values that they get.
     pub fn resolved(&self) -> BTreeMap<String, Value> {
+        // A recipe with an earlier release's defaults is stored as that release stored it.
+        if !self.recipe.released_defaults().is_empty() {
+            return BTreeMap::new();
+        }
         let Recipe { prune, data, schedule, .. } = &self.recipe;
         let setup = &self.evaluations.setup;
         let tables = [
@@ -188,11 +214,28 @@ impl Plan {
         self.recipe.left_open(each.collect())
     }
 
-    /// The id of a run with these `settings` and this plan's inputs.
-    pub(super) fn identify(&self, settings: Value) -> String {
+    /// For a stored recipe whose inputs are unchanged, its id. A mended evaluation changes no weight, so the run
+    /// goes on, unless that chooses its best checkpoint.
+    pub(super) fn recorded_id(&self) -> Option<String> {
+        let (id, settings) = self.recipe.recorded_identity()?;
+        let mut of_training = self.revisions();
+        if !self.evaluations.chooses_by_revised() {
+            of_training.retain(|part, _| {
+                self.nodes().iter().any(|node| node.name == *part && node.phase != Phase::Evaluation)
+            });
+        }
+        let mut ids =
+            [self.revisions(), of_training].into_iter().map(|own| self.identify(settings.clone(), own));
+        ids.find(|own| own == id)
+    }
+
+    /// The id of a run with these `settings` and `revisions`, and this plan's inputs.
+    pub(super) fn identify(&self, settings: Value, revisions: BTreeMap<String, u32>) -> String {
         let Models { target, model, tokenizer } = &self.models;
         let Recipe { data, train, eval, .. } = &self.recipe;
         let eval_batch_size = self.recipe.eval_batch_size();
+        let labelling = if let DataKind::Prompts(prompts) = &data.kind { prompts.temperature } else { 0.0 };
+        let hottest = eval.speculative.as_ref().map_or(labelling, |own| own.temperature.max(labelling));
         let mut identity = json!({
             "recipe": settings,
             "samples_per_step": self.samples_per_step(),
@@ -207,7 +250,8 @@ impl Plan {
             "tokenizer": tokenizer.as_ref().map(|(_, hashes)| hashes),
             "held_out": self.held_out.as_ref().map(|input| input.identity(&data.kind)),
             "from": self.from.as_ref().map(|from| &from.checksum),
-            "revisions": Some(self.revisions()).filter(|raised| !raised.is_empty()),
+            "revisions": Some(revisions).filter(|raised| !raised.is_empty()),
+            "logits": self.logits.in_effect(hottest),
         });
         // What a run does not use leaves no trace, so that new kinds of input keep earlier ids.
         if let Some(fields) = identity.as_object_mut() {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::input;
 use crate::error::{Error, FileContext, Result};
 use crate::monitor::Monitor;
 
@@ -30,6 +31,7 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Re
     fill(file.as_file_mut())?;
     file.as_file().sync_all().writing(path)?;
     file.persist(path).writing(path)?;
+    input::unpin(path);
     sync(parent(path))
 }
 
@@ -49,7 +51,9 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     fs::create_dir(&new).writing(path)?;
     fill(&new)?;
     for entry in fs::read_dir(&new).writing(path)? {
-        sync(&entry.writing(path)?.path())?;
+        let entry = entry.writing(path)?;
+        sync(&entry.path())?;
+        input::unpin(&path.join(entry.file_name()));
     }
     sync(&new)?;
     if path.exists() {

@@ -1,6 +1,7 @@
 //! Where the cache is, and its folders.
 
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 
 use crate::monitor::Monitor;
 
@@ -24,6 +25,23 @@ impl Store {
 
     pub fn stages(&self) -> PathBuf {
         self.cache.join("stages")
+    }
+
+    /// The file whose shared locks say that a stage is in use. It outlives the stage.
+    fn lease_file(&self, stage: &Path) -> Option<File> {
+        let folder = self.cache.join("in-use");
+        fs::create_dir_all(&folder).ok()?;
+        File::options().create(true).read(true).append(true).open(folder.join(stage.file_name()?)).ok()
+    }
+
+    /// Keeps `runner cache clear` from a stage until the file is dropped. Nobody clears a read-only cache.
+    pub fn lease(&self, stage: &Path) -> Option<File> {
+        self.lease_file(stage).filter(|file| file.lock_shared().is_ok())
+    }
+
+    /// Keeps runs from a stage until the file is dropped, unless one of them has it already.
+    pub fn reclaim(&self, stage: &Path) -> Option<File> {
+        self.lease_file(stage).filter(|file| file.try_lock().is_ok())
     }
 
     /// Compiled kernels, and the marks of passed checks.

@@ -2,20 +2,26 @@
 
 use std::error::Error as _;
 use std::io::{Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
 use super::{Store, atomic};
 use crate::error::{Error, FileContext, Result};
-use crate::monitor::Unit;
+use crate::monitor::{Task, Unit};
+use crate::redact;
 
 /// How long a server may stay silent.
 pub(super) fn patience() -> Duration {
     let seconds =
         std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse::<u32>().ok());
     Duration::from_secs(seconds.unwrap_or(60).max(1).into())
+}
+
+/// Whether a variable of Hugging Face's tools is switched on.
+pub(super) fn is_on(variable: &str) -> bool {
+    ["1", "on", "yes", "true"].contains(&std::env::var(variable).unwrap_or_default().to_lowercase().as_str())
 }
 
 /// The innermost cause, which is the one that says what went wrong.
@@ -44,36 +50,49 @@ impl Store {
         if path.exists() && self.hash(&path)? == sha256 {
             return Ok(path);
         }
+        let name = redact::url(url);
         let failed = |why: String| {
-            Error::input(format!("cannot download {url}: {why}"))
-                .hint("check the network, or set the path to a local copy; the hash still checks it")
+            Error::input(format!("cannot download {name}: {}", redact::without_secrets(&why))).hint(
+                "check the network, or set the path to a local copy, which the hash still checks; a stored recipe \
+                 has lost its URL's password and query",
+            )
         };
         let client = reqwest::blocking::Client::builder().timeout(patience()).build();
         let response = client.and_then(|client| client.get(url).send()?.error_for_status());
-        let mut response = response.map_err(|error| failed(cause(&error)))?;
+        let response = response.map_err(|error| failed(cause(&error)))?;
         let task = self.monitor.task(
-            format!("download {url}"),
+            format!("download {name}"),
             Unit::Bytes,
             0,
             response.content_length().unwrap_or(0),
         );
-        atomic::write_with(&path, |file| {
-            let mut hasher = Sha256::new();
-            let mut buffer = vec![0; 1 << 16];
-            let mut done = 0;
-            while let count @ 1.. = response.read(&mut buffer).map_err(|error| failed(error.to_string()))? {
-                self.monitor.proceed()?;
-                hasher.update(&buffer[..count]);
-                file.write_all(&buffer[..count]).writing(&path)?;
-                done += count as u64;
-                task.advance(done);
-            }
-            match hex::encode(hasher.finalize()) {
-                found if found == sha256 => Ok(()),
-                found => Err(Error::input(format!("{url} has the SHA-256 {found}, not {sha256}"))
-                    .hint("if the file was meant to change, put its new hash in the recipe")),
-            }
+        atomic::write_with(&path, |file| match self.receive(response, file, &path, &task, &failed)? {
+            found if found == sha256 => Ok(()),
+            found => Err(Error::input(format!("{name} has the SHA-256 {found}, not {sha256}"))
+                .hint("if the file was meant to change, put its new hash in the recipe")),
         })?;
         Ok(path)
+    }
+
+    /// Copies a response into the file for `path`, and gives its SHA-256.
+    pub(super) fn receive(
+        &self,
+        mut response: impl Read,
+        file: &mut impl Write,
+        path: &Path,
+        task: &Task,
+        failed: &dyn Fn(String) -> Error,
+    ) -> Result<String> {
+        let mut hasher = Sha256::new();
+        let mut buffer = vec![0; 1 << 16];
+        let mut done = 0;
+        while let count @ 1.. = response.read(&mut buffer).map_err(|error| failed(error.to_string()))? {
+            self.monitor.proceed()?;
+            hasher.update(&buffer[..count]);
+            file.write_all(&buffer[..count]).writing(path)?;
+            done += count as u64;
+            task.advance(done);
+        }
+        Ok(hex::encode(hasher.finalize()))
     }
 }

@@ -3,12 +3,11 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Store, atomic};
+use super::{InputFile, Store, atomic, input};
 use crate::error::{FileContext, Result};
 
 /// The SHA-256 of a value, whatever the order of its keys.
@@ -35,25 +34,27 @@ pub fn of_file(path: &Path) -> Result<String> {
 }
 
 impl Store {
-    /// A file's SHA-256, remembered by its path, size and time.
+    /// A file's SHA-256.
     pub fn hash(&self, path: &Path) -> Result<String> {
-        let full = path.canonicalize().reading(path)?;
-        let metadata = fs::metadata(path).reading(path)?;
-        let modified = metadata.modified().reading(path)?;
-        // A small file is hashed faster than remembered, and a fresh one could change again
-        // within the same tick of the file system's clock.
-        let settled =
-            SystemTime::now().duration_since(modified).is_ok_and(|age| age > Duration::from_secs(2));
-        if metadata.len() < 1 << 20 || !settled {
-            return of_file(path);
+        self.remembered_hash(&InputFile::unchecked(path)?, path)
+    }
+
+    /// The same for an input. From here on, reading it fails if its contents have changed.
+    pub fn pin(&self, path: &Path) -> Result<String> {
+        input::pin(path, |file| self.remembered_hash(file, path))
+    }
+
+    fn remembered_hash(&self, file: &InputFile, path: &Path) -> Result<String> {
+        // A small file is hashed faster than remembered.
+        if file.stamp.size < 1 << 20 || !file.stamp.is_settled() {
+            return file.sha256();
         }
-        let since = modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let name = of_json(&json!([full.to_string_lossy(), metadata.len(), since]));
+        let name = of_json(&json!([path.canonicalize().reading(path)?.to_string_lossy(), file.stamp]));
         let memo = self.cache.join("hashes-v1").join(name);
         if let Some(hash) = fs::read_to_string(&memo).ok().filter(|hash| is_sha256(hash)) {
             return Ok(hash);
         }
-        let hash = of_file(path)?;
+        let hash = file.sha256()?;
         // A cache that cannot be written costs only time.
         let _ = atomic::write(&memo, &hash);
         Ok(hash)

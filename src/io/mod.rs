@@ -5,6 +5,7 @@ mod cache;
 mod download;
 pub mod hash;
 mod hub;
+mod input;
 mod pickle;
 pub mod shipped;
 mod source;
@@ -14,4 +15,5 @@ pub mod weights;
 
 pub use cache::Store;
 pub use hub::{DatasetUrl, HubFile, Repo, RepoKind};
+pub use input::InputFile;
 pub use source::Source;

@@ -105,7 +105,7 @@ impl Source {
     pub fn hash(&self, file: &str) -> Result<String> {
         match &self.repo {
             Some(repo) => Ok(repo.file(file)?.oid().into()),
-            None => self.store.hash(&self.local(file)?),
+            None => self.store.pin(&self.local(file)?),
         }
     }
 

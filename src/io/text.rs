@@ -1,6 +1,5 @@
 //! Reading text and JSON files.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -8,10 +7,18 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::InputFile;
 use crate::error::{Error, FileContext, Result};
 
 /// The largest JSON file that is read whole: a config, an index or a record.
 const MAX_JSON_BYTES: u64 = 256 << 20;
+/// Parsed, a value takes about a hundred bytes, however short its text.
+pub const MAX_JSON_VALUES: usize = 4_000_000;
+
+/// At least as many as the values in this JSON.
+pub fn count_values(json: &[u8]) -> usize {
+    json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count()
+}
 
 /// A stream as UTF-8, following its byte-order mark if it has one.
 pub fn decoded(bytes: impl Read) -> impl Read {
@@ -19,14 +26,16 @@ pub fn decoded(bytes: impl Read) -> impl Read {
 }
 
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
+    let too_large =
+        || Error::input(format!("{} is larger than the limit of {} MiB", path.display(), max_bytes >> 20));
+    let file = InputFile::open(path)?;
+    if file.stamp.size > max_bytes {
+        return Err(too_large());
+    }
     let mut text = Vec::new();
-    decoded(File::open(path).reading(path)?).take(max_bytes + 1).read_to_end(&mut text).reading(path)?;
+    decoded(file).take(max_bytes + 1).read_to_end(&mut text).reading(path)?;
     if text.len() as u64 > max_bytes {
-        return Err(Error::input(format!(
-            "{} is larger than the limit of {} MiB",
-            path.display(),
-            max_bytes >> 20
-        )));
+        return Err(too_large());
     }
     String::from_utf8(text).reading(path).map_err(|error| error.hint("save the file as UTF-8"))
 }
@@ -36,8 +45,17 @@ pub fn from_json<T: DeserializeOwned>(value: &Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|error| Error::input(error.to_string()))
 }
 
+/// The text of a JSON file that is within the limits.
+pub fn read_json_text(path: &Path) -> Result<String> {
+    let text = read_text(path, MAX_JSON_BYTES)?;
+    if count_values(text.as_bytes()) > MAX_JSON_VALUES {
+        return Err(Error::input(format!("{} has more than the limit of 4,000,000 values", path.display())));
+    }
+    Ok(text)
+}
+
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let value = serde_json::from_str(&read_text(path, MAX_JSON_BYTES)?).reading(path)?;
+    let value = serde_json::from_str(&read_json_text(path)?).reading(path)?;
     from_json(&value).map_err(|error| error.within(path.display()))
 }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use rayon::prelude::*;
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde_json::json;
 
-use super::atomic;
+use super::{InputFile, atomic};
 use crate::error::{Error, FileContext, Result};
 
 pub const SINGLE: &str = "model.safetensors";
@@ -45,8 +44,8 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
         Error::input(format!("{} is not a whole safetensors file: {why}", path.display()))
             .hint("copy or download it again; a clone made without Git LFS holds only pointers")
     };
-    let mut file = File::open(path).reading(path)?;
-    let size = file.metadata().reading(path)?.len();
+    let mut file = InputFile::open(path)?;
+    let size = file.stamp.size;
     let mut prefix = [0; 8];
     file.read_exact(&mut prefix).map_err(|_| damaged(format!("it has {size} bytes")))?;
     let header_size = u64::from_le_bytes(prefix);
@@ -86,11 +85,20 @@ impl Stored {
         }
     }
 
+    /// A NaN or an infinity is an error, since nothing that is computed from it means anything.
+    pub fn read_finite(&self) -> Result<Tensor> {
+        self.read_checked(true)
+    }
+
     pub fn read(&self) -> Result<Tensor> {
+        self.read_checked(false)
+    }
+
+    fn read_checked(&self, finite: bool) -> Result<Tensor> {
         match self.dtype()? {
-            DType::F16 => self.read_as::<f16>(),
-            DType::BF16 => self.read_as::<bf16>(),
-            _ => self.read_as::<f32>(),
+            DType::F16 => self.read_as(|value: f16| value.is_finite() | !finite),
+            DType::BF16 => self.read_as(|value: bf16| value.is_finite() | !finite),
+            _ => self.read_as(|value: f32| value.is_finite() | !finite),
         }
     }
 
@@ -157,12 +165,19 @@ impl Stored {
         }
     }
 
-    fn read_as<T: WithDType + Pod>(&self) -> Result<Tensor> {
-        Ok(Tensor::from_vec(self.elements::<T>()?, self.shape.as_slice(), &Device::Cpu)?)
+    fn read_as<T: WithDType + Pod>(&self, is_sound: impl Fn(T) -> bool + Sync) -> Result<Tensor> {
+        let values = self.elements::<T>()?;
+        // Without an early exit, the loop is vectorised.
+        let all_sound = |values: &[T]| values.iter().fold(true, |all, &value| all & is_sound(value));
+        if !values.par_chunks(1 << 18).all(all_sound) {
+            return Err(Error::input(format!("{}: {} is not finite", self.file.display(), self.name))
+                .hint("it holds a NaN or an infinity; use a sound copy of the weights"));
+        }
+        Ok(Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu)?)
     }
 
-    fn read_bytes(&self, bytes: &mut [u8]) -> std::io::Result<()> {
-        let file = File::open(&self.file)?;
+    fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
+        let file = InputFile::open(&self.file)?;
         let Some(span) = &self.as_text else { return file.read_exact_at(bytes, self.offset) };
         let mut text = vec![0; (span.end - span.start) as usize];
         file.read_exact_at(&mut text, span.start)?;
@@ -170,7 +185,7 @@ impl Stored {
         let mut characters = text.chars().skip(self.offset as usize);
         for byte in bytes {
             let character = characters.next().and_then(|character| u8::try_from(character).ok());
-            *byte = character.ok_or_else(|| std::io::Error::other(format!("{} is damaged", self.name)))?;
+            *byte = character.ok_or_else(|| format!("{} is damaged", self.name)).reading(&self.file)?;
         }
         Ok(())
     }
@@ -182,7 +197,7 @@ impl Stored {
             1 + self.shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
         };
         let mut data = vec![T::zeroed(); strides.map_or(count, span)];
-        self.read_bytes(bytemuck::cast_slice_mut(&mut data)).reading(&self.file)?;
+        self.read_bytes(bytemuck::cast_slice_mut(&mut data))?;
         let Some(strides) = strides else { return Ok(data) };
         let place = |index: usize| {
             let axes = self.shape.iter().zip(strides).rev();

@@ -3,8 +3,8 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
 use std::process::{ChildStdin, Command, Stdio};
 use std::sync::mpsc::Sender;
 
@@ -19,6 +19,9 @@ use crate::results::TRIAL_LOG;
 pub struct Orders {
     /// Resolved, with absolute paths.
     pub recipe: String,
+    /// The id that its inputs gave when it was planned.
+    #[serde(default)]
+    pub id: Option<String>,
     /// The step to pause at.
     pub pause: Option<u64>,
     /// Unless the recipe says.
@@ -40,6 +43,12 @@ pub fn reason(line: &str) -> Option<&str> {
     line.strip_prefix("error: ")
 }
 
+/// On Linux this stays the binary that is running, even once another has been installed in its place.
+fn own_binary() -> std::io::Result<PathBuf> {
+    let running = Path::new("/proc/self/exe");
+    if running.exists() { Ok(running.into()) } else { std::env::current_exe() }
+}
+
 pub struct Process(ChildStdin);
 
 impl Process {
@@ -48,9 +57,9 @@ impl Process {
         fs::create_dir_all(folder).writing(folder)?;
         let mut log =
             File::options().create(true).append(true).open(folder.join(TRIAL_LOG)).writing(folder)?;
-        let started = std::env::current_exe().and_then(|runner| {
+        let started = own_binary().and_then(|runner| {
             let mut command = Command::new(runner);
-            command.arg("trial").arg(std::path::absolute(folder)?);
+            command.arg0("runner").arg("trial").arg(std::path::absolute(folder)?);
             command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
         });
         let mut child = started.map_err(|error| Error::failed(format!("cannot start a trial: {error}")))?;
@@ -83,9 +92,11 @@ impl Process {
 }
 
 impl Orders {
+    /// They are stored, so they hold no secret. The data has been downloaded by then.
     pub fn for_job(recipe: &Recipe, pause: Option<u64>) -> Result<Self> {
         Ok(Self {
-            recipe: recipe.text()?,
+            recipe: recipe.without_secrets().text()?,
+            id: None,
             pause,
             threads: recipe.launch.slurm().and_then(|slurm| slurm.cpus),
             local_rank: 0,

@@ -129,8 +129,12 @@ impl Slurm {
             let text = path.to_str().ok_or("its name is not UTF-8").reading(path)?;
             Ok::<_, Error>(shlex::try_quote(text).reading(path)?.into_owned())
         };
-        let (runner, folder) =
-            (word(&std::env::current_exe().reading("this program".as_ref())?)?, word(folder)?);
+        // Linux marks the name of a binary that has been reinstalled.
+        let runner = std::env::current_exe().reading("this program".as_ref())?;
+        let runner = word(
+            runner.to_str().and_then(|name| name.strip_suffix(" (deleted)")).map_or(&runner, Path::new),
+        )?;
+        let folder = word(folder)?;
         let mpi = shlex::try_quote(if self.ranks() > 1 { &self.mpi } else { "none" }).unwrap_or_default();
         let cpus = self.cpus.map(|cpus| format!(" --cpus-per-task={cpus}")).unwrap_or_default();
         let task = match work {

@@ -41,7 +41,7 @@ impl<'a> BuildOptions<'a> {
 
     /// The parameter with the warm start's numbers, or else with its `own`.
     pub(super) fn param(&self, spec: &ParamSpec, own: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
-        let value = self.initial(spec).map_or_else(own, Stored::read)?;
+        let value = self.initial(spec).map_or_else(own, Stored::read_finite)?;
         let new = if self.trains(spec) { Param::trained } else { Param::frozen };
         Ok(new(spec.clone(), value, self.backend)?)
     }

@@ -168,7 +168,7 @@ impl Model for DecoderModel {
         let encoder = base.encoder_tensors().into_iter().map(|spec| {
             let dtype = dtype_of(&spec.name)?;
             let ParamSpec { name, shape, .. } = spec.clone();
-            let produce = Box::new(move || narrowed(&spec.name, base.read(&spec)?, dtype));
+            let produce = Box::new(move || narrowed(&spec.name, base.copy(&spec)?, dtype));
             Ok(Pending { name, shape, dtype, produce })
         });
         let mut generation = base.generation.json.clone();

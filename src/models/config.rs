@@ -6,9 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::drafts::{self, dflash, eagle_lite, eagle3};
-use super::families::gpt2;
 use super::fractus;
-use super::kinds::{llama, pretrained};
+use super::kinds::{gpt2, llama, pretrained};
 use super::loading::{BaseModel, SourceName, WarmConfig};
 use super::spec::{BuildContext, ModelSpec};
 use crate::error::{Error, Result};
@@ -22,6 +21,8 @@ pub struct TargetConfig {
     /// A branch, tag or commit of a hub source.
     #[schemars(extend("x-outside-id" = true))]
     pub revision: Option<String>,
+    /// `false` decodes without the penalties, banned tokens and cut-offs of its `generation_config.json`.
+    pub generation_config: Option<bool>,
 }
 
 impl TargetConfig {
@@ -102,6 +103,13 @@ impl ModelKind {
 }
 
 impl ModelConfig {
+    /// Writes out what `spec` has inherited, and its identity does not hold.
+    pub fn settle(&mut self, spec: &dyn ModelSpec) {
+        if let ModelKind::Eagle3(config) = &mut self.kind {
+            config.settle_depth(spec.drafting().slots);
+        }
+    }
+
     /// Holds its sources to their recorded revisions.
     pub fn pin(&mut self, revision: impl Fn(&str) -> Option<String>) {
         self.warm.init_revision = self.warm.init.as_ref().and_then(|source| revision(&source.0));

@@ -5,8 +5,8 @@ use std::ops::Range;
 use candle_core::Tensor;
 
 use super::head::Head;
-use crate::data::Sample;
-use crate::error::Result;
+use crate::data::{Batch, Sample};
+use crate::error::{Error, Result};
 
 /// A place in a target whose hidden states a draft reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +29,12 @@ impl HiddenLayer {
 }
 
 /// A model that predicts the next token from the tokens alone.
+/// It waits for the device.
+pub fn is_finite(states: &Tensor) -> Result<bool> {
+    let host = states.to_device(&candle_core::Device::Cpu)?.to_dtype(candle_core::DType::F32)?;
+    Ok(host.flatten_all()?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()))
+}
+
 pub trait CausalLm {
     fn head(&self) -> &Head;
     fn vocab_size(&self) -> usize;
@@ -38,6 +44,10 @@ pub trait CausalLm {
     fn has_learned_positions(&self) -> bool;
     /// The f32 bytes of the decoding state of one sequence of this length.
     fn state_bytes(&self, length: usize) -> usize;
+    /// The error for a batch on which its hidden states are not finite.
+    fn explain_overflow(&self, _batch: &Batch) -> Error {
+        Error::failed("the model's hidden states are not finite")
+    }
     /// Starts reading continuations of these prompts, and keeps the hidden states of the `kept` layers.
     fn start_decoding<'a>(
         &'a self,

@@ -1,5 +1,6 @@
 //! A `[model]` table, checked: its spec, what trains, and what it starts from.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use globset::Glob;
@@ -7,7 +8,7 @@ use globset::Glob;
 use super::build::BuildOptions;
 use super::config::{ModelConfig, ModelKind};
 use super::kinds::pretrained::PretrainedConfig;
-use super::loading::{BaseModel, Mismatch, SourceName, WarmConfig, WarmStart};
+use super::loading::{BaseModel, Fit, Fitting, Mismatch, SourceName, WarmConfig, WarmStart};
 use super::prune::Pruning;
 use super::spec::{BuildContext, DraftMethod, ModelSpec};
 use super::traits::Model;
@@ -25,6 +26,11 @@ pub struct ModelPlan {
     pub vocabulary_size: Option<usize>,
     /// The tokens that both it and its target have.
     pub vocab: usize,
+    /// Whether its warm start must fit in every way, and whether that has been reported.
+    is_strict: bool,
+    is_reported: Cell<bool>,
+    /// Whether its warm start's layers have other numbers than its own.
+    pub renumbers: bool,
 }
 
 impl ModelConfig {
@@ -72,6 +78,7 @@ impl ModelConfig {
         let spec = self.kind.plan(&BuildContext {
             init: warm.as_ref().map(|warm| (&warm.source, &warm.config)),
             vocabulary_size: wanted,
+            follows_init: self.warm.init_mismatch == Mismatch::Error,
             ..*context
         })?;
         if let Some(target) = target {
@@ -87,7 +94,19 @@ impl ModelConfig {
         let vocab = spec.dimensions().vocab_size.min(whole.unwrap_or(usize::MAX));
         let own = whole.map(|_| Vocabulary::read(&spec.files().source, vocab)).transpose()?.flatten();
         let wanted = wanted.or(own.filter(|_| self.draft_vocab_size.is_none()).map(|own| own.len()));
-        Ok(ModelPlan { spec, trained, warm, vocabulary_size: wanted.filter(|&size| size < vocab), vocab })
+        let mut plan = ModelPlan {
+            spec,
+            trained,
+            warm,
+            vocabulary_size: wanted.filter(|&size| size < vocab),
+            vocab,
+            is_strict: self.warm.init_mismatch == Mismatch::Error
+                && !context.is_as_released("model.init_mismatch"),
+            is_reported: Cell::new(false),
+            renumbers: false,
+        };
+        plan.renumbers = plan.finds_other_numbers()?;
+        Ok(plan)
     }
 
     /// A `source` that is no ordinary decoder stands for its own kind, started from it.
@@ -147,8 +166,51 @@ impl ModelPlan {
         if let Some(base) = self.spec.base().filter(|base| download || !base.files.needs_download()) {
             base.stored().map_err(|error| error.key("model.source"))?;
         }
-        let warm = self.warm.as_ref().filter(|warm| download || !warm.needs_download());
-        warm.map_or(Ok(None), |warm| warm.fit(&*self.spec).map_err(|error| error.key("model.init")))
+        let is_here = self.warm.as_ref().is_some_and(|warm| download || !warm.needs_download());
+        if !is_here || self.is_reported.replace(true) {
+            return Ok(None);
+        }
+        Ok(self.fit(&self.foreseen_layers())?.map(|fit| fit.report))
+    }
+
+    /// The layers that it keeps; or while those have yet to be ranked, some that it might.
+    fn foreseen_layers(&self) -> Vec<usize> {
+        match self.spec.pruning() {
+            Pruning::Listed(layers) => layers,
+            Pruning::Ranked { keep, .. } => {
+                let stored =
+                    self.warm.as_ref().and_then(WarmStart::kept_layers).filter(|own| own.len() >= keep);
+                stored.map_or((0..keep).collect(), |own| own[..keep].into())
+            }
+        }
+    }
+
+    /// A config tells that without a download.
+    fn finds_other_numbers(&self) -> Result<bool> {
+        let layers = self.foreseen_layers();
+        let is_pruned =
+            self.spec.base().is_some_and(|base| (1..base.decoder.layers.len()).contains(&layers.len()));
+        let Some(warm) = self.warm.as_ref().filter(|_| is_pruned) else { return Ok(false) };
+        match warm.is_deeper_than(layers.len()) {
+            Some(is_deeper) => Ok(is_deeper),
+            None => Ok(self.fit(&layers)?.is_some_and(|fit| fit.renumbers)),
+        }
+    }
+
+    fn fit(&self, layers: &[usize]) -> Result<Option<Fit>> {
+        let spec = &*self.spec;
+        let source = spec.base().filter(|_| spec.method() == DraftMethod::Standalone);
+        let fitting = Fitting {
+            identity: spec.identity(),
+            tensors: spec.tensors(),
+            decoder: source.map(|base| (&base.decoder, layers)),
+            is_drawn: spec.seed().is_some(),
+            has_draft_head: !spec.drafting().target_layers.is_empty(),
+            is_strict: self.is_strict,
+            unpack: &|stored| spec.unpack(stored),
+            ignores: &|name| spec.ignores(name),
+        };
+        self.warm.as_ref().map(|warm| warm.fit(&fitting)).transpose().map_err(|error| error.key("model.init"))
     }
 
     /// Identifies the weights that a checkpoint does not hold.
@@ -156,7 +218,8 @@ impl ModelPlan {
         let frozen = self.trained.len() < self.spec.tensors().len();
         let seed = self.spec.seed().filter(|_| frozen).map(|seed| format!(", seed {seed}"));
         let warm = self.warm.as_ref().filter(|_| frozen).map(|warm| format!(", init {}", warm.hash()));
-        self.spec.identity() + &seed.unwrap_or_default() + &warm.unwrap_or_default()
+        let renumbered = if frozen && self.renumbers { ", renumbered" } else { "" };
+        self.spec.identity() + &seed.unwrap_or_default() + &warm.unwrap_or_default() + renumbered
     }
 
     /// Of a forward pass, with its weights as training holds them.
@@ -196,9 +259,10 @@ impl ModelPlan {
     /// `choices` says how; what trains and the warm start are its own.
     pub fn build(&self, choices: BuildOptions) -> Result<Box<dyn Model>> {
         self.check_weights(true)?;
+        let fit = self.fit(choices.layers)?;
         self.spec.build(&BuildOptions {
             trained: &self.trained,
-            initial: self.warm.as_ref().map(WarmStart::matched),
+            initial: fit.as_ref().map(|fit| &fit.matched),
             ..choices
         })
     }

@@ -29,6 +29,10 @@ pub struct BuildContext<'a> {
     /// The files of the model that it starts from, and their `config.json`, which may be null.
     pub init: Option<(&'a Source, &'a Value)>,
     pub vocabulary_size: Option<usize>,
+    /// Whether the model must be what `init` is, and so takes its sizes too.
+    pub follows_init: bool,
+    /// For a stored recipe, the keys whose defaults are worked out as in the release that stored it.
+    pub released_defaults: &'a [String],
 }
 
 impl<'a> BuildContext<'a> {
@@ -42,12 +46,18 @@ impl<'a> BuildContext<'a> {
             seq_len: None,
             init: None,
             vocabulary_size: None,
+            follows_init: false,
+            released_defaults: &[],
         }
     }
 
     /// The `config.json` of the model that it starts from, if that is of the kind which `accepts` it; or null.
     pub(super) fn init_config(&self, accepts: impl Fn(&Value) -> bool) -> &'a Value {
         self.init.map(|(_, config)| config).filter(|config| accepts(config)).unwrap_or(&Value::Null)
+    }
+
+    pub(super) fn is_as_released(&self, key: &str) -> bool {
+        self.released_defaults.iter().any(|own| own == key)
     }
 
     pub(super) fn refuse_pruning(&self, model: &str) -> Result<()> {

@@ -29,6 +29,8 @@ pub struct Drafting {
     pub target_layers: Vec<HiddenLayer>,
     /// How many tokens ahead it trains.
     pub slots: usize,
+    /// Whether their losses weigh differently in training.
+    pub weighs_slots: bool,
     /// How many it proposes in a round, unless it is told; and at most.
     pub usual: usize,
     pub most: usize,
@@ -38,7 +40,14 @@ pub struct Drafting {
 
 impl Default for Drafting {
     fn default() -> Self {
-        Self { target_layers: Vec::new(), slots: 1, usual: 4, most: usize::MAX, reads_predictions: true }
+        Self {
+            target_layers: Vec::new(),
+            slots: 1,
+            weighs_slots: false,
+            usual: 4,
+            most: usize::MAX,
+            reads_predictions: true,
+        }
     }
 }
 

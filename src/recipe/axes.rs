@@ -7,6 +7,10 @@ use super::paths;
 use super::schema::Node;
 use super::sweep::Draw;
 use crate::error::{Error, Result};
+use crate::redact;
+
+/// The tables of `[sweep]` that hold axes.
+pub const GROUPS: [&str; 3] = ["grid", "zip", "random"];
 
 /// The table that sets one dotted key.
 pub fn nest(key: &str, value: Value) -> Table {
@@ -17,9 +21,70 @@ pub fn nest(key: &str, value: Value) -> Table {
     nested.try_into().unwrap_or_default()
 }
 
-/// Whether the key takes only whole numbers.
-pub fn is_whole(key: &str) -> bool {
-    check::dotted(key).is_ok_and(|node| node.0["type"] == "integer")
+/// The whole numbers between two bounds, if the key takes only whole ones there.
+pub fn whole_range(key: &str, [low, high]: [f64; 2]) -> Option<[i64; 2]> {
+    let node = check::dotted(key).ok()?;
+    let counts = node.list("anyOf").chain([node]).any(|choice| choice.0["type"] == "integer");
+    let takes_floats = [low, high].iter().all(|&bound| check::fits(node, &bound.into()));
+    (counts && !takes_floats && (node.0["type"] == "integer" || high > 1.0))
+        .then(|| [low.ceil() as i64, high.floor() as i64])
+}
+
+/// Whether two values mean the same, though one may be written as a whole number.
+pub fn same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Integer(whole), Value::Float(number)) | (Value::Float(number), Value::Integer(whole)) => {
+            *whole as f64 == *number
+        }
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        (Value::Table(a), Value::Table(b)) => {
+            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
+        }
+        _ => a == b,
+    }
+}
+
+/// Whether a layer leaves no place for the dotted `key`: it removes a table around it, or gives that a kind
+/// which lacks it.
+pub fn rules_out(layer: &Table, key: &str) -> bool {
+    let (mut node, mut table) = (Node::root(), layer);
+    let names = check::segments(key);
+    for (depth, name) in names.iter().enumerate() {
+        let Some(child) = node.key(name, check::kind_of(table)) else { return true };
+        match table.get(name).filter(|_| depth + 1 < names.len()) {
+            Some(Value::Table(inner)) => (node, table) = (child, inner),
+            other => return other == Some(&Value::Boolean(false)),
+        }
+    }
+    false
+}
+
+/// Whether the `merged` recipe is as one of its layers says.
+pub(super) fn holds(node: Node, merged: Option<&Table>, layer: &Table) -> bool {
+    layer.iter().all(|(name, value)| {
+        let found = merged.and_then(|merged| merged.get(name));
+        match (node.key(name, None).filter(|child| child.is_table()), value) {
+            (Some(_), Value::Boolean(false)) => found.is_none(),
+            (Some(_), Value::Table(inner)) if inner.is_empty() => found.is_some(),
+            (Some(child), Value::Table(inner)) => holds(child, found.and_then(Value::as_table), inner),
+            _ => found.is_some_and(|found| same(found, value)),
+        }
+    })
+}
+
+fn with_paths(key: &str, value: &Value, change: &dyn Fn(&str, bool) -> String) -> Value {
+    let mut layer = nest(key, value.clone());
+    paths::rewrite(Node::root(), &mut layer, change);
+    check::segments(key).iter().fold(layer.into(), |outer: Value, name| outer[name].clone())
+}
+
+/// An axis's value as tables show it: its paths as they would be typed here, and its URLs without secrets.
+pub fn shareable(key: &str, value: &Value) -> Value {
+    let here = std::env::current_dir().unwrap_or_default();
+    with_paths(key, value, &|path, _| {
+        let path = paths::relative(&redact::url(path), &here);
+        path.strip_prefix("./").unwrap_or(&path).into()
+    })
 }
 
 /// An axis that was written without quotes is a nest of tables, which `is_value` says where to stop in.
@@ -38,10 +103,8 @@ fn settle_value(key: &str, value: &mut Value, locate: &dyn Fn(&str, bool) -> Str
     if ["sweep", "name", "description", "extends", "unset"].contains(&check::segments(key)[0].as_str()) {
         return Err(Error::input(format!("`{key}` cannot be an axis")));
     }
-    let mut layer = nest(key, value.clone());
-    check::layer(Node::root(), &layer, "")?;
-    paths::rewrite(Node::root(), &mut layer, locate);
-    *value = check::segments(key).iter().fold(layer.into(), |outer: Value, name| outer[name].clone());
+    check::layer(Node::root(), &nest(key, value.clone()), "")?;
+    *value = with_paths(key, value, locate);
     Ok(())
 }
 
@@ -51,7 +114,7 @@ fn settle_axis(
     axis: &mut Value,
     locate: &dyn Fn(&str, bool) -> String,
 ) -> Result<()> {
-    let node = check::dotted(key)?;
+    check::dotted(key)?;
     let values = match (group, axis.clone().try_into()) {
         ("random", Ok(Draw::Choice(_))) => &mut axis["choice"],
         ("random", Ok(draw @ (Draw::Uniform([low, high]) | Draw::LogUniform([low, high])))) => {
@@ -59,10 +122,16 @@ fn settle_axis(
             {
                 return Err(Error::input("the bounds must rise, and be positive for `log_uniform`"));
             }
-            let bound = |bound: f64| {
-                if node.0["type"] == "integer" { Value::from(bound as i64) } else { bound.into() }
+            let bounds = match whole_range(key, [low, high]) {
+                Some([first, last]) if first > last => {
+                    return Err(Error::input(format!(
+                        "`{key}` takes whole numbers, and none lies between the bounds"
+                    )));
+                }
+                Some(whole) => whole.map(Value::from),
+                None => [low, high].map(Value::from),
             };
-            return [low, high].into_iter().try_for_each(|edge| settle_value(key, &mut bound(edge), locate));
+            return bounds.into_iter().try_for_each(|mut bound| settle_value(key, &mut bound, locate));
         }
         ("random", Err(_)) => {
             return Err(Error::input(format!("`{key}` does not say how it is drawn")).hint(
@@ -86,7 +155,7 @@ pub fn settle(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Resul
         }
     };
     let is_leaf = |key: &str, _: &Table| !check::dotted(key).is_ok_and(Node::is_table);
-    for group in ["grid", "zip", "random"] {
+    for group in GROUPS {
         let Some(axes) = sweep.get_mut(group).and_then(Value::as_table_mut) else { continue };
         *axes = flatten(std::mem::take(axes), "", &|key, inner| {
             is_leaf(key, inner) || inner.is_empty() || inner.contains_key("choice")

@@ -13,7 +13,7 @@ pub fn kind_of(table: &Table) -> Option<&str> {
     table.get("kind")?.as_str()
 }
 
-fn fits(node: Node, value: &Value) -> bool {
+pub fn fits(node: Node, value: &Value) -> bool {
     if node.is_any() || node.0["anyOf"].is_array() {
         return node.is_any() || node.list("anyOf").any(|choice| fits(choice, value));
     }

@@ -54,6 +54,18 @@ impl Recipe {
         Node::root().identity(&json!(self))
     }
 
+    /// For a stored recipe, the keys whose defaults have changed since it was stored.
+    pub fn released_defaults(&self) -> Vec<String> {
+        let is_later =
+            |change: &&ChangedDefault| self.record.as_ref().is_some_and(|own| change.format > own.format);
+        CHANGED_DEFAULTS.iter().filter(is_later).map(|change| change.key.clone()).collect()
+    }
+
+    /// The `format` of the lock that it was stored with. That says which defaults it has, so its runs keep it.
+    pub fn stored_format(&self) -> Option<u32> {
+        self.record.as_ref().map(|record| record.format)
+    }
+
     /// For a stored recipe, the recorded id, and the settings as the release that stored it counted them.
     /// With the same inputs, those give that id again unless the recipe has been changed.
     pub fn recorded_identity(&self) -> Option<(&str, Value)> {

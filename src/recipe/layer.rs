@@ -16,6 +16,7 @@ use super::schema::Node;
 use super::{axes, paths, stored};
 use crate::error::{Error, FileContext, Place, Result};
 use crate::io::text::read_text;
+use crate::results::Location;
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
@@ -41,17 +42,19 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// A file and all that it extends, the weakest first.
+    /// A file and all that it extends, the weakest first. Each is there once, after its own parents.
     pub fn files(path: &Path) -> Result<Vec<Self>> {
         let mut layers = Vec::new();
         Self::collect(path, &mut Vec::new(), &mut layers)?;
-        Ok(layers)
+        Ok(layers.into_iter().map(|(_, layer)| layer).collect())
     }
 
-    fn collect(path: &Path, descendants: &mut Vec<PathBuf>, layers: &mut Vec<Self>) -> Result<()> {
+    fn collect(path: &Path, descendants: &mut Vec<PathBuf>, layers: &mut Vec<(PathBuf, Self)>) -> Result<()> {
         let text = read_text(path, MAX_BYTES)?;
         let full = path.canonicalize().reading(path)?;
-        if descendants.contains(&full) {
+        if layers.iter().any(|(known, _)| *known == full) {
+            return Ok(());
+        } else if descendants.contains(&full) {
             return Err(Error::input(format!("{} extends itself", path.display()))
                 .hint("remove one `extends` from the cycle"));
         } else if descendants.len() + layers.len() >= MAX_FILES {
@@ -59,7 +62,9 @@ impl Layer {
         }
         let mut layer = Self::parse(&path.to_string_lossy(), &text)?;
         layer.record = stored::restore(&full, &mut layer.values, &CHANGED_DEFAULTS)?;
-        layer.settle(full.parent().unwrap_or(&full))?;
+        let folder = full.parent().unwrap_or(&full);
+        let former = layer.record.as_ref().and_then(|_| Location::read(folder));
+        layer.settle(folder, former.as_deref())?;
         if !descendants.is_empty() {
             layer.values.remove("name");
         }
@@ -68,8 +73,7 @@ impl Layer {
             Self::collect(Path::new(&parent), descendants, layers)
                 .map_err(|error| layer.origins.locate(error.key("extends")))?;
         }
-        descendants.pop();
-        layers.push(layer);
+        layers.extend(descendants.pop().map(|full| (full, layer)));
         Ok(())
     }
 
@@ -103,26 +107,18 @@ impl Layer {
         variables.chain(unset).chain(set).collect()
     }
 
-    /// `value` is TOML, or a bare word, which is text.
+    /// `value` is read as its key's type asks.
     fn assignment(key: &str, value: &str) -> Result<Self> {
         if key == "extends" {
             return Err(
                 Error::input("`extends` works only in a file").hint("write a recipe that extends both")
             );
         }
-        let (wants_text, value) = (check::dotted(key)?.0["type"] == "string", value.trim());
-        let value = match value.parse::<Value>() {
-            Ok(parsed) if parsed.is_str() || !wants_text => parsed,
-            Err(error) if !wants_text && value.starts_with(['[', '{', '"', '\'']) => {
-                return Err(Error::input(format!("the value is not TOML: {}", error.message()))
-                    .hint(r#"text in a list needs quotes, and so does the flag: --set 'model.trainable=["layers.*"]'"#));
-            }
-            _ => value.into(),
-        };
+        let value = typed(check::dotted(key)?, value.trim())?;
         let mut layer = Self::parse(key, &format!("{key} = {value}"))?;
         // Errors are to point at the flag or variable, not at this text.
         let origins = std::mem::take(&mut layer.origins);
-        layer.settle(&std::env::current_dir().reading(Path::new("the working folder"))?)?;
+        layer.settle(&std::env::current_dir().reading(Path::new("the working folder"))?, None)?;
         Ok(Self { origins, ..layer })
     }
 
@@ -148,8 +144,9 @@ impl Layer {
         Ok(layer)
     }
 
-    /// Checks the keys, and makes paths absolute from `base`.
-    fn settle(&mut self, base: &Path) -> Result<()> {
+    /// Checks the keys, and makes paths absolute from `base`; or, in a run that has moved away from its inputs, from its
+    /// `former` folder.
+    fn settle(&mut self, base: &Path, former: Option<&Path>) -> Result<()> {
         check::layer(Node::root(), &self.values, "").map_err(|error| self.origins.locate(error))?;
         self.unset = strings(self.values.remove("unset"));
         for key in &self.unset {
@@ -159,12 +156,46 @@ impl Layer {
             })?;
         }
         let locate = |text: &str, is_source| {
-            if is_source { paths::locate_source(text, base) } else { paths::absolute(text, base) }
+            let from =
+                |base| if is_source { paths::locate_source(text, base) } else { paths::absolute(text, base) };
+            let here = from(base);
+            former.map(from).filter(|there| !paths::exists(&here) && paths::exists(there)).unwrap_or(here)
         };
         paths::rewrite(Node::root(), &mut self.values, &locate);
         let sweep = self.values.get_mut("sweep").and_then(Value::as_table_mut);
         sweep.map_or(Ok(()), |sweep| axes::settle(sweep, &locate)).map_err(|error| self.origins.locate(error))
     }
+}
+
+/// The first reading of a flag's text that the key takes: TOML, a number or a truth value as people type them, or
+/// the text itself.
+fn typed(node: Node, text: &str) -> Result<Value> {
+    let parsed = text.parse::<Value>();
+    let wants_text = node.0["type"] == "string";
+    if let Err(error) = &parsed
+        && !wants_text
+        && text.starts_with(['[', '{', '"', '\''])
+    {
+        return Err(Error::input(format!("the value is not TOML: {}", error.message())).hint(
+            r#"text in a list needs quotes, and so does the flag: --set 'model.trainable=["layers.*"]'"#,
+        ));
+    }
+    let readings = [
+        parsed.ok(),
+        text.parse::<i64>().ok().map(Value::from),
+        text.parse::<f64>().ok().map(Value::from),
+        text.to_lowercase().parse::<bool>().ok().map(Value::from),
+        Some(text.into()),
+    ];
+    let mut readings = Vec::from_iter(readings.into_iter().flatten());
+    // Only a key that takes nothing but text reads a list or a table as that.
+    let is_meant = |value: &Value| {
+        check::fits(node, value) || !wants_text && (value.is_array() || value.is_table() || value.is_str())
+    };
+    let fitting =
+        readings.iter().position(is_meant).filter(|&at| at == 0 || check::fits(node, &readings[at]));
+    Ok(readings
+        .swap_remove(fitting.or(readings.iter().position(Value::is_str).filter(|_| wants_text)).unwrap_or(0)))
 }
 
 fn whole(origin: &str, text: String) -> Place {

@@ -8,7 +8,7 @@ use super::merge::Stack;
 use super::origins::Origins;
 use super::schema::Node;
 use super::sweep::SweepConfig;
-use super::{axes, check};
+use super::{axes, check, pins};
 use crate::error::{Error, Result};
 use crate::results::RECIPE;
 
@@ -26,11 +26,21 @@ impl Layered {
     pub fn load(path: &Path, overrides: &Overrides) -> Result<Self> {
         let mut layers = Layer::files(path)?;
         let record = layers.last().and_then(|layer| layer.record.clone());
+        let files = layers.len();
         layers.extend(Layer::overrides(overrides)?);
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         let mut stack = Stack::default();
         let mut origins = Origins::default();
-        for mut layer in layers {
+        let mut is_pinned = false;
+        for (index, mut layer) in layers.into_iter().enumerate() {
+            if index >= files
+                && let Some(toml::Value::Table(mut sweep)) = stack.merged()?.remove("sweep")
+                && pins::apply(&mut sweep, &layer)
+            {
+                is_pinned = true;
+                stack.remove([vec!["sweep".into()]]);
+                stack.push(Layer { values: axes::nest("sweep", sweep.into()), ..Layer::default() })?;
+            }
             origins.0.extend(std::mem::take(&mut layer.origins.0));
             stack.push(layer).map_err(|error| origins.locate(error))?;
         }
@@ -43,18 +53,31 @@ impl Layered {
         let sweep = sweep.map_err(|error: toml::de::Error| {
             origins.locate(Error::input(format!("[sweep]: {}", error.message())).key("sweep"))
         })?;
+        let sweep = sweep.map(|sweep| SweepConfig { is_pinned, ..sweep });
         Ok(Self { stack, origins, sweep, file: path.display().to_string(), record })
     }
 
-    /// With a value for each of these axes, which are then to blame for their keys.
-    pub fn with<'a>(&self, values: impl Iterator<Item = &'a (String, toml::Value)>) -> Result<Self> {
+    /// With a value for each of these axes, which are then to blame for their keys. It leaves out of `values` those
+    /// that another leaves no place for, so that the rest say what the recipe is.
+    pub fn with(&self, values: &mut Vec<(String, toml::Value)>) -> Result<Self> {
+        let nest = |(key, value): &(String, toml::Value)| axes::nest(key, value.clone());
+        let layers = Vec::from_iter(values.iter().map(nest));
+        values.retain(|(key, _)| !layers.iter().any(|layer| axes::rules_out(layer, key)));
         let mut layered = self.clone();
-        for (key, value) in values {
-            let place = ["grid", "zip", "random"]
-                .iter()
-                .find_map(|group| self.origins.0.get(&format!("sweep.{group}.{key}")));
+        for own @ (key, _) in values.iter() {
+            let place =
+                axes::GROUPS.iter().find_map(|group| self.origins.0.get(&format!("sweep.{group}.{key}")));
             layered.origins.0.extend(place.map(|place| (key.clone(), place.clone())));
-            layered.stack.push(Layer { values: axes::nest(key, value.clone()), ..Layer::default() })?;
+            layered.stack.push(Layer { values: nest(own), ..Layer::default() })?;
+        }
+        let merged = layered.stack.merged()?;
+        if let Some((key, _)) =
+            values.iter().find(|own| !axes::holds(Node::root(), Some(&merged), &nest(own)))
+        {
+            let error =
+                Error::input(format!("another axis overrides `{key}`, so its column would not be true"))
+                    .hint("set each key, or its rival, on one axis only");
+            return Err(layered.origins.locate(error.key(key)));
         }
         Ok(layered)
     }

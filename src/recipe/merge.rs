@@ -5,6 +5,7 @@ use figment::value::{Dict, Map};
 use figment::{Figment, Metadata, Profile, Provider};
 use toml::{Table, Value};
 
+use super::axes::GROUPS;
 use super::check::{kind_of, segments};
 use super::layer::Layer;
 use super::schema::Node;
@@ -27,12 +28,28 @@ pub struct Stack(Vec<Layer>);
 impl Stack {
     pub fn push(&mut self, mut layer: Layer) -> Result<()> {
         self.remove(layer.unset.iter().map(|key| segments(key)));
+        for key in &layer.unset {
+            self.unset_axes(&segments(key));
+        }
         let mut displaced = Vec::new();
         displace(Node::root(), &self.merged()?, &mut layer.values, &[], &mut displaced);
         self.remove(displaced);
         // The recipe as a whole keeps the places of its keys.
         self.0.push(Layer { values: layer.values, ..Layer::default() });
         Ok(())
+    }
+
+    /// An axis is one key with dots in it, however it is spelt.
+    fn unset_axes(&mut self, key: &[String]) {
+        let [sweep, group, parts @ ..] = key else { return };
+        let name = parts.join(".");
+        for layer in self.0.iter_mut().filter(|_| sweep == "sweep") {
+            if let Some(Value::Table(axes)) =
+                layer.values.get_mut(sweep).and_then(|sweep| sweep.get_mut(group))
+            {
+                axes.retain(|axis, _| axis != name && !axis.starts_with(&format!("{name}.")));
+            }
+        }
     }
 
     /// Tables merge, and all else replaces.
@@ -73,7 +90,12 @@ fn displace(node: Node, below: &Table, above: &mut Table, path: &[String], displ
             .extend(below.keys().filter(|name| node.key(name, Some(kind)).is_none()).map(|name| key(name)));
     }
     above.retain(|name, value| {
-        let Some(child) = node.key(name, None).filter(|child| !child.is_any()) else { return true };
+        let Some(child) = node.key(name, None) else { return true };
+        // An axis replaces the one of its name whole, also in another group.
+        if child.is_any() {
+            displaced.extend(GROUPS.map(|group| ["sweep", group, name].map(String::from).into()));
+            return true;
+        }
         displaced.extend(child.list("x-displaces").map(|rival| key(rival.text())));
         match value {
             Value::Boolean(false) if child.is_table() => {

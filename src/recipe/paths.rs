@@ -6,6 +6,7 @@ use toml::{Table, Value};
 
 use super::schema::Node;
 use crate::io::Source;
+use crate::redact;
 
 /// Replaces every path and source by `change(text, is_source)`.
 pub fn rewrite(node: Node, table: &mut Table, change: &dyn Fn(&str, bool) -> String) {
@@ -52,8 +53,19 @@ pub fn locate_source(text: &str, base: &Path) -> String {
     }
 }
 
-/// An absolute path as seen from `folder`, starting with a dot so that it cannot pass for a hub id.
+/// Whether an absolute path or a glob stands for anything.
+pub fn exists(path: &str) -> bool {
+    let is_literal = |part: &&Path| !part.to_string_lossy().contains(['*', '?', '[']);
+    Path::new(path).exists() || Path::new(path).ancestors().find(is_literal).is_some_and(Path::exists)
+}
+
+/// An absolute path as seen from `folder`, starting with a dot so that it cannot pass for a hub id. The way
+/// into the home folder from outside would spell out its name, so that is `~`.
 pub fn relative(text: &str, folder: &Path) -> String {
+    let home = redact::home().filter(|home| !folder.starts_with(home));
+    if let Some(inside) = home.and_then(|home| Path::new(text).strip_prefix(home).ok()) {
+        return Path::new("~").join(inside).to_string_lossy().into();
+    }
     match pathdiff::diff_paths(text, folder).filter(|_| Path::new(text).is_absolute()) {
         Some(path) if path.starts_with("..") => path.to_string_lossy().into(),
         Some(path) => Path::new(".").join(path).to_string_lossy().into(),

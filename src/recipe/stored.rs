@@ -12,6 +12,7 @@ use super::defaults::ChangedDefault;
 use super::paths;
 use super::schema::Node;
 use crate::error::{FileContext, Result};
+use crate::redact;
 use crate::results::{Lock, RECIPE};
 
 /// The table that holds a dotted key, with its schema and the key's last part.
@@ -67,6 +68,16 @@ pub fn restore(file: &Path, values: &mut Table, changes: &[ChangedDefault]) -> R
 }
 
 impl Recipe {
+    /// Without the passwords and queries of its URLs. Their files' hashes identify them.
+    pub fn without_secrets(&self) -> Self {
+        let mut recipe = self.clone();
+        for path in [&mut recipe.data.path, &mut recipe.eval.path].into_iter().flatten() {
+            path.entries_mut().iter_mut().for_each(|entry| *entry = redact::url(entry));
+        }
+        recipe.description = self.description.as_deref().map(redact::without_secrets);
+        recipe
+    }
+
     /// Those of `values`, by dotted key, that this recipe leaves to be worked out.
     pub fn left_open(&self, mut values: BTreeMap<String, Json>) -> BTreeMap<String, Json> {
         let mut own = Table::try_from(self).unwrap_or_default();
@@ -74,11 +85,21 @@ impl Recipe {
         values
     }
 
-    /// The text of a copy in `folder` that runs as it is, with the `resolved` values written out.
-    pub fn stored_in(&self, folder: &Path, resolved: &BTreeMap<String, Json>) -> Result<String> {
-        let mut values = Table::try_from(self).writing(folder)?;
-        for (key, value) in resolved {
+    /// The text of a copy in `folder` that runs as it is. A run's own has its lock's `resolved` values written out.
+    pub fn stored_in(&self, folder: &Path, resolved: Option<&BTreeMap<String, Json>>) -> Result<String> {
+        let mut values = Table::try_from(self.without_secrets()).writing(folder)?;
+        for (key, value) in resolved.into_iter().flatten() {
             fill(&mut values, key, value);
+        }
+        // Reading it beside its lock implies these again.
+        for (key, value) in
+            self.record.iter().flat_map(|record| &record.implied).filter(|_| resolved.is_some())
+        {
+            if let Some((table, _, name)) = table_of(&mut values, key)
+                && serde_json::json!(table.get(&name)) == *value
+            {
+                table.remove(&name);
+            }
         }
         let folder = folder.canonicalize().writing(folder)?;
         paths::rewrite(Node::root(), &mut values, &|path, _| paths::relative(path, &folder));
@@ -148,7 +169,7 @@ mod tests {
         let values = [("model.top_k", 2), ("model.n_levels", 2), ("model.d_model", 99), ("prune.keep", 1)];
         let resolved = recipe.left_open(values.map(|(key, value)| (key.into(), json!(value))).into());
         assert!(resolved.keys().eq(["model.n_levels", "model.top_k"]));
-        let text = recipe.stored_in(folder.path(), &resolved).unwrap();
+        let text = recipe.stored_in(folder.path(), Some(&resolved)).unwrap();
         Lock { format: 2, resolved, ..Lock::read(&old).unwrap().unwrap() }.write(folder.path()).unwrap();
         let model = |text: &str, changes: &str| {
             std::fs::write(folder.path().join(RECIPE), text).unwrap();

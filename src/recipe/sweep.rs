@@ -26,13 +26,16 @@ impl<T> JsonSchema for Any<T> {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SweepConfig {
-    /// The metric that ranks the trials, if lower is better. By default `eval.loss`, or with no
-    /// held-out data `train.loss_smoothed`.
+    /// The metric that ranks the trials, if lower is better. By default the first that means the same in all trials of:
+    /// `eval.acceptance_length` and `eval.accuracy` for drafts; `eval.loss` and `eval.bits_per_byte` for other models;
+    /// and with no held-out data, `train.loss_smoothed` and `train.accuracy`.
     #[schemars(extend("x-displaces" = ["maximize"]))]
     pub minimize: Option<String>,
     /// The same, if higher is better.
     #[schemars(extend("x-displaces" = ["minimize"]))]
     pub maximize: Option<String>,
+    /// `false` only lists the trials, with no winner, for axes that change what every metric means.
+    pub rank: bool,
     /// Repeats every combination with these seeds, or with so many from the recipe's own.
     pub seeds: Option<Seeds>,
     /// How many trials run at once, each with its share of the cores and the next GPU. By default one, or
@@ -47,12 +50,27 @@ pub struct SweepConfig {
     pub zip: BTreeMap<String, Any<Vec<Value>>>,
     pub random: Option<RandomConfig>,
     pub halving: Option<HalvingConfig>,
+    /// Whether a flag has taken values from an axis, which an exclusion may then no longer meet.
+    #[serde(skip)]
+    pub is_pinned: bool,
 }
 
 impl Default for SweepConfig {
     fn default() -> Self {
         let (minimize, maximize, seeds, exclude, grid, zip, random, halving) = Default::default();
-        Self { minimize, maximize, seeds, parallel: None, exclude, grid, zip, random, halving }
+        Self {
+            minimize,
+            maximize,
+            rank: true,
+            seeds,
+            parallel: None,
+            exclude,
+            grid,
+            zip,
+            random,
+            halving,
+            is_pinned: false,
+        }
     }
 }
 
@@ -67,7 +85,7 @@ pub enum Seeds {
 /// or `{ choice = [...] }`. The recipe's seed decides the draws.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RandomConfig {
-    /// How many times they are drawn. Raising it keeps the earlier draws.
+    /// How many different combinations are drawn. Raising it keeps the earlier draws.
     #[serde(default = "trials")]
     #[schemars(range(min = 1))]
     pub trials: usize,

@@ -191,7 +191,7 @@ proptest! {
     ]), 0..9)) {
         let folder = Folder::new("");
         let recipe = folder.load(&sets(&set)).unwrap();
-        folder.write("child.toml", &recipe.stored_in(folder.0.path(), &Default::default()).unwrap());
+        folder.write("child.toml", &recipe.stored_in(folder.0.path(), None).unwrap());
         assert_eq!(folder.values(&[]), json!(recipe));
     }
 }

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use super::lock::Lock;
 use super::standings::{REPORT, Standings};
 use super::summary::{self, Status, Summary};
+use super::{split, verdict};
 use crate::error::{Error, Result};
 use crate::io::atomic::{self, FolderLock};
+use crate::models::Lineage;
 use crate::train::checkpoint::CHECKPOINTS;
 use crate::train::{log, tensorboard};
 
@@ -67,6 +69,11 @@ impl RunFolder {
                     summary::MARKDOWN,
                     REPORT,
                     tensorboard::FOLDER,
+                    verdict::FILE,
+                    summary::PAUSES,
+                    split::JSON,
+                    split::TRAINED,
+                    Lineage::FILE,
                 ];
                 written.into_iter().find(|name| path.join(name).exists()).map_or(Ok(None), |name| {
                     Err(Error::input(format!(

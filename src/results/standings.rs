@@ -1,23 +1,21 @@
-//! A sweep's trials, ranked, and the files that hold them.
+//! A sweep's trials, ranked.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use comfy_table::{Table, presets};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::catalog::show;
 use super::lock::Lock;
-use super::summary::{code, stored_name};
-use crate::error::{Error, FileContext, Result};
+use super::summary::stored_name;
+use crate::error::{Error, Result};
 use crate::io::atomic::{self, FolderLock};
 use crate::io::text;
 use crate::metric::Metrics;
 
 const FORMAT: u32 = 1;
-const JSON: &str = "sweep.json";
+pub(super) const JSON: &str = "sweep.json";
 pub const REPORT: &str = "report.html";
 pub const TRIALS: &str = "trials";
 pub const TRIAL_LOG: &str = "stderr.log";
@@ -27,6 +25,16 @@ pub const BEST_RECIPE: &str = "best.toml";
 pub struct Goal {
     pub metric: String,
     pub maximize: bool,
+    /// A metric that decides between equal scores, and is better when lower.
+    #[serde(default)]
+    pub tie_break: Option<String>,
+    /// Whether there is a winner at all.
+    #[serde(default = "yes")]
+    pub ranks: bool,
+}
+
+fn yes() -> bool {
+    true
 }
 
 impl Goal {
@@ -109,7 +117,10 @@ pub struct Group {
     pub steps: u64,
     /// Indices of the sweep's trials.
     pub trials: Vec<usize>,
+    /// Only a group whose every trial has one has a score.
     pub score: Option<Score>,
+    #[serde(skip)]
+    tie_break: Option<f64>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -118,6 +129,20 @@ pub struct Score {
     /// The sample standard deviation, of more than one.
     pub deviation: Option<f64>,
     pub count: usize,
+}
+
+impl Score {
+    pub fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let values = Vec::from_iter(values);
+        let count = values.len();
+        let mean = values.iter().sum::<f64>() / count as f64;
+        let squares: f64 = values.iter().map(|&value| (value - mean).powi(2)).sum();
+        (count > 0).then(|| Self {
+            mean,
+            deviation: (count > 1).then(|| (squares / (count - 1) as f64).sqrt()),
+            count,
+        })
+    }
 }
 
 impl Group {
@@ -135,11 +160,14 @@ pub struct Standings {
     pub goal: Goal,
     pub axes: Vec<String>,
     pub trials: Vec<Entry>,
+    /// Finished trials that the axes no longer reach. One whose score does not compare says so as its `reason`.
+    #[serde(default)]
+    pub others: Vec<Entry>,
 }
 
 impl Standings {
     pub fn new(name: &str, id: &str, goal: Goal, axes: Vec<String>, trials: Vec<Entry>) -> Self {
-        Self { format: FORMAT, name: name.into(), id: id.into(), goal, axes, trials }
+        Self { format: FORMAT, name: name.into(), id: id.into(), goal, axes, trials, others: Vec::new() }
     }
 
     pub fn is_in(folder: &Path) -> bool {
@@ -152,19 +180,20 @@ impl Standings {
         Ok(text::read_json(&folder.join(JSON)).ok())
     }
 
-    /// Takes a folder that is new, or that holds the sweep with this id.
-    pub fn claim(folder: &Path, id: &str) -> Result<FolderLock> {
+    /// Takes a folder that is new, or that holds the sweep with this id, as `is_own` tells.
+    pub fn claim(folder: &Path, id: &str, is_own: impl Fn(&Self) -> bool) -> Result<FolderLock> {
         let foreign = || {
             [BEST_RECIPE, "sweep.csv", "sweep.md", REPORT].into_iter().any(|name| folder.join(name).exists())
         };
         let taken = match Self::read(folder)? {
-            Some(other) => (other.id != id).then(|| format!("a different sweep: {}, not {id}", other.id)),
+            Some(other) => (!is_own(&other)).then(|| format!("a different sweep: {}, not {id}", other.id)),
             None if Lock::read(folder)?.is_some() => Some("a run".into()),
             None => (!Self::is_in(folder) && foreign()).then(|| "files that a sweep would overwrite".into()),
         };
         if let Some(other) = taken {
-            return Err(Error::input(format!("{} holds {other}", folder.display()))
-                .hint("choose another folder with --out"));
+            return Err(Error::input(format!("{} holds {other}", folder.display())).hint(
+                "other settings or other inputs make another sweep; choose another folder with --out",
+            ));
         }
         let lock = FolderLock::take_soon(folder)?;
         atomic::sweep(folder);
@@ -175,31 +204,39 @@ impl Standings {
     pub fn groups_among(&self, trials: &[usize]) -> Vec<Group> {
         let each = trials.chunk_by(|&a, &b| self.trials[a].group == self.trials[b].group).map(|members| {
             let entries = || members.iter().map(|&trial| &self.trials[trial]);
-            let values = Vec::from_iter(entries().filter_map(|entry| entry.metrics.get(&self.goal.metric)));
-            let (count, mean) = (values.len(), values.iter().copied().sum::<f64>() / values.len() as f64);
-            let squares: f64 = values.iter().map(|&value| (value - mean).powi(2)).sum();
+            let score = |metric: &String| {
+                let values = entries().filter_map(|entry| entry.metrics.get(metric).copied());
+                Score::of(values).filter(|score| score.count == members.len())
+            };
             Group {
                 number: self.trials[members[0]].group,
                 status: entries().map(|entry| entry.status).max().unwrap_or(State::Pending),
                 steps: entries().map(|entry| entry.steps).min().unwrap_or(0),
                 trials: members.into(),
-                score: (count > 0).then(|| Score {
-                    mean,
-                    deviation: (count > 1).then(|| (squares / (count - 1) as f64).sqrt()),
-                    count,
-                }),
+                score: score(&self.goal.metric),
+                tie_break: self.goal.tie_break.as_ref().and_then(score).map(|score| score.mean),
             }
         });
         each.collect()
     }
 
-    /// Those that finished come first, and then those that halving let go furthest.
+    /// The better group comes first.
+    pub fn order(&self, a: &Group, b: &Group) -> Ordering {
+        let tie_break = |group: &Group| group.tie_break.unwrap_or(f64::INFINITY);
+        self.goal.order(a.mean(), b.mean()).then(tie_break(a).total_cmp(&tie_break(b)))
+    }
+
+    /// Those that finished come first, and then those that halving let go furthest. Ties go by the runs' ids,
+    /// which the order of a list does not change.
     pub fn ranking(&self) -> Vec<Group> {
         let mut groups = self.groups_among(&Vec::from_iter(0..self.trials.len()));
         let stage = |group: &Group| {
             (group.status, std::cmp::Reverse(if group.status == State::Stopped { group.steps } else { 0 }))
         };
-        groups.sort_by(|a, b| stage(a).cmp(&stage(b)).then(self.goal.order(a.mean(), b.mean())));
+        let id = |group: &Group| &self.trials[group.trials[0]].id;
+        if self.goal.ranks {
+            groups.sort_by(|a, b| stage(a).cmp(&stage(b)).then(self.order(a, b)).then(id(a).cmp(id(b))));
+        }
         groups
     }
 
@@ -207,7 +244,7 @@ impl Standings {
     pub fn best(&self) -> Option<usize> {
         self.ranking()
             .first()
-            .filter(|group| group.status == State::Finished && group.score.is_some())
+            .filter(|group| self.goal.ranks && group.status == State::Finished && group.score.is_some())
             .map(|group| group.trials[0])
     }
 
@@ -221,46 +258,17 @@ impl Standings {
             states.into_iter().map(|state| format!("{} {}", self.count(state), stored_name(&state))),
         );
         let better = if self.goal.maximize { "higher" } else { "lower" };
-        format!(
-            "{} trials: {}; {better} {} is better",
-            self.trials.len(),
-            counts.join(", "),
-            self.goal.metric
-        )
-    }
-
-    /// The ranked groups. `text` presents what users wrote.
-    pub fn table(&self, text: fn(&str) -> String) -> Table {
-        let (metric, mut table) = (&self.goal.metric, Table::new());
-        let axes = self.axes.iter().map(|axis| text(axis));
-        table.set_header(
-            ["rank".into()]
-                .into_iter()
-                .chain(axes)
-                .chain([metric, "steps", "status", "trial"].map(String::from)),
-        );
-        for (rank, Group { status, steps, trials, score, .. }) in (1..).zip(self.ranking()) {
-            let (first, mut reasons) = (
-                &self.trials[trials[0]],
-                trials.iter().filter_map(|&trial| self.trials[trial].reason.as_ref()),
-            );
-            let score = score.map(|Score { mean, deviation, count }| {
-                show(metric, mean)
-                    + &deviation
-                        .map(|size| format!(" ± {} of {count}", show(metric, size)))
-                        .unwrap_or_default()
-            });
-            let status = stored_name(&status)
-                + &reasons.next().map(|reason| format!(": {}", text(reason))).unwrap_or_default();
-            let rest = [score.unwrap_or_default(), steps.to_string(), status, first.id.clone()];
-            table.add_row(
-                [format!("{rank}")]
-                    .into_iter()
-                    .chain(first.labels.iter().map(|label| text(label)))
-                    .chain(rest),
-            );
+        let mut ending = format!("{better} {} is better", self.goal.metric);
+        if !self.goal.ranks {
+            ending = "they are not ranked".into();
+        } else if let [first, second, ..] = &self.ranking()[..]
+            && self.best().is_some()
+            && second.status == State::Finished
+            && self.order(first, second).is_eq()
+        {
+            ending += ", and the first place is a tie";
         }
-        table
+        format!("{} trials: {}; {ending}", self.trials.len(), counts.join(", "))
     }
 
     /// Every trial, in the order of the ranking.
@@ -275,51 +283,5 @@ impl Standings {
             .into_iter()
             .chain(all.into_iter().filter(|name| **name != self.goal.metric))
             .collect()
-    }
-
-    fn csv(&self) -> csv::Result<Vec<u8>> {
-        // A spreadsheet would run a cell that begins like a formula.
-        let text = |text: &String| {
-            let formula =
-                text.starts_with(['=', '+', '-', '@', '\t', '\r']) && !text.parse().is_ok_and(f64::is_finite);
-            if formula { format!("'{text}") } else { text.clone() }
-        };
-        let (metrics, mut writer) = (self.metric_names(), csv::Writer::from_writer(Vec::new()));
-        let seeded = !self.axes.iter().any(|axis| axis == "seed");
-        let own = ["trial", "status", "steps"].into_iter().chain(seeded.then_some("seed")).map(String::from);
-        writer.write_record(
-            own.chain(self.axes.iter().chain(metrics.iter().copied()).map(text)).chain(["reason".into()]),
-        )?;
-        for entry in self.ranked_trials() {
-            let own = [entry.id.clone(), stored_name(&entry.status), entry.steps.to_string()]
-                .into_iter()
-                .chain(seeded.then(|| entry.seed.to_string()));
-            let figures =
-                metrics.iter().map(|&name| entry.metrics.get(name).map(f64::to_string).unwrap_or_default());
-            writer.write_record(
-                own.chain(entry.labels.iter().map(text)).chain(figures).chain([entry
-                    .reason
-                    .as_ref()
-                    .map(text)
-                    .unwrap_or_default()]),
-            )?;
-        }
-        writer.into_inner().map_err(|error| error.into_error().into())
-    }
-
-    /// The JSON comes first, since it marks the folder as this sweep's.
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        let mut json = serde_json::json!(self);
-        json["ranking"] = serde_json::json!(self.ranking());
-        atomic::write_json(&folder.join(JSON), &json)?;
-        atomic::write(&folder.join("sweep.csv"), self.csv().writing(folder)?)?;
-        let mut table = self.table(|text| code(text).replace('|', "\\|"));
-        let page = format!(
-            "# {}\n\n{}.\n\n{}\n",
-            code(&self.name),
-            self.headline(),
-            table.load_style(presets::ASCII_MARKDOWN)
-        );
-        atomic::write(&folder.join("sweep.md"), page)
     }
 }

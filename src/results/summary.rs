@@ -7,16 +7,20 @@ use serde::{Deserialize, Serialize};
 
 use super::catalog::{PEAK_MEMORY, TOKENS_PER_SECOND, TRAIN_SECONDS, metric, show};
 use crate::error::Result;
-use crate::eval::acceptance::{DECODER_SPEEDUP, SLOT_ACCEPTANCE, SPEEDUP, SPEEDUP_DRAFT_TOKENS};
+use crate::eval::acceptance::{
+    DECODER_SPEEDUP, SLOT_ACCEPTANCE, SPEEDUP, SPEEDUP_DRAFT_TOKENS, SPEEDUP_HIGH, SPEEDUP_LOW,
+};
 use crate::eval::loss::{COVERAGE, SLOT_ACCURACY};
 use crate::io::{atomic, text};
 use crate::metric::{Metric, Metrics};
+use crate::redact;
 use crate::train::log::{Overview, STEP_SECONDS};
 use crate::train::step::TOKENS;
 
 const FORMAT: u32 = 1;
 pub const JSON: &str = "summary.json";
 pub const MARKDOWN: &str = "summary.md";
+pub const PAUSES: &str = "pauses";
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Status {
@@ -101,7 +105,7 @@ impl Summary {
 
     /// Where a run keeps its summary as it was at a pause.
     pub fn pause_folder(run: &Path, step: u64) -> PathBuf {
-        run.join("pauses").join(format!("step-{step:06}"))
+        run.join(PAUSES).join(format!("step-{step:06}"))
     }
 
     /// A damaged summary counts as none, since the run can write it again.
@@ -142,11 +146,22 @@ impl Summary {
         });
         let speed = self.metrics.get(SPEEDUP.name).zip(self.metrics.get(SPEEDUP_DRAFT_TOKENS.name));
         let speed = speed.map(|(speedup, count)| {
-            let gain = if *speedup > 1.0 { "" } else { ": the draft does not pay for itself on this machine" };
+            let interval = self.metrics.get(SPEEDUP_LOW.name).zip(self.metrics.get(SPEEDUP_HIGH.name));
+            let (low, high) = interval.unwrap_or((speedup, speedup));
+            let mut tail = interval.map(|_| format!(" (95% interval {low:.2} to {high:.2})")).unwrap_or_default();
+            if *high <= 1.0 {
+                tail += ": the draft does not pay for itself on this machine";
+            } else if *low <= 1.0 {
+                tail += ": no gain is certain on this machine";
+            }
+            let start = format!("With the draft proposing {count} a round");
             match self.metrics.get(DECODER_SPEEDUP.name) {
-Some(decoder) => format!("With the draft proposing {count} a round, the decoder ran at {decoder:.2}× its plain speed, and the way from clip to last token at {speedup:.2}×{gain}."),
-None => format!("With the draft proposing {count} a round, decoding ran at {speedup:.2}× the plain speed{gain}."),
-}
+                Some(decoder) => format!(
+                    "{start}, the decoder ran at {decoder:.2}× its plain speed, and the way from clip to last token at \
+                     {speedup:.2}×{tail}."
+                ),
+                None => format!("{start}, decoding ran at {speedup:.2}× the plain speed{tail}."),
+            }
         });
         let coverage = self.metrics.get(COVERAGE.name).map(|share| {
             format!("The draft vocabulary holds {:.1}% of the labels. The rest add nothing to the loss and the perplexity.", share * 100.0)
@@ -185,7 +200,7 @@ None => format!("With the draft proposing {count} a round, decoding ran at {spee
 pub fn code(text: &str) -> String {
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let (fence, gap) = ("`".repeat(longest + 1), if longest > 0 { " " } else { "" });
-    format!("{fence}{gap}{}{gap}{fence}", text.replace(['\n', '\r'], " "))
+    format!("{fence}{gap}{}{gap}{fence}", redact::printable(&text.replace(['\n', '\r'], " ")))
 }
 
 /// This process's largest resident memory so far, where the system tells.

@@ -17,6 +17,8 @@ use crate::train::step::LOSS;
 /// How far a reproduced figure that the recipe gives no tolerance for may move, as a share of itself.
 const RELATIVE_TOLERANCE: f64 = 0.01;
 
+pub const FILE: &str = "verdict.md";
+
 pub type Expectations = BTreeMap<String, Expectation>;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -142,6 +144,6 @@ impl Verdict {
     pub fn write(&self, folder: &Path) -> Result<()> {
         let mut table =
             self.table(|text| if text.is_empty() { String::new() } else { code(text).replace('|', "\\|") });
-        atomic::write(&folder.join("verdict.md"), format!("{}\n", table.load_style(presets::ASCII_MARKDOWN)))
+        atomic::write(&folder.join(FILE), format!("{}\n", table.load_style(presets::ASCII_MARKDOWN)))
     }
 }

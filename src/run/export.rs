@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 
+use super::lineage;
 use super::record::pin;
 use crate::error::{Error, FileContext, Result};
-use crate::export::{self, Card, huggingface};
+use crate::export::{self, Card, Named, huggingface};
 use crate::graph::Models;
 use crate::io::{Source, Store, atomic};
 use crate::models::BuildOptions;
@@ -15,40 +16,62 @@ use crate::recipe::{Overrides, Recipe};
 use crate::results::{Lock, MODEL, Summary, TOKENIZER, code, not_a_run};
 use crate::train::checkpoint::{self, BEST, CHECKPOINTS, Checkpoint, Origin};
 
-/// Without `step`, the best checkpoint if the run keeps one, and else the newest. Returns its step.
-pub fn export(
-    store: &Store,
-    run: &Path,
-    step: Option<u64>,
-    averaged: bool,
-    dtype: Option<DType>,
-    out: &Path,
-) -> Result<u64> {
+/// A live run may replace its checkpoint while it is being read, and then the newer one is taken.
+const MOST_TRIES: usize = 200;
+
+#[derive(Default)]
+pub struct ExportOptions {
+    /// By default the best checkpoint if the run keeps one, and else the newest.
+    pub step: Option<u64>,
+    pub averaged: bool,
+    pub dtype: Option<DType>,
+    /// For sources that have moved.
+    pub overrides: Overrides,
+}
+
+/// Gives `read` a checkpoint, and another for as long as the run removes it meanwhile.
+fn read_checkpoint<T>(run: &Path, step: Option<u64>, read: impl Fn(&Checkpoint) -> Result<T>) -> Result<T> {
+    let best = run.join(CHECKPOINTS).join(BEST);
+    let state = || (checkpoint::steps(run), best.metadata().and_then(|best| best.modified()).ok());
+    for _ in 1..MOST_TRIES {
+        let before = state();
+        match find(run, step).map(|found| (read(&found), found.is_current())) {
+            Ok((outcome, true)) => return outcome,
+            Err(error) if state() == before => return Err(error),
+            _ => {}
+        }
+    }
+    Err(Error::failed(format!("{} replaces its checkpoints faster than they can be read", run.display()))
+        .hint("export it once it has stopped"))
+}
+
+/// Returns the step that it took.
+pub fn export(store: &Store, run: &Path, options: &ExportOptions, out: &Path) -> Result<u64> {
+    let &ExportOptions { step, averaged, dtype, .. } = options;
     let lock = Lock::read(run)?.ok_or_else(|| not_a_run(run, "run folder"))?;
     let out = &vacant(out)?;
-    let checkpoint = find(run, step)?;
-    let (mut recipe, origins) = Recipe::of_run(run, &Overrides::default())?;
+    let stored = &read_checkpoint(run, step, |checkpoint| Ok(checkpoint.state.origin.clone()))?;
+    let (mut recipe, origins) = Recipe::of_run(run, &options.overrides)?;
     pin(&mut recipe, &lock);
     let kept = run.join(TOKENIZER).canonicalize().ok();
     let tokenizer =
         kept.map(|folder| Source::tokenizer(store, &folder.to_string_lossy(), None)).transpose()?;
     let models = Models::open(&recipe, store, tokenizer).map_err(|error| origins.locate(error))?;
 
-    let stored = &checkpoint.state.origin;
-    checkpoint.check_fit(
-        &Origin { source: models.model.frozen_origin(), ..stored.clone() },
-        &models.model.trained,
-    )?;
+    let origin = Origin { source: models.model.frozen_origin(), ..stored.clone() };
+    read_checkpoint(run, step, |checkpoint| checkpoint.check_fit(&origin, &models.model.trained))?;
     let model = models.model.build(BuildOptions {
         vocabulary: stored.vocabulary.as_ref(),
         ..BuildOptions::frozen(&Backend::CPU, &stored.layers)
     })?;
-    checkpoint.restore_weights(&model.params(), averaged)?;
-    let step = checkpoint.state.progress.step;
+    let step = read_checkpoint(run, step, |checkpoint| {
+        checkpoint.restore_weights(&model.params(), averaged).map(|()| checkpoint.state.progress.step)
+    })?;
     let measured = Summary::read(run)?
         .filter(|summary| summary.exported_step == Some(step) && !averaged && dtype.is_none());
     atomic::write_folder(out, |folder| {
         huggingface::write(&*model, folder, dtype)?;
+        lineage::carry(run, folder)?;
         Card {
             name: recipe.name(),
             model: &models.model,
@@ -69,20 +92,37 @@ pub fn merge(store: &Store, runs: &[PathBuf], out: &Path) -> Result<()> {
             let mut model = if run.join(MODEL).exists() { run.join(MODEL) } else { run.clone() };
             if !model.join("config.json").exists() {
                 model = scratch.path().join(index.to_string());
-                let step = export(store, run, None, false, None, &model)?;
+                let step = export(store, run, &ExportOptions::default(), &model)?;
                 store
                     .monitor
                     .note(format!("{} has not finished, so its step {step} is taken", run.display()));
             }
-            models.push((run.display().to_string(), Source::folder(store, &model)?));
+            let around = model.ends_with(MODEL).then(|| model.join(".."));
+            let lineage = lineage::of(&model)?
+                .map_or_else(|| around.map_or(Ok(None), |run| lineage::of(&run)), |own| Ok(Some(own)))?;
+            models.push(Named {
+                name: run.display().to_string(),
+                source: Source::folder(store, &model)?,
+                lineage,
+            });
         }
         export::merge(&models, folder)?;
-        let names: String = models.iter().map(|(name, _)| format!("- {}\n", code(name))).collect();
+        let names: String = runs.iter().map(|run| format!("- {}\n", code(&shareable_name(run)))).collect();
         atomic::write(
             &folder.join("README.md"),
             format!("# A merged model\n\nThe mean of the weights of:\n\n{names}"),
         )
     })
+}
+
+/// A run's name and id, or else a folder's own name.
+fn shareable_name(folder: &Path) -> String {
+    let folder = folder.canonicalize().unwrap_or(folder.into());
+    let run = if folder.ends_with(MODEL) { folder.parent().unwrap_or(&folder) } else { &folder };
+    match Summary::read(run) {
+        Ok(Some(summary)) => format!("{} ({})", summary.name, summary.id),
+        _ => folder.file_name().unwrap_or_default().to_string_lossy().into(),
+    }
 }
 
 fn vacant(out: &Path) -> Result<PathBuf> {

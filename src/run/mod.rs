@@ -1,13 +1,15 @@
 //! Running a plan in a folder, and making models of what earlier runs left.
 
 mod export;
+mod leaks;
+mod lineage;
 mod pipeline;
 mod prepare;
 mod record;
 #[cfg(test)]
 mod tests;
 
-pub use export::{export, merge};
+pub use export::{ExportOptions, export, merge};
 pub use pipeline::{finished, run};
 pub use prepare::run_stages;
 pub use record::{lock, pin};

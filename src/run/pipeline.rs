@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::prepare::{Prepared, prepare};
-use super::record;
+use super::{leaks, lineage, record};
+use crate::data::tokenizer::Tokenizer;
 use crate::error::{Error, FileContext, Result};
 use crate::eval::{EvalContext, Evaluator, loss};
 use crate::export::{Card, huggingface};
@@ -12,10 +13,11 @@ use crate::io::atomic::FolderLock;
 use crate::io::{Source, atomic};
 use crate::models::{self, Model, ModelPlan};
 use crate::optim::Ema;
+use crate::redact;
 use crate::results::{AVERAGED_MODEL, Lock, MODEL, PEAK_DEVICE_MEMORY, RECIPE, RunFolder, Status, Summary};
 use crate::train::log::Log;
 use crate::train::step::StepContext;
-use crate::train::{self, Start, Trained, Training};
+use crate::train::{self, Start, Trained, Training, checkpoint};
 
 /// The run's summary, if it has finished in `folder`. Fails if the folder holds something else.
 pub fn finished(plan: &Plan, folder: &Path) -> Result<Option<Summary>> {
@@ -47,7 +49,7 @@ fn another_run(plan: &Plan, folder: &Path, earlier: &Lock) -> Error {
     let now = record::lock(plan, folder);
     let elsewhere =
         "choose another folder with --out, or move this one away; --from continues from its weights";
-    let hint = if let Some(part) = now.revised_since(earlier).next() {
+    let hint = if let Some(part) = now.revised_since(earlier).find(|part| !part.starts_with("eval")) {
         format!("{part} has been mended since, and computes something else; {elsewhere}")
     } else if now.changed_inputs(earlier).is_empty() {
         let quote = |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
@@ -81,18 +83,32 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
     // Bad data must not leave a folder behind that the mended recipe could not use.
     let claim = || ranks.is_main().then(|| RunFolder::claim(path)).transpose();
     let early = if path.exists() { claim()? } else { None };
-    let prepared = prepare(plan)?;
+    let (prepared, split) = prepare(plan)?;
+    if let Some(from) = plan.from.as_ref().filter(|from| from.is_gone && checkpoint::steps(path).is_empty()) {
+        return Err(Error::input(format!(
+            "{} is gone, and this run has no checkpoint of its own",
+            from.path.display()
+        ))
+        .hint("put it back, or name another checkpoint")
+        .key("train.from"));
+    }
     let claimed = if early.is_some() { early } else { claim()? };
     if let Some(summary) = has_finished()? {
         return Ok(summary);
     }
     if let Some(folder) = &claimed {
         record::write(plan, folder)?;
+        leaks::write(split, path)?;
     }
     ranks.barrier()?;
     ranks.agree("lock on the run's folder", ranks.is_main() || FolderLock::is_held(path))?;
 
-    let start = Start::find(path, &plan.id, plan.from.as_ref(), prepared.position, monitor)?;
+    let from = plan.from.as_ref().filter(|from| !from.is_gone).map(|from| &from.checkpoint);
+    let start = Start::find(path, &plan.id, from, prepared.position, monitor)?;
+    if plan.from.is_some() && from.is_none() && !start.resumes() {
+        return Err(Error::input("the checkpoint that it began from is gone, and none of its own is whole")
+            .key("train.from"));
+    }
     ranks.agree("checkpoints", (start.progress.step, start.progress.best.is_some()))?;
     let summary = Summary::new(
         plan.recipe.name(),
@@ -129,8 +145,15 @@ impl<'a> Run<'a> {
         let Self { plan, prepared, folder, pause, .. } = *self;
         let Environment { store, ranks, .. } = &plan.environment;
         let config = &plan.recipe.train;
-        let evaluator = self.evaluator();
+        let has_tokenizer = plan.evaluates() && plan.evaluations.setup.has_tokenizer;
+        let tokenizer = has_tokenizer.then(|| plan.models.open_tokenizer()).transpose()?.flatten();
+        let evaluator = self.evaluator(tokenizer.as_deref());
         let model = plan.model.model.get()?;
+        if ranks.is_main()
+            && let Some(lineage) = lineage::of(folder)?
+        {
+            lineage.with_config(model.state_dict(None)?.config).write(folder)?;
+        }
         let teacher = plan.step_teacher().map(|teacher| teacher.get()).transpose()?;
         let context = StepContext {
             model: &*model,
@@ -174,13 +197,17 @@ impl<'a> Run<'a> {
         evaluator.map_or(Ok(()), |evaluator| self.evaluate_export(&evaluator))
     }
 
-    fn evaluator(&self) -> Option<Evaluator<'a>> {
+    fn evaluator<'b>(&self, tokenizer: Option<&'b dyn Tokenizer>) -> Option<Evaluator<'b>>
+    where
+        'a: 'b,
+    {
         let Self { plan, prepared, .. } = *self;
         let context = EvalContext {
             setup: &plan.evaluations.setup,
             data: prepared.held_out.as_ref()?,
             teacher: None,
             engine: None,
+            tokenizer,
             timed_target: None,
             backend: &plan.backend,
             ranks: &plan.environment.ranks,
@@ -199,7 +226,10 @@ impl<'a> Run<'a> {
 
     fn export(&mut self, model: &dyn Model, step: u64, ema: Option<Ema>) -> Result<()> {
         let write = |name: &str| {
-            atomic::write_folder(&self.folder.join(name), |folder| huggingface::write(model, folder, None))
+            atomic::write_folder(&self.folder.join(name), |folder| {
+                huggingface::write(model, folder, None)?;
+                lineage::carry(self.folder, folder)
+            })
         };
         write(MODEL)?;
         if let Some(ema) = ema {
@@ -251,7 +281,7 @@ impl<'a> Run<'a> {
         summary.absorb(&self.log.overview);
         if let Err(error) = outcome {
             summary.status = if error.is_stop() { Status::Interrupted } else { Status::Failed };
-            summary.error = Some(error.to_string());
+            summary.error = Some(redact::shown(&error.to_string()));
             // The first error is the one to report.
             let _ = record::publish(plan, summary, folder);
             return Err(error);

@@ -1,9 +1,14 @@
 //! Running a plan's stages, and what follows from their results.
 
+use std::fs::File;
+
+use super::leaks;
 use crate::data::tokens::Windows;
 use crate::data::{Dataset, Position, Sampler};
 use crate::error::{Error, Result};
-use crate::graph::{Environment, Plan, check_inputs};
+use crate::export::huggingface::carried_files;
+use crate::graph::{Environment, Plan, check_inputs, check_memory, warn_of_lr_jump};
+use crate::results::SplitRecord;
 use crate::train::checkpoint::Origin;
 
 /// What the stages give.
@@ -15,6 +20,8 @@ pub struct Prepared {
     pub position: Position,
     pub origin: Origin,
     pub steps: u64,
+    /// They keep its stages in the cache.
+    _leases: Vec<File>,
 }
 
 /// Fills the cache for it.
@@ -22,7 +29,7 @@ pub fn run_stages(plan: &Plan) -> Result<()> {
     prepare(plan).map(drop)
 }
 
-pub fn prepare(plan: &Plan) -> Result<Prepared> {
+pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
     let Environment { store, ranks, .. } = &plan.environment;
     if ranks.world_size != plan.world_size {
         let message =
@@ -31,9 +38,16 @@ pub fn prepare(plan: &Plan) -> Result<Prepared> {
     }
     ranks.agree("recipe and inputs", (plan.id.clone(), plan.backend.arithmetic()))?;
     plan.backend.open(store)?;
+    let leases = plan.stage_folders().iter().filter_map(|folder| store.lease(folder)).collect();
     check_inputs(plan)?;
+    if plan.environment.checks_memory {
+        check_memory(plan, ranks.local_world_size)?;
+    }
+    // The hub may be away by the time of the export.
+    carried_files(&plan.models.model.spec.files().source)?;
 
-    let training = plan.samples.get()?;
+    let record = leaks::check(plan, &*(plan.split.split)()?)?;
+    let training = plan.split.samples.get()?;
     let held_out = plan.evaluations.samples.as_ref().map(|samples| samples.get()).transpose()?;
     let sampler = plan.sampler(training.len())?;
     let skipped = skipped_steps(plan, &sampler)?;
@@ -50,7 +64,10 @@ pub fn prepare(plan: &Plan) -> Result<Prepared> {
             .monitor
             .warn(format!("the run ends after {steps} steps, inside its warm-up of {warmup}"));
     }
-    if let Some(from) = &plan.from {
+    if plan.recipe.train.steps.is_none() {
+        warn_of_lr_jump(plan, steps);
+    }
+    if let Some(from) = plan.from.as_ref().filter(|from| !from.is_gone).map(|from| &from.checkpoint) {
         from.check_fit(&origin, &plan.models.model.trained)?;
         let reached = from.state.progress.step;
         if (1..=reached).contains(&steps) {
@@ -61,7 +78,7 @@ pub fn prepare(plan: &Plan) -> Result<Prepared> {
                 .key(if plan.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
         }
     }
-    Ok(Prepared { training, held_out, sampler, position, origin, steps })
+    Ok((Prepared { training, held_out, sampler, position, origin, steps, _leases: leases }, record))
 }
 
 /// The steps of the first pass that `start_token` leaves out.

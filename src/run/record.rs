@@ -10,7 +10,7 @@ use crate::io::{Source, atomic};
 use crate::recipe::{Recipe, relative};
 use crate::results::report::{self, Part};
 use crate::results::{
-    Lock, LockedFile, LockedModel, RECIPE, RunFolder, Setup, Summary, TOKENIZER, stored_name,
+    Location, Lock, LockedFile, LockedModel, RECIPE, RunFolder, Setup, Summary, TOKENIZER, stored_name,
 };
 
 /// Holds the recipe's hub sources to the revisions that a run recorded.
@@ -51,7 +51,7 @@ pub fn lock(plan: &Plan, here: &Path) -> Lock {
         (input.table.into(), input.files.iter().map(|data| file(&data.name, &data.hash)).collect())
     };
     Lock {
-        format: Lock::FORMAT,
+        format: plan.recipe.stored_format().unwrap_or(Lock::FORMAT),
         id: plan.id.clone(),
         setup: Setup {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -67,7 +67,7 @@ pub fn lock(plan: &Plan, here: &Path) -> Lock {
         data: plan.inputs().map(files).collect(),
         revisions: plan.revisions(),
         resolved: plan.resolved(),
-        from: plan.from.as_ref().map(|from| file(&from.folder.to_string_lossy(), &from.checksum)),
+        from: plan.from.as_ref().map(|from| file(&from.path.to_string_lossy(), &from.checksum)),
     }
 }
 
@@ -84,7 +84,7 @@ pub fn publish(plan: &Plan, summary: &Summary, folder: &Path) -> Result<()> {
         folder,
         summary,
         &Vec::from_iter(parts),
-        &plan.recipe.stored_in(folder, &plan.resolved())?,
+        &plan.recipe.stored_in(folder, Some(&plan.resolved()))?,
     )?;
     summary.write(folder)
 }
@@ -101,7 +101,8 @@ pub fn write(plan: &Plan, folder: &RunFolder) -> Result<()> {
     }
     // The lock comes first, since it marks the folder as this run's.
     lock.write(&here)?;
-    atomic::write(&here.join(RECIPE), plan.recipe.stored_in(&here, &lock.resolved)?)?;
+    atomic::write(&here.join(RECIPE), plan.recipe.stored_in(&here, Some(&lock.resolved))?)?;
+    Location::write(&here)?;
     // `runner export` reads no data, which is where a model from scratch gets its tokenizer.
     let files = plan.models.model.spec.files();
     if files.is_from_scratch() && plan.models.tokenizer.is_some() {

@@ -28,10 +28,10 @@ pub struct Answer {
 impl Answer {
     fn entry(&self) -> Entry {
         let request = &self.request;
-        let Prompts { prompt_column, max_new_tokens, temperature } = &self.config;
+        let Prompts { prompt_column, max_new_tokens, temperature, .. } = &self.config;
         let identity = json!({
             "prompts": self.prompts,
-            "target": request.target_identity(),
+            "target": request.target_identity(*temperature),
             "settings": { "prompt_column": prompt_column, "max_new_tokens": max_new_tokens, "temperature": temperature },
             "seed": (*temperature > 0.0).then_some(request.seed),
             "arithmetic": request.backend.arithmetic(),
@@ -92,6 +92,10 @@ impl Stage for Answer {
 
     fn key(&self) -> String {
         self.entry().key
+    }
+
+    fn folder(&self) -> Option<std::path::PathBuf> {
+        Some(self.entry().folder)
     }
 
     fn revision(&self) -> u32 {

@@ -20,6 +20,9 @@ pub struct SampleCounts {
     pub longest_skipped: usize,
     /// Rows skipped because they have no label at any length.
     pub unlabelled: usize,
+    /// Documents left out because they are held out too.
+    #[serde(default)]
+    pub held_out: usize,
 }
 
 impl SampleCounts {

@@ -21,4 +21,13 @@ impl Entry {
         let key = format!("{stage}-{}", &hash::of_json(&json!([revision, identity]))[..24]);
         Self { folder: store.stages().join(&key), key, store: store.clone() }
     }
+
+    /// Whether a folder of this name is a stage's, and not something that a user put there.
+    pub fn is_key(name: &str) -> bool {
+        name.split_once('-').is_some_and(|(stage, hash)| {
+            stage.bytes().all(|byte| byte.is_ascii_lowercase())
+                && hash.len() == 24
+                && hex::decode(hash).is_ok()
+        })
+    }
 }

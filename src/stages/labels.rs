@@ -11,7 +11,7 @@ use super::entry::Entry;
 use super::request::Request;
 use super::samples::{SampleCache, Writer};
 use super::stage::Stage;
-use crate::data::{DataFile, Dataset, LabelFile, Sample, Samples};
+use crate::data::{Contents, DataFile, Dataset, LabelFile, Sample, Samples};
 use crate::error::Result;
 use crate::io::Store;
 use crate::monitor::Unit;
@@ -29,9 +29,18 @@ pub enum Label {
 }
 
 #[derive(Clone)]
+pub struct Transcript {
+    /// The clip's name, and what it is known by.
+    pub name: String,
+    pub contents: Contents,
+    pub label: Label,
+}
+
+#[derive(Clone)]
 pub struct Transcripts {
-    /// Each with its clip's name.
-    pub labels: Vec<(String, Label)>,
+    pub labels: Vec<Transcript>,
+    /// The numbers of the clips that have none, since they could not be read.
+    pub failed: Vec<usize>,
     /// What they were limited to, if that is known.
     pub max_new_tokens: Option<usize>,
 }
@@ -76,10 +85,25 @@ impl Labels {
         )
     }
 
+    /// A clip that could not be read this time may be there the next.
+    fn entry_for(&self, transcripts: &Transcripts) -> Entry {
+        let usual = self.entry();
+        if transcripts.failed.is_empty()
+            && usual.counts().is_none_or(|counts| counts.rows == transcripts.labels.len())
+        {
+            return usual;
+        }
+        Entry::new(&self.request.store, "labels", REVISION, json!([usual.key, transcripts.failed]))
+    }
+
     /// The recipe's own label files.
     pub fn own_files(&self) -> Transcripts {
-        let labels = self.request.files.iter().map(|file| (file.name.clone(), Label::File(file.clone())));
-        Transcripts { labels: labels.collect(), max_new_tokens: None }
+        let labels = self.request.files.iter().map(|file| Transcript {
+            name: file.name.clone(),
+            contents: Contents::of_file(&file.hash),
+            label: Label::File(file.clone()),
+        });
+        Transcripts { labels: labels.collect(), failed: Vec::new(), max_new_tokens: None }
     }
 
     fn read(&self, file: &DataFile) -> Result<Sample> {
@@ -92,13 +116,13 @@ impl Labels {
     }
 
     fn fill(&self, transcripts: &Transcripts, writer: &mut Writer) -> Result<()> {
-        let Transcripts { labels, max_new_tokens } = transcripts;
+        let Transcripts { labels, max_new_tokens, .. } = transcripts;
         let Request { store, seq_len, .. } = &self.request;
         let task =
             store.monitor.task("read labels", Unit::Items, writer.counts.rows as u64, labels.len() as u64);
         for batch in labels[writer.counts.rows..].chunks(BATCH_FILES) {
             store.monitor.proceed()?;
-            let samples = batch.par_iter().map(|(_, label)| match label {
+            let samples = batch.par_iter().map(|transcript| match &transcript.label {
                 Label::File(file) => self.read(file).map(Ok),
                 Label::TooLong(length) => Ok(Err(*length)),
             });
@@ -124,7 +148,7 @@ impl Labels {
         let monitor = &self.request.store.monitor;
         let kept: HashSet<usize> = (0..cache.len()).map(|index| cache.row(index)).collect::<Result<_>>()?;
         for row in (0..transcripts.labels.len()).filter(|row| !kept.contains(row)).take(NAMED_FILES) {
-            monitor.warn(format!("{} is skipped", transcripts.labels[row].0));
+            monitor.warn(format!("{} is skipped", transcripts.labels[row].name));
         }
         let Some(limit) = transcripts.max_new_tokens else { return Ok(()) };
         let stop_tokens = &self.request.target().generation.stop_tokens;
@@ -145,15 +169,14 @@ impl Labels {
     }
 
     pub fn run(&self, transcripts: Transcripts) -> Result<Dataset> {
-        let cache = self.entry().samples(|writer| self.fill(&transcripts, writer))?;
+        let cache = self.entry_for(&transcripts).samples(|writer| self.fill(&transcripts, writer))?;
         // The recipe's own files were reported when they were checked.
         if self.upstream.is_some() {
             self.report(&cache, &transcripts)?;
         }
-        let labels = transcripts.labels.into_iter().map(|(_, label)| label).collect();
         Ok(Dataset::new(WithAudio {
             cache,
-            labels,
+            labels: transcripts.labels,
             token: self.request.audio().token(),
             store: self.request.store.clone(),
         }))
@@ -171,6 +194,10 @@ impl Stage for Labels {
 
     fn key(&self) -> String {
         self.entry().key
+    }
+
+    fn folder(&self) -> Option<std::path::PathBuf> {
+        Some(self.entry().folder)
     }
 
     fn revision(&self) -> u32 {
@@ -202,7 +229,7 @@ impl Stage for Labels {
 
 struct WithAudio {
     cache: SampleCache,
-    labels: Vec<Label>,
+    labels: Vec<Transcript>,
     token: Option<u32>,
     store: Store,
 }
@@ -212,8 +239,12 @@ impl Samples for WithAudio {
         self.cache.len()
     }
 
+    fn contents(&self, index: usize) -> Result<Contents> {
+        Ok(self.labels[self.cache.row(index)?].contents)
+    }
+
     fn get(&self, index: usize) -> Result<Sample> {
-        let Label::File(file) = &self.labels[self.cache.row(index)?] else {
+        let Label::File(file) = &self.labels[self.cache.row(index)?].label else {
             unreachable!("a clip whose prompt fills `seq_len` gives no sample")
         };
         Ok(self.cache.get(index)?.with_audio(self.token, open(&self.store, file)?.read_embeddings()?))

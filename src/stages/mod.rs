@@ -18,6 +18,7 @@ mod vocabulary;
 
 pub use answer::Answer;
 pub use counts::SampleCounts;
+pub use entry::Entry;
 pub use importance::LayerImportance;
 pub use labels::Labels;
 pub use request::Request;

@@ -9,7 +9,7 @@ use crate::data::{DataFile, Selection};
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::io::{Source, Store};
-use crate::models::{AudioSpec, BaseModel, ModelFiles};
+use crate::models::{AudioSpec, BaseModel, LogitsSettings, ModelFiles};
 use crate::ops::Backend;
 
 /// Some files, and the models that their samples are for.
@@ -20,6 +20,8 @@ pub struct Request {
     pub store: Store,
     pub files: Vec<DataFile>,
     pub selection: Selection,
+    /// Files whose documents must stay out of a token stream.
+    pub held_out: Vec<DataFile>,
     pub seq_len: usize,
     pub vocab: usize,
     pub seed: u64,
@@ -29,6 +31,8 @@ pub struct Request {
     pub model_files: Arc<ModelFiles>,
     pub audio: Option<AudioSpec>,
     pub target: Option<Arc<BaseModel>>,
+    /// How the target's logits are changed when it answers.
+    pub logits: LogitsSettings,
     /// The tokenizer that the data names.
     pub tokenizer: Option<Source>,
 }
@@ -48,10 +52,13 @@ impl Request {
         self.target.as_ref().expect("the graph supplies what a kind of data needs")
     }
 
-    /// With its family's revision, once that has been raised.
-    pub(super) fn target_identity(&self) -> Value {
+    /// Of the target's answers at a temperature: with its family's revision once that has been raised, and with
+    /// whatever changes its logits.
+    pub(super) fn target_identity(&self, temperature: f64) -> Value {
         let target = self.target();
-        if target.revision() > 1 {
+        if let Some(logits) = self.logits.in_effect(temperature) {
+            json!([target.identity(), target.revision(), logits])
+        } else if target.revision() > 1 {
             json!([target.identity(), target.revision()])
         } else {
             json!(target.identity())
@@ -86,8 +93,6 @@ impl Request {
                 "{input}: no label is left, since {too_long} prompts fill the whole `seq_len` of {seq_len}"
             );
             return Err(Error::input(message).hint(raise).key("data.seq_len"));
-        } else if rows == 0 {
-            return Err(Error::input(format!("{input} holds no rows")).hint("check that it was saved whole"));
         } else if samples == 0 {
             return Err(Error::input(format!("{input}: none of its {rows} rows has a label"))
                 .hint("a row needs an answer, or a 1 in its `loss_mask` after the first token"));

@@ -1,5 +1,7 @@
 //! What the graph knows of a stage that makes samples. Each also has a `run` with typed inputs of its own.
 
+use std::path::PathBuf;
+
 use super::counts::SampleCounts;
 use crate::cost::{Cost, SampleShape};
 use crate::error::Result;
@@ -9,6 +11,10 @@ pub trait Stage {
     fn detail(&self) -> String;
     /// Identifies its output.
     fn key(&self) -> String;
+    /// Its folder in the cache, if a run goes on reading from that.
+    fn folder(&self) -> Option<PathBuf> {
+        None
+    }
     /// It is part of the key, and once raised, of the id of every run that reads the stage.
     fn revision(&self) -> u32;
     /// `None` if it keeps nothing.

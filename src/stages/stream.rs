@@ -75,7 +75,10 @@ impl TokenFiles {
         self.request
             .files
             .iter()
-            .map(|file| Shard::open(&file.fetch(&self.request.store)?, self.config.dtype))
+            .map(|file| {
+                let shard = Shard::open(&file.fetch(&self.request.store)?, self.config.dtype)?;
+                if shard.count == 0 { Err(file.empty("token")) } else { Ok(shard) }
+            })
             .collect()
     }
 
@@ -129,6 +132,10 @@ impl Stage for TokenFiles {
 
     fn key(&self) -> String {
         json!([self.entry().key, self.request.seq_len, self.request.limit(), self.config.windows]).to_string()
+    }
+
+    fn folder(&self) -> Option<std::path::PathBuf> {
+        Some(self.entry().folder)
     }
 
     fn revision(&self) -> u32 {

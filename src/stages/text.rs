@@ -1,6 +1,6 @@
 //! The stages that turn text into a token stream, and that find its characters.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use rayon::prelude::*;
 use serde_json::json;
@@ -13,7 +13,7 @@ use super::stage::Stage;
 use crate::data::text::{CHARACTERS, Piece, Text};
 use crate::data::tokenizer::{self, Tokenizer};
 use crate::data::tokens::{IdType, Shard};
-use crate::data::{DataFile, Dataset, Sample};
+use crate::data::{DataFile, Dataset, Overlap, Sample};
 use crate::error::{Error, Result};
 use crate::io::{Source, Store, atomic};
 use crate::monitor::Unit;
@@ -42,7 +42,7 @@ pub fn open_tokenizer(config: &Text, store: &Store, files: &[DataFile]) -> Resul
             };
             if cached().and_then(|source| tokenizer::open(&source)).is_err() {
                 let (mut alphabet, mut documents) = (BTreeSet::new(), 0);
-                let read = config.read(store, files, &mut |piece| {
+                let read = config.read(store, files, &HashSet::new(), &mut |piece| {
                     alphabet.extend(piece.text.chars());
                     documents += usize::from(piece.opens_document);
                     store.monitor.proceed()
@@ -73,12 +73,16 @@ pub struct TokenizeText {
 impl TokenizeText {
     pub fn new(config: &Text, request: Request) -> Result<Self> {
         let source = request.tokenizer.clone().unwrap_or_else(|| request.model_files.source.clone());
-        let entry = Entry::new(
-            &request.store,
-            "text",
-            REVISION,
-            json!([request.contents(), tokenizer::hashes(&source)?, config.text_column, request.vocab]),
-        );
+        let mut identity = vec![
+            json!(request.contents()),
+            json!(tokenizer::hashes(&source)?),
+            json!(config.text_column),
+            json!(request.vocab),
+        ];
+        if !request.held_out.is_empty() {
+            identity.push(request.held_out.iter().map(DataFile::identity).collect());
+        }
+        let entry = Entry::new(&request.store, "text", REVISION, identity.into());
         Ok(Self { config: config.clone(), request, source, entry })
     }
 
@@ -113,7 +117,8 @@ impl TokenizeText {
             store.monitor.proceed()
         };
         let (mut pieces, mut seen, mut bytes) = (Vec::new(), 0, 0);
-        self.config.read(store, files, &mut |piece| {
+        let held_out = self.config.document_keys(store, &self.request.held_out)?;
+        let left_out = self.config.read(store, files, &held_out, &mut |piece| {
             seen += 1;
             if seen > done {
                 bytes += piece.text.len() + piece.place.len();
@@ -125,11 +130,22 @@ impl TokenizeText {
             }
             Ok(())
         })?;
-        flush(pieces)
+        flush(pieces)?;
+        writer.counts.held_out = left_out;
+        Ok(())
     }
 
     pub fn run(&self) -> Result<Dataset> {
-        self.entry.samples(|writer| self.fill(writer)).and_then(|_| self.windows())
+        let counts = self.entry.samples(|writer| self.fill(writer))?.counts;
+        if counts.held_out > 0 {
+            let message =
+                format!("{} documents are held out too, and are left out of training", counts.held_out);
+            if counts.tokens == 0 {
+                return Err(Error::input(format!("all {message}")).hint(Overlap::HINT).key("eval.path"));
+            }
+            self.request.store.monitor.warn(message);
+        }
+        self.windows()
     }
 
     /// With no labels in it, the stage's file of tokens is a plain shard.
@@ -150,6 +166,10 @@ impl Stage for TokenizeText {
 
     fn key(&self) -> String {
         json!([self.entry.key, self.request.seq_len, self.request.limit(), self.config.windows]).to_string()
+    }
+
+    fn folder(&self) -> Option<std::path::PathBuf> {
+        Some(self.entry.folder.clone())
     }
 
     fn revision(&self) -> u32 {

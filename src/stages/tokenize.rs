@@ -17,8 +17,9 @@ use crate::flow::Flow;
 use crate::monitor::Unit;
 
 const REVISION: u32 = 1;
-/// Rows that are converted together, and then committed.
+/// The most rows that are converted together, and then committed.
 const BATCH_ROWS: usize = 2048;
+const BATCH_BYTES: usize = 8 << 20;
 
 pub struct Tokenize {
     pub reader: Arc<dyn Reader>,
@@ -51,7 +52,7 @@ impl Tokenize {
         let tokenizer =
             if self.reader.needs_tokenizer() { self.request.model_files.tokenizer()? } else { None };
         let convert = |row: &Row| -> Result<Sample> {
-            let sample = self.reader.sample(row, tokenizer.as_deref())?;
+            let sample = self.reader.sample(row, tokenizer.as_deref(), *seq_len)?;
             self.request.check_ids(&sample.tokens).map(|()| sample)
         };
         let done = writer.counts.rows;
@@ -70,12 +71,16 @@ impl Tokenize {
             writer.commit()?;
             store.monitor.proceed()
         };
-        let (mut rows, mut seen) = (Vec::new(), 0);
+        let (mut rows, mut seen, mut bytes) = (Vec::new(), 0, 0);
         if selection.count().is_none_or(|count| done < count) {
-            read_selected_rows(store, files, *selection, &mut |row| {
+            read_selected_rows(store, files, &self.reader.columns(), *selection, &mut |row| {
                 seen += 1;
-                rows.extend((seen > done).then_some(row));
-                if rows.len() == BATCH_ROWS {
+                if seen > done {
+                    bytes += row.memory();
+                    rows.push(row);
+                }
+                if rows.len() == BATCH_ROWS || bytes >= BATCH_BYTES {
+                    bytes = 0;
                     flush(std::mem::take(&mut rows))?;
                 }
                 Ok(ControlFlow::Continue(()))
@@ -96,6 +101,10 @@ impl Stage for Tokenize {
 
     fn key(&self) -> String {
         self.entry().key
+    }
+
+    fn folder(&self) -> Option<std::path::PathBuf> {
+        Some(self.entry().folder)
     }
 
     fn revision(&self) -> u32 {

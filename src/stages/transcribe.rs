@@ -14,12 +14,12 @@ use serde_json::json;
 
 use super::counts::SampleCounts;
 use super::entry::Entry;
-use super::labels::{Label, Transcripts, guess_counts};
+use super::labels::{Label, Transcript, Transcripts, guess_counts};
 use super::request::Request;
 use super::stage::Stage;
 use crate::cost::{Cost, SampleShape};
 use crate::data::audio::{self, Audio, Clips};
-use crate::data::{DataFile, Dataset, LabelFile};
+use crate::data::{Contents, DataFile, Dataset, LabelFile};
 use crate::distributed::Ranks;
 use crate::error::{Error, Kind, Result};
 use crate::generate::{Engine, batch_state_bytes};
@@ -49,7 +49,7 @@ struct Receipt {
     /// For each clip, its label file's SHA-256, or `None` if it has none.
     sha256: Vec<Option<String>>,
     /// The clips that wait for a longer `seq_len`, with their prompts' lengths. The rest without a file are unreadable.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default)]
     postponed: BTreeMap<usize, usize>,
 }
 
@@ -64,7 +64,7 @@ impl Transcribe {
         let prompt = request.target().audio_prompt(language.as_deref()).map_err(blame)?;
         let identity = json!([
             Clips::identity(&request.files, config, request.selection),
-            request.target_identity(),
+            request.target_identity(0.0),
             language,
             config.max_new_tokens,
             request.backend.arithmetic()
@@ -137,6 +137,18 @@ impl Transcribe {
 
     fn suffices(&self, receipt: &Receipt) -> bool {
         receipt.postponed.values().all(|&length| length >= self.request.seq_len)
+    }
+
+    /// Whether a clip that could not be read when the receipt was written can be now.
+    fn has_recovered(&self, batch: &Range<usize>, receipt: &Receipt) -> bool {
+        let has_failed = |clip: &usize| {
+            receipt.sha256[clip - batch.start].is_none() && !receipt.postponed.contains_key(clip)
+        };
+        let is_readable = |clip: usize| {
+            let samples = self.clips().and_then(|clips| clips.read(clip..clip + 1).remove(0));
+            samples.and_then(|samples| self.request.target().check_clip(&self.prompt, samples.len())).is_ok()
+        };
+        batch.clone().filter(has_failed).any(is_readable)
     }
 
     fn true_receipt(&self, batch: &Range<usize>) -> Option<Receipt> {
@@ -244,7 +256,9 @@ impl Transcribe {
         ranks.agree("cached stage", ranks.is_main() || FolderLock::is_held(&self.entry.folder))?;
         let mut worker = None;
         let receipt = |batch: &Range<usize>| match (self.true_receipt(batch), &mut worker) {
-            (Some(receipt), _) if self.suffices(&receipt) => Ok(receipt),
+            (Some(receipt), _) if self.suffices(&receipt) && !self.has_recovered(batch, &receipt) => {
+                Ok(receipt)
+            }
             (earlier, Some(worker)) => self.transcribe(batch, earlier, worker),
             (earlier, worker) => {
                 let task =
@@ -257,21 +271,26 @@ impl Transcribe {
         let mut failed = Vec::new();
         ranks.share(&store.monitor, batches(clips.len()).map(Ok), receipt, |batch, receipt| {
             for (clip, sha256) in batch.zip(receipt.sha256) {
-                match (sha256, receipt.postponed.get(&clip)) {
-                    (Some(sha256), _) => labels.push((
-                        clips.name(clip),
-                        Label::File(DataFile::local(&self.label_path(clip), sha256)),
-                    )),
-                    (None, Some(&length)) => labels.push((clips.name(clip), Label::TooLong(length))),
-                    (None, None) => failed.push(clip),
-                }
+                let label = match (sha256, receipt.postponed.get(&clip)) {
+                    (Some(sha256), _) => Label::File(DataFile::local(&self.label_path(clip), sha256)),
+                    (None, Some(&length)) => Label::TooLong(length),
+                    (None, None) => {
+                        failed.push(clip);
+                        continue;
+                    }
+                };
+                labels.push(Transcript {
+                    name: clips.name(clip),
+                    contents: Contents::of_file(clips.hash(clip)),
+                    label,
+                });
             }
             Ok(())
         })?;
         drop(worker);
         self.skip(&failed)?;
         store.monitor.note(format!("the clips' labels are in {}", self.entry.folder.display()));
-        Ok(Transcripts { labels, max_new_tokens: Some(self.config.max_new_tokens) })
+        Ok(Transcripts { labels, failed, max_new_tokens: Some(self.config.max_new_tokens) })
     }
 }
 
@@ -293,6 +312,10 @@ impl Stage for Transcribe {
 
     fn key(&self) -> String {
         self.entry.key.clone()
+    }
+
+    fn folder(&self) -> Option<std::path::PathBuf> {
+        Some(self.entry.folder.clone())
     }
 
     fn revision(&self) -> u32 {

@@ -12,14 +12,14 @@ use crate::recipe::launch::Slurm;
 use crate::results::{self, State};
 
 impl Sweep {
-    /// One for each run among these trials. Of those that lack the same stages, the first prepares them.
+    /// Of the trials that lack the same stages, the first prepares them.
     fn tasks(&self, folder: &Path, trials: &[usize], pause: Option<u64>) -> Result<Vec<(&Slurm, Task)>> {
-        let (mut ids, mut stages) = (BTreeSet::new(), BTreeSet::new());
-        let each = trials.iter().filter(|&&trial| ids.insert(&self.trials[trial].id)).map(|&number| {
+        let mut stages = BTreeSet::new();
+        let each = trials.iter().map(|&number| {
             let trial = &self.trials[number];
             let task = Task {
                 id: trial.id.clone(),
-                folder: std::path::absolute(self.folder(folder, number)).reading(folder)?,
+                folder: std::path::absolute(self.folder_for(folder, number, pause)).reading(folder)?,
                 orders: Orders::for_job(&trial.recipe, pause)?,
                 prepares: trial.pending_stages.as_ref().is_some_and(|key| stages.insert(key)),
             };

@@ -1,13 +1,17 @@
 //! A sweep under way: what has become of each trial, and keeping the tables current.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Instant;
 
-use super::trials::{Sweep, describe};
+use super::trials::Sweep;
 use crate::error::{FileContext, Result};
 use crate::io::atomic;
-use crate::results::{BEST_RECIPE, Standings, State, Status, Summary, Verdict, report, show};
+use crate::recipe::{Meaning, Overrides, Recipe};
+use crate::redact;
+use crate::results::{
+    BEST_RECIPE, Entry, Lock, Standings, State, Status, Summary, TRIALS, Verdict, report, show,
+};
 
 /// The tables are rewritten once this many times as long has passed as they last took.
 const WRITING_PAUSE: u32 = 20;
@@ -24,14 +28,42 @@ pub(super) struct Course<'a> {
 }
 
 impl Course<'_> {
+    /// Keeps the finished trials of an `earlier` table that the axes no longer reach.
+    pub(super) fn keep_others(&mut self, earlier: Standings) {
+        let current: BTreeSet<&String> = self.sweep.trials.iter().map(|trial| &trial.id).collect();
+        let others =
+            earlier.trials.into_iter().chain(earlier.others).filter(|entry| !current.contains(&entry.id));
+        self.standings.others = others.filter_map(|entry| self.as_other(entry)).collect();
+    }
+
+    fn as_other(&self, entry: Entry) -> Option<Entry> {
+        let folder = self.folder.join(TRIALS).join(&entry.id);
+        let summary = Summary::read(&folder).ok()?.filter(|summary| summary.status == Status::Finished)?;
+        let recipe = Recipe::of_run(&folder, &Overrides::default()).ok()?.0;
+        let meaning = Meaning::of(&recipe, &Lock::read(&folder).ok()??);
+        let difference =
+            Meaning::difference(&self.standings.goal.metric, &[&self.sweep.trials[0].meaning, &meaning]);
+        let values =
+            serde_json::from_str(&redact::private(&serde_json::json!(entry.values).to_string())).ok()?;
+        Some(Entry {
+            status: State::Finished,
+            reason: difference.map(|basis| format!("does not compare: the trials {}", basis.difference())),
+            steps: summary.steps,
+            metrics: summary.metrics,
+            labels: entry.labels.iter().map(|label| redact::shown(label)).collect(),
+            values,
+            ..entry
+        })
+    }
+
     /// Takes a trial's metrics from its folder, if it has come as far as `pause` or to its end.
     pub(super) fn collect(&mut self, trial: usize, pause: Option<u64>) -> Result<bool> {
-        let folder = self.sweep.folder(self.folder, trial);
-        atomic::refresh(&Summary::pause_folder(&folder, pause.unwrap_or(0)));
+        atomic::refresh(&Summary::pause_folder(&self.sweep.folder(self.folder, trial), pause.unwrap_or(0)));
+        let folder = self.sweep.folder_for(self.folder, trial, pause);
         let paused =
             pause.map(|step| Summary::read(&Summary::pause_folder(&folder, step))).transpose()?.flatten();
-        let Some(summary) =
-            paused.or(Summary::read(&folder)?.filter(|summary| summary.status == Status::Finished))
+        let finished = Summary::read(&folder)?.filter(|summary| summary.status == Status::Finished);
+        let Some(summary) = paused.or(finished).filter(|summary| summary.id == self.sweep.trials[trial].id)
         else {
             return Ok(false);
         };
@@ -42,6 +74,11 @@ impl Course<'_> {
         entry.reason = entry.missed.then(|| format!("missed {misses} of its expected figures"));
         (entry.status, entry.steps, entry.metrics) =
             (if finished { State::Finished } else { State::Paused }, summary.steps, summary.metrics);
+        let goal = &self.standings.goal;
+        if goal.ranks && !entry.metrics.contains_key(&goal.metric) {
+            entry.status = State::Failed;
+            entry.reason = Some(format!("its {} is missing or not finite", goal.metric));
+        }
         self.stale = true;
         Ok(true)
     }
@@ -54,7 +91,7 @@ impl Course<'_> {
     ) -> Result<()> {
         let (monitor, collected) = (&self.sweep.store.monitor, self.collect(trial, pause)?);
         let (entry, metric) = (&mut self.standings.trials[trial], &self.standings.goal.metric);
-        let whose = format!("trial {} ({})", entry.id, describe(&self.sweep.trials[trial].point));
+        let whose = format!("trial {} ({})", entry.id, self.sweep.trials[trial].describe());
         self.stale = true;
         if collected {
             let score = entry.metrics.get(metric).map_or("is missing".into(), |&value| show(metric, value));
@@ -66,7 +103,8 @@ impl Course<'_> {
             monitor.warn(format!("{whose} failed: {reason}"));
             entry.steps =
                 Summary::read(&self.sweep.folder(self.folder, trial))?.map_or(0, |summary| summary.steps);
-            (entry.status, entry.reason, entry.metrics) = (State::Failed, Some(reason), Default::default());
+            (entry.status, entry.reason, entry.metrics) =
+                (State::Failed, Some(redact::shown(&reason)), Default::default());
         }
         Ok(())
     }
@@ -77,10 +115,7 @@ impl Course<'_> {
         report::write_sweep(self.folder, &self.standings)?;
         let path = self.folder.join(BEST_RECIPE);
         match self.standings.best() {
-            Some(best) => atomic::write(
-                &path,
-                self.sweep.trials[best].recipe.stored_in(self.folder, &BTreeMap::new())?,
-            )?,
+            Some(best) => atomic::write(&path, self.sweep.trials[best].recipe.stored_in(self.folder, None)?)?,
             None if path.exists() => std::fs::remove_file(&path).writing(&path)?,
             None => {}
         }

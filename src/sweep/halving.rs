@@ -6,26 +6,25 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use super::course::Course;
-use super::trials::{Sweep, label};
+use super::trials::Sweep;
 use crate::error::Result;
 use crate::launch::local::{News, Orders, Process};
 use crate::monitor::Unit;
-use crate::results::{Entry, Standings, State};
+use crate::results::{Group, Standings, State};
 
 const POLL: Duration = Duration::from_millis(100);
+
 impl Sweep {
     /// Runs what is left of it in `folder`. A trial's failure is its entry's, not an error.
     pub fn run(&self, folder: &Path, wait: bool) -> Result<Standings> {
-        let _lock = Standings::claim(folder, &self.id)?;
-        let entries = self.trials.iter().map(|trial| {
-            let values = trial.point.iter().map(|(axis, value)| (axis.clone(), serde_json::json!(value)));
-            let labels = trial.point.iter().map(|(_, value)| label(value)).collect();
-            Entry::pending(&trial.id, trial.group, trial.recipe.seed, values.collect(), labels)
-        });
-        let standings =
-            Standings::new(&self.name, &self.id, self.goal.clone(), self.axes(), entries.collect());
+        let _lock = Standings::claim(folder, self.id(), |stored| self.identity.matches(stored, folder))?;
+        let entries = self.trials.iter().map(|trial| trial.entry(&self.axes)).collect();
+        let standings = Standings::new(&self.name, self.id(), self.goal.clone(), self.axes.clone(), entries);
         let mut course =
             Course { sweep: self, folder, standings, wait, stale: true, next_writing: Instant::now() };
+        if let Some(earlier) = Standings::read(folder)? {
+            course.keep_others(earlier);
+        }
         let outcome = course.rounds();
         let written = course.publish();
         outcome.and(written).map(|()| course.standings)
@@ -33,36 +32,61 @@ impl Sweep {
 }
 
 impl Course<'_> {
+    /// If all that halving let go on have failed, it is played again without them, so the runners-up go on.
     fn rounds(&mut self) -> Result<()> {
-        let halving = self.sweep.config.halving;
-        let (mut going, mut pause) =
-            (Vec::from_iter(0..self.sweep.trials.len()), halving.map(|halving| halving.min_steps));
+        let mut failed = BTreeSet::new();
         loop {
-            let groups = BTreeSet::from_iter(going.iter().map(|&trial| self.sweep.trials[trial].group));
-            let Some((step, halving)) = pause.zip(halving).filter(|_| groups.len() > 1) else {
-                return self.round(&going, None).map(drop);
+            let entrants = (0..self.sweep.trials.len())
+                .filter(|&trial| !failed.contains(&self.sweep.trials[trial].group));
+            if !self.tournament(entrants.collect())? || self.standings.best().is_some() {
+                return Ok(());
+            }
+            let known = failed.len();
+            let entries = self.standings.trials.iter();
+            failed.extend(entries.filter(|entry| entry.status == State::Failed).map(|entry| entry.group));
+            if failed.len() == known || self.standings.count(State::Stopped) == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Says whether it is over.
+    fn tournament(&mut self, mut going: Vec<usize>) -> Result<bool> {
+        let halving = self.sweep.config.halving;
+        let mut pause = halving.map(|halving| halving.min_steps);
+        loop {
+            let has_rivals = self.standings.groups_among(&going).len() > 1;
+            let Some((step, halving)) = pause.zip(halving).filter(|_| has_rivals) else {
+                return self.round(&going, None);
             };
             if !self.round(&going, Some(step))? {
                 // Those that an earlier command took to their end keep their final metrics meanwhile.
-                return going.iter().try_for_each(|&trial| self.collect(trial, None).map(drop));
+                going.iter().try_for_each(|&trial| self.collect(trial, None).map(drop))?;
+                return Ok(false);
             }
-            let mut ranked = self.standings.groups_among(&going);
-            ranked.retain(|group| group.score.is_some());
-            ranked.sort_by(|a, b| self.standings.goal.order(a.mean(), b.mean()));
-            let kept = BTreeSet::from_iter(
-                ranked.iter().take(groups.len().div_ceil(halving.factor as usize)).map(|group| group.number),
-            );
-            for entry in self
-                .standings
-                .trials
-                .iter_mut()
-                .filter(|entry| entry.status == State::Paused && !kept.contains(&entry.group))
-            {
-                entry.status = State::Stopped;
+            let promoted = self.promoted(self.standings.groups_among(&going), halving.factor as usize);
+            for entry in &mut self.standings.trials {
+                if entry.status == State::Paused && !promoted.contains(&entry.group) {
+                    entry.status = State::Stopped;
+                }
             }
             going.retain(|&trial| self.standings.trials[trial].status == State::Paused);
             pause = Some(step.saturating_mul(halving.factor));
         }
+    }
+
+    /// The best one in `factor` of the groups that are not at their end, and any that tie with the last of those.
+    fn promoted(&self, mut groups: Vec<Group>, factor: usize) -> BTreeSet<usize> {
+        groups.retain(|group| group.status != State::Finished);
+        let places = groups.len().div_ceil(factor);
+        groups.retain(|group| group.status == State::Paused);
+        groups.sort_by(|a, b| self.standings.order(a, b));
+        let Some(last) = groups[..places.min(groups.len())].last() else { return BTreeSet::new() };
+        groups
+            .iter()
+            .filter(|group| self.standings.order(group, last).is_le())
+            .map(|group| group.number)
+            .collect()
     }
 
     /// Says whether the round is over.
@@ -76,9 +100,9 @@ impl Course<'_> {
 
     fn round_here(&mut self, trials: &[usize], pause: Option<u64>) -> Result<()> {
         let Sweep { store, trials: all, .. } = self.sweep;
-        let (mut waiting, mut ids) = (Vec::new(), BTreeSet::new());
+        let mut waiting = Vec::new();
         for &trial in trials {
-            if !self.collect(trial, pause)? && ids.insert(&all[trial].id) {
+            if !self.collect(trial, pause)? {
                 waiting.push(trial);
             }
         }
@@ -100,10 +124,20 @@ impl Course<'_> {
                 let local_rank = (0..parallel)
                     .find(|&local_rank| running.values().all(|(taken, _)| *taken != local_rank))
                     .unwrap_or(0);
-                let orders =
-                    Orders { recipe: all[trial].recipe.text()?, pause, threads: Some(threads), local_rank };
-                let process =
-                    Process::start(&orders, &self.sweep.folder(self.folder, trial), trial, sender.clone())?;
+                let id = Some(all[trial].id.clone());
+                let orders = Orders {
+                    recipe: all[trial].recipe.text()?,
+                    id,
+                    pause,
+                    threads: Some(threads),
+                    local_rank,
+                };
+                let process = Process::start(
+                    &orders,
+                    &self.sweep.folder_for(self.folder, trial, pause),
+                    trial,
+                    sender.clone(),
+                )?;
                 running.insert(trial, (local_rank, process));
                 (self.standings.trials[trial].status, self.stale) = (State::Running, true);
                 continue;
@@ -117,9 +151,7 @@ impl Course<'_> {
                 }
                 Ok((trial, News::Ended(failure))) => {
                     running.remove(&trial);
-                    for &twin in trials.iter().filter(|&&other| all[other].id == all[trial].id) {
-                        self.conclude(twin, pause, failure.clone())?;
-                    }
+                    self.conclude(trial, pause, failure)?;
                     done += 1;
                     task.advance(done);
                 }

@@ -2,8 +2,12 @@
 
 mod cluster;
 mod course;
+mod goal;
 mod halving;
+mod identity;
+mod rungs;
 mod space;
+mod trial;
 mod trials;
 
-pub use trials::{Sweep, label};
+pub use trials::Sweep;

@@ -5,43 +5,59 @@ use std::collections::BTreeSet;
 use toml::{Table, Value};
 
 use crate::error::{Error, Result};
+use crate::monitor::Monitor;
 use crate::random::Key;
-use crate::recipe::axes::is_whole;
-use crate::recipe::sweep::{Any, Draw, Seeds, SweepConfig};
+use crate::recipe::axes::{same, whole_range};
+use crate::recipe::sweep::{Any, Draw, RandomConfig, Seeds, SweepConfig};
 
 const MAX_TRIALS: usize = 4096;
+/// Enough to meet even the last of so many equally likely combinations.
+const TRIES_PER_DRAW: usize = 64;
 
 /// Each axis's key, and its value.
 pub type Point = Vec<(String, Value)>;
 
 impl Draw {
-    fn value(&self, axis: &str, key: Key) -> Value {
-        let share = key.uniform();
-        // The upper bound of a whole number can be drawn too.
-        let room = f64::from(is_whole(axis));
-        let (number, &[low, high]) = match self {
+    /// A number has `more` digits than its range needs.
+    fn value(&self, axis: &str, key: Key, more: usize) -> Value {
+        let &[low, high] = match self {
             Self::Choice(values) => return values[key.below(values.len())].clone(),
-            Self::Uniform(bounds @ [low, high]) => (low + share * (high + room - low), bounds),
-            Self::LogUniform(bounds @ [low, high]) => (low * ((high + room) / low).powf(share), bounds),
+            Self::Uniform(bounds) | Self::LogUniform(bounds) => bounds,
         };
-        // Four digits keep the tables readable, and the draws the same on every machine.
-        let rounded = format!("{number:.3e}").parse().unwrap_or(number).clamp(low, high);
-        if is_whole(axis) { (number.clamp(low, high) as i64).into() } else { rounded.into() }
+        let between = |low: f64, high: f64| match self {
+            Self::LogUniform(_) => low * (high / low).powf(key.uniform()),
+            _ => low + key.uniform() * (high - low),
+        };
+        if let Some([first, last]) = whole_range(axis, [low, high]) {
+            return (between(first as f64, last as f64 + 1.0).floor() as i64).clamp(first, last).into();
+        }
+        // Four digits keep the tables readable, and the draws the same on every machine. A narrow range needs more.
+        let narrowness = (low.abs().max(high.abs()) / (high - low)).log10() as usize;
+        let decimals = 3 + narrowness.saturating_sub(1) + more;
+        let number = between(low, high);
+        format!("{number:.decimals$e}").parse().unwrap_or(number).clamp(low, high).into()
     }
 }
 
-/// Whether two values mean the same, though one may be written as a whole number.
-fn same(a: &Value, b: &Value) -> bool {
-    match (a, b) {
-        (Value::Integer(whole), Value::Float(number)) | (Value::Float(number), Value::Integer(whole)) => {
-            *whole as f64 == *number
-        }
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
-        (Value::Table(a), Value::Table(b)) => {
-            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
-        }
-        _ => a == b,
+/// As many different points as are asked for, or all that there are.
+fn draws(config: &RandomConfig, seed: u64, monitor: &Monitor) -> Vec<Point> {
+    let key = Key::new(seed).purpose("sweep");
+    let draw = |index: usize, more: usize| -> Point {
+        let value = |axis: &String, draw: &Draw| draw.value(axis, key.purpose(axis).with(index), more);
+        config.axes.iter().map(|(axis, Any(draw))| (axis.clone(), value(axis, draw))).collect()
+    };
+    let mut seen = BTreeSet::new();
+    let new = (0..TRIES_PER_DRAW * config.trials).filter_map(|index| {
+        [0, 2, 8].into_iter().map(|more| draw(index, more)).find(|point| seen.insert(format!("{point:?}")))
+    });
+    let points = Vec::from_iter(new.take(config.trials));
+    if points.len() < config.trials {
+        let (found, asked) = (points.len(), config.trials);
+        monitor.warn(format!(
+            "[sweep.random] has only {found} different combinations, not the {asked} that `trials` asks for"
+        ));
     }
+    points
 }
 
 /// Whether the point has all of an exclusion's values. Keys that were written without quotes are nested.
@@ -62,7 +78,7 @@ pub fn seeds(config: &SweepConfig, first: u64) -> Option<Vec<u64>> {
     })
 }
 
-pub fn points(config: &SweepConfig, seed: u64) -> Result<Vec<Point>> {
+pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<Point>> {
     let refuse = |message: String, hint: &str, key: &str| Err(Error::input(message).hint(hint).key(key));
     let together = config.zip.values().map(|values| values.0.len()).max().unwrap_or(1);
     if let Some((key, values)) = config.zip.iter().find(|(_, values)| values.0.len() != together) {
@@ -74,9 +90,9 @@ pub fn points(config: &SweepConfig, seed: u64) -> Result<Vec<Point>> {
             &format!("sweep.zip.{key}"),
         );
     }
-    let (draws, drawn) =
+    let (trials, drawn) =
         config.random.as_ref().map_or((1, None), |random| (random.trials, Some(&random.axes)));
-    let sizes = config.grid.values().map(|values| values.0.len()).chain([together, draws]);
+    let sizes = config.grid.values().map(|values| values.0.len()).chain([together, trials]);
     let count = sizes.chain(seeds(config, seed).map(|seeds| seeds.len())).fold(1, usize::saturating_mul);
     if count > MAX_TRIALS {
         let hint = "use fewer values, or draw some of the axes with [sweep.random]";
@@ -114,22 +130,16 @@ pub fn points(config: &SweepConfig, seed: u64) -> Result<Vec<Point>> {
             })
             .collect(),
     );
-    let key = Key::new(seed).purpose("sweep");
-    let draw = |index: usize| {
-        drawn
-            .into_iter()
-            .flatten()
-            .map(|(axis, Any(draw))| (axis.clone(), draw.value(axis, key.purpose(axis).with(index))))
-            .collect()
-    };
-    factors.push((0..draws).map(draw).collect());
+    factors.extend(config.random.as_ref().map(|random| draws(random, seed, monitor)));
     let mut points = factors.iter().fold(vec![Point::new()], |points, factor| {
         points.iter().flat_map(|point| factor.iter().map(move |more| [&point[..], more].concat())).collect()
     });
     // A table goes on before the keys inside it.
     points.iter_mut().for_each(|point| point.sort_by(|a, b| a.0.cmp(&b.0)));
-    if let Some(Any(idle)) =
-        config.exclude.iter().find(|entry| !points.iter().any(|point| matches(point, &entry.0, "")))
+    if let Some(Any(idle)) = config
+        .exclude
+        .iter()
+        .find(|entry| !config.is_pinned && !points.iter().any(|point| matches(point, &entry.0, "")))
     {
         let hint = format!("name values of the axes `{}`", names.join("`, `"));
         return refuse(
@@ -154,7 +164,12 @@ mod tests {
     fn drawn(trials: usize) -> Vec<Point> {
         let axes = "'optimizer.adamw.lr' = { log_uniform = [1e-4, 1e-2] }\n'schedule.floor' = { uniform = [0, 1] }\n\
                     'train.batch_size' = { uniform = [1, 4] }\n'train.clip_norm' = { choice = [1, false] }";
-        points(&toml::from_str(&format!("[random]\ntrials = {trials}\n{axes}")).unwrap(), 3).unwrap()
+        points(
+            &toml::from_str(&format!("[random]\ntrials = {trials}\n{axes}")).unwrap(),
+            3,
+            &Monitor::silent(),
+        )
+        .unwrap()
     }
 
     #[test]

@@ -1,53 +1,91 @@
-//! Planning a sweep: a trial for each point and seed, and the metric that ranks them.
+//! Planning a sweep: a trial for each point and seed.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use toml::Value;
 
+use super::identity::Identity;
 use super::space::{self, Point};
-use crate::error::{Error, Result, suggest};
-use crate::eval::loss;
+use super::trial::{Trial, describe};
+use super::{goal, rungs};
+use crate::error::{Error, Result};
+use crate::flow::Flow;
 use crate::graph::{self, Environment, Estimate, Plan};
-use crate::io::{Store, hash};
-use crate::metric::Better;
+use crate::io::Store;
 use crate::monitor::Unit;
+use crate::recipe::Layered;
 use crate::recipe::sweep::SweepConfig;
-use crate::recipe::{Layered, Recipe};
-use crate::results::{self, Goal};
-use crate::train::trainer::SMOOTHED_LOSS;
+use crate::results::{self, Goal, Lock, Standings, Summary};
+use crate::run;
+use crate::train::checkpoint;
+
+/// Inside a trial's folder, where it runs again as far as a pause that it once went past.
+const REPLAY: &str = "replay";
 
 pub struct Sweep {
     pub name: String,
-    /// A hash of the recipe, and of its axes' names but not their values.
-    pub id: String,
+    pub(super) identity: Identity,
     pub config: SweepConfig,
     pub goal: Goal,
+    pub axes: Vec<String>,
     pub trials: Vec<Trial>,
     pub(super) store: Store,
 }
 
-pub struct Trial {
-    /// Its run's id.
-    pub id: String,
-    pub point: Point,
-    /// Trials that differ only in their seeds share it.
-    pub group: usize,
-    pub estimate: Estimate,
-    pub(super) pending_stages: Option<String>,
-    pub recipe: Recipe,
-}
-
-/// A value for people: text without its quotes, and a path as it would be typed here.
-pub fn label(value: &Value) -> String {
-    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
-    let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
-    here.map_or(text.clone(), |here| text.replace(&format!("{}/", here.display()), ""))
-}
-
-pub(super) fn describe(point: &Point) -> String {
-    Vec::from_iter(point.iter().map(|(axis, value)| format!("{axis} = {}", label(value)))).join(", ")
+/// Gives the trials of each different run once, and any one's lock.
+fn plan_trials(
+    base: &Layered,
+    points: Vec<Point>,
+    seeds: &[Option<u64>],
+    environment: &Environment,
+    check: &dyn Fn(&Plan) -> Result<()>,
+) -> Result<(Vec<Trial>, Lock)> {
+    let monitor = &environment.store.monitor;
+    let task = monitor.task("check the trials", Unit::Items, 0, points.len() as u64);
+    let mut groups: Vec<Vec<Trial>> = Vec::new();
+    let mut by_id = HashMap::new();
+    let mut planned = BTreeSet::new();
+    let mut any_lock = None;
+    for (done, mut point) in (1..).zip(points) {
+        let whose = |point: &Point| format!("in the trial with {}", describe(point));
+        let unseeded = base.with(&mut point).map_err(|error| error.within(whose(&point)))?;
+        if !planned.insert(format!("{point:?}")) {
+            continue;
+        }
+        let mut group = Vec::new();
+        for seed in seeds {
+            monitor.proceed()?;
+            let mut seed = Vec::from_iter(seed.map(|seed| ("seed".to_owned(), Value::from(seed as i64))));
+            let layered = unseeded.with(&mut seed)?;
+            let trial = layered.recipe().and_then(|recipe| {
+                let plan = graph::plan(recipe, environment)?;
+                check(&plan)?;
+                let lock = any_lock.insert(run::lock(&plan, Path::new("/")));
+                Trial::new(plan, lock, point.clone())
+            });
+            group.push(trial.map_err(|error| {
+                layered.origins.locate(error).within(whose(&[&point[..], &seed].concat()))
+            })?);
+        }
+        let place = *by_id.entry(group[0].id.clone()).or_insert(groups.len());
+        if let Some(twin) = groups.get_mut(place) {
+            monitor.warn("some trials differ only in what changes no result, and are one run and one row");
+            // Which of them names the row must not depend on the order of a list.
+            if group[0].describe() < twin[0].describe() {
+                *twin = group;
+            }
+        } else {
+            groups.push(group);
+        }
+        task.advance(done);
+    }
+    let numbered = groups
+        .into_iter()
+        .enumerate()
+        .flat_map(|(group, own)| own.into_iter().map(move |trial| Trial { group, ..trial }));
+    Ok((numbered.collect(), any_lock.expect("there is a trial")))
 }
 
 impl Sweep {
@@ -58,83 +96,43 @@ impl Sweep {
         environment: &Environment,
         check: &dyn Fn(&Plan, usize) -> Result<()>,
     ) -> Result<Self> {
-        let points = space::points(&config, base.seed()).map_err(|error| base.origins.locate(error))?;
-        let seeds = space::seeds(&config, base.seed());
-        let seeds = seeds.map_or(vec![None], |seeds| seeds.into_iter().map(Some).collect());
         let store =
             Store { monitor: environment.store.monitor.without_repeats(), ..environment.store.clone() };
         let environment = Environment { store: store.clone(), ..environment.clone() };
-        let task =
-            store.monitor.task("check the trials", Unit::Items, 0, (points.len() * seeds.len()) as u64);
-        let (mut trials, mut goal) = (Vec::<Trial>::new(), None);
-        for ((group, point), seed) in
-            points.iter().enumerate().flat_map(|point| seeds.iter().map(move |seed| (point, seed)))
+        let locate = |error| base.origins.locate(error);
+        let points = space::points(&config, base.seed(), &store.monitor).map_err(locate)?;
+        let axes = Vec::from_iter(points[0].iter().map(|(axis, _)| axis.clone()));
+        let seeds = space::seeds(&config, base.seed());
+        let seeds = seeds.map_or(vec![None], |seeds| seeds.into_iter().map(Some).collect());
+        let at_once = config.parallel.unwrap_or(1).min(points.len() * seeds.len());
+        let (trials, lock) = plan_trials(base, points, &seeds, &environment, &|plan| check(plan, at_once))?;
+
+        let first = &trials[0].recipe;
+        if trials.iter().any(|trial| trial.recipe.launch.slurm().is_some() != first.launch.slurm().is_some())
         {
-            store.monitor.proceed()?;
-            let seed = seed.map(|seed| ("seed".to_owned(), Value::from(seed as i64)));
-            let layered = base.with(point.iter().chain(&seed))?;
-            let trial = layered.recipe().and_then(|recipe| {
-                let plan = graph::plan(recipe, &environment)?;
-                check_goal(goal.get_or_insert_with(|| Self::goal(&config, &plan)), &config, &plan)?;
-                check(&plan, config.parallel.unwrap_or(1).min(points.len() * seeds.len()))?;
-                Ok(Trial {
-                    id: plan.id.clone(),
-                    point: point.clone(),
-                    group,
-                    estimate: graph::estimate(&plan)?,
-                    pending_stages: plan.pending_stages(),
-                    recipe: plan.recipe,
-                })
-            });
-            let whose =
-                || format!("in the trial with {}", describe(&point.iter().chain(&seed).cloned().collect()));
-            let trial = trial.map_err(|error| layered.origins.locate(error).within(whose()))?;
-            if trials.iter().any(|earlier| earlier.id == trial.id) {
-                store.monitor.warn("some trials differ only in what changes no result, and share one run");
-            }
-            trials.push(trial);
-            task.advance(trials.len() as u64);
+            let error = Error::input("some trials would run here, and some on Slurm")
+                .hint("give all the same `launch.kind`");
+            return Err(locate(error.key("sweep")));
         }
-        if trials
-            .iter()
-            .any(|trial| trial.recipe.launch.slurm().is_some() != trials[0].recipe.launch.slurm().is_some())
-        {
-            return Err(base.origins.locate(
-                Error::input("some trials would run here, and some on Slurm")
-                    .hint("give all the same `launch.kind`")
-                    .key("sweep"),
-            ));
-        }
-        let goal = goal.expect("there is a trial");
-        if trials
-            .iter()
-            .any(|trial| scale(&goal.metric, &trial.recipe) != scale(&goal.metric, &trials[0].recipe))
-        {
-            store.monitor.warn(format!(
-                "the axes change what `{}` measures, so its ranking may mislead; name another in `sweep.minimize` or `sweep.maximize`",
-                goal.metric
-            ));
-        }
-        let asked = if goal.maximize { Better::Higher } else { Better::Lower };
-        if let Some(warning) = results::metric(&goal.metric).warn_of_direction(&goal.metric, asked) {
-            store.monitor.warn(warning);
-        }
-        let axes = Vec::from_iter(points[0].iter().map(|(axis, _)| axis.as_str()));
-        let identity = json!({ "recipe": base.identity(&axes), "axes": axes, "halving": config.halving });
-        let (name, id) = (trials[0].recipe.name().into(), hash::of_json(&identity)[..12].into());
-        Ok(Self { name, id, goal, config, trials, store })
+        config.halving.map_or(Ok(()), |halving| rungs::check(&trials, halving)).map_err(locate)?;
+        let goal = goal::choose(&config, &trials, &store.monitor).map_err(locate)?;
+        let names = Vec::from_iter(axes.iter().map(String::as_str));
+        let settings = json!({ "recipe": base.identity(&names), "axes": axes, "halving": config.halving });
+        let identity =
+            Identity::new(&settings, &axes, first.data.kind.needs().contains(&Flow::AudioInput), &lock);
+        Ok(Self { name: first.name().into(), identity, goal, config, axes, trials, store })
     }
 
-    fn goal(config: &SweepConfig, plan: &Plan) -> Goal {
-        let usual = if plan.evaluates() { loss::LOSS } else { SMOOTHED_LOSS };
-        match (&config.minimize, &config.maximize) {
-            (None, None) => {
-                Goal { metric: usual.name.into(), maximize: usual.better == Some(Better::Higher) }
-            }
-            (Some(metric), _) | (_, Some(metric)) => {
-                Goal { metric: metric.clone(), maximize: config.maximize.is_some() }
-            }
-        }
+    pub fn id(&self) -> &str {
+        &self.identity.id
+    }
+
+    /// `results/NAME/ID`; or the folder that it began in before its inputs were part of its id.
+    pub fn default_folder(&self) -> PathBuf {
+        let [earlier, own] = [&self.identity.settings, &self.identity.id]
+            .map(|id| PathBuf::from_iter(["results", &self.name, id]));
+        let stored = Standings::read(&earlier).ok().flatten();
+        if stored.is_some_and(|stored| self.identity.matches(&stored, &earlier)) { earlier } else { own }
     }
 
     /// Of all the trials. They share the cores, and each stage and download happens once.
@@ -156,6 +154,10 @@ impl Sweep {
                 .map(|disk| repeated.iter().fold(disk, |left, (.., bytes)| left.saturating_sub(*bytes))),
             seconds: seconds
                 .map(|seconds| seconds - repeated.iter().map(|(_, seconds, _)| seconds).sum::<f64>()),
+            memory_bound_bytes: each()
+                .filter_map(|own| own.memory_bound_bytes)
+                .max()
+                .map(|bytes| bytes.saturating_mul(self.at_once() as u64)),
             shared: Vec::new(),
             data_known: each().all(|own| own.data_known),
         }
@@ -170,34 +172,19 @@ impl Sweep {
         self.config.parallel.filter(|_| !self.is_on_slurm()).unwrap_or(1).min(self.trials.len())
     }
 
-    pub fn axes(&self) -> Vec<String> {
-        self.trials[0].point.iter().map(|(axis, _)| axis.clone()).collect()
-    }
-
-    pub(super) fn folder(&self, sweep: &Path, trial: usize) -> std::path::PathBuf {
+    pub(super) fn folder(&self, sweep: &Path, trial: usize) -> PathBuf {
         sweep.join(results::TRIALS).join(&self.trials[trial].id)
     }
-}
 
-/// The settings that two values of a metric must share to be compared.
-fn scale(metric: &str, recipe: &Recipe) -> Vec<serde_json::Value> {
-    let values = json!(recipe);
-    let value = |key: &&str| key.split('.').fold(&values, |table, name| &table[name]).clone();
-    results::metric(metric).depends_on.iter().map(value).collect()
-}
-
-fn check_goal(Goal { metric, maximize }: &Goal, config: &SweepConfig, plan: &Plan) -> Result<()> {
-    let (known, key) = (plan.metrics(), if *maximize { "sweep.maximize" } else { "sweep.minimize" });
-    if !known.contains(metric) {
-        return Err(Error::input(format!("there is no `{metric}` to rank by"))
-            .hint(suggest(metric, known))
-            .key(key));
-    } else if config.halving.is_some() && results::metric(metric).is_timing {
-        return Err(Error::input(format!(
-            "`{metric}` is measured only at a run's end, so halving cannot rank by it"
-        ))
-        .hint("rank by another, such as `eval.acceptance_length`")
-        .key(key));
+    /// Where a trial runs to `pause`. Only equal steps compare, so one that went past it unmeasured runs that far again.
+    pub(super) fn folder_for(&self, sweep: &Path, trial: usize, pause: Option<u64>) -> PathBuf {
+        let folder = self.folder(sweep, trial);
+        let Some(pause) = pause.filter(|&step| !Summary::pause_folder(&folder, step).exists()) else {
+            return folder;
+        };
+        let finished =
+            Summary::read(&folder).ok().flatten().and_then(|own| own.exported_step.map(|_| own.steps));
+        let reached = checkpoint::steps(&folder).first().copied().max(finished);
+        if reached > Some(pause) { folder.join(REPLAY) } else { folder }
     }
-    Ok(())
 }

@@ -2,8 +2,8 @@
 
 use super::traits::Teacher;
 use crate::data::Batch;
-use crate::error::Result;
-use crate::models::{Decoder, Head, HiddenStates, StatesRequest};
+use crate::error::{Error, Result};
+use crate::models::{CausalLm, Decoder, Head, HiddenStates, StatesRequest};
 
 pub struct LiveTeacher(pub Decoder);
 
@@ -14,5 +14,9 @@ impl Teacher for LiveTeacher {
 
     fn hidden_states(&self, batch: &Batch, request: StatesRequest) -> Result<HiddenStates> {
         self.0.hidden_states(batch, request)
+    }
+
+    fn explain_overflow(&self, batch: &Batch) -> Error {
+        self.0.explain_overflow(batch).within("the target")
     }
 }

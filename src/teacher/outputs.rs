@@ -7,7 +7,7 @@ use candle_core::{Device, Tensor};
 use super::traits::Teacher;
 use crate::data::{Batch, Rows};
 use crate::error::Result;
-use crate::models::{Head, HiddenLayer, StatesRequest};
+use crate::models::{Head, HiddenLayer, StatesRequest, is_finite};
 use crate::ops::{self, Tape, TeacherLogits, Value};
 
 #[derive(Default)]
@@ -42,6 +42,16 @@ impl<'a> TeacherOutputs<'a> {
             .hidden_states(batch, StatesRequest { tokens: &tokens, last: with_predictions, layers })?;
         let predictions = states.last.map(|last| TeacherPredictions::new(teacher.head(), last, sources));
         Ok(Self { features: states.features, predictions })
+    }
+
+    /// Two models that give only NaN would agree on everything. It waits for the device.
+    pub fn check_finite(&self, teacher: Option<&dyn Teacher>, batch: &Batch) -> Result<()> {
+        match self.predictions.as_ref().zip(teacher) {
+            Some((predictions, teacher)) if !is_finite(&predictions.states)? => {
+                Err(teacher.explain_overflow(batch))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -38,6 +38,9 @@ pub struct Progress {
     pub best: Option<Best>,
     /// The lines of `metrics.jsonl` that lead up to here.
     pub log_lines: usize,
+    /// The steps that the run has taken, for as long as none has given a gradient.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_steps: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -182,6 +185,11 @@ impl Checkpoint {
             .hint("name a folder such as results/NAME/ID/checkpoints/step-000050; a run with `steps = 0` has only its model/"));
         }
         Self::inspect(&folder)?
+    }
+
+    /// Whether its folder still holds it. A live run replaces and removes its checkpoints.
+    pub fn is_current(&self) -> bool {
+        text::read_json::<Envelope>(&self.folder.join(STATE)).is_ok_and(|now| now.checksum == self.checksum)
     }
 
     /// Refuses weights that were trained as part of another model.

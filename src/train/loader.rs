@@ -3,20 +3,57 @@
 use std::sync::mpsc::{self, Receiver};
 use std::thread::Scope;
 
-use crate::data::{Batch, Dataset, Position, Sampler};
+use crate::data::{Batch, Dataset, Pick, Position, Sampler};
 use crate::distributed::Ranks;
 use crate::error::Result;
 
-/// Its thread builds host data only, and ends when this is dropped.
-pub struct DataLoader(Receiver<(Result<Vec<Batch>>, Position)>);
+/// Once so much of a step has been read ahead, the rest is read as it is needed.
+const READ_AHEAD_BYTES: usize = 4 << 20;
 
-impl DataLoader {
-    pub fn start<'scope>(
-        scope: &'scope Scope<'scope, '_>,
-        data: &'scope Dataset,
-        sampler: &'scope Sampler,
+/// This rank's micro-batches of a step, which are dealt out in turn.
+pub struct StepData<'a> {
+    data: &'a Dataset,
+    picks: Vec<Pick>,
+    batch_size: usize,
+    /// The first of them.
+    ready: Vec<Batch>,
+}
+
+impl StepData<'_> {
+    pub fn len(&self) -> usize {
+        self.picks.len().div_ceil(self.batch_size)
+    }
+
+    pub fn get(&self, index: usize) -> Result<Batch> {
+        match self.ready.get(index) {
+            Some(batch) => Ok(batch.clone()),
+            None => {
+                self.data.gather(self.picks[index * self.batch_size..].iter().copied().take(self.batch_size))
+            }
+        }
+    }
+
+    /// A batch that cannot be read fails again when the step asks for it.
+    fn read_ahead(&mut self) {
+        let mut bytes = 0;
+        while self.ready.len() < self.len() && bytes < READ_AHEAD_BYTES {
+            let Ok(batch) = self.get(self.ready.len()) else { return };
+            bytes += batch.memory();
+            self.ready.push(batch);
+        }
+    }
+}
+
+/// Its thread builds host data only, and ends when this is dropped.
+pub struct DataLoader<'a>(Receiver<(StepData<'a>, Position)>);
+
+impl<'a> DataLoader<'a> {
+    pub fn start(
+        scope: &'a Scope<'a, '_>,
+        data: &'a Dataset,
+        sampler: &'a Sampler,
         batch_size: usize,
-        ranks: &'scope Ranks,
+        ranks: &'a Ranks,
         mut position: Position,
     ) -> Self {
         let (sender, receiver) = mpsc::sync_channel(0);
@@ -25,8 +62,10 @@ impl DataLoader {
                 let (picks, next) = sampler.next(position);
                 position = next;
                 let own = picks.chunks(batch_size).skip(ranks.rank).step_by(ranks.world_size);
-                let batches = own.map(|picks| data.gather(picks.iter().copied()));
-                if sender.send((batches.collect(), position)).is_err() {
+                let mut step =
+                    StepData { data, picks: own.flatten().copied().collect(), batch_size, ready: Vec::new() };
+                step.read_ahead();
+                if sender.send((step, position)).is_err() {
                     return;
                 }
             }
@@ -34,9 +73,8 @@ impl DataLoader {
         Self(receiver)
     }
 
-    /// This rank's micro-batches of a step, which are dealt out in turn; and the position after the step.
-    pub fn next(&self) -> Result<(Vec<Batch>, Position)> {
-        let (batches, position) = self.0.recv().expect("the thread lives as long as its receiver");
-        Ok((batches?, position))
+    /// With the position after the step.
+    pub fn next(&self) -> (StepData<'a>, Position) {
+        self.0.recv().expect("the thread lives as long as its receiver")
     }
 }

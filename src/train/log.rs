@@ -56,7 +56,8 @@ impl Log {
         let path = folder.join(FILE);
         let file = File::options().create(true).read(true).append(true).open(&path).writing(&path)?;
         let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
-        let (mut overview, mut length, mut events) = (Overview::default(), 0, Events::create(folder)?);
+        let (mut overview, mut length) = (Overview::default(), 0);
+        let (mut events, known) = Events::open(folder, lines)?;
         while overview.lines < lines && reader.read_until(b'\n', &mut line).reading(&path)? > 0 {
             let Some(fields) =
                 line.strip_suffix(b"\n").and_then(|line| serde_json::from_slice::<Map<_, _>>(line).ok())
@@ -67,11 +68,16 @@ impl Log {
                 fields.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?))).collect();
             let step = metrics.remove("step").unwrap_or(0.0) as u64;
             overview.absorb(step, &metrics);
-            events.append(step, &metrics)?;
+            if overview.lines > known {
+                events.append(step, &metrics)?;
+            }
             length += line.len() as u64;
             line.clear();
         }
         file.set_len(length).writing(&path)?;
+        if known > overview.lines {
+            events = Events::open(folder, overview.lines)?.0;
+        }
         Ok(Self { files: Some((file, events)), path, overview })
     }
 

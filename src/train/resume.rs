@@ -43,11 +43,12 @@ impl<'a> Start<'a> {
         }
         let inherited =
             from.map(|from| Progress { evaluated: None, best: None, log_lines: 0, ..from.state.progress });
-        Ok(Self {
-            progress: inherited.unwrap_or(Progress { position, ..Progress::default() }),
-            own: None,
-            from,
-        })
+        let progress = inherited.unwrap_or(Progress { position, idle_steps: Some(0), ..Progress::default() });
+        Ok(Self { progress, own: None, from })
+    }
+
+    pub fn resumes(&self) -> bool {
+        self.own.is_some()
     }
 
     pub(super) fn checkpoint(&self) -> Option<&Checkpoint> {

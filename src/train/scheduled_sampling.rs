@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::step::{MicroBatch, PassOptions, Step, StepPolicy};
+use super::step::{MicroBatches, PassOptions, Step, StepPolicy};
 use crate::error::{Error, Result};
 use crate::generate::Distribution;
 use crate::models::Head;
@@ -96,14 +96,16 @@ impl ScheduledSampling {
 }
 
 impl StepPolicy for ScheduledSampling {
-    fn accumulate(&self, step: &mut Step, micro_batches: &[MicroBatch]) -> Result<()> {
+    fn accumulate(&self, step: &mut Step, micro_batches: &mut MicroBatches) -> Result<()> {
         let updates_between =
             self.mode == Mode::SecondPass && step.context.accumulate == 1 && self.mixes(step.key, 0);
+        let mut micro_batches = micro_batches.peekable();
         // All ranks must make the update between the two passes, also one that has nothing to predict.
-        if updates_between && micro_batches.is_empty() {
+        if updates_between && micro_batches.peek().is_none() {
             step.update()?;
         }
         for micro_batch in micro_batches {
+            let micro_batch = &micro_batch?;
             let teacher = step.run_teacher(micro_batch)?;
             if !self.mixes(step.key, micro_batch.index) {
                 step.backward(micro_batch, &teacher, &PassOptions::default())?;

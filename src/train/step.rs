@@ -4,10 +4,15 @@ use std::collections::BTreeMap;
 
 use candle_core::Tensor;
 
+use super::loader::StepData;
 use crate::data::{Batch, Draws, Rows};
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::loss::{Losses, NamedTerm, Normalisers, Scores, Tally};
+use crate::metric::Basis::{
+    Causality, DraftVocabulary, Labels, Objective, OwnTerm, Predictions, SlotWeights, Tokenizer,
+    TrainingSamples,
+};
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::{Model, Pass};
 use crate::monitor::Monitor;
@@ -19,30 +24,54 @@ use crate::teacher::{Teacher, TeacherOutputs};
 
 pub const LOSS: Metric = Metric::new("train.loss", Unit::Number)
     .better(Better::Lower)
-    .depends_on(&["loss", "model.draft_vocab_size"])
+    .depends_on(&[
+        TrainingSamples,
+        Labels,
+        Tokenizer,
+        DraftVocabulary,
+        Predictions,
+        Causality,
+        SlotWeights,
+        Objective,
+    ])
     .chart("Loss");
 /// Of each term, unweighted, and of each pass that a step policy adds.
 pub const TERM: Metric = Metric::new("loss.*", Unit::Number)
     .better(Better::Lower)
-    .depends_on(&["model.draft_vocab_size"])
+    .depends_on(&[
+        TrainingSamples,
+        Labels,
+        Tokenizer,
+        DraftVocabulary,
+        Predictions,
+        Causality,
+        SlotWeights,
+        OwnTerm,
+    ])
     .chart("Loss terms");
 pub const LR: Metric = Metric::new("train.lr", Unit::Number).chart("Learning rate");
 /// Where there are several optimizers.
 pub const OPTIMIZER_LR: Metric = Metric::new("lr.*", Unit::Number).chart("Learning rate");
-pub const ACCURACY: Metric =
-    Metric::new("train.accuracy", Unit::Fraction).better(Better::Higher).chart("Accuracy");
-const SLOT_ACCURACY: Metric =
-    Metric::new("train.slot_*.accuracy", Unit::Fraction).better(Better::Higher).detail();
+pub const ACCURACY: Metric = Metric::new("train.accuracy", Unit::Fraction)
+    .better(Better::Higher)
+    .depends_on(&[TrainingSamples, Labels, Tokenizer, Predictions, Causality])
+    .chart("Accuracy");
+const SLOT_ACCURACY: Metric = Metric { name: "train.slot_*.accuracy", chart: None, ..ACCURACY }.detail();
 pub const EXPERTS_IN_USE: Metric = Metric::new("train.experts_in_use", Unit::Number).chart("Experts in use");
 pub const GRAD_NORM: Metric = Metric::new("train.grad_norm", Unit::Number).chart("Gradient norm");
 pub const TOKENS: Metric = Metric::new("train.tokens", Unit::Count);
 pub const METRICS: [Metric; 9] =
     [LOSS, TERM, LR, OPTIMIZER_LR, ACCURACY, SLOT_ACCURACY, EXPERTS_IN_USE, GRAD_NORM, TOKENS];
 
+/// Reading scores waits for the device, so they are held until the step ends or there are so many rows of them.
+const MOST_HELD_ROWS: usize = 1 << 17;
+
+pub type MicroBatches<'a> = dyn Iterator<Item = Result<MicroBatch>> + 'a;
+
 /// Decides which passes a step makes.
 pub trait StepPolicy {
     /// Adds the micro-batches' gradients. The step's last update follows.
-    fn accumulate(&self, step: &mut Step, micro_batches: &[MicroBatch]) -> Result<()>;
+    fn accumulate(&self, step: &mut Step, micro_batches: &mut MicroBatches) -> Result<()>;
 
     /// The time of its passes, in units of one forward and backward pass.
     fn passes(&self) -> f64 {
@@ -59,8 +88,9 @@ pub trait StepPolicy {
 pub struct TeacherForcing;
 
 impl StepPolicy for TeacherForcing {
-    fn accumulate(&self, step: &mut Step, micro_batches: &[MicroBatch]) -> Result<()> {
+    fn accumulate(&self, step: &mut Step, micro_batches: &mut MicroBatches) -> Result<()> {
         for micro_batch in micro_batches {
+            let micro_batch = &micro_batch?;
             let teacher = step.run_teacher(micro_batch)?;
             step.backward(micro_batch, &teacher, &PassOptions::default())?;
         }
@@ -115,6 +145,9 @@ pub struct Step<'a, 'b> {
     normalisers: Normalisers,
     /// By the name of an extra pass. Those of the main passes have none.
     scores: Vec<(Option<&'static str>, Scores)>,
+    held_rows: usize,
+    /// The sums of the scores that have been read.
+    tallies: BTreeMap<Option<String>, Tally>,
     updates: Vec<Clipping>,
 }
 
@@ -145,24 +178,30 @@ impl<'a, 'b> Step<'a, 'b> {
             losses: Losses::new(context.terms, context.key.purpose("loss").with(number as usize)),
             normalisers: Normalisers::default(),
             scores: Vec::new(),
+            held_rows: 0,
+            tallies: BTreeMap::new(),
             updates: Vec::new(),
         }
     }
 
     /// On one rank it can be abandoned between micro-batches, since only the gradients have changed then.
-    pub fn take(mut self, policy: &dyn StepPolicy, batches: Vec<Batch>) -> Result<Outcome> {
+    pub fn take(mut self, policy: &dyn StepPolicy, data: &StepData) -> Result<Outcome> {
         let StepContext { model, terms, batch_size, ranks, monitor, .. } = self.context;
         ranks.proceed(monitor)?;
-        let micro_batches = batches.into_iter().enumerate().map(|(index, batch)| {
-            let draws = Draws { key: self.key, first: (index * ranks.world_size + ranks.rank) * batch_size };
-            MicroBatch { index, rows: model.rows(&batch, draws), batch, draws }
+        let key = self.key;
+        let micro_batch = |index: usize| {
+            let batch = data.get(index)?;
+            let draws = Draws { key, first: (index * ranks.world_size + ranks.rank) * batch_size };
+            Ok(MicroBatch { index, rows: model.rows(&batch, draws), batch, draws })
+        };
+        let mut tokens = 0;
+        let each = (0..data.len()).map(|index| {
+            let own: MicroBatch = micro_batch(index)?;
+            tokens += own.batch.tokens.len();
+            Ok(Normalisers::of(terms, &own.rows))
         });
-        let mut micro_batches = Vec::from_iter(micro_batches);
-        let normalisers: Normalisers =
-            micro_batches.iter().map(|own| Normalisers::of(terms, &own.rows)).sum();
-        let tokens: usize = micro_batches.iter().map(|own| own.batch.tokens.len()).sum();
-        let (normalisers, tokens): (Vec<_>, Vec<_>) =
-            ranks.all_gather((normalisers, tokens))?.into_iter().unzip();
+        let own = each.sum::<Result<Normalisers>>().map(|normalisers| (normalisers, tokens));
+        let (normalisers, tokens): (Vec<_>, Vec<_>) = ranks.all_gather_results(own)?.into_iter().unzip();
         self.normalisers = normalisers.into_iter().sum();
 
         let mut metrics = self.learning_rates();
@@ -170,8 +209,8 @@ impl<'a, 'b> Step<'a, 'b> {
         if self.normalisers.weight == 0.0 {
             return Ok(Outcome { metrics, state: self.state, divergence: None });
         }
-        micro_batches.retain(|own| !own.rows.is_empty());
-        policy.accumulate(&mut self, &micro_batches)?;
+        let is_empty = |own: &Result<MicroBatch>| own.as_ref().is_ok_and(|own| own.rows.is_empty());
+        policy.accumulate(&mut self, &mut (0..data.len()).map(micro_batch).filter(|own| !is_empty(own)))?;
         self.update()?;
         self.report(metrics)
     }
@@ -215,6 +254,11 @@ impl<'a, 'b> Step<'a, 'b> {
         )?;
         tape.backward(seeds, &[])?;
         self.scores.push((options.extra.map(|(name, _)| name), scores));
+        // A batch's own tensors weigh about as much as 64 rows.
+        self.held_rows += rows.predicted.len() + 64;
+        if self.held_rows > MOST_HELD_ROWS {
+            self.read_scores()?;
+        }
         self.state = predictions.state;
         Ok(predictions.hidden_states.detach())
     }
@@ -237,12 +281,18 @@ impl<'a, 'b> Step<'a, 'b> {
         metrics
     }
 
-    /// The sums of all ranks' passes, by their names.
-    fn tallies(&self) -> Result<BTreeMap<Option<String>, Tally>> {
-        let mut own: BTreeMap<Option<String>, Tally> = BTreeMap::new();
-        for (name, scores) in &self.scores {
-            own.entry(name.map(String::from)).or_default().add(&scores.read()?);
+    fn read_scores(&mut self) -> Result<()> {
+        for (name, scores) in self.scores.drain(..) {
+            self.tallies.entry(name.map(String::from)).or_default().add(&scores.read()?);
         }
+        self.held_rows = 0;
+        Ok(())
+    }
+
+    /// The sums of all ranks' passes, by their names.
+    fn tallies(&mut self) -> Result<BTreeMap<Option<String>, Tally>> {
+        self.read_scores()?;
+        let own = std::mem::take(&mut self.tallies);
         let mut all: BTreeMap<Option<String>, Tally> = BTreeMap::new();
         for (name, tally) in self.context.ranks.all_gather(own)?.into_iter().flatten() {
             all.entry(name).or_default().add(&tally);
@@ -250,7 +300,7 @@ impl<'a, 'b> Step<'a, 'b> {
         Ok(all)
     }
 
-    fn report(self, mut metrics: Metrics) -> Result<Outcome> {
+    fn report(mut self, mut metrics: Metrics) -> Result<Outcome> {
         let terms = self.context.terms;
         let tallies = self.tallies()?;
         let mut total = 0.0;

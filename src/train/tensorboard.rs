@@ -1,7 +1,7 @@
 //! The log's metrics as a TensorBoard event file: `Event` messages in TFRecord frames.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -24,14 +24,34 @@ fn checksum(data: &[u8]) -> [u8; 4] {
     CASTAGNOLI.checksum(data).rotate_right(15).wrapping_add(0xA282_EAD8).to_le_bytes()
 }
 
+/// Reads past one frame, if it is whole.
+fn frame_size(reader: &mut impl Read) -> Option<u64> {
+    let mut head = [0; 12];
+    reader.read_exact(&mut head).ok()?;
+    let length = u64::from_le_bytes(*head.first_chunk()?);
+    let mut rest = Vec::new();
+    reader.take(length.checked_add(4)?).read_to_end(&mut rest).ok()?;
+    let (event, sum) = rest.split_last_chunk()?;
+    (event.len() as u64 == length && checksum(event) == *sum).then_some(16 + length)
+}
+
 impl Events {
-    /// Starts anew, so that a resume leaves no step twice.
-    pub fn create(run: &Path) -> Result<Self> {
+    /// Keeps the events of the log's first `lines`, with their times, so that a resume leaves no step twice. It
+    /// returns how many of those the file had.
+    pub fn open(run: &Path, lines: usize) -> Result<(Self, usize)> {
         let path = run.join(FOLDER).join(FILE);
-        let file = fs::create_dir_all(run.join(FOLDER)).and_then(|()| File::create(&path)).writing(&path)?;
+        fs::create_dir_all(run.join(FOLDER)).writing(&path)?;
+        let file = File::options().create(true).read(true).append(true).open(&path).writing(&path)?;
+        let mut reader = BufReader::new(&file);
+        // The first frame names the format.
+        let sizes = std::iter::from_fn(|| frame_size(&mut reader)).take(lines.saturating_add(1));
+        let (frames, bytes) = sizes.fold((0usize, 0), |(frames, bytes), size| (frames + 1, bytes + size));
+        file.set_len(bytes).writing(&path)?;
         let mut events = Self { file, path };
-        events.write(|event| string::encode(3, &"brain.Event:2".to_owned(), event))?;
-        Ok(events)
+        if frames == 0 {
+            events.write(|event| string::encode(3, &"brain.Event:2".to_owned(), event))?;
+        }
+        Ok((events, frames.saturating_sub(1)))
     }
 
     /// TensorBoard groups the tags by what stands before their first slash.

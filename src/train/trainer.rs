@@ -1,5 +1,6 @@
 //! The loop: steps, evaluations and checkpoints.
 
+use std::collections::VecDeque;
 use std::path::Path;
 use std::time::Instant;
 
@@ -23,6 +24,8 @@ use crate::optim::{Ema, Optimizers, ParamGroup, ScheduleConfig};
 pub const SMOOTHED_LOSS: Metric = Metric { name: "train.loss_smoothed", ..LOSS };
 /// The weight of the past in it.
 const SMOOTHING: f64 = 0.98;
+/// A run fails once it has taken so many steps, or all of its own, with no gradient.
+const MOST_IDLE_STEPS: u64 = 100;
 
 /// What a run is made of.
 #[derive(Clone, Copy)]
@@ -51,6 +54,11 @@ struct Trainer<'a> {
     log: &'a mut Log,
     /// The step that has a checkpoint, or needs none.
     saved: u64,
+    /// The steps of its checkpoints up to there, the oldest first.
+    kept: VecDeque<u64>,
+    /// The optimizers' count of updates when the weights, the progress and the log last agreed, unless they
+    /// are being changed now.
+    consistent_at: Option<u64>,
 }
 
 pub enum Trained {
@@ -80,13 +88,18 @@ pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained>
     let state = start.checkpoint().map(Checkpoint::recurrent_state).transpose()?.unwrap_or_default();
     let state = sharding::shard(context.ranks, state, config.batch_size)?;
     let Progress { step: saved, position, .. } = start.progress;
+    let kept = checkpoint::steps(training.folder).into_iter().rev().filter(|&step| step <= saved).collect();
+    let consistent_at = Some(optimizers.updates);
+    let progress = start.progress;
     let mut trainer =
-        Trainer { training, params, optimizers, ema, state, saved, progress: start.progress, log };
+        Trainer { training, params, optimizers, ema, state, saved, kept, consistent_at, progress, log };
     let outcome = std::thread::scope(|scope| {
         trainer.run(&DataLoader::start(scope, data, sampler, config.batch_size, context.ranks, position))
     });
-    if outcome.as_ref().is_err_and(Error::is_stop) {
-        trainer.save()?;
+    match &outcome {
+        Err(error) if error.is_stop() => trainer.save()?,
+        Err(error) => trainer.rescue(error),
+        Ok(_) => {}
     }
     match outcome? {
         Some(metrics) => Ok(Trained::Paused(metrics)),
@@ -118,6 +131,20 @@ fn diverged(folder: &Path, step: u64, why: &str) -> Error {
 }
 
 impl Trainer<'_> {
+    /// Saves what a failure would lose, if the weights are those of a whole step. Ranks can save only together.
+    fn rescue(&mut self, error: &Error) {
+        let StepContext { ranks, monitor, .. } = self.training.context;
+        let is_sound = self.consistent_at == Some(self.optimizers.updates);
+        if !is_sound || self.saved == self.progress.step || ranks.world_size > 1 && !error.0.is_collective {
+            return;
+        }
+        // The first error is the one to report.
+        if self.save().is_ok() {
+            monitor.note(format!("saved step {}", self.saved));
+        }
+        _ = ranks.barrier();
+    }
+
     /// Gives the metrics at a pause, or nothing at the end.
     fn run(&mut self, loader: &DataLoader) -> Result<Option<Metrics>> {
         let Training { config, steps, pause, context, .. } = self.training;
@@ -139,6 +166,7 @@ impl Trainer<'_> {
             }
             let task = task.get_or_insert_with(|| context.monitor.task("train", Unit::Items, step, steps));
             self.step(loader, task)?;
+            self.consistent_at = Some(self.optimizers.updates);
         }
     }
 
@@ -146,7 +174,7 @@ impl Trainer<'_> {
         let Training { config, steps, context, schedule, folder, .. } = self.training;
         let monitor = context.monitor;
         let start = Instant::now();
-        let (batches, position) = loader.next()?;
+        let (data, position) = loader.next();
         let done = self.progress.step;
         let lr_multiplier = schedule.lr_multiplier(done, steps);
         let step = Step::new(
@@ -157,10 +185,18 @@ impl Trainer<'_> {
             self.ema.as_ref(),
             self.state.clone(),
         );
-        let Outcome { mut metrics, state, divergence } = step.take(config.policy(), batches)?;
+        let Outcome { mut metrics, state, divergence } = step.take(config.policy(), &data)?;
         let step = done + 1;
         if let Some(why) = divergence {
             return Err(diverged(folder, step, &why));
+        }
+        self.consistent_at = None;
+        let has_gradient = metrics.get(GRAD_NORM.name).is_some_and(|&norm| norm > 0.0);
+        self.progress.idle_steps = self.progress.idle_steps.filter(|_| !has_gradient).map(|idle| idle + 1);
+        if let Some(idle) = self.progress.idle_steps.filter(|&idle| idle >= MOST_IDLE_STEPS || step == steps)
+        {
+            return Err(Error::failed(format!("no trained tensor got a gradient in {idle} steps"))
+                .hint("check `model.trainable` against the loss terms"));
         }
         metrics.extend([STEP_SECONDS.is(start.elapsed().as_secs_f64())]);
         self.progress.step = step;
@@ -171,9 +207,6 @@ impl Trainer<'_> {
                 .warn(format!("the answers of step {step} are too short to train on, so it makes no update"));
             return self.log.append(step, &metrics);
         };
-        if step == 1 && metrics[GRAD_NORM.name] == 0.0 {
-            monitor.warn("no trained tensor got a gradient; check `model.trainable` against the loss terms");
-        }
         // Dividing by the weight so far keeps the first loss from lingering.
         let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf(step as f64));
         let smoothed = self.progress.smoothed_loss.map_or(loss, |past| past + share * (loss - past));
@@ -203,6 +236,7 @@ impl Trainer<'_> {
         };
         let step = self.progress.step;
         let metrics = self.measure()?;
+        self.consistent_at = None;
         self.log.append(step, &metrics)?;
         self.training
             .context
@@ -214,6 +248,7 @@ impl Trainer<'_> {
             self.progress.best = Some(Best { step, cost });
             self.write_checkpoint(&self.training.folder.join(CHECKPOINTS).join(BEST))?;
         }
+        self.consistent_at = Some(self.optimizers.updates);
         Ok(Some(metrics))
     }
 
@@ -244,13 +279,17 @@ impl Trainer<'_> {
         if self.saved != step {
             self.write_checkpoint(&checkpoint::step_folder(folder, step))?;
             self.saved = step;
+            self.kept.push_back(step);
         }
         // Also after a resume, since a kill may have come between saving and this.
-        let so_far = checkpoint::steps(folder)
-            .into_iter()
-            .filter(|&saved| saved <= step && self.training.context.ranks.is_main());
-        let mut surplus = so_far.skip(self.training.config.keep_checkpoints.unwrap_or(usize::MAX));
-        surplus.try_for_each(|old| atomic::remove_folder(&checkpoint::step_folder(folder, old)))
+        let surplus =
+            self.kept.len().saturating_sub(self.training.config.keep_checkpoints.unwrap_or(usize::MAX));
+        for old in self.kept.drain(..surplus).map(|old| checkpoint::step_folder(folder, old)) {
+            if self.training.context.ranks.is_main() && old.exists() {
+                atomic::remove_folder(&old)?;
+            }
+        }
+        Ok(())
     }
 
     fn write_checkpoint(&mut self, folder: &Path) -> Result<()> {

@@ -16,13 +16,17 @@ fn a_run_fills_its_folder() {
     assert_eq!(
         project.list(&run),
         [
+            ".location",
             ".lock",
             "checkpoints",
+            "lineage.json",
             "lock.json",
             "metrics.jsonl",
             "model",
             "recipe.toml",
             "report.html",
+            "split.bin",
+            "split.json",
             "summary.json",
             "summary.md",
             "tensorboard"
@@ -32,6 +36,7 @@ fn a_run_fills_its_folder() {
         "README.md",
         "config.json",
         "generation_config.json",
+        "lineage.json",
         "model.safetensors",
         "tokenizer.json",
         "tokenizer_config.json",
@@ -145,7 +150,7 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
         let stand_ins = match recipe.trim_start_matches("recipes/") {
             "voxtral_smoke.toml" | "ivme_smoke.toml" => "",
             "ivme_pretrain.toml" => {
-                "data.path=recipes/data/llmc_batch.bin eval.path=recipes/data/llmc_batch.bin"
+                "data.path=recipes/data/llmc_batch.bin eval.path=recipes/data/llmc_batch.bin eval.overlap=allow"
             }
             "published/llmc_gpt2.toml" => "model.source=target",
             "fractus_1b.toml" => "data.path=shard.npy",

@@ -14,6 +14,7 @@ train = { steps = 6, batch_size = 3 }
 [model]
 kind = "fractus"
 init = "init.pt"
+routing = "last"
 vocab_size = 61
 d_model = 16
 n_layers = 2
@@ -154,7 +155,7 @@ fn a_checkpoint_of_other_sizes_is_cropped_skipped_and_reported() {
     let project = project();
     let smaller = "model.n_experts=6 model.n_layers=1 model.coupling_rank=3";
     project.attempt("bad", smaller).expect(2, &["coupling_u as [4, 2]", "init_mismatch"]);
-    let report = ["cropped 8", "moe.V1 [8, 16, 4] to [6, 16, 4]", "skipped 2", "no place for: blocks.1."];
+    let report = ["cropped 8", "moe.V1 [8, 16, 4] to [6, 16, 4]", "skipped 2", "ignored 34"];
     project.attempt("run", &format!("{smaller} model.init_mismatch=crop train.steps=0")).expect(0, &report);
     project.run("whole", "train.steps=0");
     let experts = |run: &str| {
@@ -177,7 +178,7 @@ fn the_mean_of_independent_runs_is_a_model_and_a_start() {
     project.command("merge a b --out mean").expect(0, &["b has not finished"]);
     let [a, b, mean] =
         ["a/model", "b-model", "mean"].map(|folder| project.tensors(&format!("{folder}/model.safetensors")));
-    assert_eq!(project.list("mean"), ["README.md", "config.json", "model.safetensors"]);
+    assert_eq!(project.list("mean"), ["README.md", "config.json", "lineage.json", "model.safetensors"]);
     for (name, a) in &a {
         let flat = |tensor: &candle_core::Tensor| tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap();
         assert_eq!(flat(&mean[name]), flat(&((a + &b[name]).unwrap() * 0.5).unwrap()), "{name}");
@@ -211,7 +212,7 @@ fn drafts_merge_if_they_share_their_vocabulary_and_fractus_can_be_one() {
     let fresh = "prune=false --unset=model.trainable model.draft_vocab_size=40 loss.kl={} train.steps=2";
     let fractus = "model={kind='fractus',d_model=16,n_layers=1,n_heads=2,n_experts=4,expert_d_ff=8,siren_rank=2,routing='token'}";
     for (index, kind) in ["model.kind=eagle3", fractus].into_iter().enumerate() {
-        for (run, more) in [("a", ""), ("b", "seed=1"), ("c", "data.limit=4")] {
+        for (run, more) in [("a", ""), ("b", "data.order=shuffled"), ("c", "data.limit=4")] {
             project.run(&format!("{run}{index}"), &format!("{kind} {fresh} {more}"));
         }
         project.command(&format!("merge a{index} b{index}/model --out mean{index}")).expect(0, &[]);

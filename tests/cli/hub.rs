@@ -57,9 +57,7 @@ fn folders_and_globs_on_the_hub_are_read_in_natural_order_online_and_offline() {
     }
     // As if another program had filled the Hugging Face cache.
     std::fs::remove_dir_all(project.path("cache/listings-v1")).unwrap();
-    project
-        .attempt("online", &format!("data.path={SHARDS}/en/train"))
-        .expect(0, &["already finished", "stands for the 3 cached files"]);
+    project.attempt("online", &format!("data.path={SHARDS}/en/train")).expect(2, &["may hold only a part"]);
     project.attempt("other", &format!("data.path={SHARDS}/fr")).expect(2, &["the hub is offline"]);
 }
 

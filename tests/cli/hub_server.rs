@@ -29,6 +29,8 @@ pub struct State {
     pub listings: Vec<String>,
     /// What goes wrong with the requests whose first line matches this pattern, and how many more times.
     pub fault: Option<(&'static str, Fault, usize)>,
+    /// Whether files come with a Xet hash, though no Xet token is given out.
+    pub offers_xet: bool,
     /// The heads of all requests.
     pub heard: String,
     repositories: Vec<Repository>,
@@ -153,6 +155,9 @@ impl State {
             }
             Some(Fault::Stall) => return self.stalled.push(stream),
             Some(Fault::Cut) | None => {}
+        }
+        if self.offers_xet {
+            location += &format!("x-xet-hash: {}\r\n", sha256(&body));
         }
         let length = body.len();
         let etag = sha256(&body);

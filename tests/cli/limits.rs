@@ -16,17 +16,15 @@ fn project() -> Project {
 fn recipes() {
     let project = project();
     (0..70).for_each(|link| project.write(&format!("{link}.toml"), format!("extends = '{}.toml'", link + 1)));
-    (0..40).for_each(|link| {
-        project.write(&format!("w{link}.toml"), format!("extends = ['w{0}.toml', 'w{0}.toml']", link + 1))
-    });
-    project.write("w40.toml", "");
+    (0..70).for_each(|link| project.write(&format!("w{link}.toml"), ""));
+    let wide = format!("extends = {:?}", Vec::from_iter((0..70).map(|link| format!("w{link}.toml"))));
     let mut refusals = Refusals::default();
     for (recipe, said) in [
         ("# ".repeat(1 << 20), "limit of 1 MiB"),
         (format!("seed = {}", "[".repeat(100_000)), "not valid TOML"),
         (format!("{}b = 1", "a.".repeat(100_000)), "not valid TOML"),
         ("extends = '0.toml'".into(), "limit of 64 files"),
-        ("extends = 'w0.toml'".into(), "limit of 64 files"),
+        (wide, "limit of 64 files"),
         ("extends = 'recipe.toml'".into(), "extends itself"),
         (format!("{RECIPE}[sweep]\nseeds = 1000000000000"), "4096"),
         (format!("{RECIPE}accumulate = 1000000000000"), "accumulate"),

@@ -3,19 +3,27 @@
 //! Those that take more than about ten seconds are ignored, and begin with `slow_`. To run them:
 //! `cargo test --test cli -- --ignored slow`
 
+mod bounds;
+mod changing_inputs;
 mod commands;
+mod conclusions;
 mod data;
 mod docs;
 mod drafts;
 mod errors;
 mod faults;
 mod fractus;
+mod held_out;
 mod hub;
 mod hub_server;
 mod ids;
 mod imports;
 mod limits;
+mod lost_work;
+mod measures;
+mod messages;
 mod pretraining;
+mod privacy;
 mod ranks;
 mod refusals;
 mod reproduce;
@@ -28,4 +36,5 @@ mod sweeps;
 mod training;
 mod voxtral;
 mod voxtral_recipe;
+mod warm_starts;
 mod whisper;

@@ -115,7 +115,7 @@ fn every_form_of_the_same_ids_trains_the_same() {
         project.run(&format!("run{index}"), &format!("data.path={path}"));
         project.assert_same_run("raw", &format!("run{index}"));
     }
-    project.attempt("leak", "data.path=ids/*l.bin").expect(0, &["val.bin is among the training files"]);
+    project.attempt("leak", "data.path=ids/*l.bin").expect(2, &["val.bin is held out"]);
     project.run("wide", "data.path=wide.bin data.dtype=u32 eval.path=ids/train_i32.npy");
     assert_eq!(project.series("wide", "train.loss"), project.series("raw", "train.loss"));
     project.attempt("bad", "data.path=wide.bin").expect(2, &["every second id", "u32"]);

@@ -119,7 +119,7 @@ fn from_continues_with_the_optimizer_and_the_data_position() {
         project.bytes("longer/model/model.safetensors") == project.bytes("whole/model/model.safetensors")
     );
     project.command("longer/recipe.toml --out longer").expect(0, &["already finished"]);
-    project.run("judged", "--from=whole train.steps=0 data.holdout=2");
+    project.run("judged", "--from=whole train.steps=0 data.holdout=2 eval.overlap=allow");
     assert!(
         project.bytes("judged/model/model.safetensors") == project.bytes("whole/model/model.safetensors")
     );

@@ -17,13 +17,31 @@ fn project() -> Project {
     project
 }
 
+/// The recipe that made a run, with the lines that the changelog gives for the defaults that have changed.
+fn as_first_written(run: &str) -> String {
+    let kept = if run == "pruned" { "--set data.holdout_from=end --set eval.overlap=allow" } else { "" };
+    format!("{run}.toml {kept}")
+}
+
+#[test]
+fn a_run_that_kept_no_record_of_its_split_is_not_evaluated_on_what_it_trained_on() {
+    let project = project();
+    let longer = "--from runs/pruned --set train.steps=5 --out longer";
+    project
+        .command(&format!("pruned.toml {longer} --set data.holdout=4"))
+        .expect(2, &["runs/pruned has trained on"]);
+    project.command(&format!("pruned.toml {longer} --set data.holdout_from=end")).expect(0, &[]);
+}
+
 #[test]
 fn runs_and_their_stages_open() {
     let project = project();
     let listed = project.command("list runs").expect(0, &[]).stdout;
     for run in RUNS {
         assert!(listed.contains(run), "{listed}");
-        project.command(&format!("{run}.toml --out runs/{run}")).expect(0, &["already finished"]);
+        for recipe in [as_first_written(run), format!("runs/{run}/recipe.toml")] {
+            project.command(&format!("{recipe} --out runs/{run}")).expect(0, &["already finished"]);
+        }
         let plan = project.command(&format!("plan runs/{run}/recipe.toml --json")).expect(0, &[]).json();
         assert!(plan["nodes"].as_array().unwrap().iter().all(|node| node["cached"] != false), "{plan}");
         project.command(&format!("export runs/{run} --out {run}")).expect(0, &[]);
@@ -68,7 +86,8 @@ fn checkpoints_resume_and_records_reproduce() {
         );
         fs::remove_file(project.path(&folder).join("summary.json")).unwrap();
         fs::remove_dir_all(project.path(&folder).join("checkpoints/step-000004")).unwrap();
-        project.command(&format!("{run}.toml --out {folder}")).expect(0, &["resuming from step 2"]);
+        project.command(&format!("{folder}/recipe.toml --out {folder}")).expect(0, &["resuming from step 2"]);
+        project.command(&format!("{folder}/recipe.toml --out {folder}")).expect(0, &["already finished"]);
         assert_near(&project.series(&folder, "train.loss"), &recorded, 1e-4);
     }
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use candle_core::{Device, Tensor};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 /// The settings of the `cross_entropy` case in `fixtures/training/expected.json`.
 pub const RECIPE: &str = r#"[target]
@@ -67,6 +68,35 @@ pub fn numbers(list: &Value) -> Vec<f64> {
     list.as_array().unwrap().iter().map(|number| number.as_f64().unwrap()).collect()
 }
 
+/// A small model from scratch, on `rows.jsonl`.
+pub const SCRATCH: &str =
+    "model = { kind = 'llama', vocab_size = 50, hidden_size = 32, intermediate_size = 64, \
+num_hidden_layers = 1, num_attention_heads = 2 }
+data = { kind = 'tokenized', path = 'rows.jsonl' }
+optimizer.adamw.lr = 1e-2
+train = { steps = 4, batch_size = 8 }
+";
+
+/// So many ids below `vocab` that nothing can predict.
+pub fn noise(seed: usize, count: usize, vocab: usize) -> Vec<usize> {
+    let draw = |place: usize| {
+        Sha256::digest(format!("{seed} {place}"))[..4]
+            .iter()
+            .fold(0, |all, &byte| all << 8 | usize::from(byte))
+    };
+    (0..count).map(|place| draw(place) % vocab).collect()
+}
+
+/// A line of tokenized data, whose first `prompt` ids are no labels.
+pub fn row(ids: &[usize], prompt: usize) -> String {
+    let mask = Vec::from_iter((0..ids.len()).map(|place| u8::from(place >= prompt)));
+    format!("{{\"input_ids\": {ids:?}, \"loss_mask\": {mask:?}}}\n")
+}
+
+pub fn noise_rows(seeds: impl Iterator<Item = usize>) -> String {
+    seeds.map(|seed| row(&noise(seed, 12, 50), 1)).collect()
+}
+
 #[derive(Debug)]
 pub struct Outcome {
     pub code: Option<i32>,
@@ -99,6 +129,10 @@ impl Outcome {
     }
 }
 
+fn flag(word: &str) -> String {
+    if word.starts_with("--") { word.into() } else { format!("--set={word}") }
+}
+
 /// A folder with `recipe.toml`, its `target` and its `samples.jsonl`, and caches of its own.
 pub struct Project {
     folder: tempfile::TempDir,
@@ -119,6 +153,39 @@ impl Project {
         copy(&fixture("models/llama"), &project.path("target"));
         copy(&fixture("training/samples.jsonl"), &project.path("samples.jsonl"));
         project
+    }
+
+    /// With [`SCRATCH`] and `more` as its recipe, and 40 rows of noise.
+    pub fn scratch(more: &str) -> Self {
+        let project = Self::new();
+        project.write("recipe.toml", format!("{SCRATCH}{more}"));
+        project.write("rows.jsonl", noise_rows(0..40));
+        project
+    }
+
+    pub fn plan(&self, settings: &str) -> Value {
+        let flags = String::from_iter(settings.split_whitespace().map(|word| flag(word) + " "));
+        self.command(&format!("plan recipe.toml --json {flags}")).expect(0, &[]).json()
+    }
+
+    /// Rewrites one tensor of a safetensors file.
+    pub fn edit_tensor(
+        &self,
+        file: &str,
+        name: &str,
+        edit: impl FnOnce(&Tensor) -> candle_core::Result<Tensor>,
+    ) {
+        let mut tensors = self.tensors(file);
+        tensors.insert(name.into(), edit(&tensors[name]).unwrap());
+        candle_core::safetensors::save(&tensors.into_iter().collect(), self.path(file)).unwrap();
+    }
+
+    /// Starts a run that would go on for long, and returns once it has taken some steps.
+    pub fn start_endless(&self, out: &str, settings: &str) -> Child {
+        let mut child =
+            self.start(out, &format!("train.steps=1000000 train.checkpoint_every=1000000 {settings}"));
+        wait_for(&mut child, || self.logged_lines(out) > 3);
+        child
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -217,9 +284,7 @@ impl Project {
 
     /// Starts `recipe.toml` in `out`. Each word of `settings` is a `--set`, unless it is a flag.
     pub fn start(&self, out: &str, settings: &str) -> Child {
-        let flags = settings
-            .split_whitespace()
-            .map(|word| if word.starts_with("--") { word.into() } else { format!("--set={word}") });
+        let flags = settings.split_whitespace().map(flag);
         self.spawn(&format!("recipe.toml --out {out} {}", flags.collect::<Vec<String>>().join(" ")))
     }
 

@@ -19,7 +19,7 @@ fn project(sweep: &str) -> Project {
     project
 }
 
-fn rows(project: &Project, sweep: &str) -> Vec<BTreeMap<String, String>> {
+pub fn rows(project: &Project, sweep: &str) -> Vec<BTreeMap<String, String>> {
     csv::Reader::from_path(project.path(sweep).join("sweep.csv"))
         .unwrap()
         .deserialize()
@@ -42,9 +42,11 @@ fn folder(sweep: &str, trial: &Value) -> String {
 fn a_grid_ranks_ordinary_runs_and_a_new_value_runs_only_the_new_trials() {
     let project = project(GRID);
     let outcome = project.run("sweep", "sweep.parallel=2 data.holdout=4");
-    assert!(outcome.stdout.contains("6 finished") && outcome.stdout.contains("lower eval.loss"));
+    assert!(outcome.stdout.contains("6 finished") && outcome.stdout.contains("higher eval.accuracy"));
     let table = rows(&project, "sweep");
-    assert!(table.len() == 6 && table.iter().map(|row| row["eval.loss"].parse::<f64>().unwrap()).is_sorted());
+    assert!(
+        table.len() == 6 && table.iter().map(|row| -row["eval.accuracy"].parse::<f64>().unwrap()).is_sorted()
+    );
     let best = format!("sweep/trials/{}", table[0]["trial"]);
     project.command("sweep/best.toml --out best").expect(0, &[]);
     project.assert_same_run("best", &best);
@@ -152,7 +154,7 @@ fn parallel_trials_label_their_data_once_and_seeds_give_a_mean_and_a_spread() {
 fn halving_promotes_the_best_and_leaves_no_trace_in_them() {
     let project =
         project("[sweep.grid]\n'optimizer.adamw.lr' = [0, 1e-5, 1e-4, 3e-3]\n[sweep.halving]\nmin_steps = 3");
-    let settings = "eval.path=samples.jsonl eval.every=4 train.ema.decay=0.5";
+    let settings = "eval.path=samples.jsonl eval.overlap=allow sweep.minimize=eval.loss eval.every=4 train.ema.decay=0.5";
     for _ in 0..2 {
         project.run("sweep", settings);
         let table = rows(&project, "sweep");
@@ -170,18 +172,10 @@ fn halving_promotes_the_best_and_leaves_no_trace_in_them() {
 #[test]
 fn a_pause_is_judged_by_the_best_evaluation_if_that_is_the_product() {
     let project = project("[sweep.grid]\n'optimizer.adamw.lr' = [3e-3, 10]\n[sweep.halving]\nmin_steps = 5");
-    project.run("sweep", "eval={path='samples.jsonl',every=2,best={minimize='eval.loss'}}");
+    project.run("sweep", "sweep.minimize=eval.loss eval={path='samples.jsonl',overlap='allow',every=2,best={minimize='eval.loss'}}");
     let stopped = rows(&project, "sweep").remove(1);
     let logged = project.series(&format!("sweep/trials/{}", stopped["trial"]), "eval.loss");
     assert!(logged[2] > logged[0] && stopped["eval.loss"].parse() == Ok(logged[0]), "{logged:?}");
-}
-
-#[test]
-fn a_ranking_of_unlike_figures_is_warned_of() {
-    let project = project("[sweep.grid]\n'model.draft_vocab_size' = [5, 50, 50]");
-    let plan = |goal: &str| project.command(&format!("plan recipe.toml --set data.holdout=4 {goal}"));
-    assert!(plan("").expect(0, &["change what `eval.loss` measures"]).stdout.contains("2 trials"));
-    assert!(!plan("--set sweep.maximize=eval.accuracy").stderr.contains("warning"));
 }
 
 #[test]
@@ -190,6 +184,7 @@ fn axes_hold_whole_tables_and_paths_move_together_and_are_excluded() {
     let sweep = r#"
 extends = "../recipe.toml"
 unset = ["prune", "model", "optimizer"]
+sweep.rank = false
 sweep.exclude = [{ model = { kind = "dflash" }, optimizer.adamw.lr = 1 }]
 sweep.grid = { model = [{ kind = "dflash" }, { kind = "eagle3" }], "data.path" = ["../samples.jsonl"] }
 sweep.zip = { "optimizer.adamw.lr" = [1.0, 2.0], "train.steps" = [3, 4] }
@@ -248,7 +243,7 @@ fn users_text_stays_text_in_the_pages_and_the_csv() {
     });
     let top = "name = '<script>x'\ndescription = '</pre><script>y'\n";
     project.write("recipe.toml", format!("{top}{RECIPE}[sweep.grid]\n'data.path' = {}", json!(names)));
-    project.run("sweep", "");
+    project.run("sweep", "sweep.rank=false");
     let mut paths = Vec::from_iter(rows(&project, "sweep").iter().map(|row| row["data.path"].clone()));
     paths.sort();
     assert_eq!(paths, [&format!("'{}", names[0]), names[1]]);

@@ -197,7 +197,8 @@ fn an_unpruned_draft_is_always_accepted() {
 #[test]
 fn the_held_out_loss_is_the_training_loss_of_the_same_samples() {
     let project = Project::new();
-    project.run("run", "eval.path=samples.jsonl eval.limit=4 eval.batch_size=3 eval.every=4");
+    project
+        .run("run", "eval.path=samples.jsonl eval.overlap=allow eval.limit=4 eval.batch_size=3 eval.every=4");
     let steps: Vec<Value> = project
         .log("run")
         .iter()

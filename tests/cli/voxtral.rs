@@ -141,11 +141,11 @@ fn the_smoke_recipe_runs_the_whole_audio_path() {
 #[test]
 fn transcripts_are_the_targets_own_and_train_again_as_label_files() {
     let project = smoke();
-    project.run("run", "");
+    project.run("run", "data.holdout_from=end");
     let labels = project.stage("transcribe").unwrap();
     project.run(
         "again",
-        &format!("data.kind=pseudo_labels data.path={labels} eval.speculative.max_new_tokens=12"),
+        &format!("data.holdout_from=end data.kind=pseudo_labels data.path={labels} eval.speculative.max_new_tokens=12"),
     );
     project.assert_same_run("run", "again");
     project.run("whole", "prune=false train.steps=0");

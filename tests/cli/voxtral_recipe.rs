@@ -49,7 +49,7 @@ fn assert_is_a_whole_run(project: &Project, hub: &Hub, run: &str, clips: usize, 
     assert!(project.metric(run, "eval.acceptance_length") > 1.0);
     assert_eq!(project.json(&format!("{run}/model/config.json"))["text_config"]["num_hidden_layers"], 4);
     let card = project.text(&format!("{run}/model/README.md"));
-    let command = format!("runner generate {MODEL} --draft THIS_FOLDER --audio CLIP");
+    let command = format!("runner generate {MODEL} --draft THIS_FOLDER --draft-tokens");
     assert!(card.contains(&command) && card.contains("register_forward_pre_hook"), "{card}");
     assert!(!card.contains("--prompt") && !card.contains("vllm serve"), "{card}");
 

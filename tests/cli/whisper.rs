@@ -61,7 +61,7 @@ fn transcripts_match_transformers() {
 #[test]
 fn a_pruned_draft_trains_resumes_and_is_exported_as_a_whole_whisper() {
     let project = project();
-    let settings = "eval.path=clips eval.speculative={}";
+    let settings = "eval.path=clips eval.overlap=allow eval.speculative={}";
     project.run("run", settings);
     let losses = project.series("run", "train.loss");
     assert!(losses[7] < losses[0], "{losses:?}");

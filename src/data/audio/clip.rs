@@ -1,7 +1,6 @@
 //! Decoding an audio file to mono samples at one rate.
 
 use std::error::Error as StdError;
-use std::fs::File;
 use std::io::{Cursor, ErrorKind};
 use std::path::Path;
 
@@ -15,6 +14,7 @@ use symphonia::core::formats::probe::Hint;
 use symphonia::core::io::{MediaSource, MediaSourceStream};
 
 use crate::error::{FileContext, Result};
+use crate::io::InputFile;
 
 pub const SAMPLE_RATE: usize = 16_000;
 const MAX_SECONDS: usize = 3600;
@@ -42,14 +42,25 @@ pub fn read_clip(path: &Path) -> Result<Vec<f32>> {
 impl Encoded<'_> {
     /// The mean of its channels, at [`SAMPLE_RATE`]. Messages call it `name`.
     pub fn read(self, name: &Path) -> Result<Vec<f32>> {
-        named(decode(self).and_then(resample), name)
+        named(resample(self.decode(name)?), name)
     }
 
     /// The number of samples that `read` gives. A header can be wrong, so the clip is decoded, but not resampled.
     pub fn length(self, name: &Path) -> Result<usize> {
-        let Decoded { samples, rate } = named(decode(self), name)?;
+        let Decoded { samples, rate } = self.decode(name)?;
         // The resampler rounds this way, which exact arithmetic would sometimes miss by one.
         Ok((SAMPLE_RATE as f64 / rate as f64 * samples.len() as f64).ceil() as usize)
+    }
+
+    fn decode(self, name: &Path) -> Result<Decoded> {
+        match self {
+            Self::Memory(bytes) => named(decode(Box::new(Cursor::new(bytes))), name),
+            Self::File(path) => {
+                let file = InputFile::open(path)?;
+                let decoded = named(decode(Box::new(file.raw()?)), name);
+                file.check().and(decoded)
+            }
+        }
     }
 }
 
@@ -59,11 +70,7 @@ fn named<T>(result: Result<T, Problem>, name: &Path) -> Result<T> {
         .map_err(|error| error.hint("a clip must be a whole WAV, FLAC, MP3 or Ogg Vorbis file"))
 }
 
-fn decode(clip: Encoded) -> Result<Decoded, Problem> {
-    let source: Box<dyn MediaSource> = match clip {
-        Encoded::File(path) => Box::new(File::open(path)?),
-        Encoded::Memory(bytes) => Box::new(Cursor::new(bytes)),
-    };
+fn decode(source: Box<dyn MediaSource>) -> Result<Decoded, Problem> {
     let stream = MediaSourceStream::new(source, Default::default());
     let mut format = symphonia::default::get_probe().probe(
         &Hint::new(),

@@ -25,6 +25,8 @@ pub struct Clips {
     store: Store,
     shards: Vec<Shard>,
     clips: Vec<Place>,
+    /// Of each clip's bytes.
+    hashes: Vec<String>,
     /// The row group that was read last.
     loaded: Mutex<Option<Loaded>>,
 }
@@ -62,17 +64,24 @@ impl Clips {
                 break;
             }
             if !is_parquet(file) {
-                selector
-                    .offer(Some(file.hash.clone()).filter(|hash| !hash.is_empty()), Candidate::Loose(file));
+                selector.offer(
+                    Some(file.hash.clone()).filter(|hash| !hash.is_empty()),
+                    (file.hash.clone(), Candidate::Loose(file)),
+                );
                 continue;
             }
             let shard = Shard::open(store, file, config)?;
+            let mut is_empty = true;
             let _ = shard.scan(store, None, &mut |index, row, bytes| {
+                is_empty = false;
                 let hash = bytes.map(|bytes| hex::encode(Sha256::digest(bytes)));
                 let place = Place::Row(RowGroup { shard: shards.len(), index }, row);
-                selector.offer(hash, Candidate::Row(place));
+                selector.offer(hash.clone(), (hash.unwrap_or_default(), Candidate::Row(place)));
                 if selector.is_done() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             })?;
+            if is_empty {
+                return Err(file.empty("clip"));
+            }
             shards.push(shard);
         }
         if let missing @ 1.. = selector.missing_left_out() {
@@ -87,14 +96,9 @@ impl Clips {
                 Ok(Place::File { name: file.name.clone(), path: file.fetch(store)? })
             }
         };
-        let clips: Vec<Place> = selector.finish().into_iter().map(fetch).collect::<Result<_>>()?;
-        if clips.is_empty() {
-            let name = files.first().map_or("the data", |file| &file.name);
-            return Err(
-                Error::input(format!("{name} holds no clip")).hint("name a Parquet file that has rows")
-            );
-        }
-        Ok(Self { store: store.clone(), shards, clips, loaded: Mutex::new(None) })
+        let (hashes, candidates): (Vec<_>, Vec<_>) = selector.finish().into_iter().unzip();
+        let clips = candidates.into_iter().map(fetch).collect::<Result<_>>()?;
+        Ok(Self { store: store.clone(), shards, clips, hashes, loaded: Mutex::new(None) })
     }
 
     /// What the clips depend on, known without a download. Loose clips are already selected, and are known by
@@ -122,6 +126,11 @@ impl Clips {
     /// Never 0.
     pub fn len(&self) -> usize {
         self.clips.len()
+    }
+
+    /// Identifies the clip's contents.
+    pub fn hash(&self, index: usize) -> &str {
+        &self.hashes[index]
     }
 
     /// What messages call the clip, such as `0000.parquet, row 17`.

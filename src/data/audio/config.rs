@@ -44,6 +44,11 @@ pub fn language(text: &str) -> Result<Option<String>> {
 }
 
 impl Audio {
+    /// The columns of a manifest that are read.
+    pub(super) fn columns(&self) -> Vec<&str> {
+        USUAL_COLUMNS.into_iter().chain(["offset", "start"]).chain(self.audio_column.as_deref()).collect()
+    }
+
     /// The column that holds the clips or their paths, in a table with these columns.
     pub(super) fn column<'a>(&'a self, columns: &[&'a str]) -> Result<&'a str> {
         let find = |name: &&str| columns.iter().copied().find(|column| column.eq_ignore_ascii_case(name));

@@ -71,7 +71,7 @@ fn select_loose_clips(store: &Store, files: Vec<DataFile>, selection: Selection)
 fn listed_clips(store: &Store, manifest: &DataFile, config: &Audio, limit: usize) -> Result<Vec<DataFile>> {
     let folder = Path::new(&manifest.name).parent().unwrap_or(Path::new(""));
     let mut paths = Vec::new();
-    read_rows(store, std::slice::from_ref(manifest), &mut |row| {
+    read_rows(store, std::slice::from_ref(manifest), &config.columns(), &mut |row| {
         let path = path_in(&row, config).map_err(|error| error.within(&row.place))?;
         paths.push(folder.join(&*shellexpand::tilde(path.trim())));
         Ok(if paths.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
@@ -79,7 +79,7 @@ fn listed_clips(store: &Store, manifest: &DataFile, config: &Audio, limit: usize
     // A clip that is missing has no hash. It is one of the unreadable ones, which the stage counts.
     let hashed = |path: &PathBuf| {
         store.monitor.proceed()?;
-        Ok(DataFile::local(path, store.hash(path).unwrap_or_default()))
+        Ok(DataFile::local(path, store.pin(path).unwrap_or_default()))
     };
     paths.par_iter().map(hashed).collect()
 }

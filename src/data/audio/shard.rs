@@ -13,7 +13,7 @@ use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 use super::Audio;
 use crate::data::DataFile;
 use crate::error::{Error, FileContext, Result};
-use crate::io::Store;
+use crate::io::{InputFile, Store};
 
 /// Takes a row's group, its number in the file from 0, and its clip unless that is null.
 type Visit<'a> = dyn FnMut(usize, usize, Option<&[u8]>) -> ControlFlow<()> + 'a;
@@ -33,14 +33,14 @@ pub fn is_parquet(file: &DataFile) -> bool {
 
 /// The number of rows, from the footer.
 pub fn count_rows(path: &Path) -> Option<usize> {
-    open_reader(path, "").ok()?.metadata().file_metadata().num_rows().try_into().ok()
+    open_reader(&InputFile::open(path).ok()?, "").ok()?.metadata().file_metadata().num_rows().try_into().ok()
 }
 
 impl Shard {
     /// Downloads the file if need be.
     pub fn open(store: &Store, file: &DataFile, config: &Audio) -> Result<Self> {
         let path = file.fetch(store)?;
-        let reader = open_reader(&path, &file.name)?;
+        let reader = open_reader(&InputFile::open(&path)?, &file.name)?;
         let schema = reader.metadata().file_metadata().schema_descr();
         let columns = column_names(schema);
         let name = config.column(&columns).map_err(|error| error.within(&file.name))?;
@@ -80,7 +80,8 @@ impl Shard {
         visit: &mut Visit,
     ) -> Result<ControlFlow<()>> {
         let name = Path::new(&self.name);
-        let reader = open_reader(&self.path, &self.name)?;
+        let file = InputFile::open(&self.path)?;
+        let reader = open_reader(&file, &self.name)?;
         let schema = reader.metadata().file_metadata().schema_descr();
         if !schema.columns().get(self.column).is_some_and(is_binary) {
             return Err(Error::failed(format!("{} has changed since it was opened", self.name)));
@@ -99,6 +100,7 @@ impl Shard {
                 store.monitor.proceed()?;
                 let mut values = Vec::new();
                 let read = column.read_records(1, Some(&mut Vec::new()), None, &mut values);
+                file.check()?;
                 if read.reading(Path::new(&self.row_name(row)))?.0 == 0 {
                     return Err(Error::input(format!(
                         "{}: the clips' column ends early",
@@ -115,9 +117,8 @@ impl Shard {
     }
 }
 
-fn open_reader(path: &Path, name: &str) -> Result<SerializedFileReader<File>> {
-    let name = Path::new(name);
-    SerializedFileReader::new(File::open(path).reading(name)?).reading(name)
+fn open_reader(file: &InputFile, name: &str) -> Result<SerializedFileReader<File>> {
+    SerializedFileReader::new(file.raw()?).reading(Path::new(name))
 }
 
 fn column_names(schema: &SchemaDescriptor) -> Vec<&str> {

@@ -8,6 +8,10 @@ use crate::data::tokenizer::Conversation;
 use crate::data::{Reader, Row, Sample, Tokenizer};
 use crate::error::{Error, Result};
 
+const MESSAGES: [&str; 2] = ["messages", "conversations"];
+/// The columns that a row may have beside its messages.
+pub const CONTEXT: [&str; 2] = ["system", "tools"];
+
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Chat {
     /// The column of OpenAI or ShareGPT messages, by default `messages` or `conversations`.
@@ -30,18 +34,26 @@ impl Reader for Chat {
         json!(self)
     }
 
+    fn columns(&self) -> Vec<&str> {
+        let own = match (self.prompt_column.as_deref(), self.response_column.as_deref()) {
+            (None, None) => self.messages_column.as_deref().map_or(MESSAGES.into(), |column| vec![column]),
+            (prompt, response) => vec![prompt.unwrap_or("prompt"), response.unwrap_or("response")],
+        };
+        [&own[..], &CONTEXT].concat()
+    }
+
     fn needs_tokenizer(&self) -> bool {
         true
     }
 
-    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>) -> Result<Sample> {
+    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Sample> {
         let conversation = if self.prompt_column.is_some() || self.response_column.is_some() {
             let mut conversation = question(row, self.prompt_column.as_deref().unwrap_or("prompt"))?;
             let answer = row.text(self.response_column.as_deref().unwrap_or("response"))?;
             conversation.messages.push(json!({ "role": "assistant", "content": answer }));
             conversation
         } else {
-            let usual = ["messages", "conversations"].into_iter().find(|name| row.cell(name).is_some());
+            let usual = MESSAGES.into_iter().find(|name| row.cell(name).is_some());
             let column = self.messages_column.as_deref().or(usual).ok_or_else(|| {
                 let columns = row.fields.keys().map(String::as_str).collect::<Vec<_>>().join("`, `");
                 Error::input("the row has no `messages` or `conversations`")
@@ -49,7 +61,7 @@ impl Reader for Chat {
             })?;
             conversation(row, column)?
         };
-        tokenizer.expect("the graph supplies what is needed").conversation(&conversation)
+        tokenizer.expect("the graph supplies what is needed").conversation(&conversation, seq_len)
     }
 }
 

@@ -19,11 +19,26 @@ pub struct Prompts {
     /// The target's sampling temperature. 0 is greedy.
     #[schemars(range(min = 0))]
     pub temperature: f64,
+    /// Samples among the likeliest tokens whose probabilities add up to this. By default the target's own.
+    #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
+    pub top_p: Option<f64>,
+    /// Samples among so many of the likeliest tokens, or with 0 among all. By default the target's own.
+    pub top_k: Option<usize>,
+    /// Makes the tokens that the prompt or the answer already has less likely. 1 is off. By default the target's own.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub repetition_penalty: Option<f64>,
 }
 
 impl Default for Prompts {
     fn default() -> Self {
-        Self { prompt_column: "prompt".into(), max_new_tokens: 128, temperature: 0.0 }
+        Self {
+            prompt_column: "prompt".into(),
+            max_new_tokens: 128,
+            temperature: 0.0,
+            top_p: None,
+            top_k: None,
+            repetition_penalty: None,
+        }
     }
 }
 
@@ -36,6 +51,10 @@ impl Reader for Prompts {
         json!(self.prompt_column)
     }
 
+    fn columns(&self) -> Vec<&str> {
+        [&[self.prompt_column.as_str()][..], &chat::CONTEXT].concat()
+    }
+
     fn needs_tokenizer(&self) -> bool {
         true
     }
@@ -44,7 +63,7 @@ impl Reader for Prompts {
         Flow::Prompts
     }
 
-    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>) -> Result<Sample> {
+    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, _: usize) -> Result<Sample> {
         let column = &self.prompt_column;
         let lists_messages = row.list(column).is_ok_and(|items| items.first().is_some_and(Value::is_object));
         let mut conversation =

@@ -9,11 +9,13 @@ pub trait Reader: Send + Sync {
     fn name(&self) -> &'static str;
     /// The settings that its samples depend on.
     fn identity(&self) -> serde_json::Value;
+    /// All that it may read of a row.
+    fn columns(&self) -> Vec<&str>;
     fn needs_tokenizer(&self) -> bool;
     /// Samples, or prompts that the target has yet to answer.
     fn gives(&self) -> Flow {
         Flow::Samples
     }
-    /// `tokenizer` is there if it is needed.
-    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>) -> Result<Sample>;
+    /// `tokenizer` is there if it is needed. Labels past `seq_len` may be left out, except the first.
+    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Sample>;
 }

@@ -1,5 +1,6 @@
 //! `kind = "text"`: plain text and columns of documents, read in pieces that can be tokenized apart.
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -7,8 +8,9 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::data::tokenizer::{cut, pieces};
 use crate::data::tokens::Windows;
-use crate::data::{DataFile, Wanted, read_rows};
+use crate::data::{ContentKey, DataFile, Wanted, read_rows};
 use crate::error::{Error, FileContext, Result};
 use crate::io::Store;
 
@@ -47,29 +49,57 @@ pub struct Piece {
 }
 
 impl Text {
-    /// A document is a row, or a whole `.txt` file. Empty ones are passed over.
+    /// Gives the documents in a file's rows, and their places. Blank ones are passed over.
+    fn documents(
+        &self,
+        store: &Store,
+        file: &DataFile,
+        visit: &mut dyn FnMut(&str, &str) -> Result<()>,
+    ) -> Result<()> {
+        read_rows(store, std::slice::from_ref(file), &[&self.text_column], &mut |row| {
+            let is_blank = |text: &serde_json::Value| {
+                text.as_str().map_or(text.is_null(), |text| text.trim().is_empty())
+            };
+            if !row.cell(&self.text_column).is_some_and(is_blank) {
+                let text = row.text(&self.text_column).map_err(|error| error.within(&row.place))?;
+                visit(&text.replace("\r\n", "\n"), &row.place)?;
+            }
+            Ok(ControlFlow::Continue(()))
+        })
+    }
+
+    /// The contents of the documents in the rows of these files.
+    pub fn document_keys(&self, store: &Store, files: &[DataFile]) -> Result<HashSet<ContentKey>> {
+        let mut keys = HashSet::new();
+        for file in files.iter().filter(|file| has_rows(file)) {
+            self.documents(store, file, &mut |text, _| {
+                keys.insert(ContentKey::of_bytes(text));
+                store.monitor.proceed()
+            })?;
+        }
+        Ok(keys)
+    }
+
+    /// A document is a row, or a whole `.txt` file. It returns how many rows it left out as `held_out`.
     pub fn read(
         &self,
         store: &Store,
         files: &[DataFile],
+        held_out: &HashSet<ContentKey>,
         visit: &mut dyn FnMut(Piece) -> Result<()>,
-    ) -> Result<()> {
-        let mut give = |text: &str, place, opens_document| match text {
-            "" => Ok(()),
-            _ => visit(Piece { text: text.replace("\r\n", "\n"), place, opens_document }),
+    ) -> Result<usize> {
+        let mut give = |text: String, place, opens_document| {
+            if text.is_empty() { Ok(()) } else { visit(Piece { text, place, opens_document }) }
         };
+        let mut left_out = 0;
         for file in files {
-            if file.format().0 != "txt" {
-                read_rows(store, std::slice::from_ref(file), &mut |row| {
-                    let blank = row.cell(&self.text_column).is_some_and(|text| {
-                        text.as_str().map_or(text.is_null(), |text| text.trim().is_empty())
-                    });
-                    let text = if blank {
-                        String::new()
-                    } else {
-                        row.text(&self.text_column).map_err(|error| error.within(&row.place))?
-                    };
-                    give(&text, row.place, true).map(ControlFlow::Continue)
+            if has_rows(file) {
+                self.documents(store, file, &mut |text, place| {
+                    if !held_out.is_empty() && held_out.contains(&ContentKey::of_bytes(text)) {
+                        left_out += 1;
+                        return Ok(());
+                    }
+                    pieces(text).try_for_each(|(start, piece)| give(piece.into(), place.into(), start == 0))
                 })?;
                 continue;
             }
@@ -94,22 +124,20 @@ impl Text {
                     ))
                     .hint("save the file as UTF-8")
                 })?;
-                give(text, format!("{}, from line {line}", file.name), opens)?;
+                give(text.replace("\r\n", "\n"), format!("{}, from line {line}", file.name), opens)?;
                 (line, opens, buffer) = (line + lines(&buffer), opens && buffer.is_empty(), rest);
                 if !more {
                     break;
                 }
             }
+            if opens {
+                return Err(file.empty("text"));
+            }
         }
-        Ok(())
+        Ok(left_out)
     }
 }
 
-/// The last place at which tokenizers would split the text anyway: before a space between two words.
-/// Text without one is cut before its last whole character that is no line break.
-fn cut(bytes: &[u8]) -> usize {
-    let between_words =
-        |three: &[u8]| three[0].is_ascii_graphic() && three[1] == b' ' && three[2].is_ascii_alphabetic();
-    let any = || bytes.iter().rposition(|&byte| byte & 0xC0 != 0x80 && byte != b'\n').unwrap_or(bytes.len());
-    bytes.windows(3).rposition(between_words).map_or_else(any, |at| at + 1)
+pub fn has_rows(file: &DataFile) -> bool {
+    file.format().0 != "txt"
 }

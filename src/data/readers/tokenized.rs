@@ -35,11 +35,15 @@ impl Reader for Tokenized {
         Value::Null
     }
 
+    fn columns(&self) -> Vec<&str> {
+        vec!["input_ids", "loss_mask", "labels", "attention_mask"]
+    }
+
     fn needs_tokenizer(&self) -> bool {
         false
     }
 
-    fn sample(&self, row: &Row, _: Option<&dyn Tokenizer>) -> Result<Sample> {
+    fn sample(&self, row: &Row, _: Option<&dyn Tokenizer>, _: usize) -> Result<Sample> {
         let tokens = column(row, "input_ids", "a token id", |item| u32::try_from(whole(item)?).ok())?;
         let mask = |name: &str, expected: &str, read: &dyn Fn(i64) -> Option<bool>| -> Result<Vec<bool>> {
             let mask = column(row, name, expected, |item| read(whole(item)?))?;
@@ -93,7 +97,11 @@ mod tests {
     use super::*;
 
     fn sample(row: Value) -> Result<Sample> {
-        Tokenized.sample(&Row { place: String::new(), fields: row.as_object().unwrap().clone() }, None)
+        Tokenized.sample(
+            &Row { place: String::new(), fields: row.as_object().unwrap().clone() },
+            None,
+            usize::MAX,
+        )
     }
 
     #[test]

@@ -1,9 +1,7 @@
 //! `kind = "tokens"`: files of token ids, read where they lie.
 
-use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
@@ -11,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::{Stream, Wanted};
 use crate::error::{Error, FileContext, Result};
+use crate::io::InputFile;
 
 pub const WANTED: Wanted = Wanted {
     extensions: &["bin", "npy"],
@@ -59,9 +58,9 @@ pub struct Shard {
 
 impl Shard {
     pub fn open(path: &Path, dtype: Option<IdType>) -> Result<Self> {
-        let file = File::open(path).reading(path)?;
+        let file = InputFile::open(path)?;
         let mut head = Vec::new();
-        let size = file.metadata().reading(path)?.len();
+        let size = file.stamp.size;
         file.take(1 << 16).read_to_end(&mut head).reading(path)?;
         let word = |index: usize| head.as_chunks().0.get(index).copied().map(u32::from_le_bytes);
         let llmc = LLMC_KINDS
@@ -109,8 +108,8 @@ impl Shard {
 
     pub fn read(&self, range: Range<usize>) -> Result<Vec<i64>> {
         let mut bytes = vec![0; range.len() * self.width];
-        let file = File::open(&self.path).reading(&self.path)?;
-        file.read_exact_at(&mut bytes, self.start + (range.start * self.width) as u64).reading(&self.path)?;
+        InputFile::open(&self.path)?
+            .read_exact_at(&mut bytes, self.start + (range.start * self.width) as u64)?;
         let spare = if self.signed { 64 - 8 * self.width } else { 0 };
         let id = |bytes: &[u8]| {
             bytes.iter().rev().fold(0, |id: i64, &byte| id << 8 | i64::from(byte)) << spare >> spare

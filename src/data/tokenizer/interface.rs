@@ -25,11 +25,14 @@ pub trait Tokenizer: Send + Sync {
     fn raw(&self, text: &str) -> Result<Vec<u32>>;
     /// A conversation, ready for the model's answer.
     fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>>;
-    /// A whole conversation, in which each answer and its end marker are labelled.
-    fn conversation(&self, conversation: &Conversation) -> Result<Sample>;
+    /// A whole conversation, in which each answer and its end marker are labelled. Answers past `seq_len` need
+    /// not be, except the first.
+    fn conversation(&self, conversation: &Conversation, seq_len: usize) -> Result<Sample>;
     /// Leaves out special tokens.
     fn decode(&self, ids: &[u32]) -> Result<String>;
     fn token(&self, id: u32) -> Option<String>;
+    /// The bytes of UTF-8 that a token stands for. A special token counts as one.
+    fn token_bytes(&self, id: u32) -> usize;
     /// The number of ids.
     fn size(&self) -> usize;
     /// The token that ends a document.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::template::Template;
-use super::{Conversation, Tokenizer};
+use super::{Conversation, Tokenizer, pieces};
 use crate::data::Sample;
 use crate::error::{Error, FileContext, Result};
 use crate::io::{Source, text};
@@ -14,6 +14,8 @@ pub struct Json {
     template: Option<Result<Template>>,
     source: String,
     end_token: Option<u32>,
+    /// Whether each character of a token stands for one byte.
+    is_byte_level: bool,
 }
 
 pub const JSON: &str = "tokenizer.json";
@@ -24,7 +26,7 @@ pub const TEMPLATE: &str = "chat_template.jinja";
 impl Json {
     pub fn open(source: &Source) -> Result<Self> {
         let path = source.fetch(JSON)?;
-        let mut inner = tokenizers::Tokenizer::from_file(&path).reading(&path)?;
+        let mut inner: tokenizers::Tokenizer = text::read_json_text(&path)?.parse().reading(&path)?;
         inner.with_padding(None).with_truncation(None).reading(&path)?;
         let config: Value = source.json(CONFIG)?.unwrap_or_default();
         let specials: Value = source.json(SPECIALS)?.unwrap_or_default();
@@ -49,7 +51,8 @@ impl Json {
         };
         let template =
             template.map(|text| Template::new(&text, variables).map_err(|error| error.within(&source.name)));
-        Ok(Self { inner, template, source: source.name.clone(), end_token })
+        let is_byte_level = serde_json::json!(inner.get_decoder()).to_string().contains("ByteLevel");
+        Ok(Self { inner, template, source: source.name.clone(), end_token, is_byte_level })
     }
 
     fn failure(&self, error: tokenizers::Error) -> Error {
@@ -74,12 +77,16 @@ impl Json {
             ))
             .hint("remove it"));
         }
-        Ok(self
-            .inner
-            .encode_fast(text, add_special_tokens)
-            .map_err(|error| self.failure(error))?
-            .get_ids()
-            .into())
+        let mut ids = Vec::new();
+        for (start, piece) in pieces(text) {
+            let encoding = self.inner.encode_fast(piece, add_special_tokens && start == 0);
+            ids.extend(encoding.map_err(|error| self.failure(error))?.get_ids());
+        }
+        Ok(ids)
+    }
+
+    fn is_special(&self, id: u32) -> bool {
+        self.token(id).is_some_and(|token| self.inner.get_added_vocabulary().is_special_token(&token))
     }
 }
 
@@ -100,25 +107,41 @@ impl Tokenizer for Json {
         }
     }
 
-    fn conversation(&self, conversation: &Conversation) -> Result<Sample> {
-        let (text, answers) = self.template()?.render_with_answers(conversation)?;
-        let encoding = self.inner.encode(text.as_str(), false).map_err(|error| self.failure(error))?;
-        let mut labelled = vec![false; encoding.len()];
-        for answer in answers {
-            let tokens = encoding.get_offsets().iter().zip(encoding.get_tokens()).zip(&mut labelled);
-            for ((&(start, end), token), labelled) in
-                tokens.filter(|(((_, end), _), _)| *end > answer.text.start)
-            {
-                *labelled |= start < answer.closed;
+    fn conversation(&self, conversation: &Conversation, seq_len: usize) -> Result<Sample> {
+        let template = self.template()?;
+        let text = template.render(conversation, false)?;
+        let mut ids = Vec::new();
+        let mut spans = Vec::new();
+        for (offset, piece) in pieces(&text) {
+            let encoding = self.inner.encode(piece, false).map_err(|error| self.failure(error))?;
+            ids.extend(encoding.get_ids());
+            spans.extend(encoding.get_offsets().iter().map(|(start, end)| offset + start..offset + end));
+        }
+        let horizon = spans.get(seq_len).map_or(text.len(), |span| span.end);
+        let mut labelled = vec![false; ids.len()];
+        for answer in template.answers(conversation, &text, horizon)? {
+            for index in spans.partition_point(|span| span.end <= answer.text.start)..ids.len() {
+                let span = &spans[index];
+                labelled[index] |= span.start < answer.closed;
                 // The model stops at the first special token, so what follows is the template's.
-                if start >= answer.closed
-                    || end > answer.text.end && self.inner.get_added_vocabulary().is_special_token(token)
-                {
+                if span.start >= answer.closed || span.end > answer.text.end && self.is_special(ids[index]) {
                     break;
                 }
             }
         }
-        Ok(Sample::new(encoding.get_ids().into(), labelled))
+        Ok(Sample::new(ids, labelled))
+    }
+
+    fn token_bytes(&self, id: u32) -> usize {
+        let Some(token) = self.token(id).filter(|_| !self.is_special(id)) else { return 1 };
+        if self.is_byte_level {
+            return token.chars().count();
+        } else if token.len() == 6 && token.starts_with("<0x") {
+            return 1;
+        }
+        // Decoders drop the space before a text's first token.
+        let length = |ids: &[u32]| self.decode(ids).map_or(0, |text| text.len());
+        length(&[id, id]).saturating_sub(length(&[id])).max(1)
     }
 
     fn decode(&self, ids: &[u32]) -> Result<String> {
@@ -161,7 +184,7 @@ mod tests {
             let tokenizer = with_template(case["template"].as_str().unwrap());
             let mut conversation =
                 Conversation { messages: case["messages"].as_array().unwrap().clone(), tools: None };
-            let sample = tokenizer.conversation(&conversation).unwrap();
+            let sample = tokenizer.conversation(&conversation, usize::MAX).unwrap();
             assert_eq!(json!(sample.tokens), case["ids"], "{}", case["name"]);
             assert_eq!(
                 json!(Vec::from_iter(sample.labelled.into_iter().map(u8::from))),

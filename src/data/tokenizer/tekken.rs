@@ -107,10 +107,10 @@ impl Tokenizer for Tekken {
     }
 
     fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        Ok(self.conversation(conversation)?.tokens)
+        Ok(self.conversation(conversation, usize::MAX)?.tokens)
     }
 
-    fn conversation(&self, conversation: &Conversation) -> Result<Sample> {
+    fn conversation(&self, conversation: &Conversation, _: usize) -> Result<Sample> {
         let refuse =
             |what: &str| Err(Error::input(format!("{what} are not implemented for this Tekken tokenizer")));
         if conversation.tools.is_some()
@@ -147,6 +147,10 @@ impl Tokenizer for Tekken {
         Ok(runs.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).collect())
     }
 
+    fn token_bytes(&self, id: u32) -> usize {
+        id.checked_sub(self.specials).and_then(|rank| self.pieces.get(rank as usize)).map_or(1, Vec::len)
+    }
+
     fn size(&self) -> usize {
         self.specials as usize + self.pieces.len()
     }
@@ -177,7 +181,8 @@ mod tests {
         }
         let messages = [("system", "s"), ("user", "u"), ("assistant", "a ")]
             .map(|(role, content)| json!({"role": role, "content": content}));
-        let sample = tekken.conversation(&Conversation { messages: messages.into(), tools: None }).unwrap();
+        let sample =
+            tekken.conversation(&Conversation { messages: messages.into(), tools: None }, 99).unwrap();
         assert_eq!(sample.tokens, [1, 17, 40 + 115, 18, 3, 40 + 117, 4, 40 + 97, 2]);
         assert_eq!(sample.prompt_len(), 7);
     }

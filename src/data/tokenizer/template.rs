@@ -8,13 +8,17 @@ use minijinja::{Environment, ErrorKind};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Conversation;
+use super::{Conversation, template_guard};
+use crate::data::row::memory;
 use crate::error::{Error, Result};
 
 /// Stands in for an answer. No template changes it, and no text holds it.
 const PLACEHOLDER: &str = "\u{10FFFD}answer\u{10FFFD}";
-/// A template's budget of instructions for one conversation.
-const FUEL: u64 = 50_000_000;
+/// A template's budget for one conversation grows with its size. A unit pays for an instruction, or 64 bytes.
+const LEAST_FUEL: usize = 1_000_000;
+const MOST_FUEL: usize = 8_000_000;
+/// Finding each answer takes a rendering of the whole conversation.
+const MAX_ANSWERS: usize = 512;
 
 /// Bytes of a rendered conversation.
 pub struct Answer {
@@ -41,7 +45,8 @@ impl Template {
         environment.set_syntax(
             SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?,
         );
-        environment.set_fuel(Some(FUEL));
+        environment.set_debug(false);
+        environment.add_function(template_guard::FUNCTION, template_guard::check_depth);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| -> Result<(), minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
@@ -53,7 +58,8 @@ impl Template {
         });
         environment.add_filter("tojson", to_json);
         // Jinja reads any line ending as a newline.
-        environment.add_template_owned("chat_template", source.replace("\r\n", "\n")).map_err(failure)?;
+        let source = template_guard::guarded(&source.replace("\r\n", "\n"));
+        environment.add_template_owned("chat_template", source).map_err(failure)?;
         Ok(Self { environment, variables })
     }
 
@@ -62,20 +68,29 @@ impl Template {
         context.insert("messages".into(), json!(conversation.messages));
         context.insert("tools".into(), json!(conversation.tools));
         context.insert("add_generation_prompt".into(), add_generation_prompt.into());
-        self.environment
+        let size: usize = context.values().map(memory).sum();
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some((LEAST_FUEL + 4 * size).min(MOST_FUEL) as u64));
+        environment
             .get_template("chat_template")
             .and_then(|template| template.render(Serde(&context)))
             .map_err(failure)
     }
 
-    /// The whole conversation's text, and its answers. An answer is the part that changes when its
-    /// message is replaced, which needs no markers and survives templates that trim or rewrite.
-    pub fn render_with_answers(&self, conversation: &Conversation) -> Result<(String, Vec<Answer>)> {
-        let text = self.render(conversation, false)?;
-        let mut answers = Vec::new();
+    /// The answers in a conversation's `text`, up to the first that starts past the byte `horizon`. An answer is the
+    /// part that changes when its message is replaced, which needs no markers and survives templates that trim or rewrite.
+    pub fn answers(&self, conversation: &Conversation, text: &str, horizon: usize) -> Result<Vec<Answer>> {
+        let mut answers: Vec<Answer> = Vec::new();
         for (index, message) in conversation.messages.iter().enumerate() {
             if message["role"] != "assistant" || message["weight"] == 0.0 {
                 continue;
+            } else if answers.last().is_some_and(|last| last.text.start > horizon) {
+                break;
+            } else if answers.len() == MAX_ANSWERS {
+                return Err(Error::input(format!(
+                    "`seq_len` holds more than the limit of {MAX_ANSWERS} of its answers"
+                ))
+                .hint("split the conversation, or lower `seq_len`"));
             }
             let mut changed = conversation.clone();
             changed.messages[index] = json!({ "role": "assistant", "content": PLACEHOLDER });
@@ -98,7 +113,7 @@ impl Template {
                 closed: end + closing,
             });
         }
-        Ok((text, answers))
+        Ok(answers)
     }
 }
 
@@ -108,6 +123,10 @@ fn shared(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize
 }
 
 fn failure(error: minijinja::Error) -> Error {
+    if error.kind() == ErrorKind::OutOfFuel {
+        return Error::input("the chat template fails: it passes the limit of its instructions and memory")
+            .hint("look for a loop that never ends, or a text that keeps growing");
+    }
     Error::input(format!("the chat template fails: {error}"))
 }
 

@@ -1,5 +1,6 @@
 //! The training and held-out data of a recipe: their files, and the stages that make samples of them.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use crate::data::audio::Clips;
 use crate::data::{DataFile, DataKind, Dataset, Reader, Selection, tokenized};
 use crate::error::{Error, Result};
 use crate::flow::Flow;
-use crate::graph::wiring::{Graph, Node, Output, Phase, Port, missing, once};
+use crate::graph::wiring::{Graph, Node, Phase, Port, missing, once};
 use crate::io::Store;
 use crate::recipe::Recipe;
 use crate::stages::{
@@ -26,6 +27,8 @@ pub struct Files {
     pub table: &'static str,
     pub files: Vec<DataFile>,
     pub selection: Selection,
+    /// Files whose documents must stay out of its token stream.
+    pub held_out: Vec<DataFile>,
 }
 
 impl Files {
@@ -42,7 +45,7 @@ impl Files {
                 .kind
                 .files(store, path, sha256, selection)
                 .map_err(|error| error.key(format!("{table}.path")))?;
-            Ok::<_, Error>(Self { table, files, selection })
+            Ok::<_, Error>(Self { table, files, selection, held_out: Vec::new() })
         };
         let training = find("data", data.path.as_ref(), data.sha256.as_ref(), data.selection())?;
         let drawn =
@@ -151,6 +154,11 @@ impl Input {
         }
     }
 
+    /// Those of its stages in the cache.
+    pub fn folders(&self) -> impl Iterator<Item = PathBuf> {
+        self.stages.iter().filter_map(|stage| stage.folder())
+    }
+
     /// Identifies its samples.
     pub fn key(&self) -> String {
         self.stages.last().map(|stage| stage.key()).unwrap_or_default()
@@ -181,20 +189,4 @@ impl Input {
         }
         Ok(most)
     }
-}
-
-/// Has the last node give `all` as training samples, and what `data.holdout` takes off them.
-pub fn split(
-    graph: &mut Graph,
-    recipe: &Recipe,
-    vocab: usize,
-    all: Work<Dataset>,
-) -> (Output<Dataset>, Option<Output<Dataset>>) {
-    let port = |flow: Flow| Port { vocab: Some(vocab), ..flow.into() };
-    let node = graph.last();
-    let Some(holdout) = recipe.data.holdout else { return (node.gives(port(Flow::Samples), all), None) };
-    let parts = once(move || all()?.hold_out(holdout));
-    let (held_out, limit) = (parts.clone(), recipe.eval.limit);
-    let training = node.gives(port(Flow::Samples), Rc::new(move || Ok(parts()?.0)));
-    (training, Some(node.gives(port(Flow::HeldOutSamples), Rc::new(move || Ok(held_out()?.1.first(limit))))))
 }

@@ -2,7 +2,7 @@
 
 use super::model::ModelOutputs;
 use super::sources::{Models, Sources};
-use crate::data::Dataset;
+use crate::data::{Dataset, tokenizer};
 use crate::error::{Error, Result, suggest};
 use crate::eval::{EVALUATIONS, EvalSetup, Evaluation, metric_names};
 use crate::flow::Flow;
@@ -40,12 +40,22 @@ impl Evaluations {
             max_new_tokens: max_new_tokens.unwrap_or(ANSWER_TOKENS),
             has_held_out: samples.is_some(),
             has_target: models.target.is_some(),
+            has_tokenizer: tokenizer::exists(models.tokenizer_source()),
             has_experts: spec.outputs().contains(&ROUTER_STATISTICS),
             has_draft_vocabulary: models.model.vocabulary_size.is_some(),
             is_recurrent: spec.is_recurrent(),
         };
         let parts = EVALUATIONS.iter().copied().filter(|part| part.is_wanted(&setup)).collect();
         Self { setup, parts, samples }
+    }
+
+    /// Whether the best checkpoint is chosen by an evaluation that has been mended.
+    pub fn chooses_by_revised(&self) -> bool {
+        let Some(Ok((name, ..))) = self.setup.config.best.as_ref().map(|best| best.goal()) else {
+            return false;
+        };
+        let revised = self.parts.iter().filter(|part| part.revision(&self.setup) > 1);
+        revised.flat_map(|part| part.metrics()).any(|own| own.name == metric(name).name)
     }
 
     pub fn add_to(
@@ -58,7 +68,7 @@ impl Evaluations {
     ) -> Result<()> {
         for part in &self.parts {
             let node = graph.add(part.name(), Phase::Evaluation, part.detail(&self.setup));
-            node.revision = part.revision();
+            node.revision = part.revision(&self.setup);
             node.requires(self.samples.as_ref(), Flow::HeldOutSamples)?;
             node.reads(&model.model);
             node.requires_all(&part.needs(&self.setup), &sources.offers)?;

@@ -4,6 +4,7 @@ pub mod data;
 pub mod evaluation;
 pub mod model;
 pub mod sources;
+pub mod split;
 pub mod training;
 
 pub use data::Input;

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::data::Input;
 use super::sources::{Models, Sources};
-use crate::data::Dataset;
+use super::split::SplitOutputs;
 use crate::error::{Error, Result};
 use crate::flow::Flow;
 use crate::graph::wiring::{Edge, Graph, Output, Phase, Port, once};
@@ -32,7 +32,7 @@ pub struct ModelInputs<'a> {
     pub models: &'a Models,
     pub sources: &'a Sources,
     pub data: &'a Input,
-    pub samples: &'a Output<Dataset>,
+    pub split: &'a SplitOutputs,
     pub from: Option<&'a Checkpoint>,
     pub store: &'a Store,
     pub backend: &'a Backend,
@@ -47,8 +47,8 @@ impl ModelInputs<'_> {
         let vocabulary = self.choose_vocabulary(graph);
 
         let node = graph.add("model", Phase::Step, spec.describe());
-        node.revision = spec.revision();
-        node.reads(self.samples);
+        node.revision = spec.revision() + u32::from(plan.renumbers);
+        node.reads(&self.split.samples);
         let layers: Rc<dyn Fn() -> Result<Vec<usize>>> = match (ranked, spec.pruning()) {
             (Some(ranked), _) => node.reads(&ranked).work,
             (None, Pruning::Listed(layers)) => Rc::new(move || Ok(layers.clone())),
@@ -102,7 +102,7 @@ impl ModelInputs<'_> {
     fn rank_layers(&self, graph: &mut Graph) -> Option<Output<Vec<usize>>> {
         let spec = &self.models.model.spec;
         let Pruning::Ranked { keep, samples } = spec.pruning() else { return None };
-        let data = json!([self.data.key(), self.recipe.data.holdout]);
+        let data = self.split.identify(json!([self.data.key(), self.recipe.data.holdout]));
         let stage = LayerImportance {
             model: spec.base()?.clone(),
             data,
@@ -118,7 +118,7 @@ impl ModelInputs<'_> {
         node.cached = Some(kept.is_some());
         node.key = Some(stage.entry().key);
         node.revision = LayerImportance::REVISION;
-        let samples = node.reads(self.samples);
+        let samples = node.reads(&self.split.samples);
         Some(node.gives(Flow::KeptLayers, once(move || stage.run(&samples.get()?))))
     }
 
@@ -128,7 +128,7 @@ impl ModelInputs<'_> {
         let size = plan.vocabulary_size?;
         let stage = TokenCounts::new(
             self.store,
-            json!([self.data.key(), self.recipe.identity()["data"]]),
+            self.split.identify(json!([self.data.key(), self.recipe.identity()["data"]])),
             plan.vocab,
         );
         let inherits = self.from.is_some() || plan.warm.is_some();
@@ -138,7 +138,7 @@ impl ModelInputs<'_> {
         node.cached = (!inherits).then(|| stage.is_cached());
         node.key = Some(stage.entry.key.clone());
         node.revision = TokenCounts::REVISION;
-        let samples = node.reads(self.samples);
+        let samples = node.reads(&self.split.samples);
         let resumed =
             self.from.and_then(|from| from.state.origin.vocabulary.clone()).filter(|kept| kept.len() == size);
         let work = move || match resumed.clone().or(plan.inherited_vocabulary()?) {

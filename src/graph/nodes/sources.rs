@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::data::tokenizer;
+use crate::data::{DataKind, tokenizer};
 use crate::error::{Error, Result};
 use crate::flow::Flow;
 use crate::generate::Engine;
 use crate::graph::wiring::{Edge, Graph, Output, Phase, Port};
 use crate::io::{Source, Store};
-use crate::models::{AudioSpec, BaseModel, BuildContext, HiddenLayer, ModelFiles, ModelPlan};
+use crate::models::{AudioSpec, BaseModel, BuildContext, HiddenLayer, LogitsSettings, ModelFiles, ModelPlan};
 use crate::ops::Backend;
 use crate::recipe::Recipe;
 use crate::teacher::{LiveTeacher, Teacher};
@@ -45,6 +45,7 @@ impl Models {
             tokenizer: tokenizer.as_ref(),
             seed: recipe.seed,
             seq_len: recipe.data.seq_len,
+            released_defaults: &recipe.released_defaults(),
             ..BuildContext::new(store, target.as_ref())
         })?;
         let tokenizer =
@@ -112,11 +113,51 @@ impl Models {
             .collect()
     }
 
+    /// Has the tokenizer of the samples, if they have one.
+    pub fn tokenizer_source(&self) -> &Source {
+        self.tokenizer.as_ref().map_or(&self.processor().0.source, |(source, _)| source)
+    }
+
+    pub fn open_tokenizer(&self) -> Result<Option<Arc<dyn tokenizer::Tokenizer>>> {
+        match &self.tokenizer {
+            Some((source, _)) if !self.model.spec.files().is_from_scratch() => tokenizer::open(source),
+            Some(_) => self.model.spec.files().tokenizer(),
+            None => self.processor().0.tokenizer(),
+        }
+    }
+
+    /// Writes out what the models decide, and a run's id would otherwise not hold.
+    pub fn settle(&self, recipe: &mut Recipe) {
+        recipe.model.settle(&*self.model.spec);
+        let is_open =
+            recipe.data.seq_len.is_none() && !recipe.released_defaults().contains(&"data.seq_len".into());
+        let target = self.target.as_ref().map(|target| target.decoder.max_positions);
+        if is_open {
+            recipe.data.seq_len = target.filter(|&context| context < self.seq_len(recipe));
+        }
+    }
+
+    /// How the target's logits are changed wherever the recipe has it decode.
+    pub fn logits(&self, recipe: &Recipe) -> Result<LogitsSettings> {
+        let decodes =
+            recipe.data.kind.needs().contains(&Flow::TargetDecoding) || recipe.eval.speculative.is_some();
+        let is_on = recipe.target.as_ref().is_some_and(|target| target.generation_config != Some(false));
+        let own = match self.target.as_ref().filter(|_| decodes && is_on) {
+            Some(target) => target.generation.logits_settings("`target.generation_config = false`"),
+            None => Ok(LogitsSettings::default()),
+        };
+        let own = own.map_err(|error| error.key("target.source"))?;
+        Ok(match &recipe.data.kind {
+            DataKind::Prompts(data) => own.overridden(data.top_p, data.top_k, data.repetition_penalty),
+            _ => own,
+        })
+    }
+
     pub fn seq_len(&self, recipe: &Recipe) -> usize {
         recipe.data.seq_len.unwrap_or(self.model.spec.dimensions().max_positions)
     }
 
-    pub fn add_to(&self, graph: &mut Graph, backend: &Backend) -> Sources {
+    pub fn add_to(&self, graph: &mut Graph, backend: &Backend, logits: &LogitsSettings) -> Sources {
         let mut sources = Sources::default();
         if let Some(target) = &self.target {
             let decoder = &target.decoder;
@@ -140,9 +181,14 @@ impl Models {
                 vocab: Some(decoder.vocab_size),
             };
             sources.teacher = Some(node.gives(port, teacher(depth)));
-            let (target, backend) = (target.clone(), backend.clone());
-            let engine =
-                move || Ok(Rc::new(Engine::new(Rc::new(target.load(&backend)?), &target.generation)));
+            let (target, backend, logits) = (target.clone(), backend.clone(), logits.clone());
+            let engine = move || {
+                Ok(Rc::new(Engine::new(
+                    Rc::new(target.load(&backend)?),
+                    &target.generation.stop_tokens,
+                    logits.clone(),
+                )))
+            };
             sources.engine = Some(node.gives(Flow::TargetDecoding, Rc::new(engine)));
         }
         let (files, audio) = self.processor();

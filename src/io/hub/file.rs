@@ -67,9 +67,9 @@ impl HubFile {
             return Ok(false);
         }
         let git_hash = || Ok::<_, Error>(hex::encode(hash::absorb(git_hasher(*size), path)?.finalize()));
-        // A dataset is held to its listing, which a run's id hashes, unless its pointer has an unusual form.
+        // A dataset, and a file that has no etag, is held to its listing, unless its pointer has an unusual form.
         let usual_pointer = pointer(&"0".repeat(64), *size).len() as u64;
-        if self.remote.kind == RepoKind::Dataset
+        if (self.remote.kind == RepoKind::Dataset || etag(path).is_none())
             && is_git_hash(oid)
             && pointer_size.is_none_or(|size| size == usual_pointer)
         {

@@ -12,7 +12,8 @@ use hf_hub::{HFClient, HFClientSync, HFError};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::io::download::{cause, patience};
+use crate::io::atomic::FolderLock;
+use crate::io::download::{cause, is_on, patience};
 use crate::io::{Store, atomic};
 use crate::monitor::{Task, Unit};
 
@@ -137,7 +138,57 @@ impl Remote {
 
     /// Puts the file into the snapshot. What arrives is not checked here.
     pub fn download(&self, store: &Store, name: &str, size: u64) -> Result<()> {
-        let client = self.client.clone().ok_or_else(|| self.not_cached(name))?;
+        let client = self.client.as_ref().ok_or_else(|| self.not_cached(name))?;
+        let path = self.snapshot().join(name);
+        let _turn = FolderLock::wait(&self.folder(), &store.monitor)?;
+        while !path.exists() {
+            if is_on("HF_HUB_DISABLE_XET") {
+                return self.download_plainly(store, name, size);
+            }
+            match self.download_through(client.clone(), store, name, size)? {
+                // Another program is fetching it, and hf-hub waits for only ten seconds.
+                Err(HFError::CacheLockTimeout { .. }) => store.monitor.proceed()?,
+                outcome => return outcome.map_err(|error| self.explain(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// hf-hub takes the Xet route whenever the hub offers it.
+    fn download_plainly(&self, store: &Store, name: &str, size: u64) -> Result<()> {
+        let failed = |why: String| {
+            Error::input(format!("cannot download {name} of {} from the hub: {why}", self.id))
+                .hint("check the network, and HF_TOKEN if it is gated or private; or name a local copy")
+        };
+        let endpoint = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let mut url = reqwest::Url::parse(&endpoint).map_err(|error| failed(error.to_string()))?;
+        let kind = (self.kind == RepoKind::Dataset).then_some("datasets");
+        let parts = kind.into_iter().chain(self.id.split('/')).chain(["resolve", &self.commit]);
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(parts.chain(name.split('/')));
+        }
+        let response = reqwest::blocking::Client::builder().timeout(patience()).build().and_then(|client| {
+            let request = client.get(url);
+            match token() {
+                Some(token) => request.bearer_auth(token),
+                None => request,
+            }
+            .send()?
+            .error_for_status()
+        });
+        let response = response.map_err(|error| failed(cause(&error.without_url())))?;
+        let task = store.monitor.task(format!("download {name}"), Unit::Bytes, 0, size);
+        let path = self.snapshot().join(name);
+        atomic::write_with(&path, |file| store.receive(response, file, &path, &task, &failed).map(drop))
+    }
+
+    fn download_through(
+        &self,
+        client: HFClientSync,
+        store: &Store,
+        name: &str,
+        size: u64,
+    ) -> Result<Result<(), HFError>> {
         let answered = Arc::new(AtomicBool::new(false));
         let task = store.monitor.task(format!("download {name}"), Unit::Bytes, 0, size);
         let progress = Progress(task, answered.clone());
@@ -155,7 +206,7 @@ impl Remote {
         });
         loop {
             match receiver.recv_timeout(Duration::from_millis(100)) {
-                Ok(result) => return result.map(drop).map_err(|error| self.explain(error)),
+                Ok(result) => return Ok(result.map(drop)),
                 // hf-hub first asks about the file through a client that has no timeout.
                 Err(_) if !answered.load(Ordering::Relaxed) && start.elapsed() > patience() => {
                     return Err(Error::failed(format!("the hub does not answer for {}: timed out", self.id))
@@ -203,6 +254,17 @@ impl Remote {
             other => Error::failed(format!("cannot fetch {id}: {other}")).hint("run the same command again later"),
         }
     }
+}
+
+/// The user's token, from where Hugging Face's tools look for it.
+fn token() -> Option<String> {
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let stored = || {
+        fs::read_to_string(variable("HF_TOKEN_PATH").map_or(hf_hub::hf_home().join("token"), PathBuf::from))
+            .ok()
+    };
+    let token = variable("HF_TOKEN").or_else(stored).filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))?;
+    Some(token.trim().into())
 }
 
 /// With whether the hub has answered yet.

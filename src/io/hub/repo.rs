@@ -9,6 +9,7 @@ use serde_json::json;
 use super::file::{HubFile, is_git_hash, listed_from_cache};
 use super::remote::{Listed, Remote, RepoKind};
 use crate::error::{Error, FileContext, Result};
+use crate::io::download::is_on;
 use crate::io::{Store, atomic, hash, text};
 
 pub struct Repo {
@@ -27,16 +28,11 @@ struct Listing {
     complete: bool,
 }
 
-fn offline() -> bool {
-    let value = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
-    ["1", "on", "yes", "true"].contains(&value.as_str())
-}
-
 impl Repo {
     /// Finds the revision's commit, and lists nothing yet.
     pub fn connect(kind: RepoKind, id: &str, revision: Option<&str>) -> Self {
         let cached = Remote::cached(kind, id, revision.unwrap_or("main"));
-        let (remote, failure) = match (!offline()).then(|| cached.connect()) {
+        let (remote, failure) = match (!is_on("HF_HUB_OFFLINE")).then(|| cached.connect()) {
             Some(Ok(connected)) => (connected, None),
             Some(Err(failure)) => (cached, Some(failure)),
             None => (cached, None),
@@ -76,18 +72,20 @@ impl Repo {
         Ok(complete)
     }
 
-    /// The hub's listing, from now or from an earlier command. A commit's files never change. Keeping a dataset's
+    /// The hub's listing, from now or from an earlier command. A commit's files never change. Keeping the
     /// listing makes a folder mean the same files offline, although a run may have downloaded only some of them.
     fn hub_listing(&mut self, store: &Store, folder: &str, recursive: bool) -> Option<Vec<Listed>> {
         let saved = self.saved_listing(store, folder, recursive);
-        let files = match saved.as_deref().and_then(|path| text::read_json(path).ok()) {
+        // The hub may mask the hashes of a gated repository, so such a listing is only for when it is away.
+        let lasts = |files: &Vec<Listed>| {
+            !self.remote.is_connected() || files.iter().all(|file| is_git_hash(&file.oid))
+        };
+        let files = match saved.as_deref().and_then(|path| text::read_json(path).ok()).filter(lasts) {
             Some(files) => files,
             None if !self.remote.is_connected() => return None,
             None => match self.remote.list(folder, recursive) {
                 Ok(files) => {
-                    // The hub may mask the hashes of a gated repository.
-                    let lasting = !files.is_empty() && files.iter().all(|file| is_git_hash(&file.oid));
-                    if let Some(path) = saved.filter(|_| lasting) {
+                    if let Some(path) = saved.filter(|_| !files.is_empty()) {
                         // A cache that cannot be written costs only another request.
                         let _ = atomic::write_json(&path, &files);
                     }
@@ -109,9 +107,9 @@ impl Repo {
 
     fn saved_listing(&self, store: &Store, folder: &str, recursive: bool) -> Option<PathBuf> {
         let Remote { kind, id, commit, .. } = &*self.remote;
+        let id = if *kind == RepoKind::Model { format!("models/{id}") } else { id.clone() };
         let name = hash::of_json(&json!([id, commit, folder, recursive]));
-        (*kind == RepoKind::Dataset && is_git_hash(commit))
-            .then(|| store.cache.join("listings-v1").join(name))
+        is_git_hash(commit).then(|| store.cache.join("listings-v1").join(name))
     }
 
     fn cached_files(&self, store: &Store, folder: &str) -> Result<Vec<Listed>> {

@@ -8,6 +8,7 @@ use std::path::Path;
 use zip::{CompressionMethod, ZipArchive, ZipReadOptions};
 
 use crate::error::{Error, FileContext, Result};
+use crate::io::InputFile;
 use crate::io::pickle::{self, Id, Object};
 
 const MAX_PICKLE_BYTES: u64 = 32 << 20;
@@ -28,7 +29,7 @@ pub fn open<T>(path: &Path, then: impl for<'a> FnOnce(&mut Archive<'a>, Dict<'a>
             .hint("it may be cut short; a file from PyTorch before 1.6 must be loaded and saved again")
     };
     let mut zip =
-        ZipArchive::new(File::open(path).reading(path)?).map_err(|error| unreadable(error.to_string()))?;
+        ZipArchive::new(InputFile::open(path)?.raw()?).map_err(|error| unreadable(error.to_string()))?;
     let root = zip.file_names().flatten().find_map(|name| name.strip_suffix("data.pkl").map(String::from));
     let root = root.ok_or_else(|| unreadable("it has no data.pkl".into()))?;
     let name = format!("{root}data.pkl");

@@ -7,8 +7,8 @@ use candle_core::Tensor;
 
 use super::network::Decoder;
 use crate::data::{Batch, Overrides, Sample};
-use crate::error::Result;
-use crate::models::decoding::{CausalLm, Decoding, Feed, HiddenLayer};
+use crate::error::{Error, Result};
+use crate::models::decoding::{CausalLm, Decoding, Feed, HiddenLayer, is_finite};
 use crate::models::head::Head;
 use crate::nn::{
     CacheLayout, DecodingBatch, EncoderStates, HeldTokens, LayerInput, LayerState, common_prefix,
@@ -37,6 +37,17 @@ impl CausalLm for Decoder {
 
     fn state_bytes(&self, length: usize) -> usize {
         self.spec.state_bytes(length)
+    }
+
+    fn explain_overflow(&self, batch: &Batch) -> Error {
+        let failure = |part: String| {
+            Error::failed(format!("the output of {part} is not finite"))
+                .hint("its weights are so large that they overflow; check the checkpoint")
+        };
+        let traced = self.trace(batch, |layer, _, output| {
+            if is_finite(output)? { Ok(()) } else { Err(failure(format!("layer {layer}"))) }
+        });
+        traced.err().unwrap_or_else(|| failure("the final norm".into()))
     }
 
     fn start_decoding<'a>(

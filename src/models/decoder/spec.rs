@@ -1,7 +1,7 @@
 //! A decoder before it has weights. A family makes one from a `config.json`.
 
 use crate::cost::{Footprint, SampleShape};
-use crate::nn::{LayerSpec, NormSpec, SublayerSpec};
+use crate::nn::{Activation, LayerSpec, Mask, NormSpec, SublayerSpec};
 use crate::ops::{ParamSpec, Role};
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
@@ -34,6 +34,30 @@ impl DecoderSpec {
             Some(format!("layers.{}.{rest}", layers[index.parse::<usize>().ok()?]))
         };
         renumbered().unwrap_or_else(|| name.into())
+    }
+
+    /// What decides the meaning of a layer's weights, and does not show in their shapes. Each has a name for people.
+    pub fn settings(&self, layer: usize) -> Vec<(&'static str, String)> {
+        let attention = self.layers[layer].attention();
+        let heads =
+            attention.map(|own| own.projections.heads).map(|heads| [heads.query, heads.kv, heads.dim]);
+        let rope = attention.and_then(|own| Some(own.rope.as_ref()?.parameters.clone())).unwrap_or_default();
+        let window =
+            attention.and_then(|own| if let Mask::Causal { window } = own.mask { window } else { None });
+        let activation = match self.layers[layer].mlp().map(|mlp| &mlp.activation) {
+            Some(Activation::Gelu(form)) => format!("GELU ({form:?})"),
+            _ => "SwiGLU".into(),
+        };
+        let scaling =
+            attention.and_then(|own| own.rope.as_ref()).map(|own| (own.frequencies.last(), own.amplitude));
+        vec![
+            ("the query heads, key heads and head size", format!("{:?}", heads.unwrap_or_default())),
+            ("the `rope_theta`", rope["rope_theta"].to_string()),
+            ("the RoPE scaling", format!("{} {:?}", rope["rope_type"], scaling.unwrap_or_default())),
+            ("the `sliding_window`", window.map_or("none".into(), |size| size.to_string())),
+            ("the norms' epsilon", self.norm.eps.to_string()),
+            ("the activation", activation),
+        ]
     }
 
     /// The embedding or the head.

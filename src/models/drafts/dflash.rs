@@ -39,7 +39,7 @@ pub struct DflashConfig {
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub slot_decay_gamma: Option<f64>,
     /// The target layers whose outputs it reads, counted from 0. By default one for each of its own
-    /// layers, spread from 1 to the third from last.
+    /// layers, spread from 1 to the third from last; or, in a shallow target, distinct ones.
     #[schemars(length(min = 1, max = 256))]
     pub target_layers: Option<Vec<usize>>,
     /// The token that fills a block. The data should never hold it. By default the last id.
@@ -80,7 +80,8 @@ impl DflashConfig {
         let mask = self.mask_token_id.or(settings.inherited("mask_token_id")?).unwrap_or(vocab as u32 - 1);
         let (inherited, usual) =
             (settings.inherited("target_layer_ids")?, usual_layers(depth.min(4096), target_depth));
-        let layers = settings.layers(&self.target_layers, inherited, "aux_hidden_state_layer_ids", usual)?;
+        let layers =
+            settings.layers(&self.target_layers, inherited, "aux_hidden_state_layer_ids", usual, 1)?;
         if mask as usize >= vocab {
             return Err(Error::input(format!(
                 "the mask token {mask} lies outside the target's vocabulary of {vocab}"
@@ -215,7 +216,8 @@ impl Network for Dflash {
     fn drafting(&self) -> Drafting {
         let (target_layers, slots) =
             (self.layers.iter().copied().map(HiddenLayer::After).collect(), self.block - 1);
-        Drafting { target_layers, slots, usual: slots, most: slots, reads_predictions: false }
+        let weighs_slots = self.weights.iter().any(|&weight| weight != 1.0);
+        Drafting { target_layers, slots, weighs_slots, usual: slots, most: slots, reads_predictions: false }
     }
 
     fn chains(&self, labels: f64) -> f64 {

@@ -186,6 +186,7 @@ impl Model for Draft {
         let target = &self.spec.target;
         let dtype = dtype.map_or_else(|| target.dtype(), Ok)?;
         let mut config = self.spec.architecture.clone();
+        self.spec.network.record_training(&mut config);
         let mut tensors = Vec::from_iter(own.iter().map(|param| pending(param.name(), param, dtype)));
         // vLLM refuses these tensors when the vocabulary is whole.
         if let Some(vocabulary) = &head.vocabulary {

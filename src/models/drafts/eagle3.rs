@@ -25,16 +25,20 @@ use crate::ops::{ParamSpec, Role, Segment, Tape, Value};
 /// inside `eagle_config`, as SGLang does.
 const LAYERS: &str = "eagle_aux_hidden_state_layer_ids";
 
+/// The depth, under the name that SpecForge gives it.
+const DEPTH: &str = "ttt_length";
+const USUAL_DEPTH: usize = 7;
+
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Eagle3Config {
     /// The three target layers whose outputs it reads, counted from 0. Of L layers, by default 1,
-    /// ⌊L/2⌋ − 1 and L − 4.
+    /// ⌊L/2⌋ − 1 and L − 4; or, in a shallow target, three distinct ones.
     #[schemars(length(min = 3, max = 3))]
     pub target_layers: Option<Vec<usize>>,
-    /// How many tokens ahead it trains.
+    /// How many tokens ahead it trains, by default as many as the draft that it starts from, or else 7.
     #[schemars(range(min = 1, max = 64))]
-    pub depth: usize,
+    pub depth: Option<usize>,
     /// Each depth weighs this times as much as the one before.
     #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
     pub depth_decay: f64,
@@ -51,7 +55,7 @@ impl Default for Eagle3Config {
     fn default() -> Self {
         Self {
             target_layers: None,
-            depth: 7,
+            depth: None,
             depth_decay: 0.8,
             head_from_target: false,
             fc_norm: None,
@@ -61,6 +65,13 @@ impl Default for Eagle3Config {
 }
 
 impl Eagle3Config {
+    /// An inherited depth is part of a run's id, as one that the recipe sets is.
+    pub fn settle_depth(&mut self, depth: usize) {
+        if depth != USUAL_DEPTH {
+            self.depth = Some(depth);
+        }
+    }
+
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let mut settings = Settings::new(context, EAGLE3, "llama", &self.sizes)?;
         let (width, depth) =
@@ -68,7 +79,7 @@ impl Eagle3Config {
         let inherited =
             settings.earlier["eagle_config"].get(LAYERS).map(|_| settings.inherited(LAYERS)).transpose()?;
         let usual = vec![1.0, (depth / 2.0).floor() - 1.0, depth - 4.0];
-        let layers = settings.layers(&self.target_layers, inherited.flatten(), LAYERS, usual)?;
+        let layers = settings.layers(&self.target_layers, inherited.flatten(), LAYERS, usual, 3)?;
         let attention = settings.target.decoder.layers[0].attention();
         let target_heads = attention.map(|attention| attention.projections.heads.query);
         if self
@@ -96,12 +107,13 @@ impl Eagle3Config {
             norm_before_residual: switch("norm_before_residual", None)?,
             norm_output: switch("norm_output", None)?,
         };
+        let slots = self.depth.or(settings.inherited(DEPTH)?).unwrap_or(USUAL_DEPTH).clamp(1, 64);
         let outputs = settings.vocabulary_size();
         let config = &mut settings.config;
         config["draft_vocab_size"] = outputs.into();
         config[LAYERS] = layers.iter().map(|layer| layer + 1).collect();
         config["eagle_config"] = json!({ LAYERS: layers, "use_aux_hidden_state": true });
-        let weights = (0..self.depth as i32).map(|depth| self.depth_decay.powi(depth) as f32).collect();
+        let weights = (0..slots as i32).map(|depth| self.depth_decay.powi(depth) as f32).collect();
         settings.finish(1, Eagle3 { layers, weights, outputs, variant, copies_head: self.head_from_target })
     }
 }
@@ -202,7 +214,11 @@ impl Network for Eagle3 {
     }
 
     fn resolved(&self) -> serde_json::Value {
-        json!({ "target_layers": self.layers, "fc_norm": self.variant.fc_norm })
+        json!({ "target_layers": self.layers, "fc_norm": self.variant.fc_norm, "depth": self.weights.len() })
+    }
+
+    fn record_training(&self, config: &mut serde_json::Value) {
+        config[DEPTH] = self.weights.len().into();
     }
 
     /// Its attention reads a token's embedding and a hidden state side by side.
@@ -242,6 +258,7 @@ impl Network for Eagle3 {
         Drafting {
             target_layers: self.layers.iter().copied().map(HiddenLayer::After).collect(),
             slots: self.weights.len(),
+            weighs_slots: self.weights.iter().any(|&weight| weight != 1.0),
             ..Drafting::default()
         }
     }

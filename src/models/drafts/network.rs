@@ -19,6 +19,8 @@ pub trait Network {
     fn method(&self) -> DraftMethod;
     /// The values that it took for its own keys of `[model]`.
     fn resolved(&self) -> serde_json::Value;
+    /// Adds to an export what a later run inherits, but the draft's identity leaves out.
+    fn record_training(&self, _config: &mut serde_json::Value) {}
     /// Changes the usual layers into its own.
     fn adapt(&self, _layers: &mut DraftLayers) {}
     /// Its own tensors. Without an `lm_head.weight` among them, it borrows the target's head.

@@ -87,6 +87,12 @@ const LAYER_KEYS: [&str; 16] = [
     "layer_types",
 ];
 
+/// So many distinct layers at even distances. The last is avoided, since SGLang cannot give its output.
+fn spread(count: usize, depth: usize) -> Vec<usize> {
+    let highest = depth.saturating_sub(2).max(count - 1);
+    (0..count).map(|index| (index * highest).div_ceil((count - 1).max(1))).collect()
+}
+
 pub struct Settings<'a> {
     context: &'a BuildContext<'a>,
     pub target: &'a Arc<BaseModel>,
@@ -189,18 +195,28 @@ impl<'a> Settings<'a> {
     }
 
     /// The target layers to read: the recipe's, or those `inherited`, or the `usual` ones. Some configs
-    /// count from the embedding, and so are `shifted` by one.
+    /// count from the embedding, and so are `shifted` by one. The draft can do with as few as `fewest`.
     pub fn layers(
         &self,
         chosen: &Option<Vec<usize>>,
         inherited: Option<Vec<usize>>,
         shifted: &str,
         usual: Vec<f64>,
+        fewest: usize,
     ) -> Result<Vec<usize>> {
         let depth = self.target.decoder.layers.len();
         let shifted = self.inherited::<Vec<usize>>(shifted)?;
         let shifted = shifted.map(|layers| layers.into_iter().map(|layer| layer.wrapping_sub(1)).collect());
-        let usual = || usual.iter().map(|&layer| (layer as usize).min(depth - 1)).collect();
+        let usual = || {
+            let layers = Vec::from_iter(usual.iter().map(|&layer| (layer as usize).min(depth - 1)));
+            if layers.is_sorted_by(|a, b| a < b)
+                || depth < fewest
+                || self.context.is_as_released("model.target_layers")
+            {
+                return layers;
+            }
+            spread(layers.len().min(depth), depth)
+        };
         let otherwise = inherited.or(shifted).unwrap_or_else(usual);
         let chosen = chosen.clone().filter(|chosen| *chosen != otherwise);
         let layers = chosen.clone().unwrap_or(otherwise);

@@ -214,7 +214,7 @@ fn every_draft_decodes_round_for_round_alone_and_in_a_batch() {
         let all: Vec<Decoded> =
             crate::io::text::read_json(&fixture("drafts").join(kind).join("decode.json")).unwrap();
         let prompts = Vec::from_iter(all.iter().map(|decoded| Sample::unlabelled(decoded.prompt.clone())));
-        let engine = Engine::new(std::rc::Rc::new(target.0), &Default::default());
+        let engine = Engine::new(std::rc::Rc::new(target.0), &[], Default::default());
         let monitor = Monitor::silent();
         let generator = Generator {
             draft: Some((&*model, model.drafting().usual)),

@@ -18,11 +18,6 @@ pub trait Family: Send + Sync {
         Ok(None)
     }
 
-    /// Whether the suppressed tokens of its `generation_config.json` are part of how it decodes.
-    fn suppresses_tokens(&self) -> bool {
-        false
-    }
-
     /// Makes the source's `config.json` describe a decoder with other layers.
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
         config["num_hidden_layers"] = decoder.layers.len().into();

@@ -14,40 +14,21 @@ use crate::models::decoder::{DecoderSpec, HEAD};
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections};
 use crate::ops::{Gelu, Heads};
 
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+/// Its `config.json`.
+#[derive(Serialize, Deserialize)]
 #[serde(default)]
-pub struct Gpt2Config {
-    /// The number of token ids, by default the target's or the tokenizer's.
-    #[schemars(range(min = 1))]
-    pub vocab_size: Option<usize>,
-    /// The width.
-    #[schemars(range(min = 1))]
-    pub n_embd: usize,
-    /// The depth.
-    #[schemars(range(min = 1))]
-    pub n_layer: usize,
-    /// The heads.
-    #[schemars(range(min = 1))]
-    pub n_head: usize,
-    /// The context, which is the number of learned positions.
-    #[schemars(range(min = 2))]
-    pub n_positions: usize,
-    /// The MLP's width, by default four times the model's.
-    #[schemars(range(min = 1))]
-    pub n_inner: Option<usize>,
-    /// `gelu` is the exact GELU, and the others are its tanh form.
-    pub activation_function: Activation,
-    /// Added to each norm's variance.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub layer_norm_epsilon: f64,
-    /// Whether the head is the embedding.
-    pub tie_word_embeddings: bool,
-    /// Whether projections and norms have biases. Without them, an export holds zeros there.
-    pub bias: bool,
-    /// The standard deviation of the initial matrices. For the two that write to the residual
-    /// stream, it is divided by √(2·`n_layer`).
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub initializer_range: f64,
+pub struct Config {
+    vocab_size: Option<usize>,
+    n_embd: usize,
+    n_layer: usize,
+    n_head: usize,
+    n_positions: usize,
+    n_inner: Option<usize>,
+    activation_function: Activation,
+    layer_norm_epsilon: f64,
+    tie_word_embeddings: bool,
+    bias: bool,
+    initializer_range: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,7 +39,7 @@ pub enum Activation {
     GeluPytorchTanh,
 }
 
-impl Default for Gpt2Config {
+impl Default for Config {
     fn default() -> Self {
         Self {
             vocab_size: None,
@@ -112,7 +93,7 @@ impl Family for Gpt2 {
             "architectures": [ARCHITECTURE], "quantization_config": null,
         });
         check_implemented(config, &implemented)?;
-        let own: Gpt2Config = from_json(config)?;
+        let own: Config = from_json(config)?;
         let vocab = own.vocab_size.unwrap_or(50_257);
         let mlp_width = own.n_inner.unwrap_or(own.n_embd.saturating_mul(4));
         let sizes = [

@@ -88,7 +88,8 @@ fn whispers_logits_and_gradients_match_transformers() {
 /// Decodes all the cases in one batch, plainly and with a pruned draft.
 fn assert_transcribes(base: &Arc<BaseModel>, cases: &Value, backend: &Backend) {
     let cases = cases.as_array().unwrap();
-    let engine = Engine::new(Rc::new(base.load(backend).unwrap()), &base.generation);
+    let logits = base.generation.logits_settings("").unwrap();
+    let engine = Engine::new(Rc::new(base.load(backend).unwrap()), &base.generation.stop_tokens, logits);
     let processor = AudioProcessor::load(base, backend).unwrap();
     let prompts = Vec::from_iter(cases.iter().map(|case| {
         let code = language(case["language"].as_str().unwrap_or("auto")).unwrap();

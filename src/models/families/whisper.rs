@@ -119,10 +119,6 @@ impl Family for Whisper {
         Ok(Some(AudioSpec { encoder, embedding: None, prompt }))
     }
 
-    fn suppresses_tokens(&self) -> bool {
-        true
-    }
-
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
         config["decoder_layers"] = decoder.layers.len().into();
     }

@@ -17,7 +17,7 @@ pub const EMBEDDING: &str = "observe.weight";
 pub const MODEL_TYPE: &str = "fractus";
 const FORMAT: u32 = 1;
 
-/// What is left out comes from the folder that `init` names, or else is as published.
+/// What is left out comes from the folder that `init` names, or else is as published, except `routing`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct FractusConfig {
     /// The number of token ids, by default the target's or the tokenizer's, or else 50257.
@@ -58,7 +58,8 @@ pub struct FractusConfig {
     /// Flattens the router's softmax, by default 2.5.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub gate_temperature: Option<f64>,
-    /// `last`, the default, routes a whole chunk by its last token, and so is not causal. `token` is.
+    /// `token`, the default, routes each token by itself. `last` routes a whole chunk by its last token, as published,
+    /// and so is not causal.
     pub routing: Option<Routing>,
     /// What sets the phases. `mean`, the default, is the mean of a layer norm's output, which starts
     /// at zero for every token. `alternating` sums its features with alternating signs.
@@ -112,7 +113,7 @@ impl FractusConfig {
         let mut config = json!({
             "model_type": MODEL_TYPE, "format": FORMAT, "vocab_size": vocab.unwrap_or(50_257), "d_model": 1280, "n_layers": 16,
             "n_heads": 20, "d_head": null, "n_levels": 2, "n_oscillators": 16, "coupling_rank": 8, "n_experts": 128, "top_k": 2,
-            "expert_d_ff": 2048, "siren_rank": 64, "gate_temperature": 2.5, "routing": "last", "router_input": "mean", "carry_decay": 1.0,
+            "expert_d_ff": 2048, "siren_rank": 64, "gate_temperature": 2.5, "routing": "token", "router_input": "mean", "carry_decay": 1.0,
         });
         let own = json!(self);
         for (key, value) in config.as_object_mut().into_iter().flatten() {

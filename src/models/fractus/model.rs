@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::DType;
 use serde_json::{Value, json};
 
-use super::config::{FractusConfig, MODEL_TYPE, Shape};
+use super::config::{FractusConfig, MODEL_TYPE, Routing, Shape};
 use super::network::Network;
 use crate::cost::{Footprint, SampleShape};
 use crate::data::Sample;
@@ -61,7 +61,7 @@ impl FractusConfig {
         let inherited = earlier["chunk_size"].as_u64().map(|size| size.max(1) as usize);
         Ok(Box::new(FractusSpec {
             shape: Shape::parse(&architecture).map_err(|error| error.within("[model]").key("model"))?,
-            generation: GenerationConfig::read(&tokens.source, &architecture, false)?,
+            generation: GenerationConfig::read(&tokens.source, &architecture)?,
             files: ModelFiles::from_scratch(MODEL_TYPE, tokens.source)?,
             architecture,
             init: Init { seed: context.seed, deviation, residual_deviation: deviation },
@@ -72,7 +72,12 @@ impl FractusConfig {
 
 impl ModelSpec for FractusSpec {
     fn describe(&self) -> String {
-        format!("Fractus, {} blocks of {} experts", self.shape.n_layers, self.shape.n_experts)
+        let flaw = if self.shape.routing == Routing::Last {
+            " (not causal: it sees the tokens that it predicts)"
+        } else {
+            ""
+        };
+        format!("Fractus, {} blocks of {} experts{flaw}", self.shape.n_layers, self.shape.n_experts)
     }
 
     fn tensors(&self) -> Vec<ParamSpec> {

@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::scratch;
 use crate::error::{Error, Result};
@@ -14,81 +14,87 @@ pub struct LlamaConfig {
     /// The number of token ids, by default the target's or the tokenizer's.
     #[schemars(range(min = 1))]
     pub vocab_size: Option<usize>,
-    /// The width.
+    /// The width. It and the next three are needed, unless `init` gives them.
     #[schemars(range(min = 1))]
-    pub hidden_size: usize,
+    pub hidden_size: Option<usize>,
     /// The MLP's width.
     #[schemars(range(min = 1))]
-    pub intermediate_size: usize,
+    pub intermediate_size: Option<usize>,
     /// The depth.
     #[schemars(range(min = 1))]
-    pub num_hidden_layers: usize,
+    pub num_hidden_layers: Option<usize>,
     /// The query heads.
     #[schemars(range(min = 1))]
-    pub num_attention_heads: usize,
+    pub num_attention_heads: Option<usize>,
     /// The key heads, by default as many.
     #[schemars(range(min = 1))]
     pub num_key_value_heads: Option<usize>,
     /// A head's size, by default the width over the query heads.
     #[schemars(range(min = 2))]
     pub head_dim: Option<usize>,
-    /// The context.
-    #[serde(default = "max_positions")]
+    /// The context, by default 2048.
     #[schemars(range(min = 2))]
-    pub max_position_embeddings: usize,
-    /// RoPE's base.
-    #[serde(default = "base")]
+    pub max_position_embeddings: Option<usize>,
+    /// RoPE's base, by default 10000.
     #[schemars(extend("exclusiveMinimum" = 0))]
-    pub rope_theta: f64,
-    /// Added to each norm's mean square.
-    #[serde(default = "eps")]
+    pub rope_theta: Option<f64>,
+    /// Added to each norm's mean square, by default 1e-6.
     #[schemars(extend("exclusiveMinimum" = 0))]
-    pub rms_norm_eps: f64,
-    /// Whether the head is the embedding.
-    #[serde(default)]
-    pub tie_word_embeddings: bool,
-    /// Whether the layers' projections have biases.
-    #[serde(default)]
-    pub bias: bool,
+    pub rms_norm_eps: Option<f64>,
+    /// Whether the head is the embedding. By default it is not.
+    pub tie_word_embeddings: Option<bool>,
+    /// Whether the layers' projections have biases. By default they do not.
+    pub bias: Option<bool>,
     /// The standard deviation of the initial matrices.
-    #[serde(default = "deviation")]
+    #[serde(default = "scratch::deviation")]
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub initializer_range: f64,
 }
 
-fn max_positions() -> usize {
-    2048
-}
-
-fn base() -> f64 {
-    10_000.0
-}
-
-fn eps() -> f64 {
-    1e-6
-}
-
-fn deviation() -> f64 {
-    0.02
-}
-
 impl LlamaConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
+        let is_llama = |config: &Value| config["model_type"] == "llama" || config["model_type"] == "mistral";
+        let mut earlier = context.init_config(is_llama).clone();
+        let table = if earlier["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        let mut scaling = earlier[table].clone();
+        if let Some(base) = scaling.as_object_mut().and_then(|fields| fields.shift_remove("rope_theta")) {
+            earlier["rope_theta"] = base;
+        }
+        if let Some(bias) = earlier.get("attention_bias") {
+            earlier["bias"] = bias.clone();
+        }
+        let defaults = json!({
+            "hidden_size": null, "intermediate_size": null, "num_hidden_layers": null, "num_attention_heads": null,
+            "max_position_embeddings": 2048, "rope_theta": 10_000.0, "rms_norm_eps": 1e-6,
+            "tie_word_embeddings": false, "bias": false,
+        });
+        let mut config = scratch::settle(json!(self), &earlier, defaults, context);
+        let width = scratch::size(&config, "hidden_size")?;
+        scratch::size(&config, "intermediate_size")?;
+        scratch::size(&config, "num_hidden_layers")?;
+        let heads = scratch::size(&config, "num_attention_heads")?;
         // `transformers` refuses such a config, whatever its `head_dim`.
-        if !self.hidden_size.is_multiple_of(self.num_attention_heads) {
+        if !width.is_multiple_of(heads) {
             return Err(Error::input("`num_attention_heads` must divide `hidden_size`")
                 .key("model.num_attention_heads"));
         }
-        let mut config = json!(self);
+        let usual = json!({ "num_key_value_heads": heads, "head_dim": width / heads });
+        let resolved = scratch::inherit_sizes(&mut config, &earlier, usual, context);
+        let is_scaled = ["rope_type", "type"]
+            .iter()
+            .any(|key| scaling[key].as_str().is_some_and(|kind| kind != "default"));
+        if is_scaled && !context.is_as_released("model.init_mismatch") {
+            config["rope_scaling"] = scaling;
+        }
         config["model_type"] = "llama".into();
         config["architectures"] = json!(["LlamaForCausalLM"]);
-        config["attention_bias"] = self.bias.into();
+        config["attention_bias"] = config["bias"].clone();
         config["mlp_bias"] = config["bias"].take();
         let deviation = self.initializer_range;
         scratch::spec(
             config,
             Init { seed: context.seed, deviation, residual_deviation: deviation },
-            json!({ "num_key_value_heads": self.num_attention_heads, "head_dim": self.hidden_size / self.num_attention_heads }),
+            resolved,
             context,
         )
     }

@@ -1,6 +1,6 @@
 //! The kinds of `[model]` that are ordinary decoders.
 
-mod gpt2;
+pub mod gpt2;
 pub mod llama;
 pub mod pretrained;
 pub mod scratch;

@@ -10,6 +10,44 @@ use crate::models::checks::drop_nulls;
 use crate::models::loading::{BaseModel, Init};
 use crate::models::spec::{BuildContext, ModelSpec};
 
+pub fn deviation() -> f64 {
+    0.02
+}
+
+/// The recipe's `own` keys, over those of the model that it starts from, over the `defaults`.
+pub fn settle(mut own: Value, earlier: &Value, defaults: Value, context: &BuildContext) -> Value {
+    for (key, default) in defaults.as_object().into_iter().flatten() {
+        if own[key].is_null() && !["vocab_size", "n_inner"].contains(&key.as_str()) {
+            // A file may write a whole number where a float is meant.
+            let inherited =
+                earlier[key].as_f64().filter(|_| default.is_f64()).map_or(earlier[key].clone(), Value::from);
+            own[key] = if inherited.is_null() { default.clone() } else { inherited };
+        }
+    }
+    if own["vocab_size"].is_null() && context.follows_init {
+        own["vocab_size"] = earlier["vocab_size"].clone();
+    }
+    own
+}
+
+/// For sizes that are `usual`ly worked out from the others. It returns the value of every key.
+pub fn inherit_sizes(config: &mut Value, earlier: &Value, usual: Value, context: &BuildContext) -> Value {
+    let mut resolved = config.clone();
+    for (key, usual) in usual.as_object().into_iter().flatten() {
+        if config[key].is_null() && context.follows_init && earlier[key] != *usual {
+            config[key] = earlier[key].clone();
+        }
+        resolved[key] = if config[key].is_null() { usual } else { &config[key] }.clone();
+    }
+    resolved
+}
+
+pub fn size(config: &Value, key: &str) -> Result<u64> {
+    config[key].as_u64().filter(|&size| size > 0).ok_or_else(|| {
+        Error::input(format!("`model.{key}` is missing")).hint("add it as a whole number ≥ 1").key("model")
+    })
+}
+
 /// A decoder with this `config.json`. `resolved` has the values that its family takes for the keys that it lacks.
 pub fn spec(
     mut config: Value,

@@ -49,7 +49,7 @@ impl BaseModel {
         let family = family_of(&config).map_err(|error| error.within(&place))?;
         let decoder = family.decoder(&config).map_err(|error| error.within(&place))?;
         let audio = family.audio(&config, &decoder).map_err(|error| error.within(&place))?;
-        let generation = GenerationConfig::read(&source, &config, family.suppresses_tokens())?;
+        let generation = GenerationConfig::read(&source, &config)?;
         let files = match init {
             Some(_) => ModelFiles::from_scratch(config["model_type"].as_str().unwrap_or_default(), source)?,
             None => ModelFiles::of_checkpoint(source)?,
@@ -94,7 +94,12 @@ impl BaseModel {
     }
 
     pub(in crate::models) fn read(&self, spec: &ParamSpec) -> Result<Tensor> {
-        self.init.map_or_else(|| self.stored()?[&spec.name].read(), |init| init.draw(spec))
+        self.init.map_or_else(|| self.stored()?[&spec.name].read_finite(), |init| init.draw(spec))
+    }
+
+    /// For an export, which passes on even a tensor that nothing could compute with.
+    pub(in crate::models) fn copy(&self, spec: &ParamSpec) -> Result<Tensor> {
+        self.stored()?.get(&spec.name).map_or_else(|| self.read(spec), Stored::read)
     }
 
     pub(in crate::models) fn dtype_of(&self, name: &str) -> Result<DType> {

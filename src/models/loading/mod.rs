@@ -2,13 +2,17 @@
 
 mod base;
 mod files;
+mod fit;
 mod generation;
 mod init;
+mod lineage;
 mod warm;
 mod weights;
 
 pub use base::BaseModel;
 pub use files::{ModelFiles, SourceName, weight_files, weights_hash};
-pub use generation::GenerationConfig;
+pub use fit::{Fit, Fitting};
+pub use generation::{GenerationConfig, LogitsSettings};
 pub use init::Init;
+pub use lineage::Lineage;
 pub use warm::{Mismatch, WarmConfig, WarmStart};

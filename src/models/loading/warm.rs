@@ -1,4 +1,4 @@
-//! `model.init`: weights to start from, matched to the model's tensors by name.
+//! `model.init`: weights to start from, and what their source says that they mean.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -9,13 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::files::{SourceName, weight_files};
+use super::lineage::Lineage;
 use crate::error::{Error, Result, once};
 use crate::io::weights::{self, Stored};
-use crate::io::{Source, Store, hash, torch};
-use crate::models::decoder::HEAD;
-use crate::models::spec::ModelSpec;
+use crate::io::{Source, Store, hash, text, torch};
 use crate::models::vocabulary::{self, Vocabulary};
-use crate::ops::ParamSpec;
 
 /// The weights of a checkpoint of runner's, and of a model from before safetensors.
 const OTHER_FILES: [&str; 2] = ["weights.safetensors", "pytorch_model.bin"];
@@ -26,7 +24,7 @@ const WRAPPERS: [&str; 2] = ["_orig_mod.", "module."];
 #[serde(default)]
 pub struct WarmConfig {
     /// Weights to start from: a model's folder or hub id, a `.safetensors` file, or a `torch.save`
-    /// file. A draft's folder also gives the sizes that the recipe leaves out, and its vocabulary.
+    /// file. A folder or a run's checkpoint also gives the keys that the recipe leaves out, and a draft's vocabulary.
     pub init: Option<SourceName>,
     /// A branch, tag or commit, if `init` is a hub id.
     #[schemars(extend("x-outside-id" = true))]
@@ -37,8 +35,8 @@ pub struct WarmConfig {
     /// Replaces the beginnings of the stored names, such as `{ "transformer." = "" }`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub init_rename: BTreeMap<String, String>,
-    /// For a tensor that `init` lacks or has in another shape: `error`; `skip` it; or `crop` it if
-    /// it is only longer in its first dimension, and else skip it.
+    /// For a tensor that only one side has, or that has another shape, and for a setting that differs: `error`;
+    /// `skip` it; or `crop` it if it is only longer in its first dimension, and else skip it.
     pub init_mismatch: Mismatch,
 }
 
@@ -53,13 +51,49 @@ pub enum Mismatch {
 
 pub struct WarmStart {
     pub source: Source,
-    /// The `config.json` beside the weights, or null.
+    /// The `config.json` beside the weights, or that of their checkpoint's run; or null.
     pub config: Value,
     pub hashes: BTreeMap<String, String>,
     pub settings: WarmConfig,
+    /// Set if the weights are those of a checkpoint of runner's.
+    pub(super) checkpoint: Option<CheckpointOrigin>,
+    /// Where they are known to be of a pruned model, the source's layers that it kept.
+    pub(super) layers: Option<Vec<usize>>,
     files: BTreeSet<String>,
     stored: OnceLock<Vec<Stored>>,
-    matched: OnceLock<BTreeMap<String, Stored>>,
+}
+
+/// What a checkpoint's `state.json` says of its weights.
+#[derive(Deserialize)]
+pub(super) struct CheckpointOrigin {
+    /// It begins with the model's identity.
+    pub source: String,
+    layers: Vec<usize>,
+    vocabulary: Option<Vocabulary>,
+}
+
+impl CheckpointOrigin {
+    fn beside(weights: &Path) -> Result<Option<Self>> {
+        let state = weights.with_file_name("state.json");
+        if !state.is_file() || !weights.with_file_name("optimizer.safetensors").is_file() {
+            return Ok(None);
+        }
+        let origin = text::from_json(&text::read_json::<Value>(&state)?["state"]["origin"]);
+        origin.map_err(|error| error.within(state.display()))
+    }
+}
+
+/// The config of the run that a checkpoint lies in, or null.
+fn config_of_run(weights: &Path) -> Result<Value> {
+    let Some(run) = weights.ancestors().nth(3).filter(|run| run.join("lock.json").is_file()) else {
+        return Ok(Value::Null);
+    };
+    let exported = run.join("model/config.json");
+    match Lineage::read(run)? {
+        Some(lineage) => Ok(lineage.config),
+        None if exported.is_file() => text::read_json(&exported),
+        None => Ok(Value::Null),
+    }
 }
 
 impl WarmConfig {
@@ -86,10 +120,12 @@ impl WarmConfig {
         let single = OTHER_FILES.map(|file| path.join(file)).into_iter().find(|file| file.is_file());
         let single =
             single.filter(|_| !path.join("config.json").exists()).or(path.is_file().then(|| path.into()));
+        let checkpoint = single.as_deref().map(CheckpointOrigin::beside).transpose()?.flatten();
         let (source, config, files) = match single {
             Some(file) => {
                 let own = file.file_name().unwrap_or_default().to_string_lossy().into();
-                (Source::around(store, &file), Value::Null, BTreeSet::from([own]))
+                let config = if checkpoint.is_some() { config_of_run(&file)? } else { Value::Null };
+                (Source::around(store, &file), config, BTreeSet::from([own]))
             }
             None if path
                 .extension()
@@ -109,10 +145,15 @@ impl WarmConfig {
         let settings = ["config.json", vocabulary::FILE]
             .into_iter()
             .filter(|file| !config.is_null() && source.has(file));
-        let all = settings.chain(files.iter().map(String::as_str));
+        let state = checkpoint.as_ref().and_then(|origin| origin.vocabulary.as_ref()).map(|_| "state.json");
+        let all = settings.chain(state).chain(files.iter().map(String::as_str));
         let hashes = all.map(|file| Ok((file.to_owned(), source.hash(file)?))).collect::<Result<_>>()?;
-        let (stored, matched) = Default::default();
-        Ok(WarmStart { source, config, hashes, settings: self.clone(), files, stored, matched })
+        let lineage =
+            source.commit().is_none().then(|| Lineage::read(source.name.as_ref())).transpose()?.flatten();
+        let layers =
+            checkpoint.as_ref().map(|origin| origin.layers.clone()).or(lineage.map(|own| own.layers));
+        let settings = self.clone();
+        Ok(WarmStart { source, config, hashes, settings, checkpoint, layers, files, stored: OnceLock::new() })
     }
 }
 
@@ -123,7 +164,11 @@ impl WarmStart {
 
     /// Its model folder, unless it is a file on its own.
     pub fn folder(&self) -> Option<&Source> {
-        (!self.config.is_null()).then_some(&self.source)
+        (!self.config.is_null() && self.checkpoint.is_none()).then_some(&self.source)
+    }
+
+    pub fn kept_layers(&self) -> Option<&Vec<usize>> {
+        self.layers.as_ref()
     }
 
     pub fn needs_download(&self) -> bool {
@@ -134,12 +179,12 @@ impl WarmStart {
         self.files.iter().map(|file| self.source.download_bytes(file)).sum()
     }
 
-    fn name(&self) -> &str {
+    pub(super) fn name(&self) -> &str {
         self.settings.init.as_ref().map_or("", |name| &name.0)
     }
 
     /// Downloads the weights if need be.
-    fn stored(&self) -> Result<&Vec<Stored>> {
+    pub(super) fn stored(&self) -> Result<&Vec<Stored>> {
         once(&self.stored, || {
             let (mut all, key) = (Vec::new(), self.settings.init_key.as_deref());
             for file in &self.files {
@@ -171,6 +216,12 @@ impl WarmStart {
 
     /// The draft vocabulary that its weights were trained with, for a target of `vocab` tokens.
     pub fn vocabulary(&self, vocab: usize) -> Result<Option<Vocabulary>> {
+        if let Some(origin) = &self.checkpoint {
+            return Ok(origin
+                .vocabulary
+                .clone()
+                .filter(|own| own.ids().iter().all(|&id| (id as usize) < vocab)));
+        }
         let found = match self.stored()?.iter().find(|stored| stored.name == vocabulary::OFFSETS) {
             Some(offsets) => Some(Vocabulary::from_offsets(offsets, vocab)?),
             None if self.config["draft_vocab_size"].as_u64().is_some_and(|size| size < vocab as u64) => {
@@ -185,90 +236,14 @@ impl WarmStart {
         Ok(found.filter(|found| found.len() < vocab))
     }
 
-    /// The stored numbers of the model's tensors, once [`Self::fit`] has found them.
-    pub fn matched(&self) -> &BTreeMap<String, Stored> {
-        self.matched.get().expect("a warm start is fitted before it is used")
-    }
-
-    /// Matches its tensors to the model's. The first call returns a report.
-    pub fn fit(&self, model: &dyn ModelSpec) -> Result<Option<String>> {
-        if self.matched.get().is_some() {
-            return Ok(None);
-        }
-        let unpacked = self.stored()?.iter().flat_map(|stored| model.unpack(stored.clone()));
-        let (mut found, mut matched): (BTreeMap<String, Stored>, _) = (unpacked.collect(), BTreeMap::new());
-        let (mode, mut cropped, mut skipped, mut absent) =
-            (self.settings.init_mismatch, Vec::new(), Vec::new(), Vec::new());
-        let refuse = |problem: String| {
-            Error::input(format!("{} {problem}", self.name())).hint(
-                "match the model's sizes, change names with `init_rename`, or set `init_mismatch = \"skip\"`",
-            )
-        };
-        for ParamSpec { name, alias, shape, .. } in model.tensors() {
-            let tied = alias.and_then(|alias| found.remove(&alias));
-            let Some(stored) = found.remove(&name).or(tied) else {
-                // A pretrained model has a tensor of its own to keep.
-                if mode == Mismatch::Error && model.seed().is_some() {
-                    return Err(refuse(format!("lacks {name}")));
-                }
-                absent.push(name);
-                continue;
-            };
-            stored.dtype()?;
-            // The rows of a draft's own head stand for the tokens of another vocabulary.
-            let crops = mode == Mismatch::Crop && (name != HEAD || model.drafting().target_layers.is_empty());
-            let shapes = format!("{name} as {:?}, and the model as {shape:?}", stored.shape);
-            if stored.shape == shape {
-                matched.insert(name, stored);
-            } else if mode == Mismatch::Error {
-                return Err(refuse(format!("has {shapes}")));
-            } else if crops && stored.shape.get(1..) == Some(&shape[1..]) && stored.shape[0] > shape[0] {
-                cropped.push(format!("{name} {:?} to {shape:?}", stored.shape));
-                matched.insert(name, stored.cropped(shape[0]));
-            } else {
-                skipped.push(format!("{name} {:?}, not {shape:?}", stored.shape));
-            }
-        }
-        found.retain(|name, _| ![vocabulary::OFFSETS, vocabulary::MEMBERS].contains(&name.as_str()));
-        let (ignored, unknown): (Vec<String>, Vec<String>) =
-            found.into_keys().partition(|name| model.ignores(name));
-        if matched.is_empty() {
-            return Err(refuse(format!(
-                "has no tensor that fits the model; it has {}",
-                listed(&[skipped, unknown].concat())
-            )));
-        } else if !unknown.is_empty() {
-            let warning =
-                format!("{} has tensors that the model has no place for: {}", self.name(), listed(&unknown));
-            self.source.store.monitor.warn(warning);
-        }
-        let mut report =
-            format!("init from {}: loaded {} tensors", self.name(), matched.len() - cropped.len());
-        let ignored = [ignored, unknown].concat();
-        for (what, names) in
-            [("cropped", cropped), ("skipped", skipped), ("found nothing for", absent), ("ignored", ignored)]
-        {
-            report.extend(
-                (!names.is_empty()).then(|| format!("\n  {what} {}: {}", names.len(), listed(&names))),
-            );
-        }
-        for file in self.files.iter().filter(|file| !is_safetensors(file)) {
-            let read = torch::integer(&self.source.fetch(file)?, &["config", "tokens_processed"])?
-                .filter(|&read| read > 0);
-            report.extend(read.map(|read| {
-                format!("\n  it had read {read} tokens; `data.start_token = {read}` goes on from there")
-            }));
-        }
-        _ = self.matched.set(matched);
-        Ok(Some(report))
+    /// How many tokens a checkpoint of the original Fractus had read.
+    pub(super) fn tokens_processed(&self) -> Result<Option<u64>> {
+        let Some(file) = self.files.iter().find(|file| !is_safetensors(file)) else { return Ok(None) };
+        let read = torch::integer(&self.source.fetch(file)?, &["config", "tokens_processed"])?;
+        Ok(read.and_then(|read| u64::try_from(read).ok()).filter(|&read| read > 0))
     }
 }
 
 fn is_safetensors(file: &str) -> bool {
     file.to_lowercase().ends_with(".safetensors")
-}
-
-fn listed(names: &[String]) -> String {
-    const SHOWN: usize = 16;
-    names[..names.len().min(SHOWN)].join("; ") + if names.len() > SHOWN { "; ..." } else { "" }
 }

@@ -90,7 +90,7 @@ fn against_axis(standings: &Standings, axis: usize) -> Option<Chart> {
     let scored: Vec<(&Entry, f64)> =
         finished.filter_map(|entry| Some((entry, *entry.metrics.get(metric)?))).collect();
     let numbers: Option<Vec<(f64, f64)>> =
-        scored.iter().map(|(entry, score)| Some((entry.values[name].as_f64()?, *score))).collect();
+        scored.iter().map(|(entry, score)| Some((entry.values.get(name)?.as_f64()?, *score))).collect();
     if let Some(points) = numbers {
         let [low, high] =
             [f64::min, f64::max].map(|pick| points.iter().map(|point| point.0).reduce(pick).unwrap_or(0.0));
@@ -139,6 +139,7 @@ pub fn write_sweep(folder: &Path, standings: &Standings) -> Result<()> {
     let context = json!({
         "name": standings.name, "id": standings.id, "headline": standings.headline(), "axes": standings.axes,
         "ranking": (ranking.len() < standings.trials.len()).then(|| cells(&standings.table(str::to_owned))),
+        "others": standings.others_table(str::to_owned).as_ref().map(cells), "others_title": Standings::OTHERS,
         "metrics": metrics, "trials": Vec::from_iter(trials), "curves": Vec::from_iter(overlaid), "leaders": logs.len(),
         "by_axis": Vec::from_iter((0..standings.axes.len()).filter_map(|axis| against_axis(standings, axis))),
     });

@@ -1,0 +1,65 @@
+//! Keeps a template from building a value that is so deep, or holds itself, that printing or dropping it would
+//! overflow the stack. Only `set` can do that, so each one is followed by a check.
+
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{Error, ErrorKind, State, Value};
+
+pub const FUNCTION: &str = "_check_depth";
+const MAX_DEPTH: usize = 128;
+
+/// The check goes inside the tag's closing mark, so that whitespace is handled as before.
+pub fn guarded(source: &str) -> String {
+    let mut guarded = String::new();
+    let mut done = 0;
+    // Where the target of the open `set` starts, and where it ends.
+    let mut target = (None, None);
+    let mut opens_block = false;
+    for (token, span) in tokenize(source, false, SyntaxConfig::default()).map_while(Result::ok) {
+        let start = span.start_offset as usize;
+        match (&token, target) {
+            (Token::Ident("set"), _) if opens_block => target = (Some(span.end_offset as usize), None),
+            (Token::Assign, (Some(from), None)) => target = (Some(from), Some(start)),
+            // It is a block with a filter, which gives text.
+            (Token::Pipe, (_, None)) => target = (None, None),
+            (Token::BlockEnd, _) => {
+                if let (Some(from), Some(to)) = std::mem::take(&mut target) {
+                    guarded +=
+                        &format!("{} %}}{{% do {FUNCTION}([{}]) ", &source[done..start], &source[from..to]);
+                    done = start;
+                }
+            }
+            _ => {}
+        }
+        opens_block = matches!(token, Token::BlockStart);
+    }
+    guarded + &source[done..]
+}
+
+pub fn check_depth(state: &State, value: Value) -> Result<(), Error> {
+    let mut waiting = vec![(value, 0)];
+    while let Some((value, depth)) = waiting.pop() {
+        let is_inner_namespace =
+            depth > 1 && value.as_object().is_some_and(|own| own.type_name().ends_with("Namespace"));
+        if depth > MAX_DEPTH || is_inner_namespace {
+            let why = format!(
+                "a value holds itself or a namespace, or is nested deeper than the limit of {MAX_DEPTH}"
+            );
+            return Err(Error::new(ErrorKind::InvalidOperation, why));
+        }
+        let is_map = value.kind() == ValueKind::Map;
+        // An iterator without a length can be read only once.
+        if value.as_object().is_none() || value.len().is_none() {
+            continue;
+        }
+        for item in value.try_iter().into_iter().flatten() {
+            state.consume_fuel(1)?;
+            if is_map {
+                waiting.push((value.get_item(&item)?, depth + 1));
+            }
+            waiting.push((item, depth + 1));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! The checkpoint of another run that `train.from` names.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::Result;
+use crate::recipe::{self, Recipe};
+use crate::results::{Lock, TRIALS};
+use crate::train::checkpoint::Checkpoint;
+
+pub struct Parent {
+    /// Where it is or was, and what identifies it.
+    pub path: PathBuf,
+    pub checksum: String,
+    /// Itself; or once it is gone, a checkpoint of a run that went on from it, which belongs to the same model.
+    pub checkpoint: Checkpoint,
+    pub is_gone: bool,
+}
+
+fn inside(folder: &Path) -> Vec<PathBuf> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+impl Parent {
+    /// `out` is the folder that the user chose for the run or its sweep.
+    pub fn open(recipe: &Recipe, out: Option<&Path>) -> Result<Option<Self>> {
+        let Some(from) = recipe.train.from.as_deref().map(Path::new) else { return Ok(None) };
+        match Checkpoint::open(from) {
+            Ok(checkpoint) => {
+                let (path, checksum) = (checkpoint.folder.clone(), checkpoint.checksum.clone());
+                Ok(Some(Self { path, checksum, checkpoint, is_gone: false }))
+            }
+            Err(error) => {
+                let homes = out.map_or_else(
+                    || inside(&Path::new("results").join(recipe.name())),
+                    |out| vec![out.into()],
+                );
+                let runs =
+                    homes.into_iter().flat_map(|home| inside(&home.join(TRIALS)).into_iter().chain([home]));
+                let newest =
+                    runs.filter_map(|run| Self::remembered_in(&run, from)).max_by(|a, b| a.path.cmp(&b.path));
+                newest.map(Some).ok_or_else(|| error.key("train.from"))
+            }
+        }
+    }
+
+    fn remembered_in(run: &Path, from: &Path) -> Option<Self> {
+        let recorded = Lock::read(run).ok()??.from?;
+        let path = PathBuf::from(recipe::absolute(&recorded.path, &run.canonicalize().ok()?));
+        let checkpoint = path.starts_with(from).then(|| Checkpoint::open(run).ok())??;
+        Some(Self { path, checksum: recorded.hash, checkpoint, is_gone: true })
+    }
+
+    /// The folder of its run, if it is still there, and still in that.
+    pub fn run(&self) -> Option<&Path> {
+        let is_own = |run: &&Path| {
+            Lock::read(run).ok().flatten().is_some_and(|lock| lock.id == self.checkpoint.state.origin.run)
+        };
+        self.path.ancestors().nth(2).filter(|_| !self.is_gone).filter(is_own)
+    }
+}

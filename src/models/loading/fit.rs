@@ -1,0 +1,216 @@
+//! Matching a warm start's tensors to a model's: by name, through the pruning, and only where they mean the same.
+
+use std::collections::BTreeMap;
+
+use candle_core::DType;
+
+use super::warm::{Mismatch, WarmStart};
+use crate::error::{Error, Result};
+use crate::io::weights::Stored;
+use crate::models::decoder::{DecoderSpec, HEAD};
+use crate::models::families::family_of;
+use crate::models::vocabulary;
+use crate::ops::ParamSpec;
+
+/// What a warm start needs to know of a model.
+pub struct Fitting<'a> {
+    pub identity: String,
+    pub tensors: Vec<ParamSpec>,
+    /// For an ordinary decoder, its source, and the layers that it keeps of that.
+    pub decoder: Option<(&'a DecoderSpec, &'a [usize])>,
+    /// Whether it has no weights of its own to keep, and whether its head is over a draft's own vocabulary.
+    pub is_drawn: bool,
+    pub has_draft_head: bool,
+    /// Whether tensors with no place, and settings that differ, are errors.
+    pub is_strict: bool,
+    pub unpack: &'a dyn Fn(Stored) -> Vec<(String, Stored)>,
+    pub ignores: &'a dyn Fn(&str) -> bool,
+}
+
+pub struct Fit {
+    /// By the model's names.
+    pub matched: BTreeMap<String, Stored>,
+    pub report: String,
+    /// Whether some layer comes from a stored one with another number.
+    pub renumbers: bool,
+}
+
+/// The number of a tensor's layer, and the rest of its name.
+fn in_layer(name: &str) -> Option<(usize, &str)> {
+    let (index, rest) = name.strip_prefix("layers.")?.split_once('.')?;
+    Some((index.parse().ok()?, rest))
+}
+
+fn numbers(stored: &Stored) -> Result<Vec<f32>> {
+    Ok(stored.read()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+}
+
+fn listed(names: &[String]) -> String {
+    const SHOWN: usize = 16;
+    names[..names.len().min(SHOWN)].join("; ") + if names.len() > SHOWN { "; ..." } else { "" }
+}
+
+impl WarmStart {
+    fn decoder(&self) -> Option<DecoderSpec> {
+        family_of(&self.config).and_then(|family| family.decoder(&self.config)).ok()
+    }
+
+    fn refuse(&self, problem: String) -> Error {
+        Error::input(format!("{} {problem}", self.name())).hint(
+            "match the model's settings, change names with `init_rename`, or set `init_mismatch = \"skip\"`",
+        )
+    }
+
+    /// Whether it has more layers than a pruned model of so many, as far as its config tells.
+    pub fn is_deeper_than(&self, kept: usize) -> Option<bool> {
+        self.decoder().map(|own| own.layers.len() > kept)
+    }
+
+    /// For each stored layer, its number in the source of a model that keeps these layers of `depth`.
+    fn source_layers(
+        &self,
+        found: &BTreeMap<String, Stored>,
+        kept: &[usize],
+        depth: usize,
+    ) -> Result<Vec<usize>> {
+        let seen = found.keys().filter_map(|name| Some(in_layer(name)?.0 + 1)).max().unwrap_or(0);
+        let count = self.decoder().map_or(seen, |own| own.layers.len());
+        match &self.layers {
+            _ if kept.len() == depth || count == depth => Ok((0..depth).collect()),
+            Some(layers) if !layers.is_empty() => Ok(layers.clone()),
+            _ if count <= kept.len() => Ok(kept.into()),
+            _ if self.config.is_null() => Ok((0..depth).collect()),
+            _ => Err(self.refuse(format!(
+                "has {count} layers, and nothing says which of the source's {depth} those are"
+            ))),
+        }
+    }
+
+    /// Refuses weights that were trained under other settings than the model's. `pairs` are layers of the two.
+    fn check_settings(&self, model: &Fitting, pairs: &[(usize, usize)]) -> Result<()> {
+        if let Some((theirs, (ours, _))) = self.decoder().zip(model.decoder) {
+            let pairs = pairs.iter().filter(|(stored, _)| *stored < theirs.layers.len());
+            let mut settings =
+                pairs.flat_map(|&(stored, own)| theirs.settings(stored).into_iter().zip(ours.settings(own)));
+            if let Some(((name, then), (_, now))) = settings.find(|(then, now)| then != now) {
+                return Err(self.refuse(format!("was trained with {name} {then}, and the model has {now}")));
+            }
+        } else if let Some(origin) = &self.checkpoint
+            && self.config.is_null()
+            && model.is_drawn
+            && !origin.source.starts_with(&model.identity)
+        {
+            return Err(Error::input(format!(
+                "{} is of a model with other settings, and its run does not say which",
+                self.name()
+            ))
+            .hint("start from its `runner export`, or give the recipe that run's [model]"));
+        }
+        Ok(())
+    }
+
+    /// The stored tensors by the model's names, less those of the layers that it drops.
+    fn renumbered(&self, model: &Fitting) -> Result<(BTreeMap<String, Stored>, bool)> {
+        let found: BTreeMap<_, _> = self.stored()?.iter().cloned().flat_map(model.unpack).collect();
+        let Some((source, kept)) = model.decoder else {
+            return if model.is_strict { self.check_settings(model, &[]) } else { Ok(()) }
+                .map(|()| (found, false));
+        };
+        let stored = self.source_layers(&found, kept, source.layers.len())?;
+        let pairs = Vec::from_iter(
+            kept.iter().filter_map(|own| Some((stored.iter().position(|layer| layer == own)?, *own))),
+        );
+        if model.is_strict {
+            if pairs.len() < kept.len() {
+                return Err(
+                    self.refuse(format!("has the source's layers {stored:?}, and the model keeps {kept:?}"))
+                );
+            }
+            self.check_settings(model, &pairs)?;
+        }
+        let rename = |(name, tensor): (String, Stored)| match in_layer(&name)
+            .filter(|(index, _)| *index < stored.len())
+        {
+            Some((index, rest)) => {
+                let own = kept.iter().position(|layer| *layer == stored[index])?;
+                Some((format!("layers.{own}.{rest}"), tensor))
+            }
+            None => Some((name, tensor)),
+        };
+        Ok((found.into_iter().filter_map(rename).collect(), !stored.starts_with(kept)))
+    }
+
+    pub fn fit(&self, model: &Fitting) -> Result<Fit> {
+        let (mut found, renumbers) = self.renumbered(model)?;
+        let mode = self.settings.init_mismatch;
+        let mut matched = BTreeMap::new();
+        let (mut cropped, mut skipped, mut absent) = (Vec::new(), Vec::new(), Vec::new());
+        for ParamSpec { name, alias, shape, .. } in model.tensors.iter().cloned() {
+            let tied = alias.and_then(|alias| found.remove(&alias));
+            let own = found.remove(&name);
+            if let (Some(own), Some(tied), true) = (&own, &tied, model.is_strict)
+                && numbers(own)? != numbers(tied)?
+            {
+                return Err(self
+                    .refuse(format!("has a {} of its own, and the model ties it to {name}", tied.name))
+                    .hint("set `tie_word_embeddings = false`, or `init_mismatch = \"skip\"`"));
+            }
+            let Some(stored) = own.or(tied) else {
+                if mode == Mismatch::Error && model.is_drawn {
+                    return Err(self.refuse(format!("lacks {name}")));
+                }
+                absent.push(name);
+                continue;
+            };
+            stored.dtype()?;
+            // The rows of a draft's own head stand for the tokens of another vocabulary.
+            let crops = mode == Mismatch::Crop && (name != HEAD || !model.has_draft_head);
+            if stored.shape == shape {
+                matched.insert(name, stored);
+            } else if mode == Mismatch::Error {
+                return Err(
+                    self.refuse(format!("has {name} as {:?}, and the model as {shape:?}", stored.shape))
+                );
+            } else if crops && stored.shape.get(1..) == Some(&shape[1..]) && stored.shape[0] > shape[0] {
+                cropped.push(format!("{name} {:?} to {shape:?}", stored.shape));
+                matched.insert(name, stored.cropped(shape[0]));
+            } else {
+                skipped.push(format!("{name} {:?}, not {shape:?}", stored.shape));
+            }
+        }
+        found.retain(|name, _| ![vocabulary::OFFSETS, vocabulary::MEMBERS].contains(&name.as_str()));
+        // These change nothing that the model computes.
+        let is_idle = |name: &str, stored: &Stored| {
+            (model.ignores)(name)
+                || name.ends_with("rotary_emb.inv_freq")
+                || name.ends_with(".bias")
+                    && numbers(stored).is_ok_and(|bias| bias.iter().all(|&value| value == 0.0))
+        };
+        let unknown = Vec::from_iter(
+            found.iter().filter(|(name, own)| !is_idle(name, own)).map(|(name, _)| name.clone()),
+        );
+        if matched.is_empty() {
+            let all = listed(&[skipped, unknown].concat());
+            return Err(self.refuse(format!("has no tensor that fits the model; it has {all}")));
+        } else if model.is_strict && !unknown.is_empty() {
+            return Err(
+                self.refuse(format!("has tensors that the model has no place for: {}", listed(&unknown)))
+            );
+        }
+        let mut report =
+            format!("init from {}: loaded {} tensors", self.name(), matched.len() - cropped.len());
+        let ignored = Vec::from_iter(found.into_keys());
+        for (what, names) in
+            [("cropped", cropped), ("skipped", skipped), ("found nothing for", absent), ("ignored", ignored)]
+        {
+            if !names.is_empty() {
+                report += &format!("\n  {what} {}: {}", names.len(), listed(&names));
+            }
+        }
+        if let Some(read) = self.tokens_processed()? {
+            report +=
+                &format!("\n  it had read {read} tokens; `data.start_token = {read}` goes on from there");
+        }
+        Ok(Fit { matched, report, renumbers })
+    }
+}

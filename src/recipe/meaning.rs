@@ -1,0 +1,174 @@
+//! What a run's metrics mean: its settings and inputs, sorted by the `Basis` that metrics declare.
+
+use serde_json::{Value, json};
+
+use super::config::Recipe;
+use crate::data::DataKind;
+use crate::flow::Flow;
+use crate::io::hash;
+use crate::metric::Basis;
+use crate::results::{self, Lock};
+
+/// The keys that say what is read of a file.
+const READER: [&str; 7] = [
+    "data.kind",
+    "data.prompt_column",
+    "data.response_column",
+    "data.messages_column",
+    "data.text_column",
+    "data.audio_column",
+    "data.dtype",
+];
+const SELECTION: [&str; 4] = ["data.limit", "data.sample", "data.holdout", "data.holdout_from"];
+const SAMPLING: [&str; 3] = ["data.top_p", "data.top_k", "data.repetition_penalty"];
+
+#[derive(Clone)]
+pub struct Meaning {
+    recipe: Value,
+    resolved: Value,
+    revisions: Value,
+    is_stream: bool,
+    is_answered: bool,
+    /// Hashes of its inputs.
+    training: Value,
+    held_out: Value,
+    tokenizer: Value,
+    target: Value,
+}
+
+impl Meaning {
+    pub fn of(recipe: &Recipe, lock: &Lock) -> Self {
+        let kind = &recipe.data.kind;
+        let data = |table: &str| {
+            json!(
+                lock.data
+                    .get(table)
+                    .map(|files| hash::of_json(&files.iter().map(|file| json!(file.hash)).collect()))
+            )
+        };
+        let has_ids = matches!(kind, DataKind::Tokenized | DataKind::Tokens(_) | DataKind::Random);
+        let tokenizer = ["tokenizer", "target", "model"].iter().find_map(|table| {
+            let files = &lock.models.get(*table)?.files;
+            files.get("tokenizer.json").or(files.get("tekken.json"))
+        });
+        Self {
+            recipe: json!(recipe),
+            resolved: json!(lock.resolved),
+            revisions: json!(lock.revisions),
+            is_stream: kind.windows().is_some() || kind.is_endless(),
+            is_answered: kind.needs().contains(&Flow::TargetDecoding),
+            training: data("data"),
+            held_out: data("eval"),
+            tokenizer: json!(tokenizer.filter(|_| !has_ids)),
+            target: json!(lock.models.get("target").map(|target| &target.files)),
+        }
+    }
+
+    fn written(&self, key: &str) -> &Value {
+        key.split('.').fold(&self.recipe, |table, name| &table[name])
+    }
+
+    /// As the recipe has it, or as the run worked it out.
+    fn get(&self, key: &str) -> &Value {
+        if self.written(key).is_null() { &self.resolved[key] } else { self.written(key) }
+    }
+
+    fn all(&self, keys: &[&str]) -> Value {
+        keys.iter().map(|key| self.get(key).clone()).collect()
+    }
+
+    fn selection(&self) -> Value {
+        let mut selection = self.all(&SELECTION);
+        // A stream's holdout is always its end.
+        if self.is_stream || self.get("data.holdout").is_null() {
+            selection[3] = Value::Null;
+        }
+        json!([self.training, self.all(&READER), selection])
+    }
+
+    fn held_out_samples(&self) -> Value {
+        let is_own = self.held_out.is_null();
+        let batches = self.get("eval.batches").as_u64();
+        let batch_size = self.get("eval.batch_size").as_u64().or(self.get("train.batch_size").as_u64());
+        let read = batches
+            .map(|batches| json!([batches.saturating_mul(batch_size.unwrap_or(1)), self.get("eval.order")]));
+        let is_random = self.get("data.kind") == "random";
+        // A count of windows is as much text as they are long.
+        let counts = read.is_some()
+            || is_random
+            || self.get("eval.limit").is_u64()
+            || self.get("data.holdout").is_u64();
+        json!([
+            if is_own { self.selection() } else { json!([self.held_out, self.all(&READER)]) },
+            self.get("eval.limit"),
+            read,
+            (self.is_stream && counts).then(|| self.get("data.seq_len")),
+            is_random.then(|| self.get("model.vocab_size")),
+            // A row is chosen by its tokens.
+            (is_own && self.get("data.holdout_from") == "hash").then_some(&self.tokenizer),
+        ])
+    }
+
+    fn predictions(&self) -> Value {
+        let slots = ["model.depth", "model.block_size", "model.chain"];
+        if slots.iter().all(|key| self.get(key).is_null()) && self.get("model.anchors").is_null() {
+            return Value::Null;
+        }
+        // The first revision of the held-out loss kept the slots' weights.
+        let has_weights = self.get("model.depth_decay").as_f64().is_some_and(|decay| decay != 1.0)
+            || self.get("model.slot_decay_gamma").is_number();
+        let is_evaluated = !self.held_out.is_null() || !self.get("data.holdout").is_null();
+        let slots = self.all(&slots);
+        let is_one_slot = slots[0] == 1 || slots[1] == 2;
+        let kept_weights = has_weights && is_evaluated && !is_one_slot && self.revisions["eval"].is_null();
+        json!([self.get("model.kind"), slots, kept_weights])
+    }
+
+    fn value(&self, basis: Basis, metric: &str) -> Value {
+        match basis {
+            Basis::HeldOutSamples => self.held_out_samples(),
+            Basis::TrainingSamples => self.selection(),
+            Basis::Labels => {
+                let writing = ["data.max_new_tokens", "data.temperature", "data.language"];
+                let answers =
+                    self.is_answered.then(|| json!([self.target, self.all(&writing), self.all(&SAMPLING)]));
+                json!([(!self.is_stream).then(|| self.written("data.seq_len")), answers])
+            }
+            Basis::Tokenizer => self.tokenizer.clone(),
+            Basis::DraftVocabulary => {
+                json!(self.get("model.draft_vocab_size").as_u64().map(|size| (size, self.selection())))
+            }
+            Basis::Predictions => self.predictions(),
+            Basis::Causality => json!(self.get("model.routing") == "last"),
+            Basis::Objective => self.get("loss").clone(),
+            Basis::OwnTerm => {
+                let mut term = self.get(metric).clone();
+                if let Some(settings) = term.as_object_mut() {
+                    settings.shift_remove("weight");
+                }
+                term
+            }
+            Basis::SlotWeights => {
+                let mixing = self.get("train.scheduled_sampling");
+                let weights = self.all(&["model.depth_decay", "model.slot_decay_gamma"]);
+                json!([weights, (mixing["mode"] == "replace").then_some(mixing)])
+            }
+            Basis::Target => self.target.clone(),
+            Basis::Decoding => json!([
+                self.all(&["eval.speculative.max_new_tokens", "eval.speculative.temperature"]),
+                self.all(&SAMPLING),
+                self.revisions["eval.speculative"],
+            ]),
+            Basis::DraftTokens => self.get("eval.speculative.draft_tokens").clone(),
+        }
+    }
+
+    /// Why these runs' values of a metric do not compare, unless they do.
+    pub fn difference(metric: &str, runs: &[&Self]) -> Option<Basis> {
+        let (first, others) = runs.split_first()?;
+        results::metric(metric).depends_on.iter().copied().find(|&basis| {
+            let value = first.value(basis, metric);
+            others.iter().any(|other| other.value(basis, metric) != value)
+        })
+    }
+}

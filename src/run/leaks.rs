@@ -1,0 +1,118 @@
+//! Recording what a run's weights have been trained on, and refusing to hold that out later.
+
+use std::path::Path;
+
+use crate::data::{Overlap, Split};
+use crate::error::{Error, Result};
+use crate::graph::{Input, Plan};
+use crate::recipe::{Overrides, Recipe};
+use crate::results::{Lock, SplitRecord, TrainedStream};
+use crate::train::checkpoint;
+
+fn hashes(input: &Input) -> Vec<String> {
+    input.files.iter().map(|file| file.hash.clone()).collect()
+}
+
+/// What the run in `folder` has trained on. One that kept no record held out the end of its data.
+fn record_of(folder: &Path, plan: &Plan) -> Result<SplitRecord> {
+    let lock = match (SplitRecord::read(folder)?, Lock::read(folder)?) {
+        (None, Some(lock)) => lock,
+        (record, _) => return Ok(record.unwrap_or_default()),
+    };
+    let files = Vec::from_iter(lock.data.get("data").into_iter().flatten().map(|file| file.hash.clone()));
+    if files != hashes(&plan.training) {
+        return Ok(SplitRecord::of_stream(TrainedStream { files, end: usize::MAX }));
+    }
+    let data = Recipe::of_run(folder, &Overrides::default())?.0.data;
+    let all = plan.split.all.get()?.first(data.limit);
+    let end = data.holdout.map_or(Ok(all.extent()), |holdout| holdout.start_in(&all))?;
+    Ok(match all.contents(&plan.environment.store.monitor)? {
+        Some(contents) => SplitRecord::of_samples(contents[..end].into()),
+        None => SplitRecord::of_stream(TrainedStream { files, end }),
+    })
+}
+
+/// What of the held-out data an earlier run has trained on, in words.
+fn seen(earlier: &SplitRecord, plan: &Plan, split: &Split) -> Option<String> {
+    let held_out = split.held_out.as_ref()?;
+    if let count @ 1.. = split.count_among(&earlier.trained) {
+        return Some(format!("{count} of the {} held-out samples", held_out.len()));
+    }
+    let own = hashes(&plan.training);
+    let is_stream = split.held_out_contents.is_empty();
+    let overlaps = |stream: &TrainedStream| match &plan.held_out {
+        Some(separate) => separate.files.iter().any(|file| stream.files.contains(&file.hash)),
+        None if stream.files == own => stream.end > split.training.extent(),
+        None => own
+            .iter()
+            .rev()
+            .take(if is_stream { 1 } else { own.len() })
+            .any(|file| stream.files.contains(file)),
+    };
+    earlier.streams.iter().any(overlaps).then(|| "data that is held out here".into())
+}
+
+/// The run's own record, once it is clear that the weights it goes on from have not seen its held-out data.
+pub fn check(plan: &Plan, split: &Split) -> Result<SplitRecord> {
+    let parent = plan.from.as_ref().and_then(|from| from.run());
+    let mut record = parent.map(|run| record_of(run, plan)).transpose()?.unwrap_or_default();
+    if plan.recipe.eval.overlap != Some(Overlap::Allow)
+        && let Some((run, seen)) = parent.zip(seen(&record, plan, split))
+    {
+        return Err(Error::input(format!("{} has trained on {seen}", run.display()))
+            .hint(
+                "keep its `holdout` and `holdout_from`, or name new data in `eval.path`; or, to evaluate on data that \
+                 was trained on, set `eval.overlap = \"allow\"`",
+            )
+            .key("train.from"));
+    }
+    warn_of_init(plan, split)?;
+    record.training_samples = split.training.len();
+    record.left_out = split.left_out;
+    record.held_out = split.held_out_contents.iter().map(|own| split.key(own)).collect();
+    if plan.recipe.train.steps != Some(0) {
+        record.trained.extend(&split.trained_contents);
+        if plan.recipe.data.kind.windows().is_some() {
+            record
+                .streams
+                .push(TrainedStream { files: hashes(&plan.training), end: split.training.extent() });
+        }
+    }
+    Ok(record)
+}
+
+/// What a model was trained on is known only where it still lies in its run.
+fn warn_of_init(plan: &Plan, split: &Split) -> Result<()> {
+    let Some(warm) = plan.models.model.warm.as_ref().filter(|_| split.held_out.is_some()) else {
+        return Ok(());
+    };
+    for folder in
+        Path::new(&warm.source.name).ancestors().skip(1).take(2).filter(|folder| folder.is_absolute())
+    {
+        if let Some(seen) = SplitRecord::read(folder)?.and_then(|record| seen(&record, plan, split)) {
+            plan.environment.store.monitor.warn(format!("the weights of `init` have been trained on {seen}"));
+        }
+    }
+    Ok(())
+}
+
+/// A run goes on only with the samples that it began with.
+pub fn write(record: SplitRecord, folder: &Path) -> Result<()> {
+    match SplitRecord::read(folder)?.filter(|_| !checkpoint::steps(folder).is_empty()) {
+        Some(then)
+            if then.training_samples == record.training_samples && then.held_out == record.held_out =>
+        {
+            Ok(())
+        }
+        Some(then) => Err(Error::input(format!(
+            "{} began with {} training and {} held-out samples, and these are {} and {} others",
+            folder.display(),
+            then.training_samples,
+            then.held_out.len(),
+            record.training_samples,
+            record.held_out.len()
+        ))
+        .hint("some file could be read only then or only now; mend it, or start again in another folder")),
+        None => record.write(folder),
+    }
+}

@@ -1,0 +1,66 @@
+//! What makes a sweep the same one: its settings, its axes' names, and the inputs that no axis chooses.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::io::hash;
+use crate::results::{Lock, Standings, TRIALS};
+
+/// Each input of a lock, and the keys that choose it.
+const INPUTS: [(&str, &[&str]); 7] = [
+    ("data", &["data.path", "data.kind", "eval.path", "eval.overlap"]),
+    ("eval", &["eval.path", "data.kind"]),
+    ("target", &["target.source", "target.revision"]),
+    ("model", &["model.source", "model.revision", "model.kind", "target.source", "target.revision"]),
+    ("init", &["model.init", "model.init_revision", "model.source"]),
+    ("tokenizer", &["data.tokenizer", "data.revision", "data.path", "data.text_column", "data.kind"]),
+    ("from", &["train.from"]),
+];
+/// Where each file is one sample, these choose the files too.
+const SELECTIONS: [(&str, &str); 3] =
+    [("data", "data.limit"), ("data", "data.sample"), ("eval", "eval.limit")];
+
+pub struct Identity {
+    /// Of the settings alone. It is the id of a sweep that did not record its inputs.
+    pub settings: String,
+    pub id: String,
+    /// The inputs that count.
+    tables: Vec<&'static str>,
+}
+
+impl Identity {
+    /// `lock` is any trial's.
+    pub fn new(settings: &Value, axes: &[String], reads_clips: bool, lock: &Lock) -> Self {
+        let is_swept =
+            |key: &str| axes.iter().any(|axis| key == axis || key.starts_with(&format!("{axis}.")));
+        let selects =
+            |table: &str| reads_clips && SELECTIONS.iter().any(|(own, key)| *own == table && is_swept(key));
+        let fixed =
+            INPUTS.iter().filter(|(table, keys)| !keys.iter().any(|key| is_swept(key)) && !selects(table));
+        let settings = hash::of_json(settings)[..12].into();
+        let mut identity =
+            Self { settings, id: String::new(), tables: fixed.map(|(table, _)| *table).collect() };
+        identity.id = identity.with_inputs(lock);
+        identity
+    }
+
+    fn with_inputs(&self, lock: &Lock) -> String {
+        let inputs = self.tables.iter().map(|&table| match table {
+            "from" => json!(lock.from.as_ref().map(|from| &from.hash)),
+            "data" | "eval" => {
+                lock.data.get(table).into_iter().flatten().map(|file| json!(file.hash)).collect()
+            }
+            _ => json!(lock.models.get(table).map(|model| &model.files)),
+        });
+        hash::of_json(&json!([self.settings, Value::from_iter(inputs)]))[..12].into()
+    }
+
+    /// Whether the sweep that is stored in `folder` is this one.
+    pub fn matches(&self, stored: &Standings, folder: &Path) -> bool {
+        let mut locks =
+            stored.trials.iter().filter_map(|entry| Lock::read(&folder.join(TRIALS).join(&entry.id)).ok()?);
+        stored.id == self.id
+            || stored.id == self.settings && locks.all(|lock| self.with_inputs(&lock) == self.id)
+    }
+}

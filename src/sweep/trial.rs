@@ -1,0 +1,76 @@
+//! One trial of a sweep, as far as its plan tells.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::space::Point;
+use crate::error::Result;
+use crate::graph::{self, Estimate, Plan};
+use crate::recipe::axes::shareable;
+use crate::recipe::{Meaning, Recipe};
+use crate::redact;
+use crate::results::{Entry, Lock};
+
+pub struct Trial {
+    /// Its run's id.
+    pub id: String,
+    /// The axes that apply to it.
+    pub point: Point,
+    /// Trials that differ only in their seeds share it.
+    pub group: usize,
+    pub estimate: Estimate,
+    pub(super) pending_stages: Option<String>,
+    pub recipe: Recipe,
+    /// The metrics that it will give, and what they mean.
+    pub(super) metrics: Vec<String>,
+    pub(super) meaning: Meaning,
+}
+
+/// A value for people: text without its quotes, and on one line.
+fn label(axis: &str, value: &toml::Value) -> String {
+    let value = shareable(axis, value);
+    redact::printable(&value.as_str().map_or_else(|| value.to_string(), String::from)).replace('\n', "\\n")
+}
+
+pub(super) fn describe(point: &Point) -> String {
+    Vec::from_iter(point.iter().map(|(axis, value)| format!("{axis} = {}", label(axis, value)))).join(", ")
+}
+
+impl Trial {
+    pub(super) fn new(plan: Plan, lock: &Lock, point: Point) -> Result<Self> {
+        Ok(Self {
+            id: plan.id.clone(),
+            point,
+            group: 0,
+            estimate: graph::estimate(&plan)?,
+            pending_stages: plan.pending_stages(),
+            metrics: plan.metrics(),
+            meaning: Meaning::of(&plan.recipe, lock),
+            recipe: plan.recipe,
+        })
+    }
+
+    pub(super) fn describe(&self) -> String {
+        describe(&self.point)
+    }
+
+    fn value(&self, axis: &str) -> Option<&toml::Value> {
+        self.point.iter().find(|(own, _)| own == axis).map(|(_, value)| value)
+    }
+
+    /// For each axis. One that does not apply to it is empty.
+    pub fn labels(&self, axes: &[String]) -> Vec<String> {
+        axes.iter().map(|axis| self.value(axis).map(|value| label(axis, value)).unwrap_or_default()).collect()
+    }
+
+    pub fn values(&self, axes: &[String]) -> BTreeMap<String, Value> {
+        axes.iter()
+            .map(|axis| (axis.clone(), json!(self.value(axis).map(|value| shareable(axis, value)))))
+            .collect()
+    }
+
+    pub(super) fn entry(&self, axes: &[String]) -> Entry {
+        Entry::pending(&self.id, self.group, self.recipe.seed, self.values(axes), self.labels(axes))
+    }
+}
