@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Result;
 use crate::recipe::{self, Recipe};
-use crate::results::{Lock, TRIALS};
+use crate::results::{Location, Lock, TRIALS};
 use crate::train::checkpoint::Checkpoint;
 
 pub struct Parent {
@@ -45,8 +45,9 @@ impl Parent {
 
     fn remembered_in(run: &Path, from: &Path) -> Option<Self> {
         let recorded = Lock::read(run).ok()??.from?;
-        let path = PathBuf::from(recipe::absolute(&recorded.path, &run.canonicalize().ok()?));
-        let checkpoint = path.starts_with(from).then(|| Checkpoint::open(run).ok())??;
+        let homes = [run.canonicalize().ok(), Location::read(run)].into_iter().flatten();
+        let mut paths = homes.map(|home| PathBuf::from(recipe::absolute(&recorded.path, &home)));
+        let (path, checkpoint) = (paths.find(|path| path.starts_with(from))?, Checkpoint::open(run).ok()?);
         Some(Self { path, checksum: recorded.hash, checkpoint, is_gone: true })
     }
 

@@ -80,9 +80,10 @@ impl Standings {
         let (metrics, mut writer) = (self.metric_names(), csv::Writer::from_writer(Vec::new()));
         let seeded = !self.axes.iter().any(|axis| axis == "seed");
         let own = ["trial", "status", "steps"].into_iter().chain(seeded.then_some("seed")).map(String::from);
-        writer.write_record(
-            own.chain(self.axes.iter().chain(metrics.iter().copied()).map(text)).chain(["reason".into()]),
-        )?;
+        // `loss.kl` is both a key and a metric.
+        let heading = |&name: &&String| if self.axes.contains(name) { format!("metrics.{name}") } else { text(name) };
+        let headings = own.chain(self.axes.iter().map(text)).chain(metrics.iter().map(heading));
+        writer.write_record(headings.chain(["reason".into()]))?;
         for entry in self.ranked_trials() {
             let own = [entry.id.clone(), stored_name(&entry.status), entry.steps.to_string()]
                 .into_iter()

@@ -33,7 +33,7 @@ fn a_perfect_draft_has_every_proposal_accepted() {
     assert_eq!(project.metric("run4", "eval.answers_cut"), 1.0);
     project.write(
         "target/generation_config.json",
-        json!({ "eos_token_id": Vec::from_iter(0..100) }).to_string(),
+        json!({ "eos_token_id": Vec::from_iter(0..200) }).to_string(),
     );
     project.run("ended", &format!("{DECODED} prune=false"));
     assert_eq!(
