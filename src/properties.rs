@@ -7,8 +7,8 @@ use std::path::Path;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use crate::data::Shard;
 use crate::data::tokenizer::{self, Conversation};
-use crate::data::tokens::Shard;
 use crate::data::{Batch, DataFile, Rows, Sample, read_rows};
 use crate::error::Result;
 use crate::io::{Source, Store, weights};
@@ -81,7 +81,7 @@ proptest! {
         let messages = turns.iter().flat_map(|(question, answer)| {
             [json!({ "role": "user", "content": question }), json!({ "role": "assistant", "content": answer })]
         });
-        let Sample { tokens, labelled, .. } = tokenizer.conversation(&Conversation { messages: messages.collect(), tools: None }, usize::MAX).unwrap();
+        let Sample { tokens, labelled, .. } = tokenizer.conversation(&Conversation::new(messages.collect()), usize::MAX).unwrap().remove(0);
         let labels = Vec::from_iter(tokens.into_iter().zip(labelled).filter_map(|(token, labelled)| labelled.then_some(token)));
         assert_eq!(tokenizer.decode(&labels).unwrap(), String::from_iter(turns.into_iter().map(|(_, answer)| answer)));
     }
@@ -159,7 +159,7 @@ proptest! {
             damaged(fs::read(fixture("pretraining/train_llmc.bin")).unwrap(), 12),
         ],
     ) {
-        if let Ok(shard) = with_file("a.bin", &bytes, |_, path| Shard::open(path, None).inspect(|shard| _ = shard.read(0..shard.count).unwrap())) {
+        if let Ok(shard) = with_file("a.bin", &bytes, |_, path| Shard::open(path, None, 1 << 16).inspect(|shard| _ = shard.read(0..shard.count).unwrap())) {
             assert!(shard.count * shard.width <= bytes.len());
         }
     }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::output::Output;
-use super::{browse, cache, doctor, generate, job, new, plan, reproduce, run, terminal};
+use super::{browse, cache, data, doctor, generate, job, new, plan, reproduce, run, terminal};
 use crate::distributed::Ranks;
 use crate::error::{Error, FileContext, Result, suggest};
 use crate::export::ExportType;
@@ -36,6 +36,8 @@ struct Cli {
 enum Command {
     /// Check a recipe, and show its graph and costs. Downloads no weights
     Plan(plan::PlanArguments),
+    /// Prepare the training data, and show its samples with the trained tokens marked
+    Data(data::DataArguments),
     /// Decode with a model, and with a draft if one is given
     Generate(generate::GenerateArguments),
     /// Run again from a record or a recipe, and give a verdict on each figure
@@ -149,6 +151,7 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
         None => return cli.run.execute(cli.jobs, environment),
         Some(Command::Reproduce(arguments)) => return arguments.execute(environment),
         Some(Command::Plan(arguments)) => arguments.execute(environment),
+        Some(Command::Data(arguments)) => arguments.execute(environment),
         Some(Command::Generate(arguments)) => arguments.execute(store),
         Some(Command::Export { run, step, ema, dtype, set, out }) => {
             ops::set_threads(None);

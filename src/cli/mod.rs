@@ -3,6 +3,7 @@
 mod browse;
 mod cache;
 mod commands;
+mod data;
 mod doctor;
 mod generate;
 mod job;

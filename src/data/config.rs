@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DataKind, DataPath, Holdout, HoldoutFrom, Order, Selection, Sha256s};
+use super::{DataKind, DataPath, Holdout, HoldoutFrom, Order, Prompts, Selection, Sha256s};
+use crate::error::Result;
+use crate::flow::Flow;
 
 /// The training data.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -38,9 +40,70 @@ pub struct DataConfig {
     pub holdout_from: Option<HoldoutFrom>,
     /// Leaves out an epoch's last, short batch. By default it does, unless that is the only batch.
     pub drop_last: Option<bool>,
+    /// Its schema refers to this table's, and is added once that is derived.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(skip)]
+    pub mix: Vec<MixEntry>,
+}
+
+/// One source of a mixture, with all that it inherits from `[data]`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MixEntry {
+    pub name: String,
+    pub weight: f64,
+    #[serde(flatten)]
+    pub data: DataConfig,
 }
 
 impl DataConfig {
+    /// The sources of its mixture, or else itself.
+    pub fn sources(&self) -> Vec<&Self> {
+        if self.mix.is_empty() { vec![self] } else { self.mix.iter().map(|entry| &entry.data).collect() }
+    }
+
+    pub fn sources_mut(&mut self) -> Vec<&mut Self> {
+        if self.mix.is_empty() {
+            vec![self]
+        } else {
+            self.mix.iter_mut().map(|entry| &mut entry.data).collect()
+        }
+    }
+
+    /// The dotted key of a source's table.
+    pub fn table(&self, source: usize) -> String {
+        if self.mix.is_empty() { "data".into() } else { format!("data.mix.{source}") }
+    }
+
+    pub fn weight(&self, source: usize) -> f64 {
+        self.mix.get(source).map_or(1.0, |entry| entry.weight)
+    }
+
+    /// Of each source.
+    pub fn kinds(&self) -> impl Iterator<Item = &DataKind> {
+        self.sources().into_iter().map(|source| &source.kind)
+    }
+
+    /// Whether any source needs this from the models.
+    pub fn needs(&self, flow: Flow) -> bool {
+        self.kinds().any(|kind| kind.needs().contains(&flow))
+    }
+
+    /// The length of the target's longest answers, if it writes any.
+    pub fn max_new_tokens(&self) -> Option<usize> {
+        self.kinds().filter_map(DataKind::max_new_tokens).max()
+    }
+
+    /// The sources whose prompts the target answers.
+    pub fn prompts(&self) -> impl Iterator<Item = &Prompts> {
+        self.kinds()
+            .filter_map(|kind| if let DataKind::Prompts(prompts) = kind { Some(prompts) } else { None })
+    }
+
+    /// How many of so many samples are left once the holdout is taken off them.
+    pub fn remainder(&self, samples: usize) -> Result<usize> {
+        self.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))
+    }
+
     /// The part of the data that `limit` or `sample` asks for. A recipe never has both.
     pub fn selection(&self) -> Selection {
         self.sample.map_or(Selection::first(self.limit), Selection::Sample)

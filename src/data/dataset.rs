@@ -75,16 +75,30 @@ pub struct Dataset {
     range: Range<usize>,
     window: usize,
     stride: usize,
+    /// Where the held-out part of a stream starts, if its text has decided that.
+    pub holdout_start: Option<usize>,
 }
 
 impl Dataset {
     pub fn new(samples: impl Samples + 'static) -> Self {
-        Self { range: 0..samples.len(), source: Source::Samples(Arc::new(samples)), window: 1, stride: 1 }
+        Self {
+            range: 0..samples.len(),
+            source: Source::Samples(Arc::new(samples)),
+            window: 1,
+            stride: 1,
+            holdout_start: None,
+        }
     }
 
     /// Windows of `seq_len` inputs and as many labels.
     pub fn windows(stream: impl Stream + 'static, seq_len: usize, stride: usize) -> Self {
-        Self { range: 0..stream.len(), source: Source::Stream(Arc::new(stream)), window: seq_len + 1, stride }
+        Self {
+            range: 0..stream.len(),
+            source: Source::Stream(Arc::new(stream)),
+            window: seq_len + 1,
+            stride,
+            holdout_start: None,
+        }
     }
 
     pub fn len(&self) -> usize {

@@ -3,8 +3,9 @@
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
-use crate::io::{HubFile, InputFile, Store, shipped, text};
+use super::id_type::IdType;
+use crate::error::{Error, FileContext, Result};
+use crate::io::{DatasetUrl, HubFile, InputFile, Repo, RepoKind, Store, shipped, text};
 use crate::redact;
 
 #[derive(Clone)]
@@ -12,6 +13,8 @@ pub struct DataFile {
     /// Its path, or its URL without secrets.
     pub name: String,
     pub hash: String,
+    /// For token ids, the type that a file beside it declares.
+    pub id_type: Option<IdType>,
     origin: Origin,
 }
 
@@ -24,10 +27,16 @@ enum Origin {
     Hub(HubFile),
 }
 
-/// A name's extension in lower case, and whether `.gz` follows it.
+/// The extensions of packed files that are read, and of those that are not, with the command that unpacks them.
+const PACKED: [&str; 4] = ["gz", "zst", "zstd", "xz"];
+const UNREAD: [(&str, &str); 5] =
+    [("bz2", "bunzip2"), ("zip", "unzip"), ("lz4", "unlz4"), ("br", "brotli -d"), ("7z", "7z x")];
+
+/// A name's extension in lower case, and whether that of a packed file follows it.
 pub fn extension(name: &str) -> (String, bool) {
     let name = name.to_lowercase();
-    let inner = name.strip_suffix(".gz");
+    let is_packed = |last: &str| PACKED.contains(&last) || UNREAD.iter().any(|(own, _)| *own == last);
+    let inner = name.rsplit_once('.').filter(|(_, last)| is_packed(last)).map(|(inner, _)| inner);
     (
         Path::new(inner.unwrap_or(&name)).extension().unwrap_or_default().to_string_lossy().into(),
         inner.is_some(),
@@ -36,25 +45,39 @@ pub fn extension(name: &str) -> (String, bool) {
 
 impl DataFile {
     pub fn local(path: &Path, hash: String) -> Self {
-        Self { name: path.to_string_lossy().into(), hash, origin: Origin::Local }
+        Self { name: path.to_string_lossy().into(), hash, id_type: None, origin: Origin::Local }
     }
 
     pub(super) fn at_url(store: &Store, url: &str, sha256: &str) -> Self {
         let origin = Origin::Url(url.into(), store.download_path(sha256));
-        Self { name: redact::url(url), hash: sha256.into(), origin }
+        Self { name: redact::url(url), hash: sha256.into(), id_type: None, origin }
     }
 
     /// `name` is what follows `shipped://`.
     pub(super) fn shipped(name: &str) -> Result<Self> {
         let (contents, hash) = shipped::data(name)?;
-        Ok(Self { name: format!("shipped://{name}"), hash, origin: Origin::Shipped(contents) })
+        Ok(Self { name: format!("shipped://{name}"), hash, id_type: None, origin: Origin::Shipped(contents) })
     }
 
     pub(super) fn on_hub(url: String, file: HubFile) -> Self {
-        Self { name: url, hash: file.oid().into(), origin: Origin::Hub(file) }
+        Self { name: url, hash: file.oid().into(), id_type: None, origin: Origin::Hub(file) }
     }
 
-    /// The extension that tells its format, and whether it is gzipped.
+    /// The file of this `name` in its folder, on disk or on the hub, if there is one. It has no hash.
+    pub(super) fn beside(&self, store: &Store, name: &str) -> Option<Self> {
+        match self.origin {
+            Origin::Local => Path::new(name).is_file().then(|| Self::local(name.as_ref(), String::new())),
+            Origin::Hub(_) => {
+                let url = DatasetUrl::parse(name).ok()?;
+                let mut repo = Repo::connect(RepoKind::Dataset, &url.id, url.revision.as_deref());
+                repo.list(store, &Path::new(&url.path).parent()?.to_string_lossy(), false).ok()?;
+                Some(Self::on_hub(name.into(), repo.file(&url.path).ok()?.clone()))
+            }
+            Origin::Url(..) | Origin::Shipped(_) => None,
+        }
+    }
+
+    /// The extension that tells its format, and whether it is packed.
     pub fn format(&self) -> (String, bool) {
         extension(&self.name)
     }
@@ -67,18 +90,31 @@ impl DataFile {
 
     /// What reading it depends on.
     pub fn identity(&self) -> serde_json::Value {
-        serde_json::json!([self.hash, self.format()])
+        serde_json::json!([self.contents(), self.format()])
+    }
+
+    /// Its hash, with the declared type of its ids unless that is the usual one.
+    pub fn contents(&self) -> serde_json::Value {
+        let unusual = self.id_type.filter(|own| *own != IdType::U16);
+        unusual.map_or(self.hash.as_str().into(), |own| serde_json::json!([self.hash, own]))
     }
 
     pub fn is_local(&self) -> bool {
         matches!(self.origin, Origin::Local)
     }
 
-    /// Its text as UTF-8, unpacked if it is gzipped.
+    /// Its text as UTF-8, unpacked if it is packed.
     pub(super) fn open_text(&self, store: &Store) -> Result<impl BufRead + use<>> {
-        let file = InputFile::open(&self.fetch(store)?)?;
-        let bytes: Box<dyn Read> =
-            if self.format().1 { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
+        if let Some((_, command)) =
+            UNREAD.iter().find(|(own, _)| self.name.to_lowercase().ends_with(&format!(".{own}")))
+        {
+            return Err(Error::input(format!("{} is packed in a format that is not read", self.name))
+                .hint(format!("unpack it with `{command}`")));
+        }
+        let mut bytes: Box<dyn Read> = Box::new(InputFile::open(&self.fetch(store)?)?);
+        if self.format().1 {
+            bytes = niffler::get_reader(bytes).reading(self.name.as_ref())?.0;
+        }
         Ok(BufReader::with_capacity(1 << 16, text::decoded(bytes)))
     }
 

@@ -1,5 +1,7 @@
 //! The kinds of data, and the files that each one reads.
 
+use std::path::Path;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +30,7 @@ pub enum DataKind {
     /// A token stream from text: `.txt` files, or documents in rows.
     #[schemars(extend("x-lacks" = ["sample"]))]
     Text(text::Text),
-    /// A token stream from `.bin` files, with or without llm.c's header, and `.npy` files.
+    /// A token stream from `.bin` files, bare or as llm.c and Megatron write them, `.npy` files, and datatrove's `.ds`.
     #[schemars(extend("x-lacks" = ["sample"]))]
     Tokens(tokens::Tokens),
     /// An endless stream of uniform random ids. Evaluation draws its own.
@@ -71,6 +73,16 @@ impl DataKind {
         }
     }
 
+    /// The file that takes the place of the model's chat template.
+    pub fn chat_template(&self) -> Option<&Path> {
+        match self {
+            Self::Chat(chat::Chat { format, .. }) | Self::Prompts(Prompts { format, .. }) => {
+                format.chat_template.as_deref().map(Path::new)
+            }
+            _ => None,
+        }
+    }
+
     /// The length of the target's answers, if it writes any.
     pub fn max_new_tokens(&self) -> Option<usize> {
         match self {
@@ -103,7 +115,7 @@ impl DataKind {
         let all = |wanted| path.resolve(store, sha256, &Search::all(wanted));
         match self {
             Self::Text(_) => all(&text::WANTED),
-            Self::Tokens(_) => all(&tokens::WANTED),
+            Self::Tokens(config) => config.declare(store, all(&tokens::WANTED)?),
             Self::Audio(config) => audio::find_files(store, path, sha256, config, selection),
             Self::PseudoLabels => {
                 let search =

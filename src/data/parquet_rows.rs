@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
+use parquet::basic::ConvertedType;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::Type;
 use serde_json::Value;
 
+use super::row::is_read;
 use crate::error::{FileContext, Result};
 use crate::io::InputFile;
 
@@ -25,11 +27,17 @@ pub fn read(
     let schema = reader.metadata().file_metadata().schema();
     let blank: Value = schema.get_fields().iter().map(|field| (field.name(), Value::Null)).collect();
     let mut needed = schema.get_fields().to_vec();
-    needed.retain(|field| columns.iter().any(|column| column.eq_ignore_ascii_case(field.name())));
+    needed.retain(|field| is_read(field.name(), columns));
     if needed.is_empty() {
         // Its reader says which column it misses.
         return give(format!("{name}, row 1"), blank).map(drop);
     }
+    let leaves = reader.metadata().file_metadata().schema_descr().columns().iter();
+    let json_leaves = leaves.filter(|leaf| leaf.converted_type() == ConvertedType::JSON);
+    let json_paths = Vec::from_iter(
+        json_leaves
+            .map(|leaf| leaf.path().parts().iter().fold(String::new(), |path, name| inside(&path, name))),
+    );
     let projection = Type::group_type_builder(schema.name()).with_fields(needed).build().reading(path)?;
     let rows = reader.get_row_iter(Some(projection)).reading(path)?.with_batch_size(BATCH_ROWS);
     for (number, row) in (1..).zip(rows) {
@@ -37,7 +45,7 @@ pub fn read(
         let place = format!("{name}, row {number}");
         let mut value = blank.clone();
         for (column, field) in row.reading(Path::new(&place))?.get_column_iter() {
-            value[column] = json(field);
+            value[column] = json(field, &inside("", column), &json_paths);
         }
         if !give(place, value)? {
             break;
@@ -46,12 +54,26 @@ pub fn read(
     Ok(())
 }
 
-/// Some writers store text as plain bytes, which Parquet's own conversion would give as base64.
-fn json(field: &Field) -> Value {
+/// The path of a field, without the names that only wrap a list's items.
+fn inside(path: &str, name: &str) -> String {
+    if ["list", "element", "item"].contains(&name) { path.into() } else { format!("{path}.{name}") }
+}
+
+/// The texts at `json_paths` are parsed. A struct has the keys of all rows, so those that are null are left out.
+fn json(field: &Field, path: &str, json_paths: &[String]) -> Value {
     match field {
+        Field::Str(text) if json_paths.iter().any(|own| own == path) => {
+            serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into())
+        }
+        // Some writers store text as plain bytes, which Parquet's own conversion would give as base64.
         Field::Bytes(bytes) => bytes.as_utf8().ok().into(),
-        Field::Group(row) => row.get_column_iter().map(|(name, field)| (name, json(field))).collect(),
-        Field::ListInternal(list) => list.elements().iter().map(json).collect(),
+        Field::Group(row) => {
+            let own = row.get_column_iter().filter(|(_, field)| **field != Field::Null);
+            own.map(|(name, field)| (name, json(field, &inside(path, name), json_paths))).collect()
+        }
+        Field::ListInternal(list) => {
+            list.elements().iter().map(|item| json(item, path, json_paths)).collect()
+        }
         other => other.to_json_value(),
     }
 }

@@ -24,7 +24,38 @@ pub(super) fn memory(value: &Value) -> usize {
         }
 }
 
+/// Whether a file's column is one of `columns`, or the start of a dotted one.
+pub(super) fn is_read(name: &str, columns: &[&str]) -> bool {
+    columns.iter().any(|column| {
+        [Some(*column), column.split('.').next()]
+            .into_iter()
+            .flatten()
+            .any(|own| own.eq_ignore_ascii_case(name))
+    })
+}
+
+/// What lies at a dotted path in a value. On the way, JSON in a text is parsed, and a number picks from a list.
+fn at_path(value: &Value, path: &str) -> Option<Value> {
+    let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
+    let inner = match value {
+        Value::String(text) => return at_path(&serde_json::from_str(text).ok()?, path),
+        Value::Array(items) => items.get(name.parse::<usize>().ok()?)?,
+        _ => value.get(name)?,
+    };
+    rest.map_or_else(|| Some(inner.clone()), |rest| at_path(inner, rest))
+}
+
 impl Row {
+    /// Makes a column of each of these that is a dotted path into another.
+    pub(super) fn lift(&mut self, columns: &[&str]) {
+        for column in columns {
+            let dotted = column.split_once('.').filter(|_| self.cell(column).is_none());
+            if let Some(value) = dotted.and_then(|(name, path)| at_path(self.cell(name)?, path)) {
+                self.fields.insert((*column).into(), value);
+            }
+        }
+    }
+
     /// About the bytes that it takes.
     pub fn memory(&self) -> usize {
         self.place.len() + self.fields.values().map(memory).sum::<usize>()

@@ -17,6 +17,17 @@ pub enum Order {
     Streams,
 }
 
+impl Order {
+    /// The sample at `place` in one pass over `count` of them, which is drawn with `key`.
+    pub(super) fn pick(self, key: Key, place: usize, count: usize) -> Pick {
+        match self {
+            Self::Shuffled => Pick::At(key.permute(place, count)),
+            Self::Random => Pick::Any(key.with(place)),
+            Self::Sequential | Self::Streams => Pick::At(place),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     pub epoch: usize,
@@ -31,6 +42,8 @@ pub struct Sampler {
     /// The stretches that [`Order::Streams`] reads side by side.
     streams: usize,
     drop_last: bool,
+    /// Whether the data has an order of its own, and is told only the number of each draw.
+    numbers_draws: bool,
     key: Key,
 }
 
@@ -44,11 +57,24 @@ impl Sampler {
             .hint("lower `train.batch_size`, or set `drop_last = false`")
             .key("data.drop_last"));
         }
-        Ok(Self { order, count, batch, streams: batch, drop_last: drop_last.unwrap_or(count >= batch), key })
+        Ok(Self {
+            order,
+            count,
+            batch,
+            streams: batch,
+            drop_last: drop_last.unwrap_or(count >= batch),
+            numbers_draws: false,
+            key,
+        })
     }
 
     pub fn in_streams(self, streams: usize) -> Self {
         Self { streams, ..self }
+    }
+
+    /// For a mixture, whose sources do not start again with each epoch.
+    pub fn numbering_draws(self) -> Self {
+        Self { numbers_draws: true, ..self }
     }
 
     pub fn steps_per_epoch(&self) -> usize {
@@ -65,14 +91,14 @@ impl Sampler {
         let end =
             if order == Order::Random { position.offset + batch } else { count.min(position.offset + batch) };
         let key = self.key.with(position.epoch);
+        let per_epoch = count.min(self.steps_per_epoch() * batch);
         let stretch = count / streams;
         let indices = (position.offset..end).map(|place| match order {
-            Order::Shuffled => Pick::At(key.permute(place, count)),
-            Order::Random => Pick::Any(key.with(place)),
+            _ if self.numbers_draws => Pick::At(position.epoch * per_epoch + place),
             Order::Streams if place < stretch * streams => {
                 Pick::At(place % streams * stretch + place / streams)
             }
-            Order::Sequential | Order::Streams => Pick::At(place),
+            _ => order.pick(key, place, count),
         });
         (indices.collect(), Position { offset: end, ..position })
     }

@@ -39,6 +39,7 @@ impl<'a> Search<'a> {
         let rest = if is_folder { Path::new("**/*") } else { path.strip_prefix(root).unwrap_or(path) };
         let mut files = walk::files(root, rest, &|file| !is_folder || self.may_take(file), &store.monitor)?;
         if is_folder {
+            drop_bookkeeping(&mut files)?;
             self.prefer_wanted(store, &path.to_string_lossy(), &mut files);
         }
         if files.is_empty() {
@@ -114,6 +115,7 @@ impl<'a> Search<'a> {
         let visible = || repo.paths().map(Path::new).filter(|file| !is_hidden(file, root));
         let in_folder = visible().filter(|file| file.starts_with(&url.path) && self.may_take(file));
         let mut files = Vec::from_iter(in_folder.map(PathBuf::from));
+        drop_bookkeeping(&mut files)?;
         self.prefer_wanted(store, &name, &mut files);
         if files.is_empty() {
             let pattern = Pattern::new(&url.path).reading(Path::new(&name))?;
@@ -147,6 +149,40 @@ impl<'a> Search<'a> {
         }
         files.retain(|file| self.is_wanted(file));
     }
+}
+
+/// Drops what `datasets` keeps beside the rows in a folder of `save_to_disk`, and refuses one with several splits.
+fn drop_bookkeeping(files: &mut Vec<PathBuf>) -> Result<()> {
+    let folders_with = |name: &str| {
+        Vec::from_iter(
+            files
+                .iter()
+                .filter(|file| file.ends_with(name))
+                .filter_map(|file| file.parent())
+                .map(PathBuf::from),
+        )
+    };
+    let saved = folders_with("dataset_info.json");
+    for whole in folders_with("dataset_dict.json") {
+        let splits =
+            Vec::from_iter(saved.iter().filter_map(|split| split.strip_prefix(&whole).ok()?.to_str()));
+        if splits.len() > 1 {
+            return Err(Error::input(format!(
+                "{} holds the splits `{}`",
+                whole.display(),
+                splits.join("`, `")
+            ))
+            .hint("name the folder of one of them"));
+        }
+    }
+    files.retain(|file| {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let is_saved = saved.iter().any(|folder| file.parent() == Some(folder));
+        name != "dataset_dict.json"
+            && !(is_saved
+                && (["dataset_info.json", "state.json"].contains(&&*name) || name.starts_with("cache-")))
+    });
+    Ok(())
 }
 
 fn is_hidden(file: &Path, root: &Path) -> bool {

@@ -58,7 +58,7 @@ impl Holdout {
     pub fn start_in(self, all: &Dataset) -> Result<usize> {
         match self {
             Self::Count(count) => Ok(all.extent() - all.span(count)),
-            Self::Share(_) => self.remainder(all.extent()),
+            Self::Share(_) => all.holdout_start.map_or_else(|| self.remainder(all.extent()), Ok),
         }
     }
 }
@@ -159,12 +159,12 @@ impl Split {
         }
         self.held_out_contents = chosen.iter().map(|&index| self.trained_contents[index]).collect();
         self.held_out = Some(self.training.select(chosen));
-        Ok(Self { left_out: 0, ..self.without_overlap().expect("a group is left") })
+        Ok(Self { left_out: 0, ..self.without(&self.held_out_contents).expect("a group is left") })
     }
 
-    /// Leaves out the training samples that repeat a held-out sample or its prompt. `None` if those are all.
-    pub fn without_overlap(&self) -> Option<Self> {
-        let held_out: HashSet<ContentKey> = self.held_out_contents.iter().map(|own| self.key(own)).collect();
+    /// Leaves out the training samples that repeat one of `held_out` or its prompt. `None` if those are all.
+    pub fn without(&self, held_out: &[Contents]) -> Option<Self> {
+        let held_out: HashSet<ContentKey> = held_out.iter().map(|own| self.key(own)).collect();
         let contents = &self.trained_contents;
         let kept =
             Vec::from_iter((0..contents.len()).filter(|&at| !held_out.contains(&self.key(&contents[at]))));

@@ -1,4 +1,4 @@
-//! Rows of JSONL, JSON, CSV, TSV and Parquet files, streamed.
+//! Rows of JSONL, JSON, CSV, TSV, Parquet and Arrow files, streamed.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -10,15 +10,16 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::quotes::Strict;
-use super::{DataFile, Row, Wanted, parquet_rows};
+use super::row::is_read;
+use super::{DataFile, Row, Wanted, arrow_rows, parquet_rows};
 use crate::error::{Error, FileContext, Result};
 use crate::io::text::{MAX_JSON_VALUES, count_values};
 use crate::io::{InputFile, Store};
 
-pub const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet"];
+pub const EXTENSIONS: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "arrow"];
 pub const WANTED: Wanted = Wanted {
     extensions: &EXTENSIONS,
-    advice: "name a JSONL, JSON, CSV, TSV or Parquet file, or a folder of them",
+    advice: "name a JSONL, JSON, CSV, TSV, Parquet or Arrow file, or a folder of them",
 };
 const MAX_ROW_BYTES: usize = 64 << 20;
 const TOO_LONG: &str = "a row is longer than the limit of 64 MiB";
@@ -28,6 +29,22 @@ pub type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 
 /// Shows `visit` each row of each file, until it breaks off. Only the `columns` are sure to have their values.
 pub fn read_rows(store: &Store, files: &[DataFile], columns: &[&str], visit: &mut Visit) -> Result<()> {
+    read(store, files, columns, false, visit)
+}
+
+/// The same for a list of clips. Where tabs or bars part its cells, it has no quoting, as Common Voice's and LJ
+/// Speech's have none. With bars it may have no header, and then its first cell is the first of the `columns`.
+pub fn read_manifest(store: &Store, file: &DataFile, columns: &[&str], visit: &mut Visit) -> Result<()> {
+    read(store, std::slice::from_ref(file), columns, true, visit)
+}
+
+fn read(
+    store: &Store,
+    files: &[DataFile],
+    columns: &[&str],
+    is_manifest: bool,
+    visit: &mut Visit,
+) -> Result<()> {
     for file in files {
         let since_row = &Cell::new(Size::default());
         // Its start comes in one piece, since that shows how the rows are laid out.
@@ -40,11 +57,17 @@ pub fn read_rows(store: &Store, files: &[DataFile], columns: &[&str], visit: &mu
                 Metered { text: Cursor::new(start).chain(rest), since_row },
             ))
         };
-        let mut table = Table { name: &file.name, visit, since_row, flow: None };
+        let binary = || InputFile::open(&file.fetch(store)?);
+        let mut table = Table { name: &file.name, columns, visit, since_row, flow: None };
         match file.format().0.as_str() {
             "jsonl" | "ndjson" | "json" => table.json(text()?)?,
-            "csv" | "tsv" => table.csv(text()?)?,
-            "parquet" => table.parquet(&InputFile::open(&file.fetch(store)?)?, columns)?,
+            "csv" | "tsv" => table.csv(text()?, is_manifest)?,
+            "parquet" => parquet_rows::read(&binary()?, &file.name, columns, |place, row| {
+                table.give_typed(place, row)
+            })?,
+            "arrow" => {
+                arrow_rows::read(&binary()?, &file.name, columns, |place, row| table.give_typed(place, row))?
+            }
             _ => {
                 return Err(Error::input(format!("the format of {} is not known", file.name))
                     .hint(format!("its name must end in .{}", EXTENSIONS.join(", ."))));
@@ -85,6 +108,7 @@ impl<R: Read> Read for Metered<'_, R> {
 
 struct Table<'a, 'b> {
     name: &'a str,
+    columns: &'a [&'a str],
     since_row: &'a Cell<Size>,
     visit: &'a mut Visit<'b>,
     /// What `visit` said of the last row.
@@ -103,7 +127,9 @@ impl Table<'_, '_> {
                 .hint(r#"a row looks like {"column": ...}"#));
         };
         self.since_row.take();
-        Ok(self.flow.insert((self.visit)(Row { place, fields })?).is_continue())
+        let mut row = Row { place, fields };
+        row.lift(self.columns);
+        Ok(self.flow.insert((self.visit)(row)?).is_continue())
     }
 
     /// One array, or one object on each line: both go by both extensions.
@@ -162,22 +188,44 @@ impl Table<'_, '_> {
         if more? { parsed.and_then(|()| parser.end()).reading(self.path()) } else { Ok(()) }
     }
 
-    fn csv(&mut self, mut text: impl BufRead) -> Result<()> {
+    fn csv(&mut self, mut text: impl BufRead, is_manifest: bool) -> Result<()> {
         // Spreadsheets choose the delimiter by locale, and the header shows which they chose.
         let start = text.fill_buf().reading(self.path())?.trim_ascii_start();
         let header = start.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
-        let count = |delimiter: &u8| header.iter().filter(|&byte| byte == delimiter).count();
         let usual = if self.name.to_lowercase().contains(".tsv") { b'\t' } else { b',' };
-        let delimiter = [b';', b'\t', b',', usual].into_iter().max_by_key(count).unwrap_or(usual);
+        let sniffed = csv_nose::Sniffer::new().sniff_bytes(header).map(|found| found.dialect.delimiter);
+        let delimiter =
+            sniffed.ok().filter(|own| b",;\t|".contains(own) && header.contains(own)).unwrap_or(usual);
+        let is_barred =
+            is_manifest && header.iter().take_while(|byte| !b",;\t".contains(byte)).any(|&byte| byte == b'|');
+        let delimiter = if is_barred { b'|' } else { delimiter };
+        let has_quoting = !is_barred && (!is_manifest || delimiter != b'\t');
+        let has_header = !is_barred
+            || String::from_utf8_lossy(header).split('|').any(|name| is_read(name.trim(), self.columns));
         // A space after each delimiter is then no part of the cells.
         let spaced = header.windows(2).any(|pair| pair == [delimiter, b' ']);
+        let text: Box<dyn Read> =
+            if has_quoting { Box::new(Strict::new(text, delimiter)) } else { Box::new(text) };
         let mut reader = csv::ReaderBuilder::new()
             .delimiter(delimiter)
             .trim(csv::Trim::Headers)
             .flexible(true)
-            .from_reader(Strict::new(text, delimiter));
+            .quoting(has_quoting)
+            .has_headers(has_header)
+            .from_reader(text);
         let unreadable = |error: Error| error.hint("save the file as CSV in UTF-8");
-        let columns = reader.headers().reading(self.path()).map_err(unreadable)?.clone();
+        // Some programs quote every cell, even where no cell needs it.
+        let bare = |cell: &str| {
+            cell.strip_prefix('"')
+                .and_then(|rest| rest.strip_suffix('"'))
+                .filter(|_| !has_quoting)
+                .unwrap_or(cell)
+                .to_owned()
+        };
+        let columns: csv::StringRecord = match has_header {
+            true => reader.headers().reading(self.path()).map_err(unreadable)?.iter().map(bare).collect(),
+            false => self.columns.iter().take(1).collect(),
+        };
         let mut names = HashSet::new();
         if let Some(twice) = columns.iter().find(|name| !name.is_empty() && !names.insert(*name)) {
             return Err(
@@ -189,12 +237,12 @@ impl Table<'_, '_> {
             let place = format!("{}:{}", self.name, record.position().map_or(0, csv::Position::line));
             if record.iter().all(|cell| cell.trim().is_empty()) {
                 continue;
-            } else if spaced && record.iter().any(|cell| cell.starts_with(" \"")) {
+            } else if has_quoting && spaced && record.iter().any(|cell| cell.starts_with(" \"")) {
                 return Err(Error::input(format!(
                     "{place}: a quote follows a space, so it may or may not enclose the cell"
                 ))
                 .hint("remove the spaces after the delimiters"));
-            } else if record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
+            } else if has_header && record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
                 return Err(Error::input(format!(
                     "{place}: {} cells under {} column names",
                     record.len(),
@@ -208,7 +256,7 @@ impl Table<'_, '_> {
                 .iter()
                 .enumerate()
                 .map(|(index, cell)| cell.strip_prefix(' ').filter(|_| spaced && index > 0).unwrap_or(cell))
-                .map(|cell| cell.replace("\r\n", "\n"));
+                .map(|cell| bare(cell).replace("\r\n", "\n"));
             if !self.give(place, columns.iter().zip(cells).collect())? {
                 break;
             }
@@ -216,19 +264,13 @@ impl Table<'_, '_> {
         Ok(())
     }
 
-    fn parquet(&mut self, file: &InputFile, columns: &[&str]) -> Result<()> {
-        let name = self.name;
-        parquet_rows::read(file, name, columns, |place, value| {
-            if value
-                .as_object()
-                .into_iter()
-                .flatten()
-                .any(|(_, cell)| cell.as_str().map_or(0, str::len) > MAX_ROW_BYTES)
-            {
-                return Err(Error::input(format!("{place}: {TOO_LONG}")));
-            }
-            self.give(place, value)
-        })
+    /// For a format that is not read as text, and so not metered.
+    fn give_typed(&mut self, place: String, row: Value) -> Result<bool> {
+        let is_long = |cell: &Value| cell.as_str().is_some_and(|text| text.len() > MAX_ROW_BYTES);
+        if row.as_object().is_some_and(|cells| cells.values().any(is_long)) {
+            return Err(Error::input(format!("{place}: {TOO_LONG}")));
+        }
+        self.give(place, row)
     }
 }
 

@@ -25,6 +25,8 @@ pub struct EvalSetup {
     pub draft_tokens: usize,
     pub max_new_tokens: usize,
     pub has_held_out: bool,
+    /// The names of a mixture's sources that hold out samples of their own.
+    pub sources: Vec<String>,
     pub has_target: bool,
     pub has_tokenizer: bool,
     pub has_experts: bool,

@@ -21,6 +21,7 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
         draft_tokens: 4,
         max_new_tokens: 4,
         has_held_out: true,
+        sources: Vec::new(),
         has_target: false,
         has_tokenizer: false,
         has_experts: false,
@@ -41,7 +42,7 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
         monitor: &Monitor::silent(),
     };
     let evaluations: &[&dyn Evaluation] = &[&loss::HeldOutLoss, &answer_length::AnswerLength];
-    let evaluator = Evaluator { evaluations, context, teacher: None, engine: None };
+    let evaluator = Evaluator { evaluations, context, sources: &[], teacher: None, engine: None };
     let metrics = evaluator.run(&*model, None).unwrap();
     let mut declared = metric_names(evaluations, &setup, false);
     declared.sort();

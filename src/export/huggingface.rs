@@ -10,7 +10,8 @@ use crate::io::{InputFile, Source, atomic, weights};
 use crate::models::{Model, StateDict};
 
 /// Copied from the source where it has them, beside the tokenizer's own files.
-const CARRIED: [&str; 3] = ["generation_config.json", "preprocessor_config.json", "processor_config.json"];
+const CARRIED: [&str; 4] =
+    ["generation_config.json", "preprocessor_config.json", "processor_config.json", tokenizer::TOOL_TEMPLATE];
 /// An export works without these, so they are left out where the hub is away and has not sent them.
 const OPTIONAL: [&str; 6] =
     ["normalizer.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "LICENSE"];

@@ -1,10 +1,12 @@
 //! Writing models for other programs to load.
 
 mod card;
+mod format;
 pub mod huggingface;
 mod merge;
 mod servers;
 
 pub use card::Card;
+pub use format::TrainedFormat;
 pub use huggingface::ExportType;
 pub use merge::{Named, merge};

@@ -1,15 +1,15 @@
 //! From a recipe to its plan: each table adds its nodes, which read those of the tables before it.
 
 use super::checks::{self, point_to_alternatives};
-use super::nodes::data::Files;
 use super::nodes::evaluation::Evaluations;
+use super::nodes::files::Files;
 use super::nodes::model::ModelInputs;
 use super::nodes::split::{self, SplitOutputs};
 use super::nodes::{Input, Models, training};
 use super::parent::Parent;
 use super::plan::{Environment, Plan};
 use super::wiring::{Graph, Port};
-use crate::data::DataKind;
+use crate::data::DataConfig;
 use crate::error::{Error, Result};
 use crate::flow::Flow;
 use crate::recipe::Recipe;
@@ -32,19 +32,17 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
             .hint("lower `batch_size` or `accumulate`")
             .key("train.accumulate"));
     }
+    checks::check_mixture(&recipe.data)?;
     let backend = recipe.train.backend()?;
     let from = Parent::open(&recipe, environment.out.as_deref())?;
     // The record names the checkpoint itself, since its run may gain newer ones.
     recipe.train.from = from.as_ref().map(|from| from.path.to_string_lossy().into());
     let (mut training, held_out) =
         Files::find(&recipe, store).map_err(|error| point_to_alternatives(error, &recipe))?;
-    // A held-out file keeps its characters' ids.
-    let with_held_out = training.files.clone();
     split::settle(&mut recipe, &mut training, held_out.as_ref(), &store.monitor)?;
-    let tokenizer = match &recipe.data.kind {
-        DataKind::Text(config) => open_tokenizer(config, store, &with_held_out)?,
-        _ => None,
-    };
+    let corpora =
+        training.iter().zip(recipe.data.sources()).filter_map(|(files, source)| files.corpus(source));
+    let tokenizer = open_tokenizer(store, &Vec::from_iter(corpora))?;
     let models =
         Models::open(&recipe, store, tokenizer).map_err(|error| point_to_alternatives(error, &recipe))?;
     models.settle(&mut recipe);
@@ -53,14 +51,17 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
     let mut graph = Graph::default();
     let sources = models.add_to(&mut graph, &backend, &logits);
     let vocab = models.model.vocab;
-    let request = |Files { table, files, selection, held_out }: Files| Request {
+    let request = |Files { table, files, selection, held_out, chat_template, .. }: Files,
+                   data: &DataConfig| Request {
         table,
         files,
         selection,
         held_out,
+        holdout_start: None,
+        chat_template,
         logits: logits.clone(),
         store: store.clone(),
-        seq_len: models.seq_len(&recipe),
+        seq_len: data.seq_len.or(recipe.data.seq_len).unwrap_or(models.seq_len(&recipe)),
         vocab,
         seed: recipe.seed,
         backend: backend.clone(),
@@ -70,13 +71,24 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         target: models.target.clone(),
         tokenizer: models.tokenizer.as_ref().map(|(source, _)| source.clone()),
     };
-    let mut add_input = |files, flow: Flow| {
-        let (input, work) = Input::add_to(&mut graph, &recipe.data.kind, request(files), &sources)?;
+    let mut add_input = |files: Files, data: &DataConfig, flow: Flow| {
+        let corpus = files.corpus(data).filter(|_| flow == Flow::Samples);
+        let holdout_start = corpus.map_or(Ok(None), |corpus| corpus.holdout_start(store))?;
+        let (input, work) = Input::add_to(
+            &mut graph,
+            &data.kind,
+            Request { holdout_start, ..request(files, data) },
+            &sources,
+        )?;
         Ok::<_, Error>((input, graph.last().gives(Port { vocab: Some(vocab), ..flow.into() }, work)))
     };
-    let (training, all_samples) = add_input(training, Flow::Samples)?;
+    let each = training
+        .into_iter()
+        .zip(recipe.data.sources())
+        .map(|(files, data)| add_input(files, data, Flow::Samples));
+    let (training, all_samples): (Vec<_>, Vec<_>) = each.collect::<Result<_>>()?;
     let (held_out, separate) =
-        held_out.map(|files| add_input(files, Flow::HeldOutSamples)).transpose()?.unzip();
+        held_out.map(|files| add_input(files, &recipe.data, Flow::HeldOutSamples)).transpose()?.unzip();
     let split = SplitOutputs::add_to(
         &mut graph,
         &recipe,
@@ -91,7 +103,7 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         recipe: &recipe,
         models: &models,
         sources: &sources,
-        data: &training,
+        data: &Input::key_of(&training),
         split: &split,
         from: from.as_ref().map(|from| &from.checkpoint),
         store,

@@ -1,9 +1,11 @@
 //! Checks that concern several parts at once.
 
-use super::nodes::Models;
+use serde_json::json;
+
 use super::nodes::sources::TARGET;
+use super::nodes::{Input, Models};
 use super::plan::Plan;
-use crate::data::{DataPath, Order};
+use crate::data::{DataConfig, DataKind, DataPath, Order};
 use crate::error::{Error, Result, suggest};
 use crate::flow::Flow;
 use crate::io::Source;
@@ -24,14 +26,17 @@ pub(super) fn check(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// Finds all that can be wrong with the data before the slow stages, and only then downloads the weights.
+/// Checks the data, and only then downloads the weights.
 pub fn check_inputs(plan: &Plan) -> Result<()> {
+    check_data(plan)?;
+    plan.models.check_weights(true).map_err(|error| point_to_alternatives(error, &plan.recipe))
+}
+
+/// Finds all that can be wrong with the data before the slow stages.
+pub fn check_data(plan: &Plan) -> Result<()> {
     let check = || {
-        plan.foresee_sampler(plan.training.check()?)?;
-        if let Some(input) = &plan.held_out {
-            input.check()?;
-        }
-        plan.models.check_weights(true)
+        plan.foresee_sampler(&plan.training.iter().map(Input::check).collect::<Result<Vec<_>>>()?)?;
+        plan.held_out.as_ref().map(Input::check).transpose().map(drop)
     };
     check().map_err(|error| point_to_alternatives(error, &plan.recipe))
 }
@@ -47,7 +52,7 @@ pub(super) fn point_to_alternatives(error: Error, recipe: &Recipe) -> Error {
     let target = recipe.target.as_ref().map(|target| target.source.0.as_str());
     let mut on_hub = datasets.chain(target.filter(|name| Source::could_be_hub_id(name)));
     let is_about_the_hub = error.0.message.contains("hub") || error.0.message.contains("download");
-    let is_speech = recipe.data.kind.needs().contains(&Flow::AudioInput);
+    let is_speech = recipe.data.needs(Flow::AudioInput);
     if !is_speech || !is_about_the_hub || !on_hub.any(|name| error.0.message.contains(name)) {
         return error;
     }
@@ -55,6 +60,51 @@ pub(super) fn point_to_alternatives(error: Error, recipe: &Recipe) -> Error {
         "recipes/whisper_distill.toml needs only a small open model, and takes your own clips with \
          --set data.path=FOLDER; recipes/voxtral_smoke.toml downloads nothing",
     )
+}
+
+/// Refuses what the sources of a mixture cannot each have their own way, and what a mixture has no place for.
+pub(super) fn check_mixture(data: &DataConfig) -> Result<()> {
+    const SHARED: [&str; 8] = [
+        "tokenizer",
+        "tokenizer_size",
+        "revision",
+        "chat_template",
+        "top_p",
+        "top_k",
+        "repetition_penalty",
+        "drop_last",
+    ];
+    let sources = Vec::from_iter(data.mix.iter().map(|entry| json!(entry.data)));
+    for (index, source) in data.mix.iter().map(|entry| &entry.data).enumerate() {
+        let refuse = |key: &str, problem: &str, mend: &str| {
+            Err(Error::input(problem).hint(mend).key(format!("{}.{key}", data.table(index))))
+        };
+        let differs = |key: &&str| {
+            sources
+                .iter()
+                .filter_map(|other| other.get(*key))
+                .any(|other| sources[index].get(*key).is_some_and(|own| own != other))
+        };
+        if matches!(source.kind, DataKind::Random) {
+            return refuse("kind", "random data has no samples to mix", "remove this source");
+        } else if source.order == Order::Streams {
+            return refuse("order", "a mixture cannot be read in `streams`", "choose another `order`");
+        } else if source.kind.windows().is_some_and(|windows| windows.start_token.is_some()) {
+            return refuse("start_token", "a mixture has no one token to start at", "remove `start_token`");
+        } else if let Some(key) = SHARED.iter().copied().find(differs) {
+            return refuse(
+                key,
+                &format!("the sources of a mixture must have the same `{key}`"),
+                "set it once, in [data]",
+            );
+        }
+    }
+    if !data.mix.is_empty() && data.mix.iter().all(|entry| entry.weight == 0.0) {
+        return Err(Error::input("no source of the mixture has any weight")
+            .hint("give one a `weight` above 0")
+            .key("data.mix"));
+    }
+    Ok(())
 }
 
 fn check_target_is_used(plan: &Plan) -> Result<()> {

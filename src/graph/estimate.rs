@@ -10,7 +10,7 @@ use super::nodes::Input;
 use super::nodes::sources::TARGET;
 use super::plan::Plan;
 use crate::cost::{ALLOCATOR_SLACK, Cost, ModelCost, SampleShape};
-use crate::data::tokenizer;
+use crate::data::{DataConfig, tokenizer};
 use crate::error::{Error, Result};
 use crate::eval::Workload;
 use crate::models::logits_bytes;
@@ -49,11 +49,42 @@ pub struct Estimate {
     pub data_known: bool,
 }
 
+/// Whether all its samples are known to fill `seq_len`.
+fn has_windows(plan: &Plan) -> bool {
+    plan.recipe.data.kinds().all(|kind| kind.windows().is_some())
+}
+
+/// The lengths of the training samples, as the sources' weights mix them, if those are known.
+fn forecast(plan: &Plan) -> Option<SampleCounts> {
+    const DRAWS: f64 = 1e6;
+    let data = &plan.recipe.data;
+    if data.mix.is_empty() {
+        return plan.training[0].forecast();
+    }
+    let total: f64 = data.mix.iter().map(|entry| entry.weight).sum();
+    let mut mixed = SampleCounts { samples: DRAWS as usize, ..SampleCounts::default() };
+    for (input, entry) in plan.training.iter().zip(&data.mix) {
+        let own = input.forecast()?;
+        let passes = DRAWS * entry.weight / total / own.samples.max(1) as f64;
+        mixed.tokens += (passes * own.tokens as f64) as usize;
+        mixed.labels += (passes * own.labels as f64) as usize;
+        mixed.longest = mixed.longest.max(own.longest);
+    }
+    Some(mixed)
+}
+
+/// How many samples each source has, as far as that is known.
+fn sample_counts(plan: &Plan) -> Option<Vec<usize>> {
+    let sources = plan.training.iter().zip(plan.recipe.data.sources());
+    sources
+        .map(|(input, source)| input.forecast().map(|counts| counts.samples).or(source.selection().count()))
+        .collect()
+}
+
 fn guess(plan: &Plan) -> SampleCounts {
-    let kind = &plan.recipe.data.kind;
     let seq_len = plan.seq_len();
-    let (tokens, labels) = match kind.max_new_tokens() {
-        _ if kind.windows().is_some() => (seq_len + 1, seq_len),
+    let (tokens, labels) = match plan.recipe.data.max_new_tokens() {
+        _ if has_windows(plan) => (seq_len + 1, seq_len),
         Some(answer) => (seq_len.min(answer.saturating_add(GUESSED_PROMPT)), answer.min(seq_len)),
         None => (seq_len.min(GUESSED_TOKENS), seq_len.min(GUESSED_TOKENS) / 2),
     };
@@ -161,7 +192,9 @@ impl<'a> Costs<'a> {
         let between =
             Cost { flops: earlier as f64 * between.flops, memory: between.memory + held, disk: 0.0 };
         let all: Cost = [between, once(models.target.as_deref())].into_iter().sum();
-        Cost { memory: all.memory + self.model.weight_bytes + self.target.weight_bytes, ..all }
+        // Each source of a mixture is measured again on its own.
+        let flops = if evaluations.setup.sources.is_empty() { all.flops } else { 2.0 * all.flops };
+        Cost { flops, memory: all.memory + self.model.weight_bytes + self.target.weight_bytes, ..all }
     }
 
     fn stages(&self) -> Result<Cost> {
@@ -179,17 +212,18 @@ impl<'a> Costs<'a> {
 /// How many samples an evaluation reads, as far as that is known.
 fn held_out_samples(plan: &Plan) -> Result<Option<usize>> {
     let count = |input: &Input| input.forecast().map(|counts| counts.samples);
-    let all = count(&plan.training).or(plan.recipe.data.selection().count());
-    let split = all.map(|all| plan.foresee_sampler(all).map(|sampler| all - sampler.count)).transpose()?;
+    let held_out = |(source, all): (&DataConfig, usize)| Ok(all - source.remainder(all)?);
+    let split = sample_counts(plan)
+        .map(|all| plan.recipe.data.sources().into_iter().zip(all).map(held_out).sum::<Result<usize>>());
+    let split = split.transpose()?;
     Ok(plan.held_out.as_ref().map_or(split, count).into_iter().chain(plan.recipe.eval.limit).min())
 }
 
 pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let train = &plan.recipe.train;
-    let known = plan.training.forecast();
+    let known = forecast(plan);
     let costs = Costs::new(plan, known.unwrap_or_else(|| guess(plan)))?;
-    let samples = known.map(|counts| counts.samples).or(plan.recipe.data.selection().count());
-    let sampler = samples.map(|samples| plan.foresee_sampler(samples)).transpose()?;
+    let sampler = sample_counts(plan).map(|samples| plan.foresee_sampler(&samples)).transpose()?;
     let steps = train.total_steps(sampler.as_ref().map(|sampler| sampler.steps_per_epoch()));
     let held_out = held_out_samples(plan)?.unwrap_or(32) as f64;
 
@@ -208,13 +242,13 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
         let written = steps.div_ceil(train.checkpoint_every) as f64 * checkpoint + export;
         START_SECONDS + flops / rate + written / BYTES_PER_SECOND
     });
-    let mut shared = vec![(plan.training.key(), stages.flops / rate, stages.disk as u64)];
+    let mut shared = vec![(Input::key_of(&plan.training), stages.flops / rate, stages.disk as u64)];
     shared.extend(downloads.into_iter().map(|(name, bytes)| (name, 0.0, bytes)));
     let memory_bytes = costs.memory(held_out)? as u64;
     let longest = plan.seq_len();
     let full =
         SampleCounts { samples: 1, tokens: longest, labels: longest, longest, ..SampleCounts::default() };
-    let is_guess = known.is_none() && plan.recipe.data.kind.windows().is_none();
+    let is_guess = known.is_none() && !has_windows(plan);
     let bound = is_guess.then(|| Costs::new(plan, full)?.memory(held_out)).transpose()?;
     let memory_bound_bytes = bound.map(|bound| memory_bytes.max(bound as u64));
     Ok(Estimate {
@@ -232,7 +266,7 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
 /// only guessed may be far too long, so then the weights and their state must not fit alone.
 pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
     let train = &plan.recipe.train;
-    let known = plan.training.forecast().or(plan.recipe.data.kind.windows().map(|_| guess(plan)));
+    let known = forecast(plan).or(has_windows(plan).then(|| guess(plan)));
     let least = SampleCounts { samples: 1, tokens: 2, labels: 1, longest: 2, ..SampleCounts::default() };
     let costs = Costs::new(plan, known.unwrap_or(least))?;
     let (holder, held, copies) = match plan.backend.device_info()? {

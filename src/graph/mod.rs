@@ -10,7 +10,7 @@ mod plan;
 mod wiring;
 
 pub use build::plan;
-pub use checks::{check_inputs, warn_of_lr_jump};
+pub use checks::{check_data, check_inputs, warn_of_lr_jump};
 pub use estimate::{Estimate, check_memory, estimate};
 pub use nodes::{Input, Models};
 pub use plan::{Environment, Plan};

@@ -13,7 +13,7 @@ use super::nodes::split::SplitOutputs;
 use super::nodes::{Input, Models};
 use super::parent::Parent;
 use super::wiring::{Graph, Node, Output, Phase};
-use crate::data::{DataKind, Sampler};
+use crate::data::{Order, Sampler};
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::eval::metric_names;
@@ -60,7 +60,8 @@ pub struct Plan {
     pub graph: Graph,
     pub models: Models,
     pub sources: Sources,
-    pub training: Input,
+    /// One for each source of `[data]`.
+    pub training: Vec<Input>,
     /// From `eval.path`. A holdout is part of `training`.
     pub held_out: Option<Input>,
     pub split: SplitOutputs,
@@ -78,7 +79,7 @@ impl Plan {
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = &Input> {
-        [&self.training].into_iter().chain(&self.held_out)
+        self.training.iter().chain(&self.held_out)
     }
 
     /// The folders in the cache that it reads from while it runs.
@@ -130,16 +131,26 @@ impl Plan {
     /// Over so many training samples.
     pub fn sampler(&self, count: usize) -> Result<Sampler> {
         let Recipe { data, train, .. } = &self.recipe;
-        let sampler =
-            Sampler::new(data.order, count, self.samples_per_step(), data.drop_last, self.key("order"))?;
+        let order = if data.mix.is_empty() { data.order } else { Order::Sequential };
+        let sampler = Sampler::new(order, count, self.samples_per_step(), data.drop_last, self.key("order"))?;
+        if !data.mix.is_empty() {
+            return Ok(sampler.numbering_draws());
+        }
         // A recurrent state passes from each micro-batch to the next, and so must each row's text.
         let is_recurrent = self.models.model.spec.is_recurrent();
         Ok(if is_recurrent { sampler.in_streams(train.batch_size * self.world_size) } else { sampler })
     }
 
-    /// The sampler that so many samples would give, once the holdout is taken off them.
-    pub fn foresee_sampler(&self, samples: usize) -> Result<Sampler> {
-        self.sampler(self.recipe.data.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))?)
+    /// The sampler that so many samples of each source would give, once the holdouts are taken off them.
+    pub fn foresee_sampler(&self, samples: &[usize]) -> Result<Sampler> {
+        let data = &self.recipe.data;
+        let drawn = data
+            .sources()
+            .into_iter()
+            .zip(samples)
+            .enumerate()
+            .filter(|(index, _)| data.weight(*index) > 0.0);
+        self.sampler(drawn.map(|(_, (source, &count))| source.remainder(count)).sum::<Result<_>>()?)
     }
 
     /// What its checkpoints belong to.
@@ -190,13 +201,12 @@ impl Plan {
         }
         let Recipe { prune, data, schedule, .. } = &self.recipe;
         let setup = &self.evaluations.setup;
+        // The sources of a mixture would inherit it.
+        let seq_len = data.mix.is_empty().then(|| self.seq_len());
         let tables = [
             ("model", self.models.model.spec.resolved()),
             ("prune", prune.as_ref().map(|prune| prune.resolved()).unwrap_or_default()),
-            (
-                "data",
-                json!({ "seq_len": self.seq_len(), "stride": data.kind.windows().map(|_| self.seq_len()) }),
-            ),
+            ("data", json!({ "seq_len": seq_len, "stride": data.kind.windows().and(seq_len) })),
             ("schedule", json!({ "warmup_steps": schedule.warmup_fraction.is_none().then_some(0) })),
             ("eval", json!({ "batch_size": setup.batch_size })),
             (
@@ -234,7 +244,8 @@ impl Plan {
         let Models { target, model, tokenizer } = &self.models;
         let Recipe { data, train, eval, .. } = &self.recipe;
         let eval_batch_size = self.recipe.eval_batch_size();
-        let labelling = if let DataKind::Prompts(prompts) = &data.kind { prompts.temperature } else { 0.0 };
+        let labelling = data.prompts().map(|prompts| prompts.temperature).fold(0.0, f64::max);
+        let mut sources = self.training.iter().zip(data.kinds()).map(|(input, kind)| input.identity(kind));
         let hottest = eval.speculative.as_ref().map_or(labelling, |own| own.temperature.max(labelling));
         let mut identity = json!({
             "recipe": settings,
@@ -246,7 +257,7 @@ impl Plan {
             "init": model.warm.as_ref().map(|warm| warm.hash()),
             "micro_batch": self.split_matters().then_some(train.batch_size),
             "ranks": (self.split_matters() && self.world_size > 1).then_some(self.world_size),
-            "data": self.training.identity(&data.kind),
+            "data": if data.mix.is_empty() { sources.next() } else { Some(sources.collect()) },
             "tokenizer": tokenizer.as_ref().map(|(_, hashes)| hashes),
             "held_out": self.held_out.as_ref().map(|input| input.identity(&data.kind)),
             "from": self.from.as_ref().map(|from| &from.checksum),

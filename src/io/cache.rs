@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use etcetera::BaseStrategy;
+
 use crate::monitor::Monitor;
 
 /// The cache of stages, downloads and remembered hashes.
@@ -15,12 +17,9 @@ pub struct Store {
 impl Store {
     /// `RUNNER_CACHE`, or else `runner` in the user's cache folder.
     pub fn from_env(monitor: Monitor) -> Self {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let user = || {
-            variable("XDG_CACHE_HOME")
-                .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
-        };
-        Self { cache: variable("RUNNER_CACHE").unwrap_or_else(|| user().join("runner")), monitor }
+        let own = std::env::var_os("RUNNER_CACHE").filter(|value| !value.is_empty()).map(PathBuf::from);
+        let user = || etcetera::choose_base_strategy().map_or(".cache".into(), |folders| folders.cache_dir());
+        Self { cache: own.unwrap_or_else(|| user().join("runner")), monitor }
     }
 
     pub fn stages(&self) -> PathBuf {

@@ -88,6 +88,7 @@ impl InputFile {
     /// A pinned file that was only touched, or put back, still opens.
     pub fn open(path: &Path) -> Result<Self> {
         let file = Self::unchecked(path)?;
+        file.refuse_pointer()?;
         let suspect = pins().get(path).filter(|pin| pin.stamp != file.stamp).cloned();
         if let Some(pin) = suspect {
             if pin.stamp.size != file.stamp.size || file.sha256()? != pin.sha256 {
@@ -96,6 +97,20 @@ impl InputFile {
             pins().insert(path.into(), Pin { stamp: file.stamp, was_settled: false, ..pin });
         }
         Ok(file)
+    }
+
+    /// A clone that was made without Git LFS has a few lines of text in place of each large file.
+    fn refuse_pointer(&self) -> Result<()> {
+        const POINTER: &[u8] = b"version https://git-lfs";
+        let mut start = [0; POINTER.len()];
+        if self.stamp.size < 1024 && self.file.read_exact_at(&mut start, 0).is_ok() && start == POINTER {
+            return Err(Error::input(format!(
+                "{} is a Git LFS pointer, and not the file itself",
+                self.path.display()
+            ))
+            .hint("run `git lfs pull` in its repository"));
+        }
+        Ok(())
     }
 
     fn changed(&self) -> Error {

@@ -53,7 +53,7 @@ impl Source {
             return Ok(source);
         }
         Err(Error::input(format!("{name} has no tokenizer.json"))
-            .hint("name a folder or a hub id that has one, or `char`"))
+            .hint("name a folder or a hub id that has one, `bpe`, or `char`"))
     }
 
     /// The folder around a file, whatever else it holds.

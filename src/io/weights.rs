@@ -42,7 +42,7 @@ pub struct Stored {
 pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     let damaged = |why: String| {
         Error::input(format!("{} is not a whole safetensors file: {why}", path.display()))
-            .hint("copy or download it again; a clone made without Git LFS holds only pointers")
+            .hint("copy or download it again")
     };
     let mut file = InputFile::open(path)?;
     let size = file.stamp.size;

@@ -28,7 +28,9 @@ pub use decoder::{Decoder, HiddenStates, StatesRequest};
 pub use decoding::Choose;
 pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, HiddenLayer, is_finite};
 pub use head::{Head, logits_bytes};
-pub use loading::{BaseModel, Lineage, LogitsSettings, ModelFiles, weight_files, weights_hash};
+pub use loading::{
+    BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles, weight_files, weights_hash,
+};
 pub use plan::{ModelPlan, select};
 pub use prune::{PruneConfig, Pruning};
 pub use spec::{BuildContext, Dimensions, DraftMethod, ModelSpec};

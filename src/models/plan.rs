@@ -1,12 +1,13 @@
 //! A `[model]` table, checked: its spec, what trains, and what it starts from.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use globset::Glob;
 
 use super::build::BuildOptions;
 use super::config::{ModelConfig, ModelKind};
+use super::decoder::EMBEDDING;
 use super::kinds::pretrained::PretrainedConfig;
 use super::loading::{BaseModel, Fit, Fitting, Mismatch, SourceName, WarmConfig, WarmStart};
 use super::prune::Pruning;
@@ -14,7 +15,8 @@ use super::spec::{BuildContext, DraftMethod, ModelSpec};
 use super::traits::Model;
 use super::vocabulary::Vocabulary;
 use crate::cost::{ModelCost, SampleShape};
-use crate::error::{Error, Result, suggest};
+use crate::error::{Error, Result, once, suggest};
+use crate::io::weights::Stored;
 use crate::io::{Source, Store};
 use crate::ops::{Backend, ParamSpec, Role};
 
@@ -30,7 +32,9 @@ pub struct ModelPlan {
     is_strict: bool,
     is_reported: Cell<bool>,
     /// Whether its warm start's layers have other numbers than its own.
-    pub renumbers: bool,
+    renumbers: bool,
+    /// The embedding of a draft's warm start, once that is known, if it is not the target's.
+    own_embedding: OnceLock<Option<Stored>>,
 }
 
 impl ModelConfig {
@@ -104,8 +108,18 @@ impl ModelConfig {
                 && !context.is_as_released("model.init_mismatch"),
             is_reported: Cell::new(false),
             renumbers: false,
+            own_embedding: OnceLock::new(),
         };
         plan.renumbers = plan.finds_other_numbers()?;
+        if context.is_as_released("model.init_mismatch") {
+            plan.own_embedding = None.into();
+        } else if plan
+            .warm
+            .as_ref()
+            .is_some_and(|warm| warm.source.commit().is_none() || !warm.needs_download())
+        {
+            plan.own_embedding().map_err(|error| error.key("model.init"))?;
+        }
         Ok(plan)
     }
 
@@ -170,6 +184,7 @@ impl ModelPlan {
         if !is_here || self.is_reported.replace(true) {
             return Ok(None);
         }
+        self.own_embedding().map_err(|error| error.key("model.init"))?;
         Ok(self.fit(&self.foreseen_layers())?.map(|fit| fit.report))
     }
 
@@ -213,9 +228,28 @@ impl ModelPlan {
         self.warm.as_ref().map(|warm| warm.fit(&fitting)).transpose().map_err(|error| error.key("model.init"))
     }
 
+    /// Some trainers train a draft's embedding too. It then stays with the draft, frozen.
+    fn own_embedding(&self) -> Result<&Option<Stored>> {
+        let is_draft = !self.spec.drafting().target_layers.is_empty();
+        once(&self.own_embedding, || match self.warm.as_ref().zip(self.spec.base()).filter(|_| is_draft) {
+            Some((warm, target)) => warm.own_embedding(target),
+            None => Ok(None),
+        })
+    }
+
+    fn has_own_embedding(&self) -> bool {
+        self.own_embedding.get().is_some_and(Option::is_some)
+    }
+
+    /// It is raised where a warm start is read otherwise than it was at first. What only a download tells cannot count.
+    pub fn revision(&self) -> u32 {
+        let is_local = self.warm.as_ref().is_some_and(|warm| warm.source.commit().is_none());
+        self.spec.revision() + u32::from(self.renumbers || is_local && self.has_own_embedding())
+    }
+
     /// Identifies the weights that a checkpoint does not hold.
     pub fn frozen_origin(&self) -> String {
-        let frozen = self.trained.len() < self.spec.tensors().len();
+        let frozen = self.trained.len() < self.spec.tensors().len() || self.has_own_embedding();
         let seed = self.spec.seed().filter(|_| frozen).map(|seed| format!(", seed {seed}"));
         let warm = self.warm.as_ref().filter(|_| frozen).map(|warm| format!(", init {}", warm.hash()));
         let renumbered = if frozen && self.renumbers { ", renumbered" } else { "" };
@@ -259,7 +293,10 @@ impl ModelPlan {
     /// `choices` says how; what trains and the warm start are its own.
     pub fn build(&self, choices: BuildOptions) -> Result<Box<dyn Model>> {
         self.check_weights(true)?;
-        let fit = self.fit(choices.layers)?;
+        let mut fit = self.fit(choices.layers)?;
+        if let Some((fit, embedding)) = fit.as_mut().zip(self.own_embedding()?.clone()) {
+            fit.matched.insert(EMBEDDING.into(), embedding);
+        }
         self.spec.build(&BuildOptions {
             trained: &self.trained,
             initial: fit.as_ref().map(|fit| &fit.matched),

@@ -52,6 +52,9 @@ impl Rope {
     fn from_table(config: &Value, key: &str, head_dim: usize, max_positions: usize) -> Result<Self> {
         let mut table = from_json::<Option<Map<String, Value>>>(&config[key])?.unwrap_or_default();
         table.retain(|_, value| !value.is_null());
+        // Checkpoints have these, and `transformers` passes over them.
+        table
+            .retain(|name, _| !["attn_factor", "extrapolation_factor", "finetuned"].contains(&name.as_str()));
         let old_name = table.remove("type");
         table.entry("rope_type").or_insert(old_name.unwrap_or("default".into()));
         let mut parameters = Value::from(table.clone());

@@ -63,7 +63,11 @@ pub fn rules_out(layer: &Table, key: &str) -> bool {
 pub(super) fn holds(node: Node, merged: Option<&Table>, layer: &Table) -> bool {
     layer.iter().all(|(name, value)| {
         let found = merged.and_then(|merged| merged.get(name));
-        match (node.key(name, None).filter(|child| child.is_table()), value) {
+        match (node.key(name, None).filter(|child| child.has_keys()), value) {
+            (Some(child), Value::Table(edits)) if let Some(Value::Array(list)) = found => {
+                let numbered = (0..).map(|index: usize| index.to_string()).zip(list.iter().cloned());
+                holds(child, Some(&numbered.collect()), edits)
+            }
             (Some(_), Value::Boolean(false)) => found.is_none(),
             (Some(_), Value::Table(inner)) if inner.is_empty() => found.is_some(),
             (Some(child), Value::Table(inner)) => holds(child, found.and_then(Value::as_table), inner),
@@ -154,7 +158,7 @@ pub fn settle(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Resul
             error
         }
     };
-    let is_leaf = |key: &str, _: &Table| !check::dotted(key).is_ok_and(Node::is_table);
+    let is_leaf = |key: &str, _: &Table| !check::dotted(key).is_ok_and(Node::has_keys);
     for group in GROUPS {
         let Some(axes) = sweep.get_mut(group).and_then(Value::as_table_mut) else { continue };
         *axes = flatten(std::mem::take(axes), "", &|key, inner| {

@@ -39,6 +39,7 @@ pub fn fits(node: Node, value: &Value) -> bool {
                 && holds("maxItems", items.len() as f64, f64::le)
                 && items.iter().all(|item| fits(Node(&node.0["items"]), item))
         }
+        (_, Value::Table(_)) => node.is_table(),
         _ => false,
     }
 }
@@ -80,6 +81,13 @@ fn unknown(table: Node, path: &str, name: &str) -> Error {
             .hint(format!("write \"{start}.{name}\""))
             .key(join(path, name));
     }
+    if table.tables().is_some() {
+        return Error::input(format!("`{path}` is a list of tables"))
+            .hint(format!(
+                "write [[{path}]] above each; in a key, name one by its number, as in `{path}.0.weight`"
+            ))
+            .key(join(path, name));
+    }
     let mut homes = dotted_keys(Node::root(), "");
     homes.retain(|key| key.rsplit('.').next() == Some(name));
     homes.dedup();
@@ -117,8 +125,15 @@ pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
     for (name, value) in table {
         let (child, key) = (node.key(name, None).ok_or_else(|| unknown(node, path, name))?, join(path, name));
         match value {
-            Value::Table(inner) if child.is_table() => layer(child, inner, &key)?,
-            Value::Boolean(false) if child.is_table() => {}
+            Value::Table(inner) if child.has_keys() => layer(child, inner, &key)?,
+            Value::Boolean(false) if child.has_keys() && node.tables().is_none() => {}
+            Value::Array(tables) if child.tables().is_some() && fits(child, value) => {
+                layer(
+                    child,
+                    &(0..).map(|index: usize| index.to_string()).zip(tables.iter().cloned()).collect(),
+                    &key,
+                )?;
+            }
             _ if node.entries().is_some() && fits(child, value) => {}
             _ if name == "kind" => {
                 let kind = value.as_str().map_or_else(|| value.to_string(), String::from);
@@ -178,7 +193,7 @@ pub fn whole(node: Node, table: &mut Table, path: &str) -> Result<()> {
             ))
             .key(&key)
         })?;
-        if let Value::Table(inner) = value {
+        if let Some(inner) = value.as_table_mut().filter(|_| !child.is_any()) {
             whole(child, inner, &key)?;
         }
     }

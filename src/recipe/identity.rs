@@ -25,6 +25,9 @@ impl Node {
     }
 
     fn without(self, value: &Value, path: &str, left_out_at: LeftOutAt) -> Value {
+        if let Some((table, items)) = self.tables().zip(value.as_array()) {
+            return items.iter().map(|item| table.without(item, path, left_out_at)).collect();
+        }
         let Some(fields) = value.as_object().filter(|_| self.is_table()) else { return value.clone() };
         let kind = value["kind"].as_str();
         let mut kept = Map::new();

@@ -219,6 +219,16 @@ fn record(table: &DeTable, path: &str, found: &mut impl FnMut(String, Range<usiz
                 record(inner, &key, found);
                 found(key, name.span());
             }
+            DeValue::Array(items) if items.iter().any(|item| item.get_ref().is_table()) => {
+                for (index, item) in items.iter().enumerate() {
+                    let own = join(&key, &index.to_string());
+                    if let DeValue::Table(inner) = item.get_ref() {
+                        record(inner, &own, found);
+                    }
+                    found(own, item.span());
+                }
+                found(key, name.span());
+            }
             _ => found(key, name.span().start..value.span().end.max(name.span().end)),
         }
     }

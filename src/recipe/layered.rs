@@ -8,7 +8,7 @@ use super::merge::Stack;
 use super::origins::Origins;
 use super::schema::Node;
 use super::sweep::SweepConfig;
-use super::{axes, check, pins};
+use super::{axes, check, mixture, pins};
 use crate::error::{Error, Result};
 use crate::results::RECIPE;
 
@@ -124,6 +124,7 @@ impl Recipe {
     }
 
     fn from_values(mut values: toml::Table) -> Result<Self> {
+        mixture::expand(&mut values)?;
         check::whole(Node::root(), &mut values, "")?;
         let recipe: Self =
             values.try_into().map_err(|error: toml::de::Error| Error::input(error.message()))?;

@@ -10,7 +10,8 @@ use crate::metric::Basis;
 use crate::results::{self, Lock};
 
 /// The keys that say what is read of a file.
-const READER: [&str; 7] = [
+const READER: [&str; 8] = [
+    "data.chat_template_kwargs",
     "data.kind",
     "data.prompt_column",
     "data.response_column",
@@ -38,7 +39,7 @@ pub struct Meaning {
 
 impl Meaning {
     pub fn of(recipe: &Recipe, lock: &Lock) -> Self {
-        let kind = &recipe.data.kind;
+        let kinds = || recipe.data.kinds();
         let data = |table: &str| {
             json!(
                 lock.data
@@ -46,7 +47,8 @@ impl Meaning {
                     .map(|files| hash::of_json(&files.iter().map(|file| json!(file.hash)).collect()))
             )
         };
-        let has_ids = matches!(kind, DataKind::Tokenized | DataKind::Tokens(_) | DataKind::Random);
+        let has_ids =
+            kinds().all(|kind| matches!(kind, DataKind::Tokenized | DataKind::Tokens(_) | DataKind::Random));
         let tokenizer = ["tokenizer", "target", "model"].iter().find_map(|table| {
             let files = &lock.models.get(*table)?.files;
             files.get("tokenizer.json").or(files.get("tekken.json"))
@@ -55,8 +57,8 @@ impl Meaning {
             recipe: json!(recipe),
             resolved: json!(lock.resolved),
             revisions: json!(lock.revisions),
-            is_stream: kind.windows().is_some() || kind.is_endless(),
-            is_answered: kind.needs().contains(&Flow::TargetDecoding),
+            is_stream: kinds().all(|kind| kind.windows().is_some() || kind.is_endless()),
+            is_answered: recipe.data.needs(Flow::TargetDecoding),
             training: data("data"),
             held_out: data("eval"),
             tokenizer: json!(tokenizer.filter(|_| !has_ids)),
@@ -73,8 +75,15 @@ impl Meaning {
         if self.written(key).is_null() { &self.resolved[key] } else { self.written(key) }
     }
 
+    /// The values of a key of `[data]` in each source of a mixture.
+    fn mixed(&self, key: &str) -> Vec<&Value> {
+        let sources = self.recipe["data"]["mix"].as_array().into_iter().flatten();
+        sources.filter_map(|source| Some(&source[key.strip_prefix("data.")?])).collect()
+    }
+
     fn all(&self, keys: &[&str]) -> Value {
-        keys.iter().map(|key| self.get(key).clone()).collect()
+        let own = keys.iter().map(|key| self.get(key));
+        own.chain(keys.iter().flat_map(|key| self.mixed(key))).cloned().collect()
     }
 
     fn selection(&self) -> Value {
@@ -97,15 +106,18 @@ impl Meaning {
         let counts = read.is_some()
             || is_random
             || self.get("eval.limit").is_u64()
-            || self.get("data.holdout").is_u64();
+            || self.get("data.holdout").is_u64()
+            || self.mixed("data.holdout").iter().any(|holdout| holdout.is_u64());
+        let is_hashed = self.get("data.holdout_from") == "hash"
+            || self.mixed("data.holdout_from").contains(&&json!("hash"));
         json!([
             if is_own { self.selection() } else { json!([self.held_out, self.all(&READER)]) },
             self.get("eval.limit"),
             read,
-            (self.is_stream && counts).then(|| self.get("data.seq_len")),
+            (self.is_stream && counts).then(|| self.all(&["data.seq_len"])),
             is_random.then(|| self.get("model.vocab_size")),
             // A row is chosen by its tokens.
-            (is_own && self.get("data.holdout_from") == "hash").then_some(&self.tokenizer),
+            (is_own && is_hashed).then_some(&self.tokenizer),
         ])
     }
 
@@ -127,12 +139,15 @@ impl Meaning {
     fn value(&self, basis: Basis, metric: &str) -> Value {
         match basis {
             Basis::HeldOutSamples => self.held_out_samples(),
-            Basis::TrainingSamples => self.selection(),
+            Basis::TrainingSamples => json!([self.selection(), self.mixed("data.weight")]),
             Basis::Labels => {
                 let writing = ["data.max_new_tokens", "data.temperature", "data.language"];
                 let answers =
                     self.is_answered.then(|| json!([self.target, self.all(&writing), self.all(&SAMPLING)]));
-                json!([(!self.is_stream).then(|| self.written("data.seq_len")), answers])
+                json!([
+                    (!self.is_stream).then(|| (self.written("data.seq_len"), self.mixed("data.seq_len"))),
+                    answers
+                ])
             }
             Basis::Tokenizer => self.tokenizer.clone(),
             Basis::DraftVocabulary => {

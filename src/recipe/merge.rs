@@ -6,7 +6,7 @@ use figment::{Figment, Metadata, Profile, Provider};
 use toml::{Table, Value};
 
 use super::axes::GROUPS;
-use super::check::{kind_of, segments};
+use super::check::{join, kind_of, segments};
 use super::layer::Layer;
 use super::schema::Node;
 use crate::error::{Error, Result};
@@ -26,16 +26,22 @@ impl Provider for Layer {
 pub struct Stack(Vec<Layer>);
 
 impl Stack {
-    pub fn push(&mut self, mut layer: Layer) -> Result<()> {
+    pub fn push(&mut self, layer: Layer) -> Result<()> {
         self.remove(layer.unset.iter().map(|key| segments(key)));
         for key in &layer.unset {
             self.unset_axes(&segments(key));
         }
-        let mut displaced = Vec::new();
-        displace(Node::root(), &self.merged()?, &mut layer.values, &[], &mut displaced);
-        self.remove(displaced);
         // The recipe as a whole keeps the places of its keys.
-        self.0.push(Layer { values: layer.values, ..Layer::default() });
+        self.push_table(Node::root(), layer.values)
+    }
+
+    fn push_table(&mut self, node: Node, mut values: Table) -> Result<()> {
+        let below = self.merged()?;
+        edit_lists(node, &below, &mut values, "")?;
+        let mut displaced = Vec::new();
+        displace(node, &below, &mut values, &[], &mut displaced);
+        self.remove(displaced);
+        self.0.push(Layer { values, ..Layer::default() });
         Ok(())
     }
 
@@ -68,15 +74,56 @@ impl Stack {
     }
 }
 
+/// One table of this schema as a layer on another.
+pub fn overlay(node: Node, below: Table, above: Table) -> Result<Table> {
+    let mut stack = Stack(vec![Layer { values: below, ..Layer::default() }]);
+    stack.push_table(node, above)?;
+    stack.merged()
+}
+
+/// Where a layer sets keys inside a list of tables, as `data.mix.0.weight` does, gives it the whole changed list.
+fn edit_lists(node: Node, below: &Table, above: &mut Table, path: &str) -> Result<()> {
+    for (name, value) in above.iter_mut() {
+        let (Some(child), Value::Table(edits)) = (node.key(name, None), &mut *value) else { continue };
+        let key = join(path, name);
+        let Some(entry) = child.tables() else {
+            edit_lists(
+                child,
+                below.get(name).and_then(Value::as_table).unwrap_or(&Table::new()),
+                edits,
+                &key,
+            )?;
+            continue;
+        };
+        let mut list = below.get(name).and_then(Value::as_array).cloned().unwrap_or_default();
+        let count = list.len();
+        for (index, edit) in std::mem::take(edits) {
+            let table = index.parse().ok().and_then(|index: usize| list.get_mut(index)?.as_table_mut());
+            let table = table.ok_or_else(|| {
+                Error::input(format!("`{key}` has no table {index}"))
+                    .hint(format!("it has {count}, counted from 0"))
+                    .key(join(&key, &index))
+            })?;
+            *table = overlay(entry, std::mem::take(table), edit.as_table().cloned().unwrap_or_default())?;
+        }
+        *value = list.into();
+    }
+    Ok(())
+}
+
 fn remove(table: &mut Table, key: &[String]) {
-    match key {
-        [] => {}
-        [name] => drop(table.remove(name)),
-        [name, rest @ ..] => {
-            if let Some(Value::Table(inner)) = table.get_mut(name) {
-                remove(inner, rest);
+    let [name, rest @ ..] = key else { return };
+    match (table.get_mut(name), rest) {
+        (_, []) => drop(table.remove(name)),
+        (Some(Value::Table(inner)), _) => remove(inner, rest),
+        (Some(Value::Array(items)), [index, rest @ ..]) => {
+            match index.parse().ok().filter(|index: &usize| *index < items.len()) {
+                Some(index) if rest.is_empty() => drop(items.remove(index)),
+                Some(index) => items[index].as_table_mut().into_iter().for_each(|inner| remove(inner, rest)),
+                None => {}
             }
         }
+        _ => {}
     }
 }
 
@@ -93,12 +140,13 @@ fn displace(node: Node, below: &Table, above: &mut Table, path: &[String], displ
         let Some(child) = node.key(name, None) else { return true };
         // An axis replaces the one of its name whole, also in another group.
         if child.is_any() {
-            displaced.extend(GROUPS.map(|group| ["sweep", group, name].map(String::from).into()));
+            let groups = GROUPS.iter().filter(|_| path.first().is_some_and(|table| table == "sweep"));
+            displaced.extend(groups.map(|group| ["sweep", group, name].map(String::from).into()));
             return true;
         }
         displaced.extend(child.list("x-displaces").map(|rival| key(rival.text())));
         match value {
-            Value::Boolean(false) if child.is_table() => {
+            Value::Boolean(false) if child.has_keys() => {
                 displaced.push(key(name));
                 false
             }

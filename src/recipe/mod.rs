@@ -10,6 +10,7 @@ mod layer;
 mod layered;
 mod meaning;
 mod merge;
+mod mixture;
 mod origins;
 mod paths;
 mod pins;

@@ -18,6 +18,13 @@ pub fn rewrite(node: Node, table: &mut Table, change: &dyn Fn(&str, bool) -> Str
                 rewrite(child, inner, change);
                 continue;
             }
+            Value::Array(items) if let Some(node) = child.tables() => {
+                items
+                    .iter_mut()
+                    .filter_map(Value::as_table_mut)
+                    .for_each(|inner| rewrite(node, inner, change));
+                continue;
+            }
             _ if !is_source && child.0["format"] != "path" => continue,
             Value::Array(items) => items.as_mut_slice(),
             one => std::slice::from_mut(one),

@@ -17,8 +17,20 @@ static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
     let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
     let mut schema = settings.into_generator().into_root_schema_for::<Recipe>().to_value();
     drop_nulls(&mut schema);
+    add_mixture(&mut schema["properties"]["data"]);
     schema
 });
+
+/// A source of a mixture has the keys of `[data]`, and two of its own.
+fn add_mixture(data: &mut Value) {
+    let mut source = data.clone();
+    source["properties"]["weight"] = json!({ "type": "number", "minimum": 0, "maximum": 1e15 });
+    source["properties"]["name"] = json!({ "type": "string" });
+    let description = "Several sources to draw from, each a `[[data.mix]]` table with any of these keys; it inherits the \
+                       rest. Its `weight`, by default 1, sets its share of the samples. Its `name`, by default its path's, \
+                       stands in its metrics.";
+    data["properties"]["mix"] = json!({ "description": description, "type": "array", "minItems": 1, "maxItems": 256, "items": source });
+}
 
 /// TOML has no null: an optional key is simply absent.
 fn drop_nulls(schema: &mut Value) {
@@ -59,6 +71,16 @@ impl Node {
 
     pub fn is_table(self) -> bool {
         self.0["type"] == "object" || self.0["oneOf"].is_array()
+    }
+
+    /// The schema of each table, in a list of tables. A key names one of them by its number, from 0.
+    pub fn tables(self) -> Option<Self> {
+        Some(Self(&self.0["items"])).filter(|item| item.0["oneOf"].is_array())
+    }
+
+    /// Whether other keys lie inside it.
+    pub fn has_keys(self) -> bool {
+        self.is_table() || self.tables().is_some()
     }
 
     /// The nodes or names under a keyword that holds a list.
@@ -104,6 +126,8 @@ impl Node {
     pub fn key(self, name: &str, kind: Option<&str>) -> Option<Self> {
         if self.is_any() {
             return Some(self);
+        } else if let Some(table) = self.tables() {
+            return name.parse::<usize>().ok().map(|_| table);
         }
         self.keys(kind).find(|(key, _)| *key == name).map(|(_, node)| node).or(self.entries())
     }
@@ -160,6 +184,7 @@ pub fn published() -> String {
         out.retain(|keyword, _| {
             !keyword.starts_with("x-") && !["required", "oneOf", "format"].contains(&keyword.as_str())
         });
+        out.extend(node.tables().map(|table| ("items".into(), relax(table))));
         if !node.is_table() {
             return out.into();
         }

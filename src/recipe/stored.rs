@@ -71,7 +71,8 @@ impl Recipe {
     /// Without the passwords and queries of its URLs. Their files' hashes identify them.
     pub fn without_secrets(&self) -> Self {
         let mut recipe = self.clone();
-        for path in [&mut recipe.data.path, &mut recipe.eval.path].into_iter().flatten() {
+        let mixed = recipe.data.mix.iter_mut().map(|entry| &mut entry.data.path);
+        for path in mixed.chain([&mut recipe.data.path, &mut recipe.eval.path]).flatten() {
             path.entries_mut().iter_mut().for_each(|entry| *entry = redact::url(entry));
         }
         recipe.description = self.description.as_deref().map(redact::without_secrets);

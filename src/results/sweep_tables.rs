@@ -81,7 +81,8 @@ impl Standings {
         let seeded = !self.axes.iter().any(|axis| axis == "seed");
         let own = ["trial", "status", "steps"].into_iter().chain(seeded.then_some("seed")).map(String::from);
         // `loss.kl` is both a key and a metric.
-        let heading = |&name: &&String| if self.axes.contains(name) { format!("metrics.{name}") } else { text(name) };
+        let heading =
+            |&name: &&String| if self.axes.contains(name) { format!("metrics.{name}") } else { text(name) };
         let headings = own.chain(self.axes.iter().map(text)).chain(metrics.iter().map(heading));
         writer.write_record(headings.chain(["reason".into()]))?;
         for entry in self.ranked_trials() {

@@ -71,6 +71,7 @@ pub fn export(store: &Store, run: &Path, options: &ExportOptions, out: &Path) ->
         .filter(|summary| summary.exported_step == Some(step) && !averaged && dtype.is_none());
     atomic::write_folder(out, |folder| {
         huggingface::write(&*model, folder, dtype)?;
+        models.trained_format(&recipe)?.apply(store, folder)?;
         lineage::carry(run, folder)?;
         Card {
             name: recipe.name(),

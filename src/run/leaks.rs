@@ -20,11 +20,11 @@ fn record_of(folder: &Path, plan: &Plan) -> Result<SplitRecord> {
         (record, _) => return Ok(record.unwrap_or_default()),
     };
     let files = Vec::from_iter(lock.data.get("data").into_iter().flatten().map(|file| file.hash.clone()));
-    if files != hashes(&plan.training) {
+    if files != hashes(&plan.training[0]) {
         return Ok(SplitRecord::of_stream(TrainedStream { files, end: usize::MAX }));
     }
     let data = Recipe::of_run(folder, &Overrides::default())?.0.data;
-    let all = plan.split.all.get()?.first(data.limit);
+    let all = plan.split.all[0].get()?.first(data.limit);
     let end = data.holdout.map_or(Ok(all.extent()), |holdout| holdout.start_in(&all))?;
     Ok(match all.contents(&plan.environment.store.monitor)? {
         Some(contents) => SplitRecord::of_samples(contents[..end].into()),
@@ -33,12 +33,16 @@ fn record_of(folder: &Path, plan: &Plan) -> Result<SplitRecord> {
 }
 
 /// What of the held-out data an earlier run has trained on, in words.
-fn seen(earlier: &SplitRecord, plan: &Plan, split: &Split) -> Option<String> {
+fn seen(earlier: &SplitRecord, plan: &Plan, splits: &[Split]) -> Option<String> {
+    plan.training.iter().zip(splits).find_map(|(input, split)| seen_of(earlier, plan, input, split))
+}
+
+fn seen_of(earlier: &SplitRecord, plan: &Plan, input: &Input, split: &Split) -> Option<String> {
     let held_out = split.held_out.as_ref()?;
     if let count @ 1.. = split.count_among(&earlier.trained) {
         return Some(format!("{count} of the {} held-out samples", held_out.len()));
     }
-    let own = hashes(&plan.training);
+    let own = hashes(input);
     let is_stream = split.held_out_contents.is_empty();
     let overlaps = |stream: &TrainedStream| match &plan.held_out {
         Some(separate) => separate.files.iter().any(|file| stream.files.contains(&file.hash)),
@@ -53,11 +57,11 @@ fn seen(earlier: &SplitRecord, plan: &Plan, split: &Split) -> Option<String> {
 }
 
 /// The run's own record, once it is clear that the weights it goes on from have not seen its held-out data.
-pub fn check(plan: &Plan, split: &Split) -> Result<SplitRecord> {
+pub fn check(plan: &Plan, splits: &[Split]) -> Result<SplitRecord> {
     let parent = plan.from.as_ref().and_then(|from| from.run());
     let mut record = parent.map(|run| record_of(run, plan)).transpose()?.unwrap_or_default();
     if plan.recipe.eval.overlap != Some(Overlap::Allow)
-        && let Some((run, seen)) = parent.zip(seen(&record, plan, split))
+        && let Some((run, seen)) = parent.zip(seen(&record, plan, splits))
     {
         return Err(Error::input(format!("{} has trained on {seen}", run.display()))
             .hint(
@@ -66,30 +70,37 @@ pub fn check(plan: &Plan, split: &Split) -> Result<SplitRecord> {
             )
             .key("train.from"));
     }
-    warn_of_init(plan, split)?;
-    record.training_samples = split.training.len();
-    record.left_out = split.left_out;
-    record.held_out = split.held_out_contents.iter().map(|own| split.key(own)).collect();
-    if plan.recipe.train.steps != Some(0) {
+    warn_of_init(plan, splits)?;
+    record.training_samples = splits.iter().map(|split| split.training.len()).sum();
+    record.left_out = splits.iter().map(|split| split.left_out).sum();
+    // Every source has all of `eval.path` as its held-out samples.
+    let distinct = splits.iter().take(if plan.held_out.is_some() { 1 } else { splits.len() });
+    record.held_out =
+        distinct.flat_map(|split| split.held_out_contents.iter().map(|own| split.key(own))).collect();
+    let data = &plan.recipe.data;
+    for (index, (split, kind)) in splits.iter().zip(data.kinds()).enumerate() {
+        if plan.recipe.train.steps == Some(0) || data.weight(index) == 0.0 {
+            continue;
+        }
         record.trained.extend(&split.trained_contents);
-        if plan.recipe.data.kind.windows().is_some() {
+        if kind.windows().is_some() {
             record
                 .streams
-                .push(TrainedStream { files: hashes(&plan.training), end: split.training.extent() });
+                .push(TrainedStream { files: hashes(&plan.training[index]), end: split.training.extent() });
         }
     }
     Ok(record)
 }
 
 /// What a model was trained on is known only where it still lies in its run.
-fn warn_of_init(plan: &Plan, split: &Split) -> Result<()> {
-    let Some(warm) = plan.models.model.warm.as_ref().filter(|_| split.held_out.is_some()) else {
+fn warn_of_init(plan: &Plan, splits: &[Split]) -> Result<()> {
+    let Some(warm) = plan.models.model.warm.as_ref().filter(|_| plan.split.held_out.is_some()) else {
         return Ok(());
     };
     for folder in
         Path::new(&warm.source.name).ancestors().skip(1).take(2).filter(|folder| folder.is_absolute())
     {
-        if let Some(seen) = SplitRecord::read(folder)?.and_then(|record| seen(&record, plan, split)) {
+        if let Some(seen) = SplitRecord::read(folder)?.and_then(|record| seen(&record, plan, splits)) {
             plan.environment.store.monitor.warn(format!("the weights of `init` have been trained on {seen}"));
         }
     }

@@ -11,5 +11,5 @@ mod tests;
 
 pub use export::{ExportOptions, export, merge};
 pub use pipeline::{finished, run};
-pub use prepare::run_stages;
+pub use prepare::{prepare_data, run_stages};
 pub use record::{lock, pin};

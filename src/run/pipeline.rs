@@ -216,7 +216,13 @@ impl<'a> Run<'a> {
         };
         let teacher = plan.read_by_evaluations(&plan.sources.teacher);
         let engine = plan.read_by_evaluations(&plan.sources.engine);
-        Some(Evaluator { evaluations: &plan.evaluations.parts, context, teacher, engine })
+        Some(Evaluator {
+            evaluations: &plan.evaluations.parts,
+            context,
+            sources: &prepared.held_out_by_source,
+            teacher,
+            engine,
+        })
     }
 
     fn card(&self, step: u64, summary: Option<&'a Summary>) -> Card<'a> {
@@ -225,9 +231,12 @@ impl<'a> Run<'a> {
     }
 
     fn export(&mut self, model: &dyn Model, step: u64, ema: Option<Ema>) -> Result<()> {
+        let Plan { models, recipe, environment, .. } = self.plan;
+        let format = models.trained_format(recipe)?;
         let write = |name: &str| {
             atomic::write_folder(&self.folder.join(name), |folder| {
                 huggingface::write(model, folder, None)?;
+                format.apply(&environment.store, folder)?;
                 lineage::carry(self.folder, folder)
             })
         };

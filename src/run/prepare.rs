@@ -1,13 +1,14 @@
 //! Running a plan's stages, and what follows from their results.
 
 use std::fs::File;
+use std::rc::Rc;
 
 use super::leaks;
 use crate::data::tokens::Windows;
-use crate::data::{Dataset, Position, Sampler};
+use crate::data::{Dataset, Position, Sampler, Split};
 use crate::error::{Error, Result};
 use crate::export::huggingface::carried_files;
-use crate::graph::{Environment, Plan, check_inputs, check_memory, warn_of_lr_jump};
+use crate::graph::{Environment, Plan, check_data, check_inputs, check_memory, warn_of_lr_jump};
 use crate::results::SplitRecord;
 use crate::train::checkpoint::Origin;
 
@@ -15,6 +16,8 @@ use crate::train::checkpoint::Origin;
 pub struct Prepared {
     pub training: Dataset,
     pub held_out: Option<Dataset>,
+    /// Of a mixture's sources that hold some out.
+    pub held_out_by_source: Vec<Dataset>,
     pub sampler: Sampler,
     /// Where the first step reads.
     pub position: Position,
@@ -27,6 +30,13 @@ pub struct Prepared {
 /// Fills the cache for it.
 pub fn run_stages(plan: &Plan) -> Result<()> {
     prepare(plan).map(drop)
+}
+
+/// The split of each source, for a look at the samples. Weights are read only if the target writes the answers.
+pub fn prepare_data(plan: &Plan) -> Result<Rc<[Split]>> {
+    plan.backend.open(&plan.environment.store)?;
+    check_data(plan)?;
+    (plan.split.splits)()
 }
 
 pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
@@ -46,7 +56,11 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
     // The hub may be away by the time of the export.
     carried_files(&plan.models.model.spec.files().source)?;
 
-    let record = leaks::check(plan, &*(plan.split.split)()?)?;
+    let splits = (plan.split.splits)()?;
+    let record = leaks::check(plan, &splits)?;
+    let own = splits.iter().zip(&plan.recipe.data.mix).filter(|(_, entry)| entry.data.holdout.is_some());
+    let held_out_by_source =
+        own.filter_map(|(split, _)| Some(split.held_out.clone()?.first(plan.recipe.eval.limit))).collect();
     let training = plan.split.samples.get()?;
     let held_out = plan.evaluations.samples.as_ref().map(|samples| samples.get()).transpose()?;
     let sampler = plan.sampler(training.len())?;
@@ -78,7 +92,19 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
                 .key(if plan.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
         }
     }
-    Ok((Prepared { training, held_out, sampler, position, origin, steps, _leases: leases }, record))
+    Ok((
+        Prepared {
+            training,
+            held_out,
+            held_out_by_source,
+            sampler,
+            position,
+            origin,
+            steps,
+            _leases: leases,
+        },
+        record,
+    ))
 }
 
 /// The steps of the first pass that `start_token` leaves out.

@@ -23,6 +23,9 @@ pub fn pin(recipe: &mut Recipe, lock: &Lock) {
     }
     recipe.model.pin(|source| revision("init", source).or(revision("model", source)));
     recipe.data.kind.pin(|source| revision("tokenizer", source));
+    for entry in &mut recipe.data.mix {
+        entry.data.kind.pin(|source| revision("tokenizer", source));
+    }
 }
 
 /// Its paths start at the folder `here`.
@@ -47,9 +50,11 @@ pub fn lock(plan: &Plan, here: &Path) -> Lock {
     let tokenizer =
         plan.models.tokenizer.iter().map(|(source, hashes)| ("tokenizer".into(), locked(source, hashes)));
     let warm = plan.models.model.warm.iter().map(|warm| ("init".into(), locked(&warm.source, &warm.hashes)));
-    let files = |input: &Input| {
-        (input.table.into(), input.files.iter().map(|data| file(&data.name, &data.hash)).collect())
-    };
+    let mut data: BTreeMap<String, Vec<LockedFile>> = BTreeMap::new();
+    for Input { table, files, chat_template, .. } in plan.inputs() {
+        let own = files.iter().chain(chat_template).map(|own| file(&own.name, &own.hash));
+        data.entry(if table == "eval" { "eval" } else { "data" }.into()).or_default().extend(own);
+    }
     Lock {
         format: plan.recipe.stored_format().unwrap_or(Lock::FORMAT),
         id: plan.id.clone(),
@@ -64,7 +69,7 @@ pub fn lock(plan: &Plan, here: &Path) -> Lock {
             ranks: plan.world_size,
         },
         models: models.chain(warm).chain(tokenizer).collect(),
-        data: plan.inputs().map(files).collect(),
+        data,
         revisions: plan.revisions(),
         resolved: plan.resolved(),
         from: plan.from.as_ref().map(|from| file(&from.path.to_string_lossy(), &from.checksum)),

@@ -116,12 +116,16 @@ impl Stage for Answer {
             .min(self.config.max_new_tokens);
         let labels = prompts.samples * room;
         let longest = prompts.longest + room;
-        self.entry().counts().or(Some(SampleCounts {
-            tokens: prompts.tokens + labels,
+        let guess = SampleCounts { tokens: prompts.tokens + labels, labels, longest, ..prompts };
+        let SampleCounts { samples, tokens, labels, longest, .. } = self.entry().counts().unwrap_or(guess);
+        Some(SampleCounts {
+            samples,
+            tokens,
             labels,
             longest,
+            unlabelled: prompts.unlabelled + prompts.samples - samples,
             ..prompts
-        }))
+        })
     }
 
     fn cost(&self, prompts: Option<SampleCounts>, shape: SampleShape) -> Result<Cost> {

@@ -23,6 +23,9 @@ pub struct SampleCounts {
     /// Documents left out because they are held out too.
     #[serde(default)]
     pub held_out: usize,
+    /// The token at which a stream's held-out text starts, if the text was cut before it was tokenized.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holdout_start: Option<usize>,
 }
 
 impl SampleCounts {

@@ -13,6 +13,7 @@ mod stage;
 mod stream;
 mod text;
 mod tokenize;
+mod tokenizers;
 mod transcribe;
 mod vocabulary;
 
@@ -24,7 +25,8 @@ pub use labels::Labels;
 pub use request::Request;
 pub use stage::Stage;
 pub use stream::{Random, TokenFiles};
-pub use text::{TokenizeText, open_tokenizer};
+pub use text::TokenizeText;
 pub use tokenize::Tokenize;
+pub use tokenizers::{Corpus, open_tokenizer};
 pub use transcribe::Transcribe;
 pub use vocabulary::TokenCounts;

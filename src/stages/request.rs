@@ -15,13 +15,17 @@ use crate::ops::Backend;
 /// Some files, and the models that their samples are for.
 #[derive(Clone)]
 pub struct Request {
-    /// `data` or `eval`.
-    pub table: &'static str,
+    /// `data`, `data.mix.0` and so on, or `eval`.
+    pub table: String,
     pub store: Store,
     pub files: Vec<DataFile>,
     pub selection: Selection,
     /// Files whose documents must stay out of a token stream.
     pub held_out: Vec<DataFile>,
+    /// The byte of its text from which on it is held out, if a tokenizer is trained on the rest.
+    pub holdout_start: Option<usize>,
+    /// In place of the model's own.
+    pub chat_template: Option<DataFile>,
     pub seq_len: usize,
     pub vocab: usize,
     pub seed: u64,

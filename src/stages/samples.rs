@@ -138,11 +138,14 @@ impl<'a> Writer<'a> {
         [0, 1].map(|index| hex::encode(self.files[index].1.clone().finalize()))
     }
 
-    /// Deals with the next row, which gives a sample or none.
-    pub fn push(&mut self, sample: Option<&Sample>) {
+    /// Deals with the next row, which gives these samples.
+    pub fn push<'b>(&mut self, samples: impl IntoIterator<Item = &'b Sample>) {
+        self.counts.rows += 1;
+        samples.into_iter().for_each(|sample| self.push_sample(sample));
+    }
+
+    fn push_sample(&mut self, sample: &Sample) {
         let counts = &mut self.counts;
-        counts.rows += 1;
-        let Some(sample) = sample else { return };
         counts.samples += 1;
         counts.tokens += sample.tokens.len();
         counts.labels += sample.labelled.iter().filter(|&&labelled| labelled).count();

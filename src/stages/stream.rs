@@ -9,8 +9,8 @@ use super::counts::SampleCounts;
 use super::entry::Entry;
 use super::request::Request;
 use super::stage::Stage;
-use crate::data::tokens::{Shard, Tokens, Windows};
-use crate::data::{Dataset, Stream, text};
+use crate::data::tokens::{Tokens, Windows};
+use crate::data::{Dataset, Shard, Stream, text};
 use crate::error::{Error, Result};
 use crate::monitor::Unit;
 use crate::random::Key;
@@ -76,7 +76,11 @@ impl TokenFiles {
             .files
             .iter()
             .map(|file| {
-                let shard = Shard::open(&file.fetch(&self.request.store)?, self.config.dtype)?;
+                let path = file.fetch(&self.request.store)?;
+                let shard = match file.id_type {
+                    Some(declared) => Shard::of_type(&path, declared)?,
+                    None => Shard::open(&path, self.config.dtype, self.request.vocab)?,
+                };
                 if shard.count == 0 { Err(file.empty("token")) } else { Ok(shard) }
             })
             .collect()
@@ -84,17 +88,7 @@ impl TokenFiles {
 
     fn check_ids(&self, shard: &Shard) -> Result<()> {
         let Request { store, vocab, .. } = &self.request;
-        let (path, sample) = (shard.path.display(), shard.read(0..shard.count.min(BLOCK))?);
-        if shard.headerless
-            && self.config.dtype.is_none()
-            && sample.len() >= 64
-            && sample.iter().skip(1).step_by(2).all(|&id| id == 0)
-        {
-            return Err(Error::input(format!(
-                "every second id of {path} is 0, as when ids of 4 bytes are read as u16"
-            ))
-            .hint("set `dtype = \"u32\"`, or `\"u16\"` to insist"));
-        }
+        let path = shard.path.display();
         let task = store.monitor.task(format!("check {path}"), Unit::Items, 0, shard.count as u64);
         for first in (0..shard.count).step_by(16 * BLOCK) {
             store.monitor.proceed()?;
@@ -167,7 +161,7 @@ impl Stream for Random {
     }
 
     fn read(&self, range: Range<usize>) -> Result<Vec<u32>> {
-        let key = Key::new(self.0.seed).purpose("random tokens").purpose(self.0.table);
+        let key = Key::new(self.0.seed).purpose("random tokens").purpose(&self.0.table);
         Ok(range.map(|place| key.with(place).below(self.0.vocab) as u32).collect())
     }
 }

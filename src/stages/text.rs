@@ -1,6 +1,7 @@
-//! The stages that turn text into a token stream, and that find its characters.
+//! The stage that turns text into a token stream.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cell::Cell;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde_json::json;
@@ -10,64 +11,23 @@ use super::entry::Entry;
 use super::request::Request;
 use super::samples::Writer;
 use super::stage::Stage;
-use crate::data::text::{CHARACTERS, Piece, Text};
+use crate::data::text::{Piece, Text, holding_out};
 use crate::data::tokenizer::{self, Tokenizer};
-use crate::data::tokens::{IdType, Shard};
-use crate::data::{DataFile, Dataset, Overlap, Sample};
+use crate::data::{DataFile, Dataset, IdType, Overlap, Sample, Shard};
 use crate::error::{Error, Result};
-use crate::io::{Source, Store, atomic};
 use crate::monitor::Unit;
 
-const REVISION: u32 = 1;
 /// The text that is tokenized together, and then committed.
 const BATCH_BYTES: usize = 4 << 20;
-
-/// The tokenizer that the recipe names. That of characters takes one pass over `files`, which is cached.
-pub fn open_tokenizer(config: &Text, store: &Store, files: &[DataFile]) -> Result<Option<Source>> {
-    let source = match config.tokenizer.as_deref() {
-        None => return Ok(None),
-        Some(CHARACTERS) => {
-            let entry = Entry::new(
-                store,
-                "characters",
-                REVISION,
-                json!([Vec::from_iter(files.iter().map(DataFile::identity)), config.text_column]),
-            );
-            let cached = || {
-                Source::tokenizer(
-                    store,
-                    &std::path::absolute(&entry.folder).unwrap_or_default().to_string_lossy(),
-                    None,
-                )
-            };
-            if cached().and_then(|source| tokenizer::open(&source)).is_err() {
-                let (mut alphabet, mut documents) = (BTreeSet::new(), 0);
-                let read = config.read(store, files, &HashSet::new(), &mut |piece| {
-                    alphabet.extend(piece.text.chars());
-                    documents += usize::from(piece.opens_document);
-                    store.monitor.proceed()
-                });
-                read.map_err(|error| error.key("data.path"))?;
-                if documents == 0 {
-                    return Err(Error::input(format!("{} holds no text", files[0].name)).key("data.path"));
-                }
-                alphabet.extend((documents > 1).then_some('\n'));
-                tokenizer::of_characters(&alphabet)
-                    .iter()
-                    .try_for_each(|(name, file)| atomic::write_json(&entry.folder.join(name), file))?;
-            }
-            cached()
-        }
-        Some(name) => Source::tokenizer(store, name, config.revision.as_deref()),
-    };
-    source.map(Some).map_err(|error| error.key("data.tokenizer"))
-}
 
 pub struct TokenizeText {
     config: Text,
     request: Request,
-    source: Source,
+    tokenizer: Arc<dyn Tokenizer>,
+    /// What each document starts with.
+    start: Vec<u32>,
     entry: Entry,
+    revision: u32,
 }
 
 impl TokenizeText {
@@ -82,23 +42,29 @@ impl TokenizeText {
         if !request.held_out.is_empty() {
             identity.push(request.held_out.iter().map(DataFile::identity).collect());
         }
-        let entry = Entry::new(&request.store, "text", REVISION, identity.into());
-        Ok(Self { config: config.clone(), request, source, entry })
+        identity.extend(request.holdout_start.map(|start| json!(start)));
+        let tokenizer = tokenizer::open(&source)?.expect("the graph supplies what a kind of data needs");
+        let start = tokenizer.start_tokens();
+        // The first revision gave the same stream only where nothing is added to the text.
+        let revision = if start.is_empty() && !tokenizer::adds_tokens(&source)? { 1 } else { 2 };
+        let entry = Entry::new(&request.store, "text", revision, identity.into());
+        Ok(Self { config: config.clone(), request, tokenizer, start, entry, revision })
     }
 
-    fn encode(&self, tokenizer: &dyn Tokenizer, piece: &Piece, first: bool) -> Result<Vec<u32>> {
-        let separator = match tokenizer.end_token() {
+    fn encode(&self, piece: &Piece, first: bool) -> Result<Vec<u32>> {
+        let separator = match self.tokenizer.end_token() {
             _ if first || !piece.opens_document => Vec::new(),
             Some(end) => vec![end],
-            None => tokenizer.encode("\n")?,
+            None => self.tokenizer.encode("\n")?,
         };
-        let ids = [separator, tokenizer.encode(&piece.text)?].concat();
+        let start = if piece.opens_document { &self.start[..] } else { &[] };
+        let ids = [&separator, start, &self.tokenizer.encode(&piece.text)?].concat();
         self.request.check_ids(&ids).map(|()| ids)
     }
 
     fn fill(&self, writer: &mut Writer) -> Result<()> {
         let Request { store, files, .. } = &self.request;
-        let tokenizer = tokenizer::open(&self.source)?.expect("the graph supplies what a kind of data needs");
+        let first_held_out = Cell::new(None);
         let (done, task) = (
             writer.counts.rows,
             store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, 0, 0),
@@ -106,11 +72,13 @@ impl TokenizeText {
         let mut flush = |pieces: Vec<Piece>| {
             let start = writer.counts.rows;
             let encode = |(index, piece): (usize, &Piece)| {
-                self.encode(&*tokenizer, piece, start + index == 0)
-                    .map_err(|error| error.within(&piece.place))
+                self.encode(piece, start + index == 0).map_err(|error| error.within(&piece.place))
             };
             for ids in pieces.par_iter().enumerate().map(encode).collect::<Vec<_>>() {
-                writer.push(Some(&Sample::unlabelled(ids?)));
+                if first_held_out.get() == Some(writer.counts.rows) {
+                    writer.counts.holdout_start = Some(writer.counts.tokens);
+                }
+                writer.push([&Sample::unlabelled(ids?)]);
             }
             task.advance(writer.counts.tokens as u64);
             writer.commit()?;
@@ -118,7 +86,8 @@ impl TokenizeText {
         };
         let (mut pieces, mut seen, mut bytes) = (Vec::new(), 0, 0);
         let held_out = self.config.document_keys(store, &self.request.held_out)?;
-        let left_out = self.config.read(store, files, &held_out, &mut |piece| {
+        let visit = |piece: Piece, is_held_out: bool| {
+            first_held_out.set(first_held_out.get().or(is_held_out.then_some(seen)));
             seen += 1;
             if seen > done {
                 bytes += piece.text.len() + piece.place.len();
@@ -129,8 +98,14 @@ impl TokenizeText {
                 flush(std::mem::take(&mut pieces))?;
             }
             Ok(())
-        })?;
+        };
+        let left_out =
+            self.config.read(store, files, &held_out, &mut holding_out(self.request.holdout_start, visit))?;
         flush(pieces)?;
+        // A document that has a start has an end too, even the last.
+        if let Some(end) = self.tokenizer.end_token().filter(|_| !self.start.is_empty() && seen > 0) {
+            writer.push([&Sample::unlabelled(vec![end])]);
+        }
         writer.counts.held_out = left_out;
         Ok(())
     }
@@ -150,8 +125,10 @@ impl TokenizeText {
 
     /// With no labels in it, the stage's file of tokens is a plain shard.
     fn windows(&self) -> Result<Dataset> {
-        self.request
-            .windows(vec![Shard::open(&self.entry.tokens_path(), Some(IdType::U32))?], self.config.windows)
+        let shard = Shard::of_type(&self.entry.tokens_path(), IdType::U32)?;
+        let mut windows = self.request.windows(vec![shard], self.config.windows)?;
+        windows.holdout_start = self.entry.counts().and_then(|counts| counts.holdout_start);
+        Ok(windows)
     }
 }
 
@@ -173,7 +150,7 @@ impl Stage for TokenizeText {
     }
 
     fn revision(&self) -> u32 {
-        REVISION
+        self.revision
     }
 
     fn is_cached(&self) -> Option<bool> {

@@ -16,23 +16,34 @@ use crate::error::Result;
 use crate::flow::Flow;
 use crate::monitor::Unit;
 
-const REVISION: u32 = 1;
 /// The most rows that are converted together, and then committed.
 const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 8 << 20;
 
 pub struct Tokenize {
-    pub reader: Arc<dyn Reader>,
-    pub request: Request,
+    reader: Arc<dyn Reader>,
+    request: Request,
+    entry: Entry,
+    revision: u32,
+    /// The hashes of chat templates that the model's identity does not hold.
+    pub templates: Vec<String>,
 }
 
 impl Tokenize {
-    fn entry(&self) -> Entry {
-        let request = &self.request;
+    pub fn new(reader: Arc<dyn Reader>, request: Request) -> Result<Self> {
+        let source = &request.model_files.source;
+        // The first revision gave the same samples only with plain templates.
+        let is_plain =
+            !reader.needs_tokenizer() || request.chat_template.is_none() && tokenizer::is_plain(source)?;
+        let revision = if is_plain { 1 } else { 2 };
+        let for_tools = (!is_plain && source.has(tokenizer::TOOL_TEMPLATE))
+            .then(|| source.hash(tokenizer::TOOL_TEMPLATE));
+        let chosen = request.chat_template.as_ref().map(|file| file.hash.clone());
+        let templates = Vec::from_iter(chosen.or(for_tools.transpose()?));
         let mut identity = json!({
-            "reader": [self.reader.name(), self.reader.identity()],
+            "reader": [reader.name(), reader.identity()],
             "files": request.contents(),
-            "tokenizer": self.reader.needs_tokenizer().then(|| tokenizer::FILES.map(|file| request.model_files.hashes.get(file))),
+            "tokenizer": reader.needs_tokenizer().then(|| tokenizer::FILES.map(|file| request.model_files.hashes.get(file))),
             "vocab": request.vocab,
             "seq_len": request.seq_len,
             "limit": request.limit(),
@@ -40,32 +51,41 @@ impl Tokenize {
         if let Selection::Sample(count) = request.selection {
             identity["sample"] = count.into();
         }
-        Entry::new(&request.store, "tokenize", REVISION, identity)
+        if !templates.is_empty() {
+            identity["templates"] = json!(templates);
+        }
+        let entry = Entry::new(&request.store, "tokenize", revision, identity);
+        Ok(Self { reader, request, entry, revision, templates })
     }
 
     pub fn run(&self) -> Result<Dataset> {
-        self.entry().samples(|writer| self.fill(writer)).map(Dataset::new)
+        self.entry.samples(|writer| self.fill(writer)).map(Dataset::new)
     }
 
     fn fill(&self, writer: &mut Writer) -> Result<()> {
         let Request { store, files, selection, seq_len, .. } = &self.request;
-        let tokenizer =
-            if self.reader.needs_tokenizer() { self.request.model_files.tokenizer()? } else { None };
-        let convert = |row: &Row| -> Result<Sample> {
-            let sample = self.reader.sample(row, tokenizer.as_deref(), *seq_len)?;
-            self.request.check_ids(&sample.tokens).map(|()| sample)
+        let model = &self.request.model_files;
+        let tokenizer = match &self.request.chat_template {
+            Some(template) => tokenizer::open_with(&model.source, Some(template.name.as_ref()))?,
+            None if self.reader.needs_tokenizer() => model.tokenizer()?,
+            None => None,
+        };
+        let convert = |row: &Row| -> Result<Vec<Sample>> {
+            let samples = self.reader.samples(row, tokenizer.as_deref(), *seq_len)?;
+            samples.iter().try_for_each(|sample| self.request.check_ids(&sample.tokens)).map(|()| samples)
         };
         let done = writer.counts.rows;
         let task =
             store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, done as u64, 0);
         let mut flush = |rows: Vec<Row>| {
-            for sample in rows
+            for samples in rows
                 .par_iter()
                 .map(|row| convert(row).map_err(|error| error.within(&row.place)))
                 .collect::<Vec<_>>()
             {
-                let kept = writer.counts.fit(sample?, *seq_len, self.reader.gives() == Flow::Prompts);
-                writer.push(kept.as_ref());
+                let fit = |sample| writer.counts.fit(sample, *seq_len, self.reader.gives() == Flow::Prompts);
+                let kept = Vec::from_iter(samples?.into_iter().filter_map(fit));
+                writer.push(&kept);
             }
             task.advance(writer.counts.rows as u64);
             writer.commit()?;
@@ -100,27 +120,27 @@ impl Stage for Tokenize {
     }
 
     fn key(&self) -> String {
-        self.entry().key
+        self.entry.key.clone()
     }
 
     fn folder(&self) -> Option<std::path::PathBuf> {
-        Some(self.entry().folder)
+        Some(self.entry.folder.clone())
     }
 
     fn revision(&self) -> u32 {
-        REVISION
+        self.revision
     }
 
     fn is_cached(&self) -> Option<bool> {
-        Some(self.entry().counts().is_some())
+        Some(self.entry.counts().is_some())
     }
 
     fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
-        self.entry().counts().filter(|counts| counts.samples > 0)
+        self.entry.counts().filter(|counts| counts.samples > 0)
     }
 
     fn check(&self) -> Result<Option<usize>> {
-        let counts = self.entry().samples(|writer| self.fill(writer))?.counts;
+        let counts = self.entry.samples(|writer| self.fill(writer))?.counts;
         self.request.report(&counts).map(|()| Some(counts.samples))
     }
 }

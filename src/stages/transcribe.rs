@@ -29,7 +29,6 @@ use crate::models::{AudioProcessor, AudioPrompt};
 use crate::monitor::{Task, Unit};
 use crate::random::Key;
 
-const REVISION: u32 = 1;
 const FORMAT: u32 = 1;
 const BATCH_CLIPS: usize = 8;
 
@@ -53,6 +52,11 @@ struct Receipt {
     postponed: BTreeMap<usize, usize>,
 }
 
+/// The first cut some MP3s short, and read the other formats as today's does.
+fn revision(request: &Request) -> u32 {
+    if request.files.iter().any(|file| file.format().0 == "mp3") { 2 } else { 1 }
+}
+
 fn batches(clips: usize) -> impl Iterator<Item = Range<usize>> {
     (0..clips).step_by(BATCH_CLIPS).map(move |start| start..clips.min(start + BATCH_CLIPS))
 }
@@ -69,7 +73,7 @@ impl Transcribe {
             config.max_new_tokens,
             request.backend.arithmetic()
         ]);
-        let entry = Entry::new(&request.store, "transcribe", REVISION, identity);
+        let entry = Entry::new(&request.store, "transcribe", revision(&request), identity);
         Ok(Self {
             request,
             config: config.clone(),
@@ -319,7 +323,7 @@ impl Stage for Transcribe {
     }
 
     fn revision(&self) -> u32 {
-        REVISION
+        revision(&self.request)
     }
 
     fn is_cached(&self) -> Option<bool> {

@@ -9,12 +9,25 @@ use crate::results::{Lock, Standings, TRIALS};
 
 /// Each input of a lock, and the keys that choose it.
 const INPUTS: [(&str, &[&str]); 7] = [
-    ("data", &["data.path", "data.kind", "eval.path", "eval.overlap"]),
-    ("eval", &["eval.path", "data.kind"]),
+    ("data", &["data.path", "data.kind", "data.mix", "data.chat_template", "eval.path", "eval.overlap"]),
+    ("eval", &["eval.path", "data.kind", "data.chat_template"]),
     ("target", &["target.source", "target.revision"]),
     ("model", &["model.source", "model.revision", "model.kind", "target.source", "target.revision"]),
     ("init", &["model.init", "model.init_revision", "model.source"]),
-    ("tokenizer", &["data.tokenizer", "data.revision", "data.path", "data.text_column", "data.kind"]),
+    (
+        "tokenizer",
+        &[
+            "data.tokenizer",
+            "data.revision",
+            "data.path",
+            "data.text_column",
+            "data.kind",
+            "data.mix",
+            "data.tokenizer_size",
+            "data.holdout",
+            "eval.path",
+        ],
+    ),
     ("from", &["train.from"]),
 ];
 /// Where each file is one sample, these choose the files too.
@@ -32,8 +45,13 @@ pub struct Identity {
 impl Identity {
     /// `lock` is any trial's.
     pub fn new(settings: &Value, axes: &[String], reads_clips: bool, lock: &Lock) -> Self {
+        // A key of one source stands for that of `[data]`, and a whole source for the mixture.
+        let general = Vec::from_iter(axes.iter().map(|axis| match axis.strip_prefix("data.mix.") {
+            Some(rest) => format!("data.{}", rest.split_once('.').map_or("mix", |(_, key)| key)),
+            None => axis.clone(),
+        }));
         let is_swept =
-            |key: &str| axes.iter().any(|axis| key == axis || key.starts_with(&format!("{axis}.")));
+            |key: &str| general.iter().any(|axis| key == axis || key.starts_with(&format!("{axis}.")));
         let selects =
             |table: &str| reads_clips && SELECTIONS.iter().any(|(own, key)| *own == table && is_swept(key));
         let fixed =

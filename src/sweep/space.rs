@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use toml::{Table, Value};
 
 use crate::error::{Error, Result};
@@ -131,9 +132,8 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
             .collect(),
     );
     factors.extend(config.random.as_ref().map(|random| draws(random, seed, monitor)));
-    let mut points = factors.iter().fold(vec![Point::new()], |points, factor| {
-        points.iter().flat_map(|point| factor.iter().map(move |more| [&point[..], more].concat())).collect()
-    });
+    let mut points: Vec<Point> =
+        factors.into_iter().multi_cartesian_product().map(|parts| parts.concat()).collect();
     // A table goes on before the keys inside it.
     points.iter_mut().for_each(|point| point.sort_by(|a, b| a.0.cmp(&b.0)));
     if let Some(Any(idle)) = config

@@ -118,8 +118,7 @@ impl Sweep {
         let goal = goal::choose(&config, &trials, &store.monitor).map_err(locate)?;
         let names = Vec::from_iter(axes.iter().map(String::as_str));
         let settings = json!({ "recipe": base.identity(&names), "axes": axes, "halving": config.halving });
-        let identity =
-            Identity::new(&settings, &axes, first.data.kind.needs().contains(&Flow::AudioInput), &lock);
+        let identity = Identity::new(&settings, &axes, first.data.needs(Flow::AudioInput), &lock);
         Ok(Self { name: first.name().into(), identity, goal, config, axes, trials, store })
     }
 

@@ -208,10 +208,16 @@ fn a_warm_start_keeps_the_sizes_and_the_vocabulary_on_other_data() {
         .attempt("bad", &format!("{again} model.intermediate_size=24"))
         .expect(2, &["gate_proj.weight as [20, 32]", "init_mismatch"]);
     project
-        .attempt("skip", &format!("{again} model.intermediate_size=24 model.init_mismatch=skip train.steps=0"))
+        .attempt(
+            "skip",
+            &format!("{again} model.intermediate_size=24 model.init_mismatch=skip train.steps=0"),
+        )
         .expect(0, &["loaded 10 tensors", "skipped 3: midlayer.mlp.gate_proj"]);
     project
-        .attempt("crop", &format!("{again} model.intermediate_size=16 model.init_mismatch=crop train.steps=0"))
+        .attempt(
+            "crop",
+            &format!("{again} model.intermediate_size=16 model.init_mismatch=crop train.steps=0"),
+        )
         .expect(0, &["cropped 2", "skipped 1: midlayer.mlp.down_proj"]);
 }
 

@@ -5,6 +5,7 @@
 
 mod bounds;
 mod changing_inputs;
+mod chats;
 mod commands;
 mod conclusions;
 mod data;
@@ -12,6 +13,7 @@ mod docs;
 mod drafts;
 mod errors;
 mod faults;
+mod formats;
 mod fractus;
 mod held_out;
 mod hub;
@@ -22,6 +24,7 @@ mod limits;
 mod lost_work;
 mod measures;
 mod messages;
+mod mixtures;
 mod pretraining;
 mod privacy;
 mod ranks;

@@ -60,6 +60,17 @@ mod over_mpi {
     }
 
     #[test]
+    fn a_mixture() {
+        let mut project = crate::mixtures::project("");
+        for ranks in [1, 2] {
+            on(&mut project, ranks).run(&format!("on{ranks}"), &format!("train.batch_size={}", 4 / ranks));
+        }
+        for metric in ["train.loss", "train.tokens", "eval.prose.loss"] {
+            assert_near(&project.series("on2", metric), &project.series("on1", metric), 1e-5);
+        }
+    }
+
+    #[test]
     fn labelling_is_split_and_gives_the_same_labels() {
         let prompts =
             (0..9).map(|number| format!("{{\"prompt\": \"{}\"}}\n", "tell me more ".repeat(number + 1)));

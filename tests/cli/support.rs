@@ -168,6 +168,14 @@ impl Project {
         self.command(&format!("plan recipe.toml --json {flags}")).expect(0, &[]).json()
     }
 
+    /// The lines of `runner data --json`.
+    #[track_caller]
+    pub fn samples(&self, settings: &str) -> Vec<Value> {
+        let flags = String::from_iter(settings.split_whitespace().map(|word| flag(word) + " "));
+        let printed = self.command(&format!("data recipe.toml --json {flags}")).expect(0, &[]).stdout;
+        printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// Rewrites one tensor of a safetensors file.
     pub fn edit_tensor(
         &self,

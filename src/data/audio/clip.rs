@@ -1,37 +1,22 @@
-//! Decoding an audio file to mono samples at one rate.
+//! An audio file as mono samples at one rate.
 
-use std::error::Error as StdError;
-use std::io::{Cursor, ErrorKind};
 use std::path::Path;
 
 use bytes::Bytes;
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler, WindowFunction};
-use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
-use symphonia::core::errors::Error as AudioError;
-use symphonia::core::formats::TrackType;
-use symphonia::core::formats::probe::Hint;
-use symphonia::core::io::{MediaSource, MediaSourceStream};
 
-use crate::error::{FileContext, Result};
+use super::decode::{Decoded, Problem, decode};
+use crate::error::{Error, FileContext, Result};
 use crate::io::InputFile;
 
 pub const SAMPLE_RATE: usize = 16_000;
-const MAX_SECONDS: usize = 3600;
-const RATES: std::ops::RangeInclusive<usize> = 1000..=768_000;
-
-type Problem = Box<dyn StdError>;
+const MAX_BYTES: u64 = 2 << 30;
 
 /// The bytes of an audio file.
 pub enum Encoded<'a> {
     File(&'a Path),
     Memory(Bytes),
-}
-
-/// The mean of a clip's channels, at the clip's own rate.
-struct Decoded {
-    samples: Vec<f32>,
-    rate: usize,
 }
 
 /// The mean of the clip's channels, at [`SAMPLE_RATE`].
@@ -53,74 +38,29 @@ impl Encoded<'_> {
     }
 
     fn decode(self, name: &Path) -> Result<Decoded> {
-        match self {
-            Self::Memory(bytes) => named(decode(Box::new(Cursor::new(bytes))), name),
+        let bytes = match self {
+            Self::Memory(bytes) => bytes,
             Self::File(path) => {
                 let file = InputFile::open(path)?;
-                let decoded = named(decode(Box::new(file.raw()?)), name);
-                file.check().and(decoded)
+                if file.stamp.size > MAX_BYTES {
+                    return Err(Error::input(format!(
+                        "{} is larger than the limit of 2 GiB",
+                        name.display()
+                    )));
+                }
+                let mut bytes = vec![0; file.stamp.size as usize];
+                file.read_exact_at(&mut bytes, 0).map(|()| bytes.into())?
             }
-        }
+        };
+        named(decode(bytes), name)
     }
 }
 
+/// A warning shows only the message, so the mend is a part of that.
 fn named<T>(result: Result<T, Problem>, name: &Path) -> Result<T> {
     result
+        .map_err(|problem| format!("{problem}; `ffmpeg -i CLIP CLIP.flac` converts what can be read of it"))
         .reading(name)
-        .map_err(|error| error.hint("a clip must be a whole WAV, FLAC, MP3 or Ogg Vorbis file"))
-}
-
-fn decode(source: Box<dyn MediaSource>) -> Result<Decoded, Problem> {
-    let stream = MediaSourceStream::new(source, Default::default());
-    let mut format = symphonia::default::get_probe().probe(
-        &Hint::new(),
-        stream,
-        Default::default(),
-        Default::default(),
-    )?;
-    let track = format.default_track(TrackType::Audio).ok_or("it has no audio")?;
-    let id = track.id;
-    let codec =
-        track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or("its codec is not known")?;
-    // An MP3's length is only estimated.
-    let claimed = track.num_frames.filter(|_| codec.codec != CODEC_ID_MP3).unwrap_or(0) as usize;
-    let mut decoder = symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default())?;
-    let mut mono = Vec::new();
-    let mut interleaved = Vec::<f32>::new();
-    let mut rate = None;
-    loop {
-        let packet = match format.next_packet() {
-            Ok(Some(packet)) if packet.track_id == id => packet,
-            Ok(Some(_)) => continue,
-            Ok(None) => break,
-            Err(AudioError::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
-            Err(error) => return Err(error.into()),
-        };
-        let block = decoder.decode(&packet)?;
-        let here = block.spec().rate() as usize;
-        let channels = block.spec().channels().count().max(1);
-        if *rate.get_or_insert(here) != here || !RATES.contains(&here) {
-            return Err(format!("its sample rate of {here} changes or is out of range").into());
-        }
-        block.copy_to_vec_interleaved(&mut interleaved);
-        mono.extend(
-            interleaved.chunks_exact(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32),
-        );
-        if mono.len() > MAX_SECONDS * here {
-            return Err("it is longer than the limit of one hour".into());
-        }
-    }
-    if !mono.iter().all(|sample| sample.is_finite()) {
-        return Err("some of its samples are not numbers".into());
-    }
-    let rate = rate.filter(|_| !mono.is_empty()).ok_or("it has no samples")?;
-    // Decoders pass over damage in silence. A file that was written to a pipe claims many hours.
-    if (mono.len() + rate / 10..=MAX_SECONDS * rate).contains(&claimed) {
-        return Err(
-            format!("it is damaged or cut short, with {} of its {claimed} samples", mono.len()).into()
-        );
-    }
-    Ok(Decoded { samples: mono, rate })
 }
 
 fn resample(Decoded { samples, rate }: Decoded) -> Result<Vec<f32>, Problem> {

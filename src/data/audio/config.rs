@@ -46,7 +46,7 @@ pub fn language(text: &str) -> Result<Option<String>> {
 impl Audio {
     /// The columns of a manifest that are read.
     pub(super) fn columns(&self) -> Vec<&str> {
-        USUAL_COLUMNS.into_iter().chain(["offset", "start"]).chain(self.audio_column.as_deref()).collect()
+        self.audio_column.as_deref().into_iter().chain(USUAL_COLUMNS).chain(["offset", "start"]).collect()
     }
 
     /// The column that holds the clips or their paths, in a table with these columns.

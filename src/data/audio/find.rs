@@ -9,15 +9,21 @@ use super::Audio;
 use super::shard::{Shard, is_parquet};
 use crate::data::search::Search;
 use crate::data::selection::Selector;
-use crate::data::{DataFile, DataPath, Row, Selection, Sha256s, Wanted, read_rows, table};
+use crate::data::{DataFile, DataPath, Row, Selection, Sha256s, Wanted, table};
 use crate::error::{Error, Result};
 use crate::io::Store;
 
+/// It has formats that are not decoded too, so that such a clip is counted as unreadable, and not passed over.
 const WANTED: Wanted = Wanted {
-    extensions: &["wav", "flac", "mp3", "ogg", "oga"],
-    advice: "put WAV, FLAC, MP3 or Ogg clips there, in any subfolders (LibriSpeech's do), or name your own folder, \
-             manifest or Parquet files with --set data.path=...",
+    extensions: &[
+        "wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "m4b", "mp4", "aac", "webm", "mka", "aif", "aiff",
+        "caf", "wma", "amr", "sph", "au", "wv", "ape", "3gp", "ac3",
+    ],
+    advice: "put WAV, FLAC, MP3, M4A, Ogg or Opus clips there, in any subfolders (LibriSpeech's do), or name your own \
+             folder, manifest or Parquet files with --set data.path=...; `to_parquet` of `datasets` converts a saved dataset",
 };
+/// Where Common Voice and LJ Speech keep the clips that their manifests name.
+const CLIP_FOLDERS: [&str; 3] = ["", "clips", "wavs"];
 
 /// The loose clips that `selection` can take, and the Parquet files that hold more. A manifest stands for the
 /// clips that it lists. No Parquet file is downloaded.
@@ -71,9 +77,13 @@ fn select_loose_clips(store: &Store, files: Vec<DataFile>, selection: Selection)
 fn listed_clips(store: &Store, manifest: &DataFile, config: &Audio, limit: usize) -> Result<Vec<DataFile>> {
     let folder = Path::new(&manifest.name).parent().unwrap_or(Path::new(""));
     let mut paths = Vec::new();
-    read_rows(store, std::slice::from_ref(manifest), &config.columns(), &mut |row| {
+    table::read_manifest(store, manifest, &config.columns(), &mut |row| {
         let path = path_in(&row, config).map_err(|error| error.within(&row.place))?;
-        paths.push(folder.join(&*shellexpand::tilde(path.trim())));
+        let name = shellexpand::tilde(path.trim());
+        let names = [name.to_string(), format!("{name}.wav")];
+        let mut places =
+            CLIP_FOLDERS.iter().flat_map(|inner| names.iter().map(move |name| folder.join(inner).join(name)));
+        paths.push(places.find(|path| path.is_file()).unwrap_or_else(|| folder.join(&*name)));
         Ok(if paths.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
     })?;
     // A clip that is missing has no hash. It is one of the unreadable ones, which the stage counts.

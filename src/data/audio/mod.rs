@@ -3,6 +3,7 @@
 mod clip;
 mod clips;
 mod config;
+mod decode;
 mod find;
 mod shard;
 #[cfg(test)]

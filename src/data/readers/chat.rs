@@ -1,28 +1,94 @@
 //! `kind = "chat"`: conversations whose answers are the labels.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::messages;
 use crate::data::tokenizer::Conversation;
 use crate::data::{Reader, Row, Sample, Tokenizer};
 use crate::error::{Error, Result};
 
-const MESSAGES: [&str; 2] = ["messages", "conversations"];
+const MESSAGES: [&str; 3] = ["messages", "conversations", "conversation"];
+/// Alpaca's columns, and Dolly's. Those after the first join it where a row has them.
+const INSTRUCTION: [&str; 3] = ["instruction", "input", "context"];
+const RESPONSES: [&str; 3] = ["response", "completion", "output"];
 /// The columns that a row may have beside its messages.
-pub const CONTEXT: [&str; 2] = ["system", "tools"];
+pub const CONTEXT: [&str; 4] = ["system", "tools", "functions", "chat_template_kwargs"];
+
+/// A column, or several whose texts are joined by a blank line.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Columns {
+    One(String),
+    Many(#[schemars(length(min = 1))] Vec<String>),
+}
+
+impl Columns {
+    pub fn names(&self) -> Vec<&str> {
+        match self {
+            Self::One(name) => vec![name],
+            Self::Many(names) => names.iter().map(String::as_str).collect(),
+        }
+    }
+}
+
+/// How conversations are written out.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct ChatFormat {
+    /// A Jinja file to use in place of the model's own chat template. The export gets it too.
+    #[schemars(extend("format" = "path", "x-outside-id" = true))]
+    pub chat_template: Option<String>,
+    /// Variables for the template, such as `{ enable_thinking = false }`. Those in a row's column of this name win.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("additionalProperties" = { "x-any": true }))]
+    pub chat_template_kwargs: BTreeMap<String, Value>,
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Chat {
-    /// The column of OpenAI or ShareGPT messages, by default `messages` or `conversations`.
+    /// The column of OpenAI or ShareGPT messages, by default `messages`, `conversations` or `conversation`.
     #[schemars(extend("x-displaces" = ["prompt_column", "response_column"]))]
     pub messages_column: Option<String>,
-    /// The column of the user's text, for rows with one exchange each.
+    /// The column of the user's text or of the messages so far, for rows with one answer each; or a list of columns,
+    /// joined by a blank line. By default `prompt`, or `instruction` with `input` or `context`.
     #[schemars(extend("x-displaces" = ["messages_column"]))]
-    pub prompt_column: Option<String>,
-    /// The column of the answer to it.
+    pub prompt_column: Option<Columns>,
+    /// The column of the answer to it, by default `response`, `completion` or `output`.
     #[schemars(extend("x-displaces" = ["messages_column"]))]
     pub response_column: Option<String>,
+    #[serde(flatten)]
+    pub format: ChatFormat,
+}
+
+impl Chat {
+    fn is_exchange(&self) -> bool {
+        self.prompt_column.is_some() || self.response_column.is_some()
+    }
+
+    /// A prompt and its answer. Only that is labelled.
+    fn exchange(&self, row: &Row) -> Result<Vec<Value>> {
+        let has = |name: &&str| row.cell(name).is_some();
+        let columns = match &self.prompt_column {
+            Some(columns) => columns.names(),
+            None if !has(&"prompt") && has(&INSTRUCTION[0]) => INSTRUCTION.into_iter().filter(has).collect(),
+            None => vec!["prompt"],
+        };
+        let mut all = prompt(row, &columns)?;
+        all.iter_mut()
+            .filter(|message| message["role"] == "assistant")
+            .for_each(|message| message["weight"] = 0.into());
+        let usual = RESPONSES.into_iter().find(|name| row.find(name).is_some());
+        let column = self.response_column.as_deref().or(usual).unwrap_or(RESPONSES[0]);
+        if messages::are_in(row, column) {
+            all.extend(messages::read(row, column)?);
+        } else {
+            all.push(json!({ "role": "assistant", "content": row.text(column)? }));
+        }
+        Ok(all)
+    }
 }
 
 impl Reader for Chat {
@@ -31,98 +97,97 @@ impl Reader for Chat {
     }
 
     fn identity(&self) -> Value {
-        json!(self)
+        let Self { messages_column, prompt_column, response_column, format } = self;
+        format.identify(json!({ "messages_column": messages_column, "prompt_column": prompt_column, "response_column": response_column }))
     }
 
     fn columns(&self) -> Vec<&str> {
-        let own = match (self.prompt_column.as_deref(), self.response_column.as_deref()) {
-            (None, None) => self.messages_column.as_deref().map_or(MESSAGES.into(), |column| vec![column]),
-            (prompt, response) => vec![prompt.unwrap_or("prompt"), response.unwrap_or("response")],
-        };
-        [&own[..], &CONTEXT].concat()
+        let mut columns = Vec::from(CONTEXT);
+        columns.extend(self.messages_column.as_deref());
+        if self.messages_column.is_none() {
+            columns.extend(MESSAGES.into_iter().filter(|_| !self.is_exchange()));
+            columns.extend(
+                self.prompt_column.as_ref().map_or([&["prompt"], &INSTRUCTION[..]].concat(), Columns::names),
+            );
+            columns.extend(self.response_column.as_deref().map_or(RESPONSES.into(), |column| vec![column]));
+        }
+        columns
     }
 
     fn needs_tokenizer(&self) -> bool {
         true
     }
 
-    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Sample> {
-        let conversation = if self.prompt_column.is_some() || self.response_column.is_some() {
-            let mut conversation = question(row, self.prompt_column.as_deref().unwrap_or("prompt"))?;
-            let answer = row.text(self.response_column.as_deref().unwrap_or("response"))?;
-            conversation.messages.push(json!({ "role": "assistant", "content": answer }));
-            conversation
-        } else {
-            let usual = MESSAGES.into_iter().find(|name| row.cell(name).is_some());
-            let column = self.messages_column.as_deref().or(usual).ok_or_else(|| {
+    fn samples(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Vec<Sample>> {
+        let has_any = |names: &[&str]| names.iter().any(|name| row.cell(name).is_some());
+        let is_exchange = self.is_exchange() || has_any(&["prompt", INSTRUCTION[0]]) && has_any(&RESPONSES);
+        let usual = MESSAGES
+            .into_iter()
+            .find(|name| row.find(name).is_some() || !is_exchange && row.cell(name).is_some());
+        let messages = match self.messages_column.as_deref().or(usual).filter(|_| !self.is_exchange()) {
+            Some(column) => messages::read(row, column)?,
+            None if is_exchange => self.exchange(row)?,
+            None => {
                 let columns = row.fields.keys().map(String::as_str).collect::<Vec<_>>().join("`, `");
-                Error::input("the row has no `messages` or `conversations`")
-                    .hint(format!("set `data.prompt_column` and `data.response_column`, or `data.messages_column`; the row has `{columns}`"))
-            })?;
-            conversation(row, column)?
+                return Err(Error::input("the row has no `messages` or `conversations`").hint(format!(
+                    "set `data.prompt_column` and `data.response_column`, or `data.messages_column`; the row has `{columns}`"
+                )));
+            }
         };
-        tokenizer.expect("the graph supplies what is needed").conversation(&conversation, seq_len)
+        tokenizer
+            .expect("the graph supplies what is needed")
+            .conversation(&self.format.conversation(row, messages)?, seq_len)
     }
 }
 
-/// Reads a column of messages, in OpenAI's or ShareGPT's form, into OpenAI's.
-pub fn conversation(row: &Row, column: &str) -> Result<Conversation> {
-    let items = row.list(column)?;
-    let each = items
-        .iter()
-        .enumerate()
-        .map(|(index, item)| message(item).map_err(|e| e.within(format!("`{column}[{index}]`"))));
-    let messages: Vec<Value> = each.collect::<Result<_>>()?;
-    if messages.is_empty() {
-        return Err(Error::input(format!("`{column}` is empty")).hint("remove the row"));
-    }
-    with_context(row, messages)
-}
-
-/// Reads a column of text as a user's message.
-pub fn question(row: &Row, column: &str) -> Result<Conversation> {
-    with_context(row, Conversation::asking(&row.text(column)?).messages)
-}
-
-/// Adds the row's `system` and `tools`, if it has any.
-fn with_context(row: &Row, mut messages: Vec<Value>) -> Result<Conversation> {
-    if let Some(system) = row.find("system").filter(|system| *system != "" && messages[0]["role"] != "system")
+/// The messages in one column; or a user's, with the texts of these. Some of several may be empty.
+pub fn prompt(row: &Row, columns: &[&str]) -> Result<Vec<Value>> {
+    if let [only] = columns
+        && messages::are_in(row, only)
     {
-        messages.insert(0, json!({ "role": "system", "content": system }));
+        return messages::read(row, only);
     }
-    let tools = row.find("tools").filter(|tools| *tools != "").map(|_| row.list("tools")).transpose()?;
-    Ok(Conversation { messages, tools: tools.map(Vec::from) })
+    let is_empty = |column: &&str| {
+        row.cell(column)
+            .is_some_and(|cell| cell.as_str().map_or(cell.is_null(), |text| text.trim().is_empty()))
+    };
+    let texts = columns
+        .iter()
+        .filter(|column| !is_empty(column) || columns.iter().all(is_empty))
+        .map(|column| row.text(column));
+    Ok(Conversation::asking(&texts.collect::<Result<Vec<_>>>()?.join("\n\n")).messages)
 }
 
-fn message(item: &Value) -> Result<Value> {
-    let mut fields = item.as_object().cloned().unwrap_or_default();
-    fields.retain(|_, value| !value.is_null());
-    let mut take = |names: [&str; 2]| names.into_iter().find_map(|name| fields.shift_remove(name));
-    let role = take(["role", "from"]);
-    let content = take(["content", "value"]);
-    let role = match role.as_ref().and_then(Value::as_str).map(str::to_lowercase).as_deref() {
-        Some("user" | "human") => "user",
-        Some("assistant" | "gpt" | "bot" | "model") => "assistant",
-        Some("system" | "developer") => "system",
-        Some("tool" | "observation") => "tool",
-        Some(other) => {
-            return Err(Error::input(format!("the role `{other}` is not known"))
-                .hint("use system, user, assistant or tool"));
+impl ChatFormat {
+    /// Adds its variables to a reader's settings, if it has any.
+    pub(super) fn identify(&self, settings: Value) -> Value {
+        if self.chat_template_kwargs.is_empty() {
+            settings
+        } else {
+            json!([settings, self.chat_template_kwargs])
         }
-        None => return Err(Error::input("the message has no `role` or `from`")),
-    };
-    let content = match content {
-        Some(Value::String(text)) => text,
-        Some(Value::Number(number)) => number.to_string(),
-        Some(Value::Array(parts)) => {
-            let texts = parts.iter().map(|part| part.as_str().or(part["text"].as_str()));
-            texts
-                .collect::<Option<String>>()
-                .ok_or_else(|| Error::input("a part of the content is not text"))?
+    }
+
+    /// Adds the row's `system`, tools and variables, if it has any.
+    pub(super) fn conversation(&self, row: &Row, mut messages: Vec<Value>) -> Result<Conversation> {
+        if let Some(system) =
+            row.find("system").filter(|system| *system != "" && messages[0]["role"] != "system")
+        {
+            messages.insert(0, json!({ "role": "system", "content": system }));
         }
-        None if fields.contains_key("tool_calls") => String::new(),
-        _ => return Err(Error::input("the message has no text in `content` or `value`")),
-    };
-    fields.extend([("role".into(), role.into()), ("content".into(), content.into())]);
-    Ok(fields.into())
+        let objects = |column: &str| {
+            messages::objects(row.find(column).unwrap_or(&Value::Null), &format!("`{column}`"))
+        };
+        let functions = objects("functions")?
+            .into_iter()
+            .map(|function| json!({ "type": "function", "function": function }));
+        let tools = Vec::from_iter(objects("tools")?.into_iter().chain(functions));
+        let own = objects("chat_template_kwargs")?
+            .into_iter()
+            .filter_map(|table| table.as_object().cloned())
+            .flatten();
+        let kwargs = self.chat_template_kwargs.clone().into_iter().chain(own).collect();
+        let has_tools = !tools.is_empty() || row.find("tools").is_some_and(|tools| *tools != "");
+        Ok(Conversation { messages, tools: has_tools.then_some(tools), kwargs })
+    }
 }

@@ -4,15 +4,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::data::{Reader, Row, Sample, Tokenizer, chat};
-use crate::error::Result;
+use super::chat::{self, ChatFormat, Columns};
+use crate::data::{Reader, Row, Sample, Tokenizer};
+use crate::error::{Error, Result};
 use crate::flow::Flow;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Prompts {
-    /// The column of the user's text, or of messages, whose last answer is then written anew.
-    pub prompt_column: String,
+    /// The column of the user's text, or of messages, whose last answer is then written anew; or a list of columns,
+    /// joined by a blank line.
+    pub prompt_column: Columns,
     /// The most tokens in an answer.
     #[schemars(range(min = 1))]
     pub max_new_tokens: usize,
@@ -27,17 +29,20 @@ pub struct Prompts {
     /// Makes the tokens that the prompt or the answer already has less likely. 1 is off. By default the target's own.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub repetition_penalty: Option<f64>,
+    #[serde(flatten)]
+    pub format: ChatFormat,
 }
 
 impl Default for Prompts {
     fn default() -> Self {
         Self {
-            prompt_column: "prompt".into(),
+            prompt_column: Columns::One("prompt".into()),
             max_new_tokens: 128,
             temperature: 0.0,
             top_p: None,
             top_k: None,
             repetition_penalty: None,
+            format: ChatFormat::default(),
         }
     }
 }
@@ -48,11 +53,11 @@ impl Reader for Prompts {
     }
 
     fn identity(&self) -> Value {
-        json!(self.prompt_column)
+        self.format.identify(json!(self.prompt_column))
     }
 
     fn columns(&self) -> Vec<&str> {
-        [&[self.prompt_column.as_str()][..], &chat::CONTEXT].concat()
+        [&self.prompt_column.names()[..], &chat::CONTEXT].concat()
     }
 
     fn needs_tokenizer(&self) -> bool {
@@ -63,12 +68,15 @@ impl Reader for Prompts {
         Flow::Prompts
     }
 
-    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, _: usize) -> Result<Sample> {
-        let column = &self.prompt_column;
-        let lists_messages = row.list(column).is_ok_and(|items| items.first().is_some_and(Value::is_object));
+    fn samples(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, _: usize) -> Result<Vec<Sample>> {
         let mut conversation =
-            if lists_messages { chat::conversation(row, column)? } else { chat::question(row, column)? };
+            self.format.conversation(row, chat::prompt(row, &self.prompt_column.names())?)?;
         conversation.messages.pop_if(|last| last["role"] == "assistant");
-        tokenizer.expect("the graph supplies what is needed").prompt(&conversation).map(Sample::unlabelled)
+        if conversation.messages.is_empty() {
+            return Err(Error::input("the row has only an answer, and no prompt").hint("remove the row"));
+        }
+        Ok(vec![Sample::unlabelled(
+            tokenizer.expect("the graph supplies what is needed").prompt(&conversation)?,
+        )])
     }
 }

@@ -16,6 +16,7 @@ pub trait Reader: Send + Sync {
     fn gives(&self) -> Flow {
         Flow::Samples
     }
-    /// `tokenizer` is there if it is needed. Labels past `seq_len` may be left out, except the first.
-    fn sample(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Sample>;
+    /// `tokenizer` is there if it is needed. Labels past `seq_len` may be left out, except the first. Most
+    /// rows give one sample.
+    fn samples(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Vec<Sample>>;
 }

@@ -15,18 +15,22 @@ use crate::error::{Error, FileContext, Result};
 use crate::io::Store;
 
 pub const WANTED: Wanted = Wanted {
-    extensions: &["txt", "jsonl", "ndjson", "json", "csv", "tsv", "parquet"],
+    extensions: &["txt", "jsonl", "ndjson", "json", "csv", "tsv", "parquet", "arrow"],
     advice: "name a .txt, JSONL or Parquet file, or a folder of them",
 };
 pub const CHARACTERS: &str = "char";
+pub const BPE: &str = "bpe";
 const PIECE_BYTES: u64 = 1 << 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Text {
-    /// A folder or a hub id; or `char`, for an id for each character of the training files. By
-    /// default, the model's own.
+    /// A folder or a hub id; `bpe`, to train a byte-level one on the training text; or `char`, for an id for each
+    /// character of the training files. By default, the model's own.
     #[schemars(extend("format" = "source", "x-outside-id" = true))]
     pub tokenizer: Option<String>,
+    /// The ids of a `bpe` tokenizer, by default 8,192. A short text may give fewer.
+    #[schemars(range(min = 257, max = 4_194_304))]
+    pub tokenizer_size: Option<usize>,
     /// A branch, tag or commit of a hub tokenizer.
     #[schemars(extend("x-outside-id" = true))]
     pub revision: Option<String>,
@@ -46,6 +50,23 @@ pub struct Piece {
     pub text: String,
     pub place: String,
     pub opens_document: bool,
+}
+
+impl Piece {
+    /// Its part before about `at` bytes, cut where tokenizers split anyway, and the rest.
+    fn split(mut self, at: usize) -> [Self; 2] {
+        let at = if at < self.text.len() {
+            cut(&self.text.as_bytes()[..self.text.floor_char_boundary(at)])
+        } else {
+            self.text.len()
+        };
+        let rest = Self {
+            text: self.text.split_off(at),
+            place: self.place.clone(),
+            opens_document: self.opens_document && at == 0,
+        };
+        [self, rest]
+    }
 }
 
 impl Text {
@@ -135,6 +156,24 @@ impl Text {
             }
         }
         Ok(left_out)
+    }
+}
+
+/// Passes each piece on with whether it is held out, cutting the one in which the byte `start` of the text lies.
+pub fn holding_out(
+    start: Option<usize>,
+    mut visit: impl FnMut(Piece, bool) -> Result<()>,
+) -> impl FnMut(Piece) -> Result<()> {
+    let mut left = start.unwrap_or(usize::MAX);
+    move |piece| {
+        let length = piece.text.len();
+        let parts = piece.split(left);
+        left = left.saturating_sub(length);
+        parts
+            .into_iter()
+            .zip([false, true])
+            .filter(|(part, _)| !part.text.is_empty())
+            .try_for_each(|(part, is_held_out)| visit(part, is_held_out))
     }
 }
 

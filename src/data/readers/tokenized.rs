@@ -43,7 +43,7 @@ impl Reader for Tokenized {
         false
     }
 
-    fn sample(&self, row: &Row, _: Option<&dyn Tokenizer>, _: usize) -> Result<Sample> {
+    fn samples(&self, row: &Row, _: Option<&dyn Tokenizer>, _: usize) -> Result<Vec<Sample>> {
         let tokens = column(row, "input_ids", "a token id", |item| u32::try_from(whole(item)?).ok())?;
         let mask = |name: &str, expected: &str, read: &dyn Fn(i64) -> Option<bool>| -> Result<Vec<bool>> {
             let mask = column(row, name, expected, |item| read(whole(item)?))?;
@@ -86,7 +86,7 @@ impl Reader for Tokenized {
             .zip(real)
             .filter_map(|(pair, real)| real.then_some(pair))
             .unzip();
-        Ok(Sample::new(tokens, labelled))
+        Ok(vec![Sample::new(tokens, labelled)])
     }
 }
 
@@ -97,11 +97,8 @@ mod tests {
     use super::*;
 
     fn sample(row: Value) -> Result<Sample> {
-        Tokenized.sample(
-            &Row { place: String::new(), fields: row.as_object().unwrap().clone() },
-            None,
-            usize::MAX,
-        )
+        let row = Row { place: String::new(), fields: row.as_object().unwrap().clone() };
+        Ok(Tokenized.samples(&row, None, usize::MAX)?.remove(0))
     }
 
     #[test]

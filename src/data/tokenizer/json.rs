@@ -1,17 +1,22 @@
 //! A `tokenizer.json`, with its chat template.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
 
-use super::template::Template;
-use super::{Conversation, Tokenizer, pieces};
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::AddedToken;
+
+use super::chat::{CONFIG, Conversation, Rendered, Templates};
+use super::{Tokenizer, pieces};
 use crate::data::Sample;
 use crate::error::{Error, FileContext, Result};
 use crate::io::{Source, text};
 
 pub struct Json {
     inner: tokenizers::Tokenizer,
-    /// Fails only where it is used, since ids and raw text need none.
-    template: Option<Result<Template>>,
+    templates: Templates,
     source: String,
     end_token: Option<u32>,
     /// Whether each character of a token stands for one byte.
@@ -19,52 +24,57 @@ pub struct Json {
 }
 
 pub const JSON: &str = "tokenizer.json";
-pub const CONFIG: &str = "tokenizer_config.json";
-pub const SPECIALS: &str = "special_tokens_map.json";
-pub const TEMPLATE: &str = "chat_template.jinja";
+
+/// The ids of a text, and the bytes that each stands for.
+struct Encoded {
+    ids: Vec<u32>,
+    spans: Vec<Range<usize>>,
+}
+
+/// The tokens of `added_tokens_decoder` that `tokenizer.json` lacks, in the order of their ids.
+pub fn added_by_config(source: &Source) -> Result<Vec<AddedToken>> {
+    #[derive(Deserialize)]
+    struct Own {
+        #[serde(default)]
+        added_tokens: Vec<Value>,
+    }
+    let config: Value = source.json(CONFIG)?.unwrap_or_default();
+    let Some(listed) = config["added_tokens_decoder"].as_object() else { return Ok(Vec::new()) };
+    let path = source.fetch(JSON)?;
+    let own: Own = serde_json::from_str(&text::read_json_text(&path)?).reading(&path)?;
+    let known = std::collections::HashSet::<&str>::from_iter(
+        own.added_tokens.iter().filter_map(|own| own["content"].as_str()),
+    );
+    let added = |(id, token): (&String, &Value)| {
+        let content = token["content"].as_str().filter(|content| !known.contains(content))?;
+        let is = |flag: &str| token[flag] == true;
+        let added = AddedToken::from(content, is("special")).single_word(is("single_word"));
+        Some((
+            id.parse::<u32>().ok()?,
+            added.lstrip(is("lstrip")).rstrip(is("rstrip")).normalized(is("normalized")),
+        ))
+    };
+    Ok(BTreeMap::from_iter(listed.iter().filter_map(added)).into_values().collect())
+}
 
 impl Json {
-    pub fn open(source: &Source) -> Result<Self> {
+    /// The file `template` takes the place of its own.
+    pub fn open(source: &Source, template: Option<&Path>) -> Result<Self> {
         let path = source.fetch(JSON)?;
         let mut inner: tokenizers::Tokenizer = text::read_json_text(&path)?.parse().reading(&path)?;
         inner.with_padding(None).with_truncation(None).reading(&path)?;
-        let config: Value = source.json(CONFIG)?.unwrap_or_default();
-        let specials: Value = source.json(SPECIALS)?.unwrap_or_default();
-        let variables = ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter().filter_map(|name| {
-            let text = [&config[name], &specials[name]]
-                .into_iter()
-                .find_map(|token| token.as_str().or(token["content"].as_str()));
-            Some((name.to_owned(), text?.into()))
-        });
-        let variables: serde_json::Map<String, Value> = variables.collect();
+        inner.add_tokens(added_by_config(source)?).reading(&path)?;
+        let templates = Templates::read(source, template)?;
         // GPT-2's files do not name theirs.
         let end_token =
-            inner.token_to_id(variables.get("eos_token").and_then(Value::as_str).unwrap_or("<|endoftext|>"));
-        let template = match &config["chat_template"] {
-            _ if source.has(TEMPLATE) => Some(text::read_text(&source.fetch(TEMPLATE)?, 1 << 20)?),
-            Value::Array(named) => named
-                .iter()
-                .find(|entry| entry["name"] == "default")
-                .and_then(|entry| entry["template"].as_str())
-                .map(String::from),
-            other => other.as_str().map(String::from),
-        };
-        let template =
-            template.map(|text| Template::new(&text, variables).map_err(|error| error.within(&source.name)));
+            templates.special_tokens.get("eos_token").and_then(Value::as_str).unwrap_or("<|endoftext|>");
+        let end_token = inner.token_to_id(end_token);
         let is_byte_level = serde_json::json!(inner.get_decoder()).to_string().contains("ByteLevel");
-        Ok(Self { inner, template, source: source.name.clone(), end_token, is_byte_level })
+        Ok(Self { inner, templates, source: source.name.clone(), end_token, is_byte_level })
     }
 
     fn failure(&self, error: tokenizers::Error) -> Error {
         Error::input(format!("the tokenizer of {} fails: {error}", self.source))
-    }
-
-    fn template(&self) -> Result<&Template> {
-        let missing = || {
-            Error::input(format!("{} has no chat template", self.source))
-                .hint("use an instruction-tuned model, or add a chat_template.jinja to a copy of its folder")
-        };
-        self.template.as_ref().ok_or_else(missing)?.as_ref().map_err(Error::clone)
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -85,8 +95,38 @@ impl Json {
         Ok(ids)
     }
 
-    fn is_special(&self, id: u32) -> bool {
-        self.token(id).is_some_and(|token| self.inner.get_added_vocabulary().is_special_token(&token))
+    fn encode_with_spans(&self, text: &str) -> Result<Encoded> {
+        let mut encoded = Encoded { ids: Vec::new(), spans: Vec::new() };
+        for (offset, piece) in pieces(text) {
+            let encoding = self.inner.encode(piece, false).map_err(|error| self.failure(error))?;
+            encoded.ids.extend(encoding.get_ids());
+            encoded
+                .spans
+                .extend(encoding.get_offsets().iter().map(|(start, end)| offset + start..offset + end));
+        }
+        Ok(encoded)
+    }
+
+    fn label(&self, rendered: &Rendered, Encoded { ids, spans }: Encoded) -> Sample {
+        let mut labelled = vec![false; ids.len()];
+        for answer in &rendered.answers {
+            let is_end = |index: usize| {
+                spans
+                    .get(index)
+                    .is_some_and(|span| span.start < answer.closed && Some(ids[index]) == self.end_token)
+            };
+            for index in spans.partition_point(|span| span.end <= answer.text.start)..ids.len() {
+                let span = &spans[index];
+                let is_marker = span.end > answer.text.end && self.is_special(ids[index]);
+                // Where nothing closes a turn, the model ends it with the marker of the next one.
+                labelled[index] |= span.start < answer.closed || is_marker && span.start == answer.text.end;
+                // It stops at its first marker, unless the end token follows at once. The rest is the template's.
+                if span.start >= answer.closed || is_marker && (is_end(index) || !is_end(index + 1)) {
+                    break;
+                }
+            }
+        }
+        Sample::new(ids, labelled)
     }
 }
 
@@ -101,35 +141,31 @@ impl Tokenizer for Json {
 
     /// A model with no template continues a lone message.
     fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        match (&self.template, &conversation.messages[..]) {
-            (None, [only]) => self.raw(only["content"].as_str().unwrap_or_default()),
-            _ => self.ids(&self.template()?.render(conversation, true)?, false),
+        match &conversation.messages[..] {
+            [only] if self.templates.is_empty() => self.raw(&Conversation::text_of(only)),
+            _ => self.ids(&self.templates.prompt(conversation)?, false),
         }
     }
 
-    fn conversation(&self, conversation: &Conversation, seq_len: usize) -> Result<Sample> {
-        let template = self.template()?;
-        let text = template.render(conversation, false)?;
-        let mut ids = Vec::new();
-        let mut spans = Vec::new();
-        for (offset, piece) in pieces(&text) {
-            let encoding = self.inner.encode(piece, false).map_err(|error| self.failure(error))?;
-            ids.extend(encoding.get_ids());
-            spans.extend(encoding.get_offsets().iter().map(|(start, end)| offset + start..offset + end));
-        }
-        let horizon = spans.get(seq_len).map_or(text.len(), |span| span.end);
-        let mut labelled = vec![false; ids.len()];
-        for answer in template.answers(conversation, &text, horizon)? {
-            for index in spans.partition_point(|span| span.end <= answer.text.start)..ids.len() {
-                let span = &spans[index];
-                labelled[index] |= span.start < answer.closed;
-                // The model stops at the first special token, so what follows is the template's.
-                if span.start >= answer.closed || span.end > answer.text.end && self.is_special(ids[index]) {
-                    break;
-                }
-            }
-        }
-        Ok(Sample::new(ids, labelled))
+    fn conversation(&self, conversation: &Conversation, seq_len: usize) -> Result<Vec<Sample>> {
+        let mut whole = None;
+        let texts = self.templates.answers(conversation, |text| {
+            let (_, encoded) = whole.insert((text.to_owned(), self.encode_with_spans(text)?));
+            Ok(encoded.spans.get(seq_len).map_or(text.len(), |span| span.end))
+        })?;
+        let sample = |rendered: &Rendered| {
+            let known = whole.take_if(|(text, _)| *text == rendered.text).map(|(_, encoded)| encoded);
+            Ok(self.label(rendered, known.map_or_else(|| self.encode_with_spans(&rendered.text), Ok)?))
+        };
+        texts.iter().map(sample).collect()
+    }
+
+    fn is_special(&self, id: u32) -> bool {
+        self.token(id).is_some_and(|token| self.inner.get_added_vocabulary().is_special_token(&token))
+    }
+
+    fn decode_all(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(|error| self.failure(error))
     }
 
     fn token_bytes(&self, id: u32) -> usize {
@@ -166,14 +202,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::data::{Row, chat};
     use crate::testing::{base_model, fixture};
 
     fn with_template(template: &str) -> Json {
-        let mut tokenizer = Json::open(&base_model("llama").files.source).unwrap();
-        let variables = json!({"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"});
-        tokenizer.template = Some(Template::new(template, variables.as_object().unwrap().clone()));
-        tokenizer
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, template).unwrap();
+        let source = &base_model("llama").files.source;
+        Json::open(source, Some(file.path())).unwrap()
     }
 
     #[test]
@@ -182,9 +217,8 @@ mod tests {
         assert!(!cases.is_empty());
         for case in cases {
             let tokenizer = with_template(case["template"].as_str().unwrap());
-            let mut conversation =
-                Conversation { messages: case["messages"].as_array().unwrap().clone(), tools: None };
-            let sample = tokenizer.conversation(&conversation, usize::MAX).unwrap();
+            let mut conversation = Conversation::new(case["messages"].as_array().unwrap().clone());
+            let sample = tokenizer.conversation(&conversation, usize::MAX).unwrap().remove(0);
             assert_eq!(json!(sample.tokens), case["ids"], "{}", case["name"]);
             assert_eq!(
                 json!(Vec::from_iter(sample.labelled.into_iter().map(u8::from))),
@@ -203,37 +237,21 @@ mod tests {
     }
 
     #[test]
-    fn sharegpt_and_parts_read_like_plain_messages() {
-        let read = |messages: Value| {
-            let row = Row { place: String::new(), fields: [("m".into(), messages)].into_iter().collect() };
-            chat::conversation(&row, "m").unwrap().messages
-        };
-        let plain = read(json!([{"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}]));
-        let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
-        assert_eq!(
-            read(json!([{"from": "Human", "value": parts}, {"from": "gpt", "value": "c", "weight": null}])),
-            plain
-        );
+    fn values_are_printed_as_in_transformers() {
+        let expected: Value = text::read_json(&fixture("chat/expressions.json")).unwrap();
+        let conversation =
+            Conversation { tools: expected["tools"].as_array().cloned(), ..Conversation::asking("q") };
+        for case in expected["cases"].as_array().unwrap() {
+            let template = case["template"].as_str().unwrap().to_owned() + "{{ messages[0].content }}";
+            let text = with_template(&template).templates.prompt(&conversation).unwrap();
+            assert_eq!(text.strip_suffix('q'), case["text"].as_str());
+        }
     }
 
     #[test]
     fn a_template_that_was_saved_with_crlf_renders_the_same() {
         let tokenizer =
             with_template("{% for message in messages %}\r\nQ:\r\n{{ message.content }}\r\n{% endfor %}\r\n");
-        assert_eq!(
-            tokenizer.template().unwrap().render(&Conversation::asking("a"), false).unwrap(),
-            "Q:\na\n"
-        );
-    }
-
-    #[test]
-    fn tojson_is_spaced_like_python() {
-        let tokenizer = with_template("{{ tools | tojson }}");
-        let conversation =
-            Conversation { messages: vec![], tools: Some(vec![json!({"b": "<,\n>", "a": [1, 2], "c": {}})]) };
-        assert_eq!(
-            tokenizer.template().unwrap().render(&conversation, false).unwrap(),
-            r#"[{"b": "<,\n>", "a": [1, 2], "c": {}}]"#
-        );
+        assert_eq!(tokenizer.templates.prompt(&Conversation::asking("a")).unwrap(), "Q:\na\n");
     }
 }

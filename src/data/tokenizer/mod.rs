@@ -1,13 +1,14 @@
 //! Tokenizers, and conversations in each one's chat format.
 
+pub mod bpe;
+mod chat;
 mod files;
 mod interface;
 mod json;
 mod pieces;
 mod tekken;
-mod template;
-mod template_guard;
 
-pub use files::{FILES, exists, hashes, of_characters, open};
-pub use interface::{Conversation, Tokenizer, first_difference};
+pub use chat::{Conversation, TEMPLATE, TOOL_TEMPLATE};
+pub use files::{FILES, adds_tokens, exists, hashes, is_plain, of_characters, open, open_with};
+pub use interface::{Tokenizer, first_difference};
 pub use pieces::{cut, pieces};

@@ -17,6 +17,17 @@ const BEGIN: u32 = 1;
 const END: u32 = 2;
 const INSTRUCTION: [u32; 2] = [3, 4];
 const SYSTEM: [u32; 2] = [17, 18];
+const NAMES: [(u32, &str); 9] = [
+    (BEGIN, "<s>"),
+    (END, "</s>"),
+    (INSTRUCTION[0], "[INST]"),
+    (INSTRUCTION[1], "[/INST]"),
+    (SYSTEM[0], "[SYSTEM_PROMPT]"),
+    (SYSTEM[1], "[/SYSTEM_PROMPT]"),
+    (24, "[AUDIO]"),
+    (25, "[BEGIN_AUDIO]"),
+    (34, "[TRANSCRIBE]"),
+];
 /// Merging takes time in the square of a word's length.
 const MAX_WORD_BYTES: usize = 1 << 14;
 
@@ -107,10 +118,11 @@ impl Tokenizer for Tekken {
     }
 
     fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        Ok(self.conversation(conversation, usize::MAX)?.tokens)
+        Ok(self.conversation(conversation, usize::MAX)?.remove(0).tokens)
     }
 
-    fn conversation(&self, conversation: &Conversation, _: usize) -> Result<Sample> {
+    fn conversation(&self, conversation: &Conversation, _: usize) -> Result<Vec<Sample>> {
+        let conversation = conversation.clone().with_usual_roles(|_| false);
         let refuse =
             |what: &str| Err(Error::input(format!("{what} are not implemented for this Tekken tokenizer")));
         if conversation.tools.is_some()
@@ -120,8 +132,7 @@ impl Tokenizer for Tekken {
         }
         let mut sample = Sample::unlabelled(vec![BEGIN]);
         for turn in conversation.messages.chunk_by(|a, b| a["role"] == b["role"]) {
-            let text =
-                Vec::from_iter(turn.iter().filter_map(|message| message["content"].as_str())).join("\n\n");
+            let text = Vec::from_iter(turn.iter().map(Conversation::text_of)).join("\n\n");
             let between = |[open, close]: [u32; 2]| {
                 Ok::<_, Error>([vec![open], self.encode(&text)?, vec![close]].concat())
             };
@@ -136,7 +147,25 @@ impl Tokenizer for Tekken {
             sample.tokens.extend(ids);
             sample.labelled.resize(sample.tokens.len(), labelled);
         }
-        Ok(sample)
+        Ok(vec![sample])
+    }
+
+    fn is_special(&self, id: u32) -> bool {
+        id < self.specials
+    }
+
+    fn decode_all(&self, ids: &[u32]) -> Result<String> {
+        let name = |id: &u32| {
+            NAMES
+                .iter()
+                .find(|(own, _)| own == id)
+                .map_or(format!("<SPECIAL_{id}>"), |(_, name)| (*name).into())
+        };
+        let runs = ids.chunk_by(|&a, &b| self.is_special(a) == self.is_special(b));
+        runs.map(
+            |run| if self.is_special(run[0]) { Ok(run.iter().map(name).collect()) } else { self.decode(run) },
+        )
+        .collect()
     }
 
     fn decode(&self, ids: &[u32]) -> Result<String> {
@@ -181,8 +210,7 @@ mod tests {
         }
         let messages = [("system", "s"), ("user", "u"), ("assistant", "a ")]
             .map(|(role, content)| json!({"role": role, "content": content}));
-        let sample =
-            tekken.conversation(&Conversation { messages: messages.into(), tools: None }, 99).unwrap();
+        let sample = tekken.conversation(&Conversation::new(messages.into()), 99).unwrap().remove(0);
         assert_eq!(sample.tokens, [1, 17, 40 + 115, 18, 3, 40 + 117, 4, 40 + 97, 2]);
         assert_eq!(sample.prompt_len(), 7);
     }

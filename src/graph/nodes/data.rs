@@ -1,4 +1,4 @@
-//! The training and held-out data of a recipe: their files, and the stages that make samples of them.
+//! The training and held-out data of a recipe: the stages that make samples of their files.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -9,58 +9,21 @@ use serde_json::{Value, json};
 use super::sources::Sources;
 use crate::cost::{Cost, SampleShape};
 use crate::data::audio::Clips;
-use crate::data::{DataFile, DataKind, Dataset, Reader, Selection, tokenized};
-use crate::error::{Error, Result};
+use crate::data::{DataFile, DataKind, Dataset, Reader, tokenized};
+use crate::error::Result;
 use crate::flow::Flow;
 use crate::graph::wiring::{Graph, Node, Phase, Port, missing, once};
-use crate::io::Store;
-use crate::recipe::Recipe;
 use crate::stages::{
     Answer, Labels, Random, Request, SampleCounts, Stage, TokenFiles, Tokenize, TokenizeText, Transcribe,
 };
 
-/// The held-out samples of data that is made up, unless `[eval]` says how many.
-const DRAWN_SAMPLES: usize = 8;
-
-/// The files of `[data]` or of `[eval]`.
-pub struct Files {
-    pub table: &'static str,
-    pub files: Vec<DataFile>,
-    pub selection: Selection,
-    /// Files whose documents must stay out of its token stream.
-    pub held_out: Vec<DataFile>,
-}
-
-impl Files {
-    /// Those for training, and those of `eval.path`.
-    pub fn find(recipe: &Recipe, store: &Store) -> Result<(Self, Option<Self>)> {
-        let Recipe { data, eval, .. } = recipe;
-        if data.holdout.is_some() && eval.path.is_some() {
-            return Err(Error::input("`data.holdout` and `eval.path` both name held-out data")
-                .hint("keep one; `unset = [\"eval.path\"]` or `--unset` drops an inherited key")
-                .key("data.holdout"));
-        }
-        let find = |table, path, sha256, selection| {
-            let files = data
-                .kind
-                .files(store, path, sha256, selection)
-                .map_err(|error| error.key(format!("{table}.path")))?;
-            Ok::<_, Error>(Self { table, files, selection, held_out: Vec::new() })
-        };
-        let training = find("data", data.path.as_ref(), data.sha256.as_ref(), data.selection())?;
-        let drawn =
-            || eval.batches.map_or(DRAWN_SAMPLES, |batches| batches.saturating_mul(recipe.eval_batch_size()));
-        let limit = eval.limit.or(data.kind.is_endless().then(drawn));
-        let held_out = (eval.path.is_some() || data.kind.is_endless())
-            .then(|| find("eval", eval.path.as_ref(), eval.sha256.as_ref(), Selection::first(limit)));
-        Ok((training, held_out.transpose()?))
-    }
-}
-
 /// Some files, and the stages that they pass through.
 pub struct Input {
-    pub table: &'static str,
+    pub table: String,
     pub files: Vec<DataFile>,
+    pub chat_template: Option<DataFile>,
+    /// The hashes of chat templates that the model's identity does not hold.
+    templates: Vec<String>,
     stages: Vec<Rc<dyn Stage>>,
 }
 
@@ -74,17 +37,25 @@ impl Input {
         request: Request,
         sources: &Sources,
     ) -> Result<(Self, Work<Dataset>)> {
-        let table = request.table;
+        let table = request.table.clone();
         if let Some(flow) =
             kind.needs().into_iter().find(|flow| sources.offers.iter().all(|offer| offer.flow != *flow))
         {
-            return Err(missing(table, flow));
+            return Err(missing(&table, flow));
         }
-        let mut input = Self { table, files: request.files.clone(), stages: Vec::new() };
+        let mut input = Self {
+            table: table.clone(),
+            files: request.files.clone(),
+            chat_template: request.chat_template.clone(),
+            templates: Vec::new(),
+            stages: Vec::new(),
+        };
         let port = |flow: Flow| Port { vocab: Some(request.vocab), ..flow.into() };
         let mut rows = |reader: Arc<dyn Reader>| -> Result<(String, Work<Dataset>)> {
             let needs = Vec::from_iter(reader.needs_tokenizer().then_some(Flow::Tokenizer));
-            let (stage, node) = input.add(graph, Tokenize { reader, request: request.clone() });
+            let stage = Tokenize::new(reader, request.clone())?;
+            input.templates.clone_from(&stage.templates);
+            let (stage, node) = input.add(graph, stage);
             node.requires_all(&needs, &sources.offers)?;
             Ok((stage.key(), once(move || stage.run())))
         };
@@ -144,13 +115,14 @@ impl Input {
 
     /// What a run's id holds of it.
     pub fn identity(&self, kind: &DataKind) -> Value {
-        let hashes = json!(Vec::from_iter(self.files.iter().map(|file| &file.hash)));
+        let hashes = Value::from_iter(self.files.iter().map(DataFile::contents));
         match kind {
             // In a manifest the column only finds the files, and in Parquet it chooses the clips.
             DataKind::Audio(audio) if Clips::any_in_parquet(&self.files) => {
                 json!([hashes, audio.audio_column])
             }
-            _ => hashes,
+            _ if self.templates.is_empty() => hashes,
+            _ => json!([hashes, self.templates]),
         }
     }
 
@@ -162,6 +134,11 @@ impl Input {
     /// Identifies its samples.
     pub fn key(&self) -> String {
         self.stages.last().map(|stage| stage.key()).unwrap_or_default()
+    }
+
+    /// Identifies the samples of several.
+    pub fn key_of(inputs: &[Self]) -> String {
+        Vec::from_iter(inputs.iter().map(Self::key)).join(" ")
     }
 
     /// What it will give, as far as that is known without running anything.

@@ -31,7 +31,7 @@ impl Evaluations {
         let spec = &models.model.spec;
         let speculative = recipe.eval.speculative.as_ref();
         let max_new_tokens =
-            speculative.and_then(|config| config.max_new_tokens).or(recipe.data.kind.max_new_tokens());
+            speculative.and_then(|config| config.max_new_tokens).or(recipe.data.max_new_tokens());
         let setup = EvalSetup {
             config: recipe.eval.clone(),
             batch_size: recipe.eval_batch_size(),
@@ -39,6 +39,13 @@ impl Evaluations {
             draft_tokens: spec.drafting().count(speculative.and_then(|config| config.draft_tokens), monitor),
             max_new_tokens: max_new_tokens.unwrap_or(ANSWER_TOKENS),
             has_held_out: samples.is_some(),
+            sources: recipe
+                .data
+                .mix
+                .iter()
+                .filter(|entry| entry.data.holdout.is_some())
+                .map(|entry| entry.name.clone())
+                .collect(),
             has_target: models.target.is_some(),
             has_tokenizer: tokenizer::exists(models.tokenizer_source()),
             has_experts: spec.outputs().contains(&ROUTER_STATISTICS),

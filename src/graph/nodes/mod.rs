@@ -2,6 +2,7 @@
 
 pub mod data;
 pub mod evaluation;
+pub mod files;
 pub mod model;
 pub mod sources;
 pub mod split;

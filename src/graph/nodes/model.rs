@@ -4,7 +4,6 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use super::data::Input;
 use super::sources::{Models, Sources};
 use super::split::SplitOutputs;
 use crate::error::{Error, Result};
@@ -31,7 +30,8 @@ pub struct ModelInputs<'a> {
     pub recipe: &'a Recipe,
     pub models: &'a Models,
     pub sources: &'a Sources,
-    pub data: &'a Input,
+    /// Identifies the samples before their split.
+    pub data: &'a str,
     pub split: &'a SplitOutputs,
     pub from: Option<&'a Checkpoint>,
     pub store: &'a Store,
@@ -47,7 +47,7 @@ impl ModelInputs<'_> {
         let vocabulary = self.choose_vocabulary(graph);
 
         let node = graph.add("model", Phase::Step, spec.describe());
-        node.revision = spec.revision() + u32::from(plan.renumbers);
+        node.revision = plan.revision();
         node.reads(&self.split.samples);
         let layers: Rc<dyn Fn() -> Result<Vec<usize>>> = match (ranked, spec.pruning()) {
             (Some(ranked), _) => node.reads(&ranked).work,
@@ -58,11 +58,12 @@ impl ModelInputs<'_> {
         if !spec.drafting().target_layers.is_empty() {
             node.requires(sources.features.as_ref(), Flow::TargetFeatures)?;
         }
-        if recipe.data.kind.needs().contains(&Flow::AudioInput) {
+        if recipe.data.needs(Flow::AudioInput) {
             check_audio(&**spec, &node.requires(sources.audio.as_ref(), Flow::AudioInput)?)?;
-        } else if spec.has_cross_attention()
-            || models.target.as_ref().is_some_and(|target| target.decoder.has_cross_attention())
-        {
+        }
+        let attends = spec.has_cross_attention()
+            || models.target.as_ref().is_some_and(|target| target.decoder.has_cross_attention());
+        if attends && recipe.data.kinds().any(|kind| !kind.needs().contains(&Flow::AudioInput)) {
             return Err(Error::input("a Whisper attends to a clip, and this kind of [data] has none")
                 .hint("set `kind = \"audio\"`")
                 .key("data.kind"));
@@ -102,7 +103,7 @@ impl ModelInputs<'_> {
     fn rank_layers(&self, graph: &mut Graph) -> Option<Output<Vec<usize>>> {
         let spec = &self.models.model.spec;
         let Pruning::Ranked { keep, samples } = spec.pruning() else { return None };
-        let data = self.split.identify(json!([self.data.key(), self.recipe.data.holdout]));
+        let data = self.split.identify(json!([self.data, self.recipe.data.holdout]));
         let stage = LayerImportance {
             model: spec.base()?.clone(),
             data,
@@ -128,7 +129,7 @@ impl ModelInputs<'_> {
         let size = plan.vocabulary_size?;
         let stage = TokenCounts::new(
             self.store,
-            self.split.identify(json!([self.data.key(), self.recipe.identity()["data"]])),
+            self.split.identify(json!([self.data, self.recipe.identity()["data"]])),
             plan.vocab,
         );
         let inherits = self.from.is_some() || plan.warm.is_some();

@@ -1,11 +1,13 @@
 //! The target and the model of a recipe as far as their configs tell, and the nodes that they give.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::data::{DataKind, tokenizer};
 use crate::error::{Error, Result};
+use crate::export::TrainedFormat;
 use crate::flow::Flow;
 use crate::generate::Engine;
 use crate::graph::wiring::{Edge, Graph, Output, Phase, Port};
@@ -44,7 +46,7 @@ impl Models {
             prune: recipe.prune.as_ref(),
             tokenizer: tokenizer.as_ref(),
             seed: recipe.seed,
-            seq_len: recipe.data.seq_len,
+            seq_len: recipe.data.sources().iter().map(|source| source.seq_len).max().flatten(),
             released_defaults: &recipe.released_defaults(),
             ..BuildContext::new(store, target.as_ref())
         })?;
@@ -139,22 +141,43 @@ impl Models {
 
     /// How the target's logits are changed wherever the recipe has it decode.
     pub fn logits(&self, recipe: &Recipe) -> Result<LogitsSettings> {
-        let decodes =
-            recipe.data.kind.needs().contains(&Flow::TargetDecoding) || recipe.eval.speculative.is_some();
+        let decodes = recipe.data.needs(Flow::TargetDecoding) || recipe.eval.speculative.is_some();
         let is_on = recipe.target.as_ref().is_some_and(|target| target.generation_config != Some(false));
         let own = match self.target.as_ref().filter(|_| decodes && is_on) {
             Some(target) => target.generation.logits_settings("`target.generation_config = false`"),
             None => Ok(LogitsSettings::default()),
         };
         let own = own.map_err(|error| error.key("target.source"))?;
-        Ok(match &recipe.data.kind {
-            DataKind::Prompts(data) => own.overridden(data.top_p, data.top_k, data.repetition_penalty),
-            _ => own,
+        Ok(match recipe.data.prompts().next() {
+            Some(data) => own.overridden(data.top_p, data.top_k, data.repetition_penalty),
+            None => own,
         })
     }
 
+    /// Of a mixture, the longest of its sources'.
     pub fn seq_len(&self, recipe: &Recipe) -> usize {
-        recipe.data.seq_len.unwrap_or(self.model.spec.dimensions().max_positions)
+        let usual = recipe.data.seq_len.unwrap_or(self.model.spec.dimensions().max_positions);
+        recipe.data.sources().iter().map(|source| source.seq_len.unwrap_or(usual)).max().unwrap_or(usual)
+    }
+
+    /// How the recipe's data teaches the model to write. A draft writes as its target does.
+    pub fn trained_format(&self, recipe: &Recipe) -> Result<TrainedFormat> {
+        let template = recipe.data.kinds().find_map(DataKind::chat_template);
+        let mut format =
+            TrainedFormat { chat_template: template.map(PathBuf::from), stop_tokens: Vec::new() };
+        for kind in recipe.data.kinds().filter(|_| self.target.is_none()) {
+            format.stop_tokens.extend(match kind {
+                DataKind::Chat(_) => tokenizer::open_with(self.tokenizer_source(), template)?
+                    .map(|own| own.end_markers())
+                    .unwrap_or_default(),
+                DataKind::Text(_) | DataKind::Tokenized => {
+                    Vec::from_iter(self.open_tokenizer()?.and_then(|own| own.end_token()))
+                }
+                _ => Vec::new(),
+            });
+        }
+        format.stop_tokens.retain(|&id| (id as usize) < self.model.vocab);
+        Ok(format)
     }
 
     pub fn add_to(&self, graph: &mut Graph, backend: &Backend, logits: &LogitsSettings) -> Sources {

@@ -5,18 +5,24 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use super::data::{Files, Input};
-use crate::data::{DataKind, Dataset, Holdout, HoldoutFrom, Overlap, Split, text};
+use super::data::Input;
+use super::files::Files;
+use crate::data::{
+    Contents, DataConfig, DataKind, Dataset, Holdout, HoldoutFrom, Ingredient, Overlap, Split, interleave,
+    mix, text,
+};
 use crate::error::{Error, Result};
+use crate::eval::EvalConfig;
 use crate::flow::Flow;
 use crate::graph::wiring::{Graph, Output, Phase, Port, once};
 use crate::monitor::Monitor;
+use crate::random::Key;
 use crate::recipe::Recipe;
 
 pub struct SplitOutputs {
-    /// The samples before the split.
-    pub all: Output<Dataset>,
-    pub split: Rc<dyn Fn() -> Result<Rc<Split>>>,
+    /// Each source's samples before the split, and its split.
+    pub all: Vec<Output<Dataset>>,
+    pub splits: Rc<dyn Fn() -> Result<Rc<[Split]>>>,
     pub samples: Output<Dataset>,
     pub held_out: Option<Output<Dataset>>,
     /// What the training samples depend on besides the data and `holdout`, if anything.
@@ -27,16 +33,33 @@ pub struct SplitOutputs {
 /// files out of the training ones.
 pub fn settle(
     recipe: &mut Recipe,
-    training: &mut Files,
+    training: &mut [Files],
     held_out: Option<&Files>,
     monitor: &Monitor,
 ) -> Result<()> {
     let Recipe { data, eval, train, .. } = recipe;
+    if data.mix.iter().any(|entry| entry.data.holdout.is_some()) {
+        eval.overlap.get_or_insert(Overlap::Exclude);
+    }
+    let mut sources = data.sources_mut().into_iter().zip(training);
+    sources.try_for_each(|(source, files)| {
+        settle_source(source, eval, train.steps != Some(0), files, held_out, monitor)
+    })
+}
+
+fn settle_source(
+    data: &mut DataConfig,
+    eval: &mut EvalConfig,
+    trains: bool,
+    training: &mut Files,
+    held_out: Option<&Files>,
+    monitor: &Monitor,
+) -> Result<()> {
     let is_stream = data.kind.windows().is_some() || data.kind.is_endless();
     if is_stream && data.holdout_from == Some(HoldoutFrom::Hash) {
         return Err(Error::input("a token stream has no rows to hash, so its holdout is always its end")
             .hint("remove this key")
-            .key("data.holdout_from"));
+            .key(format!("{}.holdout_from", training.table)));
     } else if !is_stream
         && data.holdout.is_some()
         && *data.holdout_from.get_or_insert(HoldoutFrom::Hash) == HoldoutFrom::End
@@ -64,7 +87,7 @@ pub fn settle(
             training.files = own;
         }
         // Some rows of one file may be held out, and the rest train.
-        (Some(first), true) if (is_stream || eval.limit.is_none()) && train.steps != Some(0) => {
+        (Some(first), true) if (is_stream || eval.limit.is_none()) && trains => {
             return Err(Error::input(format!(
                 "{} is held out, which leaves nothing to train on",
                 first.name
@@ -74,7 +97,7 @@ pub fn settle(
         }
         _ => {}
     }
-    if has_documents(training) && has_documents(held_out) && train.steps != Some(0) {
+    if has_documents(training) && has_documents(held_out) && trains {
         training.held_out = held_out.files.clone();
     }
     if !is_stream || !training.held_out.is_empty() {
@@ -85,6 +108,10 @@ pub fn settle(
 
 fn describe(recipe: &Recipe) -> String {
     let mut detail = match (recipe.data.holdout, recipe.data.holdout_from) {
+        _ if !recipe.data.mix.is_empty() => {
+            let each = recipe.data.mix.iter().map(|entry| format!("{} × {}", entry.weight, entry.name));
+            format!("draws {}", Vec::from_iter(each).join(", "))
+        }
         (None, _) => "holds out separate data".into(),
         (Some(holdout), from) => {
             let size = match holdout {
@@ -104,53 +131,66 @@ fn describe(recipe: &Recipe) -> String {
 }
 
 impl SplitOutputs {
-    /// `separate` is the data of `eval.path`. Without any held-out data there is no node.
+    /// `separate` is the data of `eval.path`. With one source and no held-out data there is no node.
     pub fn add_to(
         graph: &mut Graph,
         recipe: &Recipe,
-        all: Output<Dataset>,
+        all: Vec<Output<Dataset>>,
         separate: Option<(&Input, Output<Dataset>)>,
         monitor: &Monitor,
     ) -> Self {
-        let holdout =
-            recipe.data.holdout.map(|size| (size, recipe.data.holdout_from.unwrap_or(HoldoutFrom::End)));
+        let data = &recipe.data;
+        let has_holdout = data.sources().iter().any(|source| source.holdout.is_some());
         let excludes = recipe.eval.overlap == Some(Overlap::Exclude);
-        let is_hashed = holdout.is_some_and(|(_, from)| from == HoldoutFrom::Hash);
-        let key = (excludes || is_hashed)
-            .then(|| json!([is_hashed, separate.as_ref().map(|(input, _)| input.key())]));
-        let separate = separate.map(|(_, samples)| samples);
-        let split = {
-            let (all, separate, monitor) = (all.clone(), separate.clone(), monitor.clone());
-            let trains = recipe.train.steps != Some(0);
-            once(move || {
-                let mut split = Split::new(all.get()?, &monitor)?;
-                if let Some((size, from)) = holdout {
-                    split = split.hold_out(size, from)?;
-                } else if let Some(separate) = &separate {
-                    split = split.with_held_out(separate.get()?, &monitor)?;
-                }
-                if excludes && trains {
-                    split = exclude(&split, &monitor)?;
-                }
-                Ok(Rc::new(split))
-            })
+        let is_hashed = has_holdout && data.holdout_from == Some(HoldoutFrom::Hash);
+        let separate_key = separate.as_ref().map(|(input, _)| input.key());
+        let key = match data.mix.is_empty() {
+            true => (excludes || is_hashed).then(|| json!([is_hashed, separate_key])),
+            false => Some(json!([recipe.identity()["data"], recipe.seed, excludes, separate_key])),
         };
-        if holdout.is_none() && separate.is_none() {
-            return Self { samples: all.clone(), all, split, held_out: None, key };
+        let separate = separate.map(|(_, samples)| samples);
+        let splits = {
+            let (data, all, separate, monitor) =
+                (data.clone(), all.clone(), separate.clone(), monitor.clone());
+            let excludes = excludes && recipe.train.steps != Some(0);
+            once(move || split_each(&data, &all, separate.as_ref(), excludes, &monitor))
+        };
+        if data.mix.is_empty() && !has_holdout && separate.is_none() {
+            return Self { samples: all[0].clone(), all, splits, held_out: None, key };
         }
         let node = graph.add("data split", Phase::Stage, describe(recipe));
-        for input in [Some(&all), separate.as_ref()].into_iter().flatten() {
+        for input in all.iter().chain(&separate) {
             node.reads(input);
         }
-        let (for_training, for_evaluation) = (split.clone(), split.clone());
-        let limit = recipe.eval.limit.filter(|_| holdout.is_some());
-        let held_out =
-            move || Ok(for_evaluation()?.held_out.clone().expect("something is held out").first(limit));
+        let samples = {
+            let (splits, data, key) =
+                (splits.clone(), data.clone(), Key::new(recipe.seed).purpose("mixture"));
+            move || {
+                let splits = splits()?;
+                let each = splits.iter().zip(&data.mix).map(|(split, entry)| Ingredient {
+                    samples: split.training.clone(),
+                    weight: entry.weight,
+                    order: entry.data.order,
+                });
+                Ok(if data.mix.is_empty() { splits[0].training.clone() } else { mix(each.collect(), key) })
+            }
+        };
+        let held_out = {
+            let (splits, limit) = (splits.clone(), recipe.eval.limit.filter(|_| has_holdout));
+            move || {
+                let mut each = Vec::from_iter(
+                    splits()?.iter().filter_map(|split| Some(split.held_out.clone()?.first(limit))),
+                );
+                Ok(if has_holdout && each.len() > 1 { interleave(each) } else { each.swap_remove(0) })
+            }
+        };
+        let port = all[0].port;
         Self {
-            samples: node.gives(all.port, Rc::new(move || Ok(for_training()?.training.clone()))),
-            held_out: Some(node.gives(Port { flow: Flow::HeldOutSamples, ..all.port }, Rc::new(held_out))),
+            samples: node.gives(port, Rc::new(samples)),
+            held_out: (has_holdout || separate.is_some())
+                .then(|| node.gives(Port { flow: Flow::HeldOutSamples, ..port }, Rc::new(held_out))),
             all,
-            split,
+            splits,
             key,
         }
     }
@@ -161,9 +201,37 @@ impl SplitOutputs {
     }
 }
 
-fn exclude(split: &Split, monitor: &Monitor) -> Result<Split> {
+/// What one source holds out stays out of all of them.
+fn split_each(
+    data: &DataConfig,
+    all: &[Output<Dataset>],
+    separate: Option<&Output<Dataset>>,
+    excludes: bool,
+    monitor: &Monitor,
+) -> Result<Rc<[Split]>> {
+    let mut splits = Vec::new();
+    for (index, (source, samples)) in data.sources().into_iter().zip(all).enumerate() {
+        let split = Split::new(samples.get()?, monitor)?;
+        splits.push(match (source.holdout, separate) {
+            (Some(size), _) => {
+                split.hold_out(size, source.holdout_from.unwrap_or(HoldoutFrom::End)).map_err(|error| {
+                    if let Some(entry) = data.mix.get(index) { error.within(&entry.name) } else { error }
+                })?
+            }
+            (None, Some(separate)) => split.with_held_out(separate.get()?, monitor)?,
+            (None, None) => split,
+        });
+    }
+    let held_out = Vec::from_iter(splits.iter().flat_map(|split| split.held_out_contents.iter().copied()));
+    splits
+        .into_iter()
+        .map(|split| if excludes { exclude(&split, &held_out, monitor) } else { Ok(split) })
+        .collect()
+}
+
+fn exclude(split: &Split, held_out: &[Contents], monitor: &Monitor) -> Result<Split> {
     let total = split.training.len();
-    let kept = split.without_overlap().ok_or_else(|| {
+    let kept = split.without(held_out).ok_or_else(|| {
         Error::input(format!("all {total} training samples repeat held-out ones or their prompts"))
             .hint(Overlap::HINT)
             .key("eval.path")

@@ -44,6 +44,10 @@ impl Repo {
     pub fn open_model(store: &Store, id: &str, revision: Option<&str>, witness: &str) -> Result<Self> {
         let mut repo = Self::connect(RepoKind::Model, id, revision);
         repo.list(store, "", false)?;
+        // Further chat templates are saved only beside this one.
+        if repo.has("chat_template.jinja") {
+            repo.list(store, "additional_chat_templates", false)?;
+        }
         if !repo.has(witness)
             && let Some(error) = repo.unreachable(witness)
         {

@@ -138,22 +138,27 @@ impl ModelSpec for DraftSpec {
             let params = params.under(&self.network.prefix(index));
             Rc::new(DraftLayer { attention: attention.build(&params), mlp: mlp.build(&params) })
         });
+        let table = target.decoder.table(EMBEDDING);
+        let own_embedding =
+            (!options.leaves(&table)).then(|| options.param(&table, || target.read(&table))).transpose()?;
+        let has_own_embedding = own_embedding.is_some();
         let weights = DraftWeights {
             layers: layers.collect(),
             own: own.clone(),
-            embedding: borrow(EMBEDDING)?,
+            embedding: own_embedding.map_or_else(|| borrow(EMBEDDING), Ok)?,
             head: Head::new(head, options.backend).over(options.vocabulary)?,
             norm: self.layers.norm.clone(),
             backend: options.backend.clone(),
             recompute: options.recompute,
         };
-        Ok(Box::new(Draft { spec: self.clone(), weights: weights.into() }))
+        Ok(Box::new(Draft { spec: self.clone(), weights: weights.into(), has_own_embedding }))
     }
 }
 
 struct Draft {
     spec: DraftSpec,
     weights: Rc<DraftWeights>,
+    has_own_embedding: bool,
 }
 
 impl Model for Draft {
@@ -182,12 +187,13 @@ impl Model for Draft {
     }
 
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {
-        let DraftWeights { own, head, .. } = &*self.weights;
+        let DraftWeights { own, head, embedding, .. } = &*self.weights;
         let target = &self.spec.target;
         let dtype = dtype.map_or_else(|| target.dtype(), Ok)?;
         let mut config = self.spec.architecture.clone();
         self.spec.network.record_training(&mut config);
         let mut tensors = Vec::from_iter(own.iter().map(|param| pending(param.name(), param, dtype)));
+        tensors.extend(self.has_own_embedding.then(|| pending(EMBEDDING, embedding, dtype)));
         // vLLM refuses these tensors when the vocabulary is whole.
         if let Some(vocabulary) = &head.vocabulary {
             if own.iter().all(|param| param.name() != HEAD) {

@@ -42,7 +42,10 @@ pub const EAGLE3: &str = "LlamaForCausalLMEagle3";
 
 /// The `kind` of draft that a `config.json` describes, if it reads a target's hidden states.
 pub fn method_of(config: &Value) -> Option<&'static str> {
-    method_named(config["speculators_model_type"].as_str().or(config["architectures"][0].as_str())?)
+    let named = config["speculators_model_type"].as_str().or(config["architectures"][0].as_str());
+    // EAGLE's authors publish theirs as Llamas of one layer.
+    let is_eagle3 = config["draft_vocab_size"].is_u64() && config["num_hidden_layers"] == 1;
+    named.and_then(method_named).or(is_eagle3.then_some("eagle3"))
 }
 
 fn method_named(architecture: &str) -> Option<&'static str> {

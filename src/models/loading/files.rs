@@ -13,6 +13,10 @@ use crate::io::weights::{INDEX, SINGLE};
 use crate::io::{Source, hash};
 use crate::models::vocabulary;
 
+/// The weights of a model from before safetensors.
+pub(super) const PICKLED: &str = "pytorch_model.bin";
+const PICKLED_INDEX: &str = "pytorch_model.bin.index.json";
+
 /// A folder or a hub id.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("format" = "source", "x-outside-id" = true))]
@@ -79,6 +83,10 @@ impl ModelFiles {
     }
 }
 
+pub(super) fn is_safetensors(file: &str) -> bool {
+    file.to_lowercase().ends_with(".safetensors")
+}
+
 /// Identifies the contents of a model's weight files.
 pub fn weights_hash(source: &Source) -> Result<String> {
     let each = weight_files(source)?.into_iter().map(|file| source.hash(&file));
@@ -90,21 +98,24 @@ pub fn weight_files(source: &Source) -> Result<BTreeSet<String>> {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    if source.has(SINGLE) {
-        return Ok([SINGLE.into()].into());
-    }
-    let Some(index) = source.json::<Index>(INDEX)? else {
-        return Err(Error::input(format!("{} has neither {SINGLE} nor {INDEX}", source.name)).hint(
-            "weights are read as safetensors, which `save_pretrained` writes; offline, they must be cached",
-        ));
+    let Some(file) = [SINGLE, INDEX, PICKLED, PICKLED_INDEX].into_iter().find(|file| source.has(file)) else {
+        return Err(Error::input(format!(
+            "{} has neither {SINGLE} nor {INDEX}, and no {PICKLED}",
+            source.name
+        ))
+        .hint("weights are read as `save_pretrained` writes them; offline, they must be cached"));
+    };
+    let Some(index) = file.ends_with(".json").then(|| source.json::<Index>(file)).transpose()?.flatten()
+    else {
+        return Ok([file.into()].into());
     };
     let files: BTreeSet<String> = index.weight_map.into_values().collect();
     match files
         .iter()
         .find(|file| !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))))
     {
-        Some(file) => {
-            Err(Error::input(format!("{}/{INDEX} names {file}, which lies outside the folder", source.name)))
+        Some(shard) => {
+            Err(Error::input(format!("{}/{file} names {shard}, which lies outside the folder", source.name)))
         }
         None => Ok(files),
     }

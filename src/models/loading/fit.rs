@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 
+use super::base::BaseModel;
 use super::warm::{Mismatch, WarmStart};
 use crate::error::{Error, Result};
 use crate::io::weights::Stored;
-use crate::models::decoder::{DecoderSpec, HEAD};
+use crate::models::decoder::{DecoderSpec, EMBEDDING, HEAD};
 use crate::models::families::family_of;
 use crate::models::vocabulary;
 use crate::ops::ParamSpec;
@@ -64,6 +65,28 @@ impl WarmStart {
     /// Whether it has more layers than a pruned model of so many, as far as its config tells.
     pub fn is_deeper_than(&self, kept: usize) -> Option<bool> {
         self.decoder().map(|own| own.layers.len() > kept)
+    }
+
+    /// A draft's embedding, if it stores one that is not a copy of its target's.
+    pub fn own_embedding(&self, target: &BaseModel) -> Result<Option<Stored>> {
+        let Some(own) =
+            self.stored()?.iter().find(|stored| stored.name.trim_start_matches("model.") == EMBEDDING)
+        else {
+            return Ok(None);
+        };
+        let spec = target.decoder.table(EMBEDDING);
+        if own.shape != spec.shape {
+            return Err(Error::input(format!(
+                "{} has {EMBEDDING} as {:?}, and the target as {:?}",
+                self.name(),
+                own.shape,
+                spec.shape
+            ))
+            .hint("use the target that the draft was trained for"));
+        }
+        let theirs: Tensor = target.read(&spec)?.to_dtype(own.dtype()?)?;
+        let is_copy = own.read()?.eq(&theirs)?.min_all()?.to_scalar::<u8>()? == 1;
+        Ok((!is_copy).then(|| own.clone()))
     }
 
     /// For each stored layer, its number in the source of a model that keeps these layers of `depth`.

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::files::{SourceName, weight_files};
+use super::files::{PICKLED, SourceName, is_safetensors, weight_files};
 use super::lineage::Lineage;
 use crate::error::{Error, Result, once};
 use crate::io::weights::{self, Stored};
@@ -16,7 +16,7 @@ use crate::io::{Source, Store, hash, text, torch};
 use crate::models::vocabulary::{self, Vocabulary};
 
 /// The weights of a checkpoint of runner's, and of a model from before safetensors.
-const OTHER_FILES: [&str; 2] = ["weights.safetensors", "pytorch_model.bin"];
+const OTHER_FILES: [&str; 2] = ["weights.safetensors", PICKLED];
 /// What `torch.compile` and data-parallel wrappers put before every name.
 const WRAPPERS: [&str; 2] = ["_orig_mod.", "module."];
 
@@ -242,8 +242,4 @@ impl WarmStart {
         let read = torch::integer(&self.source.fetch(file)?, &["config", "tokens_processed"])?;
         Ok(read.and_then(|read| u64::try_from(read).ok()).filter(|&read| read > 0))
     }
-}
-
-fn is_safetensors(file: &str) -> bool {
-    file.to_lowercase().ends_with(".safetensors")
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::files::ModelFiles;
+use super::files::{ModelFiles, is_safetensors};
 use crate::error::{Error, Result};
+use crate::io::torch;
 use crate::io::weights::{self, Stored};
 use crate::models::decoder::{EMBEDDING, HEAD};
 use crate::models::families::Family;
@@ -17,8 +18,13 @@ pub fn list(
 ) -> Result<BTreeMap<String, Stored>> {
     let mut found = BTreeMap::new();
     for file in &files.weight_files {
-        let listed = weights::list(&files.source.fetch(file)?)?;
-        found.extend(listed.into_values().flat_map(|stored| family.unpack(stored)));
+        let path = files.source.fetch(file)?;
+        let listed = if is_safetensors(file) {
+            weights::list(&path)?.into_values().collect()
+        } else {
+            torch::state(&path, None)?
+        };
+        found.extend(listed.into_iter().flat_map(|stored| family.unpack(stored)));
     }
     // Old checkpoints store these, which follow from the config.
     found.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));

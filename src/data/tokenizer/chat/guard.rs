@@ -37,11 +37,14 @@ pub fn guarded(source: &str) -> String {
     guarded + &source[done..]
 }
 
+pub fn is_namespace(value: &Value) -> bool {
+    value.as_object().is_some_and(|own| own.type_name().ends_with("Namespace"))
+}
+
 pub fn check_depth(state: &State, value: Value) -> Result<(), Error> {
     let mut waiting = vec![(value, 0)];
     while let Some((value, depth)) = waiting.pop() {
-        let is_inner_namespace =
-            depth > 1 && value.as_object().is_some_and(|own| own.type_name().ends_with("Namespace"));
+        let is_inner_namespace = depth > 1 && is_namespace(&value);
         if depth > MAX_DEPTH || is_inner_namespace {
             let why = format!(
                 "a value holds itself or a namespace, or is nested deeper than the limit of {MAX_DEPTH}"

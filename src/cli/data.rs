@@ -1,0 +1,190 @@
+//! `runner data`
+
+use std::io::{BufWriter, Write};
+
+use clap::Args;
+use indicatif::HumanCount;
+use serde_json::json;
+
+use super::output::table;
+use super::run::{RunArguments, with_plan};
+use crate::data::tokenizer::Tokenizer;
+use crate::data::{Dataset, Sample, Split};
+use crate::error::{FileContext, Result};
+use crate::graph::{Environment, Plan};
+use crate::recipe::Origins;
+use crate::sweep::Sweep;
+use crate::{redact, run};
+
+const SHOWN_SAMPLES: usize = 3;
+/// A token that stands so often in a row, as a clip's do, is shown once with its count.
+const LONG_RUN: usize = 8;
+
+#[derive(Args)]
+pub struct DataArguments {
+    #[command(flatten)]
+    run: RunArguments,
+    /// How many samples of each source to show [default: 3, or with --json all]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    /// Print a line of JSON for each training sample, and nothing else
+    #[arg(long)]
+    json: bool,
+}
+
+impl DataArguments {
+    pub fn execute(self, environment: &Environment) -> Result<String> {
+        let Self { run, limit, json } = self;
+        let show = |plan: &Plan| {
+            let splits = run::prepare_data(plan)?;
+            let tokenizer = plan.models.open_tokenizer()?;
+            let view = View { plan, splits: &splits, tokenizer: tokenizer.as_deref() };
+            if json {
+                view.print_json(limit.unwrap_or(usize::MAX))
+            } else {
+                view.describe(limit.unwrap_or(SHOWN_SAMPLES))
+            }
+        };
+        let first_trial = |sweep: &Sweep, _: &_| {
+            environment
+                .store
+                .monitor
+                .note("this is the data of the sweep's first trial; --set chooses another");
+            with_plan(sweep.trials[0].recipe.clone(), &Origins::default(), environment, show)
+        };
+        run.dispatch(environment, |plan, _| show(plan), |_, _| Ok(()), first_trial)
+    }
+}
+
+struct View<'a> {
+    plan: &'a Plan,
+    splits: &'a [Split],
+    tokenizer: Option<&'a dyn Tokenizer>,
+}
+
+impl View<'_> {
+    /// The lines are not kept, since they may not fit in memory.
+    fn print_json(&self, limit: usize) -> Result<String> {
+        let mut out = BufWriter::new(std::io::stdout().lock());
+        let mut written = Ok(());
+        let each = self
+            .splits
+            .iter()
+            .flat_map(|split| (0..split.training.len().min(limit)).map(|index| split.training.get(index)));
+        for sample in each {
+            self.plan.environment.store.monitor.proceed()?;
+            let Sample { tokens, labelled, .. } = sample?;
+            let text = self.tokenizer.map(|own| own.decode_all(&tokens)).transpose()?;
+            let mask = Vec::from_iter(labelled.into_iter().map(u8::from));
+            written = writeln!(out, "{}", json!({ "ids": tokens, "loss_mask": mask, "text": text }));
+            if written.is_err() {
+                break;
+            }
+        }
+        match written.and_then(|()| out.flush()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                Err(error).writing("the standard output".as_ref())
+            }
+            _ => Ok(String::new()),
+        }
+    }
+
+    /// Its text, or without a tokenizer its ids, with the trained tokens in brackets.
+    fn marked(&self, sample: &Sample) -> Result<String> {
+        let decode = |ids: &[u32]| match self.tokenizer {
+            Some(tokenizer) => tokenizer.decode_all(ids),
+            None => Ok(ids.iter().map(|id| format!(" {id}")).collect()),
+        };
+        let mut text = String::new();
+        let mut start = 0;
+        for part in sample.labelled.chunk_by(|a, b| a == b) {
+            // A decoder drops the space before a text's first token, so the token before comes along.
+            let before = &sample.tokens[start.max(1) - 1..start];
+            let mut ids = before.to_vec();
+            let mut runs = Vec::new();
+            for same in sample.tokens[start..start + part.len()].chunk_by(|a, b| a == b) {
+                let is_long =
+                    same.len() >= LONG_RUN && self.tokenizer.is_some_and(|own| own.is_special(same[0]));
+                ids.extend(if is_long { &same[..1] } else { same });
+                runs.extend(is_long.then(|| (decode(&same[..1]), same.len())));
+            }
+            let whole = decode(&ids)?;
+            let mut own = whole.strip_prefix(&decode(before)?).unwrap_or(&whole).to_owned();
+            for (token, count) in runs {
+                let token = token?;
+                own = own.replacen(&token, &format!("{token}×{count}"), 1);
+            }
+            text += &if part[0] { format!("⟦{own}⟧") } else { own };
+            start += part.len();
+        }
+        Ok(text)
+    }
+
+    /// The answers that ended without the target's end token.
+    fn unfinished(&self, samples: &Dataset) -> Result<usize> {
+        let stop_tokens =
+            self.plan.models.target.as_ref().map_or(&[][..], |target| &target.generation.stop_tokens);
+        let is_cut = |index| {
+            Ok(usize::from(samples.get(index)?.tokens.last().is_none_or(|last| !stop_tokens.contains(last))))
+        };
+        (0..samples.len()).map(is_cut).sum()
+    }
+
+    fn counts(&self, index: usize) -> Result<Vec<(&'static str, Option<String>)>> {
+        let (data, split) = (&self.plan.recipe.data, &self.splits[index]);
+        let kind = &data.sources()[index].kind;
+        let counts = self.plan.training[index].forecast().unwrap_or_default();
+        let count = |number: usize| Some(HumanCount(number as u64).to_string());
+        let of_rows = |number: usize| count(number).filter(|_| counts.rows > 0);
+        let mean = |total: usize| Some(format!("{:.1}", total as f64 / counts.samples.max(1) as f64));
+        let is_answered = kind.max_new_tokens().is_some();
+        let cut = if is_answered { self.unfinished(&self.plan.split.all[index].get()?)? } else { counts.cut };
+        let weights: f64 = data.mix.iter().map(|entry| entry.weight).sum();
+        Ok(vec![
+            ("rows", of_rows(counts.rows)),
+            ("skipped: no label", of_rows(counts.unlabelled)),
+            ("skipped: the prompt fills seq_len", of_rows(counts.too_long)),
+            ("left out: repeats held-out data", count(split.left_out)),
+            ("held-out samples", count(split.held_out.as_ref().map_or(0, Dataset::len))),
+            ("training samples", count(split.training.len())),
+            ("tokens in a sample, mean", mean(counts.tokens)),
+            ("tokens in a sample, most", count(counts.longest)),
+            ("trained tokens in a sample, mean", mean(counts.labels)),
+            ("answers cut off", of_rows(cut)),
+            (
+                "share of the samples",
+                data.mix.get(index).map(|entry| format!("{:.1}%", 100.0 * entry.weight / weights)),
+            ),
+        ])
+    }
+
+    fn describe(&self, limit: usize) -> Result<String> {
+        let name = |index: usize| self.plan.recipe.data.mix.get(index).map_or("data", |entry| &entry.name);
+        let mut text = String::new();
+        for (source, split) in self.splits.iter().enumerate() {
+            for index in 0..split.training.len().min(limit) {
+                let sample = split.training.get(index)?;
+                let trained = sample.labelled.iter().filter(|&&is_label| is_label).count();
+                text += &format!(
+                    "── {}, sample {}: {} tokens, {trained} ⟦trained⟧\n",
+                    name(source),
+                    index + 1,
+                    sample.tokens.len()
+                );
+                text += &format!("{}\n\n", redact::printable(self.marked(&sample)?.trim_end_matches('\n')));
+            }
+        }
+        let columns = (0..self.splits.len()).map(|index| self.counts(index)).collect::<Result<Vec<_>>>()?;
+        let row = |at: usize| {
+            let cells = columns.iter().map(|column| column[at].1.clone().unwrap_or_default());
+            Vec::from_iter([columns[0][at].0.into()].into_iter().chain(cells))
+        };
+        let rows =
+            (0..columns[0].len()).filter(|&at| columns.iter().any(|column| column[at].1.is_some())).map(row);
+        Ok(text
+            + &table(
+                [String::new()].into_iter().chain((0..columns.len()).map(|index| name(index).into())),
+                rows,
+            ))
+    }
+}

@@ -1,0 +1,87 @@
+//! The rows of an Arrow file as JSON, such as those in a folder of `save_to_disk`.
+
+use std::io::BufReader;
+use std::path::Path;
+
+use arrow_array::{RecordBatch, RecordBatchReader};
+use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_schema::{DataType, Field};
+use serde_json::Value;
+
+use super::row::is_read;
+use crate::error::{FileContext, Result};
+use crate::io::InputFile;
+
+/// The rows that are turned into JSON at a time. Each may be large.
+const BATCH_ROWS: usize = 16;
+
+/// Gives each row and its place, while `give` wants more. Other columns are null, so that messages can name them.
+pub fn read(
+    file: &InputFile,
+    name: &str,
+    columns: &[&str],
+    mut give: impl FnMut(String, Value) -> Result<bool>,
+) -> Result<()> {
+    let path = Path::new(name);
+    let mut magic = [0; 6];
+    let reader: Box<dyn RecordBatchReader> = match file.read_exact_at(&mut magic, 0) {
+        Ok(()) if magic == *b"ARROW1" => {
+            Box::new(FileReader::try_new_buffered(file.raw()?, None).reading(path)?)
+        }
+        _ => Box::new(StreamReader::try_new(BufReader::new(file.raw()?), None).reading(path)?),
+    };
+    let schema = reader.schema();
+    let fields = schema.fields();
+    let blank: Value = fields.iter().map(|field| (field.name(), Value::Null)).collect();
+    let needed = Vec::from_iter((0..fields.len()).filter(|&index| is_read(fields[index].name(), columns)));
+    let mut number = 0;
+    for batch in reader {
+        file.check()?;
+        let batch = batch.and_then(|batch| batch.project(&needed)).reading(path)?;
+        for start in (0..batch.num_rows()).step_by(BATCH_ROWS) {
+            for mut row in as_json(&batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start)), path)? {
+                let mut value = blank.clone();
+                for field in needed.iter().map(|&index| &fields[index]) {
+                    value[field.name()] = row[field.name()].take();
+                    parse_json_fields(&mut value[field.name()], field);
+                }
+                number += 1;
+                if !give(format!("{name}, row {number}"), value)? {
+                    return Ok(());
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The writer leaves out a struct's null fields, with which Arrow pads each row to the keys of all rows.
+fn as_json(batch: &RecordBatch, path: &Path) -> Result<Vec<Value>> {
+    let mut writer = arrow_json::ArrayWriter::new(Vec::new());
+    writer.write(batch).and_then(|()| writer.finish()).reading(path)?;
+    serde_json::from_slice(&writer.into_inner()).reading(path)
+}
+
+fn parse_json_fields(value: &mut Value, field: &Field) {
+    match (field.data_type(), value) {
+        (
+            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _),
+            Value::Array(items),
+        ) => {
+            items.iter_mut().for_each(|own| parse_json_fields(own, item));
+        }
+        (DataType::Struct(fields), value) => {
+            for field in fields {
+                if let Some(own) = value.get_mut(field.name()) {
+                    parse_json_fields(own, field);
+                }
+            }
+        }
+        (_, value) if field.extension_type_name() == Some("arrow.json") => {
+            if let Some(parsed) = value.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+                *value = parsed;
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,152 @@
+//! Reading messages in the forms of OpenAI, ShareGPT and Anthropic into OpenAI's.
+
+use serde_json::{Map, Value, json};
+
+use crate::data::Row;
+use crate::error::{Error, Result};
+
+/// The names of a message's reasoning. `transformers` gives it to templates under the first two.
+const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+/// Whether the column holds messages, and not text.
+pub fn are_in(row: &Row, column: &str) -> bool {
+    let is_message = |item: &Value| ["role", "from"].iter().any(|key| item.get(key).is_some());
+    match row.find(column) {
+        Some(Value::String(_)) => row.list(column).is_ok_and(|items| items.first().is_some_and(is_message)),
+        other => other.is_some_and(|value| value.is_array() || value.is_object()),
+    }
+}
+
+pub fn read(row: &Row, column: &str) -> Result<Vec<Value>> {
+    let items = match row.get(column)? {
+        one @ Value::Object(_) => std::slice::from_ref(one).into(),
+        _ => row.list(column)?,
+    };
+    let mut messages = Vec::new();
+    for (index, item) in items.iter().enumerate() {
+        add(&mut messages, item).map_err(|error| error.within(format!("`{column}[{index}]`")))?;
+    }
+    if messages.is_empty() {
+        return Err(Error::input(format!("`{column}` is empty")).hint("remove the row"));
+    }
+    Ok(messages)
+}
+
+/// Objects, which may be written as JSON: one, a list, or a list of texts.
+pub fn objects(value: &Value, what: &str) -> Result<Vec<Value>> {
+    match value {
+        Value::Object(_) => Ok(vec![value.clone()]),
+        Value::Array(items) => {
+            Ok(items.iter().map(|item| objects(item, what)).collect::<Result<Vec<_>>>()?.concat())
+        }
+        Value::String(text) if text.trim().is_empty() => Ok(Vec::new()),
+        Value::String(text) => match serde_json::from_str::<Value>(text) {
+            Ok(parsed) => objects(&parsed, what),
+            Err(error) => Err(Error::input(format!("{what} is not JSON: {error}"))
+                .hint("write an object, or a list of them")),
+        },
+        Value::Null => Ok(Vec::new()),
+        _ => Err(Error::input(format!("{what} is not an object or a list of them"))),
+    }
+}
+
+fn call(id: &Value, name: &Value, arguments: &Value) -> Value {
+    let mut call = json!({ "type": "function", "function": { "name": name, "arguments": arguments } });
+    if !id.is_null() {
+        call["id"] = id.clone();
+    }
+    call
+}
+
+/// Calls that are written as `{name, arguments}`.
+fn bare_calls(value: &Value) -> Result<Vec<Value>> {
+    let arguments =
+        |own: &Value| own.get("arguments").or(own.get("parameters")).cloned().unwrap_or(json!({}));
+    let each = objects(value, "the call")?.into_iter().map(|own| match own.get("function") {
+        Some(_) => own,
+        None => call(&own["id"], &own["name"], &arguments(&own)),
+    });
+    Ok(each.collect())
+}
+
+fn add(messages: &mut Vec<Value>, item: &Value) -> Result<()> {
+    let mut fields = item.as_object().cloned().unwrap_or_default();
+    fields.retain(|_, value| !value.is_null());
+    let mut take = |names: [&str; 2]| names.into_iter().find_map(|name| fields.shift_remove(name));
+    let written = take(["role", "from"]).as_ref().and_then(Value::as_str).map(str::to_lowercase);
+    let written = written.ok_or_else(|| Error::input("the message has no `role` or `from`"))?;
+    let mut content = take(["content", "value"]);
+    let mut calls = objects(&fields.shift_remove("tool_calls").unwrap_or_default(), "`tool_calls`")?;
+    calls.extend(bare_calls(&fields.shift_remove("function_call").unwrap_or_default())?);
+    let role = match written.as_str() {
+        "user" | "human" => "user",
+        "assistant" | "gpt" | "bot" | "model" => "assistant",
+        "function_call" | "tool_call" => {
+            calls.extend(bare_calls(&content.replace(json!("")).unwrap_or_default())?);
+            "assistant"
+        }
+        "tool" | "tool_response" | "function_response" => "tool",
+        own @ ("system" | "developer" | "ipython" | "function" | "observation") => own,
+        other => {
+            return Err(Error::input(format!("the role `{other}` is not known"))
+                .hint("use system, user, assistant or tool"));
+        }
+    };
+    let is_result = ["tool", "ipython", "function", "observation"].contains(&role);
+    let before = messages.len();
+    let content = match content {
+        Some(Value::Number(number)) => Some(number.to_string().into()),
+        Some(result) if is_result => Some(result),
+        Some(Value::Array(parts)) => Some(text_parts(parts, &mut fields, &mut calls, messages)?),
+        Some(text @ Value::String(_)) => Some(text),
+        None if !calls.is_empty() => None,
+        _ => return Err(Error::input("the message has no text in `content` or `value`")),
+    };
+    if messages.len() > before && content == Some(json!("")) {
+        return Ok(());
+    } else if calls.iter().any(|call| !call.get("function").unwrap_or(call)["name"].is_string()) {
+        return Err(Error::input("a tool call has no `name`"));
+    }
+    // A role of its own for each call stands for the calls of one answer.
+    if let Some(last) =
+        messages.last_mut().filter(|last| written.ends_with("_call") && last["role"] == "assistant")
+    {
+        last["tool_calls"] = [objects(&last["tool_calls"], "`tool_calls`")?, calls].concat().into();
+        return Ok(());
+    }
+    if let Some(reasoning) = REASONING.iter().find_map(|name| fields.get(*name)).cloned() {
+        fields.entry(REASONING[1]).or_insert(reasoning.clone());
+        fields.insert(REASONING[0].into(), reasoning);
+    }
+    let own = [
+        ("role", Some(role.into())),
+        ("content", content),
+        ("tool_calls", (!calls.is_empty()).then(|| calls.into())),
+    ];
+    messages.push(
+        own.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(fields).collect(),
+    );
+    Ok(())
+}
+
+/// The parts that are text. Anthropic's other blocks become the message's reasoning, its calls, and tools' `messages`.
+fn text_parts(
+    parts: Vec<Value>,
+    fields: &mut Map<String, Value>,
+    calls: &mut Vec<Value>,
+    messages: &mut Vec<Value>,
+) -> Result<Value> {
+    let mut texts = Vec::new();
+    for part in parts {
+        match (part.as_str().or(part["text"].as_str()), part["type"].as_str()) {
+            (Some(text), _) => texts.push(json!({ "type": "text", "text": text })),
+            (_, Some("thinking")) => drop(fields.insert(REASONING[0].into(), part["thinking"].clone())),
+            (_, Some("tool_use")) => calls.push(call(&part["id"], &part["name"], &part["input"])),
+            (_, Some("tool_result")) => {
+                messages.push(json!({ "role": "tool", "content": part["content"], "tool_call_id": part["tool_use_id"] }));
+            }
+            _ => return Err(Error::input("a part of the content is not text")),
+        }
+    }
+    Ok(if texts.is_empty() { json!("") } else { texts.into() })
+}
