@@ -1,5 +1,6 @@
 //! The rows of a Parquet file as JSON, decoding only the columns that are needed.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use parquet::basic::ConvertedType;
@@ -9,7 +10,7 @@ use parquet::schema::types::Type;
 use serde_json::Value;
 
 use super::row::is_read;
-use crate::error::{FileContext, Result};
+use crate::error::{Error, FileContext, Result};
 use crate::io::InputFile;
 
 /// The rows of a column that are decoded at a time. Each may be large.
@@ -39,8 +40,12 @@ pub fn read(
             .map(|leaf| leaf.path().parts().iter().fold(String::new(), |path, name| inside(&path, name))),
     );
     let projection = Type::group_type_builder(schema.name()).with_fields(needed).build().reading(path)?;
-    let rows = reader.get_row_iter(Some(projection)).reading(path)?.with_batch_size(BATCH_ROWS);
-    for (number, row) in (1..).zip(rows) {
+    // The crate panics on some damaged pages.
+    let damaged = |_| Error::input(format!("{name} is damaged")).hint("copy or download it again");
+    let rows = catch_unwind(AssertUnwindSafe(|| reader.get_row_iter(Some(projection)))).map_err(damaged)?;
+    let mut rows = rows.reading(path)?.with_batch_size(BATCH_ROWS);
+    for number in 1.. {
+        let Some(row) = catch_unwind(AssertUnwindSafe(|| rows.next())).map_err(damaged)? else { break };
         file.check()?;
         let place = format!("{name}, row {number}");
         let mut value = blank.clone();

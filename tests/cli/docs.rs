@@ -52,6 +52,10 @@ fn the_examples_work() {
     );
     project.variables.push(("RUNNER__DATA__LIMIT", "40".into()));
 
+    for source in ["dialogues", "gsm8k"] {
+        project.write(&format!("recipes/{source}.jsonl"), project.text("prompts.jsonl"));
+    }
+
     let mut ran = 0;
     for path in pages() {
         let page = fs::read_to_string(path).unwrap();

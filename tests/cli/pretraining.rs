@@ -118,7 +118,7 @@ fn every_form_of_the_same_ids_trains_the_same() {
     project.attempt("leak", "data.path=ids/*l.bin").expect(2, &["val.bin is held out"]);
     project.run("wide", "data.path=wide.bin data.dtype=u32 eval.path=ids/train_i32.npy");
     assert_eq!(project.series("wide", "train.loss"), project.series("raw", "train.loss"));
-    project.attempt("bad", "data.path=wide.bin").expect(2, &["every second id", "u32"]);
+    project.attempt("bad", "data.path=wide.bin").expect(2, &["ids of 4 bytes", "u32"]);
 }
 
 #[test]

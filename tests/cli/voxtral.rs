@@ -291,7 +291,7 @@ fn missing_clips_and_labels_are_named_before_any_download() {
     let project = smoke();
     project
         .command("recipes/voxtral_distill.toml --set data.path=data/audio")
-        .expect(2, &["data/audio", "put WAV, FLAC, MP3 or Ogg clips there"]);
+        .expect(2, &["data/audio", "put WAV, FLAC, MP3, M4A, Ogg or Opus clips there"]);
     project
         .command("recipes/voxtral_distill_from_labels.toml")
         .expect(2, &["data/pseudo_labels", ".pt or .safetensors"]);

@@ -74,7 +74,7 @@ fn every_way_of_storing_clips_gives_the_same_selection_and_samples() {
         (&["parquet/struct.parquet"], Some("audio.bytes")),
         (&["parquet/binary.parquet"], Some("speech")),
         (&["parquet/shards"], None),
-        (&["parquet/empty.parquet", "parquet/shards/*.parquet"], None),
+        (&["parquet/shards/*.parquet"], None),
         (&["loose/[0-6].flac", "parquet/shards/train-10.parquet"], None),
         (&["parquet/shards/train-9.parquet", "loose/[7-9].flac", "loose/1?.flac"], None),
         (&["parquet/paths.parquet"], None),
@@ -133,7 +133,7 @@ fn a_file_without_clips_is_refused_by_name() {
     for (path, column, said) in [
         ("parquet/binary.parquet", None, "binary.parquet, row 1: no column is known"),
         ("parquet/struct.parquet", Some("adio"), "struct.parquet, row 1: the row has no `adio`"),
-        ("parquet/empty.parquet", None, "lists no clip"),
+        ("parquet/empty.parquet", None, "empty.parquet holds no rows"),
         (cut.to_str().unwrap(), None, "cut.parquet"),
     ] {
         scene.config.audio_column = column.map(String::from);

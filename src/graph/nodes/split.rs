@@ -110,7 +110,7 @@ fn describe(recipe: &Recipe) -> String {
     let mut detail = match (recipe.data.holdout, recipe.data.holdout_from) {
         _ if !recipe.data.mix.is_empty() => {
             let each = recipe.data.mix.iter().map(|entry| format!("{} × {}", entry.weight, entry.name));
-            format!("draws {}", Vec::from_iter(each).join(", "))
+            return format!("draws {}", Vec::from_iter(each).join(", "));
         }
         (None, _) => "holds out separate data".into(),
         (Some(holdout), from) => {

@@ -194,7 +194,10 @@ fn specforge_gets_the_same_logits_from_the_exports() {
         let (again, folder) = (tempfile::tempdir().unwrap(), fixture("drafts").join(name));
         crate::export::huggingface::write(&*case.model, again.path(), None).unwrap();
         let [now, then] = [again.path(), &folder].map(|folder| {
-            let config: serde_json::Value = crate::io::text::read_json(&folder.join("config.json")).unwrap();
+            let mut config: serde_json::Value =
+                crate::io::text::read_json(&folder.join("config.json")).unwrap();
+            // Only a later run reads the depth.
+            config.as_object_mut().unwrap().shift_remove("ttt_length");
             (config, std::fs::read(folder.join("model.safetensors")).unwrap())
         });
         assert!(now == then, "{name} is no longer exported as SpecForge read it");

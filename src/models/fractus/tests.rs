@@ -21,7 +21,8 @@ fn build(keys: &str, backend: &Backend, recompute: bool) -> Box<dyn Model> {
 }
 
 fn golden(more: &str) -> String {
-    format!("siren_rank = 4\ninit = {:?}\n{more}", fixture("fractus/init.pt"))
+    let routing = if more.contains("routing") { "" } else { "routing = 'last'" };
+    format!("siren_rank = 4\ninit = {:?}\n{routing}\n{more}", fixture("fractus/init.pt"))
 }
 
 /// Windows of 8 inputs, from the shard's window number `first` on.

@@ -73,9 +73,14 @@ impl Template {
         let is_listed = conversation.messages[0]["content"].is_array();
         let content =
             if is_listed { json!([{ "type": "text", "text": PLACEHOLDER }]) } else { json!(PLACEHOLDER) };
+        // Some templates insist on it.
+        let has_reasoning = conversation.messages[index]["reasoning_content"].is_string();
         let mut text = String::new();
         for content in [json!(PLACEHOLDER), content] {
             conversation.messages[index] = json!({ "role": "assistant", "content": content });
+            if has_reasoning {
+                conversation.messages[index]["reasoning_content"] = json!("");
+            }
             match self.render(&conversation, false) {
                 Err(error) if !is_listed => return Err(error),
                 rendered => text = rendered.unwrap_or_default(),

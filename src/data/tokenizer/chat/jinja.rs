@@ -28,6 +28,7 @@ pub fn environment(source: &str) -> Result<Environment<'static>, Error> {
         jiff::fmt::strtime::format(format, jiff::civil::date(2025, 1, 1).at(0, 0, 0, 0)).unwrap_or_default()
     });
     environment.add_filter("tojson", to_json);
+    environment.add_filter("indent", indent);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
         matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
@@ -83,6 +84,27 @@ fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Valu
         ("copy", None, _) => Ok(value.clone()),
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
     }
+}
+
+/// minijinja's own drops a last line break.
+fn indent(
+    state: &State,
+    text: String,
+    width: Option<usize>,
+    first: Option<bool>,
+    kwargs: Kwargs,
+) -> Result<String, Error> {
+    let width = width.or(kwargs.get("width")?).unwrap_or(4);
+    let first = first.or(kwargs.get("first")?).unwrap_or(false);
+    let blank = kwargs.get::<Option<bool>>("blank")?.unwrap_or(false);
+    let lines = Vec::from_iter(text.split('\n'));
+    state.consume_fuel((width.saturating_mul(lines.len()).saturating_add(text.len()) / 64) as u64)?;
+    let is_indented = |index: usize, line: &str| if index == 0 { first } else { blank || !line.is_empty() };
+    let each = lines
+        .iter()
+        .enumerate()
+        .map(|(index, line)| " ".repeat(if is_indented(index, line) { width } else { 0 }) + line);
+    Ok(Vec::from_iter(each).join("\n"))
 }
 
 /// Python's `json.dumps`, which leaves HTML alone.

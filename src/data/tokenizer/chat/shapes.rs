@@ -79,7 +79,11 @@ impl Template {
         }
         // A few templates write only the name of a call.
         self.first_shape(written.clone(), "arguments").or_else(|error| {
-            if error.to_string() == OUT_OF_FUEL { Err(error) } else { self.first_shape(written, "name").map_err(|_| error) }
+            if error.to_string() == OUT_OF_FUEL {
+                Err(error)
+            } else {
+                self.first_shape(written, "name").map_err(|_| error)
+            }
         })
     }
 
