@@ -27,6 +27,11 @@ fn flatten(value: &Value, path: &str, here: &Path, keys: &mut BTreeMap<String, S
         Value::Object(fields) => {
             fields.iter().for_each(|(name, field)| flatten(field, &format!("{path}.{name}"), here, keys))
         }
+        Value::Array(tables) if tables.first().is_some_and(Value::is_object) => {
+            (0..)
+                .zip(tables)
+                .for_each(|(index, table)| flatten(table, &format!("{path}.{index}"), here, keys));
+        }
         Value::Null => {}
         _ => {
             _ = keys.insert(

@@ -9,8 +9,8 @@ use toml::{Table, Value};
 use super::check::{kind_of, segments};
 use super::config::{Recipe, Record};
 use super::defaults::ChangedDefault;
-use super::paths;
 use super::schema::Node;
+use super::{mixture, paths};
 use crate::error::{FileContext, Result};
 use crate::redact;
 use crate::results::{Lock, RECIPE};
@@ -92,6 +92,7 @@ impl Recipe {
         for (key, value) in resolved.into_iter().flatten() {
             fill(&mut values, key, value);
         }
+        mixture::drop_defaults(&mut values);
         // Reading it beside its lock implies these again.
         for (key, value) in
             self.record.iter().flat_map(|record| &record.implied).filter(|_| resolved.is_some())

@@ -91,3 +91,20 @@ fn a_bad_mixture_is_refused_at_its_key() {
     project.write("recipe.toml", MIXTURE.replace("a.txt", "b.txt"));
     project.attempt("run", "").expect(2, &["recipe.toml:17", "b.txt matches no file"]);
 }
+
+#[test]
+fn a_stored_mixture_of_kinds_means_the_same_and_compares_by_key() {
+    let project = Project::new();
+    project.write("prompts.jsonl", json!({ "prompt": "q" }).to_string());
+    project.write(
+        "chats.jsonl",
+        json!({ "messages": [{ "role": "user", "content": "p" }, { "role": "assistant", "content": "a" }] })
+            .to_string(),
+    );
+    let mix = "--unset=data data={max_new_tokens=3,mix=[{kind='prompts',path='prompts.jsonl'},{kind='chat',path='chats.jsonl'}]}";
+    project.run("run", mix);
+    project.command("run/recipe.toml --out run").expect(0, &["already finished"]);
+    project.run("other", &format!("{mix} data.mix.1.weight=2"));
+    let shown = project.command("compare run other").expect(0, &[]).stdout;
+    assert!(shown.contains("data.mix.1.weight") && !shown.contains("data.mix.0"), "{shown}");
+}

@@ -75,7 +75,8 @@ fn a_damaged_checkpoint_falls_back_to_the_one_before() {
 #[ignore = "slow"]
 fn slow_a_resume_at_the_last_step_keeps_the_optimizer_in_the_best() {
     let project = Project::new();
-    let settings = "eval.path=samples.jsonl eval.batches=2000 eval.best.minimize=eval.loss";
+    let settings =
+        "eval.path=samples.jsonl eval.overlap=allow eval.batches=2000 eval.best.minimize=eval.loss";
     project.run("whole", settings);
     let mut child = project.start("run", settings);
     wait_for(&mut child, || project.logged_lines("run") >= 11);
