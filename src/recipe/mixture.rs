@@ -61,16 +61,6 @@ pub fn expand(recipe: &mut Table) -> Result<()> {
     Ok(())
 }
 
-/// For a stored recipe. A default that `[data]` spelt out would be inherited by a source whose kind has another.
-pub fn drop_defaults(recipe: &mut Table) {
-    let Some(Value::Table(data)) = recipe.get_mut("data").filter(|data| data.get("mix").is_some()) else {
-        return;
-    };
-    let kind = kind_of(data).map(String::from);
-    let node = |name: &str| Node::root().key("data", None)?.key(name, kind.as_deref());
-    data.retain(|name, value| node(name).is_none_or(|own| own.0["default"] != serde_json::json!(value)));
-}
-
 fn name(sources: &mut [Table]) -> Result<()> {
     let usual = Vec::from_iter(sources.iter().map(name_from_path));
     let mut taken = HashSet::new();

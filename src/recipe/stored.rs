@@ -9,8 +9,8 @@ use toml::{Table, Value};
 use super::check::{kind_of, segments};
 use super::config::{Recipe, Record};
 use super::defaults::ChangedDefault;
+use super::paths;
 use super::schema::Node;
-use super::{mixture, paths};
 use crate::error::{FileContext, Result};
 use crate::redact;
 use crate::results::{Lock, RECIPE};
@@ -67,6 +67,16 @@ pub fn restore(file: &Path, values: &mut Table, changes: &[ChangedDefault]) -> R
     Ok(Some(record))
 }
 
+/// A default that `[data]` spelt out would be inherited by a source whose kind has another.
+fn drop_mixture_defaults(recipe: &mut Table) {
+    let Some(Value::Table(data)) = recipe.get_mut("data").filter(|data| data.get("mix").is_some()) else {
+        return;
+    };
+    let kind = kind_of(data).map(String::from);
+    let node = |name: &str| Node::root().key("data", None)?.key(name, kind.as_deref());
+    data.retain(|name, value| node(name).is_none_or(|own| own.0["default"] != serde_json::json!(value)));
+}
+
 impl Recipe {
     /// Without the passwords and queries of its URLs. Their files' hashes identify them.
     pub fn without_secrets(&self) -> Self {
@@ -92,7 +102,7 @@ impl Recipe {
         for (key, value) in resolved.into_iter().flatten() {
             fill(&mut values, key, value);
         }
-        mixture::drop_defaults(&mut values);
+        drop_mixture_defaults(&mut values);
         // Reading it beside its lock implies these again.
         for (key, value) in
             self.record.iter().flat_map(|record| &record.implied).filter(|_| resolved.is_some())
