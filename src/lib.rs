@@ -8,6 +8,8 @@
 // Each module imports only from those below it. `tests/cli/imports.rs` holds them to that.
 mod cli;
 
+mod chain;
+
 mod sweep;
 
 mod launch;

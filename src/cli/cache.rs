@@ -1,6 +1,5 @@
 //! `runner cache`
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
@@ -10,6 +9,7 @@ use super::output::{age, table};
 use crate::error::{Error, Result, suggest};
 use crate::io::Store;
 use crate::io::atomic::{self, FolderLock};
+use crate::io::folder::{entries, name, size};
 use crate::stages::Entry;
 
 #[derive(Args)]
@@ -28,27 +28,29 @@ enum Action {
     },
 }
 
-fn inside(folder: &Path) -> Vec<PathBuf> {
-    let mut paths =
-        Vec::from_iter(fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()));
-    paths.sort();
-    paths
+pub fn stages(store: &Store) -> Vec<PathBuf> {
+    let mut stages = entries(&store.stages());
+    stages.retain(|stage| stage.is_dir() && Entry::is_key(&name(stage)));
+    stages
 }
 
-fn size(path: &Path) -> u64 {
-    path.symlink_metadata().map_or(0, |own| {
-        if own.is_dir() { inside(path).iter().map(|inner| size(inner)).sum() } else { own.len() }
-    })
-}
-
-fn name(stage: &Path) -> String {
-    stage.file_name().unwrap_or_default().to_string_lossy().into()
+/// Gives the bytes that it had, unless it is in use and stays.
+pub fn remove_stage(store: &Store, stage: &Path) -> Result<Option<u64>> {
+    let Some(_lease) = store.reclaim(stage) else {
+        store.monitor.warn(format!("{} is in use, and stays", name(stage)));
+        return Ok(None);
+    };
+    let Some(_lock) = FolderLock::try_take(stage)? else {
+        store.monitor.warn(format!("{} is being written, and stays", name(stage)));
+        return Ok(None);
+    };
+    let bytes = size(stage);
+    atomic::remove_folder(stage).map(|()| Some(bytes))
 }
 
 impl CacheArguments {
     pub fn execute(self, store: &Store) -> Result<String> {
-        let mut stages = inside(&store.stages());
-        stages.retain(|stage| stage.is_dir() && Entry::is_key(&name(stage)));
+        let stages = stages(store);
         let Some(Action::Clear { stages: wanted }) = self.action else {
             let rows = stages
                 .iter()
@@ -78,16 +80,9 @@ impl CacheArguments {
             .iter()
             .filter(|stage| wanted.is_empty() || wanted.iter().any(|start| name(stage).starts_with(start)))
         {
-            let Some(_lease) = store.reclaim(stage) else {
-                store.monitor.warn(format!("{} is in use, and stays", name(stage)));
-                continue;
-            };
-            let Some(_lock) = FolderLock::try_take(stage)? else {
-                store.monitor.warn(format!("{} is being written, and stays", name(stage)));
-                continue;
-            };
-            (count, freed) = (count + 1, freed + size(stage));
-            atomic::remove_folder(stage)?;
+            if let Some(bytes) = remove_stage(store, stage)? {
+                (count, freed) = (count + 1, freed + bytes);
+            }
         }
         Ok(format!("removed {count} stages of {}\n", DecimalBytes(freed)))
     }

@@ -1,19 +1,23 @@
 //! The command line, and handing each command to its code.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::output::Output;
-use super::{browse, cache, data, doctor, generate, job, new, plan, reproduce, run, terminal};
+use super::{
+    bundle, cache, clean, compare, data, doctor, generate, job, list, names, new, plan, reproduce, run,
+    table, terminal,
+};
 use crate::distributed::Ranks;
 use crate::error::{Error, FileContext, Result, suggest};
 use crate::export::ExportType;
 use crate::graph::Environment;
 use crate::io::Store;
 use crate::recipe::Overrides;
+use crate::results::{self, REPORT, Standings, State, TRIALS};
 use crate::run::ExportOptions;
 use crate::{ops, recipe, redact};
 
@@ -44,7 +48,7 @@ enum Command {
     Reproduce(reproduce::ReproduceArguments),
     /// Write a kept checkpoint as a model folder
     Export {
-        /// The run's folder
+        /// A run, or a sweep, which stands for its best trial
         run: PathBuf,
         /// The checkpoint's step [default: the best, or else the newest]
         #[arg(long, value_name = "N")]
@@ -64,7 +68,7 @@ enum Command {
     },
     /// Average the weights of runs that started from the same ones into a model folder
     Merge {
-        /// Run folders, or model folders
+        /// Runs, sweeps, recipes or model folders
         #[arg(value_name = "RUN", required = true)]
         runs: Vec<PathBuf>,
         /// A new or empty folder
@@ -72,15 +76,20 @@ enum Command {
         out: PathBuf,
     },
     /// Show the keys in which runs differ, and their metrics, side by side
-    Compare {
-        #[arg(value_name = "RUN", required = true, num_args = 2..)]
-        runs: Vec<PathBuf>,
+    Compare(compare::CompareArguments),
+    /// Give the metrics of sweeps and runs over their seeds, as text, Markdown, CSV, LaTeX or JSON
+    Table(table::TableArguments),
+    /// Write the report of a run or a sweep again, also while it is going
+    Report {
+        #[arg(value_name = "RUN_OR_SWEEP")]
+        source: PathBuf,
     },
     /// List the runs and sweeps in a folder
-    List {
-        /// [default: results]
-        folder: Option<PathBuf>,
-    },
+    List(list::ListArguments),
+    /// Show the checkpoints and the cached stages that nothing needs, or remove them
+    Clean(clean::CleanArguments),
+    /// Put a record, its parents' and their local inputs in one folder, which `reproduce` takes anywhere
+    Bundle(bundle::BundleArguments),
     /// Show the cached stages, or clear them
     Cache(cache::CacheArguments),
     /// Show the devices and the cache, and check every kernel against its reference
@@ -145,6 +154,19 @@ pub fn main(commit: Option<&'static str>) -> ExitCode {
     ExitCode::from(printed.map_or_else(|error| error.0.kind.exit_code(), |ending| ending as u8))
 }
 
+fn report(folder: &Path, environment: &Environment) -> Result<String> {
+    match Standings::read(folder)? {
+        Some(mut sweep) => {
+            for entry in sweep.trials.iter_mut().filter(|entry| entry.status == State::Running) {
+                entry.steps = results::steps_taken(&folder.join(TRIALS).join(&entry.id));
+            }
+            results::report::write_sweep(folder, &sweep)?;
+        }
+        None => crate::run::report_again(folder, environment)?,
+    }
+    Ok(format!("report: {}\n", folder.join(REPORT).display()))
+}
+
 fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
     let store = &environment.store;
     let text = match cli.command {
@@ -152,21 +174,31 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
         Some(Command::Reproduce(arguments)) => return arguments.execute(environment),
         Some(Command::Plan(arguments)) => arguments.execute(environment),
         Some(Command::Data(arguments)) => arguments.execute(environment),
-        Some(Command::Generate(arguments)) => arguments.execute(store),
+        Some(Command::Generate(arguments)) => arguments.execute(environment),
         Some(Command::Export { run, step, ema, dtype, set, out }) => {
             ops::set_threads(None);
             let overrides = Overrides { set, ..Overrides::default() };
             let options = ExportOptions { step, averaged: ema, dtype: dtype.map(Into::into), overrides };
+            let run = results::best_run(&names::stored(&run, environment)?)?;
             let step = crate::run::export(store, &run, &options, &out)?;
             Ok(format!("exported step {step} to {}\n", out.display()))
         }
         Some(Command::Merge { runs, out }) => {
             ops::set_threads(None);
+            let folder = |name: &PathBuf| match name.is_file() {
+                true => names::model(&name.to_string_lossy(), environment).map(PathBuf::from),
+                false => results::best_run(&names::stored(name, environment)?),
+            };
+            let runs: Vec<PathBuf> = runs.iter().map(folder).collect::<Result<_>>()?;
             crate::run::merge(store, &runs, &out)
                 .map(|()| format!("wrote the mean of {} models to {}\n", runs.len(), out.display()))
         }
-        Some(Command::Compare { runs }) => browse::compare(&runs),
-        Some(Command::List { folder }) => browse::list(folder.as_deref()),
+        Some(Command::Compare(arguments)) => arguments.execute(environment),
+        Some(Command::Table(arguments)) => arguments.execute(environment),
+        Some(Command::Report { source }) => report(&names::stored(&source, environment)?, environment),
+        Some(Command::List(arguments)) => arguments.execute(store),
+        Some(Command::Clean(arguments)) => arguments.execute(environment),
+        Some(Command::Bundle(arguments)) => arguments.execute(environment),
         Some(Command::Cache(arguments)) => arguments.execute(store),
         Some(Command::Doctor(arguments)) => return arguments.execute(store, environment.commit),
         Some(Command::Trial { folder }) => job::trial(&folder, environment).map(|()| String::new()),

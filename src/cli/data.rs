@@ -7,13 +7,12 @@ use indicatif::HumanCount;
 use serde_json::json;
 
 use super::output::table;
-use super::run::{RunArguments, with_plan};
+use super::run::RunArguments;
+use crate::chain::{Parents, Work};
 use crate::data::tokenizer::Tokenizer;
 use crate::data::{Dataset, Sample, Split};
 use crate::error::{FileContext, Result};
-use crate::graph::{Environment, Plan};
-use crate::recipe::Origins;
-use crate::sweep::Sweep;
+use crate::graph::{self, Environment, Plan};
 use crate::{redact, run};
 
 const SHOWN_SAMPLES: usize = 3;
@@ -45,14 +44,19 @@ impl DataArguments {
                 view.describe(limit.unwrap_or(SHOWN_SAMPLES))
             }
         };
-        let first_trial = |sweep: &Sweep, _: &_| {
-            environment
-                .store
-                .monitor
-                .note("this is the data of the sweep's first trial; --set chooses another");
-            with_plan(sweep.trials[0].recipe.clone(), &Origins::default(), environment, show)
+        let request = run.load(environment)?;
+        let environment = &request.environment;
+        let shown = match request.plan(&mut Parents::new(environment, &|_, _| Ok(())))?.work {
+            Work::Run(plan) => show(&plan),
+            Work::Sweep(sweep) => {
+                environment
+                    .store
+                    .monitor
+                    .note("this is the data of the sweep's first trial; --set chooses another");
+                graph::plan(sweep.trials[0].recipe.clone(), environment).and_then(|plan| show(&plan))
+            }
         };
-        run.dispatch(environment, |plan, _| show(plan), |_, _| Ok(()), first_trial)
+        shown.map_err(|error| request.origins().locate(error))
     }
 }
 

@@ -1,25 +1,25 @@
 //! `runner generate`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
+use super::names;
 use crate::data::Sample;
 use crate::data::audio;
 use crate::data::tokenizer::Conversation;
-use crate::error::{Error, FileContext, Result};
+use crate::error::{Error, Result};
 use crate::generate::{Completion, Engine, Generator};
-use crate::io::Store;
+use crate::graph::Environment;
 use crate::models::{AudioProcessor, AudioPrompt, BaseModel, LogitsSettings, ModelPlan};
 use crate::ops::{self, Backend};
 use crate::random::Key;
-use crate::recipe::locate_source;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true))]
 pub struct GenerateArguments {
-    /// A model folder or a hub id
+    /// A model folder, a hub id, a run, a sweep or a recipe
     model: String,
     /// A draft for speculative decoding, which leaves the output as it is
     #[arg(long, value_name = "DIR")]
@@ -82,11 +82,12 @@ enum Input<'a> {
 }
 
 impl GenerateArguments {
-    pub fn execute(self, store: &Store) -> Result<String> {
+    pub fn execute(self, environment: &Environment) -> Result<String> {
+        let store = &environment.store;
         ops::set_threads(None);
-        let here = std::env::current_dir().reading(Path::new("the working folder"))?;
-        let open =
-            |name: &String, target| ModelPlan::exported(store, &locate_source(name, &here), target, None);
+        let open = |name: &String, target| {
+            ModelPlan::exported(store, &names::model(name, environment)?, target, None)
+        };
         let plan = open(&self.model, None)?;
         let draft = self.draft.as_ref().map(|name| {
             let no_base = || Error::input("a recurrent model cannot verify a draft").hint("remove `--draft`");

@@ -1,18 +1,24 @@
 //! The commands. Only this module prints.
 
-mod browse;
+mod bundle;
 mod cache;
+mod clean;
 mod commands;
+mod compare;
 mod data;
 mod doctor;
 mod generate;
 mod job;
+mod list;
+mod names;
 mod new;
 mod output;
 mod plan;
+mod record;
 mod reproduce;
 mod run;
 mod sweep;
+mod table;
 mod terminal;
 mod threads;
 

@@ -18,7 +18,7 @@ pub struct Output {
 }
 
 /// Its exit code.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     Done = 0,
     /// Some of a sweep's trials did, or a kernel's check.
@@ -43,6 +43,14 @@ pub fn table(
     table.load_style(presets::UTF8_FULL_CONDENSED).set_header(shown(Vec::from_iter(header)));
     table.add_rows(rows.into_iter().map(shown));
     format!("{table}\n")
+}
+
+/// A setting for people: text without its quotes.
+pub fn label(value: &serde_json::Value) -> String {
+    match value {
+        serde_json::Value::Null => String::new(),
+        value => redact::shown(&value.as_str().map_or_else(|| value.to_string(), String::from)),
+    }
 }
 
 impl From<String> for Output {
@@ -73,6 +81,9 @@ pub fn judge(plan: &Plan, summary: &Summary, folder: &Path) -> Result<Output> {
 pub const PENDING: &str = "pending until the data is read";
 
 pub fn bytes(count: Option<u64>) -> String {
+    if count == Some(0) {
+        return "none".into();
+    }
     count.map_or(PENDING.into(), |count| format!("about {}", DecimalBytes(count)))
 }
 
@@ -84,6 +95,9 @@ pub fn memory(estimate: &Estimate) -> String {
 }
 
 pub fn duration(estimate: &Estimate) -> String {
+    if estimate.seconds == Some(0.0) {
+        return "none".into();
+    }
     let unknown = if estimate.steps.is_some() { "not estimated for a GPU" } else { PENDING };
     estimate.seconds.map_or(unknown.into(), |seconds| {
         format!("about {}", HumanDuration(Duration::from_secs(seconds.ceil().min(1e12) as u64)))

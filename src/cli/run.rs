@@ -6,15 +6,16 @@ use clap::Args;
 use comfy_table::presets;
 
 use super::output::{Output, judge};
+use super::sweep;
 use super::threads::set_threads;
-use super::{job, sweep};
+use crate::chain::{Outcome, Parents, Work};
 use crate::error::{Error, Result};
 use crate::graph::{self, Environment, Plan};
 use crate::io::shipped;
-use crate::recipe::{Layered, Origins, Overrides, Recipe};
-use crate::results::{MODEL, REPORT};
-use crate::sweep::Sweep;
-use crate::{ops, run};
+use crate::launch::single;
+use crate::recipe::{Computed, Layered, Origins, Overrides};
+use crate::results::{self, MODEL, REPORT};
+use crate::run::{self, FinishedRuns};
 
 #[derive(Args)]
 pub struct Edits {
@@ -54,22 +55,12 @@ pub struct JobArguments {
     dry_run: bool,
 }
 
-/// Builds the graph and gives it to `then`. Errors of both point into the recipe.
-pub fn with_plan<T>(
-    recipe: Recipe,
-    origins: &Origins,
-    environment: &Environment,
-    then: impl FnOnce(&Plan) -> Result<T>,
-) -> Result<T> {
-    let Environment { store, ranks, .. } = environment;
-    set_threads(recipe.train.threads, ranks);
-    let outcome = graph::plan(recipe, environment).and_then(|plan| {
-        if !plan.evaluates() {
-            store.monitor.warn("there is no held-out data, so there is no evaluation; `data.holdout` or `eval.path` gives some");
-        }
-        then(&plan)
-    });
-    outcome.map_err(|error| origins.locate(error))
+pub fn warn_if_unevaluated(plan: &Plan) {
+    if !plan.evaluates() {
+        let warning =
+            "there is no held-out data, so there is no evaluation; `data.holdout` or `eval.path` gives some";
+        plan.environment.store.monitor.warn(warning);
+    }
 }
 
 /// A run's records hold its paths as text.
@@ -83,105 +74,164 @@ pub fn check_name(folder: &Path) -> Result<()> {
     }
 }
 
-pub fn default_folder(plan: &Plan) -> PathBuf {
-    ["results", plan.recipe.name(), &plan.id].iter().collect()
+/// The recipe that the command line names, with all its layers.
+pub struct Request {
+    layered: Layered,
+    pub environment: Environment,
+}
+
+pub struct Planned {
+    pub work: Work,
+    pub folder: PathBuf,
+    pub computed: Vec<Computed>,
+}
+
+impl Request {
+    pub fn origins(&self) -> &Origins {
+        &self.layered.origins
+    }
+
+    pub fn plan(&self, parents: &mut Parents) -> Result<Planned> {
+        let (work, computed) = parents.plan(&self.layered, &self.environment)?;
+        if let Work::Run(plan) = &work {
+            warn_if_unevaluated(plan);
+        }
+        Ok(Planned {
+            folder: self.environment.out.clone().unwrap_or_else(|| work.default_folder()),
+            work,
+            computed,
+        })
+    }
 }
 
 impl RunArguments {
-    /// Gives the recipe's graph and its folder to `one`; or, once `check` has seen each trial's graph and
-    /// how many run at once, its sweep to `many`.
-    pub fn dispatch<T>(
-        self,
-        environment: &Environment,
-        one: impl FnOnce(&Plan, &Path) -> Result<T>,
-        check: impl Fn(&Plan, usize) -> Result<()>,
-        many: impl FnOnce(&Sweep, &Path) -> Result<T>,
-    ) -> Result<T> {
-        let environment =
-            &Environment { out: self.out.clone(), checks_memory: !self.force, ..environment.clone() };
+    pub fn load(self, environment: &Environment) -> Result<Request> {
         self.out.as_deref().map_or(Ok(()), check_name)?;
         let path = self.recipe.unwrap_or_default();
         if !path.exists() && shipped::has(&path) {
             return Err(Error::input(format!("{} is not here", path.display()))
                 .hint("`runner new --shipped` writes the recipes that come with runner"));
         }
-        let from = self.from.map(|from| format!("train.from={}", toml::Value::from(from)));
-        let set = self.edits.set.into_iter().chain(from).collect();
+        let from = self.from.map(|from| {
+            let run = results::best_run(&results::with_id(from.as_ref())?.unwrap_or(from.into()))?;
+            Ok::<_, Error>(format!("train.from={}", toml::Value::from(run.to_string_lossy().as_ref())))
+        });
+        let set = self.edits.set.into_iter().chain(from.transpose()?).collect();
         let layered = Layered::load(&path, &Overrides { environment: true, unset: self.edits.unset, set })?;
-        let Some(config) = layered.sweep.clone() else {
-            return with_plan(layered.recipe()?, &layered.origins, environment, |plan| {
-                one(plan, &self.out.unwrap_or_else(|| default_folder(plan)))
-            });
-        };
-        if environment.ranks.world_size > 1 {
+        if layered.sweep.is_some() && environment.ranks.world_size > 1 {
             return Err(Error::input("a sweep cannot be launched as several ranks")
                 .hint("start it once; with `launch.kind = \"slurm\"` each trial can have several"));
         }
-        ops::set_threads(None);
-        let planned = Sweep::plan(&layered, config, environment, &check)?;
-        many(&planned, &self.out.unwrap_or_else(|| planned.default_folder()))
+        let threads = if layered.sweep.is_some() { None } else { layered.evaluate()?.0.train.threads };
+        set_threads(threads, &environment.ranks);
+        // A chain is planned again after each parent.
+        let store = environment.store.with_monitor(environment.store.monitor.without_repeats());
+        let environment =
+            Environment { store, out: self.out, checks_memory: !self.force, ..environment.clone() };
+        Ok(Request { layered, environment })
     }
 
-    pub fn execute(
-        self,
-        JobArguments { wait, dry_run }: JobArguments,
-        environment: &Environment,
-    ) -> Result<Output> {
-        let Environment { store, ranks, .. } = environment;
-        let force = self.force;
-        let fits = |plan: &Plan, copies| match plan.recipe.launch.slurm() {
-            Some(_) if ranks.world_size > 1 => {
-                Err(Error::input("this recipe submits a job, and was itself launched as several ranks")
-                    .hint("start it once, or add `--set launch.kind=local`")
-                    .key("launch.kind"))
-            }
-            Some(slurm) => slurm.check(),
-            None if dry_run => Err(Error::input("--dry-run prints job scripts, and this recipe runs here")
-                .hint("`runner plan` checks it; or set `launch.kind = \"slurm\"`")),
-            None if force => Ok(()),
-            None => graph::check_memory(plan, copies),
-        };
+    pub fn execute(self, jobs: JobArguments, environment: &Environment) -> Result<Output> {
+        let request = self.load(environment)?;
+        let environment = &request.environment;
+        let locate = |error| request.origins().locate(error);
         // The first check spares a download, and the second knows the samples' lengths.
         let check = |plan: &Plan, copies| {
-            fits(plan, copies)?;
-            if dry_run { Ok(()) } else { graph::check_inputs(plan).and_then(|()| fits(plan, copies)) }
-        };
-        let one = |plan: &Plan, folder: &Path| {
-            if run::finished(plan, folder)?.is_none() || dry_run {
-                fits(plan, ranks.local_world_size)?;
-            }
-            store.monitor.note(format!("{} runs in {}", plan.recipe.name(), folder.display()));
-            let queued = match plan.recipe.launch.slurm() {
-                Some(slurm) if dry_run => Some(job::dry_run(plan, slurm, folder)?),
-                Some(slurm) => job::attend(plan, slurm, folder, wait, store)?,
-                None => None,
-            };
-            if let Some(progress) = queued {
-                return Ok(progress);
-            }
-            let summary = run::run(plan, folder, None)?;
-            if !ranks.is_main() {
-                return Ok(String::new().into());
-            }
-            let (mut table, judged) = (summary.table(), judge(plan, &summary, folder)?);
-            let mut text =
-                format!("{}\n{}\n", summary.headline(), table.load_style(presets::UTF8_FULL_CONDENSED));
-            text.extend(summary.remarks().into_iter().map(|remark| remark + "\n"));
-            text += &format!("{}results: {}\n", judged.text, folder.display());
-            text.extend(
-                folder.join(REPORT).exists().then(|| format!("report:  {}\n", folder.join(REPORT).display())),
-            );
-            text.extend(
-                folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())),
-            );
-            Ok(Output { text, ..judged })
-        };
-        self.dispatch(environment, one, check, |planned, folder| {
-            if dry_run {
-                planned.dry_run(folder).map(Output::from)
+            check_launch(plan, copies)?;
+            if jobs.dry_run {
+                Ok(())
             } else {
-                sweep::run(planned, folder, wait, store)
+                graph::check_inputs(plan).and_then(|()| check_launch(plan, copies))
             }
-        })
+        };
+        if jobs.dry_run {
+            let mut parents = Parents::new(environment, &check);
+            let planned = request.plan(&mut parents)?;
+            return dry_run(&planned, &parents).map(Output::from).map_err(locate);
+        }
+        let outcome = Parents::complete(environment, &check, jobs.wait, |parents| {
+            let planned = request.plan(parents)?;
+            // What is wrong with it is found before its parents train.
+            if let (Work::Run(plan), None) = (&planned.work, planned.work.id()) {
+                check(plan, environment.ranks.local_world_size).map_err(locate)?;
+            }
+            Ok(planned)
+        });
+        match outcome? {
+            Outcome::Queued(progress) => Ok(progress.into()),
+            Outcome::Ready((Planned { work: Work::Run(plan), folder, .. }, finished)) => {
+                run_one(&plan, &folder, jobs.wait, &finished).map_err(locate)
+            }
+            Outcome::Ready((Planned { work: Work::Sweep(planned), folder, .. }, finished)) => {
+                sweep::run(&planned, &folder, jobs.wait, &finished, &environment.store)
+            }
+        }
     }
+}
+
+/// Refuses a run that cannot start where it is meant to.
+fn check_launch(plan: &Plan, copies: usize) -> Result<()> {
+    match plan.recipe.launch.slurm() {
+        Some(_) if plan.environment.ranks.world_size > 1 => {
+            Err(Error::input("this recipe submits a job, and was itself launched as several ranks")
+                .hint("start it once, or add `--set launch.kind=local`")
+                .key("launch.kind"))
+        }
+        Some(slurm) => slurm.check(),
+        None if plan.environment.checks_memory => graph::check_memory(plan, copies),
+        None => Ok(()),
+    }
+}
+
+/// The scripts of what would be submitted now: its own, or those of the parents that it waits for.
+fn dry_run(Planned { work, folder, .. }: &Planned, parents: &Parents) -> Result<String> {
+    if work.id().is_none() {
+        let scripts = parents.next()?.into_iter().map(|link| {
+            Ok(link
+                .dry_run()?
+                .unwrap_or_else(|| format!("# The parent {:?} runs here first.\n", link.work.name())))
+        });
+        return Ok(
+            scripts.collect::<Result<String>>()? + &format!("# {:?} waits for its parents.\n", work.name())
+        );
+    }
+    match work {
+        Work::Run(plan) if let Some(slurm) = plan.recipe.launch.slurm() => {
+            run::finished(plan, folder)?;
+            check_launch(plan, 1).and_then(|()| single::dry_run(plan, slurm, folder))
+        }
+        Work::Sweep(sweep) if sweep.is_on_slurm() => sweep.dry_run(folder),
+        _ => Err(Error::input("--dry-run prints job scripts, and this recipe runs here")
+            .hint("`runner plan` checks it; or set `launch.kind = \"slurm\"`")),
+    }
+}
+
+fn run_one(plan: &Plan, folder: &Path, wait: bool, finished: &FinishedRuns) -> Result<Output> {
+    let Environment { store, ranks, .. } = &plan.environment;
+    if ranks.is_main() {
+        finished.reuse(plan, folder)?;
+    }
+    ranks.barrier()?;
+    if run::finished(plan, folder)?.is_none() {
+        check_launch(plan, ranks.local_world_size)?;
+    }
+    store.monitor.note(format!("{} runs in {}", plan.recipe.name(), folder.display()));
+    if let Some(slurm) = plan.recipe.launch.slurm()
+        && let Some(progress) = single::attend(plan, slurm, folder, wait)?
+    {
+        return Ok(progress.into());
+    }
+    let summary = run::run(plan, folder, None)?;
+    if !ranks.is_main() {
+        return Ok(String::new().into());
+    }
+    let (mut table, judged) = (summary.table(), judge(plan, &summary, folder)?);
+    let mut text = format!("{}\n{}\n", summary.headline(), table.load_style(presets::UTF8_FULL_CONDENSED));
+    text.extend(summary.remarks().into_iter().map(|remark| remark + "\n"));
+    text += &format!("{}results: {}\n", judged.text, folder.display());
+    text.extend(
+        folder.join(REPORT).exists().then(|| format!("report:  {}\n", folder.join(REPORT).display())),
+    );
+    text.extend(folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())));
+    Ok(Output { text, ..judged })
 }

@@ -73,6 +73,10 @@ impl DataKind {
         }
     }
 
+    pub fn tokenizer_mut(&mut self) -> Option<&mut String> {
+        if let Self::Text(text) = self { text.tokenizer.as_mut() } else { None }
+    }
+
     /// The file that takes the place of the model's chat template.
     pub fn chat_template(&self) -> Option<&Path> {
         match self {

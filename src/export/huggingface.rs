@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use candle_core::DType;
 
 use crate::data::tokenizer;
-use crate::error::{FileContext, Result};
-use crate::io::{InputFile, Source, atomic, weights};
-use crate::models::{Model, StateDict};
+use crate::error::Result;
+use crate::io::{Source, atomic, weights};
+use crate::models::{Model, ModelPlan, StateDict};
 
 /// Copied from the source where it has them, beside the tokenizer's own files.
 const CARRIED: [&str; 4] =
@@ -35,8 +35,18 @@ impl From<ExportType> for DType {
 
 /// In the source's type, unless `dtype` says otherwise.
 pub fn write(model: &dyn Model, folder: &Path, dtype: Option<DType>) -> Result<()> {
-    let StateDict { mut config, generation_config, dtype, tensors, vocabulary, source } =
+    let StateDict { config, generation_config, dtype, tensors, vocabulary, source } =
         model.state_dict(dtype)?;
+    write_config(config, dtype, folder)?;
+    weights::write_model(folder, &tensors)?;
+    if let Some(vocabulary) = vocabulary {
+        vocabulary.write(folder)?;
+    }
+    carry_files(source, folder)?;
+    generation_config.map_or(Ok(()), |own| atomic::write_json(&folder.join("generation_config.json"), &own))
+}
+
+fn write_config(mut config: serde_json::Value, dtype: DType, folder: &Path) -> Result<()> {
     let declared = match dtype {
         DType::F16 => "float16",
         DType::BF16 => "bfloat16",
@@ -46,19 +56,28 @@ pub fn write(model: &dyn Model, folder: &Path, dtype: Option<DType>) -> Result<(
     for key in ["dtype", "torch_dtype"] {
         config[key] = declared.into();
     }
-    atomic::write_json(&folder.join("config.json"), &config)?;
-    weights::write_model(folder, &tensors)?;
-    if let Some(vocabulary) = vocabulary {
-        vocabulary.write(folder)?;
+    atomic::write_json(&folder.join("config.json"), &config)
+}
+
+/// What an export will hold besides its weights, for planning the runs that are to read it.
+pub fn write_stand_in(model: &ModelPlan, folder: &Path) -> Result<()> {
+    let mut config = model.spec.config();
+    if let Some(size) = model.vocabulary_size {
+        config["draft_vocab_size"] = size.into();
     }
-    carry_files(source, folder)?;
-    generation_config.map_or(Ok(()), |own| atomic::write_json(&folder.join("generation_config.json"), &own))
+    write_config(config, model.spec.base().map_or(Ok(DType::F32), |base| base.dtype())?, folder)?;
+    carry_files(&model.spec.files().source, folder)
+}
+
+/// The names of the files in a model's folder that a run may read, besides its config and its weights.
+pub fn side_files() -> impl Iterator<Item = &'static str> {
+    tokenizer::FILES.into_iter().chain(CARRIED).chain(OPTIONAL)
 }
 
 /// The tokenizer, processor and generation files, downloaded if need be.
 pub fn carried_files(source: &Source) -> Result<Vec<(&'static str, PathBuf)>> {
     let mut files = Vec::new();
-    for file in tokenizer::FILES.into_iter().chain(CARRIED).chain(OPTIONAL).filter(|file| source.has(file)) {
+    for file in side_files().filter(|file| source.has(file)) {
         match source.fetch(file) {
             Ok(path) => files.push((file, path)),
             Err(error) if OPTIONAL.contains(&file) && !error.is_stop() => {
@@ -71,11 +90,5 @@ pub fn carried_files(source: &Source) -> Result<Vec<(&'static str, PathBuf)>> {
 }
 
 pub fn carry_files(source: &Source, folder: &Path) -> Result<()> {
-    for (file, from) in carried_files(source)? {
-        // Not `fs::copy`, which would carry a read-only mode along.
-        let mut input = InputFile::open(&from)?;
-        let to = folder.join(file);
-        atomic::write_with(&to, |output| std::io::copy(&mut input, output).map(drop).writing(&to))?;
-    }
-    Ok(())
+    carried_files(source)?.into_iter().try_for_each(|(file, from)| atomic::copy(&from, &folder.join(file)))
 }

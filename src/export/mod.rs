@@ -1,12 +1,14 @@
 //! Writing models for other programs to load.
 
 mod card;
+mod config;
 mod format;
 pub mod huggingface;
 mod merge;
 mod servers;
 
 pub use card::Card;
+pub use config::ExportConfig;
 pub use format::TrainedFormat;
 pub use huggingface::ExportType;
 pub use merge::{Named, merge};

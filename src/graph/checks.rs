@@ -26,10 +26,11 @@ pub(super) fn check(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// Checks the data, and only then downloads the weights.
+/// Checks the data, and only then downloads the weights, unless some have yet to be trained.
 pub fn check_inputs(plan: &Plan) -> Result<()> {
     check_data(plan)?;
-    plan.models.check_weights(true).map_err(|error| point_to_alternatives(error, &plan.recipe))
+    let download = !plan.recipe.awaits_parent(&plan.environment.store);
+    plan.models.check_weights(download).map_err(|error| point_to_alternatives(error, &plan.recipe))
 }
 
 /// Finds all that can be wrong with the data before the slow stages.

@@ -1,6 +1,7 @@
 //! The costs of a run, put together from its parts' own estimates and this machine's matmul rate. Times add
 //! up, and memory is that of the largest phase.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use indicatif::DecimalBytes;
@@ -31,7 +32,7 @@ const GUESSED_PROMPT: usize = 80;
 
 static MATMUL_RATE: LazyLock<f64> = LazyLock::new(ops::matmul_rate);
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct Estimate {
     /// Unknown for `epochs` until the data has been read.
     pub steps: Option<u64>,
@@ -47,6 +48,43 @@ pub struct Estimate {
     pub shared: Vec<(String, f64, u64)>,
     /// Whether the samples' lengths are known from a cached stage, rather than guessed.
     pub data_known: bool,
+}
+
+impl Estimate {
+    pub fn nothing() -> Self {
+        Self { steps: Some(0), disk_bytes: Some(0), seconds: Some(0.0), data_known: true, ..Self::default() }
+    }
+
+    /// What is left after so many steps.
+    pub fn after(&self, done: u64) -> Self {
+        let Some(steps) = self.steps.filter(|&steps| steps > 0 && done > 0) else { return self.clone() };
+        let left = steps.saturating_sub(done);
+        let shared: f64 = self.shared.iter().map(|(_, seconds, _)| seconds).sum();
+        let seconds = self.seconds.map(|seconds| shared + (seconds - shared) * left as f64 / steps as f64);
+        Self { steps: Some(left), seconds, ..self.clone() }
+    }
+
+    /// Of several runs, so many at once. They share the cores, and each stage and download happens once.
+    pub fn total(all: &[Self], at_once: usize) -> Self {
+        let each = || all.iter();
+        let mut seen = BTreeSet::new();
+        let (shared, repeated): (Vec<_>, Vec<_>) =
+            each().flat_map(|own| &own.shared).cloned().partition(|(key, ..)| seen.insert(key.clone()));
+        let seconds: Option<f64> = each().map(|own| own.seconds).sum();
+        let disk = each().try_fold(0, |total: u64, own| Some(total.saturating_add(own.disk_bytes?)));
+        let together = |bytes: u64| bytes.saturating_mul(at_once as u64);
+        Self {
+            steps: each().map(|own| own.steps).sum(),
+            memory_bytes: together(each().map(|own| own.memory_bytes).max().unwrap_or(0)),
+            memory_bound_bytes: each().filter_map(|own| own.memory_bound_bytes).max().map(together),
+            disk_bytes: disk
+                .map(|disk| repeated.iter().fold(disk, |left, (.., bytes)| left.saturating_sub(*bytes))),
+            seconds: seconds
+                .map(|seconds| seconds - repeated.iter().map(|(_, seconds, _)| seconds).sum::<f64>()),
+            shared,
+            data_known: each().all(|own| own.data_known),
+        }
+    }
 }
 
 /// Whether all its samples are known to fill `seq_len`.
@@ -232,9 +270,10 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let downloads = plan.models.downloads();
     let checkpoint = costs.trained_bytes + costs.state_bytes;
     let export = plan.models.model.export_bytes()? * if train.ema.is_some() { 2.0 } else { 1.0 };
+    let kept_export = if plan.recipe.export.model { export } else { 0.0 };
     let disk = steps.map(|steps| {
         let kept = train.kept_checkpoints(steps) + u64::from(plan.recipe.eval.best.is_some());
-        (kept as f64 * checkpoint + export + stages.disk) as u64 + downloads.values().sum::<u64>()
+        (kept as f64 * checkpoint + kept_export + stages.disk) as u64 + downloads.values().sum::<u64>()
     });
     let seconds = steps.filter(|_| !plan.backend.is_gpu()).map(|steps| {
         let flops =

@@ -12,6 +12,7 @@ mod wiring;
 pub use build::plan;
 pub use checks::{check_data, check_inputs, warn_of_lr_jump};
 pub use estimate::{Estimate, check_memory, estimate};
+pub use nodes::files::Files;
 pub use nodes::{Input, Models};
 pub use plan::{Environment, Plan};
 pub use wiring::Node;

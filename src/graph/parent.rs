@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
+use crate::io::folder::entries;
 use crate::recipe::{self, Recipe};
-use crate::results::{Location, Lock, TRIALS};
+use crate::results::{Location, Lock, RESULTS, TRIALS};
 use crate::train::checkpoint::Checkpoint;
 
 pub struct Parent {
@@ -14,10 +15,6 @@ pub struct Parent {
     /// Itself; or once it is gone, a checkpoint of a run that went on from it, which belongs to the same model.
     pub checkpoint: Checkpoint,
     pub is_gone: bool,
-}
-
-fn inside(folder: &Path) -> Vec<PathBuf> {
-    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
 impl Parent {
@@ -30,12 +27,10 @@ impl Parent {
                 Ok(Some(Self { path, checksum, checkpoint, is_gone: false }))
             }
             Err(error) => {
-                let homes = out.map_or_else(
-                    || inside(&Path::new("results").join(recipe.name())),
-                    |out| vec![out.into()],
-                );
+                let homes = out
+                    .map_or_else(|| entries(&Path::new(RESULTS).join(recipe.name())), |out| vec![out.into()]);
                 let runs =
-                    homes.into_iter().flat_map(|home| inside(&home.join(TRIALS)).into_iter().chain([home]));
+                    homes.into_iter().flat_map(|home| entries(&home.join(TRIALS)).into_iter().chain([home]));
                 let newest =
                     runs.filter_map(|run| Self::remembered_in(&run, from)).max_by(|a, b| a.path.cmp(&b.path));
                 newest.map(Some).ok_or_else(|| error.key("train.from"))

@@ -24,7 +24,7 @@ use crate::ops::{Backend, ParamSpec};
 use crate::optim::ParamGroup;
 use crate::random::Key;
 use crate::recipe::Recipe;
-use crate::results::SUMMARY_METRICS;
+use crate::results::{RESULTS, SUMMARY_METRICS};
 use crate::teacher::Teacher;
 use crate::train::checkpoint::Origin;
 use crate::train::step;
@@ -76,6 +76,10 @@ pub struct Plan {
 impl Plan {
     pub fn nodes(&self) -> &[Node] {
         &self.graph.0
+    }
+
+    pub fn default_folder(&self) -> PathBuf {
+        [RESULTS, self.recipe.name(), &self.id].iter().collect()
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = &Input> {

@@ -43,6 +43,12 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, serde_json::to_string_pretty(value).writing(path)? + "\n")
 }
 
+/// Not `fs::copy`, which would carry a read-only mode along.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut input = input::InputFile::open(from)?;
+    write_with(to, |output| std::io::copy(&mut input, output).map(drop).writing(to))
+}
+
 /// Creates or replaces a folder with the files that `fill` puts in the folder that it is given.
 pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     fs::create_dir_all(parent(path)).writing(path)?;

@@ -1,10 +1,15 @@
 //! Where the cache is, and its folders.
 
+use std::any::Any;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use etcetera::BaseStrategy;
+use tempfile::TempDir;
 
+use crate::error::Result;
 use crate::monitor::Monitor;
 
 /// The cache of stages, downloads and remembered hashes.
@@ -12,6 +17,16 @@ use crate::monitor::Monitor;
 pub struct Store {
     pub cache: PathBuf,
     pub monitor: Monitor,
+    memory: Arc<Mutex<Memory>>,
+}
+
+/// What lasts only as long as the process.
+#[derive(Default)]
+struct Memory {
+    stand_ins: HashMap<String, TempDir>,
+    stage_keys: BTreeSet<String>,
+    /// Only while many runs are planned together.
+    shared: Option<HashMap<String, Box<dyn Any + Send>>>,
 }
 
 impl Store {
@@ -19,7 +34,60 @@ impl Store {
     pub fn from_env(monitor: Monitor) -> Self {
         let own = std::env::var_os("RUNNER_CACHE").filter(|value| !value.is_empty()).map(PathBuf::from);
         let user = || etcetera::choose_base_strategy().map_or(".cache".into(), |folders| folders.cache_dir());
-        Self { cache: own.unwrap_or_else(|| user().join("runner")), monitor }
+        Self { cache: own.unwrap_or_else(|| user().join("runner")), monitor, memory: Arc::default() }
+    }
+
+    pub fn with_monitor(&self, monitor: Monitor) -> Self {
+        Self { monitor, ..self.clone() }
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().expect("no holder of this lock panics")
+    }
+
+    /// During `work`, what goes through [`Self::shared`] is found once. A sweep's trials mostly read the same inputs.
+    pub fn sharing<T>(&self, work: impl FnOnce() -> T) -> T {
+        let outer = self.memory().shared.replace(HashMap::new());
+        let result = work();
+        let own = std::mem::replace(&mut self.memory().shared, outer);
+        drop(own);
+        result
+    }
+
+    /// `key` has all that the result depends on.
+    pub fn shared<T: Clone + Send + 'static>(
+        &self,
+        key: serde_json::Value,
+        find: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let key = key.to_string();
+        let known = self.memory().shared.as_ref().and_then(|all| all.get(&key)?.downcast_ref::<T>().cloned());
+        if let Some(known) = known {
+            return Ok(known);
+        }
+        let found = find()?;
+        if let Some(all) = &mut self.memory().shared {
+            all.insert(key, Box::new(found.clone()));
+        }
+        Ok(found)
+    }
+
+    /// Lets `name`, a recipe that has yet to run, open as a model: `folder` has all but the weights.
+    pub fn add_stand_in(&self, name: &str, folder: TempDir) {
+        self.memory().stand_ins.insert(name.into(), folder);
+    }
+
+    pub fn stand_in(&self, name: &str) -> Option<PathBuf> {
+        self.memory().stand_ins.get(name).map(|folder| folder.path().into())
+    }
+
+    pub fn note_stage(&self, key: &str) {
+        self.memory().stage_keys.insert(key.into());
+    }
+
+    /// The keys of the stages that this process has planned.
+    pub fn planned_stages(&self) -> BTreeSet<String> {
+        self.memory().stage_keys.clone()
     }
 
     pub fn stages(&self) -> PathBuf {
@@ -50,8 +118,8 @@ impl Store {
 
     /// A cache that lasts as long as the returned folder.
     #[cfg(test)]
-    pub fn temporary() -> (Self, tempfile::TempDir) {
+    pub fn temporary() -> (Self, TempDir) {
         let folder = tempfile::tempdir().unwrap();
-        (Self { cache: folder.path().into(), monitor: Monitor::silent() }, folder)
+        (Self { cache: folder.path().into(), monitor: Monitor::silent(), memory: Arc::default() }, folder)
     }
 }

@@ -3,6 +3,7 @@
 pub mod atomic;
 mod cache;
 mod download;
+pub mod folder;
 pub mod hash;
 mod hub;
 mod input;

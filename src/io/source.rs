@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use super::text::read_json;
+use super::text::{from_json, read_json};
+use super::weights::SINGLE;
 use super::{HubFile, Repo, Store};
 use crate::error::{Error, Result};
 
@@ -28,14 +30,11 @@ impl Source {
     }
 
     pub fn folder(store: &Store, folder: &Path) -> Result<Self> {
-        if folder.join("config.json").is_file() {
+        if folder.join("config.json").is_file() || store.stand_in(&folder.to_string_lossy()).is_some() {
             return Ok(Self { name: folder.to_string_lossy().into(), store: store.clone(), repo: None });
         }
         let problem = if folder.exists() { "is not a folder with a config.json" } else { "does not exist" };
-        let hint = match folder.join("model/config.json").is_file() {
-            true => format!("this is a run; its model is {}", folder.join("model").display()),
-            false => "name a Hugging Face model folder, or a hub id such as `owner/model`".into(),
-        };
+        let hint = "name a Hugging Face model folder, a hub id such as `owner/model`, a run or a recipe";
         Err(Error::input(format!("{} {problem}", folder.display())).hint(hint))
     }
 
@@ -67,8 +66,9 @@ impl Source {
 
     fn on_hub(store: &Store, name: &str, revision: Option<&str>, witness: &str) -> Result<Option<Self>> {
         if Self::could_be_hub_id(name) {
-            let repo = Repo::open_model(store, name, revision, witness)?;
-            return Ok(Some(Self { name: name.into(), store: store.clone(), repo: Some(repo.into()) }));
+            let open = || Repo::open_model(store, name, revision, witness).map(Arc::new);
+            let repo = store.shared(json!(["repository", name, revision, witness]), open)?;
+            return Ok(Some(Self { name: name.into(), store: store.clone(), repo: Some(repo) }));
         }
         revision.map_or(Ok(None), |_| {
             Err(Error::input(format!("{name} is a folder, which has no revisions")).hint("remove `revision`"))
@@ -79,9 +79,17 @@ impl Source {
         self.repo.as_ref().map(|repo| repo.commit())
     }
 
+    /// Whether it is the weights of a run that has yet to finish. They count as not downloaded.
+    fn is_awaited(&self, file: &str) -> bool {
+        file == SINGLE && self.store.stand_in(&self.name).is_some()
+    }
+
     fn local(&self, file: &str) -> Result<PathBuf> {
-        let path = Path::new(&self.name).join(file);
-        if !self.name.is_empty() && path.is_file() {
+        let path = self.store.stand_in(&self.name).unwrap_or(self.name.clone().into()).join(file);
+        if self.is_awaited(file) {
+            Err(Error::input(format!("{} has not finished, so it has no weights yet", self.name))
+                .hint("run it, or the recipe that builds on it"))
+        } else if !self.name.is_empty() && path.is_file() {
             Ok(path)
         } else {
             Err(Error::input(format!("{} has no file {file}", self.name)))
@@ -89,11 +97,13 @@ impl Source {
     }
 
     pub fn has(&self, file: &str) -> bool {
-        self.repo.as_ref().map_or_else(|| self.local(file).is_ok(), |repo| repo.has(file))
+        self.repo
+            .as_ref()
+            .map_or_else(|| self.is_awaited(file) || self.local(file).is_ok(), |repo| repo.has(file))
     }
 
     pub fn needs_download(&self, file: &str) -> bool {
-        self.repo.as_ref().is_some_and(|repo| !repo.is_cached(file))
+        self.is_awaited(file) || self.repo.as_ref().is_some_and(|repo| !repo.is_cached(file))
     }
 
     /// What `fetch` has yet to download of the file.
@@ -105,6 +115,7 @@ impl Source {
     pub fn hash(&self, file: &str) -> Result<String> {
         match &self.repo {
             Some(repo) => Ok(repo.file(file)?.oid().into()),
+            None if self.is_awaited(file) => Ok(super::hash::of_json(&self.name.as_str().into())),
             None => self.store.pin(&self.local(file)?),
         }
     }
@@ -113,7 +124,21 @@ impl Source {
         self.repo.as_ref().map_or_else(|| self.local(file), |repo| repo.file(file)?.fetch(&self.store))
     }
 
+    /// What `find` learns from its files, which the trials of a sweep learn once.
+    pub fn shared<T: Clone + Send + 'static>(
+        &self,
+        what: Value,
+        find: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.store.shared(json!([self.name, self.commit(), what]), find)
+    }
+
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
-        self.has(file).then(|| read_json(&self.fetch(file)?)).transpose()
+        let read = || {
+            let path = self.fetch(file)?;
+            Ok(Arc::new((read_json::<Value>(&path)?, path)))
+        };
+        let found = self.has(file).then(|| self.shared(json!(["json", file]), read)).transpose()?;
+        found.map(|found| from_json(&found.0).map_err(|error| error.within(found.1.display()))).transpose()
     }
 }

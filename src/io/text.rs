@@ -1,6 +1,6 @@
 //! Reading text and JSON files.
 
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -32,8 +32,8 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     if file.stamp.size > max_bytes {
         return Err(too_large());
     }
-    let mut text = Vec::new();
-    decoded(file).take(max_bytes + 1).read_to_end(&mut text).reading(path)?;
+    let mut text = Vec::with_capacity(file.stamp.size as usize + 1);
+    decoded(BufReader::new(file)).take(max_bytes + 1).read_to_end(&mut text).reading(path)?;
     if text.len() as u64 > max_bytes {
         return Err(too_large());
     }
@@ -59,15 +59,20 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     from_json(&value).map_err(|error| error.within(path.display()))
 }
 
-/// Refuses a stored file whose `format` is newer than this version reads. What else may be wrong
-/// with the file is for its reader to say.
-pub fn check_format(path: &Path, newest: u32) -> Result<()> {
-    match read_json::<Value>(path).ok().and_then(|value| value.get("format")?.as_u64()) {
+/// Fails for a stored file whose `format` is newer than this version reads. The inner result says whether it is whole.
+pub fn read_stored<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Result<T>> {
+    let value = read_json_text(path).and_then(|text| serde_json::from_str::<Value>(&text).reading(path));
+    match value.as_ref().ok().and_then(|value| value.get("format")?.as_u64()) {
         Some(format) if format > u64::from(newest) => {
             let message =
                 format!("{} has format {format}, and this version reads up to {newest}", path.display());
             Err(Error::input(message).hint("upgrade runner"))
         }
-        _ => Ok(()),
+        _ => Ok(value.and_then(|value| from_json(&value).map_err(|error| error.within(path.display())))),
     }
+}
+
+/// The same for a file that its reader reads later.
+pub fn check_format(path: &Path, newest: u32) -> Result<()> {
+    read_stored::<serde::de::IgnoredAny>(path, newest).map(drop)
 }

@@ -7,6 +7,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdin, Command, Stdio};
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,9 @@ use crate::error::{Error, FileContext, Result};
 use crate::monitor::Monitor;
 use crate::recipe::Recipe;
 use crate::results::TRIAL_LOG;
+
+/// How often whoever waits for news looks for a signal.
+pub const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Orders {

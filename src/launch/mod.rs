@@ -2,6 +2,7 @@
 
 pub mod local;
 mod script;
+pub mod single;
 pub mod slurm;
 
 pub use local::Orders;

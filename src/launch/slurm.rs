@@ -44,8 +44,7 @@ struct Submission {
 
 /// The tasks of the submission in `folder`.
 pub fn tasks(folder: &Path) -> Result<Vec<Task>> {
-    text::check_format(&folder.join(ORDERS), FORMAT)?;
-    Ok(text::read_json::<Submission>(&folder.join(ORDERS))?.tasks)
+    Ok(text::read_stored::<Submission>(&folder.join(ORDERS), FORMAT)??.tasks)
 }
 
 /// A run's latest job.

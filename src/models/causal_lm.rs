@@ -91,6 +91,12 @@ impl ModelSpec for CausalLmSpec {
         self.base.seed()
     }
 
+    fn config(&self) -> serde_json::Value {
+        let mut config = self.base.config.clone();
+        self.base.family.write_layers(&self.decoder, &mut config);
+        config
+    }
+
     fn method(&self) -> DraftMethod {
         DraftMethod::Standalone
     }

@@ -16,7 +16,7 @@ use crate::io::{Source, Store};
 /// The frozen model that a draft imitates.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TargetConfig {
-    /// A folder or a hub id.
+    /// A folder or a hub id; or a run, a sweep or a `.toml` recipe, which stands for its model.
     pub source: SourceName,
     /// A branch, tag or commit of a hub source.
     #[schemars(extend("x-outside-id" = true))]
@@ -108,6 +108,15 @@ impl ModelConfig {
         if let ModelKind::Eagle3(config) = &mut self.kind {
             config.settle_depth(spec.drafting().slots);
         }
+    }
+
+    /// The models that it names, by their keys.
+    pub fn sources_mut(&mut self) -> impl Iterator<Item = (&str, &mut String)> {
+        let source =
+            if let ModelKind::Pretrained(config) = &mut self.kind { config.source.as_mut() } else { None };
+        [("source", source), ("init", self.warm.init.as_mut())]
+            .into_iter()
+            .filter_map(|(key, name)| Some((key, &mut name?.0)))
     }
 
     /// Holds its sources to their recorded revisions.

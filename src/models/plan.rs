@@ -113,11 +113,7 @@ impl ModelConfig {
         plan.renumbers = plan.finds_other_numbers()?;
         if context.is_as_released("model.init_mismatch") {
             plan.own_embedding = None.into();
-        } else if plan
-            .warm
-            .as_ref()
-            .is_some_and(|warm| warm.source.commit().is_none() || !warm.needs_download())
-        {
+        } else if plan.warm.as_ref().is_some_and(|warm| !warm.needs_download()) {
             plan.own_embedding().map_err(|error| error.key("model.init"))?;
         }
         Ok(plan)

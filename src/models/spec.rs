@@ -115,6 +115,8 @@ pub trait ModelSpec {
     fn unpack(&self, stored: Stored) -> Vec<(String, Stored)>;
     /// Whether checkpoints of its kind may hold a tensor of this name, which it does not read.
     fn ignores(&self, name: &str) -> bool;
+    /// The `config.json` of its export, as far as that is known before it trains.
+    fn config(&self) -> Value;
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>>;
 
     /// The values that it took for the keys of `[model]`, as an object. Those that the recipe has are passed over.

@@ -3,9 +3,9 @@
 use toml::{Table, Value};
 
 use super::check::{self, join};
-use super::paths;
 use super::schema::Node;
 use super::sweep::Draw;
+use super::{paths, template};
 use crate::error::{Error, Result};
 use crate::redact;
 
@@ -19,6 +19,11 @@ pub fn nest(key: &str, value: Value) -> Table {
         .rev()
         .fold(value, |inner, name| Table::from_iter([(name, inner)]).into());
     nested.try_into().unwrap_or_default()
+}
+
+/// The dotted keys of the values in a layer that are not tables with keys.
+pub fn leaves(layer: &Table) -> Vec<String> {
+    flatten(layer.clone(), "", &|_, inner| inner.is_empty()).into_iter().map(|(key, _)| key).collect()
 }
 
 /// The whole numbers between two bounds, if the key takes only whole ones there.
@@ -53,6 +58,7 @@ pub fn rules_out(layer: &Table, key: &str) -> bool {
         let Some(child) = node.key(name, check::kind_of(table)) else { return true };
         match table.get(name).filter(|_| depth + 1 < names.len()) {
             Some(Value::Table(inner)) => (node, table) = (child, inner),
+            _ if child.is_any() => return false,
             other => return other == Some(&Value::Boolean(false)),
         }
     }
@@ -63,7 +69,10 @@ pub fn rules_out(layer: &Table, key: &str) -> bool {
 pub(super) fn holds(node: Node, merged: Option<&Table>, layer: &Table) -> bool {
     layer.iter().all(|(name, value)| {
         let found = merged.and_then(|merged| merged.get(name));
-        match (node.key(name, None).filter(|child| child.has_keys()), value) {
+        match (
+            node.key(name, None).filter(|child| child.has_keys() || child.is_any() && value.is_table()),
+            value,
+        ) {
             (Some(child), Value::Table(edits)) if let Some(Value::Array(list)) = found => {
                 let numbered = (0..).map(|index: usize| index.to_string()).zip(list.iter().cloned());
                 holds(child, Some(&numbered.collect()), edits)
@@ -84,8 +93,11 @@ fn with_paths(key: &str, value: &Value, change: &dyn Fn(&str, bool) -> String) -
 
 /// An axis's value as tables show it: its paths as they would be typed here, and its URLs without secrets.
 pub fn shareable(key: &str, value: &Value) -> Value {
-    let here = std::env::current_dir().unwrap_or_default();
-    with_paths(key, value, &|path, _| {
+    let (here, mut value) = (std::env::current_dir().unwrap_or_default(), value.clone());
+    if template::overlap(key, "vars") {
+        template::change_texts(&mut value, &redact::private);
+    }
+    with_paths(key, &value, &|path, _| {
         let path = paths::relative(&redact::url(path), &here);
         path.strip_prefix("./").unwrap_or(&path).into()
     })
@@ -112,7 +124,13 @@ fn settle_value(key: &str, value: &mut Value, locate: &dyn Fn(&str, bool) -> Str
     Ok(())
 }
 
-fn settle_axis(
+/// Whether expressions give the axis itself, rather than single values of it, which each trial works out.
+pub fn is_computed(axis: &Value) -> bool {
+    let has_values = axis.is_array() || axis.get("choice").is_some_and(Value::is_array);
+    !has_values && template::texts(axis).iter().any(|(_, text)| template::is_template(text))
+}
+
+pub fn settle_axis(
     group: &str,
     key: &str,
     axis: &mut Value,
@@ -164,16 +182,46 @@ pub fn settle(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Resul
         *axes = flatten(std::mem::take(axes), "", &|key, inner| {
             is_leaf(key, inner) || inner.is_empty() || inner.contains_key("choice")
         });
-        for (key, axis) in axes.iter_mut().filter(|(key, _)| (group, key.as_str()) != ("random", "trials")) {
+        for (key, axis) in axes
+            .iter_mut()
+            .filter(|(key, axis)| (group, key.as_str()) != ("random", "trials") && !is_computed(axis))
+        {
             settle_axis(group, key, axis, locate).map_err(blame(format!("sweep.{group}.{key}")))?;
         }
     }
     for entry in sweep.get_mut("exclude").and_then(Value::as_array_mut).into_iter().flatten() {
         let not_a_table = || Error::input("each entry of `exclude` must be a table of axes and their values");
         let entry = entry.as_table_mut().filter(|entry| !entry.is_empty()).ok_or_else(not_a_table);
-        let settled = entry
-            .and_then(|entry| entry.iter_mut().try_for_each(|(key, value)| settle_value(key, value, locate)));
-        settled.map_err(blame("sweep.exclude".into()))?;
+        for (key, value) in entry.map_err(blame("sweep.exclude".into()))? {
+            let settled = settle_value(key, value, locate);
+            // It may name a variant, which another layer may bring.
+            if !value.is_str() || key.contains('.') {
+                settled.map_err(blame("sweep.exclude".into()))?;
+            }
+        }
     }
     Ok(())
+}
+
+/// Changes the paths in all the axes, variants and exclusions of a whole sweep.
+pub fn rewrite(sweep: &mut Table, change: &dyn Fn(&str, bool) -> String) {
+    for (group, content) in sweep.iter_mut() {
+        for entry in content.as_array_mut().into_iter().flatten().filter_map(Value::as_table_mut) {
+            entry.iter_mut().for_each(|(key, value)| *value = with_paths(key, value, change));
+        }
+        for (key, axis) in content.as_table_mut().into_iter().flatten() {
+            if group == "variants" {
+                let variants =
+                    axis.as_table_mut().into_iter().flatten().filter_map(|(_, own)| own.as_table_mut());
+                variants.for_each(|variant| paths::rewrite(Node::root(), variant, change));
+                continue;
+            }
+            let values = if axis.get("choice").is_some() { &mut axis["choice"] } else { axis };
+            values
+                .as_array_mut()
+                .into_iter()
+                .flatten()
+                .for_each(|value| *value = with_paths(key, value, change));
+        }
+    }
 }

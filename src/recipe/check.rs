@@ -3,6 +3,7 @@
 use toml::{Table, Value};
 
 use super::schema::Node;
+use super::template::is_template;
 use crate::error::{Error, Result, suggest};
 
 pub fn join(table: &str, key: &str) -> String {
@@ -10,11 +11,14 @@ pub fn join(table: &str, key: &str) -> String {
 }
 
 pub fn kind_of(table: &Table) -> Option<&str> {
-    table.get("kind")?.as_str()
+    table.get("kind")?.as_str().filter(|kind| !is_template(kind))
 }
 
+/// A template fits every key until it has been worked out.
 pub fn fits(node: Node, value: &Value) -> bool {
-    if node.is_any() || node.0["anyOf"].is_array() {
+    if value.as_str().is_some_and(is_template) {
+        return true;
+    } else if node.is_any() || node.0["anyOf"].is_array() {
         return node.is_any() || node.list("anyOf").any(|choice| fits(choice, value));
     }
     let holds = |keyword: &str, number: f64, test: fn(&f64, &f64) -> bool| {
@@ -103,7 +107,8 @@ fn unknown(table: Node, path: &str, name: &str) -> Error {
 
 /// The parts of a dotted key, any of which may be quoted.
 pub fn segments(key: &str) -> Vec<String> {
-    let Ok(table) = format!("{key} = 0").parse::<Table>() else {
+    let quoted = key.contains(['"', '\'', ' ', '\t']).then(|| format!("{key} = 0").parse::<Table>());
+    let Some(Ok(table)) = quoted else {
         return key.split('.').map(String::from).collect();
     };
     let levels = std::iter::successors(table.iter().next(), |(_, inner)| inner.as_table()?.iter().next());
@@ -135,6 +140,7 @@ pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
                 )?;
             }
             _ if node.entries().is_some() && fits(child, value) => {}
+            Value::String(text) if is_template(text) => {}
             _ if name == "kind" => {
                 let kind = value.as_str().map_or_else(|| value.to_string(), String::from);
                 if node.kind(&kind).is_none() {

@@ -6,10 +6,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::launch::Launch;
-use super::sweep::SweepConfig;
+use super::sweep::{Any, SweepConfig};
 use crate::data::{DataConfig, DataPath};
 use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
+use crate::export::ExportConfig;
+use crate::io::Store;
 use crate::loss::LossConfig;
 use crate::models::{ModelConfig, PruneConfig, TargetConfig};
 use crate::optim::{OptimizerConfig, ScheduleConfig};
@@ -32,6 +34,11 @@ pub struct Recipe {
     extends: Option<DataPath>,
     /// Dotted keys to drop from what is inherited.
     unset: Option<Vec<String>>,
+    /// Values under names of your choosing. In any text, `${EXPRESSION}` is worked out once all layers are merged,
+    /// as in `lr = "${vars.lr}"` or `intermediate_size = "${4 * model.hidden_size}"`.
+    #[serde(skip_serializing)]
+    #[expect(dead_code)]
+    vars: Option<BTreeMap<String, Any<toml::Value>>>,
     pub target: Option<TargetConfig>,
     #[serde(default)]
     pub model: ModelConfig,
@@ -45,6 +52,9 @@ pub struct Recipe {
     pub train: TrainConfig,
     #[serde(default)]
     pub eval: EvalConfig,
+    #[serde(default)]
+    #[schemars(extend("x-outside-id" = true))]
+    pub export: ExportConfig,
     /// Figures that the finished run should give, each under its metric's name in quotes, such as
     /// `"eval.loss" = { value = 1.88, tolerance = 0.04 }`. A miss makes the exit code 3.
     #[serde(default, skip_serializing_if = "Expectations::is_empty")]
@@ -97,6 +107,25 @@ impl Recipe {
 
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_default()
+    }
+
+    /// Each key that names a model or a tokenizer, with its value.
+    pub fn models_mut(&mut self) -> Vec<(String, &mut String)> {
+        let mut named =
+            Vec::from_iter(self.target.as_mut().map(|target| ("target.source".into(), &mut target.source.0)));
+        named.extend(self.model.sources_mut().map(|(key, name)| (format!("model.{key}"), name)));
+        named.extend(self.data.kind.tokenizer_mut().map(|name| ("data.tokenizer".into(), name)));
+        for (index, entry) in self.data.mix.iter_mut().enumerate() {
+            named.extend(
+                entry.data.kind.tokenizer_mut().map(|name| (format!("data.mix.{index}.tokenizer"), name)),
+            );
+        }
+        named
+    }
+
+    /// Whether it names a recipe that has yet to run, so that its id is not known.
+    pub fn awaits_parent(&self, store: &Store) -> bool {
+        self.clone().models_mut().iter().any(|(_, name)| store.stand_in(name).is_some())
     }
 
     pub fn eval_batch_size(&self) -> usize {

@@ -9,6 +9,7 @@ use super::check::join;
 use super::config::Recipe;
 use super::defaults::{CHANGED_DEFAULTS, ChangedDefault};
 use super::schema::Node;
+use super::template::is_template;
 
 /// For a dotted key and its table's kind, the value at which it is left out, if that is not its default.
 type LeftOutAt<'a> = &'a dyn Fn(&str, Option<&str>) -> Option<Value>;
@@ -29,7 +30,7 @@ impl Node {
             return items.iter().map(|item| table.without(item, path, left_out_at)).collect();
         }
         let Some(fields) = value.as_object().filter(|_| self.is_table()) else { return value.clone() };
-        let kind = value["kind"].as_str();
+        let kind = value["kind"].as_str().filter(|kind| !is_template(kind));
         let mut kept = Map::new();
         for (name, field) in fields.iter().filter(|(_, field)| !field.is_null()) {
             let Some(node) = self.key(name, kind).filter(|node| node.0["x-outside-id"] != true) else {

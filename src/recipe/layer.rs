@@ -13,7 +13,7 @@ use super::config::Record;
 use super::defaults::CHANGED_DEFAULTS;
 use super::origins::Origins;
 use super::schema::Node;
-use super::{axes, paths, stored};
+use super::{axes, paths, stored, template, variants};
 use crate::error::{Error, FileContext, Place, Result};
 use crate::io::text::read_text;
 use crate::results::Location;
@@ -70,7 +70,7 @@ impl Layer {
         }
         descendants.push(full);
         for parent in strings(layer.values.remove("extends")) {
-            Self::collect(Path::new(&parent), descendants, layers)
+            Self::collect(Path::new(&parent.replace("$${", "${")), descendants, layers)
                 .map_err(|error| layer.origins.locate(error.key("extends")))?;
         }
         layers.extend(descendants.pop().map(|full| (full, layer)));
@@ -144,10 +144,21 @@ impl Layer {
         Ok(layer)
     }
 
-    /// Checks the keys, and makes paths absolute from `base`; or, in a run that has moved away from its inputs, from its
-    /// `former` folder.
+    /// Checks the keys, and makes paths absolute. Those of a template wait until it has been worked out.
     fn settle(&mut self, base: &Path, former: Option<&Path>) -> Result<()> {
         check::layer(Node::root(), &self.values, "").map_err(|error| self.origins.locate(error))?;
+        for (address, text) in template::texts(&self.values.clone().into()) {
+            let is_too_early =
+                ["extends", "unset"].contains(&address[0].as_str()) && template::is_template(text);
+            let checked = match is_too_early {
+                true => {
+                    Err(Error::input(format!("`{}` is read before any expression is worked out", address[0]))
+                        .hint("write it out; a sweep's variants can choose among settings"))
+                }
+                false => template::pieces(text).map(drop),
+            };
+            checked.map_err(|error| self.origins.locate(error.key(address.join("."))))?;
+        }
         self.unset = strings(self.values.remove("unset"));
         for key in &self.unset {
             check::dotted(key).map_err(|mut error| {
@@ -156,14 +167,20 @@ impl Layer {
             })?;
         }
         let locate = |text: &str, is_source| {
-            let from =
-                |base| if is_source { paths::locate_source(text, base) } else { paths::absolute(text, base) };
-            let here = from(base);
-            former.map(from).filter(|there| !paths::exists(&here) && paths::exists(there)).unwrap_or(here)
+            if template::is_template(text) {
+                return text.into();
+            }
+            template::escape(&paths::locate_after_move(text, is_source, base, former))
         };
         paths::rewrite(Node::root(), &mut self.values, &locate);
-        let sweep = self.values.get_mut("sweep").and_then(Value::as_table_mut);
-        sweep.map_or(Ok(()), |sweep| axes::settle(sweep, &locate)).map_err(|error| self.origins.locate(error))
+        let Some(Value::Table(sweep)) = self.values.get_mut("sweep") else { return Ok(()) };
+        let settled = axes::settle(sweep, &locate).and_then(|()| variants::settle(sweep, &locate));
+        settled.map_err(|error| self.origins.locate(error))
+    }
+
+    /// One variant of a sweep, once that has been checked.
+    pub fn of_variant(mut values: Table) -> Self {
+        Self { unset: strings(values.remove("unset")), values, ..Self::default() }
     }
 }
 

@@ -1,25 +1,80 @@
 //! All the layers of a recipe together.
 
 use std::path::Path;
+use std::sync::Arc;
+
+use toml::{Table, Value};
 
 use super::config::{Recipe, Record};
 use super::layer::{Layer, Overrides};
 use super::merge::Stack;
 use super::origins::Origins;
 use super::schema::Node;
+use super::stored_sweep::SweepRecipe;
 use super::sweep::SweepConfig;
-use super::{axes, check, mixture, pins};
+use super::variables::{Computed, Evaluator, conform};
+use super::{axes, check, mixture, paths, pins, scope, template, unused, variants};
 use crate::error::{Error, Result};
 use crate::results::RECIPE;
 
 /// All the layers of a recipe merged, which a sweep's axes may yet complete.
 #[derive(Clone)]
 pub struct Layered {
-    stack: Stack,
+    /// Without `[sweep]`, and with its templates as they are written.
+    values: Table,
     pub origins: Origins,
-    pub sweep: Option<SweepConfig>,
+    pub sweep: Option<Arc<SweepConfig>>,
     file: String,
     record: Option<Record>,
+}
+
+/// Works out what expressions say of the sweep itself, such as its seeds or a whole axis.
+fn sweep_config(values: &Table, origins: &Origins) -> Result<Option<SweepConfig>> {
+    let mut evaluator = Evaluator::new(values.clone(), origins);
+    let mut result = |key: &[&str]| {
+        let address = Vec::from_iter(["sweep"].iter().chain(key).map(|name| name.to_string()));
+        evaluator.value(&address).map(|value| value.expect("the key is there"))
+    };
+    let mut sweep = match values.get("sweep") {
+        Some(Value::Table(sweep)) => sweep.clone(),
+        Some(_) => return Err(Error::input("[sweep] as a whole cannot be an expression").key("sweep")),
+        None => return Ok(None),
+    };
+    for (name, content) in
+        sweep.iter_mut().filter(|(name, _)| !["variants", "exclude"].contains(&name.as_str()))
+    {
+        let Some(group) = content.as_table_mut().filter(|_| axes::GROUPS.contains(&name.as_str())) else {
+            *content = result(&[name])?;
+            continue;
+        };
+        for (key, axis) in group.iter_mut().filter(|(_, axis)| axes::is_computed(axis)) {
+            let own = format!("sweep.{name}.{key}");
+            *axis = result(&[name, key])?;
+            let locate = |path: &str, is_source| paths::locate(path, is_source, &origins.folder_of(&own));
+            if key != "trials" {
+                axes::settle_axis(name, key, axis, &locate).map_err(|mut error| {
+                    error.0.key = Some(own.clone());
+                    error
+                })?;
+            }
+        }
+    }
+    variants::arrange(&mut sweep, origins)?;
+    let mut layer = axes::nest("sweep", sweep.into());
+    conform(Node::root().key("sweep", None), &mut layer["sweep"]);
+    check::layer(Node::root(), &layer, "").map_err(|error| evaluator.explain(error))?;
+    let mut config: SweepConfig = layer["sweep"].clone().try_into().map_err(|error: toml::de::Error| {
+        Error::input(format!("[sweep]: {}", error.message())).key("sweep")
+    })?;
+    if let Some(random) = &mut config.random {
+        let all = Value::from(values.clone());
+        let is_whole = |axis: &&String| {
+            axis.starts_with("vars.")
+                && scope::find(&all, &check::segments(axis)).is_some_and(Value::is_integer)
+        };
+        random.whole_variables = random.axes.keys().filter(is_whole).cloned().collect();
+    }
+    Ok(Some(config))
 }
 
 impl Layered {
@@ -28,81 +83,141 @@ impl Layered {
         let record = layers.last().and_then(|layer| layer.record.clone());
         let files = layers.len();
         layers.extend(Layer::overrides(overrides)?);
-        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         let mut stack = Stack::default();
         let mut origins = Origins::default();
         let mut is_pinned = false;
-        for (index, mut layer) in layers.into_iter().enumerate() {
+        for (index, layer) in layers.iter_mut().enumerate() {
             if index >= files
-                && let Some(toml::Value::Table(mut sweep)) = stack.merged()?.remove("sweep")
-                && pins::apply(&mut sweep, &layer)
+                && let Some(Value::Table(mut sweep)) = stack.merged()?.remove("sweep")
+                && pins::apply(&mut sweep, layer)
             {
                 is_pinned = true;
                 stack.remove([vec!["sweep".into()]]);
                 stack.push(Layer { values: axes::nest("sweep", sweep.into()), ..Layer::default() })?;
+                for (key, place) in layer.origins.0.iter().filter(|(key, _)| key.starts_with("vars.")) {
+                    origins
+                        .0
+                        .extend(axes::GROUPS.map(|group| (format!("sweep.{group}.{key}"), place.clone())));
+                }
             }
             origins.0.extend(std::mem::take(&mut layer.origins.0));
-            stack.push(layer).map_err(|error| origins.locate(error))?;
+            stack.push(layer.clone()).map_err(|error| origins.locate(error))?;
         }
         let mut values = stack.merged()?;
-        let sweep = values.remove("sweep").map(toml::Value::try_into).transpose();
-        stack.remove([vec!["sweep".into()]]);
-        if !values.contains_key("name") {
-            stack.push(Layer { values: axes::nest("name", stem.as_ref().into()), ..Layer::default() })?;
+        let stem = template::escape(&path.file_stem().unwrap_or_default().to_string_lossy());
+        values.entry("name").or_insert(stem.into());
+        let sweep = sweep_config(&values, &origins).map_err(|error| origins.locate(error))?;
+        let sweep = sweep.map(|sweep| SweepConfig { is_pinned, ..sweep }.into());
+        let mut layered = Self { values, origins, sweep, file: path.display().to_string(), record };
+        if let Err(error) = unused::check(&layers, &layered.values) {
+            // Where a variable is misspelt in its only use, the unknown name says more.
+            let misspelt = layered.sweep.is_none().then(|| layered.evaluate().err()).flatten();
+            let misspelt = misspelt.filter(|own| own.0.message.contains("unknown name"));
+            return Err(misspelt.unwrap_or_else(|| layered.origins.locate(error)));
         }
-        let sweep = sweep.map_err(|error: toml::de::Error| {
-            origins.locate(Error::input(format!("[sweep]: {}", error.message())).key("sweep"))
-        })?;
-        let sweep = sweep.map(|sweep| SweepConfig { is_pinned, ..sweep });
-        Ok(Self { stack, origins, sweep, file: path.display().to_string(), record })
+        layered.values.remove("sweep");
+        Ok(layered)
     }
 
-    /// With a value for each of these axes, which are then to blame for their keys. It leaves out of `values` those
-    /// that another leaves no place for, so that the rest say what the recipe is.
-    pub fn with(&self, values: &mut Vec<(String, toml::Value)>) -> Result<Self> {
-        let nest = |(key, value): &(String, toml::Value)| axes::nest(key, value.clone());
-        let layers = Vec::from_iter(values.iter().map(nest));
-        values.retain(|(key, _)| !layers.iter().any(|layer| axes::rules_out(layer, key)));
+    /// The layer that an axis's value stands for, and the key under which it is written.
+    fn layer_of(&self, (axis, value): &(String, Value)) -> (Layer, String) {
+        let variants = self.sweep.as_ref().and_then(|sweep| sweep.variants.get(axis));
+        if let Some((variants, name)) = variants.zip(value.as_str()) {
+            let values = variants.0[name].as_table().cloned().unwrap_or_default();
+            return (Layer::of_variant(values), format!("sweep.variants.{axis}.{name}"));
+        }
+        let mut written = axes::GROUPS.iter().map(|group| format!("sweep.{group}.{axis}"));
+        let written = written.find(|key| self.origins.0.contains_key(key)).unwrap_or(axis.clone());
+        (Layer { values: axes::nest(axis, value.clone()), ..Layer::default() }, written)
+    }
+
+    fn is_variant(&self, axis: &str) -> bool {
+        self.sweep.as_ref().is_some_and(|sweep| sweep.variants.contains_key(axis))
+    }
+
+    /// With a value for each of these axes, which are then to blame for their keys. It leaves out of `point` those
+    /// that another leaves no place or no use for, so that the rest say what the recipe is.
+    pub fn with(&self, point: &mut Vec<(String, Value)>) -> Result<Self> {
+        let all = Vec::from_iter(point.iter().map(|own| self.layer_of(own).0));
+        let is_ruled_out = |axis: &str, layer: &Layer| {
+            let is_unset = |key: &String| check::segments(axis).starts_with(&check::segments(key));
+            axes::rules_out(&layer.values, axis) || layer.unset.iter().any(is_unset)
+        };
+        point.retain(|(axis, _)| self.is_variant(axis) || !all.iter().any(|layer| is_ruled_out(axis, layer)));
+        let layers = Vec::from_iter(point.iter().map(|own| self.layer_of(own)));
         let mut layered = self.clone();
-        for own @ (key, _) in values.iter() {
-            let place =
-                axes::GROUPS.iter().find_map(|group| self.origins.0.get(&format!("sweep.{group}.{key}")));
-            layered.origins.0.extend(place.map(|place| (key.clone(), place.clone())));
-            layered.stack.push(Layer { values: nest(own), ..Layer::default() })?;
+        let mut stack = Stack::of(self.values.clone());
+        for ((axis, _), (layer, written)) in point.iter().zip(&layers) {
+            let keys = axes::leaves(&layer.values);
+            match self.is_variant(axis) {
+                true => layered.origins.redirect(keys, |key| format!("{written}.{key}")),
+                false => layered.origins.redirect([keys, vec![axis.clone()]].concat(), |_| written.clone()),
+            }
+            stack.push(layer.clone()).map_err(|error| layered.origins.locate(error))?;
         }
-        let merged = layered.stack.merged()?;
-        if let Some((key, _)) =
-            values.iter().find(|own| !axes::holds(Node::root(), Some(&merged), &nest(own)))
-        {
-            let error =
-                Error::input(format!("another axis overrides `{key}`, so its column would not be true"))
-                    .hint("set each key, or its rival, on one axis only");
-            return Err(layered.origins.locate(error.key(key)));
+        layered.values = stack.merged()?;
+        for ((axis, value), (layer, written)) in point.iter().zip(&layers) {
+            if !axes::holds(Node::root(), Some(&layered.values), &layer.values) {
+                let what = if self.is_variant(axis) {
+                    format!("a key of the variant {value}")
+                } else {
+                    format!("`{axis}`")
+                };
+                let error =
+                    Error::input(format!("another axis overrides {what}, so its column would not be true"))
+                        .hint("set each key, or its rival, on one axis only");
+                return Err(self.origins.locate(error.key(written)));
+            }
         }
+        point.retain(|(axis, _)| !axis.starts_with("vars.") || unused::is_read(&layered.values, axis));
         Ok(layered)
     }
 
     pub fn seed(&self) -> u64 {
-        self.stack.merged().unwrap_or_default().get("seed").and_then(toml::Value::as_integer).unwrap_or(0)
-            as u64
+        let seed = Evaluator::new(self.values.clone(), &self.origins).value(&["seed".into()]);
+        seed.ok().flatten().and_then(|seed| seed.as_integer()).unwrap_or(0) as u64
     }
 
     /// The settings that are part of a sweep's id: all that decide a run's but the `axes`.
-    pub fn identity(&self, axes: &[&str]) -> serde_json::Value {
-        let mut stack = self.stack.clone();
-        stack.remove(axes.iter().map(|axis| check::segments(axis)));
+    pub fn identity(&self, axes: &[String]) -> serde_json::Value {
+        let mut stack = Stack::of(self.values.clone());
+        stack.remove(axes.iter().filter(|axis| !self.is_variant(axis)).map(|axis| check::segments(axis)));
         Node::root().identity(&serde_json::json!(stack.merged().unwrap_or_default()))
     }
 
-    pub fn recipe(&self) -> Result<Recipe> {
-        let mut recipe = self.stack.merged().and_then(Recipe::from_values).map_err(|error| {
+    /// The keys that may differ between a sweep's trials, besides its axes: those of its variants, and its templates.
+    pub fn varying_keys(&self) -> Vec<String> {
+        let axes = self.sweep.iter().flat_map(|sweep| sweep.variants.values());
+        let variants = axes.flat_map(|variants| variants.0.values().filter_map(Value::as_table));
+        let values = Value::from(self.values.clone());
+        let templates = template::texts(&values).into_iter().filter(|(_, text)| template::is_template(text));
+        variants.flat_map(axes::leaves).chain(templates.map(|(address, _)| address.join("."))).collect()
+    }
+
+    /// For the sweep's folder, once it has been told of the trials.
+    pub fn sweep_recipe(&self) -> SweepRecipe {
+        let mut values = self.values.clone();
+        let sweep = self.sweep.as_deref().and_then(|sweep| Value::try_from(sweep).ok());
+        if let Some(Value::Table(mut sweep)) = sweep {
+            sweep.retain(|_, own| {
+                !own.as_table().is_some_and(Table::is_empty) && !own.as_array().is_some_and(Vec::is_empty)
+            });
+            values.insert("sweep".into(), sweep.into());
+        }
+        SweepRecipe::new(values)
+    }
+
+    /// The recipe, and what each of its templates gave.
+    pub fn evaluate(&self) -> Result<(Recipe, Vec<Computed>)> {
+        let mut evaluator = Evaluator::new(self.values.clone(), &self.origins);
+        let mut recipe = evaluator.recipe().and_then(Recipe::from_values).map_err(|error| {
             match self.origins.locate(error) {
                 error if error.0.place.is_none() => error.within(&self.file),
                 error => error,
             }
         })?;
         recipe.record.clone_from(&self.record);
-        Ok(recipe)
+        Ok((recipe, evaluator.computed))
     }
 }
 
@@ -115,7 +230,7 @@ impl Recipe {
                 .hint("name one of its trials/ID, or its best.toml; or set `sweep = false`");
             return Err(layered.origins.locate(error.key("sweep")));
         }
-        Ok((layered.recipe()?, layered.origins))
+        Ok((layered.evaluate()?.0, layered.origins))
     }
 
     /// The recipe of the run in `folder`.

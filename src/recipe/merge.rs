@@ -26,6 +26,11 @@ impl Provider for Layer {
 pub struct Stack(Vec<Layer>);
 
 impl Stack {
+    /// Of one layer that is merged already.
+    pub fn of(values: Table) -> Self {
+        Self(vec![Layer { values, ..Layer::default() }])
+    }
+
     pub fn push(&mut self, layer: Layer) -> Result<()> {
         self.remove(layer.unset.iter().map(|key| segments(key)));
         for key in &layer.unset {
@@ -60,6 +65,9 @@ impl Stack {
 
     /// Tables merge, and all else replaces.
     pub fn merged(&self) -> Result<Table> {
+        if let [only] = &self.0[..] {
+            return Ok(only.values.clone());
+        }
         self.0
             .iter()
             .fold(Figment::new(), Figment::merge)
@@ -76,7 +84,7 @@ impl Stack {
 
 /// One table of this schema as a layer on another.
 pub fn overlay(node: Node, below: Table, above: Table) -> Result<Table> {
-    let mut stack = Stack(vec![Layer { values: below, ..Layer::default() }]);
+    let mut stack = Stack::of(below);
     stack.push_table(node, above)?;
     stack.merged()
 }
@@ -111,7 +119,7 @@ fn edit_lists(node: Node, below: &Table, above: &mut Table, path: &str) -> Resul
     Ok(())
 }
 
-fn remove(table: &mut Table, key: &[String]) {
+pub fn remove(table: &mut Table, key: &[String]) {
     let [name, rest @ ..] = key else { return };
     match (table.get_mut(name), rest) {
         (_, []) => drop(table.remove(name)),
@@ -140,7 +148,9 @@ fn displace(node: Node, below: &Table, above: &mut Table, path: &[String], displ
         let Some(child) = node.key(name, None) else { return true };
         // An axis replaces the one of its name whole, also in another group.
         if child.is_any() {
-            let groups = GROUPS.iter().filter(|_| path.first().is_some_and(|table| table == "sweep"));
+            let is_axis =
+                matches!(path, [sweep, group] if sweep == "sweep" && GROUPS.contains(&group.as_str()));
+            let groups = GROUPS.iter().filter(|_| is_axis);
             displaced.extend(groups.map(|group| ["sweep", group, name].map(String::from).into()));
             return true;
         }

@@ -17,15 +17,26 @@ mod pins;
 #[cfg(test)]
 mod reference;
 mod schema;
+mod scope;
+mod settings;
 mod stored;
+mod stored_sweep;
 pub mod sweep;
+mod template;
 #[cfg(test)]
 mod tests;
+mod unused;
+mod variables;
+mod variants;
 
 pub use config::Recipe;
 pub use layer::Overrides;
 pub use layered::Layered;
 pub use meaning::Meaning;
 pub use origins::Origins;
-pub use paths::{absolute, locate_source, relative};
+pub use paths::{absolute, locate_after_move, locate_source, relative};
 pub use schema::published as json_schema;
+pub use settings::Settings;
+pub use stored::moved_recipe;
+pub use stored_sweep::SweepRecipe;
+pub use variables::Computed;

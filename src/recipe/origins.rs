@@ -1,7 +1,7 @@
 //! Where each key of a recipe was written.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::check;
 use crate::error::{Error, Place};
@@ -12,12 +12,30 @@ use crate::results::RECIPE;
 pub struct Origins(pub(super) HashMap<String, Place>);
 
 impl Origins {
-    /// Underlines the key that an error blames, or else the nearest table around it.
+    /// That of a key, or else of the nearest table around it.
+    fn place(&self, key: Option<&str>) -> Option<&Place> {
+        std::iter::successors(key, |key| Some(key.rsplit_once('.')?.0)).find_map(|key| self.0.get(key))
+    }
+
+    /// Underlines the key that an error blames.
     pub fn locate(&self, error: Error) -> Error {
-        let mut outwards = std::iter::successors(error.0.key.as_deref(), |key| Some(key.rsplit_once('.')?.0));
-        match outwards.find_map(|key| self.0.get(key)) {
+        match self.place(error.0.key.as_deref()) {
             Some(place) => advise(error, place).at(place.clone()),
             None => error,
+        }
+    }
+
+    /// Where a key's relative paths start: at its file, or for a flag at the working folder.
+    pub(super) fn folder_of(&self, key: &str) -> PathBuf {
+        let file = self.place(Some(key)).and_then(|place| Path::new(&*place.origin).canonicalize().ok());
+        file.and_then(|file| Some(file.parent()?.into())).or(std::env::current_dir().ok()).unwrap_or_default()
+    }
+
+    /// Blames `keys` on what is written under the key `source`.
+    pub(super) fn redirect(&mut self, keys: Vec<String>, source: impl Fn(&str) -> String) {
+        for key in keys {
+            let place = self.place(Some(&source(&key))).cloned();
+            self.0.extend(place.map(|place| (key, place)));
         }
     }
 }

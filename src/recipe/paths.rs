@@ -5,36 +5,46 @@ use std::path::{Component, Path};
 use toml::{Table, Value};
 
 use super::schema::Node;
+use super::template::is_template;
 use crate::io::Source;
 use crate::redact;
 
-/// Replaces every path and source by `change(text, is_source)`.
+/// Replaces every path and source by `change(text, is_source)`, and so every template that may give some.
 pub fn rewrite(node: Node, table: &mut Table, change: &dyn Fn(&str, bool) -> String) {
     for (name, value) in table.iter_mut() {
-        let Some(child) = node.key(name, None) else { continue };
-        let is_source = child.0["format"] == "source";
-        let items = match value {
-            Value::Table(inner) => {
-                rewrite(child, inner, change);
-                continue;
-            }
-            Value::Array(items) if let Some(node) = child.tables() => {
-                items
-                    .iter_mut()
-                    .filter_map(Value::as_table_mut)
-                    .for_each(|inner| rewrite(node, inner, change));
-                continue;
-            }
-            _ if !is_source && child.0["format"] != "path" => continue,
-            Value::Array(items) => items.as_mut_slice(),
-            one => std::slice::from_mut(one),
-        };
-        for item in items {
-            if let Value::String(text) = item {
-                *text = change(text, is_source);
-            }
+        if let Some(child) = node.key(name, None) {
+            rewrite_value(child, value, change);
         }
     }
+}
+
+pub fn rewrite_value(node: Node, value: &mut Value, change: &dyn Fn(&str, bool) -> String) {
+    match value {
+        Value::Table(inner) => rewrite(node, inner, change),
+        Value::Array(items) => {
+            items.iter_mut().for_each(|item| rewrite_value(node.tables().unwrap_or(node), item, change));
+        }
+        Value::String(text) if may_be_in(node) && (!node.has_keys() || is_template(text)) => {
+            *text = change(text, node.0["format"] == "source");
+        }
+        _ => {}
+    }
+}
+
+/// Whether a key is a path or a source, or has keys that may be.
+pub fn may_be_in(node: Node) -> bool {
+    node.has_keys() || node.0["format"] == "path" || node.0["format"] == "source"
+}
+
+pub fn locate(text: &str, is_source: bool, base: &Path) -> String {
+    if is_source { locate_source(text, base) } else { absolute(text, base) }
+}
+
+/// The same; or, in a run that has moved away from its inputs, from its `former` folder.
+pub fn locate_after_move(text: &str, is_source: bool, base: &Path, former: Option<&Path>) -> String {
+    let here = locate(text, is_source, base);
+    let there = former.map(|former| locate(text, is_source, former));
+    there.filter(|there| !exists(&here) && exists(there)).unwrap_or(here)
 }
 
 /// `base` has no symbolic links, so leading `..` can be taken off it. A URL stays as it is.
@@ -51,9 +61,9 @@ pub fn absolute(text: &str, base: &Path) -> String {
     path.to_string_lossy().into()
 }
 
-/// A folder's absolute path, or else the hub id that `text` is.
+/// The absolute path of a folder or a recipe, or else the hub id that `text` is.
 pub fn locate_source(text: &str, base: &Path) -> String {
-    if Source::could_be_hub_id(text) && !base.join(text).exists() {
+    if Source::could_be_hub_id(text) && !text.ends_with(".toml") && !base.join(text).exists() {
         text.into()
     } else {
         absolute(text, base)

@@ -1,10 +1,11 @@
-//! A flag or a variable that sets the key of a sweep's axis pins that axis.
+//! A flag or a variable that sets the key of a sweep's axis pins that axis. It wins over variants too.
 
 use toml::{Table, Value};
 
 use super::axes::{self, GROUPS};
 use super::check::{self, segments};
 use super::layer::Layer;
+use super::merge;
 use super::schema::Node;
 
 fn find<'a>(values: &'a Table, key: &[String]) -> Option<&'a Value> {
@@ -42,6 +43,14 @@ pub fn apply(sweep: &mut Table, layer: &Layer) -> bool {
     if let Some((Value::Array(seeds), seed)) = sweep.get_mut("seeds").zip(layer.values.get("seed")) {
         *seeds = vec![seed.clone()];
     }
+    let named = sweep.get_mut("variants").and_then(Value::as_table_mut).into_iter().flatten();
+    for (_, variant) in named.filter_map(|(_, variants)| variants.as_table_mut()).flatten() {
+        let Some(own) = variant.as_table_mut() else { continue };
+        for key in axes::leaves(own).iter().filter(|key| removes(layer, key)) {
+            merge::remove(own, &segments(key));
+        }
+        overwrite(variant, &layer.values.clone().into());
+    }
     for group in GROUPS {
         let Some(Value::Table(axes)) = sweep.get_mut(group) else { continue };
         let had_axes = axes.keys().any(|axis| axis != "trials");
@@ -50,6 +59,9 @@ pub fn apply(sweep: &mut Table, layer: &Layer) -> bool {
             let Some(pinned) = find(&layer.values, &segments(axis)) else { continue };
             if values.get("choice").is_none() && group == "random" {
                 *values = axes::nest("choice", vec![pinned.clone()].into()).into();
+            }
+            if group != "random" && axes::is_computed(values) {
+                *values = vec![pinned.clone()].into();
             }
             let list = if group == "random" { &mut values["choice"] } else { values };
             // Where the layer names the axis itself, and not a key inside it, its value is the only one.

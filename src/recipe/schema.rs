@@ -129,7 +129,16 @@ impl Node {
         } else if let Some(table) = self.tables() {
             return name.parse::<usize>().ok().map(|_| table);
         }
-        self.keys(kind).find(|(key, _)| *key == name).map(|(_, node)| node).or(self.entries())
+        let own = |node: Self| node.0.get("properties")?.get(name).map(Self);
+        let mut kinds = self.kinds().filter(|(other, _)| kind.is_none_or(|kind| kind == *other));
+        let is_lacked = || {
+            kind.and_then(|kind| self.kind(kind))
+                .is_some_and(|own| own.list("x-lacks").any(|lacked| lacked.text() == name))
+        };
+        kinds
+            .find_map(|(_, node)| own(node))
+            .or_else(|| own(self).filter(|_| !is_lacked()))
+            .or_else(|| self.entries())
     }
 
     /// The schema of every entry, in a table whose keys the user chooses.
@@ -177,30 +186,54 @@ impl Node {
 }
 
 /// The schema for editors. A file is only one layer, so nothing is required, a table may be
-/// `false`, and its kind may be inherited.
+/// `false`, and its kind may be inherited. Any value may be a text with an expression.
 pub fn published() -> String {
+    const EXPRESSION: &str = r"\$\{";
+
+    fn or_expression(mut schema: Map<String, Value>) -> Value {
+        if ["enum", "anyOf"].iter().any(|keyword| schema.contains_key(*keyword)) {
+            let notes = ["description", "default"].map(|keyword| schema.shift_remove_entry(keyword));
+            let choices = ("anyOf".into(), json!([schema, { "type": "string", "pattern": EXPRESSION }]));
+            return notes.into_iter().flatten().chain([choices]).collect();
+        } else if let Some(types) = schema.get_mut("type").filter(|own| **own != "string") {
+            *types = types
+                .as_array()
+                .cloned()
+                .unwrap_or(vec![types.clone()])
+                .into_iter()
+                .chain(["string".into()])
+                .collect();
+            schema.insert("pattern".into(), EXPRESSION.into());
+        }
+        schema.into()
+    }
+
     fn relax(node: Node) -> Value {
         let mut out = node.0.as_object().cloned().unwrap_or_default();
         out.retain(|keyword, _| {
             !keyword.starts_with("x-") && !["required", "oneOf", "format"].contains(&keyword.as_str())
         });
-        out.extend(node.tables().map(|table| ("items".into(), relax(table))));
+        out.extend(node.0.get("items").map(|item| ("items".into(), relax(Node(item)))));
+        if let Some(choices) = out.get_mut("anyOf") {
+            *choices = node.list("anyOf").map(relax).collect();
+        }
         if !node.is_table() {
-            return out.into();
+            return or_expression(out);
         }
         let mut keys: Map<String, Value> =
             node.keys(None).map(|(name, key)| (name.into(), relax(key))).collect();
         if let Some(kind) = keys.get_mut("kind") {
             let describe =
                 |(name, kind): (&str, Node)| json!({ "const": name, "description": kind.0["description"] });
-            *kind = json!({ "type": "string", "oneOf": Vec::from_iter(node.kinds().map(describe)) });
+            let kinds = node.kinds().map(describe).chain([json!({ "pattern": EXPRESSION })]);
+            *kind = json!({ "type": "string", "oneOf": Vec::from_iter(kinds) });
         }
         out.shift_remove("default");
         out.insert("type".into(), json!(["object", "boolean"]));
         out.insert("not".into(), json!({ "const": true }));
         out.insert("properties".into(), keys.into());
         out.insert("additionalProperties".into(), node.entries().map_or(false.into(), relax));
-        out.into()
+        or_expression(out)
     }
     format!("{:#}\n", relax(Node::root()))
 }

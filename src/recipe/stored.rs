@@ -9,11 +9,15 @@ use toml::{Table, Value};
 use super::check::{kind_of, segments};
 use super::config::{Recipe, Record};
 use super::defaults::ChangedDefault;
-use super::paths;
 use super::schema::Node;
+use super::{paths, template};
 use crate::error::{FileContext, Result};
+use crate::io::text::read_text;
 use crate::redact;
-use crate::results::{Lock, RECIPE};
+use crate::results::{Location, Lock, RECIPE};
+
+/// In the recipes of earlier formats, `${` is plain text.
+const FIRST_WITH_EXPRESSIONS: u32 = 2;
 
 /// The table that holds a dotted key, with its schema and the key's last part.
 fn table_of<'a>(values: &'a mut Table, key: &str) -> Option<(&'a mut Table, Node, String)> {
@@ -41,6 +45,9 @@ pub fn restore(file: &Path, values: &mut Table, changes: &[ChangedDefault]) -> R
     let folder = file.parent().filter(|_| file.ends_with(RECIPE));
     let Some(lock) = folder.map(Lock::read).transpose()?.flatten() else { return Ok(None) };
     let mut record = Record { id: lock.id, format: lock.format, implied: BTreeMap::new() };
+    if lock.format < FIRST_WITH_EXPRESSIONS {
+        values.iter_mut().for_each(|(_, value)| template::change_texts(value, &template::escape));
+    }
     let changed_since = |values: &mut Table, key: &str| {
         let (table, ..) = table_of(values, key)?;
         changes.iter().find(|change| change.format > lock.format && change.concerns(key, kind_of(table)))
@@ -115,8 +122,22 @@ impl Recipe {
         }
         let folder = folder.canonicalize().writing(folder)?;
         paths::rewrite(Node::root(), &mut values, &|path, _| paths::relative(path, &folder));
+        if resolved.is_none() || self.stored_format().is_none_or(|format| format >= FIRST_WITH_EXPRESSIONS) {
+            values.iter_mut().for_each(|(_, value)| template::change_texts(value, &template::escape));
+        }
         toml::to_string(&values).writing(&folder)
     }
+}
+
+/// The text of the recipe of the run in the absolute folder `run`, with each path as `place` names it.
+pub fn moved_recipe(run: &Path, place: &dyn Fn(&str) -> String) -> Result<String> {
+    let (file, former) = (run.join(RECIPE), Location::read(run));
+    let mut values: Table = read_text(&file, 1 << 26)?.parse().reading(&file)?;
+    paths::rewrite(Node::root(), &mut values, &|text, is_source| {
+        let path = paths::locate_after_move(&text.replace("$${", "${"), is_source, run, former.as_deref());
+        template::escape(&place(&path))
+    });
+    toml::to_string(&values).writing(&file)
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! `[sweep]`
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,9 @@ pub struct SweepConfig {
     pub grid: BTreeMap<String, Any<Vec<Value>>>,
     /// Axes with lists of one length, which move together.
     pub zip: BTreeMap<String, Any<Vec<Value>>>,
+    /// Axes whose values have names. Under `[sweep.variants.AXIS]`, each is a name with a table of keys, which is one more
+    /// layer: `muon = { "optimizer.muon.lr" = 0.02 }`.
+    pub variants: BTreeMap<String, Any<Table>>,
     pub random: Option<RandomConfig>,
     pub halving: Option<HalvingConfig>,
     /// Whether a flag has taken values from an axis, which an exclusion may then no longer meet.
@@ -67,6 +70,7 @@ impl Default for SweepConfig {
             exclude,
             grid,
             zip,
+            variants: BTreeMap::new(),
             random,
             halving,
             is_pinned: false,
@@ -91,6 +95,9 @@ pub struct RandomConfig {
     pub trials: usize,
     #[serde(flatten)]
     pub axes: BTreeMap<String, Any<Draw>>,
+    /// The axes that are variables, and whole numbers in `[vars]`.
+    #[serde(skip)]
+    pub whole_variables: BTreeSet<String>,
 }
 
 fn trials() -> usize {

@@ -2,7 +2,7 @@
 
 use crate::eval;
 use crate::metric::{Better, Metric, Unit};
-use crate::train::log::STEP_SECONDS;
+use crate::train::log::{STEP_SECONDS, TOTAL_SECONDS, TOTAL_TOKENS};
 use crate::train::step;
 use crate::train::trainer::SMOOTHED_LOSS;
 
@@ -13,14 +13,21 @@ pub const TRAIN_SECONDS: Metric =
 pub const PEAK_MEMORY: Metric =
     Metric::new("perf.peak_memory_bytes", Unit::Bytes).better(Better::Lower).timing();
 pub const PEAK_DEVICE_MEMORY: Metric = Metric { name: "perf.peak_device_memory_bytes", ..PEAK_MEMORY };
+pub const PARAMETERS: Metric = Metric::new("model.parameters", Unit::Count);
+pub const TRAINED_PARAMETERS: Metric = Metric::new("model.trained_parameters", Unit::Count);
+/// A run is known by the first of these that it has.
+pub const HEADLINE_METRICS: [&str; 3] =
+    [eval::acceptance::ACCEPTANCE_LENGTH.name, eval::loss::LOSS.name, step::LOSS.name];
 /// What every summary says of the run as a whole.
-pub const SUMMARY_METRICS: [Metric; 3] = [TOKENS_PER_SECOND, TRAIN_SECONDS, PEAK_MEMORY];
+pub const SUMMARY_METRICS: [Metric; 6] =
+    [PARAMETERS, TRAINED_PARAMETERS, TOTAL_TOKENS, TOKENS_PER_SECOND, TRAIN_SECONDS, PEAK_MEMORY];
 
 /// A name that nothing declares, as a later version may have stored, is a plain number.
 pub fn metric(name: &str) -> Metric {
     let mut own = step::METRICS.into_iter().chain(SUMMARY_METRICS).chain([
         SMOOTHED_LOSS,
         STEP_SECONDS,
+        TOTAL_SECONDS,
         PEAK_DEVICE_MEMORY,
     ]);
     own.find(|metric| metric.matches(name))

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use super::catalog::metric;
 use crate::error::Result;
-use crate::train::log::lines;
+use crate::train::log::{STEP_SECONDS, lines};
+use crate::train::step::TOKENS;
 
 /// A metric's values in a run's log, by step.
 pub fn series(folder: &Path, name: &str) -> Result<BTreeMap<u64, f64>> {
@@ -31,4 +32,15 @@ pub fn curves(folder: &Path) -> Result<Curves> {
         }
     }
     Ok(curves)
+}
+
+/// The tokens and the seconds that a run has trained for, after each of its steps.
+pub fn totals(curves: &Curves) -> BTreeMap<u64, [f64; 2]> {
+    let [tokens, seconds] =
+        [TOKENS.name, STEP_SECONDS.name].map(|name| curves.get(name).into_iter().flatten());
+    let sums = tokens.zip(seconds).scan([0.0; 2], |sums, ((step, tokens), (_, seconds))| {
+        *sums = [sums[0] + tokens, sums[1] + seconds];
+        Some((*step as u64, *sums))
+    });
+    sums.collect()
 }

@@ -21,6 +21,9 @@ pub const TOKENIZER: &str = "tokenizer";
 pub fn not_a_run(folder: &Path, kind: &str) -> Error {
     let hint = match Standings::is_in(folder) {
         true => "this is a sweep; name one of its trials/ID",
+        false if !folder.exists() => {
+            "there is no such folder, and no id under results/ starts so; `runner list` shows them"
+        }
         false => {
             "name a folder with a recipe.toml and a lock.json, such as results/NAME/ID; `runner list` shows them"
         }

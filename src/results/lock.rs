@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::io::{atomic, text};
 
-const FILE: &str = "lock.json";
+pub(super) const FILE: &str = "lock.json";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Lock {
@@ -21,6 +21,12 @@ pub struct Lock {
     pub data: BTreeMap<String, Vec<LockedFile>>,
     /// The checkpoint that `--from` named.
     pub from: Option<LockedFile>,
+    /// The runs whose exports are among `models`, by the same tables.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub parents: BTreeMap<String, LockedParent>,
+    /// What changed between its stops and its resumes, of all that can move the last bits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resumed_with: Vec<String>,
     /// The parts whose revision has been raised, by their name in the graph.
     #[serde(default)]
     pub revisions: BTreeMap<String, u32>,
@@ -57,6 +63,12 @@ pub struct LockedModel {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LockedParent {
+    pub name: String,
+    pub id: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LockedFile {
     pub path: String,
     pub hash: String,
@@ -67,8 +79,7 @@ impl Lock {
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
-        text::check_format(&path, Self::FORMAT)?;
-        let lock = path.exists().then(|| text::read_json(&path)).transpose();
+        let lock = path.exists().then(|| text::read_stored(&path, Self::FORMAT)).transpose()?.transpose();
         lock.map_err(|error| error.hint("without it the run is not known; restore it, or continue from its checkpoints with --from in another folder"))
     }
 
@@ -79,7 +90,26 @@ impl Lock {
             .into_iter()
             .chain(mended)
             .chain(self.setup.changes(&record.setup))
+            .chain(
+                record
+                    .resumed_with
+                    .iter()
+                    .map(|change| format!("when the recorded run was resumed, {change}")),
+            )
+            .chain(self.resumed_with.iter().map(|change| format!("when this run was resumed, {change}")))
             .collect()
+    }
+
+    /// What may have moved the last bits, where the locks show no difference.
+    pub fn unrecorded_cause(&self, record: &Self) -> &'static str {
+        if record.setup.instructions.is_none() {
+            "the record does not say which vector instructions it used, and other ones add in another way"
+        } else if self.setup.device != "cpu" {
+            "the model of the GPU, its driver and its libraries are not recorded, and decide the order of sums"
+        } else {
+            "the settings, the inputs, the version and the vector instructions are the recorded ones, so one of the \
+             two builds had changes that were not committed or another system's maths library, or the record was edited"
+        }
     }
 
     pub fn changed_inputs(&self, record: &Self) -> Vec<String> {
@@ -135,6 +165,11 @@ impl Setup {
             ]
         };
         let changed = facts(earlier).into_iter().zip(facts(self)).filter(|(old, new)| old != new);
-        changed.map(|((what, old), (_, new))| format!("{what} was {old} and is {new}")).collect()
+        let instructions =
+            earlier.instructions.as_ref().zip(self.instructions.as_ref()).filter(|(old, new)| old != new);
+        changed
+            .map(|((what, old), (_, new))| format!("{what} was {old} and is {new}"))
+            .chain(instructions.map(|(old, new)| format!("the vector instructions were {old} and are {new}")))
+            .collect()
     }
 }

@@ -1,23 +1,34 @@
 //! A run's folder, and the records in it.
 
 mod catalog;
+mod conclusion;
 mod curves;
+mod effects;
 mod folder;
 mod location;
 mod lock;
+mod metric_table;
 pub mod report;
+mod score;
+mod search;
 mod split;
 mod standings;
 mod summary;
 mod sweep_tables;
 mod verdict;
 
-pub use catalog::{PEAK_DEVICE_MEMORY, SUMMARY_METRICS, metric, show};
+pub use catalog::{
+    HEADLINE_METRICS, PARAMETERS, PEAK_DEVICE_MEMORY, SUMMARY_METRICS, TRAINED_PARAMETERS, metric, show,
+};
+pub use conclusion::Conclusion;
 pub use curves::{series, steps_taken};
 pub use folder::{AVERAGED_MODEL, MODEL, RECIPE, RunFolder, TOKENIZER, not_a_run};
 pub use location::Location;
-pub use lock::{Lock, LockedFile, LockedModel, Setup};
+pub use lock::{Lock, LockedFile, LockedModel, LockedParent, Setup};
+pub use metric_table::{Column, MetricTable, Row, TableFormat};
+pub use score::Score;
+pub use search::{RESULTS, best_run, exporter_of, find_all, is_run, model_of, with_id};
 pub use split::{SplitRecord, TrainedStream};
-pub use standings::{BEST_RECIPE, Entry, Goal, Group, REPORT, Standings, State, TRIAL_LOG, TRIALS};
-pub use summary::{Status, Summary, code, stored_name};
+pub use standings::{BEST_RECIPE, Entry, Goal, Group, REPLAY, REPORT, Standings, State, TRIAL_LOG, TRIALS};
+pub use summary::{PAUSES, Status, Summary, code, stored_name};
 pub use verdict::{Expectations, Verdict};

@@ -36,6 +36,8 @@ pub struct TrainedStream {
 }
 
 impl SplitRecord {
+    pub const FILES: [&str; 2] = [TRAINED, JSON];
+
     pub fn of_samples(trained: Vec<Contents>) -> Self {
         Self { trained, ..Self::default() }
     }

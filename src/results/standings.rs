@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::lock::Lock;
+use super::score::Score;
 use super::summary::stored_name;
 use crate::error::{Error, Result};
 use crate::io::atomic::{self, FolderLock};
@@ -18,6 +19,8 @@ const FORMAT: u32 = 1;
 pub(super) const JSON: &str = "sweep.json";
 pub const REPORT: &str = "report.html";
 pub const TRIALS: &str = "trials";
+/// Inside a trial's folder, where it runs again as far as a pause that it once went past.
+pub const REPLAY: &str = "replay";
 pub const TRIAL_LOG: &str = "stderr.log";
 pub const BEST_RECIPE: &str = "best.toml";
 
@@ -123,28 +126,6 @@ pub struct Group {
     tie_break: Option<f64>,
 }
 
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Score {
-    pub mean: f64,
-    /// The sample standard deviation, of more than one.
-    pub deviation: Option<f64>,
-    pub count: usize,
-}
-
-impl Score {
-    pub fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
-        let values = Vec::from_iter(values);
-        let count = values.len();
-        let mean = values.iter().sum::<f64>() / count as f64;
-        let squares: f64 = values.iter().map(|&value| (value - mean).powi(2)).sum();
-        (count > 0).then(|| Self {
-            mean,
-            deviation: (count > 1).then(|| (squares / (count - 1) as f64).sqrt()),
-            count,
-        })
-    }
-}
-
 impl Group {
     pub fn mean(&self) -> Option<f64> {
         self.score.map(|score| score.mean)
@@ -154,6 +135,9 @@ impl Group {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Standings {
     format: u32,
+    /// The format of the sweep's `recipe.toml`, which is that of a run's.
+    #[serde(default)]
+    recipe_format: Option<u32>,
     pub name: String,
     pub id: String,
     #[serde(flatten)]
@@ -167,7 +151,16 @@ pub struct Standings {
 
 impl Standings {
     pub fn new(name: &str, id: &str, goal: Goal, axes: Vec<String>, trials: Vec<Entry>) -> Self {
-        Self { format: FORMAT, name: name.into(), id: id.into(), goal, axes, trials, others: Vec::new() }
+        Self {
+            format: FORMAT,
+            recipe_format: Some(Lock::FORMAT),
+            name: name.into(),
+            id: id.into(),
+            goal,
+            axes,
+            trials,
+            others: Vec::new(),
+        }
     }
 
     pub fn is_in(folder: &Path) -> bool {
@@ -176,8 +169,7 @@ impl Standings {
 
     /// A damaged file counts as none, since the sweep can write it again.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
-        text::check_format(&folder.join(JSON), FORMAT)?;
-        Ok(text::read_json(&folder.join(JSON)).ok())
+        Ok(text::read_stored(&folder.join(JSON), FORMAT)?.ok())
     }
 
     /// Takes a folder that is new, or that holds the sweep with this id, as `is_own` tells.
@@ -246,6 +238,13 @@ impl Standings {
             .first()
             .filter(|group| self.goal.ranks && group.status == State::Finished && group.score.is_some())
             .map(|group| group.trials[0])
+    }
+
+    /// Whether every trial has ended, one way or another.
+    pub fn is_over(&self) -> bool {
+        self.trials
+            .iter()
+            .all(|entry| [State::Finished, State::Stopped, State::Failed].contains(&entry.status))
     }
 
     pub fn count(&self, status: State) -> usize {

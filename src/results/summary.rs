@@ -14,7 +14,7 @@ use crate::eval::loss::{COVERAGE, SLOT_ACCURACY};
 use crate::io::{atomic, text};
 use crate::metric::{Metric, Metrics};
 use crate::redact;
-use crate::train::log::{Overview, STEP_SECONDS};
+use crate::train::log::{Overview, STEP_SECONDS, TOTAL_SECONDS};
 use crate::train::step::TOKENS;
 
 const FORMAT: u32 = 1;
@@ -59,6 +59,9 @@ pub struct Summary {
     pub exported_step: Option<u64>,
     /// Of the hashes of its weight files, so that a record without them can still be compared.
     pub weights_sha256: Option<String>,
+    /// Set if it ended with no `model/`. A recipe that asks for one then goes on from its last checkpoint.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub without_model: bool,
     /// The last step's, and the exported model's evaluation.
     pub metrics: Metrics,
     /// The evaluation before the first step.
@@ -80,6 +83,7 @@ impl Summary {
             layers,
             exported_step,
             weights_sha256,
+            without_model: false,
             metrics,
             metrics_before,
         }
@@ -90,7 +94,9 @@ impl Summary {
         self.steps = overview.step;
         if overview.seconds > 0.0 {
             self.metrics.extend(overview.last_step.clone());
-            self.metrics.retain(|name, _| ![TOKENS.name, STEP_SECONDS.name].contains(&name.as_str()));
+            self.metrics.retain(|name, _| {
+                ![TOKENS.name, STEP_SECONDS.name, TOTAL_SECONDS.name].contains(&name.as_str())
+            });
             self.metrics.extend([
                 TRAIN_SECONDS.is(overview.seconds),
                 TOKENS_PER_SECOND.is(overview.tokens / overview.seconds),
@@ -110,8 +116,7 @@ impl Summary {
 
     /// A damaged summary counts as none, since the run can write it again.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
-        text::check_format(&folder.join(JSON), FORMAT)?;
-        Ok(text::read_json(&folder.join(JSON)).ok())
+        Ok(text::read_stored(&folder.join(JSON), FORMAT)?.ok())
     }
 
     /// The JSON comes last, since it marks the run as finished.
@@ -175,7 +180,9 @@ impl Summary {
         table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
         let mut names: Vec<&String> = self.metrics.keys().filter(|name| !metric(name).is_detail).collect();
         names.sort_by_key(|name| {
-            ["eval.", "train.", "loss.", "lr.", "perf."].iter().position(|group| name.starts_with(group))
+            ["eval.", "train.", "loss.", "lr.", "model.", "perf."]
+                .iter()
+                .position(|group| name.starts_with(group))
         });
         for name in names {
             let cell =
@@ -201,6 +208,11 @@ pub fn code(text: &str) -> String {
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let (fence, gap) = ("`".repeat(longest + 1), if longest > 0 { " " } else { "" });
     format!("{fence}{gap}{}{gap}{fence}", redact::printable(&text.replace(['\n', '\r'], " ")))
+}
+
+/// The same in a cell of a table.
+pub fn code_cell(text: &str) -> String {
+    if text.is_empty() { String::new() } else { code(text).replace('|', "\\|") }
 }
 
 /// This process's largest resident memory so far, where the system tells.

@@ -5,9 +5,11 @@ use std::path::Path;
 
 use comfy_table::{Table, presets};
 
-use super::catalog::show;
-use super::standings::{Entry, Group, JSON, Score, Standings};
-use super::summary::{code, stored_name};
+use super::conclusion::Conclusion;
+use super::metric_table::csv_text;
+use super::score::Score;
+use super::standings::{Entry, Group, JSON, Standings};
+use super::summary::{code, code_cell, stored_name};
 use crate::error::{FileContext, Result};
 use crate::io::atomic;
 
@@ -29,7 +31,7 @@ impl Standings {
                 &self.trials[trials[0]],
                 trials.iter().filter_map(|&trial| self.trials[trial].reason.as_ref()),
             );
-            let score = score.map(|score| score.show(metric));
+            let score = score.map(|score| with_count(score, metric));
             let status = stored_name(&status)
                 + &reasons.next().map(|reason| format!(": {}", text(reason))).unwrap_or_default();
             let rest = [score.unwrap_or_default(), steps.to_string(), status, first.id.clone()];
@@ -63,7 +65,7 @@ impl Standings {
                 None if best.is_some() && self.goal.order(mean, best).is_lt() => "better than the best above",
                 None => "",
             };
-            let score = score.map(|score| score.show(metric)).unwrap_or_default();
+            let score = score.map(|score| with_count(score, metric)).unwrap_or_default();
             let rest = [score, entries[0].steps.to_string(), note.into(), entries[0].id.clone()];
             table.add_row(labels.iter().map(|label| text(label)).chain(rest));
         }
@@ -71,12 +73,7 @@ impl Standings {
     }
 
     fn csv(&self) -> csv::Result<Vec<u8>> {
-        // A spreadsheet would run a cell that begins like a formula.
-        let text = |text: &String| {
-            let formula =
-                text.starts_with(['=', '+', '-', '@', '\t', '\r']) && !text.parse().is_ok_and(f64::is_finite);
-            if formula { format!("'{text}") } else { text.clone() }
-        };
+        let text = |text: &String| csv_text(text);
         let (metrics, mut writer) = (self.metric_names(), csv::Writer::from_writer(Vec::new()));
         let seeded = !self.axes.iter().any(|axis| axis == "seed");
         let own = ["trial", "status", "steps"].into_iter().chain(seeded.then_some("seed")).map(String::from);
@@ -108,24 +105,22 @@ impl Standings {
         json["ranking"] = serde_json::json!(self.ranking());
         atomic::write_json(&folder.join(JSON), &json)?;
         atomic::write(&folder.join("sweep.csv"), self.csv().writing(folder)?)?;
-        let cell = |text: &str| if text.is_empty() { String::new() } else { code(text).replace('|', "\\|") };
-        let mut table = self.table(cell);
+        let mut table = self.table(code_cell);
+        let sentences = Conclusion::of(self, folder).sentences(code);
         let mut page = format!(
-            "# {}\n\n{}.\n\n{}\n",
+            "# {}\n\n{}{}.\n\n{}\n",
             code(&self.name),
+            String::from_iter(sentences.into_iter().map(|sentence| sentence + "\n\n")),
             self.headline(),
             table.load_style(presets::ASCII_MARKDOWN)
         );
-        if let Some(mut others) = self.others_table(cell) {
+        if let Some(mut others) = self.others_table(code_cell) {
             page += &format!("\n{}:\n\n{}\n", Self::OTHERS, others.load_style(presets::ASCII_MARKDOWN));
         }
         atomic::write(&folder.join("sweep.md"), page)
     }
 }
 
-impl Score {
-    fn show(self, metric: &str) -> String {
-        let spread = self.deviation.map(|size| format!(" ± {} of {}", show(metric, size), self.count));
-        show(metric, self.mean) + &spread.unwrap_or_default()
-    }
+fn with_count(score: Score, metric: &str) -> String {
+    score.show(metric) + &score.deviation.map(|_| format!(" of {}", score.count)).unwrap_or_default()
 }

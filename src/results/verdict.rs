@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::catalog;
 use super::curves;
-use super::summary::{Summary, code};
+use super::summary::{Summary, code_cell};
 use crate::error::Result;
 use crate::io::atomic;
+use crate::metric::Metrics;
 use crate::train::step::LOSS;
 
 /// How far a reproduced figure that the recipe gives no tolerance for may move, as a share of itself.
@@ -85,20 +86,22 @@ impl Verdict {
         Ok(Self(lines))
     }
 
-    /// The recorded summary's metrics, and the step at which the two training losses are furthest apart.
+    /// The recorded metrics; and, given both runs' folders, the step at which the training losses are furthest apart.
     pub fn of_record(
         expectations: &Expectations,
-        [(recorded, record), (summary, folder)]: [(&Summary, &Path); 2],
+        [recorded, measured]: [&Metrics; 2],
+        folders: Option<[&Path; 2]>,
     ) -> Result<Self> {
         let line = |metric: &str, label: String, expected: f64, measured| {
             let tolerance =
                 expectations.get(metric).map_or(RELATIVE_TOLERANCE * expected.abs(), |own| own.tolerance);
             Line { metric: label, expected, measured, tolerance, source: "the record".into() }
         };
-        let figures = recorded.metrics.iter().filter(|(metric, _)| !catalog::metric(metric).is_timing);
+        let figures = recorded.iter().filter(|(metric, _)| !catalog::metric(metric).is_timing);
         let mut lines: Vec<Line> = figures
-            .map(|(metric, &value)| line(metric, metric.clone(), value, summary.metrics.get(metric).copied()))
+            .map(|(metric, &value)| line(metric, metric.clone(), value, measured.get(metric).copied()))
             .collect();
+        let Some([record, folder]) = folders else { return Ok(Self(lines)) };
         let (loss, again) = (LOSS.name, curves::series(folder, LOSS.name)?);
         let steps = curves::series(record, loss)?.into_iter().map(|(step, value)| {
             line(loss, format!("{loss}, step {step}"), value, again.get(&step).copied())
@@ -142,8 +145,7 @@ impl Verdict {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let mut table =
-            self.table(|text| if text.is_empty() { String::new() } else { code(text).replace('|', "\\|") });
+        let mut table = self.table(code_cell);
         atomic::write(&folder.join(FILE), format!("{}\n", table.load_style(presets::ASCII_MARKDOWN)))
     }
 }

@@ -52,7 +52,7 @@ pub fn export(store: &Store, run: &Path, options: &ExportOptions, out: &Path) ->
     let out = &vacant(out)?;
     let stored = &read_checkpoint(run, step, |checkpoint| Ok(checkpoint.state.origin.clone()))?;
     let (mut recipe, origins) = Recipe::of_run(run, &options.overrides)?;
-    pin(&mut recipe, &lock);
+    pin(&mut recipe, &[lock]);
     let kept = run.join(TOKENIZER).canonicalize().ok();
     let tokenizer =
         kept.map(|folder| Source::tokenizer(store, &folder.to_string_lossy(), None)).transpose()?;
@@ -126,7 +126,8 @@ fn shareable_name(folder: &Path) -> String {
     }
 }
 
-fn vacant(out: &Path) -> Result<PathBuf> {
+/// The folder to write a new one as. Fails if that would replace anything.
+pub fn vacant(out: &Path) -> Result<PathBuf> {
     if out.is_file() || out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::input(format!("{} exists and is not an empty folder", out.display()))
             .hint("choose another --out"));

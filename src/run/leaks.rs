@@ -70,7 +70,7 @@ pub fn check(plan: &Plan, splits: &[Split]) -> Result<SplitRecord> {
             )
             .key("train.from"));
     }
-    warn_of_init(plan, splits)?;
+    warn_of_first_weights(plan, splits)?;
     record.training_samples = splits.iter().map(|split| split.training.len()).sum();
     record.left_out = splits.iter().map(|split| split.left_out).sum();
     // Every source has all of `eval.path` as its held-out samples.
@@ -93,15 +93,27 @@ pub fn check(plan: &Plan, splits: &[Split]) -> Result<SplitRecord> {
 }
 
 /// What a model was trained on is known only where it still lies in its run.
-fn warn_of_init(plan: &Plan, splits: &[Split]) -> Result<()> {
-    let Some(warm) = plan.models.model.warm.as_ref().filter(|_| plan.split.held_out.is_some()) else {
-        return Ok(());
-    };
-    for folder in
-        Path::new(&warm.source.name).ancestors().skip(1).take(2).filter(|folder| folder.is_absolute())
+fn warn_of_first_weights(plan: &Plan, splits: &[Split]) -> Result<()> {
+    let model = &plan.models.model;
+    let is_drawn = model.spec.seed().is_some();
+    let named = [
+        ("init", model.warm.as_ref().map(|warm| &warm.source)),
+        ("source", (!is_drawn).then(|| &model.spec.files().source)),
+    ];
+    for (key, source) in named
+        .into_iter()
+        .filter_map(|(key, source)| Some((key, source?)))
+        .filter(|_| plan.split.held_out.is_some())
     {
-        if let Some(seen) = SplitRecord::read(folder)?.and_then(|record| seen(&record, plan, splits)) {
-            plan.environment.store.monitor.warn(format!("the weights of `init` have been trained on {seen}"));
+        for folder in
+            Path::new(&source.name).ancestors().skip(1).take(2).filter(|folder| folder.is_absolute())
+        {
+            if let Some(seen) = SplitRecord::read(folder)?.and_then(|record| seen(&record, plan, splits)) {
+                plan.environment
+                    .store
+                    .monitor
+                    .warn(format!("the weights of `{key}` have been trained on {seen}"));
+            }
         }
     }
     Ok(())

@@ -6,10 +6,12 @@ mod lineage;
 mod pipeline;
 mod prepare;
 mod record;
+mod reuse;
 #[cfg(test)]
 mod tests;
 
-pub use export::{ExportOptions, export, merge};
-pub use pipeline::{finished, run};
+pub use export::{ExportOptions, export, merge, vacant};
+pub use pipeline::{finished, forget_lost_model, run};
 pub use prepare::{prepare_data, run_stages};
-pub use record::{lock, pin};
+pub use record::{lock, pin, report_again};
+pub use reuse::{FinishedRuns, Progress};

@@ -14,17 +14,28 @@ use crate::io::{Source, atomic};
 use crate::models::{self, Model, ModelPlan};
 use crate::optim::Ema;
 use crate::redact;
-use crate::results::{AVERAGED_MODEL, Lock, MODEL, PEAK_DEVICE_MEMORY, RECIPE, RunFolder, Status, Summary};
+use crate::results::{
+    AVERAGED_MODEL, Lock, MODEL, PARAMETERS, PEAK_DEVICE_MEMORY, RECIPE, RunFolder, Status, Summary,
+    TRAINED_PARAMETERS,
+};
+use crate::stages::User;
 use crate::train::log::Log;
 use crate::train::step::StepContext;
 use crate::train::{self, Start, Trained, Training, checkpoint};
 
-/// The run's summary, if it has finished in `folder`. Fails if the folder holds something else.
+/// The run's summary, if it has finished in `folder` with all that the recipe asks for. Fails if the folder holds something else.
 pub fn finished(plan: &Plan, folder: &Path) -> Result<Option<Summary>> {
     match Lock::read(folder)?.filter(|lock| lock.id != plan.id) {
         Some(earlier) => Err(another_run(plan, folder, &earlier)),
-        None => RunFolder::finished(folder, &plan.id),
+        None => Ok(RunFolder::finished(folder, &plan.id)?
+            .filter(|own| !(own.without_model && plan.recipe.export.model))),
     }
+}
+
+/// If the run has finished and its `model/` is gone, has the next start write that again.
+pub fn forget_lost_model(plan: &Plan, folder: &Path) -> Result<()> {
+    let lost = finished(plan, folder)?.filter(|_| !folder.join(MODEL).exists());
+    lost.map_or(Ok(()), |summary| Summary { without_model: true, ..summary }.write(folder))
 }
 
 /// Says why the run in `folder` is not this one, and how to go on with it.
@@ -74,7 +85,7 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
     };
     if let Some(summary) = has_finished()? {
         monitor.note("this run has already finished");
-        if !path.join(MODEL).exists() {
+        if plan.recipe.export.model && !path.join(MODEL).exists() {
             monitor.warn("its model/ is gone; `runner export` writes one from a kept checkpoint");
         }
         return Ok(summary);
@@ -83,6 +94,7 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
     // Bad data must not leave a folder behind that the mended recipe could not use.
     let claim = || ranks.is_main().then(|| RunFolder::claim(path)).transpose();
     let early = if path.exists() { claim()? } else { None };
+    User::register(store, &plan.id, path, false);
     let (prepared, split) = prepare(plan)?;
     if let Some(from) = plan.from.as_ref().filter(|from| from.is_gone && checkpoint::steps(path).is_empty()) {
         return Err(Error::input(format!(
@@ -97,7 +109,7 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
         return Ok(summary);
     }
     if let Some(folder) = &claimed {
-        record::write(plan, folder)?;
+        record::write(plan, folder, None)?;
         leaks::write(split, path)?;
     }
     ranks.barrier()?;
@@ -287,6 +299,8 @@ impl<'a> Run<'a> {
         summary
             .metrics
             .extend(plan.backend.peak_device_bytes().map(|bytes| PEAK_DEVICE_MEMORY.is(bytes as f64)));
+        let (total, trained) = plan.parameters();
+        summary.metrics.extend([PARAMETERS.is(total as f64), TRAINED_PARAMETERS.is(trained as f64)]);
         summary.absorb(&self.log.overview);
         if let Err(error) = outcome {
             summary.status = if error.is_stop() { Status::Interrupted } else { Status::Failed };
@@ -297,6 +311,14 @@ impl<'a> Run<'a> {
         }
         if let Some(step) = self.pause.filter(|_| summary.status == Status::Paused) {
             summary.write(&Summary::pause_folder(folder, step))?;
+        } else if !plan.recipe.export.model {
+            // It was written only to be evaluated.
+            (summary.status, summary.without_model) = (Status::Finished, true);
+            let exports = [MODEL, AVERAGED_MODEL].map(|name| folder.join(name));
+            exports
+                .iter()
+                .filter(|export| export.exists())
+                .try_for_each(|export| atomic::remove_folder(export))?;
         } else {
             summary.status = Status::Finished;
             let summary = summary.clone();

@@ -1,6 +1,7 @@
 //! Running a plan's stages, and what follows from their results.
 
 use std::fs::File;
+use std::path::Path;
 use std::rc::Rc;
 
 use super::leaks;
@@ -10,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::export::huggingface::carried_files;
 use crate::graph::{Environment, Plan, check_data, check_inputs, check_memory, warn_of_lr_jump};
 use crate::results::SplitRecord;
+use crate::stages::User;
 use crate::train::checkpoint::Origin;
 
 /// What the stages give.
@@ -28,7 +30,8 @@ pub struct Prepared {
 }
 
 /// Fills the cache for it.
-pub fn run_stages(plan: &Plan) -> Result<()> {
+pub fn run_stages(plan: &Plan, folder: &Path) -> Result<()> {
+    User::register(&plan.environment.store, &plan.id, folder, false);
     prepare(plan).map(drop)
 }
 

@@ -39,8 +39,11 @@ impl Bench {
         let overrides =
             Overrides { set: settings.split_whitespace().map(located).collect(), ..Overrides::default() };
         let layered = Layered::load(&self.folder.path().join("recipe.toml"), &overrides).unwrap();
-        graph::plan(layered.recipe().unwrap(), &Environment::new(self.store.clone(), Ranks::single(), None))
-            .unwrap()
+        graph::plan(
+            layered.evaluate().unwrap().0,
+            &Environment::new(self.store.clone(), Ranks::single(), None),
+        )
+        .unwrap()
     }
 
     /// Each step's loss, and then the held-out one.

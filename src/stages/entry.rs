@@ -19,6 +19,7 @@ impl Entry {
     /// its `revision` when the same inputs give another output.
     pub fn new(store: &Store, stage: &str, revision: u32, identity: Value) -> Self {
         let key = format!("{stage}-{}", &hash::of_json(&json!([revision, identity]))[..24]);
+        store.note_stage(&key);
         Self { folder: store.stages().join(&key), key, store: store.clone() }
     }
 

@@ -15,6 +15,7 @@ mod text;
 mod tokenize;
 mod tokenizers;
 mod transcribe;
+mod users;
 mod vocabulary;
 
 pub use answer::Answer;
@@ -29,4 +30,5 @@ pub use text::TokenizeText;
 pub use tokenize::Tokenize;
 pub use tokenizers::{Corpus, open_tokenizer};
 pub use transcribe::Transcribe;
+pub use users::User;
 pub use vocabulary::TokenCounts;

@@ -16,7 +16,7 @@ use super::counts::SampleCounts;
 use super::entry::Entry;
 use crate::data::{Sample, Samples};
 use crate::distributed::Ranks;
-use crate::error::{FileContext, Result};
+use crate::error::{Error, FileContext, Result};
 use crate::io::atomic::{self, FolderLock};
 use crate::io::{hash, text};
 
@@ -50,7 +50,9 @@ impl Entry {
 
     /// What the stage made, if it is complete. The files are not checked.
     pub fn counts(&self) -> Option<SampleCounts> {
-        self.state().filter(|state| state.complete).map(|state| state.counts)
+        let read =
+            || self.state().filter(|state| state.complete).ok_or_else(|| Error::failed("it is not complete"));
+        self.store.shared(serde_json::json!(["counts", self.key]), || read().map(|state| state.counts)).ok()
     }
 
     fn whole(&self) -> Option<SampleCounts> {

@@ -39,7 +39,7 @@ impl Sweep {
 impl Course<'_> {
     /// Submits those trials that have neither a result nor a job. Says whether the round is over.
     pub(super) fn round_on_slurm(&mut self, trials: &[usize], pause: Option<u64>) -> Result<bool> {
-        let (sweep, monitor) = (self.sweep, &self.sweep.store.monitor);
+        let (sweep, monitor) = (self.sweep, &self.sweep.environment.store.monitor);
         let (queue, mut open, mut first) = (Queue::open(self.folder, monitor)?, trials.to_vec(), true);
         loop {
             let (jobs, mut idle) = (queue.jobs()?, Vec::new());

@@ -62,7 +62,9 @@ impl Course<'_> {
         let folder = self.sweep.folder_for(self.folder, trial, pause);
         let paused =
             pause.map(|step| Summary::read(&Summary::pause_folder(&folder, step))).transpose()?.flatten();
-        let finished = Summary::read(&folder)?.filter(|summary| summary.status == Status::Finished);
+        let wants_model = self.sweep.trials[trial].recipe.export.model;
+        let finished = Summary::read(&folder)?
+            .filter(|summary| summary.status == Status::Finished && !(summary.without_model && wants_model));
         let Some(summary) = paused.or(finished).filter(|summary| summary.id == self.sweep.trials[trial].id)
         else {
             return Ok(false);
@@ -89,7 +91,7 @@ impl Course<'_> {
         pause: Option<u64>,
         failure: Option<String>,
     ) -> Result<()> {
-        let (monitor, collected) = (&self.sweep.store.monitor, self.collect(trial, pause)?);
+        let (monitor, collected) = (&self.sweep.environment.store.monitor, self.collect(trial, pause)?);
         let (entry, metric) = (&mut self.standings.trials[trial], &self.standings.goal.metric);
         let whose = format!("trial {} ({})", entry.id, self.sweep.trials[trial].describe());
         self.stale = true;

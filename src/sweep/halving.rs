@@ -3,20 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::course::Course;
 use super::trials::Sweep;
-use crate::error::Result;
-use crate::launch::local::{News, Orders, Process};
+use crate::error::{FileContext, Result};
+use crate::graph;
+use crate::launch::local::{News, Orders, POLL, Process};
 use crate::monitor::Unit;
+use crate::recipe::relative;
 use crate::results::{Group, Standings, State};
-
-const POLL: Duration = Duration::from_millis(100);
+use crate::run::{FinishedRuns, Progress};
 
 impl Sweep {
     /// Runs what is left of it in `folder`. A trial's failure is its entry's, not an error.
-    pub fn run(&self, folder: &Path, wait: bool) -> Result<Standings> {
+    pub fn run(&self, folder: &Path, wait: bool, finished: &FinishedRuns) -> Result<Standings> {
         let _lock = Standings::claim(folder, self.id(), |stored| self.identity.matches(stored, folder))?;
         let entries = self.trials.iter().map(|trial| trial.entry(&self.axes)).collect();
         let standings = Standings::new(&self.name, self.id(), self.goal.clone(), self.axes.clone(), entries);
@@ -25,9 +26,28 @@ impl Sweep {
         if let Some(earlier) = Standings::read(folder)? {
             course.keep_others(earlier);
         }
-        let outcome = course.rounds();
+        let outcome =
+            course.publish().and_then(|()| self.begin(folder, finished)).and_then(|()| course.rounds());
         let written = course.publish();
         outcome.and(written).map(|()| course.standings)
+    }
+
+    /// Stores its recipe, and takes over the trials that have finished elsewhere.
+    fn begin(&self, folder: &Path, finished: &FinishedRuns) -> Result<()> {
+        let here = folder.canonicalize().writing(folder)?;
+        self.recipe
+            .write(folder, &|path| relative(self.models.get(path).map_or(path, String::as_str), &here))?;
+        for (number, trial) in self.trials.iter().enumerate() {
+            self.environment.store.monitor.proceed()?;
+            if let Progress::Elsewhere { .. } = self.progress(number, folder, finished) {
+                let plan = graph::plan(trial.recipe.clone(), &self.environment)?;
+                // If its inputs have changed since, its own process says so.
+                if plan.id == trial.id {
+                    finished.reuse(&plan, &self.folder(folder, number))?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -99,7 +119,7 @@ impl Course<'_> {
     }
 
     fn round_here(&mut self, trials: &[usize], pause: Option<u64>) -> Result<()> {
-        let Sweep { store, trials: all, .. } = self.sweep;
+        let (store, all) = (&self.sweep.environment.store, &self.sweep.trials);
         let mut waiting = Vec::new();
         for &trial in trials {
             if !self.collect(trial, pause)? {

@@ -43,7 +43,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// `lock` is any trial's.
+    /// `axes` are all the keys that may differ between the trials, and `lock` is any trial's.
     pub fn new(settings: &Value, axes: &[String], reads_clips: bool, lock: &Lock) -> Self {
         // A key of one source stands for that of `[data]`, and a whole source for the mixture.
         let general = Vec::from_iter(axes.iter().map(|axis| match axis.strip_prefix("data.mix.") {

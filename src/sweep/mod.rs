@@ -1,5 +1,6 @@
 //! Sweeps: every trial is an ordinary run in a process or a job of its own, and all are checked before the first starts.
 
+mod candidates;
 mod cluster;
 mod course;
 mod goal;
@@ -10,4 +11,6 @@ mod space;
 mod trial;
 mod trials;
 
-pub use trials::Sweep;
+pub use candidates::candidates;
+pub use trial::Trial;
+pub use trials::{Check, Sweep};

@@ -20,7 +20,7 @@ pub type Point = Vec<(String, Value)>;
 
 impl Draw {
     /// A number has `more` digits than its range needs.
-    fn value(&self, axis: &str, key: Key, more: usize) -> Value {
+    fn value(&self, axis: &str, is_whole: bool, key: Key, more: usize) -> Value {
         let &[low, high] = match self {
             Self::Choice(values) => return values[key.below(values.len())].clone(),
             Self::Uniform(bounds) | Self::LogUniform(bounds) => bounds,
@@ -29,7 +29,10 @@ impl Draw {
             Self::LogUniform(_) => low * (high / low).powf(key.uniform()),
             _ => low + key.uniform() * (high - low),
         };
-        if let Some([first, last]) = whole_range(axis, [low, high]) {
+        let as_variable = is_whole && low.fract() == 0.0 && high.fract() == 0.0 && high > 1.0;
+        if let Some([first, last]) =
+            whole_range(axis, [low, high]).or(as_variable.then_some([low as i64, high as i64]))
+        {
             return (between(first as f64, last as f64 + 1.0).floor() as i64).clamp(first, last).into();
         }
         // Four digits keep the tables readable, and the draws the same on every machine. A narrow range needs more.
@@ -44,7 +47,9 @@ impl Draw {
 fn draws(config: &RandomConfig, seed: u64, monitor: &Monitor) -> Vec<Point> {
     let key = Key::new(seed).purpose("sweep");
     let draw = |index: usize, more: usize| -> Point {
-        let value = |axis: &String, draw: &Draw| draw.value(axis, key.purpose(axis).with(index), more);
+        let value = |axis: &String, draw: &Draw| {
+            draw.value(axis, config.whole_variables.contains(axis), key.purpose(axis).with(index), more)
+        };
         config.axes.iter().map(|(axis, Any(draw))| (axis.clone(), value(axis, draw))).collect()
     };
     let mut seen = BTreeSet::new();
@@ -93,7 +98,12 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
     }
     let (trials, drawn) =
         config.random.as_ref().map_or((1, None), |random| (random.trials, Some(&random.axes)));
-    let sizes = config.grid.values().map(|values| values.0.len()).chain([together, trials]);
+    let sizes = config
+        .grid
+        .values()
+        .map(|values| values.0.len())
+        .chain(config.variants.values().map(|own| own.0.len()))
+        .chain([together, trials]);
     let count = sizes.chain(seeds(config, seed).map(|seeds| seeds.len())).fold(1, usize::saturating_mul);
     if count > MAX_TRIALS {
         let hint = "use fewer values, or draw some of the axes with [sweep.random]";
@@ -104,6 +114,7 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
             .grid
             .keys()
             .chain(config.zip.keys())
+            .chain(config.variants.keys())
             .chain(drawn.into_iter().flat_map(|axes| axes.keys()))
             .map(String::as_str),
     );
@@ -119,10 +130,13 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
         );
     }
 
-    let mut factors: Vec<Vec<Point>> = config
-        .grid
+    let named = config
+        .variants
         .iter()
-        .map(|(key, Any(values))| values.iter().map(|value| vec![(key.clone(), value.clone())]).collect())
+        .map(|(axis, Any(own))| (axis, Vec::from_iter(own.keys().map(|name| name.as_str().into()))));
+    let lists = named.chain(config.grid.iter().map(|(axis, Any(values))| (axis, values.clone())));
+    let mut factors: Vec<Vec<Point>> = lists
+        .map(|(axis, values)| values.into_iter().map(|value| vec![(axis.clone(), value)]).collect())
         .collect();
     factors.push(
         (0..together)
@@ -134,8 +148,9 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
     factors.extend(config.random.as_ref().map(|random| draws(random, seed, monitor)));
     let mut points: Vec<Point> =
         factors.into_iter().multi_cartesian_product().map(|parts| parts.concat()).collect();
-    // A table goes on before the keys inside it.
-    points.iter_mut().for_each(|point| point.sort_by(|a, b| a.0.cmp(&b.0)));
+    // Variants go on first, and a table before the keys inside it.
+    let place = |axis: &String| (!config.variants.contains_key(axis), axis.clone());
+    points.iter_mut().for_each(|point| point.sort_by_cached_key(|(axis, _)| place(axis)));
     if let Some(Any(idle)) = config
         .exclude
         .iter()

@@ -8,7 +8,7 @@ use super::space::Point;
 use crate::error::Result;
 use crate::graph::{self, Estimate, Plan};
 use crate::recipe::axes::shareable;
-use crate::recipe::{Meaning, Recipe};
+use crate::recipe::{Computed, Meaning, Recipe};
 use crate::redact;
 use crate::results::{Entry, Lock};
 
@@ -22,6 +22,7 @@ pub struct Trial {
     pub estimate: Estimate,
     pub(super) pending_stages: Option<String>,
     pub recipe: Recipe,
+    pub computed: Vec<Computed>,
     /// The metrics that it will give, and what they mean.
     pub(super) metrics: Vec<String>,
     pub(super) meaning: Meaning,
@@ -38,10 +39,11 @@ pub(super) fn describe(point: &Point) -> String {
 }
 
 impl Trial {
-    pub(super) fn new(plan: Plan, lock: &Lock, point: Point) -> Result<Self> {
+    pub(super) fn new(plan: Plan, lock: &Lock, point: Point, computed: Vec<Computed>) -> Result<Self> {
         Ok(Self {
             id: plan.id.clone(),
             point,
+            computed,
             group: 0,
             estimate: graph::estimate(&plan)?,
             pending_stages: plan.pending_stages(),

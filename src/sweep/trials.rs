@@ -1,74 +1,57 @@
 //! Planning a sweep: a trial for each point and seed.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::json;
-use toml::Value;
 
+use super::candidates::{Candidate, candidates};
 use super::identity::Identity;
-use super::space::{self, Point};
-use super::trial::{Trial, describe};
+use super::trial::Trial;
 use super::{goal, rungs};
 use crate::error::{Error, Result};
 use crate::flow::Flow;
 use crate::graph::{self, Environment, Estimate, Plan};
-use crate::io::Store;
 use crate::monitor::Unit;
-use crate::recipe::Layered;
 use crate::recipe::sweep::SweepConfig;
-use crate::results::{self, Goal, Lock, Standings, Summary};
-use crate::run;
+use crate::recipe::{Layered, Recipe, SweepRecipe};
+use crate::results::{self, Goal, Lock, REPLAY, RESULTS, Standings, State, Summary};
+use crate::run::{self, FinishedRuns, Progress};
 use crate::train::checkpoint;
 
-/// Inside a trial's folder, where it runs again as far as a pause that it once went past.
-const REPLAY: &str = "replay";
+/// Sees a run's graph before anything starts, and how many will run at once.
+pub type Check<'a> = &'a dyn Fn(&Plan, usize) -> Result<()>;
+/// Completes a trial's recipe, as by putting models in the place of the recipes that it names.
+type Resolve<'a> = &'a mut dyn FnMut(&mut Recipe) -> Result<()>;
 
 pub struct Sweep {
     pub name: String,
     pub(super) identity: Identity,
-    pub config: SweepConfig,
+    pub config: Arc<SweepConfig>,
     pub goal: Goal,
     pub axes: Vec<String>,
     pub trials: Vec<Trial>,
-    pub(super) store: Store,
+    pub(super) recipe: SweepRecipe,
+    /// The models that the names in its recipe stand for.
+    pub(super) models: HashMap<String, String>,
+    pub(super) environment: Environment,
 }
 
-/// Gives the trials of each different run once, and any one's lock.
+/// Gives the trials of each different run once.
 fn plan_trials(
-    base: &Layered,
-    points: Vec<Point>,
-    seeds: &[Option<u64>],
+    all: Vec<Vec<Candidate>>,
     environment: &Environment,
-    check: &dyn Fn(&Plan) -> Result<()>,
-) -> Result<(Vec<Trial>, Lock)> {
+    mut plan: impl FnMut(&Candidate) -> Result<Trial>,
+) -> Result<Vec<Trial>> {
     let monitor = &environment.store.monitor;
-    let task = monitor.task("check the trials", Unit::Items, 0, points.len() as u64);
+    let task = monitor.task("check the trials", Unit::Items, 0, all.len() as u64);
     let mut groups: Vec<Vec<Trial>> = Vec::new();
     let mut by_id = HashMap::new();
-    let mut planned = BTreeSet::new();
-    let mut any_lock = None;
-    for (done, mut point) in (1..).zip(points) {
-        let whose = |point: &Point| format!("in the trial with {}", describe(point));
-        let unseeded = base.with(&mut point).map_err(|error| error.within(whose(&point)))?;
-        if !planned.insert(format!("{point:?}")) {
-            continue;
-        }
-        let mut group = Vec::new();
-        for seed in seeds {
-            monitor.proceed()?;
-            let mut seed = Vec::from_iter(seed.map(|seed| ("seed".to_owned(), Value::from(seed as i64))));
-            let layered = unseeded.with(&mut seed)?;
-            let trial = layered.recipe().and_then(|recipe| {
-                let plan = graph::plan(recipe, environment)?;
-                check(&plan)?;
-                let lock = any_lock.insert(run::lock(&plan, Path::new("/")));
-                Trial::new(plan, lock, point.clone())
-            });
-            group.push(trial.map_err(|error| {
-                layered.origins.locate(error).within(whose(&[&point[..], &seed].concat()))
-            })?);
-        }
+    for (done, seeds) in (1..).zip(all) {
+        monitor.proceed()?;
+        let group = seeds.iter().map(|candidate| plan(candidate).map_err(|error| candidate.blame(error)));
+        let group: Vec<Trial> = group.collect::<Result<_>>()?;
         let place = *by_id.entry(group[0].id.clone()).or_insert(groups.len());
         if let Some(twin) = groups.get_mut(place) {
             monitor.warn("some trials differ only in what changes no result, and are one run and one row");
@@ -85,27 +68,34 @@ fn plan_trials(
         .into_iter()
         .enumerate()
         .flat_map(|(group, own)| own.into_iter().map(move |trial| Trial { group, ..trial }));
-    Ok((numbered.collect(), any_lock.expect("there is a trial")))
+    Ok(numbered.collect())
 }
 
 impl Sweep {
-    /// Builds every trial's graph, and gives each to `check`, with how many will run at once.
-    pub fn plan(
-        base: &Layered,
-        config: SweepConfig,
-        environment: &Environment,
-        check: &dyn Fn(&Plan, usize) -> Result<()>,
-    ) -> Result<Self> {
-        let store =
-            Store { monitor: environment.store.monitor.without_repeats(), ..environment.store.clone() };
+    /// Builds every trial's graph.
+    pub fn plan(base: &Layered, environment: &Environment, check: Check, resolve: Resolve) -> Result<Self> {
+        let store = environment.store.with_monitor(environment.store.monitor.without_repeats());
         let environment = Environment { store: store.clone(), ..environment.clone() };
         let locate = |error| base.origins.locate(error);
-        let points = space::points(&config, base.seed(), &store.monitor).map_err(locate)?;
-        let axes = Vec::from_iter(points[0].iter().map(|(axis, _)| axis.clone()));
-        let seeds = space::seeds(&config, base.seed());
-        let seeds = seeds.map_or(vec![None], |seeds| seeds.into_iter().map(Some).collect());
-        let at_once = config.parallel.unwrap_or(1).min(points.len() * seeds.len());
-        let (trials, lock) = plan_trials(base, points, &seeds, &environment, &|plan| check(plan, at_once))?;
+        let config = base.sweep.clone().expect("only a sweep has trials");
+        let (axes, all) = candidates(base, &store.monitor)?;
+        let at_once = config.parallel.unwrap_or(1).min(all.iter().map(Vec::len).sum());
+        let (mut stored, mut models, mut any_lock) = (base.sweep_recipe(), HashMap::new(), None);
+        let plan = |Candidate { recipe, point, computed, .. }: &Candidate| {
+            let names = |recipe: &mut Recipe| {
+                Vec::from_iter(recipe.models_mut().into_iter().map(|(_, name)| name.clone()))
+            };
+            let mut recipe = recipe.clone();
+            let written = names(&mut recipe);
+            resolve(&mut recipe)?;
+            models.extend(written.into_iter().zip(names(&mut recipe)));
+            stored.add(computed);
+            let plan = graph::plan(recipe, &environment)?;
+            check(&plan, at_once)?;
+            let lock: &Lock = any_lock.insert(run::lock(&plan, Path::new("/")));
+            Trial::new(plan, lock, point.clone(), computed.clone())
+        };
+        let trials = store.sharing(|| plan_trials(all, &environment, plan))?;
 
         let first = &trials[0].recipe;
         if trials.iter().any(|trial| trial.recipe.launch.slurm().is_some() != first.launch.slurm().is_some())
@@ -116,10 +106,22 @@ impl Sweep {
         }
         config.halving.map_or(Ok(()), |halving| rungs::check(&trials, halving)).map_err(locate)?;
         let goal = goal::choose(&config, &trials, &store.monitor).map_err(locate)?;
-        let names = Vec::from_iter(axes.iter().map(String::as_str));
-        let settings = json!({ "recipe": base.identity(&names), "axes": axes, "halving": config.halving });
-        let identity = Identity::new(&settings, &axes, first.data.needs(Flow::AudioInput), &lock);
-        Ok(Self { name: first.name().into(), identity, goal, config, axes, trials, store })
+        let settings = json!({ "recipe": base.identity(&axes), "axes": axes, "halving": config.halving });
+        let keys = axes.iter().filter(|axis| !config.variants.contains_key(*axis)).cloned();
+        let varying = Vec::from_iter(keys.chain(base.varying_keys()));
+        let lock = any_lock.expect("there is a trial");
+        let identity = Identity::new(&settings, &varying, first.data.needs(Flow::AudioInput), &lock);
+        Ok(Self {
+            name: first.name().into(),
+            identity,
+            goal,
+            config,
+            axes,
+            trials,
+            recipe: stored,
+            models,
+            environment,
+        })
     }
 
     pub fn id(&self) -> &str {
@@ -129,37 +131,39 @@ impl Sweep {
     /// `results/NAME/ID`; or the folder that it began in before its inputs were part of its id.
     pub fn default_folder(&self) -> PathBuf {
         let [earlier, own] = [&self.identity.settings, &self.identity.id]
-            .map(|id| PathBuf::from_iter(["results", &self.name, id]));
+            .map(|id| PathBuf::from_iter([RESULTS, &self.name, id]));
         let stored = Standings::read(&earlier).ok().flatten();
         if stored.is_some_and(|stored| self.identity.matches(&stored, &earlier)) { earlier } else { own }
     }
 
-    /// Of all the trials. They share the cores, and each stage and download happens once.
-    pub fn estimate(&self) -> Estimate {
-        let each = || self.trials.iter().map(|trial| &trial.estimate);
-        let mut seen = BTreeSet::new();
-        let repeated =
-            Vec::from_iter(each().flat_map(|own| &own.shared).filter(|(key, ..)| !seen.insert(key)));
-        let seconds: Option<f64> = each().map(|own| own.seconds).sum();
-        let disk = each().try_fold(0, |total: u64, own| Some(total.saturating_add(own.disk_bytes?)));
-        Estimate {
-            steps: each().map(|own| own.steps).sum(),
-            memory_bytes: each()
-                .map(|own| own.memory_bytes)
-                .max()
-                .unwrap_or(0)
-                .saturating_mul(self.at_once() as u64),
-            disk_bytes: disk
-                .map(|disk| repeated.iter().fold(disk, |left, (.., bytes)| left.saturating_sub(*bytes))),
-            seconds: seconds
-                .map(|seconds| seconds - repeated.iter().map(|(_, seconds, _)| seconds).sum::<f64>()),
-            memory_bound_bytes: each()
-                .filter_map(|own| own.memory_bound_bytes)
-                .max()
-                .map(|bytes| bytes.saturating_mul(self.at_once() as u64)),
-            shared: Vec::new(),
-            data_known: each().all(|own| own.data_known),
-        }
+    /// Whether some trial names a recipe that has yet to run.
+    pub fn awaits_parent(&self) -> bool {
+        self.models.values().any(|name| self.environment.store.stand_in(name).is_some())
+    }
+
+    /// Its tables in `folder`, if it has ended there with exactly these trials and this goal.
+    pub fn ended_in(&self, folder: &Path) -> Option<Standings> {
+        let stored = Standings::read(folder).ok()??;
+        let has_trials =
+            stored.trials.iter().map(|entry| &entry.id).eq(self.trials.iter().map(|trial| &trial.id));
+        (has_trials && stored.is_over() && json!(stored.goal) == json!(self.goal)).then_some(stored)
+    }
+
+    pub(super) fn progress(&self, trial: usize, folder: &Path, finished: &FinishedRuns) -> Progress {
+        let Trial { id, recipe, .. } = &self.trials[trial];
+        finished.progress(id, recipe, &self.folder(folder, trial), &self.environment.store)
+    }
+
+    /// For each trial: whether nothing is left of it, and what is.
+    pub fn left(&self, folder: &Path, finished: &FinishedRuns) -> Vec<(bool, Estimate)> {
+        let ended = self.ended_in(folder);
+        let each = self.trials.iter().enumerate().map(|(number, trial)| {
+            let is_stopped = ended.as_ref().is_some_and(|own| own.trials[number].status == State::Stopped);
+            let progress =
+                if is_stopped { Progress::Finished } else { self.progress(number, folder, finished) };
+            (progress.is_finished(), progress.left_of(&trial.estimate))
+        });
+        each.collect()
     }
 
     pub fn is_on_slurm(&self) -> bool {
@@ -171,7 +175,7 @@ impl Sweep {
         self.config.parallel.filter(|_| !self.is_on_slurm()).unwrap_or(1).min(self.trials.len())
     }
 
-    pub(super) fn folder(&self, sweep: &Path, trial: usize) -> PathBuf {
+    pub fn folder(&self, sweep: &Path, trial: usize) -> PathBuf {
         sweep.join(results::TRIALS).join(&self.trials[trial].id)
     }
 

@@ -41,6 +41,9 @@ pub struct Progress {
     /// The steps that the run has taken, for as long as none has given a gradient.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_steps: Option<u64>,
+    /// Of all its steps, unless it began in a release that did not count them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -98,6 +101,13 @@ pub fn steps(run: &Path) -> Vec<u64> {
         names.filter_map(|name| name.to_str()?.strip_prefix("step-")?.parse().ok()).collect();
     steps.sort_unstable_by(|a, b| b.cmp(a));
     steps
+}
+
+/// What the lock of a run that reads a checkpoint knows it by: its checksum, or one of its files' hashes.
+pub fn hashes(folder: &Path) -> Vec<String> {
+    let Ok(Envelope { checksum, state }) = text::read_json(&folder.join(STATE)) else { return Vec::new() };
+    let files = state["files"].as_object().into_iter().flatten().filter_map(|(_, hash)| hash.as_str());
+    files.map(String::from).chain([checksum]).collect()
 }
 
 fn weights_of(params: &[Param]) -> Result<Vec<(String, Tensor)>> {

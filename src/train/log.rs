@@ -13,6 +13,9 @@ use crate::metric::{Metric, Metrics, Unit};
 
 pub const FILE: &str = "metrics.jsonl";
 pub const STEP_SECONDS: Metric = Metric::new("perf.step_seconds", Unit::Number).timing();
+/// The sums over the steps so far. The tokens, like the steps, go on from those of `train.from`.
+pub const TOTAL_TOKENS: Metric = Metric::new("train.total_tokens", Unit::Count);
+pub const TOTAL_SECONDS: Metric = Metric::new("perf.total_seconds", Unit::Number).timing();
 
 /// The default one writes nothing.
 #[derive(Default)]
@@ -82,6 +85,11 @@ impl Log {
     }
 
     pub fn append(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
+        let metrics = &mut metrics.clone();
+        if let Some((&tokens, &seconds)) = metrics.get(TOKENS.name).zip(metrics.get(STEP_SECONDS.name)) {
+            metrics.entry(TOTAL_TOKENS.name.into()).or_insert(self.overview.tokens + tokens);
+            metrics.extend([TOTAL_SECONDS.is(self.overview.seconds + seconds)]);
+        }
         self.overview.absorb(step, metrics);
         let Some((file, events)) = &mut self.files else { return Ok(()) };
         let values = metrics.iter().map(|(name, &value)| (name.as_str(), Value::from(value)));

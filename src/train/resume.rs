@@ -43,7 +43,12 @@ impl<'a> Start<'a> {
         }
         let inherited =
             from.map(|from| Progress { evaluated: None, best: None, log_lines: 0, ..from.state.progress });
-        let progress = inherited.unwrap_or(Progress { position, idle_steps: Some(0), ..Progress::default() });
+        let progress = inherited.unwrap_or(Progress {
+            position,
+            idle_steps: Some(0),
+            tokens: Some(0),
+            ..Progress::default()
+        });
         Ok(Self { progress, own: None, from })
     }
 

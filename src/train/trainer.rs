@@ -7,10 +7,10 @@ use std::time::Instant;
 use super::checkpoint::{self, BEST, Best, CHECKPOINTS, Checkpoint, Origin, Progress};
 use super::config::TrainConfig;
 use super::loader::DataLoader;
-use super::log::{Log, STEP_SECONDS};
+use super::log::{Log, STEP_SECONDS, TOTAL_TOKENS};
 use super::resume::Start;
 use super::sharding;
-use super::step::{GRAD_NORM, LOSS, Outcome, Step, StepContext};
+use super::step::{GRAD_NORM, LOSS, Outcome, Step, StepContext, TOKENS};
 use crate::data::{Dataset, Draws, Sampler};
 use crate::error::{Error, Result};
 use crate::eval::Evaluator;
@@ -199,6 +199,10 @@ impl Trainer<'_> {
                 .hint("check `model.trainable` against the loss terms"));
         }
         metrics.extend([STEP_SECONDS.is(start.elapsed().as_secs_f64())]);
+        if let Some((total, tokens)) = self.progress.tokens.as_mut().zip(metrics.get(TOKENS.name).copied()) {
+            *total += tokens as u64;
+            metrics.extend([TOTAL_TOKENS.is(*total as f64)]);
+        }
         self.progress.step = step;
         self.progress.position = position;
         self.state = state;

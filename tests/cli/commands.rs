@@ -122,7 +122,7 @@ fn generate_decodes_text_and_ids() {
     };
     assert!(sampled(1) == sampled(1) && sampled(1) != sampled(2));
     generate("--ids 5,320").expect(2, &["id 320"]);
-    generate("--ids 5 --draft run").expect(2, &["its model is"]);
+    assert_eq!(generate("--ids 5,6 --temperature 1 --draft run --seed 1").expect(0, &[]).stdout, sampled(1));
     generate("").expect(2, &["--prompt"]);
 }
 
@@ -142,6 +142,12 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
 
     copy(&fixture("pretraining/train_i32.npy"), &project.path("shard.npy"));
     project.write("play.txt", "To be.");
+    // Flags do not reach a parent.
+    project.write("solutions.jsonl", "{\"answer\": \"It is 4.\"}\n");
+    let local =
+        "unset = ['data.sha256', 'eval']\nextends = 'whole.toml'\ndata.path = '../../solutions.jsonl'";
+    project.write("recipes/chain/whole.toml", project.text("recipes/chain/pretrain.toml"));
+    project.write("recipes/chain/pretrain.toml", local);
     let shipped = glob::glob(project.path("recipes/**/*.toml").to_str().unwrap()).unwrap();
     let shipped = shipped
         .map(|path| path.unwrap().strip_prefix(project.path("")).unwrap().to_str().unwrap().to_owned());
@@ -153,6 +159,8 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
                 "data.path=recipes/data/llmc_batch.bin eval.path=recipes/data/llmc_batch.bin eval.overlap=allow"
             }
             "published/llmc_gpt2.toml" => "model.source=target",
+            "chain/whole.toml" => continue,
+            name if name.starts_with("chain/") => "",
             "fractus_1b.toml" => "data.path=shard.npy",
             name if name.contains("shakespeare") || name == "fractus_small.toml" || name.contains("muon") => {
                 "data.path=play.txt --unset=data.sha256"

@@ -57,7 +57,9 @@ fn a_run_resumes_without_the_checkpoint_that_it_began_from() {
     let run = format!("results/recipe/{}", project.list("results/recipe")[0]);
     project.copy_as_stopped_before(&run, "stopped", 10);
     fs::remove_dir_all(project.path("a")).unwrap();
+    fs::rename(project.path("results"), project.path("aside")).unwrap();
     project.command(&format!("{command} --out stopped")).expect(0, &["resuming from step 8"]);
+    fs::rename(project.path("aside"), project.path("results")).unwrap();
     project.assert_same_run(&run, "stopped");
     project.command(command).expect(0, &["already finished"]);
     project.command(&format!("{command} --set seed=1")).expect(2, &["is gone"]);

@@ -4,6 +4,8 @@
 //! `cargo test --test cli -- --ignored slow`
 
 mod bounds;
+mod bundles;
+mod chains;
 mod changing_inputs;
 mod chats;
 mod commands;
@@ -31,12 +33,16 @@ mod ranks;
 mod refusals;
 mod reproduce;
 mod resume;
+mod reuse;
 mod slurm;
 mod speech_files;
 mod stored;
 mod support;
 mod sweeps;
+mod tables;
+mod tidying;
 mod training;
+mod variables;
 mod voxtral;
 mod voxtral_recipe;
 mod warm_starts;

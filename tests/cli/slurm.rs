@@ -151,6 +151,23 @@ fn halving_goes_on_round_by_round_and_a_failed_trial_says_why() {
 
 #[test]
 #[ignore = "needs Slurm"]
+fn a_chain_submits_each_recipe_once_its_parents_have_finished() {
+    let (project, local) = (crate::chains::project(), crate::chains::project());
+    for file in ["recipe.toml", "draft.toml"] {
+        project.write(file, project.text(file) + LAUNCH);
+    }
+    let first = project.command("draft.toml").expect(0, &["submitted 1 run"]);
+    assert!(first.stdout.contains("What builds on it") && !project.path("results/tune").exists());
+    let draft = project.folder_after("draft.toml --wait");
+    assert_eq!(project.log(&draft), local.log(&local.folder_after("draft.toml")));
+    assert_eq!(
+        project.list(&format!("results/recipe/{}/slurm", project.list("results/recipe")[0])),
+        [".lock", "1"]
+    );
+}
+
+#[test]
+#[ignore = "needs Slurm"]
 fn a_run_is_submitted_once_and_then_shows_its_summary() {
     let (mut project, ranks) = (project(), if cfg!(feature = "mpi") { 2 } else { 1 });
     project.variables.push(("SBATCH_JOB_NAME", "mine".into()));

@@ -84,6 +84,7 @@ fn checkpoints_resume_and_records_reproduce() {
                 .stdout
                 .contains("settings are not")
         );
+        project.remove("results");
         fs::remove_file(project.path(&folder).join("summary.json")).unwrap();
         fs::remove_dir_all(project.path(&folder).join("checkpoints/step-000004")).unwrap();
         project.command(&format!("{folder}/recipe.toml --out {folder}")).expect(0, &["resuming from step 2"]);

@@ -223,6 +223,22 @@ impl Project {
         self.write(name, value.to_string());
     }
 
+    /// Runs a command that must succeed, and gives the folder after its last `results:`.
+    #[track_caller]
+    pub fn folder_after(&self, arguments: &str) -> String {
+        let printed = self.command(arguments).expect(0, &[]).stdout;
+        printed.lines().rev().find_map(|line| line.strip_prefix("results: ")).unwrap().into()
+    }
+
+    pub fn edit(&self, name: &str, old: &str, new: &str) {
+        assert!(self.text(name).contains(old), "{name} has no {old}");
+        self.write(name, self.text(name).replace(old, new));
+    }
+
+    pub fn remove(&self, folder: &str) {
+        fs::remove_dir_all(self.path(folder)).unwrap();
+    }
+
     pub fn halve(&self, name: &str) {
         let bytes = self.bytes(name);
         self.write(name, &bytes[..bytes.len() / 2]);

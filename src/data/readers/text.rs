@@ -24,7 +24,7 @@ const PIECE_BYTES: u64 = 1 << 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Text {
-    /// A folder or a hub id; `bpe`, to train a byte-level one on the training text; or `char`, for an id for each
+    /// A folder, a hub id, a run or a recipe; `bpe`, to train a byte-level one on the training text; or `char`, for an id for each
     /// character of the training files. By default, the model's own.
     #[schemars(extend("format" = "source", "x-outside-id" = true))]
     pub tokenizer: Option<String>,

@@ -26,6 +26,10 @@ pub fn open(source: &Source) -> Result<Option<Arc<dyn Tokenizer>>> {
 
 /// With a file in place of its own chat templates.
 pub fn open_with(source: &Source, template: Option<&Path>) -> Result<Option<Arc<dyn Tokenizer>>> {
+    source.shared(json!(["tokenizer", template.map(Path::to_string_lossy)]), || read(source, template))
+}
+
+fn read(source: &Source, template: Option<&Path>) -> Result<Option<Arc<dyn Tokenizer>>> {
     Ok(match (source.has(JSON), source.has(TEKKEN)) {
         (true, _) => Some(Arc::new(json::Json::open(source, template)?)),
         (_, true) if template.is_some() => {
@@ -41,12 +45,14 @@ pub fn open_with(source: &Source, template: Option<&Path>) -> Result<Option<Arc<
 
 /// Whether its config has tokens that its `tokenizer.json` lacks.
 pub fn adds_tokens(source: &Source) -> Result<bool> {
-    Ok(source.has(JSON) && !json::added_by_config(source)?.is_empty())
+    source.shared("adds tokens".into(), || Ok(source.has(JSON) && !json::added_by_config(source)?.is_empty()))
 }
 
 /// Whether its `tokenizer.json` has all its tokens, and its chat template only wraps each message's text.
 pub fn is_plain(source: &Source) -> Result<bool> {
-    Ok(!source.has(JSON) || chat::Templates::read(source, None)?.is_plain() && !adds_tokens(source)?)
+    let find =
+        || Ok(!source.has(JSON) || chat::Templates::read(source, None)?.is_plain() && !adds_tokens(source)?);
+    source.shared("is plain".into(), find)
 }
 
 /// The hashes of those of its files that it has.

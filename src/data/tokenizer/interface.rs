@@ -57,6 +57,9 @@ pub trait Tokenizer: Send + Sync {
 
 /// The first id below `vocab` that both know, and read differently.
 pub fn first_difference(a: &dyn Tokenizer, b: &dyn Tokenizer, vocab: usize) -> Option<String> {
+    if std::ptr::addr_eq(a, b) {
+        return None;
+    }
     (0..vocab as u32).find_map(|id| {
         let ours = a.token(id)?;
         let theirs = b.token(id)?;

@@ -10,6 +10,7 @@ use crate::stages::Corpus;
 /// The held-out samples of data that is made up, unless `[eval]` says how many.
 const DRAWN_SAMPLES: usize = 8;
 
+#[derive(Clone)]
 pub struct Files {
     pub table: String,
     pub files: Vec<DataFile>,
@@ -24,6 +25,16 @@ pub struct Files {
 impl Files {
     /// Those of each source, and those of `eval.path`.
     pub fn find(recipe: &Recipe, store: &Store) -> Result<(Vec<Self>, Option<Self>)> {
+        let key = serde_json::json!([
+            "files",
+            recipe.data,
+            recipe.eval,
+            recipe.eval.batches.map(|_| recipe.eval_batch_size())
+        ]);
+        store.shared(key, || Self::search(recipe, store))
+    }
+
+    fn search(recipe: &Recipe, store: &Store) -> Result<(Vec<Self>, Option<Self>)> {
         let Recipe { data, eval, .. } = recipe;
         let find = |table: String, kind: &DataKind, path, sha256, selection| {
             let files = kind

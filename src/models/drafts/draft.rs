@@ -76,6 +76,12 @@ impl ModelSpec for DraftSpec {
         Some(self.seed)
     }
 
+    fn config(&self) -> Json {
+        let mut config = self.architecture.clone();
+        self.network.record_training(&mut config);
+        config
+    }
+
     fn method(&self) -> DraftMethod {
         self.network.method()
     }
@@ -190,8 +196,7 @@ impl Model for Draft {
         let DraftWeights { own, head, embedding, .. } = &*self.weights;
         let target = &self.spec.target;
         let dtype = dtype.map_or_else(|| target.dtype(), Ok)?;
-        let mut config = self.spec.architecture.clone();
-        self.spec.network.record_training(&mut config);
+        let mut config = self.spec.config();
         let mut tensors = Vec::from_iter(own.iter().map(|param| pending(param.name(), param, dtype)));
         tensors.extend(self.has_own_embedding.then(|| pending(EMBEDDING, embedding, dtype)));
         // vLLM refuses these tensors when the vocabulary is whole.

@@ -80,6 +80,12 @@ impl ModelSpec for FractusSpec {
         format!("Fractus, {} blocks of {} experts{flaw}", self.shape.n_layers, self.shape.n_experts)
     }
 
+    fn config(&self) -> serde_json::Value {
+        let mut config = self.architecture.clone();
+        config["chunk_size"] = self.chunk.into();
+        config
+    }
+
     fn tensors(&self) -> Vec<ParamSpec> {
         self.shape.tensors().into_iter().map(|(spec, _)| spec).collect()
     }
@@ -194,8 +200,7 @@ impl Model for Fractus {
 
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {
         let dtype = dtype.unwrap_or(DType::F32);
-        let mut config = self.spec.architecture.clone();
-        config["chunk_size"] = self.spec.chunk.into();
+        let config = self.spec.config();
         let tensors = self.network.params.iter().map(|param| pending(param.name(), param, dtype)).collect();
         let vocabulary = self.network.head.vocabulary.as_ref();
         Ok(StateDict {

@@ -11,7 +11,7 @@ use crate::models::spec::{BuildContext, ModelSpec};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PretrainedConfig {
-    /// A folder or a hub id. Without it, the target's.
+    /// A folder, a hub id, a run, a sweep or a recipe. Without it, the target's.
     pub source: Option<SourceName>,
     /// A branch, tag or commit of a hub source.
     #[schemars(extend("x-outside-id" = true))]

@@ -17,7 +17,7 @@ use crate::models::vocabulary;
 pub(super) const PICKLED: &str = "pytorch_model.bin";
 const PICKLED_INDEX: &str = "pytorch_model.bin.index.json";
 
-/// A folder or a hub id.
+/// A folder, a hub id, a run, a sweep or a recipe.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("format" = "source", "x-outside-id" = true))]
 pub struct SourceName(pub String);

@@ -23,7 +23,7 @@ const WRAPPERS: [&str; 2] = ["_orig_mod.", "module."];
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct WarmConfig {
-    /// Weights to start from: a model's folder or hub id, a `.safetensors` file, or a `torch.save`
+    /// Weights to start from: a model's folder or hub id, a run, a sweep, a recipe, a `.safetensors` file, or a `torch.save`
     /// file. A folder or a run's checkpoint also gives the keys that the recipe leaves out, and a draft's vocabulary.
     pub init: Option<SourceName>,
     /// A branch, tag or commit, if `init` is a hub id.
@@ -117,9 +117,9 @@ impl WarmConfig {
 
     fn find(&self, store: &Store, name: &str) -> Result<WarmStart> {
         let path = Path::new(name);
+        let is_file = path.is_file() && store.stand_in(name).is_none();
         let single = OTHER_FILES.map(|file| path.join(file)).into_iter().find(|file| file.is_file());
-        let single =
-            single.filter(|_| !path.join("config.json").exists()).or(path.is_file().then(|| path.into()));
+        let single = single.filter(|_| !path.join("config.json").exists()).or(is_file.then(|| path.into()));
         let checkpoint = single.as_deref().map(CheckpointOrigin::beside).transpose()?.flatten();
         let (source, config, files) = match single {
             Some(file) => {

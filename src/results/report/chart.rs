@@ -1,22 +1,29 @@
-//! One chart as SVG. Users' text is only in its legend, which the page escapes.
+//! One chart as SVG. plotters escapes the text of its ticks, and the page that of its legend.
 
+use std::ops::Range;
+
+use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
+use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 use serde::Serialize;
 
-const SIZE: (u32, u32) = (520, 290);
-const MOST_POINTS: usize = 400;
+const SIZE: (u32, u32) = (440, 270);
+const MOST_POINTS: usize = 200;
+const MOST_TICKS: usize = 6;
+/// Of all the names under a chart together.
+const MOST_LETTERS: usize = 54;
 /// Paul Tol's muted scheme, which readers with any common colour blindness tell apart.
-const COLOURS: [u32; 9] =
+pub const COLOURS: [u32; 9] =
     [0x332288, 0xCC6677, 0x117733, 0x88CCEE, 0x882255, 0xDDCC77, 0x44AA99, 0xAA4499, 0x999933];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Scale {
-    /// Steps, slots or the numbers of some values, with the points joined or not.
-    Whole {
-        joined: bool,
-    },
+pub enum Scale<'a> {
+    /// Steps, slots or tokens.
+    Whole,
     Linear,
     Logarithmic,
+    /// The names of 0, 1, 2 and so on.
+    Named(&'a [String]),
 }
 
 #[derive(Serialize)]
@@ -28,17 +35,41 @@ pub struct Chart {
     legend: Vec<(String, String)>,
 }
 
-pub type Series = (String, Vec<(f64, f64)>);
+pub type Point = (f64, f64);
 
-fn tick(value: f64) -> String {
-    match value.abs() {
-        size if size < 1e-12 => "0".into(),
-        1e-2..1e6 => format!("{value:.3}").trim_end_matches('0').trim_end_matches('.').into(),
-        _ => format!("{value:.1e}"),
+#[derive(Clone, Default)]
+pub struct Series {
+    pub name: String,
+    pub line: Vec<Point>,
+    pub dots: Vec<Point>,
+    /// The lower and the upper edge of a band around the line.
+    pub band: [Vec<Point>; 2],
+}
+
+impl Series {
+    /// A line between just a first and a last figure would invent the way.
+    pub fn curve(name: String, points: Vec<Point>) -> Self {
+        let dots = if points.len() <= 32 { points.clone() } else { Vec::new() };
+        Self { name, dots, line: if points.len() > 2 { points } else { Vec::new() }, ..Self::default() }
+    }
+
+    fn parts(&mut self) -> impl Iterator<Item = &mut Vec<Point>> {
+        [&mut self.line, &mut self.dots].into_iter().chain(&mut self.band)
     }
 }
 
-fn padded(values: impl Iterator<Item = f64> + Clone, share: f64) -> std::ops::Range<f64> {
+fn tick(value: f64) -> String {
+    let plain = |value: f64| format!("{value:.4}").trim_end_matches('0').trim_end_matches('.').to_owned();
+    match value.abs() {
+        size if size < 1e-12 => "0".into(),
+        1e-3..1e4 => plain(value),
+        1e4..1e6 => plain(value / 1e3) + "k",
+        1e6..1e9 => plain(value / 1e6) + "M",
+        _ => format!("{value:.1e}").replace(".0e", "e"),
+    }
+}
+
+fn padded(values: impl Iterator<Item = f64> + Clone, share: f64) -> Range<f64> {
     let (low, high) =
         (values.clone().fold(f64::INFINITY, f64::min), values.fold(f64::NEG_INFINITY, f64::max));
     let room =
@@ -46,67 +77,134 @@ fn padded(values: impl Iterator<Item = f64> + Clone, share: f64) -> std::ops::Ra
     low - room..high + room
 }
 
-impl Chart {
-    /// `None` if there is no point to draw.
-    pub fn new(title: &str, across: &str, scale: Scale, mut series: Vec<Series>) -> Option<Self> {
-        for (_, points) in &mut series {
-            points.retain(|(x, y)| x.abs() < 1e30 && y.abs() < 1e30);
-            points.iter_mut().filter(|_| scale == Scale::Logarithmic).for_each(|(x, _)| *x = x.log10());
-        }
-        series.retain(|(_, points)| !points.is_empty());
-        let svg = (!series.is_empty()).then(|| draw(scale, &series).ok())??;
-        let named = series.into_iter().zip(COLOURS.iter().cycle()).filter(|((name, _), _)| !name.is_empty());
-        let legend = named.map(|((name, _), colour)| (format!("#{colour:06x}"), name)).collect();
-        Some(Self { title: title.into(), across: across.into(), svg, legend })
+/// The horizontal axis, with ticks of our choosing.
+struct Axis {
+    line: RangedCoordf64,
+    ticks: Vec<f64>,
+}
+
+impl Ranged for Axis {
+    type FormatOption = DefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, limit: (i32, i32)) -> i32 {
+        self.line.map(value, limit)
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
+        if hint.max_num_points() == 0 { Vec::new() } else { self.ticks.clone() }
+    }
+
+    fn range(&self) -> Range<f64> {
+        self.line.range()
     }
 }
 
-fn draw(scale: Scale, series: &[Series]) -> Result<String, Box<dyn std::error::Error>> {
-    let (mut svg, all, joined) =
-        (String::new(), series.iter().flat_map(|(_, points)| points), scale == Scale::Whole { joined: true });
+impl Axis {
+    /// Where only a few values were tried, those are the ticks.
+    fn new(scale: Scale, mut places: Vec<f64>) -> Self {
+        places.sort_by(f64::total_cmp);
+        places.dedup();
+        let range = match scale {
+            Scale::Named(names) => -0.5..names.len() as f64 - 0.5,
+            _ => padded(places.iter().copied(), 0.05),
+        };
+        let line = RangedCoordf64::from(range.clone());
+        let are_apart = places.windows(2).all(|pair| pair[1] - pair[0] > 0.11 * (range.end - range.start));
+        let mut ticks = match scale {
+            Scale::Named(names) => (0..names.len()).map(|index| index as f64).collect(),
+            Scale::Logarithmic | Scale::Linear
+                if are_apart && places.iter().all(|&x| scale.label(x).len() <= 6) =>
+            {
+                places
+            }
+            Scale::Logarithmic => {
+                let decades = range.start.floor() as i32..=range.end.ceil() as i32;
+                let factors: &[f64] = if range.end - range.start < 3.0 { &[1.0, 3.0] } else { &[1.0] };
+                decades
+                    .flat_map(|decade| factors.iter().map(move |factor| f64::from(decade) + factor.log10()))
+                    .collect()
+            }
+            Scale::Whole | Scale::Linear => line.key_points(MOST_TICKS),
+        };
+        ticks.retain(|x| range.contains(x) && (scale != Scale::Whole || (x - x.round()).abs() < 1e-6));
+        let step =
+            if matches!(scale, Scale::Named(_)) { 1 } else { ticks.len().div_ceil(MOST_TICKS + 2).max(1) };
+        Self { line, ticks: ticks.into_iter().step_by(step).collect() }
+    }
+}
+
+impl Scale<'_> {
+    fn label(self, x: f64) -> String {
+        match self {
+            Self::Logarithmic => tick(10f64.powf(x)),
+            Self::Named(names) => {
+                let (name, room) = (&names[x as usize], (MOST_LETTERS / names.len()).max(2));
+                if name.chars().count() > room {
+                    name.chars().take(room - 1).chain(['…']).collect()
+                } else {
+                    name.clone()
+                }
+            }
+            Self::Whole | Self::Linear => tick(x),
+        }
+    }
+}
+
+impl Chart {
+    /// `None` if there is no point to draw.
+    pub fn new(title: &str, across: &str, scale: Scale, mut series: Vec<Series>) -> Option<Self> {
+        for points in series.iter_mut().flat_map(Series::parts) {
+            points.retain(|(x, y)| x.abs() < 1e30 && y.abs() < 1e30);
+            points.iter_mut().filter(|_| scale == Scale::Logarithmic).for_each(|(x, _)| *x = x.log10());
+        }
+        series.retain(|own| !own.line.is_empty() || !own.dots.is_empty());
+        let svg = (!series.is_empty()).then(|| draw(scale, &mut series).ok())??;
+        let named = series.into_iter().zip(COLOURS.iter().cycle()).filter(|(own, _)| !own.name.is_empty());
+        let legend = named.map(|(own, colour)| (format!("#{colour:06x}"), own.name)).collect();
+        let across =
+            if scale == Scale::Logarithmic { format!("{across}, on a log scale") } else { across.into() };
+        Some(Self { title: title.into(), across, svg, legend })
+    }
+}
+
+/// A long curve as the means of stretches of it.
+fn thinned(points: &[Point]) -> impl DoubleEndedIterator<Item = Point> {
+    points.chunks(points.len().div_ceil(MOST_POINTS).max(1)).map(|some| {
+        let count = some.len() as f64;
+        some.iter().fold((0.0, 0.0), |sum, (x, y)| (sum.0 + x / count, sum.1 + y / count))
+    })
+}
+
+fn draw(scale: Scale, series: &mut [Series]) -> Result<String, Box<dyn std::error::Error>> {
+    let all =
+        Vec::from_iter(series.iter_mut().flat_map(Series::parts).flat_map(|points| points.iter().copied()));
+    let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
-        let (across, up) = (
-            padded(all.clone().map(|point| point.0), if joined { 0.02 } else { 0.12 }),
-            padded(all.map(|point| point.1), 0.06),
-        );
+        let across = Axis::new(scale, all.iter().map(|point| point.0).collect());
         let mut chart = ChartBuilder::on(&area)
             .margin(10)
             .x_label_area_size(22)
-            .y_label_area_size(52)
-            .build_cartesian_2d(across, up)?;
-        let label = |&x: &f64| match scale {
-            Scale::Whole { .. } if (x - x.round()).abs() > 1e-6 => String::new(),
-            Scale::Logarithmic => tick(10f64.powf(x)),
-            _ => tick(x),
-        };
-        let (grid, grey) = (RGBColor(230, 230, 230), RGBColor(110, 110, 110));
+            .y_label_area_size(42)
+            .build_cartesian_2d(across, padded(all.iter().map(|point| point.1), 0.06))?;
+        let (grid, grey) = (RGBColor(230, 230, 230), RGBColor(100, 100, 100));
         let mut mesh = chart.configure_mesh();
-        mesh.x_labels(8).y_labels(6).max_light_lines(0).bold_line_style(grid).axis_style(grid);
-        mesh.label_style(("sans-serif", 15, &grey))
-            .x_label_formatter(&label)
+        mesh.y_labels(MOST_TICKS).max_light_lines(0).bold_line_style(grid).axis_style(grid);
+        mesh.label_style(("sans-serif", 16, &grey))
+            .x_label_formatter(&|&x| scale.label(x))
             .y_label_formatter(&|&y| tick(y))
             .draw()?;
-        for ((_, points), colour) in series.iter().zip(COLOURS.iter().cycle()) {
-            let [_, red, green, blue] = colour.to_be_bytes();
+        // The first series ends up on top.
+        for (index, Series { line, dots, band: [low, high], .. }) in series.iter().enumerate().rev() {
+            let [_, red, green, blue] = COLOURS[index % COLOURS.len()].to_be_bytes();
             let colour = RGBColor(red, green, blue);
-            // A line between just a first and a last figure would invent the way.
-            if joined && points.len() > 2 {
-                let mean = |some: &[(f64, f64)]| {
-                    some.iter().fold((0.0, 0.0), |sum, (x, y)| {
-                        (sum.0 + x / some.len() as f64, sum.1 + y / some.len() as f64)
-                    })
-                };
-                chart.draw_series(LineSeries::new(
-                    points.chunks(points.len().div_ceil(MOST_POINTS)).map(mean),
-                    colour.stroke_width(2),
-                ))?;
+            if low.len() > 2 {
+                let edge = Vec::from_iter(thinned(low).chain(thinned(high).rev()));
+                chart.draw_series([Polygon::new(edge, colour.mix(0.2).filled())])?;
             }
-            if !joined || points.len() <= 32 {
-                chart.draw_series(
-                    points.iter().map(|&point| Circle::new(point, 4, colour.mix(0.85).filled())),
-                )?;
-            }
+            chart.draw_series(LineSeries::new(thinned(line), colour.stroke_width(2)))?;
+            chart.draw_series(dots.iter().map(|&point| Circle::new(point, 3, colour.mix(0.6).filled())))?;
         }
         area.present()?;
     }

@@ -1,0 +1,51 @@
+//! What the names of runs and models on a command line stand for.
+
+use std::path::{Path, PathBuf};
+
+use crate::chain::{Outcome, Parents};
+use crate::error::{Error, FileContext, Result};
+use crate::graph::{self, Environment, Plan};
+use crate::recipe::launch::Slurm;
+use crate::recipe::{Layered, Overrides, locate_source};
+use crate::results::{self, Standings, TRIALS};
+
+/// The folder of a run or a sweep, given that, the start of its id, or its recipe.
+pub fn stored(name: &Path, environment: &Environment) -> Result<PathBuf> {
+    if !name.is_file() || name.extension().is_none_or(|end| end != "toml") {
+        return Ok(results::with_id(name)?.unwrap_or(name.into()));
+    }
+    let layered = Layered::load(name, &Overrides { environment: true, ..Overrides::default() })?;
+    let folder = Parents::new(environment, &|_, _| Ok(())).plan(&layered, environment)?.0.default_folder();
+    if !folder.exists() {
+        return Err(Error::input(format!("{} has not run as it is now", name.display()))
+            .hint("run it; or, if it ran with --set or --out, name its folder"));
+    }
+    Ok(folder)
+}
+
+/// The runs that a folder stands for: a sweep's trials that have begun, the best first, or else itself.
+pub fn runs_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let Some(sweep) = Standings::read(folder)? else { return Ok(vec![folder.into()]) };
+    let trials = sweep.ranked_trials().into_iter().map(|entry| folder.join(TRIALS).join(&entry.id));
+    Ok(trials.filter(|trial| results::is_run(trial)).collect())
+}
+
+/// Gives what `resolve` makes once the recipes that it meets have run.
+pub fn with_parents<T>(
+    environment: &Environment,
+    resolve: impl FnMut(&mut Parents) -> Result<T>,
+) -> Result<T> {
+    let check = |plan: &Plan, copies| {
+        plan.recipe.launch.slurm().map_or_else(|| graph::check_memory(plan, copies), Slurm::check)
+    };
+    match Parents::complete(environment, &check, true, resolve)? {
+        Outcome::Ready((resolved, _)) => Ok(resolved),
+        Outcome::Queued(progress) => Err(Error::failed(progress)),
+    }
+}
+
+/// A model's absolute folder, or its hub id.
+pub fn model(name: &str, environment: &Environment) -> Result<String> {
+    let name = locate_source(name, &std::env::current_dir().reading(Path::new("the working folder"))?);
+    with_parents(environment, |parents| parents.model(&name))
+}

@@ -1,0 +1,101 @@
+//! Seeing one run to its end: as a Slurm job, or in a process of its own.
+
+use std::path::Path;
+use std::sync::mpsc;
+
+use super::local::{News, Orders, POLL, Process};
+use super::slurm::{Queue, Task};
+use crate::error::{Error, FileContext, Result};
+use crate::graph::{self, Plan};
+use crate::io::atomic::FolderLock;
+use crate::recipe::launch::Slurm;
+use crate::results::{self, TRIAL_LOG};
+use crate::run;
+
+/// Waits for another process that is at the same run.
+pub fn run_apart(plan: &Plan, folder: &Path) -> Result<()> {
+    let (monitor, name) = (&plan.environment.store.monitor, plan.recipe.name());
+    drop(FolderLock::wait(folder, monitor)?);
+    let orders = Orders {
+        recipe: plan.recipe.text()?,
+        id: Some(plan.id.clone()),
+        pause: None,
+        threads: None,
+        local_rank: 0,
+    };
+    let (sender, news) = mpsc::channel();
+    let mut process = Process::start(&orders, folder, 0, sender)?;
+    let failure = loop {
+        if monitor.proceed().is_err() {
+            process.stop();
+        }
+        match news.recv_timeout(POLL) {
+            Ok((_, News::Said(line))) => monitor.note(format!("{name}: {line}")),
+            Ok((_, News::Ended(failure))) => break failure,
+            Err(_) => {}
+        }
+    };
+    monitor.proceed()?;
+    failure.map_or(Ok(()), |why| {
+        Err(Error::failed(why).hint(format!("see {}", folder.join(TRIAL_LOG).display())))
+    })
+}
+
+fn task(plan: &Plan, folder: &Path) -> Result<Task> {
+    let orders = Orders::for_job(&plan.recipe, None)?;
+    Ok(Task {
+        id: plan.id.clone(),
+        folder: std::path::absolute(folder).reading(folder)?,
+        orders,
+        prepares: false,
+    })
+}
+
+pub fn dry_run(plan: &Plan, config: &Slurm, folder: &Path) -> Result<String> {
+    Queue::peek(folder)?.show(&[(config, task(plan, folder)?)], None)
+}
+
+/// Submits the run unless it has a job or has finished. Gives its progress, or nothing once it has finished.
+pub fn attend(plan: &Plan, config: &Slurm, folder: &Path, wait: bool) -> Result<Option<String>> {
+    if run::finished(plan, folder)?.is_some() {
+        return Ok(None);
+    }
+    let (monitor, mut said) = (&plan.environment.store.monitor, None);
+    let queue = Queue::open(folder, monitor)?;
+    loop {
+        let mut jobs = queue.jobs()?;
+        let job = jobs.remove(&plan.id);
+        if run::finished(plan, folder)?.is_some() {
+            return Ok(None);
+        } else if let Some((_, other)) = jobs.into_values().find_map(|job| job.queued) {
+            return Err(Error::input(format!("{} is for a different run, whose {other}", folder.display()))
+                .hint("choose another folder with --out"));
+        }
+        let state = match job.map(|job| job.queued.clone().ok_or_else(|| job.failure())) {
+            Some(Ok((_, state))) => state,
+            Some(Err(why)) if said.is_some() => {
+                return Err(Error::failed(format!("the run did not finish: {why}"))
+                    .hint("the same command submits it again"));
+            }
+            earlier => {
+                earlier
+                    .into_iter()
+                    .filter_map(Result::err)
+                    .for_each(|why| monitor.warn(format!("the run did not finish: {why}")));
+                graph::check_inputs(plan)?;
+                queue.submit(&[(config, task(plan, folder)?)], None, monitor)?;
+                "its job is submitted".into()
+            }
+        };
+        let progress =
+            format!("{}: {state}, after {} steps", plan.recipe.name(), results::steps_taken(folder));
+        if !wait {
+            let again =
+                "The same command shows its progress, and at the end its summary; --wait waits for that.";
+            return Ok(Some(format!("{progress}\n{again}\nresults: {}\n", folder.display())));
+        } else if said.replace(progress.clone()).is_none_or(|before| before != progress) {
+            monitor.note(progress);
+        }
+        queue.rest(monitor)?;
+    }
+}

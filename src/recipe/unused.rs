@@ -1,0 +1,74 @@
+//! Finding the variables that nothing uses, which are misspelt more often than not.
+
+use toml::{Table, Value};
+
+use super::axes::{self, GROUPS};
+use super::layer::Layer;
+use super::template::{names, overlap};
+use crate::error::{Error, Result, suggest};
+
+fn set_in(values: &Table) -> Vec<String> {
+    let mut keys = axes::leaves(values);
+    keys.retain(|key| key.starts_with("vars."));
+    keys
+}
+
+fn read_in(values: &Table) -> Vec<String> {
+    values.values().flat_map(names).collect()
+}
+
+/// The variables that a sweep sets, each with the key to blame.
+fn swept(sweep: &Value) -> Vec<(String, String)> {
+    let inside = |group: &str| sweep.get(group).and_then(Value::as_table).into_iter().flatten();
+    let mut found = Vec::new();
+    for group in GROUPS {
+        let axes = inside(group).filter(|(axis, _)| axis.starts_with("vars."));
+        found.extend(axes.map(|(axis, _)| (axis.clone(), format!("sweep.{group}.{axis}"))));
+    }
+    for (axis, variants) in inside("variants") {
+        for (name, variant) in variants.as_table().into_iter().flatten() {
+            let own = variant.as_table().map(set_in).unwrap_or_default();
+            found.extend(
+                own.into_iter().map(|key| (key.clone(), format!("sweep.variants.{axis}.{name}.{key}"))),
+            );
+        }
+    }
+    found
+}
+
+/// A variable may lose its uses to a stronger layer, as when a flag sets the key that read it.
+pub fn check(layers: &[Layer], merged: &Table) -> Result<()> {
+    let read = read_in(merged);
+    let is_among = |variable: &str, names: &[String]| names.iter().any(|name| overlap(name, variable));
+    let was_used = |variable: &String| {
+        let last = layers.iter().rposition(|layer| set_in(&layer.values).contains(variable)).unwrap_or(0);
+        layers[last..].iter().any(|layer| is_among(variable, &read_in(&layer.values)))
+    };
+    let own = set_in(merged).into_iter().filter(|variable| !is_among(variable, &read) && !was_used(variable));
+    let swept = merged.get("sweep").map(swept).unwrap_or_default();
+    let swept = swept.into_iter().filter(|(variable, _)| !is_among(variable, &read));
+    let Some((variable, key)) = swept.chain(own.map(|variable| (variable.clone(), variable))).next() else {
+        return Ok(());
+    };
+    let near = suggest(&variable[5..], read.iter().filter_map(|name| name.strip_prefix("vars.")));
+    let hint = match near.starts_with("did") {
+        true => near,
+        false => format!("use it in some key as \"${{{variable}}}\", or remove it"),
+    };
+    Err(Error::input(format!("nothing uses the variable `{variable}`")).hint(hint).key(key))
+}
+
+/// Whether the recipe's keys read a variable, at first hand or through others.
+pub fn is_read(merged: &Table, variable: &str) -> bool {
+    let mut read =
+        Vec::from_iter(merged.iter().filter(|(name, _)| *name != "vars").flat_map(|(_, value)| names(value)));
+    let mut others = Vec::from_iter(merged.get("vars").and_then(Value::as_table).into_iter().flatten());
+    while let Some(name) = read.pop() {
+        if overlap(&name, variable) {
+            return true;
+        }
+        let reached = others.extract_if(.., |(other, _)| overlap(&name, &format!("vars.{other}")));
+        read.extend(reached.flat_map(|(_, value)| names(value)));
+    }
+    false
+}

@@ -1,0 +1,294 @@
+//! How much each axis of a sweep moves a metric.
+//!
+//! The metric is fitted as a mean plus an effect for each axis's value. An axis's share of the variance is what the
+//! fit loses without it, and a pair's is what it gains from an effect for each combination of the two. On a full grid those are the marginal means, and the shares of an analysis of variance.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+use statrs::distribution::{ContinuousCDF, FisherSnedecor};
+
+use super::standings::Entry;
+
+/// An axis with more numbers than this is cut into ranges, and so is a drawn one with more than half as many.
+const MAX_LEVELS: usize = 12;
+/// Only so many of the axes are tried in pairs.
+const MAX_PAIRED: usize = 6;
+const MAX_SWEEPS: usize = 200;
+/// An effect stands out from the seeds if they would give one as large less often than this.
+const SIGNIFICANCE: f64 = 0.05;
+
+/// One axis, several that move together, or the combinations of two.
+#[derive(Default)]
+pub struct Factor {
+    pub name: String,
+    pub levels: Vec<String>,
+    /// For each trial, unless the axis does not apply to it.
+    pub level_of: Vec<Option<usize>>,
+    /// Each trial's value, if they are numbers.
+    pub numbers: Option<Vec<Option<f64>>>,
+    /// For each level, how far it moves the metric from the mean.
+    pub effects: Vec<f64>,
+    pub share: f64,
+    /// Unknown with one seed.
+    pub stands_out: Option<bool>,
+    has_ranges: bool,
+}
+
+pub struct Effects {
+    pub scores: Vec<f64>,
+    pub mean: f64,
+    /// The one with the largest share first.
+    pub factors: Vec<Factor>,
+    /// What two axes do only together, as when each optimizer has another best rate. The largest first.
+    pub pairs: Vec<Factor>,
+    /// The shares of the variance that lie between seeds, and that none of these explains.
+    pub seeds: Option<f64>,
+    pub rest: f64,
+}
+
+/// Numbers each key by its first appearance.
+fn numbered<K: std::hash::Hash + Eq>(keys: impl Iterator<Item = Option<K>>) -> Vec<Option<usize>> {
+    let mut known = HashMap::new();
+    let mut number = |key| {
+        let next = known.len();
+        *known.entry(key).or_insert(next)
+    };
+    keys.map(|key| key.map(&mut number)).collect()
+}
+
+impl Factor {
+    /// Numbers go in rising order, and other values in that of the recipe.
+    fn new(name: &str, axis: usize, trials: &[&Entry]) -> Self {
+        let value = |entry: &&Entry| entry.values.get(name).filter(|value| !value.is_null()).cloned();
+        let numbers: Option<Vec<Option<f64>>> = trials
+            .iter()
+            .map(|entry| value(entry).map_or(Some(None), |value| value.as_f64().map(Some)))
+            .collect();
+        let mut order = Vec::from_iter((0..trials.len()).filter(|&trial| value(&trials[trial]).is_some()));
+        if let Some(numbers) = &numbers {
+            order.sort_by(|&a, &b| numbers[a].unwrap_or(0.0).total_cmp(&numbers[b].unwrap_or(0.0)));
+        }
+        let levels = Vec::from_iter(order.iter().map(|&trial| trials[trial].labels[axis].clone()).unique());
+        let places: HashMap<&String, usize> = levels.iter().zip(0..).collect();
+        let level_of = trials.iter().map(|entry| places.get(&entry.labels[axis]).copied()).collect();
+        Self { name: name.into(), levels, level_of, numbers, ..Self::default() }
+    }
+
+    /// Ranges hold too few trials to be crossed.
+    fn crossed(&self, other: &Self) -> Option<Self> {
+        let level_of =
+            numbered(self.level_of.iter().zip(&other.level_of).map(|(own, theirs)| own.zip(*theirs)));
+        let levels = vec![String::new(); level_of.iter().flatten().max()? + 1];
+        let name = format!("{} × {}", self.name, other.name);
+        let is_new =
+            !self.has_ranges && !other.has_ranges && levels.len() >= self.levels.len() + other.levels.len();
+        is_new.then(|| Self { name, levels, level_of, ..Self::default() })
+    }
+
+    fn partition(&self) -> Vec<Option<usize>> {
+        numbered(self.level_of.iter().copied())
+    }
+
+    /// Joins its values into a few ranges with as many each, since a value that is tried once explains everything.
+    fn cut_into_ranges(&mut self) {
+        let count = self.levels.len();
+        let ranges = (count / 8).clamp(2, 6);
+        let range_of = |level: usize| level * ranges / count;
+        let names = (0..ranges).map(|range| {
+            let inside = Vec::from_iter((0..count).filter(|&level| range_of(level) == range));
+            format!("{} to {}", self.levels[inside[0]], self.levels[inside[inside.len() - 1]])
+        });
+        (self.levels, self.has_ranges) = (names.collect(), true);
+        self.level_of.iter_mut().flatten().for_each(|level| *level = range_of(*level));
+    }
+
+    fn absorb(&mut self, other: &Self) {
+        self.name += &format!(" with {}", other.name);
+        let pairs = self.level_of.iter().flatten().zip(other.level_of.iter().flatten()).unique();
+        pairs.for_each(|(&own, &theirs)| self.levels[own] += &format!(" with {}", other.levels[theirs]));
+    }
+}
+
+fn factors(axes: &[String], trials: &[&Entry]) -> Vec<Factor> {
+    let each = axes.iter().enumerate().filter(|(_, name)| *name != "seed");
+    let mut all = Vec::from_iter(each.map(|(axis, name)| Factor::new(name, axis, trials)));
+    all.retain(|factor| factor.levels.len() > 1);
+    let partitions = Vec::from_iter(all.iter().map(Factor::partition));
+    for (factor, own) in all.iter_mut().zip(&partitions) {
+        let is_drawn = partitions.iter().filter(|other| *other == own).count() > 1;
+        if factor.numbers.is_some()
+            && factor.levels.len() > if is_drawn { MAX_LEVELS / 2 } else { MAX_LEVELS }
+        {
+            factor.cut_into_ranges();
+        }
+    }
+    let mut distinct: Vec<Factor> = Vec::new();
+    for factor in all {
+        match distinct.iter_mut().find(|other| other.partition() == factor.partition()) {
+            Some(twin) => twin.absorb(&factor),
+            None => distinct.push(factor),
+        }
+    }
+    distinct
+}
+
+/// Each factor's effects, and the sum of squares that they leave of `centred` scores.
+fn fit(factors: &[&Factor], centred: &[f64]) -> (Vec<Vec<f64>>, f64) {
+    let squares = |values: &[f64]| values.iter().map(|value| value * value).sum::<f64>();
+    let mut residuals = centred.to_vec();
+    let mut effects = Vec::from_iter(factors.iter().map(|factor| vec![0.0; factor.levels.len()]));
+    for _ in 0..MAX_SWEEPS {
+        let before = squares(&residuals);
+        for (factor, own) in factors.iter().zip(&mut effects) {
+            let mut sums = vec![(0.0, 0.0); own.len()];
+            for (level, residual) in
+                factor.level_of.iter().zip(&residuals).filter_map(|(level, own)| Some(((*level)?, own)))
+            {
+                sums[level] = (sums[level].0 + residual, sums[level].1 + 1.0);
+            }
+            // What sets the trials that it applies to apart from the rest is another axis's doing.
+            let offset =
+                sums.iter().map(|sum| sum.0).sum::<f64>() / sums.iter().map(|sum| sum.1).sum::<f64>();
+            let moves = Vec::from_iter(sums.iter().map(|(sum, count)| sum / count - offset));
+            own.iter_mut().zip(&moves).for_each(|(effect, more)| *effect += more);
+            for (level, residual) in factor.level_of.iter().zip(&mut residuals) {
+                *residual -= level.map_or(0.0, |level| moves[level]);
+            }
+        }
+        if before - squares(&residuals) <= 1e-12 * before {
+            break;
+        }
+    }
+    (effects, squares(&residuals))
+}
+
+impl Effects {
+    /// `combination` numbers the trials that differ only in their seeds alike. `None` if nothing varies.
+    pub fn of(axes: &[String], trials: &[&Entry], scores: Vec<f64>, combination: &[usize]) -> Option<Self> {
+        let mut factors = factors(axes, trials);
+        let mean = scores.iter().sum::<f64>() / scores.len() as f64;
+        let centred = Vec::from_iter(scores.iter().map(|score| score - mean));
+        let total = fit(&[], &centred).1;
+        if factors.is_empty() || scores.iter().all_equal() || !total.is_normal() {
+            return None;
+        }
+        let repeats = combination.iter().zip(&scores).into_group_map();
+        let squares_within = repeats.iter().sorted_by_key(|(number, _)| **number).map(|(_, own)| {
+            let mean = own.iter().copied().sum::<f64>() / own.len() as f64;
+            own.iter().map(|&score| (score - mean).powi(2)).sum::<f64>()
+        });
+        let (within, freedom) = (squares_within.sum::<f64>(), (scores.len() - repeats.len()) as f64);
+
+        let all = Vec::from_iter(&factors);
+        let (effects, left) = fit(&all, &centred);
+        let without = |index: usize| fit(&[&all[..index], &all[index + 1..]].concat(), &centred).1;
+        let explained = Vec::from_iter((0..all.len()).map(|index| (without(index) - left).max(0.0)));
+        let stands_out = |explained: f64, own_freedom: usize| {
+            let chance = FisherSnedecor::new(own_freedom as f64, freedom).ok()?;
+            let ratio = explained / own_freedom as f64 / (within / freedom);
+            Some(if ratio.is_finite() { chance.sf(ratio) < SIGNIFICANCE } else { explained > 1e-9 * total })
+        };
+        let strongest =
+            (0..all.len()).sorted_by(|&a, &b| explained[b].total_cmp(&explained[a])).take(MAX_PAIRED);
+        let pairs = strongest.sorted().tuple_combinations().filter_map(|(a, b)| {
+            let pair = all[a].crossed(all[b])?;
+            let gained = (left - fit(&[&all[..], &[&pair]].concat(), &centred).1).max(0.0);
+            let own_freedom = pair.levels.len() + 1 - all[a].levels.len() - all[b].levels.len();
+            Some(Factor { share: gained / total, stands_out: stands_out(gained, own_freedom), ..pair })
+        });
+        let pairs = Vec::from_iter(
+            pairs.filter(|pair| pair.share >= 0.005).sorted_by(|a, b| b.share.total_cmp(&a.share)),
+        );
+        for ((factor, effects), explained) in factors.iter_mut().zip(effects).zip(explained) {
+            factor.stands_out = stands_out(explained, factor.levels.len() - 1);
+            (factor.effects, factor.share) = (effects, explained / total);
+        }
+        factors.sort_by(|a, b| b.share.total_cmp(&a.share));
+        let rest =
+            1.0 - within / total - factors.iter().chain(&pairs).map(|factor| factor.share).sum::<f64>();
+        Some(Self {
+            scores,
+            mean,
+            factors,
+            pairs,
+            seeds: (freedom > 0.0).then_some(within / total),
+            rest: rest.max(0.0),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn effects(rows: &[(Value, Value, &[f64])]) -> Effects {
+        let axes = ["a".to_owned(), "b".to_owned()];
+        let (mut entries, mut scores, mut combination) = (Vec::new(), Vec::new(), Vec::new());
+        for (number, (a, b, seeds)) in rows.iter().enumerate() {
+            let labels = [a, b].map(|value| if value.is_null() { String::new() } else { value.to_string() });
+            let values = axes.iter().cloned().zip([a.clone(), b.clone()]).collect();
+            entries.extend(vec![Entry::pending("", number, 0, values, labels.into()); seeds.len()]);
+            scores.extend(*seeds);
+            combination.extend(vec![number; seeds.len()]);
+        }
+        Effects::of(&axes, &Vec::from_iter(&entries), scores, &combination).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_near(found: &[f64], expected: &[f64]) {
+        assert!(found.iter().zip_eq(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{found:?}");
+    }
+
+    #[test]
+    fn a_full_grid_gives_the_analysis_of_variance() {
+        // The sums of squares are 72 for b, 18 for a, 2 for the two together and 8 for the seeds.
+        let found = effects(&[
+            (json!(1), json!("x"), &[0.0, 2.0]),
+            (json!(1), json!("y"), &[5.0, 7.0]),
+            (json!(2), json!("x"), &[2.0, 4.0]),
+            (json!(2), json!("y"), &[9.0, 11.0]),
+        ]);
+        let [b, a] = &found.factors[..] else { panic!() };
+        assert_near(
+            &[b.share, a.share, found.pairs[0].share, found.seeds.unwrap()],
+            &[0.72, 0.18, 0.02, 0.08],
+        );
+        assert_near(&[&b.effects[..], &a.effects].concat(), &[-3.0, 3.0, -1.5, 1.5]);
+        // F is 36, 9 and 1, and its 95th percentile for 1 and 4 degrees of freedom is 7.71.
+        assert_eq!([b, a, &found.pairs[0]].map(|own| own.stands_out), [true, true, false].map(Some));
+    }
+
+    #[test]
+    fn a_hole_in_the_grid_gives_no_effect_to_an_idle_axis() {
+        let found = effects(&[
+            (json!(1), json!("x"), &[1.0]),
+            (json!(1), json!("y"), &[1.0]),
+            (json!(2), json!("x"), &[5.0]),
+        ]);
+        assert_eq!((found.factors[0].name.as_str(), found.seeds), ("a", None));
+        assert_near(&found.factors[1].effects, &[0.0, 0.0]);
+    }
+
+    #[test]
+    fn an_axis_that_applies_to_one_variant_does_not_take_its_credit() {
+        let found = effects(&[
+            (json!("p"), json!(1), &[1.0]),
+            (json!("p"), json!(2), &[1.0]),
+            (json!("q"), Value::Null, &[4.0]),
+        ]);
+        assert_near(&[found.factors[0].share, found.factors[1].share], &[1.0, 0.0]);
+    }
+
+    #[test]
+    fn drawn_axes_are_told_apart() {
+        let scores = Vec::from_iter((0..40).map(|draw| [f64::from(draw * 7 % 40)]));
+        let rows = Vec::from_iter((0..40).map(|draw| (json!(draw), json!(draw * 7 % 40), &scores[draw][..])));
+        let found = effects(&rows);
+        assert!(
+            found.factors[0].name == "b" && found.factors[0].share > 0.8 && found.factors[1].share < 0.03
+        );
+    }
+}

@@ -1,0 +1,26 @@
+//! Filling a page's template.
+
+use std::path::Path;
+
+use minijinja::{Environment, Value};
+
+use crate::error::{FileContext, Result};
+use crate::io::atomic;
+use crate::results::standings::REPORT;
+
+pub fn write(folder: &Path, page: &str, context: serde_json::Value) -> Result<()> {
+    let (mut templates, path) = (Environment::new(), folder.join(REPORT));
+    templates.add_template("base.html", include_str!("base.html")).writing(&path)?;
+    // The name's ending turns escaping on.
+    let text = templates.render_named_str(REPORT, page, Value::from(minijinja::value::Serde(context)));
+    atomic::write(&path, text.writing(&path)?)
+}
+
+pub fn cells(table: &comfy_table::Table) -> Vec<Vec<String>> {
+    table
+        .header()
+        .into_iter()
+        .chain(table.row_iter())
+        .map(|row| row.cell_iter().map(|cell| cell.content()).collect())
+        .collect()
+}

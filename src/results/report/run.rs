@@ -1,0 +1,63 @@
+//! The page of a run.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::chart::{Chart, Scale, Series};
+use super::page::{cells, write};
+use crate::error::Result;
+use crate::eval::acceptance::SLOT_ACCEPTANCE;
+use crate::eval::loss::{LOSS, SLOT_ACCURACY};
+use crate::results::catalog;
+use crate::results::curves::curves;
+use crate::results::summary::Summary;
+use crate::train::step::{LR, OPTIMIZER_LR, TERM};
+
+/// One node of a run's graph.
+#[derive(Serialize)]
+pub struct Part {
+    pub phase: String,
+    pub name: String,
+    pub detail: String,
+    pub reads: Vec<String>,
+    pub gives: Vec<String>,
+}
+
+pub fn write_run(folder: &Path, summary: &Summary, graph: &[Part], recipe: &str) -> Result<()> {
+    let mut curves = curves(folder)?;
+    // These would only repeat another curve.
+    if curves.keys().filter(|name| TERM.matches(name)).count() == 1 {
+        curves.retain(|name, _| !TERM.matches(name));
+    }
+    if curves.keys().any(|name| OPTIMIZER_LR.matches(name)) {
+        curves.remove(LR.name);
+    }
+    let mut by_title: BTreeMap<&str, Vec<Series>> = BTreeMap::new();
+    for (name, points) in curves {
+        if let Some(title) = catalog::metric(&name).chart {
+            by_title.entry(title).or_default().push(Series::curve(name, points));
+        }
+    }
+    let loss = LOSS.chart.and_then(|title| by_title.remove_entry(title));
+    let charts = loss
+        .into_iter()
+        .chain(by_title)
+        .map(|(title, series)| Chart::new(title, "step", Scale::Whole, series));
+    let by_slot = [
+        (SLOT_ACCURACY, "accuracy, given the true text"),
+        (SLOT_ACCEPTANCE, "share of rounds that accept it"),
+    ];
+    let by_slot = by_slot.map(|(metric, name)| {
+        Series::curve(name.into(), (1..).map(f64::from).zip(summary.by_slot(metric)).collect())
+    });
+    let charts = charts.chain([Chart::new("Acceptance by slot", "draft slot", Scale::Whole, by_slot.into())]);
+    let context = json!({
+        "name": summary.name, "id": summary.id, "headline": summary.headline(), "remarks": summary.remarks(),
+        "metrics": cells(&summary.table()), "charts": Vec::from_iter(charts.flatten()),
+        "phases": Vec::from_iter(graph.chunk_by(|a, b| a.phase == b.phase)), "recipe": recipe,
+    });
+    write(folder, include_str!("run.html"), context)
+}
