@@ -52,14 +52,17 @@ impl BundleArguments {
                 Some(standings) => bundle.add_sweep(&source, standings)?,
                 None => bundle.add_run(&source, &root)?,
             }
-            parents = bundle.parents.len();
+            parents = entries(&root.join("parents")).len();
             let text = "# A bundle of runner\n\n`runner reproduce THIS_FOLDER` trains it again, the runs in `parents/` first, \
                         and compares the results with these records. `inputs/` has the local files that they read.\n";
             atomic::write(&root.join("README.md"), text)
         })?;
         let out = self.out.display();
-        let parents =
-            if parents == 0 { String::new() } else { format!(", with the records of {parents} parent runs") };
+        let parents = if parents == 0 {
+            String::new()
+        } else {
+            format!(", with the records of its parents ({parents})")
+        };
         Ok(format!(
             "wrote {} to {out}{parents}\n`runner reproduce {out}` runs it again anywhere\n",
             DecimalBytes(size(&self.out))
@@ -70,7 +73,7 @@ impl BundleArguments {
 struct Bundle<'a> {
     root: PathBuf,
     store: &'a Store,
-    /// Each parent's folder, and its record's in the bundle.
+    /// Each parent's export, and the folder of its record in the bundle.
     parents: BTreeMap<PathBuf, PathBuf>,
     copied: HashSet<PathBuf>,
     /// The data that has been copied and read back, which a sweep's trials mostly share.
@@ -96,9 +99,7 @@ impl Bundle<'_> {
         let mut plain = PathBuf::new();
         path.components()
             .for_each(|part| if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) });
-        if let Some((record, _)) =
-            results::exporter_of(&plain).and_then(|(run, summary)| Some((self.parents.get(run)?, summary)))
-        {
+        if let Some(record) = self.parents.get(&plain) {
             return record.join(name(&plain));
         }
         let starts = [
@@ -131,11 +132,15 @@ impl Bundle<'_> {
     }
 
     /// A parent's export is trained again, and any other model is copied.
-    fn add_model(&mut self, source: &Path, files: &BTreeMap<String, String>) -> Result<()> {
-        if let Some((run, summary)) = results::exporter_of(source) {
+    fn add_model(&mut self, source: &Path, files: &BTreeMap<String, String>, lock: &Lock) -> Result<()> {
+        let found = results::lost_export(source, std::slice::from_ref(lock)).unwrap_or(source.into());
+        if !found.exists() && results::exporter_of(&found).is_none() {
+            return Err(Error::input(format!("the run read {}, which is gone", source.display()))
+                .hint("put it back, or run the recipe that made it again"));
+        } else if let Some((run, summary)) = results::exporter_of(&found) {
             let record = self.root.join("parents").join(format!("{}-{}", summary.name, summary.id));
             let is_new = !self.parents.values().any(|other| *other == record);
-            self.parents.insert(run.into(), record.clone());
+            self.parents.insert(source.into(), record.clone());
             return if is_new { self.add_run(run, &record) } else { Ok(()) };
         }
         for (file, hash) in files.iter().map(|(file, hash)| (source.join(file), hash)) {
@@ -169,7 +174,7 @@ impl Bundle<'_> {
         let locate = |text: &str| recipe::locate_after_move(text, false, run, former.as_deref());
         let is_local = |text: &str| text.starts_with(['.', '~', '/']);
         for model in lock.models.values().filter(|model| is_local(&model.source)) {
-            self.add_model(locate(&model.source).as_ref(), &model.files)?;
+            self.add_model(locate(&model.source).as_ref(), &model.files, &lock)?;
         }
         if let Some(from) = recipe.train.from.as_deref().map(Path::new) {
             if !from.exists() {
@@ -230,6 +235,13 @@ impl Bundle<'_> {
         let layered = Layered::load(&file, &Overrides::default())?;
         let mut recipe = layered.sweep_recipe();
         for candidate in sweep::candidates(&layered, &self.store.monitor)?.1.iter().flatten() {
+            // A trial may have failed before it had a record.
+            for path in local_paths(&candidate.recipe).iter().map(Path::new).filter(|path| path.is_file()) {
+                if !self.copied.contains(path) && standings.count(results::State::Failed) == 0 {
+                    return Err(changed(path));
+                }
+                self.copy(path)?;
+            }
             recipe.add(&candidate.computed);
         }
         recipe.write(&root, &|path| self.named_from(&root, path))?;

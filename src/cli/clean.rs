@@ -37,6 +37,8 @@ struct Needs {
     hashes: HashSet<String>,
     /// What the trials that have yet to begin will start from.
     paths: BTreeSet<PathBuf>,
+    /// The ids of the sweeps' best trials, whose weights are wanted even where the others' are not.
+    winners: HashSet<String>,
 }
 
 impl Needs {
@@ -45,6 +47,7 @@ impl Needs {
             return Ok(());
         };
         self.ids.extend(standings.trials.iter().map(|entry| entry.id.clone()));
+        self.winners.extend(standings.best().map(|best| standings.trials[best].id.clone()));
         if standings.is_over() || !file.exists() {
             return Ok(());
         }
@@ -62,7 +65,11 @@ impl Needs {
     fn of(folders: &[PathBuf], environment: &Environment) -> Result<Self> {
         let mut needs = Self::default();
         for folder in folders {
-            needs.add_sweep(folder, environment)?;
+            needs.add_sweep(folder, environment).map_err(|error| {
+                error
+                    .within(format!("what {} needs is not known", folder.display()))
+                    .also("let that sweep finish, or remove it")
+            })?;
             let Some(lock) = Lock::read(folder)? else { continue };
             needs.hashes.extend(lock.from.map(|from| from.hash));
             needs.hashes.extend(lock.models.into_values().flat_map(|model| model.files.into_values()));
@@ -75,8 +82,8 @@ impl Needs {
         let Some(summary) = Summary::read(run)?.filter(|own| own.status == Status::Finished) else {
             return Ok(Vec::new());
         };
-        // With its model/ lost, they are the only weights that it has.
-        if !summary.without_model && !run.join(MODEL).exists() || FolderLock::is_held(run) {
+        let wants_weights = !summary.without_model || self.winners.contains(&summary.id);
+        if wants_weights && !run.join(MODEL).exists() || FolderLock::is_held(run) {
             return Ok(Vec::new());
         }
         let mut spare = entries(&run.join(CHECKPOINTS));
@@ -180,7 +187,8 @@ impl CleanArguments {
                 let Some(_lock) = FolderLock::try_take(&run)? else { continue };
                 spare.iter().try_for_each(|folder| atomic::remove_folder(folder))?;
             }
-            let what = format!("checkpoints: {}", spare.iter().map(|folder| name(folder)).join(", "));
+            let only = if run.join(MODEL).exists() { "" } else { ", its only weights" };
+            let what = format!("checkpoints{only}: {}", spare.iter().map(|folder| name(folder)).join(", "));
             rows.push(vec![run.display().to_string(), what, DecimalBytes(bytes).to_string()]);
             total += bytes;
         }
@@ -204,7 +212,7 @@ impl CleanArguments {
             (true, _) => return Ok("there is nothing to remove\n".into()),
             (false, true) => format!("removed {}", DecimalBytes(total)),
             (false, false) => {
-                format!("nothing has been removed; with --yes, these {} are", DecimalBytes(total))
+                format!("nothing has been removed; --yes removes these {}", DecimalBytes(total))
             }
         };
         Ok(format!("{}{ending}\n", table(["where", "what", "size"].map(String::from), rows)))

@@ -12,12 +12,12 @@ use super::record::Record;
 use crate::error::{Error, Result, suggest};
 use crate::graph::Environment;
 use crate::recipe::{Meaning, Settings};
-use crate::results::{HEADLINE_METRICS, metric, show, stored_name};
+use crate::results::{HEADLINE_METRICS, Standings, metric, show, stored_name};
 
 /// With more runs than this, each is a row and not a column.
 const SIDE_BY_SIDE: usize = 4;
 /// With more keys than this, a row lists them in one cell.
-const KEY_COLUMNS: usize = 4;
+const KEY_COLUMNS: usize = 5;
 
 #[derive(Args)]
 pub struct CompareArguments {
@@ -84,21 +84,36 @@ impl CompareArguments {
 
         let settings = Vec::from_iter(runs.iter().map(Record::settings));
         let all = Vec::from_iter(&settings);
-        let keys = if runs.len() <= SIDE_BY_SIDE {
-            Settings::differing(&all)
-        } else {
-            Settings::distinguishing(&all)
+        let with_values = |keys: Vec<String>| {
+            let values =
+                |key: &String| all.iter().map(|own| own.0.get(key).map(label).unwrap_or_default()).collect();
+            Vec::from_iter(keys.iter().map(|key| (key.clone(), values(key))))
         };
-        let values =
-            |key: &String| settings.iter().map(|own| own.0.get(key).map(label).unwrap_or_default()).collect();
-        let keys = Vec::from_iter(keys.iter().map(|key| (key.clone(), values(key))));
-        let tables = if runs.len() <= SIDE_BY_SIDE {
-            side_by_side(&runs, keys, lines)
-        } else {
-            row_by_row(&runs, keys, lines)
+        let tables = match runs.len() {
+            ..=SIDE_BY_SIDE => side_by_side(&runs, with_values(Settings::differing(&all)), lines),
+            _ => row_by_row(
+                &runs,
+                axes(&runs).unwrap_or_else(|| with_values(Settings::distinguishing(&all))),
+                lines,
+            ),
         };
         Ok(tables + &String::from_iter(notes))
     }
+}
+
+/// If the runs are the trials of one sweep, its axes and their seeds.
+fn axes(runs: &[Record]) -> Option<Vec<Line>> {
+    let sweep =
+        Standings::read(runs.iter().map(|run| run.folder.ancestors().nth(2)).all_equal_value().ok()??)
+            .ok()??;
+    let entries = runs.iter().map(|run| sweep.trials.iter().find(|entry| entry.id == run.lock.id));
+    let entries: Vec<_> = entries.collect::<Option<_>>()?;
+    let each = sweep.axes.iter().enumerate().filter(|(_, axis)| *axis != "seed");
+    let axes = each.map(|(index, axis)| {
+        (axis.clone(), entries.iter().map(|entry| entry.labels[index].clone()).collect())
+    });
+    let seeds: Line = ("seed".into(), entries.iter().map(|entry| entry.seed.to_string()).collect());
+    Some(axes.chain([seeds]).filter(|(_, values)| !values.iter().all_equal()).collect())
 }
 
 fn side_by_side(runs: &[Record], keys: Vec<Line>, metrics: Vec<Line>) -> String {
@@ -135,7 +150,7 @@ fn row_by_row(runs: &[Record], mut keys: Vec<Line>, mut metrics: Vec<Line>) -> S
             own.map(|((key, values), _)| setting(key, &values[run])).join("\n")
         });
         let title = format!(
-            "where it differs from\n{}",
+            "where it departs from the usual:\n{}",
             keys.iter().zip(&usual).map(|((key, _), usual)| setting(key, usual)).join("\n")
         );
         keys = vec![(title, departures.collect())];

@@ -15,7 +15,7 @@ use super::compare::check_metrics;
 use super::names;
 use super::output::{label, table};
 use super::record::Record;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, suggest};
 use crate::io::atomic::FolderLock;
 use crate::io::{Store, folder};
 use crate::metric::{Better, Metrics};
@@ -281,8 +281,14 @@ impl ListArguments {
         if !items.is_empty() {
             let mut unknown =
                 conditions.iter().filter(|own| items.iter().all(|item| item.value(own.key).is_none()));
-            unknown
-                .try_for_each(|own| Settings::check_key(own.key).map_err(|error| error.within("--where")))?;
+            if let Some(own) = unknown.find(|own| Settings::check_key(own.key).is_err()) {
+                let known = items.iter().flat_map(|item| {
+                    item.metrics.keys().chain(item.axes.keys()).chain(item.settings.0.keys())
+                });
+                return Err(
+                    Error::input(format!("no run has `{}`", own.key)).hint(suggest(own.key, known.unique()))
+                );
+            }
             check_metrics(by_metric.as_slice(), items.iter().flat_map(|item| item.metrics.keys()))?;
         }
         set_apart(&mut items);

@@ -136,8 +136,7 @@ fn as_text(
     let (total, trained) = plan.parameters();
     let mut text = format!("{} runs in {}\n{table}\n", plan.recipe.name(), folder.display());
     for own in computed {
-        text +=
-            &format!("{} = {}, from {}\n", own.key, label(&json!(own.shown())), redact::shown(&own.template));
+        text += &format!("{} = {}, from {}\n", own.key, label(&json!(own.shown())), own.shown_template());
     }
     text += &format!("parameters: {} trained, of {}\n", HumanCount(trained as u64), HumanCount(total as u64));
     for group in &plan.groups {

@@ -61,7 +61,8 @@ pub fn computed_json(computed: &[Computed]) -> Value {
 fn computed_table(trials: &[Trial]) -> String {
     const SHOWN: usize = 8;
     let all = trials.iter().flat_map(|trial| &trial.computed);
-    let by_key = all.map(|own| ((&own.key, &own.template), label(&json!(own.shown())))).into_group_map();
+    let by_key =
+        all.map(|own| ((&own.key, own.shown_template()), label(&json!(own.shown())))).into_group_map();
     let rows = by_key.into_iter().sorted().map(|((key, template), results)| {
         let results = Vec::from_iter(results.into_iter().unique());
         let more = if results.len() > SHOWN {
@@ -69,7 +70,7 @@ fn computed_table(trials: &[Trial]) -> String {
         } else {
             String::new()
         };
-        vec![key.clone(), template.clone(), results.iter().take(SHOWN).join(", ") + &more]
+        vec![key.clone(), template, results.iter().take(SHOWN).join(", ") + &more]
     });
     let rows = Vec::from_iter(rows);
     if rows.is_empty() {

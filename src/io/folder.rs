@@ -10,11 +10,13 @@ pub fn entries(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// The bytes of a file, or of all that is in a folder.
-pub fn size(path: &Path) -> u64 {
-    path.symlink_metadata().map_or(0, |own| {
-        if own.is_dir() { entries(path).iter().map(|inner| size(inner)).sum() } else { own.len() }
-    })
+/// The bytes of all that is in a folder. Links are not followed.
+pub fn size(folder: &Path) -> u64 {
+    let each = folder.read_dir().into_iter().flatten().flatten().map(|entry| match entry.file_type() {
+        Ok(kind) if kind.is_dir() => size(&entry.path()),
+        _ => entry.metadata().map_or(0, |file| file.len()),
+    });
+    each.sum()
 }
 
 pub fn name(path: &Path) -> String {

@@ -127,7 +127,7 @@ fn settle_value(key: &str, value: &mut Value, locate: &dyn Fn(&str, bool) -> Str
 /// Whether expressions give the axis itself, rather than single values of it, which each trial works out.
 pub fn is_computed(axis: &Value) -> bool {
     let has_values = axis.is_array() || axis.get("choice").is_some_and(Value::is_array);
-    !has_values && template::texts(axis).iter().any(|(_, text)| template::is_template(text))
+    !has_values && template::is_in(axis)
 }
 
 pub fn settle_axis(

@@ -13,7 +13,7 @@ use super::config::Record;
 use super::defaults::CHANGED_DEFAULTS;
 use super::origins::Origins;
 use super::schema::Node;
-use super::{axes, paths, stored, template, variants};
+use super::{axes, paths, stored, stored_sweep, template, variants};
 use crate::error::{Error, FileContext, Place, Result};
 use crate::io::text::read_text;
 use crate::results::Location;
@@ -39,6 +39,7 @@ pub struct Layer {
     pub origins: Origins,
     /// Set if it is a run's `recipe.toml`.
     pub record: Option<Record>,
+    pub is_stored_sweep: bool,
 }
 
 impl Layer {
@@ -63,7 +64,9 @@ impl Layer {
         let mut layer = Self::parse(&path.to_string_lossy(), &text)?;
         layer.record = stored::restore(&full, &mut layer.values, &CHANGED_DEFAULTS)?;
         let folder = full.parent().unwrap_or(&full);
-        let former = layer.record.as_ref().and_then(|_| Location::read(folder));
+        layer.is_stored_sweep = text.starts_with(stored_sweep::HEADING);
+        let former =
+            (layer.record.is_some() || layer.is_stored_sweep).then(|| Location::read(folder)).flatten();
         layer.settle(folder, former.as_deref())?;
         if !descendants.is_empty() {
             layer.values.remove("name");
@@ -147,9 +150,10 @@ impl Layer {
     /// Checks the keys, and makes paths absolute. Those of a template wait until it has been worked out.
     fn settle(&mut self, base: &Path, former: Option<&Path>) -> Result<()> {
         check::layer(Node::root(), &self.values, "").map_err(|error| self.origins.locate(error))?;
-        for (address, text) in template::texts(&self.values.clone().into()) {
-            let is_too_early =
-                ["extends", "unset"].contains(&address[0].as_str()) && template::is_template(text);
+        let templates = self.values.iter().filter(|(_, value)| template::is_in(value));
+        let templates: Table = templates.map(|(name, value)| (name.clone(), value.clone())).collect();
+        for (address, text) in template::all_in(&templates.into()) {
+            let is_too_early = ["extends", "unset"].contains(&address[0].as_str());
             let checked = match is_too_early {
                 true => {
                     Err(Error::input(format!("`{}` is read before any expression is worked out", address[0]))

@@ -30,15 +30,15 @@ pub struct Layered {
 
 /// Works out what expressions say of the sweep itself, such as its seeds or a whole axis.
 fn sweep_config(values: &Table, origins: &Origins) -> Result<Option<SweepConfig>> {
-    let mut evaluator = Evaluator::new(values.clone(), origins);
-    let mut result = |key: &[&str]| {
-        let address = Vec::from_iter(["sweep"].iter().chain(key).map(|name| name.to_string()));
-        evaluator.value(&address).map(|value| value.expect("the key is there"))
-    };
     let mut sweep = match values.get("sweep") {
         Some(Value::Table(sweep)) => sweep.clone(),
         Some(_) => return Err(Error::input("[sweep] as a whole cannot be an expression").key("sweep")),
         None => return Ok(None),
+    };
+    let mut evaluator = Evaluator::new(values.clone(), origins);
+    let mut result = |key: &[&str]| {
+        let address = Vec::from_iter(["sweep"].iter().chain(key).map(|name| name.to_string()));
+        evaluator.value(&address).map(|value| value.expect("the key is there"))
     };
     for (name, content) in
         sweep.iter_mut().filter(|(name, _)| !["variants", "exclude"].contains(&name.as_str()))
@@ -190,7 +190,7 @@ impl Layered {
         let axes = self.sweep.iter().flat_map(|sweep| sweep.variants.values());
         let variants = axes.flat_map(|variants| variants.0.values().filter_map(Value::as_table));
         let values = Value::from(self.values.clone());
-        let templates = template::texts(&values).into_iter().filter(|(_, text)| template::is_template(text));
+        let templates = template::all_in(&values).into_iter();
         variants.flat_map(axes::leaves).chain(templates.map(|(address, _)| address.join("."))).collect()
     }
 

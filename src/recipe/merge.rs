@@ -41,7 +41,7 @@ impl Stack {
     }
 
     fn push_table(&mut self, node: Node, mut values: Table) -> Result<()> {
-        let below = self.merged()?;
+        let below = if self.0.is_empty() { Table::new() } else { self.merged()? };
         edit_lists(node, &below, &mut values, "")?;
         let mut displaced = Vec::new();
         displace(node, &below, &mut values, &[], &mut displaced);

@@ -1,6 +1,6 @@
 //! What an expression sees of the recipe.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use minijinja::value::{Enumerator, Object, ObjectRepr, Serde};
@@ -26,6 +26,8 @@ pub struct Progress {
     pub awaited: Option<Address>,
     /// The last key that it did not find.
     pub missing: Option<Address>,
+    /// The values that have been read since the latest template was begun.
+    pub read: BTreeSet<Address>,
 }
 
 /// A merged recipe whose templates are being worked out.
@@ -57,7 +59,11 @@ impl Scope {
             Value::Datetime(date) => date.to_string().into(),
             value => Serde(value).into(),
         };
-        match find(&self.values, &address) {
+        let found = find(&self.values, &address);
+        if !matches!(found, Some(Value::Table(_) | Value::Array(_))) {
+            self.progress().read.insert(address.clone());
+        }
+        match found {
             Some(Value::String(text)) if is_template(text) => {
                 let mut progress = self.progress();
                 let result = progress.results.get(&address).map(plain);

@@ -30,6 +30,16 @@ pub fn is_template(text: &str) -> bool {
     text.contains(OPENING)
 }
 
+/// Whether there is one anywhere in a value.
+pub fn is_in(value: &Value) -> bool {
+    match value {
+        Value::String(text) => is_template(text),
+        Value::Table(table) => table.values().any(is_in),
+        Value::Array(items) => items.iter().any(is_in),
+        _ => false,
+    }
+}
+
 /// The template that gives this text.
 pub fn escape(text: &str) -> String {
     text.replace(OPENING, "$${")
@@ -70,9 +80,10 @@ pub fn pieces(mut text: &str) -> Result<Vec<Piece<'_>>> {
     Ok(pieces)
 }
 
-/// Every text in a value, with the keys and indices that lead to it.
-pub fn texts(value: &Value) -> Vec<(Vec<String>, &str)> {
+/// Every template in a value, with the keys and indices that lead to it.
+pub fn all_in(value: &Value) -> Vec<(Vec<String>, &str)> {
     let inside: Vec<(String, &Value)> = match value {
+        _ if !is_in(value) => Vec::new(),
         Value::String(text) => return vec![(Vec::new(), text)],
         Value::Table(table) => table.iter().map(|(name, inner)| (name.clone(), inner)).collect(),
         Value::Array(items) => (0..).map(|index: usize| index.to_string()).zip(items).collect(),
@@ -80,7 +91,7 @@ pub fn texts(value: &Value) -> Vec<(Vec<String>, &str)> {
     };
     let mut found = Vec::new();
     for (name, inner) in inside {
-        for (mut path, text) in texts(inner) {
+        for (mut path, text) in all_in(inner) {
             path.insert(0, name.clone());
             found.push((path, text));
         }
@@ -99,7 +110,7 @@ pub fn change_texts(value: &mut Value, change: &dyn Fn(&str) -> String) {
 
 /// The dotted names that the expressions in a value read.
 pub fn names(value: &Value) -> Vec<String> {
-    let all = texts(value).into_iter().flat_map(|(_, text)| pieces(text).unwrap_or_default());
+    let all = all_in(value).into_iter().flat_map(|(_, text)| pieces(text).unwrap_or_default());
     all.flat_map(|piece| match piece {
         Piece::Expression(_, compiled) => Vec::from_iter(compiled.undeclared_variables(true)),
         Piece::Text(_) => Vec::new(),

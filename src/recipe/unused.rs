@@ -38,16 +38,22 @@ fn swept(sweep: &Value) -> Vec<(String, String)> {
 
 /// A variable may lose its uses to a stronger layer, as when a flag sets the key that read it.
 pub fn check(layers: &[Layer], merged: &Table) -> Result<()> {
+    if !merged.contains_key("vars") && !merged.contains_key("sweep") {
+        return Ok(());
+    }
     let read = read_in(merged);
     let is_among = |variable: &str, names: &[String]| names.iter().any(|name| overlap(name, variable));
-    let was_used = |variable: &String| {
-        let last = layers.iter().rposition(|layer| set_in(&layer.values).contains(variable)).unwrap_or(0);
-        layers[last..].iter().any(|layer| is_among(variable, &read_in(&layer.values)))
+    let swept_in = |values: &Table| values.get("sweep").map(swept).unwrap_or_default();
+    let is_unused = |(variable, _): &(String, String)| {
+        let sets = |Layer { values, .. }: &Layer| {
+            set_in(values).contains(variable) || swept_in(values).iter().any(|(other, _)| other == variable)
+        };
+        let was_used = |layer: &Layer| layer.is_stored_sweep || is_among(variable, &read_in(&layer.values));
+        !is_among(variable, &read)
+            && !layers[layers.iter().rposition(sets).unwrap_or(0)..].iter().any(was_used)
     };
-    let own = set_in(merged).into_iter().filter(|variable| !is_among(variable, &read) && !was_used(variable));
-    let swept = merged.get("sweep").map(swept).unwrap_or_default();
-    let swept = swept.into_iter().filter(|(variable, _)| !is_among(variable, &read));
-    let Some((variable, key)) = swept.chain(own.map(|variable| (variable.clone(), variable))).next() else {
+    let own = set_in(merged).into_iter().map(|variable| (variable.clone(), variable));
+    let Some((variable, key)) = swept_in(merged).into_iter().chain(own).find(is_unused) else {
         return Ok(());
     };
     let near = suggest(&variable[5..], read.iter().filter_map(|name| name.strip_prefix("vars.")));

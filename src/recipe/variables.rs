@@ -1,5 +1,6 @@
 //! Working out the `${...}` of a merged recipe.
 
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use super::scope::{Address, Scope, find};
 use super::template::{self, Piece};
 use super::{check, paths};
 use crate::error::{Error, Result, suggest};
+use crate::results::Location;
 
 /// How many expressions may wait for each other.
 const MAX_DEPTH: usize = 64;
@@ -23,10 +25,11 @@ const MAX_BYTES: usize = 1 << 20;
 pub struct Computed {
     pub key: String,
     pub template: String,
-    /// As text, before its paths were made absolute.
-    pub(super) plain: String,
     pub value: Value,
     pub(super) node: Option<Node>,
+    /// The plain values that it has read, at first hand or through other templates, and the recipe that has them.
+    pub(super) roots: BTreeSet<Address>,
+    pub(super) scope: Arc<Scope>,
 }
 
 impl Computed {
@@ -36,6 +39,13 @@ impl Computed {
         template::change_texts(&mut value, &crate::redact::private);
         value
     }
+
+    /// Its template, unless that may spell out a URL's secret.
+    pub fn shown_template(&self) -> String {
+        let whole = self.value.to_string();
+        let is_secret = crate::redact::without_secrets(&whole) != whole;
+        if is_secret { "an expression".into() } else { crate::redact::shown(&self.template) }
+    }
 }
 
 pub struct Evaluator<'a> {
@@ -44,6 +54,7 @@ pub struct Evaluator<'a> {
     /// The templates that wait for another, the first one first.
     open: Vec<Address>,
     bytes_left: usize,
+    roots: HashMap<Address, BTreeSet<Address>>,
     pub computed: Vec<Computed>,
 }
 
@@ -54,6 +65,7 @@ impl<'a> Evaluator<'a> {
             origins,
             open: Vec::new(),
             bytes_left: MAX_BYTES,
+            roots: HashMap::new(),
             computed: Vec::new(),
         }
     }
@@ -97,6 +109,7 @@ impl<'a> Evaluator<'a> {
         let inside = |name: &str| [&address[..], &[name.into()]].concat();
         match value {
             Value::String(text) if template::is_template(text) => self.result(address.clone(), text),
+            _ if !template::is_in(value) => Ok(value.clone()),
             Value::Table(table) => {
                 let each =
                     table.iter().map(|(name, inner)| Ok((name.clone(), self.filled(inner, inside(name))?)));
@@ -130,19 +143,32 @@ impl<'a> Evaluator<'a> {
             .key(key));
         }
         self.open.push(address.clone());
+        let outer = std::mem::take(&mut self.scope.progress().read);
         let outcome = template::pieces(text).and_then(|pieces| Ok((self.joined(&pieces)?, pieces)));
+        let read = std::mem::replace(&mut self.scope.progress().read, outer);
+        let roots = read.into_iter().flat_map(|own| self.roots.get(&own).cloned().unwrap_or([own].into()));
+        let roots = BTreeSet::from_iter(roots);
+        self.roots.insert(address.clone(), roots.clone());
         self.open.pop();
-        let ((mut value, plain), pieces) = outcome.map_err(|error| error.key(&key))?;
+        let (mut value, pieces) = outcome.map_err(|error| error.key(&key))?;
 
         // An item of a list of paths has no schema of its own.
         let node = self.scope.node(&address).or_else(|| self.scope.node(&address[..address.len() - 1]));
         if let Some(node) = node {
             paths::rewrite_value(node, &mut value, &|path, is_source| {
-                paths::locate(path, is_source, &self.start_of_paths(&key, &pieces))
+                let start = self.start_of_paths(&key, &pieces);
+                paths::locate_after_move(path, is_source, &start, Location::read(&start).as_deref())
             });
         }
         self.scope.progress().results.insert(address, value.clone());
-        self.computed.push(Computed { key, template: text.into(), plain, value: value.clone(), node });
+        self.computed.push(Computed {
+            key,
+            template: text.into(),
+            value: value.clone(),
+            node,
+            roots,
+            scope: self.scope.clone(),
+        });
         Ok(value)
     }
 
@@ -161,8 +187,7 @@ impl<'a> Evaluator<'a> {
         self.origins.folder_of(variable.filter(is_name).unwrap_or(key))
     }
 
-    /// The value of a template's pieces, and the same as text.
-    fn joined(&mut self, pieces: &[Piece]) -> Result<(Value, String)> {
+    fn joined(&mut self, pieces: &[Piece]) -> Result<Value> {
         let mut whole = String::new();
         for piece in pieces {
             match piece {
@@ -170,13 +195,13 @@ impl<'a> Evaluator<'a> {
                 Piece::Expression(source, compiled) => {
                     let (value, text) = self.evaluate(source, compiled)?;
                     if pieces.len() == 1 {
-                        return Ok((value, text));
+                        return Ok(value);
                     }
                     whole += &text;
                 }
             }
         }
-        Ok((whole.as_str().into(), whole))
+        Ok(whole.into())
     }
 
     /// Tries again for as long as the expression reads another that has yet to be worked out.

@@ -150,7 +150,20 @@ impl<'a> Conclusion<'a> {
         let others = others.iter().map(|factor| format!("{} {}", text(&factor.name), percent(factor.share)));
         let shares =
             others.chain(effects.seeds.map(|share| format!("the seeds {}", percent(share)))).join(", ");
-        let alone = if effects.factors.iter().all(|factor| factor.stands_out == Some(false)) {
+        let alone = if effects.confounded > strongest.share {
+            let each =
+                effects.factors.iter().map(|own| format!("{} {}", text(&own.name), percent(own.share_alone)));
+            Some(format!(
+                "Some values were only tried together, so {} of the variance{when} cannot be given to one axis. Each alone would explain: {}.",
+                percent(effects.confounded),
+                each.format(", ")
+            ))
+        } else if strongest.is_joint {
+            let (name, share) = (text(&strongest.name), percent(strongest.share));
+            Some(format!(
+                "The axes {name} explain {share} of the variance{when}. They move together in these trials, so they cannot be told apart."
+            ))
+        } else if effects.factors.iter().all(|factor| factor.stands_out == Some(false)) {
             Some(format!("No axis alone moves the metric{when} by more than the seeds could."))
         } else {
             let (name, share) = (text(&strongest.name), percent(strongest.share));
@@ -171,13 +184,21 @@ impl<'a> Conclusion<'a> {
         alone.into_iter().chain(together).collect()
     }
 
-    /// Of the axes with three numbers or more. A trial that failed has been tried too.
+    /// Of the axes with three numbers or more. The range is that of the winner's variant, with the trials that failed and
+    /// those that the grid no longer reaches.
     fn edges(&self, best: &Combination, text: fn(&str) -> String) -> Vec<String> {
-        let Standings { axes, trials, .. } = self.standings;
+        let Standings { axes, trials, others, .. } = self.standings;
+        let is_alike = |entry: &&Entry| {
+            entry
+                .values
+                .iter()
+                .all(|(axis, value)| value.is_number() || best.trials[0].values.get(axis) == Some(value))
+        };
+        let trials = Vec::from_iter(trials.iter().chain(others).filter(is_alike));
         let each = axes.iter().zip(&best.trials[0].labels).filter(|(axis, _)| *axis != "seed").filter_map(|(axis, label)| {
             let number = |entry: &Entry| entry.values.get(axis)?.as_f64();
             let own = number(best.trials[0])?;
-            let tried = Vec::from_iter(trials.iter().filter_map(number).sorted_by(f64::total_cmp).dedup());
+            let tried = Vec::from_iter(trials.iter().copied().filter_map(number).sorted_by(f64::total_cmp).dedup());
             let (end, beyond) = match tried[..] {
                 [lowest, _, .., _] if own == lowest && own != 0.0 => ("lowest", "lower"),
                 [_, _, .., highest] if own == highest => ("highest", "higher"),

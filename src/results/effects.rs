@@ -32,6 +32,10 @@ pub struct Factor {
     pub share: f64,
     /// Unknown with one seed.
     pub stands_out: Option<bool>,
+    /// Whether it is several axes.
+    pub is_joint: bool,
+    /// The share that it explains with no other axis in the fit.
+    pub share_alone: f64,
     has_ranges: bool,
 }
 
@@ -42,6 +46,8 @@ pub struct Effects {
     pub factors: Vec<Factor>,
     /// What two axes do only together, as when each optimizer has another best rate. The largest first.
     pub pairs: Vec<Factor>,
+    /// The share that the axes explain, but no one of them in particular, since some values were only tried together.
+    pub confounded: f64,
     /// The shares of the variance that lie between seeds, and that none of these explains.
     pub seeds: Option<f64>,
     pub rest: f64,
@@ -104,6 +110,7 @@ impl Factor {
     }
 
     fn absorb(&mut self, other: &Self) {
+        self.is_joint = true;
         self.name += &format!(" with {}", other.name);
         let pairs = self.level_of.iter().flatten().zip(other.level_of.iter().flatten()).unique();
         pairs.for_each(|(&own, &theirs)| self.levels[own] += &format!(" with {}", other.levels[theirs]));
@@ -184,6 +191,8 @@ impl Effects {
         let (effects, left) = fit(&all, &centred);
         let without = |index: usize| fit(&[&all[..index], &all[index + 1..]].concat(), &centred).1;
         let explained = Vec::from_iter((0..all.len()).map(|index| (without(index) - left).max(0.0)));
+        let alone = Vec::from_iter(all.iter().map(|&factor| 1.0 - fit(&[factor], &centred).1 / total));
+        let confounded = ((total - left - explained.iter().sum::<f64>()) / total).max(0.0);
         let stands_out = |explained: f64, own_freedom: usize| {
             let chance = FisherSnedecor::new(own_freedom as f64, freedom).ok()?;
             let ratio = explained / own_freedom as f64 / (within / freedom);
@@ -200,18 +209,25 @@ impl Effects {
         let pairs = Vec::from_iter(
             pairs.filter(|pair| pair.share >= 0.005).sorted_by(|a, b| b.share.total_cmp(&a.share)),
         );
-        for ((factor, effects), explained) in factors.iter_mut().zip(effects).zip(explained) {
-            factor.stands_out = stands_out(explained, factor.levels.len() - 1);
+        for (factor, effects, explained, alone) in itertools::izip!(&mut factors, effects, explained, alone) {
+            // What it shares with others may be its doing.
+            let may_be_hidden = alone * total > 2.0 * explained && alone > 0.1;
+            factor.stands_out =
+                stands_out(explained, factor.levels.len() - 1).filter(|&own| own || !may_be_hidden);
+            factor.share_alone = alone;
             (factor.effects, factor.share) = (effects, explained / total);
         }
         factors.sort_by(|a, b| b.share.total_cmp(&a.share));
-        let rest =
-            1.0 - within / total - factors.iter().chain(&pairs).map(|factor| factor.share).sum::<f64>();
+        let rest = 1.0
+            - confounded
+            - within / total
+            - factors.iter().chain(&pairs).map(|factor| factor.share).sum::<f64>();
         Some(Self {
             scores,
             mean,
             factors,
             pairs,
+            confounded,
             seeds: (freedom > 0.0).then_some(within / total),
             rest: rest.max(0.0),
         })
@@ -280,6 +296,17 @@ mod tests {
             (json!("q"), Value::Null, &[4.0]),
         ]);
         assert_near(&[found.factors[0].share, found.factors[1].share], &[1.0, 0.0]);
+    }
+
+    #[test]
+    fn what_two_axes_share_is_neither_lost_nor_given_to_one() {
+        let rows =
+            [("p", 1, &[3.0, 3.1]), ("p", 2, &[3.0, 3.1]), ("q", 3, &[1.0, 1.1]), ("q", 4, &[1.0, 1.1])];
+        let found = effects(&rows.map(|(a, b, seeds)| (json!(a), json!(b), &seeds[..])));
+        assert!(
+            found.confounded > 0.99
+                && found.factors.iter().all(|own| own.share < 1e-9 && own.stands_out.is_none())
+        );
     }
 
     #[test]

@@ -111,6 +111,24 @@ pub fn model_of(name: &Path) -> Result<Option<PathBuf>> {
     Err(Error::input(format!("the run in {} {problem}", run.display())).hint(hint))
 }
 
+/// For an export whose run is gone: the same in another copy of that run, if one of the `locks` names it.
+pub fn lost_export(model: &Path, locks: &[Lock]) -> Option<PathBuf> {
+    if !model.is_absolute() || model.parent().is_some_and(Path::exists) {
+        return None;
+    }
+    // Both paths lead there from the folder that they share with the run.
+    let is_meant = |source: &str| {
+        model.ends_with(PathBuf::from_iter(
+            Path::new(source).iter().filter(|part| ![".", "..", "~"].iter().any(|own| part == own)),
+        ))
+    };
+    let mut parents = locks
+        .iter()
+        .flat_map(|lock| lock.parents.iter().map(|(table, parent)| (lock.models.get(table), parent)));
+    let (_, parent) = parents.find(|(own, _)| own.is_some_and(|own| is_meant(&own.source)))?;
+    Some(with_id(parent.id.as_ref()).ok()??.canonicalize().ok()?.join(model.file_name()?))
+}
+
 /// The finished run that has, or had, this folder as its export.
 pub fn exporter_of(model: &Path) -> Option<(&Path, Summary)> {
     let run = model

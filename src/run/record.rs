@@ -12,17 +12,23 @@ use crate::recipe::{Overrides, Recipe, relative};
 use crate::results::report::{self, Part};
 use crate::results::{
     Location, Lock, LockedFile, LockedModel, LockedParent, RECIPE, RunFolder, Setup, Status, Summary,
-    TOKENIZER, exporter_of, not_a_run, steps_taken, stored_name,
+    TOKENIZER, exporter_of, lost_export, not_a_run, steps_taken, stored_name,
 };
 use crate::stages::User;
 use crate::train::{checkpoint, log};
 
-/// Holds the recipe's hub sources to the revisions that a run, or the trials of a sweep, recorded.
+/// Holds the recipe's hub sources to the revisions that a run, or the trials of a sweep, recorded, and finds its
+/// parents by their ids.
 pub fn pin(recipe: &mut Recipe, locks: &[Lock]) {
     let revision = |table: &str, source: &str| {
         let mut recorded = locks.iter().filter_map(|lock| lock.models.get(table));
         recorded.find(|model| model.source == source).and_then(|model| model.revision.clone())
     };
+    for (_, name) in recipe.models_mut() {
+        if let Some(copy) = lost_export(name.as_ref(), locks) {
+            *name = copy.to_string_lossy().into();
+        }
+    }
     if let Some(target) = &mut recipe.target {
         target.revision = revision("target", &target.source.0);
     }

@@ -10,7 +10,7 @@ use crate::io::atomic;
 use crate::recipe::{Meaning, Overrides, Recipe};
 use crate::redact;
 use crate::results::{
-    BEST_RECIPE, Entry, Lock, Standings, State, Status, Summary, TRIALS, Verdict, report, show,
+    BEST_RECIPE, Entry, Lock, Score, Standings, State, Status, Summary, TRIALS, Verdict, report, show,
 };
 
 /// The tables are rewritten once this many times as long has passed as they last took.
@@ -54,6 +54,28 @@ impl Course<'_> {
             values,
             ..entry
         })
+    }
+
+    /// Halving may stop a trial that has finished before, and did better than the winner.
+    pub(super) fn note_better_stopped(&mut self) {
+        let Some(best) = self.standings.best().and_then(|_| self.standings.ranking()[0].mean()) else {
+            return;
+        };
+        let goal = self.standings.goal.clone();
+        for group in self.standings.ranking().into_iter().filter(|group| group.status == State::Stopped) {
+            let finals = group.trials.iter().filter_map(|&trial| {
+                let summary = Summary::read(&self.sweep.folder(self.folder, trial)).ok()??;
+                summary.metrics.get(&goal.metric).copied().filter(|_| summary.status == Status::Finished)
+            });
+            let score = Score::of(finals).filter(|score| score.count == group.trials.len());
+            if let Some(score) = score.filter(|score| goal.order(Some(score.mean), Some(best)).is_lt()) {
+                let reason = format!(
+                    "it has finished before with {}, better than the winner",
+                    score.show(&goal.metric)
+                );
+                self.standings.trials[group.trials[0]].reason = Some(reason);
+            }
+        }
     }
 
     /// Takes a trial's metrics from its folder, if it has come as far as `pause` or to its end.

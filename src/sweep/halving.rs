@@ -12,7 +12,7 @@ use crate::graph;
 use crate::launch::local::{News, Orders, POLL, Process};
 use crate::monitor::Unit;
 use crate::recipe::relative;
-use crate::results::{Group, Standings, State};
+use crate::results::{Group, Location, Standings, State};
 use crate::run::{FinishedRuns, Progress};
 
 impl Sweep {
@@ -28,6 +28,7 @@ impl Sweep {
         }
         let outcome =
             course.publish().and_then(|()| self.begin(folder, finished)).and_then(|()| course.rounds());
+        course.note_better_stopped();
         let written = course.publish();
         outcome.and(written).map(|()| course.standings)
     }
@@ -37,6 +38,7 @@ impl Sweep {
         let here = folder.canonicalize().writing(folder)?;
         self.recipe
             .write(folder, &|path| relative(self.models.get(path).map_or(path, String::as_str), &here))?;
+        Location::write(&here)?;
         for (number, trial) in self.trials.iter().enumerate() {
             self.environment.store.monitor.proceed()?;
             if let Progress::Elsewhere { .. } = self.progress(number, folder, finished) {

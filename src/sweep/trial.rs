@@ -31,6 +31,11 @@ pub struct Trial {
 /// A value for people: text without its quotes, and on one line.
 fn label(axis: &str, value: &toml::Value) -> String {
     let value = shareable(axis, value);
+    if let Some(extreme) =
+        value.as_float().filter(|number| number.is_normal() && !(1e-6..1e15).contains(&number.abs()))
+    {
+        return format!("{extreme:e}");
+    }
     redact::printable(&value.as_str().map_or_else(|| value.to_string(), String::from)).replace('\n', "\\n")
 }
 

@@ -192,7 +192,7 @@ impl Checkpoint {
                 "{} is neither a checkpoint nor a run that has one",
                 path.display()
             ))
-            .hint("name a folder such as results/NAME/ID/checkpoints/step-000050; a run with `steps = 0` has only its model/"));
+            .hint("name a folder such as results/NAME/ID/checkpoints/step-000050; after `runner clean`, or with `steps = 0`, a run has only its model/, which `model.source` takes"));
         }
         Self::inspect(&folder)?
     }

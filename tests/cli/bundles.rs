@@ -92,6 +92,57 @@ fn a_sweep_reproduces_from_its_own_folder_and_from_its_bundle() {
 }
 
 #[test]
+fn a_moved_sweep_reproduces_and_keeps_neither_secrets_nor_its_folders_name() {
+    let project = Project::scratch("sweep.grid.'vars.n' = [1, 2]");
+    let hash = crate::hub_server::sha256(noise_rows(90..94).as_bytes());
+    project.write(&format!("cache/downloads-v1/{hash}"), noise_rows(90..94));
+    for number in [1, 2] {
+        project.write(&format!("rows{number}.jsonl"), noise_rows(20 * number..20 * number + 20));
+    }
+    let variables = format!(
+        "vars = {{ root = '{}', key = 'SECRET' }}\neval = {{ sha256 = '{hash}', path = \"${{'http://127.0.0.1:9/' ~ vars.n ~ '.jsonl?a=SECRET&b=' ~ vars.key}}\" }}\n",
+        project.path("").to_str().unwrap().trim_end_matches('/')
+    );
+    project.write(
+        "recipe.toml",
+        variables
+            + &project.text("recipe.toml").replace("'rows.jsonl'", "'${vars.root}/rows${vars.n}.jsonl'"),
+    );
+    let sweep = project.folder_after("recipe.toml");
+    std::fs::rename(project.path(&sweep), project.path("paper")).unwrap();
+    let shown = project.text("paper/recipe.toml") + &project.command("plan recipe.toml").stdout;
+    assert!(!shown.contains("SECRET") && !shown.contains("runner é"), "{shown}");
+    project.command("bundle paper --out gift").expect(0, &[]);
+    for source in ["paper", "gift"] {
+        assert!(
+            project
+                .command(&format!("reproduce {source}"))
+                .expect(0, &[])
+                .stdout
+                .contains("verdict: bit-identical")
+        );
+    }
+}
+
+#[test]
+fn a_parent_that_has_moved_is_found_by_its_id() {
+    let project = crate::chains::project();
+    let tune = project.folder_after("tune.toml");
+    std::fs::rename(project.path("results/recipe"), project.path("results/old")).unwrap();
+    project.command(&format!("export {tune} --out exported")).expect(0, &[]);
+    let colleague = handed_over(project, &tune);
+    assert_eq!(
+        colleague
+            .command("reproduce in/gift")
+            .expect(0, &[])
+            .stdout
+            .matches("verdict: bit-identical")
+            .count(),
+        2
+    );
+}
+
+#[test]
 fn a_users_own_recipe_in_a_sweeps_folder_stays() {
     let project = Project::scratch("sweep.seeds = 2");
     let own = project.text("recipe.toml");

@@ -30,7 +30,7 @@ fn runs_are_filtered_sorted_and_named_by_the_start_of_their_ids() {
         assert_eq!(list(flags).len(), count, "{flags}");
     }
     assert!(list("--sort train.loss").iter().map(|run| run["metrics"]["train.loss"].as_f64()).is_sorted());
-    project.command("list --where optimizer.adamw.lrr=1").expect(2, &["did you mean `lr`?"]);
+    project.command("list --where optimizer.adamw.lrr=1").expect(2, &["did you mean `optimizer.adamw.lr`?"]);
     project.command("list --sort train.los").expect(2, &["did you mean `train.loss`?"]);
 
     let start = |run: &Value| run["id"].as_str().unwrap()[..6].to_owned();
@@ -87,6 +87,13 @@ fn clean_keeps_exports_records_and_what_others_need() {
     assert!(project.command("clean").stdout.contains("nothing to remove"));
     assert!(project.command("reproduce child").expect(0, &[]).stdout.contains("bit-identical"));
     project.run("results/parent", "").expect(0, &["already finished"]);
+
+    project.run("bare", "export.model=false sweep.grid.seed=[7,8]");
+    project.command("clean bare --yes").expect(0, &[]);
+    let kept = crate::sweeps::rows(&project, "bare")
+        .into_iter()
+        .map(|row| project.list(&format!("bare/trials/{}/checkpoints", row["trial"])).len());
+    assert!(kept.eq([4, 0]));
 
     // The runs of an earlier release left no word of their stages.
     project.remove("cache/users-v1");

@@ -90,6 +90,7 @@ fn variants_are_named_layers_in_their_written_order() {
     let count = |settings: &str| project.plan(settings)["trials"].as_array().unwrap().len();
     assert_eq!(count("vars.lr=0.5"), 2);
     assert_eq!(count("sweep.variants.optimizer.plain=false"), 3);
+    assert_eq!(count("sweep.variants.optimizer.muon=false optimizer.adamw.lr=0.5"), 1);
     assert_eq!(count("sweep.variants.optimizer.long={'train.steps'=8}"), 9);
     assert_eq!(count("sweep.exclude=[{optimizer='muon','vars.lr'=1e-2}]"), 5);
     assert_eq!(

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::tokenizer::{self, Tokenizer};
 use crate::error::{Error, Result, once};
 use crate::io::weights::{INDEX, SINGLE};
-use crate::io::{Source, hash};
+use crate::io::{Source, hash, text};
 use crate::models::vocabulary;
 
 /// The weights of a model from before safetensors.
@@ -24,7 +24,7 @@ pub struct SourceName(pub String);
 
 pub struct ModelFiles {
     pub source: Source,
-    /// For people: the hub id, or the last part of the folder's path.
+    /// For people: the hub id, the name of the run whose export it is, or the last part of the folder's path.
     pub name: String,
     pub hashes: BTreeMap<String, String>,
     /// None for a model from scratch, whose source gives only the tokenizer.
@@ -36,7 +36,14 @@ impl ModelFiles {
     pub fn of_checkpoint(source: Source) -> Result<Arc<Self>> {
         let folder = Path::new(&source.name).file_name().filter(|_| source.commit().is_none());
         let name = folder.map_or_else(|| source.name.clone(), |name| name.to_string_lossy().into());
-        Self::new(name, weight_files(&source)?, source)
+        let summary = || {
+            text::read_json::<serde_json::Value>(&Path::new(&source.name).with_file_name("summary.json")).ok()
+        };
+        let run = (name == "model")
+            .then(summary)
+            .flatten()
+            .and_then(|summary| Some(summary["name"].as_str()?.to_owned()));
+        Self::new(run.unwrap_or(name), weight_files(&source)?, source)
     }
 
     pub fn from_scratch(model_type: &str, tokenizer: Source) -> Result<Arc<Self>> {

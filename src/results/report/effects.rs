@@ -118,7 +118,7 @@ pub fn context(effects: &Effects, goal: &Goal) -> Value {
         .sorted_by(|(a, b), (c, d)| (c.share + d.share).total_cmp(&(a.share + b.share)));
     let maps = pairs.take(MOST_HEAT_MAPS).map(|(a, b)| heat_map(effects, [a, b], goal));
     json!({
-        "axes": Vec::from_iter(axes), "heat_maps": Vec::from_iter(maps), "rest": 100.0 * effects.rest,
+        "axes": Vec::from_iter(axes), "heat_maps": Vec::from_iter(maps), "rest": 100.0 * effects.rest, "confounded": 100.0 * effects.confounded,
         "pairs": Vec::from_iter(interactions),
         "seeds": effects.seeds.map(|share| 100.0 * share),
     })
