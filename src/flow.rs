@@ -13,6 +13,8 @@ pub enum Flow {
     Transcripts,
     Samples,
     HeldOutSamples,
+    /// A task's rows, as tokens.
+    Questions,
     KeptLayers,
     DraftVocabulary,
     /// The target's residual stream at some layers, or its final state, at every token.
@@ -57,6 +59,7 @@ impl Flow {
             Self::Transcripts => ("transcripts", "set `data.path`"),
             Self::AudioInput => ("audio input", "use a Whisper or a Voxtral as the target or the model"),
             Self::HeldOutSamples => ("held-out samples", HELD_OUT),
+            Self::Questions => ("questions", "set the task's `path`"),
             Self::KeptLayers => ("the kept layers", "add a [prune]"),
             Self::TargetStates => ("the target's states", TARGET),
             Self::DraftVocabulary => ("the draft vocabulary", "set `model.draft_vocab_size`"),

@@ -42,6 +42,8 @@ pub enum Basis {
     /// How a draft proposes and its target answers.
     Decoding,
     DraftTokens,
+    /// The rows and the settings of the task that the metric is named after.
+    Task,
 }
 
 impl Basis {
@@ -59,6 +61,7 @@ impl Basis {
             Self::SlotWeights => "weigh their slots or mix their inputs differently",
             Self::Target => "have different targets",
             Self::Decoding => "decode differently",
+            Self::Task => "ask different questions in that task",
             Self::DraftTokens => "propose different numbers of tokens",
         }
     }

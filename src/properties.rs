@@ -68,7 +68,7 @@ proptest! {
         let states = |samples: &[Sample]| {
             let mut batch: Batch = samples.iter().cloned().collect();
             batch.tokens.iter_mut().for_each(|token| *token %= decoder.spec.vocab_size as u32);
-            decoder.forward(&crate::ops::Tape::new(&decoder.backend, false), &batch, &Vec::from_iter(0..batch.tokens.len() as u32)).unwrap().detach()
+            decoder.forward(&crate::ops::Tape::new(&decoder.backend, false), &batch, &Vec::from_iter(0..batch.tokens.len() as u32), None).unwrap().detach()
         };
         let alone = Vec::from_iter(samples.chunks(1).map(states));
         assert_close(&states(&samples), &candle_core::Tensor::cat(&alone, 0).unwrap(), 0.0, "the states");

@@ -36,7 +36,14 @@ pub fn pruned(family: &str, layers: &[usize]) -> Box<dyn Model> {
 pub fn cross_entropy(head: &Head, tape: Tape, batch: &Batch, predictions: &Predictions, more: &str) -> f64 {
     let terms = toml::from_str::<LossConfig>(&format!("cross_entropy = {{}}\n{more}")).unwrap().parts();
     let rows = Rows::next_token(batch);
-    let pass = Pass { batch, rows: &rows, features: None, guesses: &[], state: &RecurrentState::default() };
+    let pass = Pass {
+        draws: None,
+        batch,
+        rows: &rows,
+        features: None,
+        guesses: &[],
+        state: &RecurrentState::default(),
+    };
     let step = Normalisers::of(&terms, &rows);
     let (scores, seeds) =
         Losses::new(&terms, Key::new(0)).score(head, predictions, &pass, None, Some(&step)).unwrap();

@@ -20,7 +20,6 @@ from torch.nn.functional import (
     scaled_dot_product_attention,
 )
 
-SEED = 1337
 LAYERS = 4
 HEADS = 4
 WIDTH = 128
@@ -28,7 +27,6 @@ CONTEXT = 64
 INIT_STD = 0.02
 TRAIN_SHARE = 0.9
 BATCH_SIZE = 12
-EVAL_BATCHES = 20
 LR = 1e-3
 WARMUP_STEPS = 100
 FLOOR = 0.1
@@ -88,7 +86,9 @@ def random_batch(ids: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def evaluate(model: Model, ids: torch.Tensor) -> float:
-    return sum(model.loss(random_batch(ids)).item() for _ in range(EVAL_BATCHES)) / EVAL_BATCHES
+    """On all the windows of the split, end to end."""
+    windows = ids.unfold(0, CONTEXT + 1, CONTEXT)
+    return sum(model.loss(some).item() * len(some) for some in windows.split(64)) / len(windows)
 
 
 def learning_rate(step: int, steps: int) -> float:
@@ -102,11 +102,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    torch.manual_seed(SEED)
+    torch.manual_seed(args.seed)
 
     text = args.text.read_bytes().decode()
     vocabulary = {character: i for i, character in enumerate(sorted(set(text)))}

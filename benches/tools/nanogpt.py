@@ -1,7 +1,8 @@
 """Time nanoGPT's character-level Shakespeare run in runner and in PyTorch.
 
 The sides run in turn, each in a process of its own. They draw different weights and batches, so
-their losses differ as two seeds do. Exits 1 if a side fails.
+their losses differ as two seeds do. Each is scored on the whole validation split.
+Exits 1 if a side fails.
 """
 
 # Keep torch out of this process: a child's peak RSS starts from its parent's.
@@ -17,6 +18,7 @@ from benches.harness.process import Command, module, run_child
 
 RECIPE = ROOT / "recipes/published/nanogpt_shakespeare.toml"
 STEPS = 2000
+SEEDS = [1337, 1338, 1339]
 # runner's exit code for a finished run that missed the published loss, as a shortened one will.
 MISSED_FIGURE = 3
 
@@ -29,21 +31,24 @@ class Measurement:
     peak_bytes: int
 
 
-def runner_command(runner: Path, text: Path, steps: int, threads: int) -> list[str]:
+def runner_command(runner: Path, text: Path, steps: int, threads: int, seed: int) -> list[str]:
     settings = {
+        "seed": seed,
+        "eval.order": "sequential",
         "data.path": str(text),
         "train.steps": steps,
         "train.threads": threads,
         "train.device": "cpu",
     }
-    command = [str(runner.resolve()), str(RECIPE)]
+    command = [str(runner.resolve()), str(RECIPE), "--unset", "eval.batches"]
     for key, value in settings.items():
         command += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
     return command
 
 
-def pytorch_command(text: Path, steps: int, threads: int) -> Command:
-    return module("baselines.nanogpt", text, f"--steps={steps}", f"--threads={threads}")
+def pytorch_command(text: Path, steps: int, threads: int, seed: int) -> Command:
+    flags = [f"--steps={steps}", f"--threads={threads}", f"--seed={seed}"]
+    return module("baselines.nanogpt", text, *flags)
 
 
 def measure(command: Command) -> Measurement:
@@ -80,10 +85,11 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_args()
-    results = {
-        "runner": measure(runner_command(args.runner, args.text, args.steps, args.threads)),
-        "PyTorch": measure(pytorch_command(args.text, args.steps, args.threads)),
-    }
+    results = {}
+    for seed in SEEDS:
+        settings = (args.text, args.steps, args.threads, seed)
+        results[f"runner, seed {seed}"] = measure(runner_command(args.runner, *settings))
+        results[f"PyTorch, seed {seed}"] = measure(pytorch_command(*settings))
     print_table(results)
     print(f"\nSteps: {args.steps}; threads: {args.threads}.")
 

@@ -11,6 +11,7 @@ use super::names;
 use super::record::Record;
 use crate::data::DataFile;
 use crate::error::{Error, FileContext, Result};
+use crate::eval::tasks::TaskFiles;
 use crate::export::huggingface::side_files;
 use crate::graph::{Environment, Files};
 use crate::io::folder::{entries, name, size};
@@ -88,9 +89,16 @@ fn changed(path: &Path) -> Error {
 /// The local files that a recipe's data is made of.
 fn data_files(recipe: &Recipe, store: &Store) -> Result<Vec<DataFile>> {
     let (training, held_out) = Files::find(recipe, store)?;
-    let all =
-        training.into_iter().chain(held_out).flat_map(|own| own.files.into_iter().chain(own.chat_template));
-    Ok(all.filter(|file| file.is_local() && !file.hash.is_empty()).collect())
+    let tasks: Vec<TaskFiles> =
+        recipe.eval.tasks.values().map(|task| TaskFiles::find(task, store)).collect::<Result<_>>()?;
+    let all = training
+        .into_iter()
+        .chain(held_out.into_iter().flatten())
+        .flat_map(|own| own.files.into_iter().chain(own.chat_template));
+    Ok(all
+        .chain(tasks.iter().flat_map(TaskFiles::all).cloned())
+        .filter(|file| file.is_local() && !file.hash.is_empty())
+        .collect())
 }
 
 impl Bundle<'_> {
@@ -251,8 +259,14 @@ impl Bundle<'_> {
 
 /// The entries of its data's paths that are no URLs, and its chat template.
 fn local_paths(recipe: &Recipe) -> Vec<String> {
-    let paths = recipe.data.sources().into_iter().map(|source| &source.path).chain([&recipe.eval.path]);
-    let entries = paths.flatten().flat_map(|path| path.clone().entries_mut().to_vec());
+    let mut eval = recipe.eval.clone();
+    let paths = recipe
+        .data
+        .sources()
+        .into_iter()
+        .filter_map(|source| source.path.clone())
+        .chain(eval.paths_mut().map(|path| path.clone()));
+    let entries = paths.flat_map(|mut path| path.entries_mut().to_vec());
     let templates =
         recipe.data.kinds().filter_map(|kind| Some(kind.chat_template()?.to_string_lossy().into_owned()));
     entries.chain(templates).filter(|entry| entry.starts_with('/')).collect()

@@ -186,7 +186,7 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
         Some(Command::Merge { runs, out }) => {
             ops::set_threads(None);
             let folder = |name: &PathBuf| match name.is_file() {
-                true => names::model(&name.to_string_lossy(), environment).map(PathBuf::from),
+                true => names::model(&name.to_string_lossy(), environment).map(|(folder, _)| folder.into()),
                 false => results::best_run(&names::stored(name, environment)?),
             };
             let runs: Vec<PathBuf> = runs.iter().map(folder).collect::<Result<_>>()?;

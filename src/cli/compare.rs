@@ -12,7 +12,7 @@ use super::record::Record;
 use crate::error::{Error, Result, suggest};
 use crate::graph::Environment;
 use crate::recipe::{Meaning, Settings};
-use crate::results::{HEADLINE_METRICS, Standings, metric, show, stored_name};
+use crate::results::{Standings, headline_metrics, metric, show, stored_name};
 
 /// With more runs than this, each is a row and not a column.
 const SIDE_BY_SIDE: usize = 4;
@@ -58,7 +58,7 @@ impl CompareArguments {
         let shown = Vec::from_iter(known().sorted().dedup().filter(|name| match runs.len() {
             _ if !self.metrics.is_empty() => self.metrics.contains(name),
             ..=SIDE_BY_SIDE => !metric(name).is_detail,
-            _ => HEADLINE_METRICS.contains(&name.as_str()),
+            _ => headline_metrics(known()).iter().take(4).any(|own| own == name),
         }));
 
         // A metric that does not compare is marked, and the reason is given below the table.

@@ -1,25 +1,28 @@
 //! `runner generate`
 
-use std::path::PathBuf;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
 use super::names;
-use crate::data::Sample;
 use crate::data::audio;
 use crate::data::tokenizer::Conversation;
+use crate::data::{DataPath, Dataset, Sample, read_rows, row_files};
 use crate::error::{Error, Result};
 use crate::generate::{Completion, Engine, Generator};
 use crate::graph::Environment;
+use crate::io::text::read_text;
 use crate::models::{AudioProcessor, AudioPrompt, BaseModel, LogitsSettings, ModelPlan};
+use crate::monitor::Unit;
 use crate::ops::{self, Backend};
 use crate::random::Key;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true))]
 pub struct GenerateArguments {
-    /// A model folder, a hub id, a run, a sweep or a recipe
+    /// A model folder, a hub id, a sweep, a recipe, a checkpoint, or a run, which may still be going
     model: String,
     /// A draft for speculative decoding, which leaves the output as it is
     #[arg(long, value_name = "DIR")]
@@ -30,6 +33,12 @@ pub struct GenerateArguments {
     /// A user's message, put in the model's chat template if it has one
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// Many prompts: a `.txt` file with one on each line, or rows in any format that recipes read
+    #[arg(long, value_name = "FILE", group = "input")]
+    prompts: Option<PathBuf>,
+    /// The column of those rows that holds the prompt
+    #[arg(long, value_name = "C", default_value = "prompt", requires = "prompts")]
+    prompt_column: String,
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with_all = ["ids", "audio"])]
     raw: bool,
@@ -37,7 +46,7 @@ pub struct GenerateArguments {
     #[arg(long, value_name = "FILE", group = "input")]
     audio: Option<PathBuf>,
     /// The clip's language, or `auto`
-    #[arg(long, value_name = "CODE", default_value = "en", conflicts_with_all = ["prompt", "ids"])]
+    #[arg(long, value_name = "CODE", default_value = "en", conflicts_with_all = ["prompt", "prompts", "ids"])]
     language: String,
     /// Token ids, such as 1,2,3
     #[arg(long, group = "input", value_delimiter = ',', value_parser = |id: &str| id.trim().parse::<u32>())]
@@ -63,7 +72,7 @@ pub struct GenerateArguments {
     /// `auto`, `cpu`, `cuda` or `cuda:N`. A GPU computes in bf16
     #[arg(long, default_value = "auto")]
     device: String,
-    /// Print `prompt_ids`, `ids`, `text` and, with a draft, `rounds` as JSON
+    /// Print `prompt_ids`, `ids`, `text` and, with a draft, `rounds`, as a line of JSON for each prompt
     #[arg(long)]
     json: bool,
 }
@@ -77,7 +86,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 enum Input<'a> {
-    Tokens(Vec<u32>),
+    Tokens(Vec<Vec<u32>>),
     Clip { model: &'a BaseModel, prompt: AudioPrompt, samples: Vec<f32> },
 }
 
@@ -85,13 +94,12 @@ impl GenerateArguments {
     pub fn execute(self, environment: &Environment) -> Result<String> {
         let store = &environment.store;
         ops::set_threads(None);
-        let open = |name: &String, target| {
-            ModelPlan::exported(store, &names::model(name, environment)?, target, None)
-        };
-        let plan = open(&self.model, None)?;
-        let draft = self.draft.as_ref().map(|name| {
+        let (model, _kept) = names::model(&self.model, environment)?;
+        let named_draft = self.draft.as_ref().map(|name| names::model(name, environment)).transpose()?;
+        let plan = ModelPlan::exported(store, &model, None, None)?;
+        let draft = named_draft.as_ref().map(|(name, _)| {
             let no_base = || Error::input("a recurrent model cannot verify a draft").hint("remove `--draft`");
-            open(name, Some(plan.spec.base().ok_or_else(no_base)?))
+            ModelPlan::exported(store, name, Some(plan.spec.base().ok_or_else(no_base)?), None)
         });
         let draft = draft.transpose()?;
         let input = self.input(&plan, draft.as_ref())?;
@@ -108,10 +116,10 @@ impl GenerateArguments {
             .expect("a model that needs a target was refused when it was planned");
         let engine =
             Engine::new(model, &generation.stop_tokens, logits.overridden(self.top_p, self.top_k, None));
-        let prompt = match input {
-            Input::Tokens(tokens) => Sample::unlabelled(tokens),
+        let prompts: Vec<Sample> = match input {
+            Input::Tokens(each) => each.into_iter().map(Sample::unlabelled).collect(),
             Input::Clip { model, prompt, samples } => {
-                AudioProcessor::load(model, &backend)?.prompt(&prompt, &samples, &*engine.model)?
+                vec![AudioProcessor::load(model, &backend)?.prompt(&prompt, &samples, &*engine.model)?]
             }
         };
         let drafter = draft.as_ref().map(|draft| draft.load(&backend)).transpose()?;
@@ -121,19 +129,44 @@ impl GenerateArguments {
             temperature: self.temperature,
             ..engine.generator(self.max_new_tokens, Key::new(self.seed), &store.monitor)
         };
-        let Completion { ids, rounds, times, .. } =
-            generator.generate(std::slice::from_ref(&prompt), 0, &|_| {})?.remove(0);
+        let mut printed = Vec::new();
+        let task =
+            (prompts.len() > 1).then(|| store.monitor.task("answer", Unit::Items, 0, prompts.len() as u64));
+        let progress = |done| task.iter().for_each(|task| task.advance(done));
+        generator.answer_all(
+            &environment.ranks,
+            &Dataset::new(prompts),
+            0,
+            &progress,
+            |prompts, completions| {
+                for (prompt, completion) in prompts.iter().zip(completions) {
+                    printed.push(self.present(&plan, &generator, prompt, completion)?);
+                }
+                Ok(())
+            },
+        )?;
+        Ok(printed.join(if self.json { "" } else { "\n" }))
+    }
+
+    fn present(
+        &self,
+        plan: &ModelPlan,
+        generator: &Generator,
+        prompt: &Sample,
+        completion: Completion,
+    ) -> Result<String> {
+        let (Completion { ids, rounds, times, .. }, draft) = (completion, generator.draft);
+        let (monitor, generation) = (generator.monitor, plan.spec.generation());
         if prompt.tokens.len() + ids.len() == generator.max_length && ids.len() < self.max_new_tokens {
-            store
-                .monitor
+            monitor
                 .warn(format!("the answer ends at the model's context of {} tokens", generator.max_length));
         }
-        if let [first, .., last] = times[..] {
+        if let ([first, .., last], None) = (&times[..], &self.prompts) {
             let rate = (ids.len() - 1) as f64 / (last - first);
             let acceptance = draft
                 .as_ref()
                 .map(|_| format!(", {:.2} a round", (ids.len() - 1) as f64 / rounds.len() as f64));
-            store.monitor.note(format!(
+            monitor.note(format!(
                 "{} tokens, {rate:.1} a second after the prefill{}",
                 ids.len(),
                 acceptance.unwrap_or_default()
@@ -177,11 +210,54 @@ impl GenerateArguments {
             return Err(Error::input("a Whisper attends to a clip, and takes no text")
                 .hint("give it one with --audio"));
         }
+        let Some(file) = &self.prompts else {
+            return Ok(Input::Tokens(vec![self.tokens(plan, self.prompt.as_deref())?]));
+        };
+        let prompts = self.read_prompts(file, &source.source.store)?;
+        if prompts.is_empty() {
+            return Err(Error::input(format!("{} holds no prompt", file.display())));
+        }
+        let each = prompts
+            .iter()
+            .map(|(place, text)| self.tokens(plan, Some(text)).map_err(|error| error.within(place)));
+        each.collect::<Result<_>>().map(Input::Tokens)
+    }
+
+    /// Each with its place in the file.
+    fn read_prompts(&self, file: &Path, store: &crate::io::Store) -> Result<Vec<(String, String)>> {
+        if file.extension().is_some_and(|end| end.eq_ignore_ascii_case("txt")) {
+            let text = read_text(file, 256 << 20)?;
+            let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
+            return Ok(lines
+                .map(|(number, line)| (format!("{}, line {number}", file.display()), line.into()))
+                .collect());
+        }
+        let path =
+            crate::recipe::absolute(&file.to_string_lossy(), &std::env::current_dir().unwrap_or_default());
+        let mut prompts = Vec::new();
+        read_rows(
+            store,
+            &row_files(store, &DataPath::One(path), None)?,
+            &[&self.prompt_column],
+            &mut |row| {
+                let text = row
+                    .text(&self.prompt_column)
+                    .map_err(|error| error.within(&row.place).also("--prompt-column names another column"))?;
+                prompts.push((row.place, text));
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
+        Ok(prompts)
+    }
+
+    /// Of a text, or else those of `--ids`.
+    fn tokens(&self, plan: &ModelPlan, text: Option<&str>) -> Result<Vec<u32>> {
+        let source = plan.spec.files();
         let no_tokenizer = || {
             Error::input(format!("{} has no tokenizer.json", source.source.name))
                 .hint("give token ids with --ids")
         };
-        let tokens = match &self.prompt {
+        let tokens = match text {
             Some(text) if self.raw => source.tokenizer()?.ok_or_else(no_tokenizer)?.raw(text)?,
             Some(text) => {
                 source.tokenizer()?.ok_or_else(no_tokenizer)?.prompt(&Conversation::asking(text))?
@@ -199,6 +275,6 @@ impl GenerateArguments {
                 context - 1
             )));
         }
-        Ok(Input::Tokens(tokens))
+        Ok(tokens)
     }
 }

@@ -21,7 +21,7 @@ use crate::io::{Store, folder};
 use crate::metric::{Better, Metrics};
 use crate::recipe::{Meaning, Settings};
 use crate::results::{
-    self, HEADLINE_METRICS, RESULTS, Standings, State, Status, Summary, TRIALS, metric, show, steps_taken,
+    self, RESULTS, Standings, State, Status, Summary, TRIALS, headline_metrics, metric, show, steps_taken,
     stored_name,
 };
 
@@ -324,7 +324,10 @@ fn as_json(item: &Item) -> Value {
 fn as_row(item: &Item, by_metric: Option<&str>) -> Vec<String> {
     const SHOWN_SETTINGS: usize = 4;
     let goal = item.trials.and(item.metrics.keys().next()).map(String::as_str);
-    let mut names = by_metric.into_iter().chain(goal).chain(HEADLINE_METRICS);
+    let mut names = by_metric
+        .into_iter()
+        .chain(goal)
+        .chain(headline_metrics(item.metrics.keys()).into_iter().map(String::as_str));
     let result = names.find_map(|name| Some(format!("{name} {}", show(name, *item.metrics.get(name)?))));
     let length = item
         .trials

@@ -2,12 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use tempfile::TempDir;
+
 use crate::chain::{Outcome, Parents};
 use crate::error::{Error, FileContext, Result};
 use crate::graph::{self, Environment, Plan};
 use crate::recipe::launch::Slurm;
 use crate::recipe::{Layered, Overrides, locate_source};
-use crate::results::{self, Standings, TRIALS};
+use crate::results::{self, MODEL, Standings, TRIALS};
+use crate::run::{self, ExportOptions};
+use crate::train::checkpoint::{self, CHECKPOINTS, Checkpoint};
 
 /// The folder of a run or a sweep, given that, the start of its id, or its recipe.
 pub fn stored(name: &Path, environment: &Environment) -> Result<PathBuf> {
@@ -44,8 +48,23 @@ pub fn with_parents<T>(
     }
 }
 
-/// A model's absolute folder, or its hub id.
-pub fn model(name: &str, environment: &Environment) -> Result<String> {
+/// A model's absolute folder or its hub id. A checkpoint, or a run that has no `model/` yet, is exported into a folder
+/// that lasts as long as the second result.
+pub fn model(name: &str, environment: &Environment) -> Result<(String, Option<TempDir>)> {
     let name = locate_source(name, &std::env::current_dir().reading(Path::new("the working folder"))?);
-    with_parents(environment, |parents| parents.model(&name))
+    let folder = results::with_id(name.as_ref())?.unwrap_or(name.clone().into());
+    let (run, step) = match folder.parent().filter(|parent| parent.ends_with(CHECKPOINTS) && folder.is_dir())
+    {
+        Some(parent) => (parent.with_file_name(""), Some(Checkpoint::open(&folder)?.state.progress.step)),
+        None => (folder, None),
+    };
+    if step.is_none() && (run.join(MODEL).exists() || checkpoint::steps(&run).is_empty()) {
+        return Ok((with_parents(environment, |parents| parents.model(&name))?, None));
+    }
+    let scratch = tempfile::tempdir().writing(&std::env::temp_dir())?;
+    let out = scratch.path().join("checkpoint");
+    let step =
+        run::export(&environment.store, &run, &ExportOptions { step, ..ExportOptions::default() }, &out)?;
+    environment.store.monitor.note(format!("this is step {step} of {}", run.display()));
+    Ok((out.to_string_lossy().into(), Some(scratch)))
 }

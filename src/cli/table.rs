@@ -16,7 +16,7 @@ use crate::graph::Environment;
 use crate::metric::{Better, Metrics};
 use crate::recipe::{Meaning, Settings};
 use crate::results::{
-    Column, Goal, HEADLINE_METRICS, MetricTable, Row, Score, Standings, State, Status, TRIALS, TableFormat,
+    Column, Goal, MetricTable, Row, Score, Standings, State, Status, TRIALS, TableFormat, headline_metrics,
     metric,
 };
 
@@ -175,7 +175,7 @@ impl TableArguments {
         } else {
             self.metrics
         };
-        let headline = HEADLINE_METRICS.into_iter().find(|name| known().any(|own| own == name));
+        let headline = headline_metrics(known()).into_iter().next();
         metrics.extend(headline.filter(|_| metrics.is_empty()).map(String::from));
         let metrics = Vec::from_iter(metrics.into_iter().unique());
 
@@ -199,7 +199,12 @@ impl TableArguments {
             let goal = goals.iter().find(|goal| goal.metric == name);
             let asked = goal
                 .map(|goal| goal.ranks.then_some(if goal.maximize { Better::Higher } else { Better::Lower }));
-            Column { better: asked.unwrap_or(metric(&name).better).filter(|_| why.is_none()), metric: name }
+            Column {
+                better: asked
+                    .unwrap_or(metric(&name).better)
+                    .filter(|_| why.is_none() && !name.starts_with(crate::eval::TEST)),
+                metric: name,
+            }
         });
         Ok(MetricTable { columns: columns.collect(), axes, rows }.render(self.format))
     }

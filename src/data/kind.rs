@@ -36,6 +36,14 @@ pub enum DataKind {
     /// An endless stream of uniform random ids. Evaluation draws its own.
     #[schemars(extend("x-lacks" = ["path", "sha256", "holdout", "holdout_from", "sample"]))]
     Random,
+    /// No training data, for a recipe that only judges a model on tasks. Leaving `[data]` out means this.
+    #[schemars(extend("x-lacks" = ["path", "sha256", "holdout", "holdout_from", "sample", "limit", "mix"]))]
+    None,
+}
+
+/// The files of rows that a path names.
+pub fn row_files(store: &Store, path: &DataPath, sha256: Option<&Sha256s>) -> Result<Vec<DataFile>> {
+    path.resolve(store, sha256, &Search::all(&table::WANTED))
 }
 
 impl DataKind {
@@ -43,12 +51,16 @@ impl DataKind {
     pub fn needs(&self) -> Vec<Flow> {
         match self {
             Self::Text(text) => Vec::from_iter(text.tokenizer.is_none().then_some(Flow::Tokenizer)),
-            Self::Tokenized | Self::Tokens(_) | Self::Random => vec![],
+            Self::Tokenized | Self::Tokens(_) | Self::Random | Self::None => vec![],
             Self::Chat(_) => vec![Flow::Tokenizer],
             Self::Prompts(_) => vec![Flow::Tokenizer, Flow::TargetDecoding],
             Self::Audio(_) => vec![Flow::AudioInput, Flow::TargetDecoding],
             Self::PseudoLabels => vec![Flow::AudioInput],
         }
+    }
+
+    pub fn is_none(&self) -> bool {
+        matches!(self, Self::None)
     }
 
     /// Whether it makes up its samples, held-out ones included.
@@ -105,12 +117,15 @@ impl DataKind {
         sha256: Option<&Sha256s>,
         selection: Selection,
     ) -> Result<Vec<DataFile>> {
-        let path = match (path, self.is_endless()) {
+        let path = match (path, self.is_endless() || self.is_none()) {
             (Some(path), false) => path,
             (None, true) => return Ok(Vec::new()),
             (Some(_), true) => {
-                return Err(Error::input("random data reads no files")
-                    .hint("drop the path with `unset` or `--unset`"));
+                return Err(Error::input(format!(
+                    "{} reads no files",
+                    if self.is_none() { "this kind of data" } else { "random data" }
+                ))
+                .hint("drop the path with `unset` or `--unset`"));
             }
             (None, false) => {
                 return Err(Error::input("`data.path` is missing").hint("name a file, a folder or a URL"));
@@ -130,7 +145,9 @@ impl DataKind {
                 }
                 Ok(chosen.finish())
             }
-            Self::Tokenized | Self::Chat(_) | Self::Prompts(_) | Self::Random => all(&table::WANTED),
+            Self::Tokenized | Self::Chat(_) | Self::Prompts(_) | Self::Random | Self::None => {
+                all(&table::WANTED)
+            }
         }
     }
 }

@@ -1,8 +1,11 @@
 //! `[eval]`
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::tasks::TaskConfig;
 use crate::data::{DataPath, Order, Overlap, Sha256s};
 use crate::error::{Error, Result};
 use crate::metric::{Better, Metrics};
@@ -35,6 +38,11 @@ pub struct EvalConfig {
     pub batch_size: Option<usize>,
     pub best: Option<BestConfig>,
     pub speculative: Option<SpeculativeConfig>,
+    /// Tasks to judge the model on, each under a name of your choosing, as `[eval.tasks.NAME]`. Its metrics are `eval.NAME.*`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tasks: BTreeMap<String, TaskConfig>,
+    pub test: Option<TestConfig>,
+    pub samples: Option<SamplesConfig>,
 }
 
 impl Default for EvalConfig {
@@ -51,8 +59,50 @@ impl Default for EvalConfig {
             batch_size,
             best,
             speculative,
+            tasks: BTreeMap::new(),
+            test: None,
+            samples: None,
         }
     }
+}
+
+impl EvalConfig {
+    pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut DataPath> {
+        let own = self.path.iter_mut().chain(self.test.as_mut().map(|test| &mut test.path));
+        own.chain(self.tasks.values_mut().flat_map(TaskConfig::paths_mut))
+    }
+}
+
+/// Data that is read once, for the final model, and chooses nothing. It is read as `eval.path` is, and its metrics are `test.*`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TestConfig {
+    /// In the forms that `data.path` takes.
+    pub path: DataPath,
+    /// The SHA-256 of the file, or one for each file.
+    pub sha256: Option<Sha256s>,
+    /// Reads only the first so many rows.
+    #[schemars(range(min = 1))]
+    pub limit: Option<usize>,
+}
+
+/// Text that the model writes at each evaluation, for the report and TensorBoard.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SamplesConfig {
+    /// Each is a user's message if the model has a chat template, and else a text to continue.
+    #[schemars(length(min = 1, max = 256))]
+    pub prompts: Vec<String>,
+    /// The most tokens of each.
+    #[serde(default = "sample_tokens")]
+    #[schemars(range(min = 1, max = 65_536))]
+    pub max_new_tokens: usize,
+    /// 0 is greedy.
+    #[serde(default)]
+    #[schemars(range(min = 0))]
+    pub temperature: f64,
+}
+
+fn sample_tokens() -> usize {
+    64
 }
 
 /// Keeps the checkpoint of the best evaluation, and exports that one.
@@ -64,6 +114,9 @@ pub struct BestConfig {
     /// A metric that is better when higher, such as `eval.acceptance_length`.
     #[schemars(extend("x-displaces" = ["minimize"]))]
     pub maximize: Option<String>,
+    /// Stops after so many evaluations in a row with no gain. It needs `eval.every`.
+    #[schemars(range(min = 1))]
+    pub patience: Option<u64>,
 }
 
 impl BestConfig {

@@ -1,6 +1,10 @@
 //! What an evaluation has to say, and what it is given.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use super::config::EvalConfig;
+use super::tasks::Task;
 use crate::cost::{Cost, ModelCost, SampleShape};
 use crate::data::Dataset;
 use crate::data::tokenizer::Tokenizer;
@@ -9,7 +13,7 @@ use crate::error::Result;
 use crate::flow::Flow;
 use crate::generate::Engine;
 use crate::metric::{Metric, Metrics};
-use crate::models::{BaseModel, Drafting, Model};
+use crate::models::{BaseModel, Drafting, LogitsSettings, Model};
 use crate::monitor::Monitor;
 use crate::ops::Backend;
 use crate::random::Key;
@@ -35,6 +39,16 @@ pub struct EvalSetup {
     pub is_recurrent: bool,
 }
 
+/// Which weights are evaluated.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moment {
+    /// Those of a sweep's pause, or the averaged ones. It leaves no file.
+    Aside,
+    Step(u64),
+    /// The export, with the weights of this step.
+    Final(u64),
+}
+
 #[derive(Clone, Copy)]
 pub struct EvalContext<'a> {
     pub setup: &'a EvalSetup,
@@ -44,12 +58,26 @@ pub struct EvalContext<'a> {
     pub engine: Option<&'a Engine>,
     /// There if the samples have one.
     pub tokenizer: Option<&'a dyn Tokenizer>,
+    pub tasks: &'a [Arc<Task>],
+    /// The tokens that end the model's own answers.
+    pub stop_tokens: &'a [u32],
+    pub moment: Moment,
+    /// The run's, on the rank that writes there.
+    pub folder: Option<&'a Path>,
     /// Set in the last evaluation, which also measures timings.
     pub timed_target: Option<&'a BaseModel>,
     pub backend: &'a Backend,
     pub ranks: &'a Ranks,
     pub key: Key,
     pub monitor: &'a Monitor,
+}
+
+impl EvalContext<'_> {
+    /// The model writing on its own, with nothing done to its logits.
+    pub(super) fn engine_of(&self, model: &dyn Model) -> Engine {
+        let model = model.causal_lm().expect("the graph refuses a model that cannot write on its own");
+        Engine::new(model, self.stop_tokens, LogitsSettings::default())
+    }
 }
 
 /// What an evaluation's estimate is made from.
@@ -65,6 +93,13 @@ pub struct Workload<'a> {
     pub backend: &'a Backend,
 }
 
+impl Workload<'_> {
+    /// Of the model's reading so many tokens.
+    pub(super) fn flops_of(&self, tokens: usize) -> f64 {
+        tokens as f64 * self.model.flops / self.shape.tokens.max(1.0)
+    }
+}
+
 pub trait Evaluation: Sync {
     /// Its name in the graph: its table, and after a space what it does there.
     fn name(&self) -> &'static str;
@@ -77,6 +112,11 @@ pub trait Evaluation: Sync {
 
     fn is_wanted(&self, setup: &EvalSetup) -> bool {
         setup.has_held_out
+    }
+
+    /// Whether it reads the held-out samples, and so also runs on each source's and on the test data.
+    fn reads_samples(&self) -> bool {
+        true
     }
 
     /// What `plan` says of it.

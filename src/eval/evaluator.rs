@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use super::config::EvalConfig;
-use super::evaluation::{EvalContext, EvalSetup, Evaluation};
-use crate::data::Dataset;
+use super::evaluation::{EvalContext, EvalSetup, Evaluation, Moment};
+use crate::data::{Dataset, Order};
 use crate::error::Result;
 use crate::generate::Engine;
 use crate::metric::{Metric, Metrics};
@@ -12,6 +12,8 @@ use crate::models::{BaseModel, Model};
 use crate::teacher::Teacher;
 
 const AVERAGED: &str = "eval.ema.";
+/// What the metrics of `[eval.test]` begin with.
+pub const TEST: &str = "test.";
 
 fn of_average(metric: &str) -> String {
     metric.replacen("eval.", AVERAGED, 1)
@@ -21,13 +23,20 @@ fn of_source(metric: &str, source: &str) -> String {
     metric.replacen("eval.", &format!("eval.{source}."), 1)
 }
 
-/// A source's metric is declared as that of all the sources is.
+fn of_test(metric: &str) -> String {
+    metric.replacen("eval.", TEST, 1)
+}
+
+/// A metric of one source, of a task or of the test data is declared as that of the held-out samples is.
 pub(super) fn find(evaluations: &[&dyn Evaluation], name: &str) -> Option<Metric> {
     let declared = |name: &str| {
         evaluations.iter().flat_map(|evaluation| evaluation.metrics()).find(|metric| metric.matches(name))
     };
-    let name = name.replacen(AVERAGED, "eval.", 1);
-    declared(&name).or_else(|| declared(&format!("eval.{}", name.strip_prefix("eval.")?.split_once('.')?.1)))
+    let name = name
+        .strip_prefix(TEST)
+        .map_or_else(|| name.replacen(AVERAGED, "eval.", 1), |rest| format!("eval.{rest}"));
+    let inner = name.strip_prefix("eval.")?.split_once('.').filter(|(part, _)| !part.starts_with("slot_"));
+    declared(&inner.map_or(name.clone(), |(_, rest)| format!("eval.{rest}")))
 }
 
 /// The metrics that these evaluations give.
@@ -37,7 +46,10 @@ pub fn metric_names(evaluations: &[&dyn Evaluation], setup: &EvalSetup, has_ema:
         let mut own = evaluation.names(setup);
         let untimed = Vec::from_iter(
             own.iter()
-                .filter(|name| find(evaluations, name).is_some_and(|metric| !metric.is_timing))
+                .filter(|name| {
+                    evaluation.reads_samples()
+                        && find(evaluations, name).is_some_and(|metric| !metric.is_timing)
+                })
                 .cloned(),
         );
         own.extend(
@@ -51,6 +63,15 @@ pub fn metric_names(evaluations: &[&dyn Evaluation], setup: &EvalSetup, has_ema:
     names
 }
 
+/// Those that the test data gives.
+pub fn test_metric_names(evaluations: &[&dyn Evaluation], setup: &EvalSetup) -> Vec<String> {
+    let names = evaluations.iter().flat_map(|evaluation| evaluation.names(setup));
+    names
+        .filter(|name| find(evaluations, name).is_some_and(|metric| !metric.is_timing))
+        .map(|name| of_test(&name))
+        .collect()
+}
+
 /// The target is loaded for each evaluation, and shares its weights with the loop's if that holds it anyway.
 type Load<T> = Option<Rc<dyn Fn() -> Result<Rc<T>>>>;
 
@@ -59,6 +80,8 @@ pub struct Evaluator<'a> {
     pub context: EvalContext<'a>,
     /// The held-out samples of each of the setup's `sources`.
     pub sources: &'a [Dataset],
+    /// The test data, and the evaluations that read it.
+    pub test: Option<(&'a Dataset, &'a [&'static dyn Evaluation])>,
     pub teacher: Load<dyn Teacher>,
     pub engine: Load<Engine>,
 }
@@ -69,19 +92,25 @@ impl Evaluator<'_> {
     }
 
     /// With a `timed_target`, it also measures the wall-clock speed-up.
-    pub fn run(&self, model: &dyn Model, timed_target: Option<&BaseModel>) -> Result<Metrics> {
-        self.run_some(model, timed_target, |_| true)
+    pub fn run(
+        &self,
+        model: &dyn Model,
+        moment: Moment,
+        timed_target: Option<&BaseModel>,
+    ) -> Result<Metrics> {
+        self.run_some(model, moment, timed_target, |_| true)
     }
 
     /// The metrics of a model that holds the averaged weights.
     pub fn run_averaged(&self, model: &dyn Model) -> Result<Metrics> {
-        let metrics = self.run_some(model, None, |evaluation| evaluation.covers_averages())?;
+        let metrics = self.run_some(model, Moment::Aside, None, |evaluation| evaluation.covers_averages())?;
         Ok(metrics.into_iter().map(|(name, value)| (of_average(&name), value)).collect())
     }
 
     fn run_some(
         &self,
         model: &dyn Model,
+        moment: Moment,
         timed_target: Option<&BaseModel>,
         wanted: fn(&dyn Evaluation) -> bool,
     ) -> Result<Metrics> {
@@ -90,16 +119,29 @@ impl Evaluator<'_> {
         let context = EvalContext {
             teacher: teacher.as_deref(),
             engine: engine.as_deref(),
+            moment,
             timed_target,
             ..self.context
         };
         let mut metrics = Metrics::new();
         for evaluation in self.evaluations.iter().filter(|evaluation| wanted(**evaluation)) {
             metrics.extend(evaluation.run(&context, model)?);
-            for (source, data) in context.setup.sources.iter().zip(self.sources) {
+            for (source, data) in
+                context.setup.sources.iter().zip(self.sources).filter(|_| evaluation.reads_samples())
+            {
                 let own = evaluation.run(&EvalContext { data, timed_target: None, ..context }, model);
                 let own = own.map_err(|error| if error.is_stop() { error } else { error.within(source) })?;
                 metrics.extend(own.into_iter().map(|(name, value)| (of_source(&name, source), value)));
+            }
+        }
+        if let (Moment::Final(_), Some((data, evaluations))) = (moment, self.test) {
+            // All of it is read, in order.
+            let config = EvalConfig { order: Order::Sequential, batches: None, ..self.config().clone() };
+            let setup = &EvalSetup { config, ..context.setup.clone() };
+            for evaluation in evaluations {
+                let own =
+                    evaluation.run(&EvalContext { setup, data, timed_target: None, ..context }, model)?;
+                metrics.extend(own.into_iter().map(|(name, value)| (of_test(&name), value)));
             }
         }
         Ok(metrics)
@@ -108,7 +150,8 @@ impl Evaluator<'_> {
     /// An evaluation in one line.
     pub fn describe(&self, metrics: &Metrics) -> String {
         let each = metrics.iter().filter_map(|(name, &value)| {
-            let metric = find(self.evaluations, name).filter(|metric| !metric.is_detail)?;
+            let metric = find(self.evaluations, name)
+                .filter(|metric| !metric.is_detail && !name.ends_with("_error"))?;
             Some(format!("{} {}", name.trim_start_matches("eval."), metric.show(value)))
         });
         Vec::from_iter(each).join(", ")

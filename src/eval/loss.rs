@@ -161,7 +161,14 @@ fn score(context: &EvalContext, model: &dyn Model) -> Result<(Tally, Option<f64>
         let bytes: usize = bytes.sum();
         let theirs = TeacherOutputs::of(teacher, &setup.drafting.target_layers, true, batch, rows)?;
         theirs.check_finite(teacher, batch)?;
-        let pass = Pass { batch, rows, features: theirs.features.as_ref(), guesses: &[], state: &state };
+        let pass = Pass {
+            draws: None,
+            batch,
+            rows,
+            features: theirs.features.as_ref(),
+            guesses: &[],
+            state: &state,
+        };
         let predictions = model.forward(&Tape::new(backend, false), &pass)?;
         let (scores, _) =
             losses.score(model.head(), &predictions, &pass, theirs.predictions.as_ref(), None)?;

@@ -5,19 +5,23 @@ mod evaluation;
 mod evaluator;
 
 mod speed;
+pub mod tasks;
 #[cfg(test)]
 mod tests;
+pub mod texts;
 mod timings;
 
 pub use config::EvalConfig;
-pub use evaluation::{EvalContext, EvalSetup, Evaluation, Workload};
-pub use evaluator::{Evaluator, metric_names};
+pub use evaluation::{EvalContext, EvalSetup, Evaluation, Moment, Workload};
+pub use evaluator::{Evaluator, TEST, metric_names, test_metric_names};
 
 crate::parts::register_list! {
     pub static EVALUATIONS: dyn Evaluation {
         loss::HeldOutLoss,
         streak::Streak,
         acceptance::Acceptance,
+        benchmarks::Tasks,
+        samples::Samples,
     }
 }
 

@@ -35,6 +35,10 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
         teacher: None,
         engine: None,
         tokenizer: None,
+        tasks: &[],
+        stop_tokens: &[],
+        moment: Moment::Aside,
+        folder: None,
         timed_target: None,
         backend: &Backend::CPU,
         ranks: &Ranks::single(),
@@ -42,8 +46,8 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
         monitor: &Monitor::silent(),
     };
     let evaluations: &[&dyn Evaluation] = &[&loss::HeldOutLoss, &answer_length::AnswerLength];
-    let evaluator = Evaluator { evaluations, context, sources: &[], teacher: None, engine: None };
-    let metrics = evaluator.run(&*model, None).unwrap();
+    let evaluator = Evaluator { evaluations, context, sources: &[], test: None, teacher: None, engine: None };
+    let metrics = evaluator.run(&*model, Moment::Aside, None).unwrap();
     let mut declared = metric_names(evaluations, &setup, false);
     declared.sort();
     assert!(metrics.keys().eq(&declared), "{metrics:?}");

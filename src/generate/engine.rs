@@ -62,12 +62,15 @@ impl Engine {
             temperature: 0.0,
             stop_tokens: &self.stop_tokens,
             logits: &self.logits,
+            has_ended: None,
             whole_rounds: false,
             key,
             monitor,
         }
     }
 }
+
+type HasEnded<'a> = dyn Fn(&[u32]) -> bool + 'a;
 
 #[derive(Clone, Copy)]
 pub struct Generator<'a> {
@@ -81,6 +84,8 @@ pub struct Generator<'a> {
     pub temperature: f32,
     pub stop_tokens: &'a [u32],
     pub logits: &'a LogitsSettings,
+    /// Says of an answer so far whether it is to stop, as at some text.
+    pub has_ended: Option<&'a HasEnded<'a>>,
     /// Whether the draft proposes all its tokens in an answer's last round too, as it does in a server.
     pub whole_rounds: bool,
     pub key: Key,
@@ -209,6 +214,9 @@ impl Generator<'_> {
                 completion.times.push(start.elapsed().as_secs_f64());
                 completion.ids.extend(&tokens);
                 sequence.tokens.extend(tokens);
+                if self.has_ended.is_some_and(|has_ended| has_ended(&completion.ids)) {
+                    sequence.end = sequence.tokens.len();
+                }
             }
             for ended in open.extract_if(.., |sequence| sequence.tokens.len() >= sequence.end) {
                 session.free(ended.index);

@@ -29,6 +29,7 @@ fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usiz
         temperature: 0.0,
         stop_tokens: &[],
         logits: &PLAIN,
+        has_ended: None,
         whole_rounds: false,
         key,
         monitor,

@@ -5,6 +5,7 @@ use super::nodes::evaluation::Evaluations;
 use super::nodes::files::Files;
 use super::nodes::model::ModelInputs;
 use super::nodes::split::{self, SplitOutputs};
+use super::nodes::tasks::{self, Tasks};
 use super::nodes::{Input, Models, training};
 use super::parent::Parent;
 use super::plan::{Environment, Plan};
@@ -33,13 +34,14 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
             .key("train.accumulate"));
     }
     checks::check_mixture(&recipe.data)?;
+    checks::check_no_data(&recipe)?;
     let backend = recipe.train.backend()?;
     let from = Parent::open(&recipe, environment.out.as_deref())?;
     // The record names the checkpoint itself, since its run may gain newer ones.
     recipe.train.from = from.as_ref().map(|from| from.path.to_string_lossy().into());
-    let (mut training, held_out) =
+    let (mut training, [held_out, test]) =
         Files::find(&recipe, store).map_err(|error| point_to_alternatives(error, &recipe))?;
-    split::settle(&mut recipe, &mut training, held_out.as_ref(), &store.monitor)?;
+    split::settle(&mut recipe, &mut training, [held_out.as_ref(), test.as_ref()], &store.monitor)?;
     let corpora =
         training.iter().zip(recipe.data.sources()).filter_map(|(files, source)| files.corpus(source));
     let tokenizer = open_tokenizer(store, &Vec::from_iter(corpora))?;
@@ -89,15 +91,25 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
     let (training, all_samples): (Vec<_>, Vec<_>) = each.collect::<Result<_>>()?;
     let (held_out, separate) =
         held_out.map(|files| add_input(files, &recipe.data, Flow::HeldOutSamples)).transpose()?.unzip();
+    let (test, tested) =
+        test.map(|files| add_input(files, &recipe.data, Flow::HeldOutSamples)).transpose()?.unzip();
     let split = SplitOutputs::add_to(
         &mut graph,
         &recipe,
         all_samples,
-        held_out.as_ref().zip(separate),
+        [held_out.as_ref().zip(separate), test.as_ref().zip(tested)],
         &store.monitor,
     );
 
-    let evaluations = Evaluations::new(&recipe, &models, split.held_out.clone(), &store.monitor);
+    tasks::check_samples(&recipe, &models)?;
+    let tasks = Tasks::add_to(&mut graph, &recipe, &models, &sources, store)?;
+    let evaluations = Evaluations::new(
+        &recipe,
+        &models,
+        [split.held_out.clone(), split.test.clone()],
+        tasks,
+        &store.monitor,
+    );
     checks::check_context(&recipe, &models, &store.monitor)?;
     let inputs = ModelInputs {
         recipe: &recipe,
@@ -133,6 +145,7 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         sources,
         training,
         held_out,
+        test,
         split,
         logits,
         model,

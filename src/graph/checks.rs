@@ -37,7 +37,8 @@ pub fn check_inputs(plan: &Plan) -> Result<()> {
 pub fn check_data(plan: &Plan) -> Result<()> {
     let check = || {
         plan.foresee_sampler(&plan.training.iter().map(Input::check).collect::<Result<Vec<_>>>()?)?;
-        plan.held_out.as_ref().map(Input::check).transpose().map(drop)
+        plan.held_out.iter().chain(&plan.test).try_for_each(|input| input.check().map(drop))?;
+        plan.evaluations.tasks.read().map(drop)
     };
     check().map_err(|error| point_to_alternatives(error, &plan.recipe))
 }
@@ -86,8 +87,8 @@ pub(super) fn check_mixture(data: &DataConfig) -> Result<()> {
                 .filter_map(|other| other.get(*key))
                 .any(|other| sources[index].get(*key).is_some_and(|own| own != other))
         };
-        if matches!(source.kind, DataKind::Random) {
-            return refuse("kind", "random data has no samples to mix", "remove this source");
+        if matches!(source.kind, DataKind::Random | DataKind::None) {
+            return refuse("kind", "this kind of data has no samples to mix", "remove this source");
         } else if source.order == Order::Streams {
             return refuse("order", "a mixture cannot be read in `streams`", "choose another `order`");
         } else if source.kind.windows().is_some_and(|windows| windows.start_token.is_some()) {
@@ -106,6 +107,22 @@ pub(super) fn check_mixture(data: &DataConfig) -> Result<()> {
             .key("data.mix"));
     }
     Ok(())
+}
+
+/// Refuses what a recipe with no training data cannot do.
+pub(super) fn check_no_data(recipe: &Recipe) -> Result<()> {
+    let needs = [
+        ("train", recipe.train.steps != Some(0)),
+        ("eval.path", recipe.eval.path.is_some()),
+        ("eval.test", recipe.eval.test.is_some()),
+        ("model.draft_vocab_size", recipe.model.draft_vocab_size.is_some()),
+        ("prune", json!(recipe.prune)["by"] == "importance"),
+    ];
+    needs.iter().find(|(_, needs)| *needs && recipe.data.kind.is_none()).map_or(Ok(()), |(key, _)| {
+        Err(Error::input(format!("`{key}` needs data, and the recipe has none"))
+            .hint("add a [data] table")
+            .key(*key))
+    })
 }
 
 fn check_target_is_used(plan: &Plan) -> Result<()> {

@@ -203,7 +203,7 @@ impl<'a> Costs<'a> {
     /// All the evaluations of a run of so many steps.
     fn evaluations(&self, samples: f64, steps: u64) -> Cost {
         let Plan { recipe, models, evaluations, backend, .. } = self.plan;
-        if evaluations.parts.is_empty() {
+        if !self.plan.evaluates() {
             return Cost::default();
         }
         let once = |timed_target| {
@@ -229,7 +229,10 @@ impl<'a> Costs<'a> {
         let held = if recipe.eval.every.is_some() { self.state_bytes } else { 0.0 };
         let between =
             Cost { flops: earlier as f64 * between.flops, memory: between.memory + held, disk: 0.0 };
-        let all: Cost = [between, once(models.target.as_deref())].into_iter().sum();
+        let test = test_flops(self.plan, self.model.flops + self.target.flops);
+        let all: Cost = [between, once(models.target.as_deref()), Cost { flops: test, ..Cost::default() }]
+            .into_iter()
+            .sum();
         // Each source of a mixture is measured again on its own.
         let flops = if evaluations.setup.sources.is_empty() { all.flops } else { 2.0 * all.flops };
         Cost { flops, memory: all.memory + self.model.weight_bytes + self.target.weight_bytes, ..all }
@@ -245,6 +248,12 @@ impl<'a> Costs<'a> {
         let phases: Cost = [self.stages()?, self.step(), self.evaluations(held_out, 1)].into_iter().sum();
         Ok(BASE_BYTES + TOKEN_BYTES * tokens as f64 + phases.memory)
     }
+}
+
+/// One pass over the test data, as far as its size is known.
+fn test_flops(plan: &Plan, one_sample: f64) -> f64 {
+    let known = plan.test.as_ref().and_then(Input::forecast).map(|counts| counts.samples);
+    known.or(plan.recipe.eval.test.as_ref().and_then(|test| test.limit)).unwrap_or(0) as f64 * one_sample
 }
 
 /// How many samples an evaluation reads, as far as that is known.

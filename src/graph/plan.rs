@@ -16,7 +16,7 @@ use super::wiring::{Graph, Node, Output, Phase};
 use crate::data::{Order, Sampler};
 use crate::distributed::Ranks;
 use crate::error::Result;
-use crate::eval::metric_names;
+use crate::eval::{metric_names, tasks, test_metric_names};
 use crate::io::{Store, hash};
 use crate::loss::NamedTerm;
 use crate::models::{LogitsSettings, Vocabulary};
@@ -64,6 +64,7 @@ pub struct Plan {
     pub training: Vec<Input>,
     /// From `eval.path`. A holdout is part of `training`.
     pub held_out: Option<Input>,
+    pub test: Option<Input>,
     pub split: SplitOutputs,
     pub(super) logits: LogitsSettings,
     pub model: ModelOutputs,
@@ -83,7 +84,7 @@ impl Plan {
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = &Input> {
-        self.training.iter().chain(&self.held_out)
+        self.training.iter().chain(&self.held_out).chain(&self.test)
     }
 
     /// The folders in the cache that it reads from while it runs.
@@ -101,7 +102,7 @@ impl Plan {
     }
 
     pub fn evaluates(&self) -> bool {
-        !self.evaluations.parts.is_empty()
+        !self.evaluations.parts.is_empty() || self.test.is_some()
     }
 
     /// The target, as deep as a step reads it.
@@ -135,6 +136,8 @@ impl Plan {
     /// Over so many training samples.
     pub fn sampler(&self, count: usize) -> Result<Sampler> {
         let Recipe { data, train, .. } = &self.recipe;
+        // With no data it is never asked for a sample.
+        let count = count.max(usize::from(data.kind.is_none()));
         let order = if data.mix.is_empty() { data.order } else { Order::Sequential };
         let sampler = Sampler::new(order, count, self.samples_per_step(), data.drop_last, self.key("order"))?;
         if !data.mix.is_empty() {
@@ -184,6 +187,14 @@ impl Plan {
         let Evaluations { setup, parts, .. } = &self.evaluations;
         known.extend(setup.has_experts.then(|| step::EXPERTS_IN_USE.name.into()));
         known.extend(metric_names(parts, setup, self.recipe.train.ema.is_some()));
+        known.extend(self.evaluations.test.iter().flat_map(|(_, parts)| test_metric_names(parts, setup)));
+        let of_tasks = setup
+            .config
+            .tasks
+            .iter()
+            .filter(|_| setup.has_target)
+            .flat_map(|(name, task)| tasks::metric_names(name, &task.kind));
+        known.extend(of_tasks.filter_map(|name| tasks::of_target(&name)));
         known.extend(SUMMARY_METRICS.map(|metric| metric.name.to_owned()));
         known
     }
@@ -264,6 +275,8 @@ impl Plan {
             "data": if data.mix.is_empty() { sources.next() } else { Some(sources.collect()) },
             "tokenizer": tokenizer.as_ref().map(|(_, hashes)| hashes),
             "held_out": self.held_out.as_ref().map(|input| input.identity(&data.kind)),
+            "test": self.test.as_ref().map(|input| input.identity(&data.kind)),
+            "tasks": (!eval.tasks.is_empty()).then(|| Value::from_iter(self.evaluations.tasks.files.values().map(|own| own.identity()))),
             "from": self.from.as_ref().map(|from| &from.checksum),
             "revisions": Some(revisions).filter(|raised| !raised.is_empty()),
             "logits": self.logits.in_effect(hottest),

@@ -32,7 +32,7 @@ fn score(terms: &[NamedTerm], device: &str, hidden_states: Tensor) -> (f64, Tens
     let batch: Batch = [Sample::new(vec![0, 3, 6, 1, 3], vec![true; 5])].into_iter().collect();
     let rows = Rows { weights: vec![1.0, 0.5, 2.0, 1.0], ..Rows::next_token(&batch) };
     let state = RecurrentState::default();
-    let pass = Pass { batch: &batch, rows: &rows, features: None, guesses: &[], state: &state };
+    let pass = Pass { draws: None, batch: &batch, rows: &rows, features: None, guesses: &[], state: &state };
     let teacher = TeacherPredictions::new(&head, wave(4, 6, 2.0), vec![0, 1, 2, 3]);
     let predictions = Predictions::from(Value::constant(hidden_states));
     let step = Normalisers::of(terms, &rows);

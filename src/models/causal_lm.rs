@@ -26,6 +26,7 @@ pub struct CausalLmSpec {
     /// With the right number of layers, though not the right ones until those have been ranked.
     decoder: DecoderSpec,
     resolved: serde_json::Value,
+    dropout: f64,
 }
 
 impl CausalLmSpec {
@@ -33,6 +34,7 @@ impl CausalLmSpec {
         base: Arc<BaseModel>,
         prune: Option<&PruneConfig>,
         resolved: serde_json::Value,
+        dropout: f64,
     ) -> Result<Box<dyn ModelSpec>> {
         let depth = base.decoder.layers.len();
         let pruning = prune.map_or(Ok(Pruning::Listed((0..depth).collect())), |prune| prune.plan(depth))?;
@@ -40,7 +42,7 @@ impl CausalLmSpec {
             Pruning::Listed(layers) => base.decoder.keep(layers),
             Pruning::Ranked { keep, .. } => base.decoder.keep(&Vec::from_iter(0..*keep)),
         };
-        Ok(Box::new(Self { base, pruning, decoder, resolved }))
+        Ok(Box::new(Self { base, pruning, decoder, resolved, dropout }))
     }
 }
 
@@ -131,7 +133,12 @@ impl ModelSpec for CausalLmSpec {
 
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>> {
         let decoder = self.base.build(options)?.into();
-        Ok(Box::new(DecoderModel { decoder, base: self.base.clone(), layers: options.layers.to_vec() }))
+        Ok(Box::new(DecoderModel {
+            dropout: self.dropout,
+            decoder,
+            base: self.base.clone(),
+            layers: options.layers.to_vec(),
+        }))
     }
 }
 
@@ -139,6 +146,7 @@ struct DecoderModel {
     decoder: Rc<Decoder>,
     base: Arc<BaseModel>,
     layers: Vec<usize>,
+    dropout: f64,
 }
 
 impl Model for DecoderModel {
@@ -147,7 +155,8 @@ impl Model for DecoderModel {
     }
 
     fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions> {
-        self.decoder.forward(tape, &pass.with_guesses(), &pass.rows.preceding()).map(Into::into)
+        let dropout = pass.draws.filter(|_| self.dropout > 0.0).map(|draws| (self.dropout, draws));
+        self.decoder.forward(tape, &pass.with_guesses(), &pass.rows.preceding(), dropout).map(Into::into)
     }
 
     fn head(&self) -> &Head {
@@ -164,7 +173,7 @@ impl Model for DecoderModel {
 
     /// An audio encoder is copied from the base model, a tensor at a time.
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {
-        let Self { decoder, base, layers } = self;
+        let Self { decoder, base, layers, .. } = self;
         let mut config = base.config.clone();
         base.family.write_layers(&decoder.spec, &mut config);
         let dtype_of =

@@ -71,6 +71,8 @@ pub struct Pass<'a> {
     /// Rows, and the tokens to read in place of the ones that those predict.
     pub guesses: &'a [(usize, u32)],
     pub state: &'a RecurrentState,
+    /// Set in a pass that trains, for dropout.
+    pub draws: Option<Draws>,
 }
 
 pub struct Predictions {

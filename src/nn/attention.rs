@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candle_core::Result;
 
+use super::dropout::Dropout;
 use super::kv_cache::{CacheLayout, KvCache};
 use super::modules::{LinearSpec, NormSpec, Params};
 use super::positions::{Mask, Positions};
@@ -151,6 +152,9 @@ impl Attention {
         }
         if input.outputs().ids.is_empty() {
             return Ok(x);
+        } else if let Some(dropout) = &input.dropout {
+            let found = dropout.attention(tape, [&queries, &keys, &values], &input.positions, self.heads)?;
+            return Dropout::add_output(Some(dropout), tape, &x, &found, &self.output);
         }
         self.attend(
             tape,

@@ -2,6 +2,7 @@
 
 use candle_core::Result;
 
+use super::dropout::Dropout;
 use super::modules::{LinearSpec, NormSpec, Params};
 use super::sublayer::{LayerInput, Sublayer};
 use crate::ops::{Gelu, Linear, Norm, Param, Tape, Value};
@@ -65,6 +66,10 @@ pub struct Mlp {
 impl Mlp {
     /// Adds its output to the residual stream `x`.
     pub fn add_to(&self, tape: &Tape, x: &Value) -> Result<Value> {
+        self.add_with(tape, x, None)
+    }
+
+    fn add_with(&self, tape: &Tape, x: &Value, dropout: Option<&Dropout>) -> Result<Value> {
         let normed = tape.norm(x, &self.norm)?;
         let hidden = match &self.activation {
             Activation::Gelu(form) => tape.gelu(&tape.linear(&normed, &self.up)?, *form)?,
@@ -73,7 +78,7 @@ impl Mlp {
                 tape.swiglu(&gate, &up)?
             }
         };
-        tape.linear_onto(x, &hidden, &self.down)
+        Dropout::add_output(dropout, tape, x, &hidden, &self.down)
     }
 }
 
@@ -87,6 +92,6 @@ impl Sublayer for Mlp {
     }
 
     fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
-        self.add_to(tape, &input.select(tape, x)?)
+        self.add_with(tape, &input.select(tape, x)?, input.dropout.as_ref())
     }
 }

@@ -3,6 +3,7 @@
 
 mod attention;
 mod cross_attention;
+mod dropout;
 mod kv_cache;
 mod layer;
 mod mlp;
@@ -14,6 +15,7 @@ mod sublayer;
 
 pub use attention::{Attention, AttentionSpec, Projections};
 pub use cross_attention::CrossAttentionSpec;
+pub use dropout::Dropout;
 pub use kv_cache::{CacheLayout, HeldTokens, KvCache, common_prefix};
 pub use layer::{Layer, LayerSpec, LayerState, SublayerSpec};
 pub use mlp::{Activation, Mlp, MlpSpec};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
+use super::dropout::Dropout;
 use super::kv_cache::CacheLayout;
 use super::positions::Positions;
 use crate::ops::{Backend, Param, Tape, Value};
@@ -25,15 +26,22 @@ pub struct LayerInput {
     /// The only rows whose output is needed, and their positions. The rest still give keys and values.
     pub only: Option<(Arc<[u32]>, Positions)>,
     pub encoder: Rc<EncoderStates>,
+    /// Only in training, and then all rows are needed.
+    pub dropout: Option<Dropout>,
 }
 
 impl LayerInput {
     pub fn new(positions: Positions) -> Self {
-        Self { positions, only: None, encoder: Rc::default() }
+        Self { positions, only: None, encoder: Rc::default(), dropout: None }
     }
 
     pub fn narrowed_to(&self, rows: &[u32]) -> Self {
         Self { only: Some((rows.into(), self.positions.select(rows))), ..self.clone() }
+    }
+
+    /// With draws of its own for one part of the model.
+    pub fn for_part(&self, part: usize) -> Self {
+        Self { dropout: self.dropout.as_ref().map(|own| own.for_part(part)), ..self.clone() }
     }
 
     /// The positions of the rows whose output is needed.
@@ -48,7 +56,7 @@ impl LayerInput {
 
     /// For the next sublayer, which gets only those rows.
     pub(super) fn next(&self) -> Self {
-        Self { positions: self.outputs().clone(), only: None, encoder: self.encoder.clone() }
+        Self { positions: self.outputs().clone(), only: None, ..self.for_part(0) }
     }
 }
 

@@ -58,6 +58,9 @@ mod tests {
                 found.insert(name, child.0["default"].clone());
             }
         }
+        if let Some(entry) = node.entries().filter(|entry| entry.is_table()) {
+            collect(entry, &join(path, "*"), kind, found);
+        }
         for (name, variant) in node.kinds() {
             collect(variant, path, Some(name), found);
         }

@@ -239,6 +239,17 @@ impl Recipe {
     }
 
     fn from_values(mut values: toml::Table) -> Result<Self> {
+        let eval = values.get("eval").and_then(Value::as_table);
+        if !values.contains_key("data")
+            && eval.is_some_and(|eval| eval.contains_key("tasks") || eval.contains_key("samples"))
+        {
+            values.insert("data".into(), axes::nest("kind", "none".into()).into());
+            if let Value::Table(train) = values.entry("train").or_insert(Table::new().into())
+                && !train.contains_key("epochs")
+            {
+                train.entry("steps").or_insert(0.into());
+            }
+        }
         mixture::expand(&mut values)?;
         check::whole(Node::root(), &mut values, "")?;
         let recipe: Self =

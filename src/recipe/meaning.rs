@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::config::Recipe;
 use crate::data::DataKind;
+use crate::eval::TEST;
 use crate::flow::Flow;
 use crate::io::hash;
 use crate::metric::Basis;
@@ -33,6 +34,8 @@ pub struct Meaning {
     /// Hashes of its inputs.
     training: Value,
     held_out: Value,
+    /// Those of the test data and of each task, by their tables.
+    others: Value,
     tokenizer: Value,
     target: Value,
 }
@@ -61,6 +64,12 @@ impl Meaning {
             is_answered: recipe.data.needs(Flow::TargetDecoding),
             training: data("data"),
             held_out: data("eval"),
+            others: lock
+                .data
+                .keys()
+                .filter(|table| table.starts_with("eval."))
+                .map(|table| (table, data(table)))
+                .collect(),
             tokenizer: json!(tokenizer.filter(|_| !has_ids)),
             target: json!(lock.models.get("target").map(|target| &target.files)),
         }
@@ -136,8 +145,22 @@ impl Meaning {
         json!([self.get("model.kind"), slots, kept_weights])
     }
 
+    /// The task that a metric belongs to, without the keys that only say where its files are.
+    fn task(&self, metric: &str) -> Option<Value> {
+        let name = metric.strip_prefix("eval.")?.trim_start_matches("ema.").split_once('.')?.0;
+        let mut task = self.recipe["eval"]["tasks"][name].as_object()?.clone();
+        task.retain(|key, _| !key.ends_with("path") && !key.ends_with("sha256"));
+        Some(json!([task, self.others[format!("eval.tasks.{name}")]]))
+    }
+
     fn value(&self, basis: Basis, metric: &str) -> Value {
         match basis {
+            Basis::Task => json!(self.task(metric)),
+            Basis::HeldOutSamples if metric.starts_with(TEST) => {
+                let window = (self.is_stream && self.get("eval.test.limit").is_u64())
+                    .then(|| self.all(&["data.seq_len"]));
+                json!([self.others["eval.test"], self.all(&READER), self.get("eval.test.limit"), window])
+            }
             Basis::HeldOutSamples => self.held_out_samples(),
             Basis::TrainingSamples => json!([self.selection(), self.mixed("data.weight")]),
             Basis::Labels => {
@@ -181,7 +204,9 @@ impl Meaning {
     /// Why these runs' values of a metric do not compare, unless they do.
     pub fn difference(metric: &str, runs: &[&Self]) -> Option<Basis> {
         let (first, others) = runs.split_first()?;
-        results::metric(metric).depends_on.iter().copied().find(|&basis| {
+        let is_of_task = runs.iter().any(|run| run.task(metric).is_some());
+        let bases = if is_of_task { &[Basis::Task] } else { results::metric(metric).depends_on };
+        bases.iter().copied().find(|&basis| {
             let value = first.value(basis, metric);
             others.iter().any(|other| other.value(basis, metric) != value)
         })

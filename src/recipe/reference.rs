@@ -27,8 +27,9 @@ fn key_table(page: &mut String, node: Node) {
 fn section(page: &mut String, node: Node, path: &str) {
     let title = if path.is_empty() { "Top level".into() } else { format!("`[{path}]`") };
     writeln!(page, "\n## {title}\n\n{}", about(node)).unwrap();
-    key_table(page, node.entries().filter(|entry| entry.is_table()).unwrap_or(node));
-    for (name, kind) in node.kinds() {
+    let each = node.entries().filter(|entry| entry.is_table()).unwrap_or(node);
+    key_table(page, each);
+    for (name, kind) in each.kinds() {
         let default = if node.default_kind() == Some(name) { ", the default" } else { "" };
         writeln!(page, "\n### `kind = \"{name}\"`{default}\n\n{}", about(kind)).unwrap();
         key_table(page, kind);

@@ -89,7 +89,7 @@ impl Recipe {
     pub fn without_secrets(&self) -> Self {
         let mut recipe = self.clone();
         let mixed = recipe.data.mix.iter_mut().map(|entry| &mut entry.data.path);
-        for path in mixed.chain([&mut recipe.data.path, &mut recipe.eval.path]).flatten() {
+        for path in mixed.chain([&mut recipe.data.path]).flatten().chain(recipe.eval.paths_mut()) {
             path.entries_mut().iter_mut().for_each(|entry| *entry = redact::url(entry));
         }
         recipe.description = self.description.as_deref().map(redact::without_secrets);

@@ -15,9 +15,6 @@ pub const PEAK_MEMORY: Metric =
 pub const PEAK_DEVICE_MEMORY: Metric = Metric { name: "perf.peak_device_memory_bytes", ..PEAK_MEMORY };
 pub const PARAMETERS: Metric = Metric::new("model.parameters", Unit::Count);
 pub const TRAINED_PARAMETERS: Metric = Metric::new("model.trained_parameters", Unit::Count);
-/// A run is known by the first of these that it has.
-pub const HEADLINE_METRICS: [&str; 3] =
-    [eval::acceptance::ACCEPTANCE_LENGTH.name, eval::loss::LOSS.name, step::LOSS.name];
 /// What every summary says of the run as a whole.
 pub const SUMMARY_METRICS: [Metric; 6] =
     [PARAMETERS, TRAINED_PARAMETERS, TOTAL_TOKENS, TOKENS_PER_SECOND, TRAIN_SECONDS, PEAK_MEMORY];
@@ -33,6 +30,20 @@ pub fn metric(name: &str) -> Metric {
     own.find(|metric| metric.matches(name))
         .or_else(|| eval::metric(name))
         .unwrap_or(Metric::new("", Unit::Number))
+}
+
+/// The metrics that say most of a run, the first the most.
+pub fn headline_metrics<'a>(names: impl Iterator<Item = &'a String>) -> Vec<&'a String> {
+    let place = |name: &str| match Vec::from_iter(name.split('.'))[..] {
+        _ if name == eval::acceptance::ACCEPTANCE_LENGTH.name => Some(0),
+        _ if name == eval::loss::LOSS.name => Some(1),
+        ["eval", part, "accuracy" | "exact_match"] if part != "ema" && !part.starts_with("slot_") => Some(2),
+        _ => (name == step::LOSS.name).then_some(3),
+    };
+    std::collections::BTreeSet::from_iter(names.filter_map(|name| Some((place(name)?, name))))
+        .into_iter()
+        .map(|(_, name)| name)
+        .collect()
 }
 
 /// A metric's value, for people.

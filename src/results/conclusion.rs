@@ -8,6 +8,7 @@ use super::effects::Effects;
 use super::score::{Score, show_difference};
 use super::standings::{Entry, REPLAY, Standings, State, TRIALS};
 use super::summary::{PAUSES, Summary};
+use crate::eval::TEST;
 use crate::io::folder::entries;
 
 /// The trials that differ only in their seeds, also where `seed` is an axis.
@@ -108,10 +109,26 @@ impl<'a> Conclusion<'a> {
         [
             vec![winner],
             Vec::from_iter(self.lead(score, text)),
+            Vec::from_iter(self.test(best)),
             self.what_mattered(text),
             self.edges(best, text),
         ]
         .concat()
+    }
+
+    /// The winner's goal flatters it, and its test does not.
+    fn test(&self, best: &Combination) -> Option<String> {
+        let goal = &self.standings.goal.metric;
+        let score = |name: &String| {
+            Score::of(best.trials.iter().filter_map(|entry| entry.metrics.get(name).copied()))
+        };
+        let names = [goal.replacen("eval.", TEST, 1), format!("{TEST}loss")];
+        let (name, score) =
+            names.iter().filter(|name| name.starts_with(TEST)).find_map(|name| Some((name, score(name)?)))?;
+        Some(format!(
+            "{goal} chose it. On the test data, which chose nothing, its {name} is {}.",
+            score.show(name)
+        ))
     }
 
     fn lead(&self, best: Score, text: fn(&str) -> String) -> Option<String> {

@@ -18,7 +18,7 @@ mod sweep_tables;
 mod verdict;
 
 pub use catalog::{
-    HEADLINE_METRICS, PARAMETERS, PEAK_DEVICE_MEMORY, SUMMARY_METRICS, TRAINED_PARAMETERS, metric, show,
+    PARAMETERS, PEAK_DEVICE_MEMORY, SUMMARY_METRICS, TRAINED_PARAMETERS, headline_metrics, metric, show,
 };
 pub use conclusion::Conclusion;
 pub use curves::{series, steps_taken};

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::catalog::{PEAK_MEMORY, TOKENS_PER_SECOND, TRAIN_SECONDS, metric, show};
 use crate::error::Result;
+use crate::eval::TEST;
 use crate::eval::acceptance::{
     DECODER_SPEEDUP, SLOT_ACCEPTANCE, SPEEDUP, SPEEDUP_DRAFT_TOKENS, SPEEDUP_HIGH, SPEEDUP_LOW,
 };
@@ -59,6 +60,9 @@ pub struct Summary {
     pub exported_step: Option<u64>,
     /// Of the hashes of its weight files, so that a record without them can still be compared.
     pub weights_sha256: Option<String>,
+    /// The metric that chose those weights, if one did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chosen_by: Option<String>,
     /// Set if it ended with no `model/`. A recipe that asks for one then goes on from its last checkpoint.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub without_model: bool,
@@ -83,6 +87,7 @@ impl Summary {
             layers,
             exported_step,
             weights_sha256,
+            chosen_by: None,
             without_model: false,
             metrics,
             metrics_before,
@@ -141,7 +146,7 @@ impl Summary {
         (0..).map_while(|slot| self.metrics.get(&metric.of_slot(slot)).copied()).collect()
     }
 
-    /// What the draft gains, in words.
+    /// What the draft gains, and which metrics chose the weights, in words.
     pub fn remarks(&self) -> Vec<String> {
         let titles = [(SLOT_ACCURACY, "Accuracy by slot"), (SLOT_ACCEPTANCE, "Rounds that accept each slot")];
         let each = titles.into_iter().filter_map(|(metric, title)| {
@@ -171,7 +176,13 @@ impl Summary {
         let coverage = self.metrics.get(COVERAGE.name).map(|share| {
             format!("The draft vocabulary holds {:.1}% of the labels. The rest add nothing to the loss and the perplexity.", share * 100.0)
         });
-        coverage.into_iter().chain(each).chain(speed).collect()
+        let chosen = self.chosen_by.as_ref().map(|metric| {
+            format!("{metric} chose this checkpoint, so it flatters the model, as may other metrics of the same data.")
+        });
+        let tested = self.metrics.keys().any(|name| name.starts_with(TEST)).then(|| {
+            "The test.* metrics are of data that was read once and chose nothing: they are the ones to report.".into()
+        });
+        coverage.into_iter().chain(each).chain(speed).chain(chosen).chain(tested).collect()
     }
 
     pub fn table(&self) -> Table {
@@ -180,7 +191,7 @@ impl Summary {
         table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
         let mut names: Vec<&String> = self.metrics.keys().filter(|name| !metric(name).is_detail).collect();
         names.sort_by_key(|name| {
-            ["eval.", "train.", "loss.", "lr.", "model.", "perf."]
+            [TEST, "eval.", "train.", "loss.", "lr.", "model.", "perf."]
                 .iter()
                 .position(|group| name.starts_with(group))
         });

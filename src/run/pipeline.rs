@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use super::prepare::{Prepared, prepare};
+use super::prepare::{Prepared, prepare, stop_tokens};
 use super::{leaks, lineage, record};
+use crate::data::Dataset;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::{Error, FileContext, Result};
-use crate::eval::{EvalContext, Evaluator, loss};
+use crate::eval::{EvalContext, Evaluator, Moment, loss, tasks, texts};
 use crate::export::{Card, huggingface};
 use crate::graph::{Environment, Plan};
 use crate::io::atomic::FolderLock;
@@ -15,7 +16,7 @@ use crate::models::{self, Model, ModelPlan};
 use crate::optim::Ema;
 use crate::redact;
 use crate::results::{
-    AVERAGED_MODEL, Lock, MODEL, PARAMETERS, PEAK_DEVICE_MEMORY, RECIPE, RunFolder, Status, Summary,
+    self, AVERAGED_MODEL, Lock, MODEL, PARAMETERS, PEAK_DEVICE_MEMORY, RECIPE, RunFolder, Status, Summary,
     TRAINED_PARAMETERS,
 };
 use crate::stages::User;
@@ -27,9 +28,23 @@ use crate::train::{self, Start, Trained, Training, checkpoint};
 pub fn finished(plan: &Plan, folder: &Path) -> Result<Option<Summary>> {
     match Lock::read(folder)?.filter(|lock| lock.id != plan.id) {
         Some(earlier) => Err(another_run(plan, folder, &earlier)),
+        None if let Some(taken) = foreign_outputs(plan, folder) => Err(Error::input(format!(
+            "{} is no run folder, and a run would write into its {taken}",
+            folder.display()
+        ))
+        .hint("choose another folder with --out")),
         None => Ok(RunFolder::finished(folder, &plan.id)?
             .filter(|own| !(own.without_model && plan.recipe.export.model))),
     }
+}
+
+/// A folder of the user's own that has the name of one which this run writes.
+fn foreign_outputs(plan: &Plan, folder: &Path) -> Option<&'static str> {
+    let eval = &plan.recipe.eval;
+    let own = [(tasks::FOLDER, !eval.tasks.is_empty()), (texts::FOLDER, eval.samples.is_some())];
+    own.into_iter()
+        .find(|(name, writes)| *writes && folder.join(name).exists() && !results::is_run(folder))
+        .map(|(name, _)| name)
 }
 
 /// If the run has finished and its `model/` is gone, has the next start write that again.
@@ -158,8 +173,13 @@ impl<'a> Run<'a> {
         let Environment { store, ranks, .. } = &plan.environment;
         let config = &plan.recipe.train;
         let has_tokenizer = plan.evaluates() && plan.evaluations.setup.has_tokenizer;
-        let tokenizer = has_tokenizer.then(|| plan.models.open_tokenizer()).transpose()?.flatten();
-        let evaluator = self.evaluator(tokenizer.as_deref());
+        let writes = !prepared.tasks.is_empty() || plan.recipe.eval.samples.is_some();
+        let (tokenizer, stops) = match writes {
+            true => (Some(plan.models.writing_tokenizer(&plan.recipe)?), stop_tokens(plan)?),
+            false => (has_tokenizer.then(|| plan.models.open_tokenizer()).transpose()?.flatten(), Vec::new()),
+        };
+        let held_out = prepared.held_out.clone().unwrap_or_else(|| Dataset::new(Vec::new()));
+        let evaluator = plan.evaluates().then(|| self.evaluator(&held_out, tokenizer.as_deref(), &stops));
         let model = plan.model.model.get()?;
         if ranks.is_main()
             && let Some(lineage) = lineage::of(folder)?
@@ -188,38 +208,49 @@ impl<'a> Run<'a> {
             schedule: &plan.recipe.schedule,
             data: &prepared.training,
             sampler: &prepared.sampler,
-            evaluator: evaluator.as_ref(),
+            evaluator: evaluator.as_ref().filter(|own| !own.evaluations.is_empty()),
             origin: &prepared.origin,
             folder,
         };
         let trained = train::train(training, start, &mut self.log)?;
         drop(teacher);
-        match trained {
-            Trained::Finished { step, ema } if ranks.is_main() => self.export(&*model, step, ema)?,
-            Trained::Finished { .. } => {}
+        let step = match trained {
+            Trained::Finished { step, ema } if ranks.is_main() => {
+                self.export(&*model, step, ema).map(|()| step)?
+            }
+            Trained::Finished { step, .. } => step,
             Trained::Paused(metrics) => {
                 self.summary.status = Status::Paused;
                 self.summary.metrics = metrics;
                 return Ok(());
             }
-        }
+        };
         drop(model);
         ranks.barrier()?;
         atomic::refresh(folder);
-        evaluator.map_or(Ok(()), |evaluator| self.evaluate_export(&evaluator))
+        evaluator.map_or(Ok(()), |evaluator| self.evaluate_export(&evaluator, step))
     }
 
-    fn evaluator<'b>(&self, tokenizer: Option<&'b dyn Tokenizer>) -> Option<Evaluator<'b>>
+    fn evaluator<'b>(
+        &self,
+        data: &'b Dataset,
+        tokenizer: Option<&'b dyn Tokenizer>,
+        stop_tokens: &'b [u32],
+    ) -> Evaluator<'b>
     where
         'a: 'b,
     {
         let Self { plan, prepared, .. } = *self;
         let context = EvalContext {
             setup: &plan.evaluations.setup,
-            data: prepared.held_out.as_ref()?,
+            data,
             teacher: None,
             engine: None,
             tokenizer,
+            tasks: &prepared.tasks,
+            stop_tokens,
+            moment: Moment::Aside,
+            folder: Some(self.folder).filter(|_| plan.environment.ranks.is_main()),
             timed_target: None,
             backend: &plan.backend,
             ranks: &plan.environment.ranks,
@@ -228,13 +259,14 @@ impl<'a> Run<'a> {
         };
         let teacher = plan.read_by_evaluations(&plan.sources.teacher);
         let engine = plan.read_by_evaluations(&plan.sources.engine);
-        Some(Evaluator {
+        Evaluator {
             evaluations: &plan.evaluations.parts,
             context,
             sources: &prepared.held_out_by_source,
+            test: prepared.test.as_ref().zip(plan.evaluations.test.as_ref().map(|(_, parts)| &parts[..])),
             teacher,
             engine,
-        })
+        }
     }
 
     fn card(&self, step: u64, summary: Option<&'a Summary>) -> Card<'a> {
@@ -264,7 +296,7 @@ impl<'a> Run<'a> {
     }
 
     /// What is reported is what users get: the export, rounded to its type and loaded back.
-    fn evaluate_export(&mut self, evaluator: &Evaluator) -> Result<()> {
+    fn evaluate_export(&mut self, evaluator: &Evaluator, step: u64) -> Result<()> {
         let Plan { recipe, models, environment, backend, .. } = self.plan;
         let folder = std::path::absolute(self.folder).reading(self.folder)?;
         let reopen = |name: &str| {
@@ -278,18 +310,20 @@ impl<'a> Run<'a> {
             .load(backend)
         };
         let metrics = &mut self.summary.metrics;
-        *metrics = evaluator.run(&*reopen(MODEL)?, models.target.as_deref())?;
+        *metrics = evaluator.run(&*reopen(MODEL)?, Moment::Final(step), models.target.as_deref())?;
+        metrics.extend(self.prepared.target_scores.clone());
         if recipe.train.ema.is_some() {
             metrics.extend(evaluator.run_averaged(&*reopen(AVERAGED_MODEL)?)?);
         }
-        if !metrics[loss::LOSS.name].is_finite() {
+        if metrics.get(loss::LOSS.name).is_some_and(|loss| !loss.is_finite()) {
             return Err(Error::failed("the exported model's held-out loss is non-finite")
                 .hint("lower `lr`, or lengthen the warm-up"));
         }
         if recipe.eval.best.is_none() || self.log.overview.last_step.is_empty() {
             self.log.append(self.log.overview.step, metrics)?;
         }
-        Ok(())
+        self.summary.chosen_by = recipe.eval.best.as_ref().and_then(|best| Some(best.goal().ok()?.0.into()));
+        self.log.show_texts()
     }
 
     /// Writes down how it went.

@@ -3,15 +3,18 @@
 use std::fs::File;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::leaks;
 use crate::data::tokens::Windows;
 use crate::data::{Dataset, Position, Sampler, Split};
 use crate::error::{Error, Result};
+use crate::eval::tasks::Task;
 use crate::export::huggingface::carried_files;
 use crate::graph::{Environment, Plan, check_data, check_inputs, check_memory, warn_of_lr_jump};
+use crate::metric::Metrics;
 use crate::results::SplitRecord;
-use crate::stages::User;
+use crate::stages::{TargetScores, User};
 use crate::train::checkpoint::Origin;
 
 /// What the stages give.
@@ -20,6 +23,10 @@ pub struct Prepared {
     pub held_out: Option<Dataset>,
     /// Of a mixture's sources that hold some out.
     pub held_out_by_source: Vec<Dataset>,
+    pub test: Option<Dataset>,
+    pub tasks: Vec<Arc<Task>>,
+    /// The target's scores on those.
+    pub target_scores: Metrics,
     pub sampler: Sampler,
     /// Where the first step reads.
     pub position: Position,
@@ -95,8 +102,14 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
                 .key(if plan.recipe.train.steps.is_some() { "train.steps" } else { "train.epochs" }));
         }
     }
+    let test = plan.split.test.as_ref().map(|samples| samples.get()).transpose()?;
+    let tasks = plan.evaluations.tasks.read()?;
+    let target_scores = target_scores(plan, &tasks)?;
     Ok((
         Prepared {
+            test,
+            tasks,
+            target_scores,
             training,
             held_out,
             held_out_by_source,
@@ -108,6 +121,23 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
         },
         record,
     ))
+}
+
+/// The tokens that end what the model writes: its own, and those that its export will add.
+pub fn stop_tokens(plan: &Plan) -> Result<Vec<u32>> {
+    let own = &plan.models.model.spec.generation().stop_tokens;
+    Ok([own.clone(), plan.models.trained_format(&plan.recipe)?.stop_tokens].concat())
+}
+
+fn target_scores(plan: &Plan, tasks: &[Arc<Task>]) -> Result<Metrics> {
+    let Some(target) = plan.models.target.as_deref().filter(|_| !tasks.is_empty()) else {
+        return Ok(Metrics::new());
+    };
+    let Environment { store, ranks, .. } = &plan.environment;
+    let (tokenizer, stop_tokens) =
+        (&*plan.models.writing_tokenizer(&plan.recipe)?, &target.generation.stop_tokens);
+    let stage = TargetScores { target, tokenizer, stop_tokens, backend: &plan.backend, ranks, store };
+    Ok(tasks.iter().map(|task| stage.run(task)).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 /// The steps of the first pass that `start_token` leaves out.

@@ -67,7 +67,10 @@ pub fn lock(plan: &Plan, here: &Path) -> Lock {
     let mut data: BTreeMap<String, Vec<LockedFile>> = BTreeMap::new();
     for Input { table, files, chat_template, .. } in plan.inputs() {
         let own = files.iter().chain(chat_template).map(|own| file(&own.name, &own.hash));
-        data.entry(if table == "eval" { "eval" } else { "data" }.into()).or_default().extend(own);
+        data.entry(if table.starts_with("eval") { table } else { "data" }.into()).or_default().extend(own);
+    }
+    for (table, files) in &plan.evaluations.tasks.files {
+        data.insert(table.clone(), files.all().map(|own| file(&own.name, &own.hash)).collect());
     }
     Lock {
         format: plan.recipe.stored_format().unwrap_or(Lock::FORMAT),

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use super::pipeline::finished;
 use super::record;
 use crate::error::{FileContext, Result};
+use crate::eval::{tasks, texts};
 use crate::export::Card;
 use crate::graph::{Estimate, Plan};
 use crate::io::atomic::{self, FolderLock};
@@ -130,8 +131,10 @@ impl FinishedRuns {
         }
         // Checkpoints that are here already stay, since other runs may have gone on from them.
         let exports = [MODEL, AVERAGED_MODEL].into_iter().filter(|_| with_model);
-        let whole =
-            exports.chain([tensorboard::FOLDER]).map(|name| donor.join(name)).filter(|own| own.exists());
+        let whole = exports
+            .chain([tensorboard::FOLDER, tasks::FOLDER, texts::FOLDER])
+            .map(|name| donor.join(name))
+            .filter(|own| own.exists());
         for own in whole.chain([CHECKPOINTS, PAUSES].iter().flat_map(|name| entries(&donor.join(name)))) {
             if let Some(inside) =
                 own.strip_prefix(&donor).ok().filter(|_| own.is_dir() && !name(&own).starts_with('.'))

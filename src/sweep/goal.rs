@@ -2,7 +2,7 @@
 
 use super::trial::Trial;
 use crate::error::{Error, Result, suggest};
-use crate::eval::{acceptance, loss};
+use crate::eval::{TEST, acceptance, loss, tasks};
 use crate::metric::{Basis, Better};
 use crate::monitor::Monitor;
 use crate::recipe::Meaning;
@@ -21,17 +21,23 @@ fn all_measure(metric: &str, trials: &[Trial]) -> bool {
 
 /// What a sweep that names no goal may rank by, the most telling first.
 fn candidates(trials: &[Trial]) -> Vec<String> {
-    let mut names = if !all_measure(loss::LOSS.name, trials) {
-        vec![SMOOTHED_LOSS.name.into(), step::ACCURACY.name.into()]
-    } else if trials.iter().all(|trial| trial.recipe.target.is_some()) {
-        vec![
-            acceptance::ACCEPTANCE_LENGTH.name.into(),
-            loss::ACCURACY.name.into(),
-            loss::SLOT_ACCURACY.of_slot(0),
-        ]
-    } else {
-        vec![loss::LOSS.name.into(), loss::BITS_PER_BYTE.name.into()]
-    };
+    let of_tasks = Vec::from_iter(
+        trials[0].recipe.eval.tasks.iter().map(|(name, task)| tasks::main_metric(name, &task.kind)),
+    );
+    let mut names =
+        if !all_measure(loss::LOSS.name, trials) && of_tasks.iter().any(|name| all_measure(name, trials)) {
+            of_tasks
+        } else if !all_measure(loss::LOSS.name, trials) {
+            vec![SMOOTHED_LOSS.name.into(), step::ACCURACY.name.into()]
+        } else if trials.iter().all(|trial| trial.recipe.target.is_some()) {
+            vec![
+                acceptance::ACCEPTANCE_LENGTH.name.into(),
+                loss::ACCURACY.name.into(),
+                loss::SLOT_ACCURACY.of_slot(0),
+            ]
+        } else {
+            vec![loss::LOSS.name.into(), loss::BITS_PER_BYTE.name.into()]
+        };
     names.retain(|name: &String| all_measure(name, trials));
     names
 }
@@ -63,7 +69,11 @@ pub fn choose(config: &SweepConfig, trials: &[Trial], monitor: &Monitor) -> Resu
     let names = named.map_or_else(|| candidates(trials), |name| vec![name.clone()]);
     let metric = names.iter().find(|name| difference(name, trials).is_none()).unwrap_or(&names[0]);
     let declared = results::metric(metric);
-    if let Some(trial) = trials.iter().find(|trial| !trial.metrics.contains(metric)) {
+    if metric.starts_with(TEST) {
+        return Err(Error::input(format!("`{metric}` is of the test data, which must choose nothing"))
+            .hint("rank by a metric of `eval.`; the report gives the winner's test")
+            .key(key));
+    } else if let Some(trial) = trials.iter().find(|trial| !trial.metrics.contains(metric)) {
         let error =
             Error::input(format!("there is no `{metric}` to rank by")).hint(suggest(metric, &trial.metrics));
         let is_general = trials.iter().all(|other| !other.metrics.contains(metric));

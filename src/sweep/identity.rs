@@ -39,7 +39,7 @@ pub struct Identity {
     pub settings: String,
     pub id: String,
     /// The inputs that count.
-    tables: Vec<&'static str>,
+    tables: Vec<String>,
 }
 
 impl Identity {
@@ -57,16 +57,20 @@ impl Identity {
         let fixed =
             INPUTS.iter().filter(|(table, keys)| !keys.iter().any(|key| is_swept(key)) && !selects(table));
         let settings = hash::of_json(settings)[..12].into();
-        let mut identity =
-            Self { settings, id: String::new(), tables: fixed.map(|(table, _)| *table).collect() };
+        let is_fixed = |table: &&String| {
+            !is_swept(table) && general.iter().all(|axis| !axis.starts_with(&format!("{table}.")))
+        };
+        let judged = lock.data.keys().filter(|table| table.starts_with("eval.")).filter(is_fixed).cloned();
+        let tables = fixed.map(|(table, _)| table.to_string()).chain(judged).collect();
+        let mut identity = Self { settings, id: String::new(), tables };
         identity.id = identity.with_inputs(lock);
         identity
     }
 
     fn with_inputs(&self, lock: &Lock) -> String {
-        let inputs = self.tables.iter().map(|&table| match table {
+        let inputs = self.tables.iter().map(|table| match table.as_str() {
             "from" => json!(lock.from.as_ref().map(|from| &from.hash)),
-            "data" | "eval" => {
+            _ if table == "data" || table.starts_with("eval") => {
                 lock.data.get(table).into_iter().flatten().map(|file| json!(file.hash)).collect()
             }
             _ => json!(lock.models.get(table).map(|model| &model.files)),

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::step::{LOSS, TOKENS};
-use super::tensorboard::Events;
+use super::tensorboard::{self, Events};
 use crate::error::{FileContext, Result};
+use crate::eval::texts;
 use crate::metric::{Metric, Metrics, Unit};
 
 pub const FILE: &str = "metrics.jsonl";
@@ -96,6 +97,18 @@ impl Log {
         let line: Value = [("step", Value::from(step))].into_iter().chain(values).collect();
         file.write_all(format!("{line}\n").as_bytes()).writing(&self.path)?;
         events.append(step, metrics)
+    }
+
+    /// Gives TensorBoard the texts of `[eval.samples]` that it does not have yet.
+    pub fn show_texts(&self) -> Result<()> {
+        let Some(run) = self.path.parent().filter(|_| self.files.is_some()) else { return Ok(()) };
+        let all = texts::read(run);
+        if all.is_empty() {
+            return Ok(());
+        }
+        let (mut events, known) =
+            Events::open_in(&run.join(tensorboard::FOLDER).join(texts::FOLDER), all.len())?;
+        all[known..].iter().try_for_each(|own| events.append_texts(own))
     }
 
     /// The metrics of the evaluation after a step.

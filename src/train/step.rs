@@ -225,8 +225,14 @@ impl<'a, 'b> Step<'a, 'b> {
     /// The model's hidden states, with no gradient.
     pub fn predict(&self, micro_batch: &MicroBatch, teacher: &TeacherOutputs) -> Result<Tensor> {
         let MicroBatch { batch, rows, .. } = micro_batch;
-        let pass =
-            Pass { batch, rows, features: teacher.features.as_ref(), guesses: &[], state: &self.state };
+        let pass = Pass {
+            draws: None,
+            batch,
+            rows,
+            features: teacher.features.as_ref(),
+            guesses: &[],
+            state: &self.state,
+        };
         let tape = Tape::new(self.context.backend, false);
         Ok(self.context.model.forward(&tape, &pass)?.hidden_states.detach())
     }
@@ -240,7 +246,14 @@ impl<'a, 'b> Step<'a, 'b> {
     ) -> Result<Tensor> {
         let MicroBatch { batch, rows, .. } = micro_batch;
         let features = teacher.features.as_ref();
-        let pass = Pass { batch, rows, features, guesses: options.guesses, state: &self.state };
+        let pass = Pass {
+            draws: Some(micro_batch.draws),
+            batch,
+            rows,
+            features,
+            guesses: options.guesses,
+            state: &self.state,
+        };
         let model = self.context.model;
         let tape = Tape::new(self.context.backend, true);
         let predictions = model.forward(&tape, &pass)?;

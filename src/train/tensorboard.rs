@@ -9,6 +9,7 @@ use crc::{CRC_32_ISCSI, Crc};
 use prost::encoding::{bytes, double, float, string, uint64};
 
 use crate::error::{FileContext, Result};
+use crate::eval::texts::Texts;
 use crate::metric::Metrics;
 
 pub const FOLDER: &str = "tensorboard";
@@ -39,8 +40,12 @@ impl Events {
     /// Keeps the events of the log's first `lines`, with their times, so that a resume leaves no step twice. It
     /// returns how many of those the file had.
     pub fn open(run: &Path, lines: usize) -> Result<(Self, usize)> {
-        let path = run.join(FOLDER).join(FILE);
-        fs::create_dir_all(run.join(FOLDER)).writing(&path)?;
+        Self::open_in(&run.join(FOLDER), lines)
+    }
+
+    pub fn open_in(folder: &Path, lines: usize) -> Result<(Self, usize)> {
+        let path = folder.join(FILE);
+        fs::create_dir_all(folder).writing(&path)?;
         let file = File::options().create(true).read(true).append(true).open(&path).writing(&path)?;
         let mut reader = BufReader::new(&file);
         // The first frame names the format.
@@ -63,9 +68,34 @@ impl Events {
             float::encode(2, &(metric as f32), &mut value);
             bytes::encode(1, &value, &mut summary);
         }
+        self.write_summary(step, &summary)
+    }
+
+    /// Each is a tensor of one string, for the `text` plugin. That shows Markdown, so the text is indented as code.
+    pub fn append_texts(&mut self, texts: &Texts) -> Result<()> {
+        const DT_STRING: u64 = 7;
+        let (mut plugin, mut metadata, mut summary) = (Vec::new(), Vec::new(), Vec::new());
+        string::encode(1, &"text".to_owned(), &mut plugin);
+        bytes::encode(1, &plugin, &mut metadata);
+        for (number, sample) in texts.samples.iter().enumerate() {
+            let (mut tensor, mut value) = (Vec::new(), Vec::new());
+            uint64::encode(1, &DT_STRING, &mut tensor);
+            let shown = format!("    {}\n\n→ {}", sample.prompt, sample.text)
+                .replace('\r', " ")
+                .replace('\n', "\n    ");
+            string::encode(8, &shown, &mut tensor);
+            string::encode(1, &format!("samples/{number}"), &mut value);
+            bytes::encode(8, &tensor, &mut value);
+            bytes::encode(9, &metadata, &mut value);
+            bytes::encode(1, &value, &mut summary);
+        }
+        self.write_summary(texts.step, &summary)
+    }
+
+    fn write_summary(&mut self, step: u64, summary: &Vec<u8>) -> Result<()> {
         self.write(|event| {
             uint64::encode(2, &step, event);
-            bytes::encode(5, &summary, event);
+            bytes::encode(5, summary, event);
         })
     }
 

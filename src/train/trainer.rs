@@ -13,7 +13,7 @@ use super::sharding;
 use super::step::{GRAD_NORM, LOSS, Outcome, Step, StepContext, TOKENS};
 use crate::data::{Dataset, Draws, Sampler};
 use crate::error::{Error, Result};
-use crate::eval::Evaluator;
+use crate::eval::{Evaluator, Moment};
 use crate::io::atomic;
 use crate::metric::{Metric, Metrics};
 use crate::monitor::{Task, Unit};
@@ -70,7 +70,10 @@ pub enum Trained {
 
 pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained> {
     let Training { config, steps, context, groups, data, sampler, evaluator, .. } = training;
-    check_data(&training)?;
+    let has_data = data.len() > 0;
+    if has_data {
+        check_data(&training)?;
+    }
     let params = context.model.params();
     let mut optimizers = Optimizers::new(groups, &params, context.backend);
     if let Some(checkpoint) = start.checkpoint() {
@@ -94,7 +97,9 @@ pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained>
     let mut trainer =
         Trainer { training, params, optimizers, ema, state, saved, kept, consistent_at, progress, log };
     let outcome = std::thread::scope(|scope| {
-        trainer.run(&DataLoader::start(scope, data, sampler, config.batch_size, context.ranks, position))
+        let loader = has_data
+            .then(|| DataLoader::start(scope, data, sampler, config.batch_size, context.ranks, position));
+        trainer.run(loader.as_ref())
     });
     match &outcome {
         Err(error) if error.is_stop() => trainer.save()?,
@@ -146,26 +151,32 @@ impl Trainer<'_> {
     }
 
     /// Gives the metrics at a pause, or nothing at the end.
-    fn run(&mut self, loader: &DataLoader) -> Result<Option<Metrics>> {
+    fn run(&mut self, loader: Option<&DataLoader>) -> Result<Option<Metrics>> {
         let Training { config, steps, pause, context, .. } = self.training;
         let mut task = None;
         loop {
             let step = self.progress.step;
             let metrics = self.evaluate()?;
             let pauses = pause.is_some_and(|pause| step >= pause);
-            if step.is_multiple_of(config.checkpoint_every) || step >= steps || pauses {
+            let has_ended = step >= steps || self.is_out_of_patience();
+            if step.is_multiple_of(config.checkpoint_every) || has_ended || pauses {
                 self.save()?;
             }
-            if step >= steps {
+            if has_ended {
+                if step < steps {
+                    context
+                        .monitor
+                        .note(format!("stopping at step {step}, since the evaluations have stopped gaining"));
+                }
                 return Ok(None);
             } else if pauses {
                 return metrics
-                    .map_or_else(|| self.measure(), Ok)
+                    .map_or_else(|| self.measure(Moment::Aside), Ok)
                     .and_then(|now| self.or_best(now))
                     .map(Some);
             }
             let task = task.get_or_insert_with(|| context.monitor.task("train", Unit::Items, step, steps));
-            self.step(loader, task)?;
+            self.step(loader.expect("the graph refuses steps without data"), task)?;
             self.consistent_at = Some(self.optimizers.updates);
         }
     }
@@ -221,6 +232,17 @@ impl Trainer<'_> {
         Ok(())
     }
 
+    /// It follows from the progress alone, so a resumed run stops where an unbroken one does.
+    fn is_out_of_patience(&self) -> bool {
+        let Some(config) = self.training.evaluator.map(Evaluator::config) else { return false };
+        let patience = config.best.as_ref().and_then(|best| best.patience);
+        let Some(((patience, every), best)) = patience.zip(config.every).zip(self.progress.best) else {
+            return false;
+        };
+        self.progress.evaluated == Some(self.progress.step)
+            && self.progress.step / every - best.step / every >= patience
+    }
+
     fn is_evaluation_due(&self, evaluator: &Evaluator) -> bool {
         let Progress { step, evaluated, .. } = self.progress;
         if evaluated == Some(step) {
@@ -239,7 +261,8 @@ impl Trainer<'_> {
             return Ok(None);
         };
         let step = self.progress.step;
-        let metrics = self.measure()?;
+        let metrics = self.measure(Moment::Step(step))?;
+        self.log.show_texts()?;
         self.consistent_at = None;
         self.log.append(step, &metrics)?;
         self.training
@@ -268,10 +291,10 @@ impl Trainer<'_> {
         better.map_or(Ok(now), |best| self.log.evaluation(best.step))
     }
 
-    fn measure(&self) -> Result<Metrics> {
+    fn measure(&self, moment: Moment) -> Result<Metrics> {
         let Some(evaluator) = self.training.evaluator else { return Ok(Metrics::new()) };
         self.params.iter().for_each(Param::drop_gradient);
-        let mut metrics = evaluator.run(self.training.context.model, None)?;
+        let mut metrics = evaluator.run(self.training.context.model, moment, None)?;
         if let Some(ema) = &self.ema {
             metrics.extend(ema.swapped_in(|| evaluator.run_averaged(self.training.context.model))?);
         }

@@ -142,6 +142,10 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
 
     copy(&fixture("pretraining/train_i32.npy"), &project.path("shard.npy"));
     project.write("play.txt", "To be.");
+    project.write(
+        "data/piqa/valid.jsonl",
+        r#"{"text": "a b", "goal": "a", "sol1": "b", "sol2": "c", "label": 0}"#,
+    );
     // Flags do not reach a parent.
     project.write("solutions.jsonl", "{\"answer\": \"It is 4.\"}\n");
     let local =
@@ -159,6 +163,11 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
                 "data.path=recipes/data/llmc_batch.bin eval.path=recipes/data/llmc_batch.bin eval.overlap=allow"
             }
             "published/llmc_gpt2.toml" => "model.source=target",
+            "published/lambada.toml" => {
+                "model.source=target eval.tasks.lambada.path=data/piqa/valid.jsonl --unset=eval.tasks.lambada.sha256"
+            }
+            "published/piqa.toml" => "model.source=target",
+            "sweeps/pruning_on_piqa.toml" => "target.source=target sweep.grid.\"prune.keep\"=[2]",
             "chain/whole.toml" => continue,
             name if name.starts_with("chain/") => "",
             "fractus_1b.toml" => "data.path=shard.npy",

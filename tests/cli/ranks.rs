@@ -55,6 +55,18 @@ mod over_mpi {
     }
 
     #[test]
+    fn tasks_and_samples() {
+        let mut project = crate::tasks::with_rows(&format!("{RECIPE}{}", crate::tasks::QUIZ));
+        for ranks in [2, 1] {
+            on(&mut project, ranks)
+                .run(&format!("on{ranks}"), "train.steps=0 eval.samples.prompts=['a','b','c']");
+        }
+        for file in ["tasks/quiz.jsonl", "samples/step-000000.json"] {
+            assert_eq!(project.text(&format!("on1/{file}")), project.text(&format!("on2/{file}")));
+        }
+    }
+
+    #[test]
     fn muon() {
         agrees_on_any_count("optimizer.muon.lr=0.01 train.ema.decay=0.9", 1e-5);
     }

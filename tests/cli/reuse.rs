@@ -63,7 +63,7 @@ fn a_run_without_its_model_has_the_same_metrics_and_writes_it_when_asked() {
     assert!(
         !project.path("results/bare/model").exists() && project.log("whole") == project.log("results/bare")
     );
-    project.command("generate results/bare --ids 1").expect(2, &["export.model=true"]);
+    project.attempt("child", "target.source=results/bare").expect(2, &["export.model=true"]);
     for out in ["copy", "results/bare"] {
         project.run(out, "data.holdout=4").expect(0, &["resuming from step 10"]);
         project.assert_same_run("whole", out);

@@ -95,6 +95,10 @@ impl Input {
                 let (stage, _) = input.add(graph, TokenFiles { config: config.clone(), request });
                 once(move || stage.run())
             }
+            DataKind::None => {
+                graph.add(table.clone(), Phase::Stage, "none".into());
+                Rc::new(|| Ok(Dataset::new(Vec::new())))
+            }
             DataKind::Random => {
                 let (stage, _) = input.add(graph, Random(request));
                 once(move || stage.run())

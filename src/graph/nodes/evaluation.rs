@@ -2,9 +2,10 @@
 
 use super::model::ModelOutputs;
 use super::sources::{Models, Sources};
+use super::tasks::Tasks;
 use crate::data::{Dataset, tokenizer};
 use crate::error::{Error, Result, suggest};
-use crate::eval::{EVALUATIONS, EvalSetup, Evaluation, metric_names};
+use crate::eval::{EVALUATIONS, EvalSetup, Evaluation, TEST, metric_names};
 use crate::flow::Flow;
 use crate::graph::wiring::{Graph, Output, Phase};
 use crate::models::ROUTER_STATISTICS;
@@ -19,13 +20,17 @@ pub struct Evaluations {
     pub setup: EvalSetup,
     pub parts: Vec<&'static dyn Evaluation>,
     pub samples: Option<Output<Dataset>>,
+    /// The test data, and those that read it.
+    pub test: Option<(Output<Dataset>, Vec<&'static dyn Evaluation>)>,
+    pub tasks: Tasks,
 }
 
 impl Evaluations {
     pub fn new(
         recipe: &Recipe,
         models: &Models,
-        samples: Option<Output<Dataset>>,
+        [samples, test]: [Option<Output<Dataset>>; 2],
+        tasks: Tasks,
         monitor: &Monitor,
     ) -> Self {
         let spec = &models.model.spec;
@@ -52,8 +57,14 @@ impl Evaluations {
             has_draft_vocabulary: models.model.vocabulary_size.is_some(),
             is_recurrent: spec.is_recurrent(),
         };
-        let parts = EVALUATIONS.iter().copied().filter(|part| part.is_wanted(&setup)).collect();
-        Self { setup, parts, samples }
+        let wanted = |setup: &EvalSetup| {
+            Vec::from_iter(EVALUATIONS.iter().copied().filter(|part| part.is_wanted(setup)))
+        };
+        let mut parts = wanted(&setup);
+        parts.retain(|part| !part.reads_samples() || samples.is_some() || test.is_none());
+        let mut of_test = wanted(&EvalSetup { has_held_out: true, ..setup.clone() });
+        of_test.retain(|part| part.reads_samples());
+        Self { setup, parts, samples, test: test.map(|data| (data, of_test)), tasks }
     }
 
     /// Whether the best checkpoint is chosen by an evaluation that has been mended.
@@ -76,15 +87,38 @@ impl Evaluations {
         for part in &self.parts {
             let node = graph.add(part.name(), Phase::Evaluation, part.detail(&self.setup));
             node.revision = part.revision(&self.setup);
-            node.requires(self.samples.as_ref(), Flow::HeldOutSamples)?;
+            if part.reads_samples() {
+                node.requires(self.samples.as_ref(), Flow::HeldOutSamples)?;
+            }
             node.reads(&model.model);
-            node.requires_all(&part.needs(&self.setup), &sources.offers)?;
+            node.requires_all(
+                &part.needs(&self.setup),
+                &[&sources.offers[..], &self.tasks.offers()].concat(),
+            )?;
+        }
+        if let Some((data, parts)) = &self.test {
+            let node = graph.add("eval.test", Phase::Evaluation, "once, on the final model".into());
+            node.reads(data);
+            node.reads(&model.model);
+            parts.iter().try_for_each(|part| node.requires_all(&part.needs(&self.setup), &sources.offers))?;
         }
         let Some(best) = &recipe.eval.best else { return Ok(()) };
         let node = graph.add("eval.best", Phase::Evaluation, String::new());
-        node.requires(self.samples.as_ref(), Flow::HeldOutSamples)?;
-        node.reads(&model.model);
         let (name, better, key) = best.goal()?;
+        if name.starts_with(TEST) {
+            return Err(Error::input(format!("`{name}` is of the test data, which must choose nothing"))
+                .hint("choose by a metric of `eval.`")
+                .key(key));
+        } else if best.patience.is_some() && recipe.eval.every.is_none() {
+            return Err(Error::input(
+                "`patience` counts evaluations, and there is none between the first step and the last",
+            )
+            .hint("set `eval.every`")
+            .key("eval.best.patience"));
+        } else if self.samples.is_some() || self.tasks.questions.is_empty() {
+            node.requires(self.samples.as_ref(), Flow::HeldOutSamples)?;
+        }
+        node.reads(&model.model);
         node.detail = format!("by {name}");
         // Timings are measured only once, at the end.
         let mut measured = metric_names(&self.parts, &self.setup, recipe.train.ema.is_some());

@@ -23,8 +23,8 @@ pub struct Files {
 }
 
 impl Files {
-    /// Those of each source, and those of `eval.path`.
-    pub fn find(recipe: &Recipe, store: &Store) -> Result<(Vec<Self>, Option<Self>)> {
+    /// Those of each source, and those of `eval.path` and of `[eval.test]`.
+    pub fn find(recipe: &Recipe, store: &Store) -> Result<(Vec<Self>, [Option<Self>; 2])> {
         let key = serde_json::json!([
             "files",
             recipe.data,
@@ -34,7 +34,7 @@ impl Files {
         store.shared(key, || Self::search(recipe, store))
     }
 
-    fn search(recipe: &Recipe, store: &Store) -> Result<(Vec<Self>, Option<Self>)> {
+    fn search(recipe: &Recipe, store: &Store) -> Result<(Vec<Self>, [Option<Self>; 2])> {
         let Recipe { data, eval, .. } = recipe;
         let find = |table: String, kind: &DataKind, path, sha256, selection| {
             let files = kind
@@ -71,7 +71,30 @@ impl Files {
         let held_out = (eval.path.is_some() || data.kind.is_endless()).then(|| {
             find("eval".into(), &data.kind, eval.path.as_ref(), eval.sha256.as_ref(), Selection::first(limit))
         });
-        Ok((training, held_out.transpose()?))
+        let test = eval.test.as_ref().map(|test| {
+            find(
+                "eval.test".into(),
+                &data.kind,
+                Some(&test.path),
+                test.sha256.as_ref(),
+                Selection::first(test.limit),
+            )
+        });
+        let (held_out, test) = (held_out.transpose()?, test.transpose()?);
+        let chooses = |file: &&DataFile| {
+            held_out.iter().flat_map(|own| &own.files).any(|other| other.hash == file.hash)
+        };
+        if let Some(file) =
+            test.iter().flat_map(|own| &own.files).filter(|file| !file.hash.is_empty()).find(chooses)
+        {
+            return Err(Error::input(format!(
+                "{} is both the test data and in `eval.path`, which may choose",
+                file.name
+            ))
+            .hint("name other data in one of them; `data.holdout` takes some from the training data")
+            .key("eval.test.path"));
+        }
+        Ok((training, [held_out, test]))
     }
 
     /// Its text, if `source` is of that kind.

@@ -6,6 +6,7 @@ pub mod files;
 pub mod model;
 pub mod sources;
 pub mod split;
+pub mod tasks;
 pub mod training;
 
 pub use data::Input;

@@ -1,7 +1,7 @@
 //! The target and the model of a recipe as far as their configs tell, and the nodes that they give.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::export::TrainedFormat;
 use crate::flow::Flow;
 use crate::generate::Engine;
-use crate::graph::wiring::{Edge, Graph, Output, Phase, Port};
+use crate::graph::wiring::{Edge, Graph, Output, Phase, Port, missing};
 use crate::io::{Source, Store};
 use crate::models::{AudioSpec, BaseModel, BuildContext, HiddenLayer, LogitsSettings, ModelFiles, ModelPlan};
 use crate::ops::Backend;
@@ -128,6 +128,17 @@ impl Models {
         }
     }
 
+    /// The template that the data teaches in place of the model's own.
+    pub fn chat_template(recipe: &Recipe) -> Option<&Path> {
+        recipe.data.kinds().find_map(DataKind::chat_template)
+    }
+
+    /// With that template, for a recipe whose model writes text.
+    pub fn writing_tokenizer(&self, recipe: &Recipe) -> Result<Arc<dyn tokenizer::Tokenizer>> {
+        let own = tokenizer::open_with(self.tokenizer_source(), Self::chat_template(recipe))?;
+        own.ok_or_else(|| missing("eval", Flow::Tokenizer))
+    }
+
     /// Writes out what the models decide, and a run's id would otherwise not hold.
     pub fn settle(&self, recipe: &mut Recipe) {
         recipe.model.settle(&*self.model.spec);
@@ -162,7 +173,7 @@ impl Models {
 
     /// How the recipe's data teaches the model to write. A draft writes as its target does.
     pub fn trained_format(&self, recipe: &Recipe) -> Result<TrainedFormat> {
-        let template = recipe.data.kinds().find_map(DataKind::chat_template);
+        let template = Self::chat_template(recipe);
         let mut format =
             TrainedFormat { chat_template: template.map(PathBuf::from), stop_tokens: Vec::new() };
         for kind in recipe.data.kinds().filter(|_| self.target.is_none()) {

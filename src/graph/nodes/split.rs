@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::data::Input;
 use super::files::Files;
 use crate::data::{
-    Contents, DataConfig, DataKind, Dataset, Holdout, HoldoutFrom, Ingredient, Overlap, Split, interleave,
-    mix, text,
+    Contents, DataConfig, DataKind, Dataset, Holdout, HoldoutFrom, Ingredient, Overlap, Selection, Split,
+    interleave, mix, text,
 };
 use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
@@ -25,6 +25,7 @@ pub struct SplitOutputs {
     pub splits: Rc<dyn Fn() -> Result<Rc<[Split]>>>,
     pub samples: Output<Dataset>,
     pub held_out: Option<Output<Dataset>>,
+    pub test: Option<Output<Dataset>>,
     /// What the training samples depend on besides the data and `holdout`, if anything.
     key: Option<Value>,
 }
@@ -34,7 +35,7 @@ pub struct SplitOutputs {
 pub fn settle(
     recipe: &mut Recipe,
     training: &mut [Files],
-    held_out: Option<&Files>,
+    held_out: [Option<&Files>; 2],
     monitor: &Monitor,
 ) -> Result<()> {
     let Recipe { data, eval, train, .. } = recipe;
@@ -43,7 +44,9 @@ pub fn settle(
     }
     let mut sources = data.sources_mut().into_iter().zip(training);
     sources.try_for_each(|(source, files)| {
-        settle_source(source, eval, train.steps != Some(0), files, held_out, monitor)
+        held_out.into_iter().try_for_each(|held_out| {
+            settle_source(source, eval, train.steps != Some(0), files, held_out, monitor)
+        })
     })
 }
 
@@ -87,18 +90,20 @@ fn settle_source(
             training.files = own;
         }
         // Some rows of one file may be held out, and the rest train.
-        (Some(first), true) if (is_stream || eval.limit.is_none()) && trains => {
+        (Some(first), true)
+            if (is_stream || !matches!(held_out.selection, Selection::First(_))) && trains =>
+        {
             return Err(Error::input(format!(
                 "{} is held out, which leaves nothing to train on",
                 first.name
             ))
             .hint(Overlap::HINT)
-            .key("eval.path"));
+            .key(format!("{}.path", held_out.table)));
         }
         _ => {}
     }
     if has_documents(training) && has_documents(held_out) && trains {
-        training.held_out = held_out.files.clone();
+        training.held_out.extend(held_out.files.clone());
     }
     if !is_stream || !training.held_out.is_empty() {
         eval.overlap = Some(Overlap::Exclude);
@@ -131,35 +136,36 @@ fn describe(recipe: &Recipe) -> String {
 }
 
 impl SplitOutputs {
-    /// `separate` is the data of `eval.path`. With one source and no held-out data there is no node.
+    /// `separate` is the data of `eval.path` and of `[eval.test]`. With one source and no held-out data there is no node.
     pub fn add_to(
         graph: &mut Graph,
         recipe: &Recipe,
         all: Vec<Output<Dataset>>,
-        separate: Option<(&Input, Output<Dataset>)>,
+        [separate, test]: [Option<(&Input, Output<Dataset>)>; 2],
         monitor: &Monitor,
     ) -> Self {
         let data = &recipe.data;
         let has_holdout = data.sources().iter().any(|source| source.holdout.is_some());
         let excludes = recipe.eval.overlap == Some(Overlap::Exclude);
         let is_hashed = has_holdout && data.holdout_from == Some(HoldoutFrom::Hash);
-        let separate_key = separate.as_ref().map(|(input, _)| input.key());
+        let separate_key =
+            separate.iter().chain(&test).map(|(input, _)| input.key()).reduce(|a, b| a + " " + &b);
         let key = match data.mix.is_empty() {
             true => (excludes || is_hashed).then(|| json!([is_hashed, separate_key])),
             false => Some(json!([recipe.identity()["data"], recipe.seed, excludes, separate_key])),
         };
-        let separate = separate.map(|(_, samples)| samples);
+        let [separate, test] = [separate, test].map(|own| own.map(|(_, samples)| samples));
         let splits = {
             let (data, all, separate, monitor) =
                 (data.clone(), all.clone(), separate.clone(), monitor.clone());
-            let excludes = excludes && recipe.train.steps != Some(0);
-            once(move || split_each(&data, &all, separate.as_ref(), excludes, &monitor))
+            let (excludes, test) = (excludes && recipe.train.steps != Some(0), test.clone());
+            once(move || split_each(&data, &all, [separate.as_ref(), test.as_ref()], excludes, &monitor))
         };
-        if data.mix.is_empty() && !has_holdout && separate.is_none() {
-            return Self { samples: all[0].clone(), all, splits, held_out: None, key };
+        if data.mix.is_empty() && !has_holdout && separate.is_none() && test.is_none() {
+            return Self { samples: all[0].clone(), all, splits, held_out: None, test, key };
         }
         let node = graph.add("data split", Phase::Stage, describe(recipe));
-        for input in all.iter().chain(&separate) {
+        for input in all.iter().chain(&separate).chain(&test) {
             node.reads(input);
         }
         let samples = {
@@ -189,6 +195,7 @@ impl SplitOutputs {
             samples: node.gives(port, Rc::new(samples)),
             held_out: (has_holdout || separate.is_some())
                 .then(|| node.gives(Port { flow: Flow::HeldOutSamples, ..port }, Rc::new(held_out))),
+            test,
             all,
             splits,
             key,
@@ -205,7 +212,7 @@ impl SplitOutputs {
 fn split_each(
     data: &DataConfig,
     all: &[Output<Dataset>],
-    separate: Option<&Output<Dataset>>,
+    [separate, test]: [Option<&Output<Dataset>>; 2],
     excludes: bool,
     monitor: &Monitor,
 ) -> Result<Rc<[Split]>> {
@@ -222,7 +229,15 @@ fn split_each(
             (None, None) => split,
         });
     }
-    let held_out = Vec::from_iter(splits.iter().flat_map(|split| split.held_out_contents.iter().copied()));
+    let mut held_out =
+        Vec::from_iter(splits.iter().flat_map(|split| split.held_out_contents.iter().copied()));
+    let tested = test.map(|test| test.get()?.contents(monitor)).transpose()?.flatten().unwrap_or_default();
+    if let count @ 1.. = splits.iter().map(|split| split.count_among(&tested)).max().unwrap_or(0) {
+        monitor.warn(format!(
+            "{count} held-out samples are in the test data too, so what they choose flatters the test"
+        ));
+    }
+    held_out.extend(tested);
     splits
         .into_iter()
         .map(|split| if excludes { exclude(&split, &held_out, monitor) } else { Ok(split) })

@@ -5,11 +5,11 @@ use std::rc::Rc;
 use candle_core::{DType, Tensor};
 
 use super::spec::{DecoderSpec, EMBEDDING, HEAD, POSITIONS};
-use crate::data::Batch;
+use crate::data::{Batch, Draws};
 use crate::error::Result;
 use crate::models::decoding::HiddenLayer;
 use crate::models::head::Head;
-use crate::nn::{EncoderStates, Layer, LayerInput, LayerState, Params, Positions};
+use crate::nn::{Dropout, EncoderStates, Layer, LayerInput, LayerState, Params, Positions};
 use crate::ops::{Backend, Norm, Param, Tape, Value, write_rows};
 
 /// Which hidden states of a batch are wanted.
@@ -56,10 +56,23 @@ impl Decoder {
         Self { spec, backend: backend.clone(), head, params, layers, embedding, positions, norm, recompute }
     }
 
-    /// The final, normed states of the tokens at the rising indices `wanted`.
-    pub fn forward(&self, tape: &Tape, batch: &Batch, wanted: &[u32]) -> Result<Value> {
+    /// The final, normed states of the tokens at the rising indices `wanted`. `dropout` is a rate, with its draws.
+    pub fn forward(
+        &self,
+        tape: &Tape,
+        batch: &Batch,
+        wanted: &[u32],
+        dropout: Option<(f64, Draws)>,
+    ) -> Result<Value> {
+        let dropout = dropout.map(|(rate, draws)| {
+            let samples = draws.purpose("dropout").samples(batch);
+            let keys = Vec::from_iter(
+                samples.flat_map(|(tokens, key)| (0..tokens.len()).map(move |position| key.with(position))),
+            );
+            Dropout::new(rate, batch.needed(wanted).iter().map(|&index| keys[index as usize]).collect())
+        });
         let (batch, wanted) = batch.through(wanted);
-        Ok(self.run(tape, &batch, &packed(&batch), &wanted, &[], None)?.0)
+        Ok(self.run(tape, &batch, &LayerInput { dropout, ..packed(&batch) }, &wanted, &[], None)?.0)
     }
 
     /// Without a gradient. Only the layers that the request reaches are run.
@@ -120,11 +133,18 @@ impl Decoder {
         let kept_depth = HiddenLayer::depth(kept, count);
         let depth = if rows.is_empty() && states.is_none() { kept_depth } else { count };
         // The last layer can skip the rows that nothing reads.
-        let narrows = kept_depth < count && depth == count && rows.len() < batch.tokens.len();
+        let narrows = kept_depth < count
+            && depth == count
+            && rows.len() < batch.tokens.len()
+            && input.dropout.is_none();
         let mut x = self.embed(tape, batch)?;
+        if let Some(dropout) = &input.dropout {
+            x = dropout.apply(tape, &x)?;
+        }
         let mut outputs = Vec::new();
         for (index, layer) in self.layers[..depth].iter().enumerate() {
-            let input = if narrows && index + 1 == count { input.narrowed_to(rows) } else { input.clone() };
+            let input =
+                if narrows && index + 1 == count { input.narrowed_to(rows) } else { input.for_part(index) };
             x = match &mut states {
                 Some(states) => states[index].extend(tape, &x, &input)?,
                 None => {

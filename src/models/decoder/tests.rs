@@ -59,7 +59,7 @@ fn every_gradient_matches_pytorch() {
                 .unwrap();
             let batch: Batch = [sample].into_iter().collect();
             let (tape, rows) = (Tape::new(&backend, true), Rows::next_token(&batch));
-            let states = decoder.forward(&tape, &batch, &rows.preceding()).unwrap();
+            let states = decoder.forward(&tape, &batch, &rows.preceding(), None).unwrap();
             let loss = cross_entropy(&decoder.head, tape, &batch, &states.into(), "");
             assert!((loss - f64::from(tensors["loss"].to_vec1::<f32>().unwrap()[0])).abs() < 1e-5);
             assert_eq!(tensors.keys().filter(|name| name.starts_with("grad.")).count(), trained.len());

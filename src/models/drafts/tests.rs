@@ -71,6 +71,7 @@ impl Case {
 
     fn states(&self, rows: &Rows, features: &Tensor) -> Tensor {
         let pass = Pass {
+            draws: None,
             batch: &self.batch,
             rows,
             features: Some(features),
@@ -85,6 +86,7 @@ impl Case {
         let TeacherOutputs { features, predictions: teacher } = self.read(rows);
         let tape = Tape::new(&self.backend, true);
         let pass = Pass {
+            draws: None,
             batch: &self.batch,
             rows,
             features: features.as_ref(),

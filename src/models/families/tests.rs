@@ -55,7 +55,7 @@ fn whispers_logits_and_gradients_match_transformers() {
         let other = Sample::unlabelled(ids[..3].into()).with_audio(None, encoded.neg().unwrap());
         let batch: Batch = [other, sample].into_iter().collect();
         let all = Vec::from_iter(0..batch.tokens.len() as u32);
-        let states = decoder.forward(&Tape::new(&backend, false), &batch, &all).unwrap().detach();
+        let states = decoder.forward(&Tape::new(&backend, false), &batch, &all, None).unwrap().detach();
         assert_close(
             &decoder.head.logits(&states, 3..all.len()).unwrap(),
             &expected["logits"],
@@ -65,7 +65,7 @@ fn whispers_logits_and_gradients_match_transformers() {
 
         let tape = Tape::new(&backend, true);
         let predictions =
-            decoder.forward(&tape, &batch, &Rows::next_token(&batch).preceding()).unwrap().into();
+            decoder.forward(&tape, &batch, &Rows::next_token(&batch).preceding(), None).unwrap().into();
         let loss = cross_entropy(&decoder.head, tape, &batch, &predictions, "");
         assert_close(
             &Tensor::new(&[loss as f32], &Device::Cpu).unwrap(),
@@ -155,7 +155,7 @@ fn the_manuals_family_builds_a_decoder_whose_cache_gives_the_same_bits() {
     assert_eq!(decoder.params.len(), 1 + 2 * 16 + 2);
     let prompts = [Sample::unlabelled(vec![3, 1, 4, 1, 5])];
     let batch: Batch = prompts.iter().cloned().collect();
-    let whole = decoder.forward(&Tape::new(&Backend::CPU, false), &batch, &[4]).unwrap().detach();
+    let whole = decoder.forward(&Tape::new(&Backend::CPU, false), &batch, &[4], None).unwrap().detach();
     let mut state = decoder.start_decoding(&prompts, 0, &[]).unwrap();
     let mut read = |length| {
         state.advance(&[Feed { sequence: 0, tokens: &batch.tokens[..length], committed: length, outputs: 1 }])

@@ -36,7 +36,14 @@ fn forward(model: &dyn Model, tape: &Tape, batch: &Batch, carry: &RecurrentState
     model
         .forward(
             tape,
-            &Pass { batch, rows: &Rows::next_token(batch), features: None, guesses: &[], state: carry },
+            &Pass {
+                draws: None,
+                batch,
+                rows: &Rows::next_token(batch),
+                features: None,
+                guesses: &[],
+                state: carry,
+            },
         )
         .unwrap()
 }

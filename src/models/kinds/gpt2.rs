@@ -39,6 +39,10 @@ pub struct Gpt2Config {
     pub tie_word_embeddings: Option<bool>,
     /// Whether projections and norms have biases, as they do by default. Without them, an export holds zeros there.
     pub bias: Option<bool>,
+    /// The share that training drops of the embeddings, of the attention's weights, and of each sublayer's output.
+    #[serde(default)]
+    #[schemars(extend("minimum" = 0, "exclusiveMaximum" = 1))]
+    pub dropout: f64,
     /// The standard deviation of the initial matrices. For the two that write to the residual
     /// stream, it is divided by √(2·`n_layer`).
     #[serde(default = "scratch::deviation")]

@@ -45,6 +45,10 @@ pub struct LlamaConfig {
     pub tie_word_embeddings: Option<bool>,
     /// Whether the layers' projections have biases. By default they do not.
     pub bias: Option<bool>,
+    /// The share that training drops of the embeddings, of the attention's weights, and of each sublayer's output.
+    #[serde(default)]
+    #[schemars(extend("minimum" = 0, "exclusiveMaximum" = 1))]
+    pub dropout: f64,
     /// The standard deviation of the initial matrices.
     #[serde(default = "scratch::deviation")]
     #[schemars(extend("exclusiveMinimum" = 0))]

@@ -65,9 +65,11 @@ pub fn spec(
         config["vocab_size"] = tokens.vocab_size.ok_or_else(missing)?.into();
     }
     resolved["vocab_size"] = config["vocab_size"].clone();
+    // It belongs to the training, and not to the model.
+    let dropout = config["dropout"].take().as_f64().unwrap_or(0.0);
     tokens.complete(&mut config);
     let base = BaseModel::new(tokens.source, config, Some(init)).map_err(|error| error.key("model"))?;
-    CausalLmSpec::plan(base, None, resolved)
+    CausalLmSpec::plan(base, None, resolved, dropout)
 }
 
 /// The tokens of a model from scratch.

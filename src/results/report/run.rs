@@ -11,6 +11,7 @@ use super::page::{cells, write};
 use crate::error::Result;
 use crate::eval::acceptance::SLOT_ACCEPTANCE;
 use crate::eval::loss::{LOSS, SLOT_ACCURACY};
+use crate::eval::texts;
 use crate::results::catalog;
 use crate::results::curves::curves;
 use crate::results::summary::Summary;
@@ -37,7 +38,7 @@ pub fn write_run(folder: &Path, summary: &Summary, graph: &[Part], recipe: &str)
     }
     let mut by_title: BTreeMap<&str, Vec<Series>> = BTreeMap::new();
     for (name, points) in curves {
-        if let Some(title) = catalog::metric(&name).chart {
+        if let Some(title) = catalog::metric(&name).chart.filter(|_| !name.starts_with(crate::eval::TEST)) {
             by_title.entry(title).or_default().push(Series::curve(name, points));
         }
     }
@@ -58,6 +59,7 @@ pub fn write_run(folder: &Path, summary: &Summary, graph: &[Part], recipe: &str)
         "name": summary.name, "id": summary.id, "headline": summary.headline(), "remarks": summary.remarks(),
         "metrics": cells(&summary.table()), "charts": Vec::from_iter(charts.flatten()),
         "phases": Vec::from_iter(graph.chunk_by(|a, b| a.phase == b.phase)), "recipe": recipe,
+        "texts": texts::read(folder),
     });
     write(folder, include_str!("run.html"), context)
 }

@@ -1,0 +1,108 @@
+//! The log-probabilities of continuations. Rows are packed, a row's continuations share its prompt's keys and values,
+//! and only the scored positions get logits.
+
+use candle_core::Tensor;
+
+use super::questions::Question;
+use crate::data::Sample;
+use crate::error::Result;
+use crate::models::{CausalLm, Feed};
+use crate::ops::{self, Objective, Truth};
+
+const MOST_ROWS: usize = 256;
+
+/// A continuation's log-probability, and whether greedy decoding gives all of it.
+pub type Likelihood = (f64, bool);
+
+/// The tokens that are read to score one. What does not fit the context is cut from the prompt's start.
+fn input(question: &Question, continuation: &[u32], context: usize) -> Vec<u32> {
+    let all = [&question.prompt[..], &continuation[..continuation.len() - 1]].concat();
+    all[all.len().saturating_sub(context)..].into()
+}
+
+fn longest_input(question: &Question, context: usize) -> Vec<u32> {
+    let longest = question.continuations.iter().map(|(own, _)| own).max_by_key(|own| own.len());
+    input(question, longest.expect("a scored question has a continuation"), context)
+}
+
+/// As many rows at a time as have a small decoding state together.
+pub fn batches<'a>(model: &dyn CausalLm, mut questions: &'a [Question]) -> Vec<&'a [Question]> {
+    let budget = if model.head().backend.is_gpu() { 4 << 30 } else { 256 << 20 };
+    let mut batches = Vec::new();
+    while !questions.is_empty() {
+        let sums = questions.iter().take(MOST_ROWS).scan(0, |bytes, question| {
+            *bytes += model.state_bytes(longest_input(question, model.max_positions()).len());
+            Some(*bytes)
+        });
+        let batch;
+        (batch, questions) = questions.split_at(sums.take_while(|&bytes| bytes <= budget).count().max(1));
+        batches.push(batch);
+    }
+    batches
+}
+
+/// Of one label after each hidden state.
+fn read_labels(model: &dyn CausalLm, states: &Tensor, labels: &[u32]) -> Result<Vec<Likelihood>> {
+    let (head, mut all) = (model.head(), Vec::new());
+    for rows in head.chunks(labels.len()) {
+        let truth = Truth { labels: &labels[rows.clone()], target: None };
+        let objective = [(Objective::CrossEntropy { target_labels: false }, 1.0)];
+        let scored = ops::score(&head.backend, head.logits(states, rows)?, &truth, &objective, None)?;
+        let (losses, best) =
+            (scored.losses.flatten_all()?.to_vec1::<f32>()?, scored.argmax.to_vec1::<u32>()?);
+        all.extend(
+            losses
+                .iter()
+                .zip(best)
+                .zip(truth.labels)
+                .map(|((loss, best), label)| (-f64::from(*loss), best == *label)),
+        );
+    }
+    Ok(all)
+}
+
+/// For each question, those of its continuations. A recurrent model gives one hidden state at a time.
+pub fn score(
+    model: &dyn CausalLm,
+    is_recurrent: bool,
+    questions: &[Question],
+) -> Result<Vec<Vec<Likelihood>>> {
+    let context = model.max_positions();
+    let room =
+        Vec::from_iter(questions.iter().map(|question| Sample::unlabelled(longest_input(question, context))));
+    let mut session = model.start_decoding(&room, 0, &[])?;
+    // Each read is a continuation's number, and so many of its tokens, of which the last so many are scored.
+    let reads = Vec::from_iter(questions.iter().map(|question| {
+        let each = question.continuations.iter().enumerate().flat_map(|(number, (own, _))| {
+            let scored = if is_recurrent { 1 } else { own.len() };
+            (scored..=own.len()).map(move |length| (number, length, scored))
+        });
+        Vec::from_iter(each)
+    }));
+    let mut results =
+        Vec::from_iter(questions.iter().map(|question| vec![(0.0, true); question.continuations.len()]));
+    for round in 0..reads.iter().map(Vec::len).max().unwrap_or(0) {
+        let (mut inputs, mut labels, mut owners) = (Vec::new(), Vec::new(), Vec::new());
+        for (row, question) in questions.iter().enumerate() {
+            let Some(&(number, length, scored)) = reads[row].get(round) else { continue };
+            let continuation = &question.continuations[number].0[..length];
+            inputs.push((row, input(question, continuation, context), length, scored));
+            labels.extend(&continuation[length - scored..]);
+            owners.extend(std::iter::repeat_n((row, number), scored));
+        }
+        let feeds = inputs.iter().map(|(row, tokens, length, scored)| Feed {
+            sequence: *row,
+            tokens,
+            committed: tokens.len() + 1 - length,
+            outputs: *scored,
+        });
+        let states = session.advance(&Vec::from_iter(feeds))?;
+        for ((row, number), (more, is_greedy)) in
+            owners.into_iter().zip(read_labels(model, &states, &labels)?)
+        {
+            let own = &mut results[row][number];
+            *own = (own.0 + more, own.1 && is_greedy);
+        }
+    }
+    Ok(results)
+}

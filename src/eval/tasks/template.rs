@@ -1,0 +1,116 @@
+//! A task's templates over its rows.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, UndefinedBehavior};
+use serde_json::Value;
+
+use crate::data::Row;
+use crate::error::{Error, Result};
+
+const NAME: &str = "template";
+const MAX_INSTRUCTIONS: u64 = 1_000_000;
+const MAX_BYTES: usize = 16 << 20;
+
+pub struct RowTemplate {
+    key: &'static str,
+    source: String,
+    environment: Environment<'static>,
+    /// Whether a bare word is a column's name.
+    takes_names: bool,
+    /// The columns that it reads.
+    pub columns: Vec<String>,
+}
+
+impl RowTemplate {
+    pub fn new(key: &'static str, source: &str) -> Result<Self> {
+        let invalid = |error: minijinja::Error| {
+            Error::input(format!("`{key}` is not a valid template: {error}")).key(key)
+        };
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(invalid)?);
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_fuel(Some(MAX_INSTRUCTIONS));
+        environment.set_formatter(|output, state, value| match value.is_none() {
+            true => Err(minijinja::Error::new(ErrorKind::UndefinedError, "a value is null")),
+            false => minijinja::escape_formatter(output, state, value),
+        });
+        environment.add_template_owned(NAME, source.to_owned()).map_err(invalid)?;
+        let mut columns =
+            Vec::from_iter(environment.get_template(NAME).map_err(invalid)?.undeclared_variables(false));
+        columns.retain(|column| environment.globals().all(|(name, _)| name != column));
+        columns.sort();
+        let mut own = Self { key, source: source.into(), environment, takes_names: true, columns };
+        own.columns.extend(own.is_plain().then(|| source.into()));
+        Ok(own)
+    }
+
+    /// In a list of them, a bare word such as `yes` is the choice itself.
+    pub fn choice(source: &str, gives_all: bool) -> Result<Self> {
+        Ok(Self { takes_names: gives_all, ..Self::new("choices", source)? })
+    }
+
+    fn is_plain(&self) -> bool {
+        !["{{", "{%", "{#"].iter().any(|opening| self.source.contains(opening))
+    }
+
+    /// A missing column says more than the template's own error.
+    fn failure(&self, row: &Row, error: minijinja::Error) -> Error {
+        let missing = self.columns.iter().find_map(|column| row.get(column).err());
+        let missing = missing.filter(|_| error.kind() == ErrorKind::UndefinedError);
+        missing.unwrap_or_else(|| Error::input(format!("`{}` fails: {error}", self.key))).key(self.key)
+    }
+
+    /// With its type, if it is a column's name or one expression alone.
+    pub fn value(&self, row: &Row) -> Result<Value> {
+        // One word that names no column is a misspelt one, unless it is a number.
+        let is_name = self.source.starts_with(char::is_alphabetic)
+            && self.source.chars().all(|c| c.is_alphanumeric() || "_.".contains(c));
+        if self.takes_names && self.is_plain() && (is_name || row.cell(&self.source).is_some()) {
+            return row.get(&self.source).cloned().map_err(|error| error.key(self.key));
+        }
+        let inner = self.source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
+        let value =
+            match inner.and_then(|inner| self.environment.compile_expression_owned(inner.to_owned()).ok()) {
+                Some(expression) => expression.eval(Serde(&row.fields)).and_then(|value| match value.len() {
+                    _ if value.is_undefined() || value.is_none() => Err(ErrorKind::UndefinedError.into()),
+                    Some(length) if length > MAX_BYTES => {
+                        Err(minijinja::Error::new(ErrorKind::InvalidOperation, "its result is too long"))
+                    }
+                    _ => Ok(serde_json::to_value(value).unwrap_or_default()),
+                }),
+                None => self
+                    .environment
+                    .get_template(NAME)
+                    .and_then(|own| own.render(Serde(&row.fields)))
+                    .map(Value::from),
+            };
+        value.map_err(|error| self.failure(row, error))
+    }
+
+    pub fn text(&self, row: &Row) -> Result<String> {
+        self.as_text(self.value(row)?)
+    }
+
+    pub fn as_text(&self, value: Value) -> Result<String> {
+        match value {
+            Value::String(text) => Ok(text),
+            Value::Number(number) => Ok(number.to_string()),
+            Value::Bool(truth) => Ok(if truth { "True" } else { "False" }.into()),
+            _ => Err(Error::input(format!("`{}` gives something that is not text", self.key)).key(self.key)),
+        }
+    }
+
+    /// A CSV cell holds a list as JSON.
+    pub fn list(&self, row: &Row) -> Result<Vec<String>> {
+        let value = self.value(row)?;
+        let items = value.as_str().map_or(value.as_array().cloned(), |text| serde_json::from_str(text).ok());
+        let items = items.ok_or_else(|| {
+            Error::input(format!("`{}` gives no list", self.key))
+                .hint("name a column that holds one, or write a list of templates")
+                .key(self.key)
+        })?;
+        items.into_iter().map(|item| self.as_text(item)).collect()
+    }
+}
