@@ -108,6 +108,9 @@ impl GenerateArguments {
             true => LogitsSettings::default(),
             false => generation.logits_settings("--no-generation-config")?,
         };
+        if self.temperature == 0.0 && (self.top_p.is_some() || self.top_k.is_some()) {
+            store.monitor.warn("--top-p and --top-k do nothing in greedy decoding: set --temperature");
+        }
         let backend = Backend::choose(&self.device, None)?;
         backend.open(store)?;
         let model = plan

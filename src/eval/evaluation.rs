@@ -61,6 +61,7 @@ pub struct EvalContext<'a> {
     pub tasks: &'a [Arc<Task>],
     /// The tokens that end the model's own answers.
     pub stop_tokens: &'a [u32],
+    pub logits: &'a LogitsSettings,
     pub moment: Moment,
     /// The run's, on the rank that writes there.
     pub folder: Option<&'a Path>,
@@ -73,10 +74,10 @@ pub struct EvalContext<'a> {
 }
 
 impl EvalContext<'_> {
-    /// The model writing on its own, with nothing done to its logits.
+    /// The model writing on its own.
     pub(super) fn engine_of(&self, model: &dyn Model) -> Engine {
         let model = model.causal_lm().expect("the graph refuses a model that cannot write on its own");
-        Engine::new(model, self.stop_tokens, LogitsSettings::default())
+        Engine::new(model, self.stop_tokens, self.logits.clone())
     }
 }
 

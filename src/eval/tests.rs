@@ -37,6 +37,7 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
         tokenizer: None,
         tasks: &[],
         stop_tokens: &[],
+        logits: &Default::default(),
         moment: Moment::Aside,
         folder: None,
         timed_target: None,

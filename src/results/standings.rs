@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -222,12 +223,26 @@ impl Standings {
     /// which the order of a list does not change.
     pub fn ranking(&self) -> Vec<Group> {
         let mut groups = self.groups_among(&Vec::from_iter(0..self.trials.len()));
+        let stopped = Vec::from_iter(groups.iter().filter(|group| group.status == State::Stopped).cloned());
+        // One that ended early stands with the furthest that were stopped after it and did better.
         let stage = |group: &Group| {
-            (group.status, std::cmp::Reverse(if group.status == State::Stopped { group.steps } else { 0 }))
+            let rivals =
+                stopped.iter().filter(|rival| rival.steps >= group.steps && self.order(rival, group).is_lt());
+            match (group.status, rivals.map(|rival| rival.steps).max()) {
+                (State::Stopped, _) => (State::Stopped, std::cmp::Reverse(group.steps)),
+                (State::Finished, Some(steps)) => (State::Stopped, std::cmp::Reverse(steps)),
+                (status, _) => (status, std::cmp::Reverse(0)),
+            }
         };
         let id = |group: &Group| &self.trials[group.trials[0]].id;
         if self.goal.ranks {
-            groups.sort_by(|a, b| stage(a).cmp(&stage(b)).then(self.order(a, b)).then(id(a).cmp(id(b))));
+            groups = Vec::from_iter(
+                groups
+                    .into_iter()
+                    .map(|group| (stage(&group), group))
+                    .sorted_by(|a, b| a.0.cmp(&b.0).then(self.order(&a.1, &b.1)).then(id(&a.1).cmp(id(&b.1))))
+                    .map(|(_, group)| group),
+            );
         }
         groups
     }

@@ -139,3 +139,16 @@ pub fn write(record: SplitRecord, folder: &Path) -> Result<()> {
         None => record.write(folder),
     }
 }
+
+/// A task's rows are not samples, so the split cannot leave them out.
+pub fn warn_of_trained_tasks(plan: &Plan) {
+    let trained = Vec::from_iter(plan.training.iter().flat_map(hashes));
+    for (table, files) in plan.evaluations.tasks.files.iter().filter(|_| plan.recipe.train.steps != Some(0)) {
+        if let Some(file) = files.rows.iter().find(|file| trained.contains(&file.hash)) {
+            plan.environment.store.monitor.warn(format!(
+                "{} is training data too, so `{table}` measures what the model remembers",
+                file.name
+            ));
+        }
+    }
+}

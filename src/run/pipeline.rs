@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::prepare::{Prepared, prepare, stop_tokens};
+use super::prepare::{Prepared, prepare, writing};
 use super::{leaks, lineage, record};
 use crate::data::Dataset;
 use crate::data::tokenizer::Tokenizer;
@@ -174,12 +174,15 @@ impl<'a> Run<'a> {
         let config = &plan.recipe.train;
         let has_tokenizer = plan.evaluates() && plan.evaluations.setup.has_tokenizer;
         let writes = !prepared.tasks.is_empty() || plan.recipe.eval.samples.is_some();
-        let (tokenizer, stops) = match writes {
-            true => (Some(plan.models.writing_tokenizer(&plan.recipe)?), stop_tokens(plan)?),
-            false => (has_tokenizer.then(|| plan.models.open_tokenizer()).transpose()?.flatten(), Vec::new()),
+        let (tokenizer, settings) = match writes {
+            true => (Some(plan.models.writing_tokenizer(&plan.recipe)?), writing(plan)?),
+            false => (
+                has_tokenizer.then(|| plan.models.open_tokenizer()).transpose()?.flatten(),
+                Default::default(),
+            ),
         };
         let held_out = prepared.held_out.clone().unwrap_or_else(|| Dataset::new(Vec::new()));
-        let evaluator = plan.evaluates().then(|| self.evaluator(&held_out, tokenizer.as_deref(), &stops));
+        let evaluator = plan.evaluates().then(|| self.evaluator(&held_out, tokenizer.as_deref(), &settings));
         let model = plan.model.model.get()?;
         if ranks.is_main()
             && let Some(lineage) = lineage::of(folder)?
@@ -235,7 +238,7 @@ impl<'a> Run<'a> {
         &self,
         data: &'b Dataset,
         tokenizer: Option<&'b dyn Tokenizer>,
-        stop_tokens: &'b [u32],
+        (stop_tokens, logits): &'b (Vec<u32>, models::LogitsSettings),
     ) -> Evaluator<'b>
     where
         'a: 'b,
@@ -249,6 +252,7 @@ impl<'a> Run<'a> {
             tokenizer,
             tasks: &prepared.tasks,
             stop_tokens,
+            logits,
             moment: Moment::Aside,
             folder: Some(self.folder).filter(|_| plan.environment.ranks.is_main()),
             timed_target: None,

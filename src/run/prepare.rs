@@ -13,6 +13,8 @@ use crate::eval::tasks::Task;
 use crate::export::huggingface::carried_files;
 use crate::graph::{Environment, Plan, check_data, check_inputs, check_memory, warn_of_lr_jump};
 use crate::metric::Metrics;
+use crate::models::{GenerationConfig, LogitsSettings};
+use crate::recipe::Recipe;
 use crate::results::SplitRecord;
 use crate::stages::{TargetScores, User};
 use crate::train::checkpoint::Origin;
@@ -68,6 +70,7 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
 
     let splits = (plan.split.splits)()?;
     let record = leaks::check(plan, &splits)?;
+    leaks::warn_of_trained_tasks(plan);
     let own = splits.iter().zip(&plan.recipe.data.mix).filter(|(_, entry)| entry.data.holdout.is_some());
     let held_out_by_source =
         own.filter_map(|(split, _)| Some(split.held_out.clone()?.first(plan.recipe.eval.limit))).collect();
@@ -123,10 +126,20 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
     ))
 }
 
-/// The tokens that end what the model writes: its own, and those that its export will add.
-pub fn stop_tokens(plan: &Plan) -> Result<Vec<u32>> {
-    let own = &plan.models.model.spec.generation().stop_tokens;
-    Ok([own.clone(), plan.models.trained_format(&plan.recipe)?.stop_tokens].concat())
+/// How the model writes its own text: the tokens that end it, with those that its export will add, and what changes its logits.
+pub fn writing(plan: &Plan) -> Result<(Vec<u32>, LogitsSettings)> {
+    let own = plan.models.model.spec.generation();
+    let stop_tokens =
+        [own.stop_tokens.clone(), plan.models.trained_format(&plan.recipe)?.stop_tokens].concat();
+    Ok((stop_tokens, writing_logits(&plan.recipe, own)?))
+}
+
+fn writing_logits(recipe: &Recipe, generation: &GenerationConfig) -> Result<LogitsSettings> {
+    let writes = recipe.eval.samples.is_some() || recipe.eval.tasks.values().any(|task| task.kind.writes());
+    match writes && recipe.target.as_ref().is_none_or(|target| target.generation_config != Some(false)) {
+        true => generation.logits_settings("a copy of the model that lacks it"),
+        false => Ok(LogitsSettings::default()),
+    }
 }
 
 fn target_scores(plan: &Plan, tasks: &[Arc<Task>]) -> Result<Metrics> {
@@ -136,7 +149,8 @@ fn target_scores(plan: &Plan, tasks: &[Arc<Task>]) -> Result<Metrics> {
     let Environment { store, ranks, .. } = &plan.environment;
     let (tokenizer, stop_tokens) =
         (&*plan.models.writing_tokenizer(&plan.recipe)?, &target.generation.stop_tokens);
-    let stage = TargetScores { target, tokenizer, stop_tokens, backend: &plan.backend, ranks, store };
+    let logits = &writing_logits(&plan.recipe, &target.generation)?;
+    let stage = TargetScores { target, tokenizer, stop_tokens, logits, backend: &plan.backend, ranks, store };
     Ok(tasks.iter().map(|task| stage.run(task)).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 

@@ -20,6 +20,7 @@ pub struct TargetScores<'a> {
     pub target: &'a BaseModel,
     pub tokenizer: &'a dyn Tokenizer,
     pub stop_tokens: &'a [u32],
+    pub logits: &'a LogitsSettings,
     pub backend: &'a Backend,
     pub ranks: &'a Ranks,
     pub store: &'a Store,
@@ -27,9 +28,14 @@ pub struct TargetScores<'a> {
 
 impl TargetScores<'_> {
     pub fn run(&self, task: &Task) -> Result<Metrics> {
-        let &Self { target, tokenizer, stop_tokens, backend, ranks, store } = self;
-        let identity =
-            json!([target.identity(), target.revision(), task.identity(), stop_tokens, backend.arithmetic()]);
+        let &Self { target, tokenizer, stop_tokens, logits, backend, ranks, store } = self;
+        let identity = json!([
+            target.identity(),
+            target.revision(),
+            task.identity(),
+            task.kind.writes().then_some((stop_tokens, logits)),
+            backend.arithmetic()
+        ]);
         let entry = Entry::new(store, "scores", REVISION, identity);
         let names = metric_names(&task.name, &task.kind);
         // Trials that start together wait for the first, and the main rank decides for the others.
@@ -40,11 +46,8 @@ impl TargetScores<'_> {
         let values = match ranks.broadcast(entry.cached_numbers::<f64>())? {
             Some(values) => values,
             None => {
-                let engine = &Engine::new(
-                    std::rc::Rc::new(target.load(backend)?),
-                    stop_tokens,
-                    LogitsSettings::default(),
-                );
+                let engine =
+                    &Engine::new(std::rc::Rc::new(target.load(backend)?), stop_tokens, logits.clone());
                 let (metrics, _) =
                     Judge { engine, is_recurrent: false, tokenizer, ranks, monitor: &store.monitor }
                         .run(task)?;

@@ -52,10 +52,11 @@ fn the_examples_work() {
     );
     project.variables.push(("RUNNER__DATA__LIMIT", "40".into()));
 
-    for source in ["dialogues", "gsm8k", "test_prompts"] {
+    for source in ["dialogues", "gsm8k"] {
         project.write(&format!("recipes/{source}.jsonl"), project.text("prompts.jsonl"));
     }
 
+    project.write("recipes/test_prompts.jsonl", r#"{"prompt": "Why?"}"#);
     project.write("recipes/piqa.jsonl", r#"{"goal": "a", "sol1": "b", "sol2": "c", "label": 0}"#);
 
     let mut ran = 0;

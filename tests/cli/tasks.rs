@@ -64,6 +64,14 @@ fn what_the_model_writes_is_matched_and_extracted() {
     project.write("rows.jsonl", String::from_iter(answers));
     project.run("second", "");
     assert_eq!(project.metric("second", "eval.say.exact_match"), 0.25);
+    project.edit_json("target/generation_config.json", |config| config["repetition_penalty"] = 3.into());
+    project.run("penalised", "");
+    let question = rows(&project, "rows.jsonl")[1]["question"].as_str().unwrap().to_owned();
+    let words = ["generate", "target", "--raw", "--json", "--max-new-tokens=12", "--prompt", &question]
+        .map(String::from);
+    let penalised = Outcome::of(project.spawn_words(&words)).json()["text"].clone();
+    assert!(rows(&project, "penalised/tasks/say.jsonl")[1]["text"] == penalised && penalised != written[1]);
+    project.edit_json("target/generation_config.json", |config| config["repetition_penalty"] = 1.into());
     project.run("third", "eval.tasks.say.extract='([a-z])'");
     for (row, text) in rows(&project, "third/tasks/say.jsonl").iter().zip(written) {
         assert_eq!(row["extracted"], json!(text.as_str().unwrap().chars().rfind(char::is_ascii_lowercase)));
@@ -74,6 +82,14 @@ fn what_the_model_writes_is_matched_and_extracted() {
 fn the_target_is_scored_once_and_a_task_chooses_and_ranks() {
     let project = with_rows(&format!("{ALONE}{QUIZ}"));
     project.run("alone", "");
+    for (out, answer) in [
+        ("index", "{{options.index(options[label])}}"),
+        ("float", "{{label|float}}"),
+        ("text", "{{options[label]}}"),
+    ] {
+        project.run(out, &format!("eval.tasks.quiz.answer='{answer}'"));
+        assert_eq!(project.metric(out, "eval.quiz.accuracy"), project.metric("alone", "eval.quiz.accuracy"));
+    }
     project.write("recipe.toml", format!("{RECIPE}{QUIZ}"));
     let best = "eval.every=2 eval.best.maximize=eval.quiz.accuracy_norm train.checkpoint_every=4";
     let first = project.run("run", best);
@@ -95,8 +111,8 @@ fn the_target_is_scored_once_and_a_task_chooses_and_ranks() {
 #[test]
 fn a_recurrent_model_answers_too() {
     let project = with_rows(&format!("{ALONE}{QUIZ}"));
-    let fractus = "model={kind='fractus',d_model=16,n_layers=1,n_heads=2,n_experts=4} --unset=model.source data={kind='text',path='rows.jsonl',tokenizer='target',seq_len=8} optimizer.adamw.lr=1e-3 train.steps=1";
-    project.run("run", &format!("{fractus} eval.tasks.quiz.limit=3"));
+    let fractus = "model={kind='fractus',d_model=16,n_layers=1,n_heads=2,n_experts=4} --unset=model.source data={kind='text',path='rows.jsonl',text_column='question',tokenizer='target',seq_len=8} optimizer.adamw.lr=1e-3 train.steps=1";
+    project.run("run", &format!("{fractus} eval.tasks.quiz.limit=3")).expect(0, &["training data too"]);
     let scores = numbers(&rows(&project, "run/tasks/quiz.jsonl")[0]["log_probabilities"]);
     assert!(scores.len() > 1 && scores.iter().all(|score| (-200.0..0.0).contains(score)), "{scores:?}");
 }
@@ -109,15 +125,17 @@ fn mistakes_are_named_before_training() {
         assert_eq!(project.logged_lines("run"), 0);
     };
     refused("eval.tasks.quiz.prompt='{{question'", &["not a valid template", "eval.tasks.quiz.prompt"]);
-    refused("eval.tasks.quiz.prompt='Q:{{questoin}}'", &["rows.jsonl, line 1", "questoin", "question"]);
-    refused("eval.tasks.quiz.choices=reply", &["rows.jsonl, line 1", "no list"]);
-    refused("eval.tasks.quiz.answer=reply", &["rows.jsonl, line", "none of its"]);
+    refused("eval.tasks.quiz.prompt='Q:{{questoin}}'", &["rows.jsonl:1", "questoin", "question"]);
+    refused("eval.tasks.quiz.choices=reply", &["rows.jsonl:1", "no list"]);
+    refused("eval.tasks.quiz.answer=reply", &["rows.jsonl:", "none of its"]);
+    refused("eval.tasks.quiz.choices=['question','reply']", &["also a column", "{{ question }}"]);
+    refused("eval.tasks.quiz.prompt='Q:{question}'", &["also a column"]);
     refused("eval.tasks.quiz.shots=2", &["shots_path"]);
     refused("eval.tasks.quiz.shots=9 eval.tasks.quiz.shots_path=shots.jsonl", &["only 3"]);
     refused("eval.best.maximize=eval.quiz.exact_match", &["eval.quiz.exact_match"]);
     refused("prune=false model={kind='dflash'}", &["eval.tasks.quiz"]);
     project.write("rows.jsonl", project.text("rows.jsonl") + "{\"question\": \"a\", \"options\": [\"b\"]}\n");
-    refused("", &["rows.jsonl, line 13", "label"]);
+    refused("", &["rows.jsonl:13", "label"]);
     project.write("recipe.toml", format!("{ALONE}{QUIZ}"));
     refused("train.steps=3", &["data"]);
 }

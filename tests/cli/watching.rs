@@ -21,6 +21,13 @@ fn test_data_is_read_once_and_chooses_nothing() {
         project.attempt("bad", &format!("eval.test.path=test.jsonl {chooser}")).expect(2, &["test.loss"]);
     }
 
+    project.write("test.jsonl", noise_rows(104..112));
+    project
+        .attempt("bad", "eval.test.path=test.jsonl")
+        .expect(2, &["4 held-out samples are in the test data"]);
+    project.write("test.jsonl", noise_rows(0..30));
+    project.run("drawn", "eval.test.path=test.jsonl --unset=eval.path data.holdout=2");
+
     // Test rows that are also training rows are left out of training.
     project.write("test.jsonl", noise_rows(0..8));
     assert_eq!(
@@ -59,6 +66,20 @@ fn patience_stops_at_the_same_step_after_a_resume() {
     project.run("resumed", settings).expect(0, &["resuming"]);
     project.assert_same_run("run", "resumed");
     project.attempt("bad", "data.holdout=8 --unset=eval.every").expect(2, &["eval.every"]);
+}
+
+#[test]
+fn a_trial_that_gave_up_ranks_below_those_that_halving_stopped() {
+    let project = Project::scratch("");
+    copy(&fixture("pretraining/train.bin"), &project.path("train.bin"));
+    project.run("sweep", "model.vocab_size=320 data={kind='tokens',path='train.bin',seq_len=16,holdout=0.2} \
+        train.steps=16 eval={every=1,best={minimize='eval.loss',patience=1}} \
+        sweep={minimize='eval.loss',halving={min_steps=2,factor=2},grid={'optimizer.adamw.lr'=[1e-5,1e-4,1e-3,5]}}");
+    let rows = crate::sweeps::rows(&project, "sweep");
+    assert_eq!(
+        Vec::from_iter(rows.iter().map(|row| row["status"].as_str())),
+        ["finished", "stopped", "stopped", "finished"]
+    );
 }
 
 #[test]

@@ -84,6 +84,10 @@ impl Texts {
 }
 
 impl TaskKind {
+    pub fn writes(&self) -> bool {
+        matches!(self, Self::Generate { .. })
+    }
+
     pub fn describe(&self) -> &'static str {
         match self {
             Self::MultipleChoice { .. } => "multiple choice",

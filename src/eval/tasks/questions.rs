@@ -149,7 +149,8 @@ impl Templates {
 /// All the answers are indices, or all are texts. Where choices are numbers themselves, they may be either.
 fn right_choices(rows: &[Written], answers: &[String]) -> Result<Vec<usize>> {
     let as_index = |(row, answer): (&Written, &String)| {
-        answer.trim().parse().ok().filter(|&index| index < row.choices.len())
+        // A table library writes whole numbers as `1.0` once their column has had a gap.
+        answer.trim().trim_end_matches(".0").parse().ok().filter(|&index| index < row.choices.len())
     };
     let as_text = |(row, answer): (&Written, &String)| {
         row.choices.iter().position(|choice| choice.trim() == answer.trim())
@@ -180,7 +181,7 @@ fn right_choices(rows: &[Written], answers: &[String]) -> Result<Vec<usize>> {
                 row.place,
                 row.choices.len()
             ))
-            .hint("give every row's as an index from 0, or every row's as the choice's text"))
+            .hint("give every row's as an index from 0, or every row's as the choice's text; `| int` turns true and false into indices"))
         }
     }
 }

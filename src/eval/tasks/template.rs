@@ -1,7 +1,7 @@
 //! A task's templates over its rows.
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, UndefinedBehavior};
 use serde_json::Value;
 
@@ -30,7 +30,24 @@ impl RowTemplate {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(invalid)?);
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(|state, value, method, arguments| {
+            match (method, arguments) {
+                ("index", [wanted]) if value.kind() == ValueKind::Seq => {
+                    let missing = || {
+                        minijinja::Error::new(
+                            ErrorKind::InvalidOperation,
+                            format!("{wanted} is not in the list"),
+                        )
+                    };
+                    value
+                        .try_iter()?
+                        .position(|item| item == *wanted)
+                        .map(minijinja::Value::from)
+                        .ok_or_else(missing)
+                }
+                _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
+            }
+        });
         environment.set_fuel(Some(MAX_INSTRUCTIONS));
         environment.set_formatter(|output, state, value| match value.is_none() {
             true => Err(minijinja::Error::new(ErrorKind::UndefinedError, "a value is null")),
@@ -69,6 +86,15 @@ impl RowTemplate {
             && self.source.chars().all(|c| c.is_alphanumeric() || "_.".contains(c));
         if self.takes_names && self.is_plain() && (is_name || row.cell(&self.source).is_some()) {
             return row.get(&self.source).cloned().map_err(|error| error.key(self.key));
+        }
+        let is_meant = |name: &&String| self.source == **name || self.source.contains(&format!("{{{name}}}"));
+        if let Some(name) = self.is_plain().then(|| row.fields.keys().find(is_meant)).flatten() {
+            return Err(Error::input(format!(
+                "`{}` would take {name:?} as text, but it is also a column",
+                self.key
+            ))
+            .hint(format!("write `{{{{ {name} }}}}` for the column, or `{{{{ '{name}' }}}}` for the text"))
+            .key(self.key));
         }
         let inner = self.source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
         let value =

@@ -158,8 +158,10 @@ impl SplitOutputs {
         let splits = {
             let (data, all, separate, monitor) =
                 (data.clone(), all.clone(), separate.clone(), monitor.clone());
-            let (excludes, test) = (excludes && recipe.train.steps != Some(0), test.clone());
-            once(move || split_each(&data, &all, [separate.as_ref(), test.as_ref()], excludes, &monitor))
+            let (trains, test) = (recipe.train.steps != Some(0), test.clone());
+            once(move || {
+                split_each(&data, &all, [separate.as_ref(), test.as_ref()], excludes, trains, &monitor)
+            })
         };
         if data.mix.is_empty() && !has_holdout && separate.is_none() && test.is_none() {
             return Self { samples: all[0].clone(), all, splits, held_out: None, test, key };
@@ -214,13 +216,17 @@ fn split_each(
     all: &[Output<Dataset>],
     [separate, test]: [Option<&Output<Dataset>>; 2],
     excludes: bool,
+    trains: bool,
     monitor: &Monitor,
 ) -> Result<Rc<[Split]>> {
+    let tested = test.map(|test| test.get()?.contents(monitor)).transpose()?.flatten().unwrap_or_default();
     let mut splits = Vec::new();
     for (index, (source, samples)) in data.sources().into_iter().zip(all).enumerate() {
         let split = Split::new(samples.get()?, monitor)?;
         splits.push(match (source.holdout, separate) {
             (Some(size), _) => {
+                let split =
+                    if excludes && !tested.is_empty() { exclude(&split, &tested, monitor)? } else { split };
                 split.hold_out(size, source.holdout_from.unwrap_or(HoldoutFrom::End)).map_err(|error| {
                     if let Some(entry) = data.mix.get(index) { error.within(&entry.name) } else { error }
                 })?
@@ -231,16 +237,15 @@ fn split_each(
     }
     let mut held_out =
         Vec::from_iter(splits.iter().flat_map(|split| split.held_out_contents.iter().copied()));
-    let tested = test.map(|test| test.get()?.contents(monitor)).transpose()?.flatten().unwrap_or_default();
     if let count @ 1.. = splits.iter().map(|split| split.count_among(&tested)).max().unwrap_or(0) {
-        monitor.warn(format!(
-            "{count} held-out samples are in the test data too, so what they choose flatters the test"
-        ));
+        return Err(Error::input(format!("{count} held-out samples are in the test data too, so the test would not be independent of what they choose"))
+            .hint("remove them from one of the two")
+            .key("eval.test.path"));
     }
     held_out.extend(tested);
     splits
         .into_iter()
-        .map(|split| if excludes { exclude(&split, &held_out, monitor) } else { Ok(split) })
+        .map(|split| if excludes && trains { exclude(&split, &held_out, monitor) } else { Ok(split) })
         .collect()
 }
 
