@@ -133,7 +133,8 @@ impl<'a> Conclusion<'a> {
 
     fn lead(&self, best: Score, text: fn(&str) -> String) -> Option<String> {
         let runner_up = self.combinations.get(1)?;
-        let Some(second) = runner_up.score else {
+        let is_rivalled = self.standings.ranking().get(1).is_some_and(|next| next.status != State::Stopped);
+        let Some(second) = runner_up.score.filter(|_| is_rivalled) else {
             return self
                 .pause
                 .map(|_| "Halving stopped the others early, so its lead at the end is not known.".into());

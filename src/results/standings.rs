@@ -224,11 +224,11 @@ impl Standings {
     pub fn ranking(&self) -> Vec<Group> {
         let mut groups = self.groups_among(&Vec::from_iter(0..self.trials.len()));
         let stopped = Vec::from_iter(groups.iter().filter(|group| group.status == State::Stopped).cloned());
-        // One that ended early stands with the furthest that were stopped after it and did better.
+        // One that ended early comes after all that were stopped later and did better.
         let stage = |group: &Group| {
             let rivals =
                 stopped.iter().filter(|rival| rival.steps >= group.steps && self.order(rival, group).is_lt());
-            match (group.status, rivals.map(|rival| rival.steps).max()) {
+            match (group.status, rivals.map(|rival| rival.steps).min()) {
                 (State::Stopped, _) => (State::Stopped, std::cmp::Reverse(group.steps)),
                 (State::Finished, Some(steps)) => (State::Stopped, std::cmp::Reverse(steps)),
                 (status, _) => (status, std::cmp::Reverse(0)),

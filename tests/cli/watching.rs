@@ -75,6 +75,7 @@ fn a_trial_that_gave_up_ranks_below_those_that_halving_stopped() {
     project.run("sweep", "model.vocab_size=320 data={kind='tokens',path='train.bin',seq_len=16,holdout=0.2} \
         train.steps=16 eval={every=1,best={minimize='eval.loss',patience=1}} \
         sweep={minimize='eval.loss',halving={min_steps=2,factor=2},grid={'optimizer.adamw.lr'=[1e-5,1e-4,1e-3,5]}}");
+    assert!(project.text("sweep/sweep.md").contains("its lead at the end is not known"));
     let rows = crate::sweeps::rows(&project, "sweep");
     assert_eq!(
         Vec::from_iter(rows.iter().map(|row| row["status"].as_str())),
