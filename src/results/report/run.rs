@@ -28,7 +28,7 @@ pub struct Part {
 }
 
 pub fn write_run(folder: &Path, summary: &Summary, graph: &[Part], recipe: &str) -> Result<()> {
-    let mut curves = curves(folder)?;
+    let mut curves = if summary.steps > 0 { curves(folder)? } else { Default::default() };
     // These would only repeat another curve.
     if curves.keys().filter(|name| TERM.matches(name)).count() == 1 {
         curves.retain(|name, _| !TERM.matches(name));
