@@ -145,6 +145,29 @@ fn gpt2_with_muon_and_averaged_weights() {
 }
 
 #[test]
+fn dropout() {
+    runs_alike(&format!(
+        "{WINDOWS} model={{kind='gpt2',vocab_size=61,n_embd=16,n_layer=1,n_head=2,n_positions=8,dropout=0.2}}"
+    ));
+}
+
+#[test]
+fn tasks() {
+    let rows = "path='@fixtures/tasks/rows.jsonl',limit=3,prompt='question',answer='reply'";
+    let bench = Bench::new(&format!(
+        "model.source=@fixtures/models/llama train.steps=0 eval.tasks.score={{kind='loglikelihood',{rows}}} \
+         eval.tasks.write={{kind='generate',max_new_tokens=3,{rows}}}"
+    ));
+    let [cpu, kernels] = ["cpu", "host"].map(|device| {
+        let folder = bench.folder.path().join(device);
+        let metrics = run(&bench.plan(device, "f32"), &folder, None).unwrap().metrics;
+        (metrics["eval.score.perplexity"], fs::read_to_string(folder.join("tasks/write.jsonl")).unwrap())
+    });
+    assert_follows(&[kernels.0], &[cpu.0], 1e-3);
+    assert_eq!(kernels.1, cpu.1);
+}
+
+#[test]
 fn fractus() {
     let model = "model={kind='fractus',vocab_size=61,d_model=16,n_layers=2,n_heads=2,d_head=8,n_oscillators=4,\
                  coupling_rank=2,n_experts=8,expert_d_ff=24,siren_rank=4}";
