@@ -58,6 +58,7 @@ fn seen_of(earlier: &SplitRecord, plan: &Plan, input: &Input, split: &Split) -> 
 
 /// The run's own record, once it is clear that the weights it goes on from have not seen its held-out data.
 pub fn check(plan: &Plan, splits: &[Split]) -> Result<SplitRecord> {
+    check_tasks(plan)?;
     let parent = plan.from.as_ref().and_then(|from| from.run());
     let mut record = parent.map(|run| record_of(run, plan)).transpose()?.unwrap_or_default();
     if plan.recipe.eval.overlap != Some(Overlap::Allow)
@@ -141,14 +142,20 @@ pub fn write(record: SplitRecord, folder: &Path) -> Result<()> {
 }
 
 /// A task's rows are not samples, so the split cannot leave them out.
-pub fn warn_of_trained_tasks(plan: &Plan) {
+fn check_tasks(plan: &Plan) -> Result<()> {
+    if plan.recipe.train.steps == Some(0) || plan.recipe.eval.overlap == Some(Overlap::Allow) {
+        return Ok(());
+    }
     let trained = Vec::from_iter(plan.training.iter().flat_map(hashes));
-    for (table, files) in plan.evaluations.tasks.files.iter().filter(|_| plan.recipe.train.steps != Some(0)) {
+    for (table, files) in &plan.evaluations.tasks.files {
         if let Some(file) = files.rows.iter().find(|file| trained.contains(&file.hash)) {
-            plan.environment.store.monitor.warn(format!(
-                "{} is training data too, so `{table}` measures what the model remembers",
+            return Err(Error::input(format!(
+                "{} is training data too, so the task would measure what the model remembers",
                 file.name
-            ));
+            ))
+            .hint(Overlap::HINT)
+            .key(format!("{table}.path")));
         }
     }
+    Ok(())
 }

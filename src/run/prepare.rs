@@ -70,7 +70,6 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
 
     let splits = (plan.split.splits)()?;
     let record = leaks::check(plan, &splits)?;
-    leaks::warn_of_trained_tasks(plan);
     let own = splits.iter().zip(&plan.recipe.data.mix).filter(|(_, entry)| entry.data.holdout.is_some());
     let held_out_by_source =
         own.filter_map(|(split, _)| Some(split.held_out.clone()?.first(plan.recipe.eval.limit))).collect();

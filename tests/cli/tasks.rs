@@ -112,7 +112,8 @@ fn the_target_is_scored_once_and_a_task_chooses_and_ranks() {
 fn a_recurrent_model_answers_too() {
     let project = with_rows(&format!("{ALONE}{QUIZ}"));
     let fractus = "model={kind='fractus',d_model=16,n_layers=1,n_heads=2,n_experts=4} --unset=model.source data={kind='text',path='rows.jsonl',text_column='question',tokenizer='target',seq_len=8} optimizer.adamw.lr=1e-3 train.steps=1";
-    project.run("run", &format!("{fractus} eval.tasks.quiz.limit=3")).expect(0, &["training data too"]);
+    project.attempt("run", fractus).expect(2, &["training data too", "eval.overlap"]);
+    project.run("run", &format!("{fractus} eval.tasks.quiz.limit=3 eval.overlap=allow"));
     let scores = numbers(&rows(&project, "run/tasks/quiz.jsonl")[0]["log_probabilities"]);
     assert!(scores.len() > 1 && scores.iter().all(|score| (-200.0..0.0).contains(score)), "{scores:?}");
 }
