@@ -9,6 +9,7 @@ from pathlib import Path
 from benches.harness.files import ROOT
 
 MIB = 2**20
+RELEASE_BUILD = ROOT / "target/release/runner"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> None:
@@ -30,10 +31,16 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
+def parse_runner(description: str | None) -> Path:
+    """For a command whose only option is --runner."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--runner", type=Path, default=RELEASE_BUILD, metavar="BIN")
+    return parser.parse_args().runner.resolve()
+
+
 def parse_with_runner(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """Add --runner and --threads, and parse."""
-    default = ROOT / "target/release/runner"
-    parser.add_argument("--runner", type=Path, default=default, metavar="BIN")
+    parser.add_argument("--runner", type=Path, default=RELEASE_BUILD, metavar="BIN")
     parser.add_argument(
         "--threads", type=int, default=available_cores(), metavar="N", help="default: all"
     )

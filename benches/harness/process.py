@@ -30,7 +30,9 @@ class Finished:
     peak_bytes: int
 
 
-def run_child(command: Command, scratch: Path, success: tuple[int, ...] = (0,)) -> Finished:
+def run_child(
+    command: Command, scratch: Path, success: tuple[int, ...] = (0,), cwd: Path | None = None
+) -> Finished:
     """Run a command to its end, with its output and runner's cache in `scratch`."""
     # RUNNER__ variables would change the recipe for one side only.
     env = {key: value for key, value in os.environ.items() if not key.startswith("RUNNER__")}
@@ -40,7 +42,7 @@ def run_child(command: Command, scratch: Path, success: tuple[int, ...] = (0,)) 
     logs = scratch / "stdout", scratch / "stderr"
     with logs[0].open("w") as out, logs[1].open("w") as err:
         start = time.perf_counter()
-        child = subprocess.Popen(words, stdout=out, stderr=err, env=env)
+        child = subprocess.Popen(words, stdout=out, stderr=err, env=env, cwd=cwd)
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
     child.returncode = os.waitstatus_to_exitcode(status)

@@ -1,15 +1,14 @@
 """How long it takes to plan a sweep of 1,000 trials, and to list 3,000 runs."""
 
-import argparse
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
+from benches.harness.console import parse_runner
 from benches.harness.files import ROOT
+from benches.harness.process import run_child
 
 RUNS = 3000
 REPEATS = 5
@@ -41,20 +40,14 @@ sweep.variants.optimizer = {{ adamw = {{}}, muon = {{ "optimizer.muon.lr" = "${{
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runner", type=Path, default=ROOT / "target/release/runner")
-    runner = parser.parse_args().runner.resolve()
+    runner = parse_runner(__doc__)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         (scratch / "one.toml").write_text(RECIPE)
         (scratch / "sweep.toml").write_text(SWEEP)
-        env = os.environ | {"RUNNER_CACHE": str(scratch / "cache")}
 
         def seconds(command: str) -> float:
-            start = time.perf_counter()
-            words = [str(runner), *command.split()]
-            subprocess.run(words, cwd=scratch, env=env, check=True, capture_output=True)
-            return time.perf_counter() - start
+            return run_child([runner, *command.split()], scratch, cwd=scratch).seconds
 
         # Copies of one run, each with a learning rate and an id of its own.
         seconds("one.toml --out results/one/first")

@@ -1,13 +1,11 @@
 """What a sweep adds to each of 200 tiny trials, against starting the same runs one by one."""
 
-import argparse
-import os
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
+from benches.harness.console import parse_runner
 from benches.harness.files import ROOT
+from benches.harness.process import run_child
 
 TRIALS = 200
 RECIPE = f"""
@@ -19,19 +17,14 @@ train.steps = 2
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runner", type=Path, default=ROOT / "target/release/runner")
-    runner = parser.parse_args().runner.resolve()
+    runner = parse_runner(__doc__)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         (scratch / "tiny.toml").write_text(RECIPE)
-        env = os.environ | {"RUNNER_CACHE": str(scratch / "cache")}
 
         def seconds(setting: str, out: str) -> float:
             command = [str(runner), "tiny.toml", "--set", setting, "--out", out]
-            start = time.perf_counter()
-            subprocess.run(command, cwd=scratch, env=env, check=True, capture_output=True)
-            return time.perf_counter() - start
+            return run_child(command, scratch, cwd=scratch).seconds
 
         alone = sum(seconds(f"seed={seed}", f"alone/{seed}") for seed in range(TRIALS))
         swept = seconds(f"sweep.grid.seed={list(range(TRIALS))}", "sweep")

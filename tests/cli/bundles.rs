@@ -13,6 +13,11 @@ fn handed_over(project: Project, source: &str) -> Project {
     colleague
 }
 
+/// How many runs of its bundle come out bit-identical.
+fn identical_runs(colleague: &Project) -> usize {
+    colleague.command("reproduce in/gift").expect(0, &[]).stdout.matches("verdict: bit-identical").count()
+}
+
 #[test]
 fn a_chain_is_trained_again_from_its_bundle() {
     let project = crate::chains::project();
@@ -38,15 +43,7 @@ fn a_chain_is_trained_again_from_its_bundle() {
         (colleague.list("in/gift/inputs"), colleague.list("in/gift/parents").len()),
         (vec!["rows.jsonl".into()], 2)
     );
-    assert_eq!(
-        colleague
-            .command("reproduce in/gift")
-            .expect(0, &[])
-            .stdout
-            .matches("verdict: bit-identical")
-            .count(),
-        3
-    );
+    assert_eq!(identical_runs(&colleague), 3);
 }
 
 #[test]
@@ -131,15 +128,7 @@ fn a_parent_that_has_moved_is_found_by_its_id() {
     std::fs::rename(project.path("results/recipe"), project.path("results/old")).unwrap();
     project.command(&format!("export {tune} --out exported")).expect(0, &[]);
     let colleague = handed_over(project, &tune);
-    assert_eq!(
-        colleague
-            .command("reproduce in/gift")
-            .expect(0, &[])
-            .stdout
-            .matches("verdict: bit-identical")
-            .count(),
-        2
-    );
+    assert_eq!(identical_runs(&colleague), 2);
 }
 
 #[test]
