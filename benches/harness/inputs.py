@@ -71,7 +71,8 @@ def write_inputs(
     else:
         target = random_target(workload.target, folder, scratch) if workload.target else smollm2()
         source = f"../models/{target.name}" if workload.target else str(target)
-        tables["target"] = {"source": source}
+        # PyTorch runs the target in every step too.
+        tables["target"] = {"source": source, "states": "live"}
         tables["data"] = data | {"kind": "tokenized", "path": "data.jsonl"}
         vocab = read_json(target / "config.json")["vocab_size"]
         write_rows(folder / "data.jsonl", rows, workload.length, workload.answer, vocab)

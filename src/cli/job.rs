@@ -20,7 +20,9 @@ fn plan_of(orders: &Orders, id: Option<&str>, folder: &Path, environment: &Envir
     let recipe = Recipe::from_text(&orders.recipe)?;
     ops::set_local_rank(orders.local_rank);
     set_threads(recipe.train.threads.or(orders.threads), &environment.ranks);
-    let plan = graph::plan(recipe, &Environment { out: Some(folder.into()), ..environment.clone() })?;
+    let sharing_runs = orders.trials.unwrap_or(1);
+    let plan =
+        graph::plan(recipe, &Environment { out: Some(folder.into()), sharing_runs, ..environment.clone() })?;
     if id.is_some_and(|id| id != plan.id) {
         return Err(Error::input("the run's inputs have changed since it was planned")
             .hint("put them back, or start it again as another run"));

@@ -12,6 +12,7 @@ mod job;
 mod list;
 mod names;
 mod new;
+mod next;
 mod output;
 mod plan;
 mod record;

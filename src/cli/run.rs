@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use comfy_table::presets;
 
+use super::next::next_steps;
 use super::output::{Output, judge};
 use super::sweep;
 use super::threads::set_threads;
@@ -233,5 +234,6 @@ fn run_one(plan: &Plan, folder: &Path, wait: bool, finished: &FinishedRuns) -> R
         folder.join(REPORT).exists().then(|| format!("report:  {}\n", folder.join(REPORT).display())),
     );
     text.extend(folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())));
+    text.extend(next_steps(plan, &summary, folder));
     Ok(Output { text, ..judged })
 }

@@ -13,8 +13,17 @@ pub struct Overrides {
     pub embeddings: Tensor,
 }
 
+/// Which sample of which source it is, whatever split or mixture it came through.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SampleId {
+    pub source: u64,
+    pub index: usize,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Sample {
+    /// A random window of a stream has none, nor has a sample that was changed.
+    pub id: Option<SampleId>,
     pub tokens: Vec<u32>,
     /// Whether each token is to be predicted. The first never is.
     pub labelled: Vec<bool>,
@@ -22,6 +31,10 @@ pub struct Sample {
     pub overrides: Option<Overrides>,
     /// A clip's encoding, `[frames, width]`, for a model with cross-attention.
     pub encoder_states: Option<Tensor>,
+}
+
+fn bytes_of(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
 impl Sample {
@@ -52,12 +65,19 @@ impl Sample {
         self.overrides.as_ref().map(|overrides| &overrides.embeddings).or(self.encoder_states.as_ref())
     }
 
+    /// About the bytes that it takes.
+    pub fn memory(&self) -> usize {
+        size_of::<Self>() + 5 * self.tokens.len() + self.audio().map_or(0, bytes_of)
+    }
+
     pub fn push_answer(&mut self, answer: &[u32]) {
+        self.id = None;
         self.tokens.extend(answer);
         self.labelled.resize(self.tokens.len(), true);
     }
 
     pub fn truncate(&mut self, length: usize) {
+        self.id = None;
         self.tokens.truncate(length);
         self.labelled.truncate(length);
     }
@@ -78,6 +98,8 @@ impl Sample {
 /// Samples end to end, with no padding.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
+    /// One for each sample.
+    pub ids: Vec<Option<SampleId>>,
     pub tokens: Vec<u32>,
     pub labelled: Vec<bool>,
     /// Each token's position in its own sample.
@@ -98,6 +120,7 @@ impl FromIterator<Sample> for Batch {
             batch
                 .encoder_states
                 .extend(sample.encoder_states.map(|states| (batch.tokens.len() as u32, states)));
+            batch.ids.push(sample.id);
             batch.positions.extend(0..sample.tokens.len() as u32);
             batch.tokens.extend(sample.tokens);
             batch.labelled.extend(sample.labelled);
@@ -111,9 +134,7 @@ impl Batch {
     pub fn memory(&self) -> usize {
         let embeddings = self.overrides.iter().map(|own| &own.embeddings);
         let audio = embeddings.chain(self.encoder_states.iter().map(|(_, states)| states));
-        size_of::<Self>()
-            + 9 * self.tokens.len()
-            + audio.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes()).sum::<usize>()
+        size_of::<Self>() + 9 * self.tokens.len() + audio.map(bytes_of).sum::<usize>()
     }
 
     /// The indices of each sample's tokens.
@@ -158,6 +179,7 @@ impl Batch {
                 encoder_states: encoder_states.collect(),
                 tokens: pick(&self.tokens),
                 positions: pick(&self.positions),
+                ids: Vec::new(),
                 labelled: Vec::new(),
                 overrides,
             },

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use crate::data::{Contents, Sample};
+use crate::data::{Contents, Sample, SampleId};
 use crate::error::Result;
 use crate::monitor::Monitor;
 use crate::random::Key;
@@ -77,6 +77,8 @@ pub struct Dataset {
     stride: usize,
     /// Where the held-out part of a stream starts, if its text has decided that.
     pub holdout_start: Option<usize>,
+    /// The source that its samples' ids name, if it gives them any.
+    id: Option<u64>,
 }
 
 impl Dataset {
@@ -86,6 +88,7 @@ impl Dataset {
             source: Source::Samples(Arc::new(samples)),
             window: 1,
             stride: 1,
+            id: None,
             holdout_start: None,
         }
     }
@@ -97,6 +100,7 @@ impl Dataset {
             source: Source::Stream(Arc::new(stream)),
             window: seq_len + 1,
             stride,
+            id: None,
             holdout_start: None,
         }
     }
@@ -111,12 +115,20 @@ impl Dataset {
             Pick::Any(key) => key.below(self.range.len() - self.window + 1),
         };
         let start = self.range.start + offset;
-        match &self.source {
-            Source::Samples(samples) => samples.get(start),
+        let sample = match &self.source {
+            Source::Samples(samples) => samples.get(start)?,
             Source::Stream(stream) => {
-                Ok(Sample::new(stream.read(start..start + self.window)?, vec![true; self.window]))
+                Sample::new(stream.read(start..start + self.window)?, vec![true; self.window])
             }
-        }
+        };
+        let source = self.id.filter(|_| start.is_multiple_of(self.stride));
+        let id = source.map(|source| SampleId { source, index: start / self.stride });
+        Ok(Sample { id: id.or(sample.id), ..sample })
+    }
+
+    /// Its samples then have ids, which they keep in every part of it.
+    pub fn with_ids(self, source: u64) -> Self {
+        Self { id: Some(source), ..self }
     }
 
     pub fn gather<T: FromIterator<Sample>>(

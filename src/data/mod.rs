@@ -25,7 +25,7 @@ mod table;
 pub mod tokenizer;
 mod walk;
 
-pub use batch::{Batch, Overrides, Sample};
+pub use batch::{Batch, Overrides, Sample, SampleId};
 pub use chains::{Draws, Rows};
 pub use config::DataConfig;
 pub use contents::{ContentKey, Contents};

@@ -4,13 +4,13 @@ use super::evaluation::{EvalContext, EvalSetup, Evaluation, Workload};
 use super::speed;
 pub use super::speed::{DECODER_SPEEDUP, SPEEDUP, SPEEDUP_DRAFT_TOKENS, SPEEDUP_HIGH, SPEEDUP_LOW};
 use crate::cost::Cost;
-use crate::data::Sample;
+use crate::data::{Batch, Sample};
 use crate::error::Result;
 use crate::flow::Flow;
 use crate::generate::{Completion, Generator, batch_state_bytes, sampling_limit};
 use crate::metric::Basis::{Decoding, DraftTokens, HeldOutSamples, Target};
 use crate::metric::{Better, Metric, Metrics, Unit};
-use crate::models::{Model, logits_bytes};
+use crate::models::{Model, StatesRequest, logits_bytes};
 use crate::monitor;
 
 pub const ACCEPTANCE_LENGTH: Metric = Metric::new("eval.acceptance_length", Unit::Number)
@@ -69,7 +69,9 @@ impl Evaluation for Acceptance {
 
     fn cost(&self, setup: &EvalSetup, work: &Workload) -> Cost {
         // An untrained draft has every proposal read in vain, and a trained one few of them.
-        let reads = 1.0 + 0.6 * setup.draft_tokens as f64 * work.shape.labels / work.shape.tokens;
+        let proposals = 0.6 * setup.draft_tokens as f64 * work.shape.labels / work.shape.tokens;
+        // Of known answers, the target reads only those whose last round goes past their end.
+        let reads = if setup.knows_answers { 0.5 } else { 1.0 + proposals };
         let vocab = work.target.vocab_size;
         // Beside the distributions, sampling holds a chunk of logits, of probabilities and of their copy.
         let choosing = match setup.config.speculative.as_ref().is_some_and(|config| config.temperature > 0.0)
@@ -80,7 +82,14 @@ impl Evaluation for Acceptance {
         let decoding = Cost {
             flops: work.samples * reads * 1.2 * work.target.flops,
             // The draft's own state and the hidden states that it reads add about a seventh.
-            memory: 1.15 * batch_state_bytes(work.backend, work.target.state_bytes, work.samples) + choosing,
+            memory: 1.15
+                * batch_state_bytes(
+                    work.backend,
+                    work.target.state_bytes,
+                    work.samples,
+                    work.target.weight_bytes,
+                )
+                + choosing,
             disk: 0.0,
         };
         [decoding, speed::cost((timed_prompts(setup) as f64).min(work.samples), work)].into_iter().sum()
@@ -133,10 +142,19 @@ fn mean(rounds: &[usize]) -> f64 {
 /// For each round, the accepted proposals and the target's own token, as vLLM and llama.cpp count them: before
 /// the answer's end cuts any off. And the number of answers that a limit ended.
 fn decode(context: &EvalContext, generator: Generator) -> Result<(Vec<usize>, usize)> {
-    let &EvalContext { data, ranks, monitor, .. } = context;
+    let &EvalContext { setup, data, ranks, monitor, .. } = context;
+    let layers = &setup.drafting.target_layers;
     let (mut whole, mut all, mut cut) = (Vec::new(), Vec::new(), 0);
     let task = monitor.task("decode with the draft", monitor::Unit::Items, 0, data.len() as u64);
-    let generator = Generator { whole_rounds: true, ..generator };
+    let features = |sample: &Sample| {
+        let Some(teacher) = context.teacher.filter(|_| !layers.is_empty()) else { return Ok(None) };
+        let tokens = &[sample.tokens.len() as u32 - 2];
+        let request = StatesRequest { tokens, last: false, layers };
+        Ok(teacher.hidden_states(&Batch::from_iter([sample.clone()]), request)?.features)
+    };
+    let knows_answers = setup.knows_answers && (layers.is_empty() || context.teacher.is_some());
+    let generator =
+        Generator { whole_rounds: true, known_answers: knows_answers.then_some(&features), ..generator };
     generator.answer_all(ranks, data, 0, &|done| task.advance(done), |_, completions| {
         for Completion { ids, rounds, accepted, .. } in completions {
             cut += usize::from(ids.last().is_none_or(|last| !generator.stop_tokens.contains(last)));

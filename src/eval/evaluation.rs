@@ -29,6 +29,8 @@ pub struct EvalSetup {
     pub draft_tokens: usize,
     pub max_new_tokens: usize,
     pub has_held_out: bool,
+    /// Whether the held-out answers are those that the target gives when it verifies a draft.
+    pub knows_answers: bool,
     /// The names of a mixture's sources that hold out samples of their own.
     pub sources: Vec<String>,
     pub has_target: bool,

@@ -91,8 +91,7 @@ pub fn measure(
             let mut seconds = [0.0; 2];
             for side in [(pass + index) % 2, (pass + index + 1) % 2] {
                 let start = Instant::now();
-                tokens[index][side] =
-                    sides[side].generate(std::slice::from_ref(prompt), index, &|_| {})?[0].ids.len();
+                tokens[index][side] = sides[side].generate(std::slice::from_ref(prompt), index)?[0].ids.len();
                 seconds[side] = start.elapsed().as_secs_f64();
             }
             timings.push(index, seconds);
@@ -142,7 +141,7 @@ fn fastest_count(drafted: Generator, most: usize, prompt: &Sample, rounds: &[usi
             whole_rounds: true,
             ..drafted
         };
-        let Completion { times, .. } = probe.generate(&short, 0, &|_| {})?.remove(0);
+        let Completion { times, .. } = probe.generate(&short, 0)?.remove(0);
         gaps[count - 1].extend(times.windows(2).map(|pair| pair[1] - pair[0]));
     }
     let rates = (1..)

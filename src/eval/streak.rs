@@ -78,7 +78,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
         anchors.sort_unstable();
         let Some(&first) = anchors.first() else { return Ok(streaks) };
 
-        let mut session = target.start_decoding(&samples, 0, &drafting.target_layers)?;
+        let mut session = target.start_decoding(&samples, &[text.len()], &drafting.target_layers)?;
         let states = session.advance(&[Feed {
             sequence: 0,
             tokens: text,
@@ -86,7 +86,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
             outputs: text.len() - first,
         }])?;
         let likeliest = Distribution::argmax(target.head(), &states)?;
-        let mut drafter = model.drafter(&samples, drafting.slots)?;
+        let mut drafter = model.drafter(&samples, &[text.len() + drafting.slots])?;
         for anchor in anchors {
             let (tokens, expected) =
                 ([&text[..=anchor], &[likeliest[anchor - first]]].concat(), &likeliest[anchor - first + 1..]);
@@ -94,7 +94,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
                 let mut drafted = Vec::new();
                 drafter.propose(
                     &[DraftRequest { sequence: 0, tokens: &tokens, count }],
-                    &*session,
+                    &|spans| session.features(spans),
                     &mut |head, states, _| {
                         Distribution::argmax(head, states)
                             .inspect(|chosen| drafted.extend(chosen.iter().copied()))

@@ -15,6 +15,7 @@ mod answer_length;
 fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
     let model = pruned("llama", &[0]);
     let setup = EvalSetup {
+        knows_answers: false,
         config: EvalConfig::default(),
         batch_size: 2,
         drafting: model.drafting(),

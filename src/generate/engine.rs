@@ -1,44 +1,22 @@
 //! The loop: a prefill, and then rounds in which a draft proposes and the target verifies.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
 use candle_core::Tensor;
-use serde::{Deserialize, Serialize};
 
 use super::processors::{self, History};
 use super::sampling::Distribution;
+use super::sequence::{Completion, KnownAnswer, Sequence};
 use super::verify::{Proposal, verify};
-use crate::data::{Batch, Dataset, Sample};
-use crate::distributed::Ranks;
-use crate::error::Result;
+use crate::data::{Batch, Sample};
+use crate::error::{Error, Result};
 use crate::models::{
-    CausalLm, Decoding, DraftRequest, Drafter, Feed, Head, LogitsSettings, Model, is_finite,
+    CausalLm, Decoding, DraftRequest, Drafter, Feed, Head, HiddenLayer, LogitsSettings, Model, is_finite,
 };
 use crate::monitor::Monitor;
-use crate::ops::Backend;
 use crate::random::Key;
-
-/// The most prompts that are decoded together, and the most state that they may fill in f32.
-fn batch_limits(backend: &Backend) -> (usize, usize) {
-    if backend.is_gpu() { (256, 8 << 30) } else { (64, 1 << 30) }
-}
-
-/// Sampling with a draft holds a distribution for each proposal and for each verdict on one. This gives how many
-/// prompts are then decoded together at most, and the bytes of their distributions.
-pub fn sampling_limit(backend: &Backend, vocab: usize, draft_tokens: usize) -> (usize, usize) {
-    let one = (2 * draft_tokens + 1) * vocab * size_of::<f32>();
-    let budget = if backend.is_gpu() { 1 << 30 } else { 64 << 20 };
-    let prompts = (budget / one).clamp(1, batch_limits(backend).0);
-    (prompts, prompts * one)
-}
-
-/// The decoding state of one batch, out of so many sequences that each have `one` f32 bytes of it.
-pub fn batch_state_bytes(backend: &Backend, one: f64, sequences: f64) -> f64 {
-    let (prompts, bytes) = batch_limits(backend);
-    let share = if backend.is_gpu() && backend.bf16 { 0.5 } else { 1.0 };
-    (sequences.min(prompts as f64) * one).min(bytes as f64).max(one) * share
-}
 
 /// A model that generates, as its generation config says.
 pub struct Engine {
@@ -54,23 +32,13 @@ impl Engine {
 
     /// Greedy, with no draft, as far as the model's context.
     pub fn generator<'a>(&'a self, max_new_tokens: usize, key: Key, monitor: &'a Monitor) -> Generator<'a> {
-        Generator {
-            target: &*self.model,
-            draft: None,
-            max_new_tokens,
-            max_length: self.model.max_positions(),
-            temperature: 0.0,
-            stop_tokens: &self.stop_tokens,
-            logits: &self.logits,
-            has_ended: None,
-            whole_rounds: false,
-            key,
-            monitor,
-        }
+        Generator::new(&*self.model, &self.stop_tokens, &self.logits, max_new_tokens, key, monitor)
     }
 }
 
 type HasEnded<'a> = dyn Fn(&[u32]) -> bool + 'a;
+/// For a whole sample, the target's hidden states that the draft reads, if it reads any.
+type SampleFeatures<'a> = dyn Fn(&Sample) -> Result<Option<Tensor>> + 'a;
 
 #[derive(Clone, Copy)]
 pub struct Generator<'a> {
@@ -88,144 +56,160 @@ pub struct Generator<'a> {
     pub has_ended: Option<&'a HasEnded<'a>>,
     /// Whether the draft proposes all its tokens in an answer's last round too, as it does in a server.
     pub whole_rounds: bool,
+    /// Set if the samples' labels are the target's own greedy answers. Proposals are then checked against those,
+    /// and the target runs only where they end.
+    pub known_answers: Option<&'a SampleFeatures<'a>>,
+    /// Without a draft, the layers whose hidden states each completion gets.
+    pub kept_layers: &'a [HiddenLayer],
+    /// The most sequences that are decoded together.
+    pub max_batch_size: usize,
     pub key: Key,
     pub monitor: &'a Monitor,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Completion {
-    /// The new tokens, the stop token included.
-    pub ids: Vec<u32>,
-    /// The tokens that each pass of the target committed. The prefill's token is not a round.
-    pub rounds: Vec<usize>,
-    /// For each round that had all its proposals, how many the target accepted, also past the answer's end.
-    pub accepted: Vec<usize>,
-    /// The seconds from the start of its batch to the end of the prefill, and of each round.
-    pub times: Vec<f64>,
+/// Some prompts to answer.
+#[derive(Clone, Copy)]
+pub(super) struct Requests<'a> {
+    pub prompts: &'a [Sample],
+    /// The same with their known answers, or else none.
+    pub answered: &'a [Sample],
+    /// The number of the first one, for its random draws.
+    pub first: usize,
+    /// How many are decoded at a time.
+    pub batch_size: usize,
 }
 
-struct Sequence {
-    /// Its place in the batch.
-    index: usize,
-    tokens: Vec<u32>,
-    prompt_length: usize,
-    /// The length at which it ends.
-    end: usize,
-    key: Key,
-    proposals: Vec<Proposal>,
-}
-
-impl Sequence {
-    /// Its tokens, and then these proposals.
-    fn text(&self, proposals: &[Proposal]) -> Vec<u32> {
-        self.tokens.iter().copied().chain(proposals.iter().map(|proposal| proposal.token)).collect()
-    }
-}
-
-impl Generator<'_> {
-    /// Answers the prompts of `samples` from number `first` on, shared among the ranks, and gives `take`
-    /// each batch. A batch depends only on where it starts and on their number, so a resumed stage
-    /// forms the same ones.
-    pub fn answer_all(
-        &self,
-        ranks: &Ranks,
-        samples: &Dataset,
-        mut first: usize,
-        progress: &dyn Fn(u64),
-        mut take: impl FnMut(Vec<Sample>, Vec<Completion>) -> Result<()>,
-    ) -> Result<()> {
-        let backend = &self.target.head().backend;
-        let (mut most_prompts, most_bytes) = batch_limits(backend);
-        if let Some((_, count)) = self.draft.filter(|_| self.temperature > 0.0) {
-            most_prompts = sampling_limit(backend, self.target.vocab_size(), count).0;
+impl<'a> Generator<'a> {
+    /// Greedy, with no draft, as far as the target's context.
+    pub(super) fn new(
+        target: &'a dyn CausalLm,
+        stop_tokens: &'a [u32],
+        logits: &'a LogitsSettings,
+        max_new_tokens: usize,
+        key: Key,
+        monitor: &'a Monitor,
+    ) -> Self {
+        Self {
+            target,
+            draft: None,
+            max_new_tokens,
+            max_length: target.max_positions(),
+            temperature: 0.0,
+            stop_tokens,
+            logits,
+            has_ended: None,
+            whole_rounds: false,
+            known_answers: None,
+            kept_layers: &[],
+            max_batch_size: usize::MAX,
+            key,
+            monitor,
         }
-        let most_prompts = most_prompts.min(samples.len().div_ceil(ranks.world_size));
-        let draft = self.draft.and_then(|(draft, _)| draft.causal_lm());
-        let mut next = || {
-            let (mut prompts, mut bytes) = (Vec::new(), 0);
-            for index in first..samples.len().min(first + most_prompts) {
-                let prompt = samples.get(index)?.into_prompt();
-                let length = self.max_length.min(prompt.tokens.len().saturating_add(self.max_new_tokens));
-                bytes += self.target.state_bytes(length)
-                    + draft.as_ref().map_or(0, |draft| draft.state_bytes(length));
-                if bytes > most_bytes && !prompts.is_empty() {
-                    break;
-                }
-                prompts.push(prompt);
-            }
-            first += prompts.len();
-            Ok((!prompts.is_empty()).then(|| (first - prompts.len(), prompts)))
-        };
-        let answer = |(first, prompts): &(usize, Vec<Sample>)| {
-            let round = (prompts.len() * ranks.world_size).min(samples.len() - first);
-            self.generate(prompts, *first, &|share| progress((*first as f64 + share * round as f64) as u64))
-        };
-        ranks.share(self.monitor, std::iter::from_fn(|| next().transpose()), answer, |(_, prompts), done| {
-            take(prompts, done)
-        })
     }
 
     /// Answers the prompts together. `first` is the number of the first one, for its random draws.
-    /// `progress` hears which share of the work is done.
-    pub fn generate(
-        &self,
-        prompts: &[Sample],
-        first: usize,
-        progress: &dyn Fn(f64),
-    ) -> Result<Vec<Completion>> {
-        let start = Instant::now();
-        let room =
-            |prompt: &Sample| self.max_new_tokens.min(self.max_length.saturating_sub(prompt.tokens.len()));
-        let longest = prompts.iter().map(room).max().unwrap_or(0);
-        let drafting = self.draft.map(|(draft, _)| draft.drafting()).unwrap_or_default();
-        let draft_tokens = self.draft.map_or(0, |(_, count)| count).min(drafting.most);
-        let capacity = longest + if self.whole_rounds { draft_tokens } else { 0 };
-        let mut session = self.target.start_decoding(prompts, capacity, &drafting.target_layers)?;
-        let mut drafter = self.draft.map(|(draft, _)| draft.drafter(prompts, capacity)).transpose()?;
+    pub fn generate(&self, prompts: &[Sample], first: usize) -> Result<Vec<Completion>> {
         let mut completions = vec![Completion::default(); prompts.len()];
-        let open = prompts.iter().enumerate().map(|(index, prompt)| Sequence {
+        let requests = Requests { prompts, answered: &[], first, batch_size: prompts.len() };
+        self.run(requests, &|_| {}, &mut |index, completion| {
+            completions[index] = completion;
+            Ok(())
+        })?;
+        Ok(completions)
+    }
+
+    fn draft_tokens(&self) -> usize {
+        self.draft.map_or(0, |(draft, count)| count.min(draft.drafting().most))
+    }
+
+    /// The length at which a prompt's sequence ends at the latest.
+    fn end_of(&self, prompt: &Sample) -> usize {
+        let length = prompt.tokens.len();
+        length + self.max_new_tokens.min(self.max_length.saturating_sub(length))
+    }
+
+    /// The most tokens that a prompt's sequence holds.
+    pub(super) fn capacity_of(&self, prompt: &Sample) -> usize {
+        self.end_of(prompt) + if self.whole_rounds { self.draft_tokens() } else { 0 }
+    }
+
+    fn begin(&self, requests: Requests, index: usize, place: usize) -> Result<Sequence> {
+        let prompt = &requests.prompts[index];
+        let known = self.known_answers.zip(requests.answered.get(index)).map(|(features, whole)| {
+            Ok::<_, Error>(KnownAnswer { tokens: whole.tokens.clone(), features: features(whole)? })
+        });
+        Ok(Sequence {
             index,
+            place,
             tokens: prompt.tokens.clone(),
             prompt_length: prompt.tokens.len(),
-            end: prompt.tokens.len() + room(prompt),
-            key: self.key.with(first + index),
+            end: self.end_of(prompt),
+            key: self.key.with(requests.first + index),
             proposals: Vec::new(),
-        });
-        let mut open: Vec<Sequence> = open.filter(|sequence| sequence.tokens.len() < sequence.end).collect();
-        let mut prefilled = false;
+            known: known.transpose()?,
+            completion: Completion::default(),
+        })
+    }
+
+    /// Gives `finish` each prompt's completion as it ends, when the next prompt takes its place in the batch.
+    /// `progress` hears how many prompts' worth of work is done.
+    pub(super) fn run(
+        &self,
+        requests: Requests,
+        progress: &dyn Fn(f64),
+        finish: &mut dyn FnMut(usize, Completion) -> Result<()>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        let Requests { prompts, batch_size, .. } = requests;
+        let mut capacities = Vec::from_iter(prompts.iter().map(|prompt| self.capacity_of(prompt)));
+        if batch_size < prompts.len() {
+            capacities = vec![capacities.into_iter().max().unwrap_or(0); batch_size];
+        }
+        let read_by_draft = self.draft.map(|(draft, _)| draft.drafting().target_layers);
+        let kept = read_by_draft.as_deref().unwrap_or(self.kept_layers);
+        let starting = &prompts[..batch_size];
+        let mut session = self.target.start_decoding(starting, &capacities, kept)?;
+        let mut drafter = self.draft.map(|(draft, _)| draft.drafter(starting, &capacities)).transpose()?;
+        let mut open: Vec<Sequence> =
+            (0..batch_size).map(|index| self.begin(requests, index, index)).collect::<Result<_>>()?;
+        let mut waiting = batch_size..prompts.len();
         while !open.is_empty() {
             self.monitor.proceed()?;
-            if let Some(drafter) = drafter.as_deref_mut().filter(|_| prefilled) {
-                self.propose(drafter, draft_tokens, &*session, &mut open)?;
-            }
-            let verdicts = self.verify(&mut *session, &open, prompts)?;
-            for (sequence, mut tokens) in open.iter_mut().zip(verdicts) {
-                let completion = &mut completions[sequence.index];
-                let proposed = std::mem::take(&mut sequence.proposals).len();
-                if proposed > 0 && proposed == draft_tokens {
-                    completion.accepted.push(tokens.len() - 1);
+            if !open.iter().any(Sequence::has_ended) {
+                if let Some(drafter) = drafter.as_deref_mut() {
+                    self.propose(drafter, &*session, &mut open)?;
                 }
-                tokens.truncate(sequence.end - sequence.tokens.len());
-                if let Some(stop) = tokens.iter().position(|token| self.stop_tokens.contains(token)) {
-                    tokens.truncate(stop + 1);
-                    sequence.end = sequence.tokens.len() + tokens.len();
-                }
-                completion.rounds.extend(prefilled.then_some(tokens.len()));
-                completion.times.push(start.elapsed().as_secs_f64());
-                completion.ids.extend(&tokens);
-                sequence.tokens.extend(tokens);
-                if self.has_ended.is_some_and(|has_ended| has_ended(&completion.ids)) {
-                    sequence.end = sequence.tokens.len();
+                let verdicts = self.verdicts(&mut *session, &mut open, prompts)?;
+                for (sequence, tokens) in open.iter_mut().zip(verdicts) {
+                    sequence.commit(tokens, self.draft_tokens(), self.stop_tokens);
+                    sequence.completion.times.push(start.elapsed().as_secs_f64());
+                    if self.has_ended.is_some_and(|has_ended| has_ended(&sequence.completion.ids)) {
+                        sequence.end = sequence.tokens.len();
+                    }
                 }
             }
-            for ended in open.extract_if(.., |sequence| sequence.tokens.len() >= sequence.end) {
-                session.free(ended.index);
+            let mut joining = Vec::new();
+            for mut ended in open.extract_if(.., |sequence| sequence.has_ended()) {
+                if self.draft.is_none() && !kept.is_empty() && !ended.completion.ids.is_empty() {
+                    let read = session.features(&[(ended.place, 0..ended.tokens.len() - 1)])?;
+                    ended.completion.hidden_states = Some(read.force_contiguous()?);
+                }
+                session.free(ended.place);
+                finish(ended.index, ended.completion)?;
+                joining.extend(waiting.next().map(|index| (ended.place, index)));
             }
-            let left: usize = open.iter().map(|sequence| sequence.end - sequence.tokens.len()).sum();
-            progress(1.0 - left as f64 / (prompts.len() * longest) as f64);
-            prefilled = true;
+            if !joining.is_empty() {
+                let new = Vec::from_iter(joining.iter().map(|&(place, index)| (place, &prompts[index])));
+                session.restart(&new)?;
+                drafter.as_deref_mut().map_or(Ok(()), |drafter| drafter.restart(&new))?;
+                for (place, index) in joining {
+                    open.push(self.begin(requests, index, place)?);
+                }
+                open.sort_by_key(|sequence| sequence.place);
+            }
+            progress(waiting.start as f64 - open.iter().map(Sequence::share_left).sum::<f64>());
         }
-        Ok(completions)
+        Ok(())
     }
 
     fn distributions(
@@ -234,7 +218,7 @@ impl Generator<'_> {
         states: &Tensor,
         histories: &[History],
     ) -> Result<Vec<Distribution>> {
-        let process = |logits: &Tensor, rows: std::ops::Range<usize>| {
+        let process = |logits: &Tensor, rows: Range<usize>| {
             processors::process(self.logits, self.stop_tokens, head, logits, &histories[rows])
         };
         let mut all = Distribution::read(head, states, self.target.vocab_size(), self.temperature, &process)?;
@@ -246,29 +230,36 @@ impl Generator<'_> {
         Ok(all)
     }
 
-    fn propose(
-        &self,
-        drafter: &mut dyn Drafter,
-        most: usize,
-        target: &dyn Decoding,
-        open: &mut [Sequence],
-    ) -> Result<()> {
+    fn propose(&self, drafter: &mut dyn Drafter, target: &dyn Decoding, open: &mut [Sequence]) -> Result<()> {
+        let most = self.draft_tokens();
         let room = |sequence: &Sequence| {
             let end = if self.whole_rounds { self.max_length } else { sequence.end };
             // The target adds a token of its own.
             most.min(end - sequence.tokens.len() - 1)
         };
-        let open: Vec<&mut Sequence> = open.iter_mut().filter(|sequence| room(sequence) > 0).collect();
+        let is_prefilled = |sequence: &Sequence| !sequence.completion.ids.is_empty();
+        let open =
+            Vec::from_iter(open.iter_mut().filter(|sequence| is_prefilled(sequence) && room(sequence) > 0));
         if open.is_empty() {
             return Ok(());
         }
         let mut proposals: Vec<Vec<Proposal>> = open.iter().map(|_| Vec::new()).collect();
         let requests = open.iter().map(|sequence| DraftRequest {
-            sequence: sequence.index,
+            sequence: sequence.place,
             tokens: &sequence.tokens,
             count: room(sequence),
         });
-        drafter.propose(&Vec::from_iter(requests), target, &mut |head, states, owners| {
+        let features = |spans: &[(usize, Range<usize>)]| {
+            let each = spans.iter().map(|(place, span)| {
+                let sequence = &open[open.partition_point(|sequence| sequence.place < *place)];
+                match sequence.known.as_ref().and_then(|known| known.features.as_ref()) {
+                    Some(all) => Ok(all.narrow(0, span.start, span.len())?),
+                    None => target.features(&[(*place, span.clone())]),
+                }
+            });
+            Ok(Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?)
+        };
+        drafter.propose(&Vec::from_iter(requests), &features, &mut |head, states, owners| {
             // A draft that gives several rows of one request at once does not know what each will follow.
             let texts = Vec::from_iter(open.iter().zip(&proposals).map(|(sequence, own)| sequence.text(own)));
             let histories = owners
@@ -292,16 +283,30 @@ impl Generator<'_> {
         Ok(())
     }
 
-    /// One pass of the target: for each sequence, the accepted proposals and one token more.
+    /// For each sequence, the accepted proposals and one token more.
+    fn verdicts(
+        &self,
+        session: &mut dyn Decoding,
+        open: &mut [Sequence],
+        prompts: &[Sample],
+    ) -> Result<Vec<Vec<u32>>> {
+        let known = Vec::from_iter(open.iter_mut().map(Sequence::known_verdict));
+        let unknown = Vec::from_iter(open.iter().filter(|sequence| sequence.known.is_none()));
+        let verified = if unknown.is_empty() { Vec::new() } else { self.verify(session, &unknown, prompts)? };
+        let mut verified = verified.into_iter();
+        Ok(known.into_iter().filter_map(|verdict| verdict.or_else(|| verified.next())).collect())
+    }
+
+    /// The same from one pass of the target.
     fn verify(
         &self,
         session: &mut dyn Decoding,
-        open: &[Sequence],
+        open: &[&Sequence],
         prompts: &[Sample],
     ) -> Result<Vec<Vec<u32>>> {
         let texts = Vec::from_iter(open.iter().map(|sequence| sequence.text(&sequence.proposals)));
         let feeds = open.iter().zip(&texts).map(|(sequence, tokens)| Feed {
-            sequence: sequence.index,
+            sequence: sequence.place,
             tokens,
             committed: sequence.tokens.len(),
             outputs: sequence.proposals.len() + 1,

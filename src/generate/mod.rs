@@ -1,11 +1,15 @@
 //! The one generation loop: plain or speculative, for a batch of prompts.
 
+mod batching;
 mod engine;
 mod processors;
 mod sampling;
+mod sequence;
 #[cfg(test)]
 mod tests;
 mod verify;
 
-pub use engine::{Completion, Engine, Generator, batch_state_bytes, sampling_limit};
+pub use batching::{batch_state_bytes, sampling_limit};
+pub use engine::{Engine, Generator};
 pub use sampling::Distribution;
+pub use sequence::Completion;

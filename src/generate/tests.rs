@@ -6,13 +6,15 @@ use std::sync::LazyLock;
 use candle_core::{DType, Device};
 
 use super::*;
-use crate::data::{Batch, Sample};
+use crate::data::{Batch, Dataset, Sample};
+use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::models::{
-    Choose, Decoder, Decoding, DraftRequest, Drafter, Head, LogitsSettings, Model, Pass, Predictions,
-    StateDict, StatesRequest,
+    Choose, Decoder, DraftRequest, Drafter, Features, Head, HiddenLayer, LogitsSettings, Model, Pass,
+    Predictions, StateDict, StatesRequest,
 };
 use crate::monitor::Monitor;
+use crate::ops::tests::assert_close;
 use crate::ops::{Backend, Param, Tape};
 use crate::random::Key;
 use crate::testing::{base_model, fixture, pruned};
@@ -20,24 +22,11 @@ use crate::testing::{base_model, fixture, pruned};
 static PLAIN: LazyLock<LogitsSettings> = LazyLock::new(LogitsSettings::default);
 
 fn generator<'a>(target: &'a Decoder, monitor: &'a Monitor, max_new_tokens: usize) -> Generator<'a> {
-    let key = Key::new(1);
-    Generator {
-        target,
-        draft: None,
-        max_new_tokens,
-        max_length: 256,
-        temperature: 0.0,
-        stop_tokens: &[],
-        logits: &PLAIN,
-        has_ended: None,
-        whole_rounds: false,
-        key,
-        monitor,
-    }
+    Generator::new(target, &[], &PLAIN, max_new_tokens, Key::new(1), monitor)
 }
 
 fn run(generator: Generator, prompts: &[Sample]) -> Vec<Completion> {
-    generator.generate(prompts, 0, &|_| {}).unwrap()
+    generator.generate(prompts, 0).unwrap()
 }
 
 #[test]
@@ -69,7 +58,10 @@ struct Contrary(Box<dyn Model>);
 struct ContraryDrafter<'a>(Box<dyn Drafter + 'a>);
 
 impl Drafter for ContraryDrafter<'_> {
-    fn propose(&mut self, wanted: &[DraftRequest], target: &dyn Decoding, choose: &mut Choose) -> Result<()> {
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
+        self.0.restart(prompts)
+    }
+    fn propose(&mut self, wanted: &[DraftRequest], target: &Features, choose: &mut Choose) -> Result<()> {
         self.0.propose(wanted, target, &mut |head, states, owners| choose(head, &states.neg()?, owners))
     }
 }
@@ -84,8 +76,8 @@ impl Model for Contrary {
     fn head(&self) -> &Head {
         self.0.head()
     }
-    fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
-        Ok(Box::new(ContraryDrafter(self.0.drafter(prompts, max_new_tokens)?)))
+    fn drafter<'a>(&'a self, prompts: &[Sample], capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
+        Ok(Box::new(ContraryDrafter(self.0.drafter(prompts, capacities)?)))
     }
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {
         self.0.state_dict(dtype)
@@ -156,5 +148,75 @@ fn truncation_matches_transformers() {
         let near =
             probabilities.iter().zip(numbers(&case["probabilities"])).all(|(a, b)| (a - b).abs() < 1e-6);
         assert!(near, "{}: {probabilities:?}", case["config"]);
+    }
+}
+
+/// Prompts of many lengths. Some begin alike, in groups, and two are equal.
+fn varied_prompts() -> Vec<Sample> {
+    let prompt = |number: u32| {
+        let shared = (0..12 * (number % 3)).map(|place| 7 + place * (number % 3));
+        let own = (0..1 + number * 5 % 7).map(|place| 20 + (number % 13 * 31 + place * 17) % 200);
+        Sample::unlabelled([5, 6].into_iter().chain(shared).chain(own).collect())
+    };
+    (0..20).chain([4]).map(prompt).collect()
+}
+
+fn answer_all(generator: Generator, samples: &[Sample]) -> Vec<Completion> {
+    let mut all = Vec::new();
+    let take = |_, completions| {
+        all.extend(completions);
+        Ok(())
+    };
+    generator.answer_all(&Ranks::single(), &Dataset::new(samples.to_vec()), 0, &|_| {}, take).unwrap();
+    all
+}
+
+#[test]
+fn prompts_that_join_a_running_batch_get_the_answers_and_states_that_they_get_alone() {
+    let (target, monitor) = (base_model("llama").load(&Backend::CPU).unwrap(), Monitor::silent());
+    let (prompts, draft) = (varied_prompts(), pruned("llama", &[0, 1, 2]));
+    let stop_tokens = Vec::from_iter((0..320).step_by(6));
+    let layers = &[HiddenLayer::After(1), HiddenLayer::Final];
+    let plain =
+        Generator { stop_tokens: &stop_tokens, kept_layers: layers, ..generator(&target, &monitor, 12) };
+    for own in
+        [plain, Generator { temperature: 1.0, ..plain }, Generator { draft: Some((&*draft, 3)), ..plain }]
+    {
+        let together = answer_all(Generator { max_batch_size: 3, ..own }, &prompts);
+        assert!(together.iter().any(|one| one.ids.len() != together[0].ids.len()));
+        for (number, (prompt, found)) in prompts.iter().zip(together).enumerate() {
+            let alone = own.generate(std::slice::from_ref(prompt), number).unwrap().remove(0);
+            assert_eq!((&found.ids, found.rounds), (&alone.ids, alone.rounds));
+            if own.draft.is_none() {
+                let read = [&prompt.tokens[..], &found.ids[..found.ids.len() - 1]].concat();
+                let request = StatesRequest { tokens: &[read.len() as u32 - 1], last: false, layers };
+                let whole =
+                    target.hidden_states(&Batch::from_iter([Sample::unlabelled(read)]), request).unwrap();
+                assert_close(&found.hidden_states.unwrap(), &whole.features.unwrap(), 0.0, "kept states");
+            }
+        }
+    }
+}
+
+#[test]
+fn known_answers_give_the_rounds_of_real_decoding_whether_they_are_too_short_or_too_long() {
+    let (target, monitor) = (base_model("llama").load(&Backend::CPU).unwrap(), Monitor::silent());
+    let prompts = varied_prompts();
+    let stop_tokens = Vec::from_iter((0..320).step_by(9));
+    let plain = |length| Generator { stop_tokens: &stop_tokens, ..generator(&target, &monitor, length) };
+    for layers in [&[0, 1, 2, 3][..], &[0, 1, 2]] {
+        let draft = pruned("llama", layers);
+        let real =
+            Generator { draft: Some((&*draft, 3)), whole_rounds: true, max_batch_size: 4, ..plain(12) };
+        let outcome =
+            |all: Vec<Completion>| Vec::from_iter(all.into_iter().map(|one| (one.ids, one.accepted)));
+        for length in [5, 12, 20] {
+            let mut answered = prompts.clone();
+            for (sample, known) in answered.iter_mut().zip(run(plain(length), &prompts)) {
+                sample.push_answer(&known.ids);
+            }
+            let replayed = answer_all(Generator { known_answers: Some(&|_| Ok(None)), ..real }, &answered);
+            assert_eq!(outcome(replayed), outcome(answer_all(real, &prompts)));
+        }
     }
 }

@@ -6,9 +6,10 @@ use super::nodes::files::Files;
 use super::nodes::model::ModelInputs;
 use super::nodes::split::{self, SplitOutputs};
 use super::nodes::tasks::{self, Tasks};
-use super::nodes::{Input, Models, training};
+use super::nodes::{self, Input, Models, training};
 use super::parent::Parent;
 use super::plan::{Environment, Plan};
+use super::states;
 use super::wiring::{Graph, Port};
 use crate::data::DataConfig;
 use crate::error::{Error, Result};
@@ -51,7 +52,8 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
     let logits = models.logits(&recipe)?;
 
     let mut graph = Graph::default();
-    let sources = models.add_to(&mut graph, &backend, &logits);
+    let sources = models.add_to(&mut graph, &recipe, &backend, &logits);
+    let spec = nodes::states::spec(&recipe, &models, &backend, ranks, store)?;
     let vocab = models.model.vocab;
     let request = |Files { table, files, selection, held_out, chat_template, .. }: Files,
                    data: &DataConfig| Request {
@@ -73,7 +75,7 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         target: models.target.clone(),
         tokenizer: models.tokenizer.as_ref().map(|(source, _)| source.clone()),
     };
-    let mut add_input = |files: Files, data: &DataConfig, flow: Flow| {
+    let mut add_input = |files: Files, data: &DataConfig, flow: Flow, stores: bool| {
         let corpus = files.corpus(data).filter(|_| flow == Flow::Samples);
         let holdout_start = corpus.map_or(Ok(None), |corpus| corpus.holdout_start(store))?;
         let (input, work) = Input::add_to(
@@ -81,18 +83,23 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
             &data.kind,
             Request { holdout_start, ..request(files, data) },
             &sources,
+            spec.as_ref().filter(|_| stores),
         )?;
         Ok::<_, Error>((input, graph.last().gives(Port { vocab: Some(vocab), ..flow.into() }, work)))
     };
     let each = training
         .into_iter()
         .zip(recipe.data.sources())
-        .map(|(files, data)| add_input(files, data, Flow::Samples));
+        .map(|(files, data)| add_input(files, data, Flow::Samples, true));
     let (training, all_samples): (Vec<_>, Vec<_>) = each.collect::<Result<_>>()?;
-    let (held_out, separate) =
-        held_out.map(|files| add_input(files, &recipe.data, Flow::HeldOutSamples)).transpose()?.unzip();
+    // An evaluation may read only a little of a held-out stream.
+    let reads_all = recipe.data.kind.windows().is_none() && recipe.eval.batches.is_none();
+    let (held_out, separate) = held_out
+        .map(|files| add_input(files, &recipe.data, Flow::HeldOutSamples, reads_all))
+        .transpose()?
+        .unzip();
     let (test, tested) =
-        test.map(|files| add_input(files, &recipe.data, Flow::HeldOutSamples)).transpose()?.unzip();
+        test.map(|files| add_input(files, &recipe.data, Flow::HeldOutSamples, false)).transpose()?.unzip();
     let split = SplitOutputs::add_to(
         &mut graph,
         &recipe,
@@ -152,8 +159,10 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         groups,
         evaluations,
         from,
+        states_cost: Default::default(),
     };
     checks::check(&plan)?;
+    states::add_to(&mut plan);
     plan.id = plan.recorded_id().unwrap_or_else(|| plan.identify(plan.recipe.identity(), plan.revisions()));
     Ok(plan)
 }

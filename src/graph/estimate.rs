@@ -14,6 +14,7 @@ use crate::cost::{ALLOCATOR_SLACK, Cost, ModelCost, SampleShape};
 use crate::data::{DataConfig, tokenizer};
 use crate::error::{Error, Result};
 use crate::eval::Workload;
+use crate::io::machine;
 use crate::models::logits_bytes;
 use crate::ops;
 use crate::stages::SampleCounts;
@@ -119,7 +120,7 @@ fn sample_counts(plan: &Plan) -> Option<Vec<usize>> {
         .collect()
 }
 
-fn guess(plan: &Plan) -> SampleCounts {
+pub(super) fn guess(plan: &Plan) -> SampleCounts {
     let seq_len = plan.seq_len();
     let (tokens, labels) = match plan.recipe.data.max_new_tokens() {
         _ if has_windows(plan) => (seq_len + 1, seq_len),
@@ -163,9 +164,13 @@ impl<'a> Costs<'a> {
         })
     }
 
-    /// The target, if a step runs it.
+    /// The target, if a step runs it; or only its head, if its states are stored.
     fn teacher(&self) -> ModelCost {
-        self.plan.step_teacher().map_or(ModelCost::default(), |_| self.target)
+        let Some(target) = self.plan.models.target.as_ref().filter(|_| self.plan.step_teacher().is_some())
+        else {
+            return ModelCost::default();
+        };
+        if self.plan.stores_states() { target.head_cost(self.target) } else { self.target }
     }
 
     /// The memory of a step that no batch size changes.
@@ -239,7 +244,9 @@ impl<'a> Costs<'a> {
     }
 
     fn stages(&self) -> Result<Cost> {
-        self.plan.inputs().map(|input| input.cost(self.shape)).sum()
+        let states = self.plan.states_cost.get();
+        let memory = if states.flops > 0.0 { self.target.weight_bytes } else { 0.0 };
+        self.plan.inputs().map(|input| input.cost(self.shape)).chain([Ok(Cost { memory, ..states })]).sum()
     }
 
     fn memory(&self, held_out: f64) -> Result<f64> {
@@ -290,7 +297,14 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
         let written = steps.div_ceil(train.checkpoint_every) as f64 * checkpoint + export;
         START_SECONDS + flops / rate + written / BYTES_PER_SECOND
     });
-    let mut shared = vec![(Input::key_of(&plan.training), stages.flops / rate, stages.disk as u64)];
+    let states = plan.states_cost.get();
+    let of_data = (
+        Input::key_of(&plan.training),
+        (stages.flops - states.flops) / rate,
+        (stages.disk - states.disk) as u64,
+    );
+    let of_states = Vec::from_iter(plan.states().flat_map(|own| own.keys())).join(" ");
+    let mut shared = vec![of_data, (of_states, states.flops / rate, states.disk as u64)];
     shared.extend(downloads.into_iter().map(|(name, bytes)| (name, 0.0, bytes)));
     let memory_bytes = costs.memory(held_out)? as u64;
     let longest = plan.seq_len();
@@ -319,7 +333,7 @@ pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
     let costs = Costs::new(plan, known.unwrap_or(least))?;
     let (holder, held, copies) = match plan.backend.device_info()? {
         Some(device) => ("GPU", Some(device.memory_bytes), copies.div_ceil(ops::devices()?.len())),
-        None => ("machine", *MACHINE_BYTES, copies),
+        None => ("machine", machine::total_memory(), copies),
     };
     let needed = copies as f64 * costs.memory(held_out_samples(plan)?.unwrap_or(1) as f64)?;
     let held = held.map_or(f64::INFINITY, |bytes| bytes as f64);
@@ -347,11 +361,3 @@ pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
     .hint(format!("{}; or insist with --force", mends.join("; or ")))
     .key(if fixed < held { "train.batch_size" } else { "model" }))
 }
-
-/// Its memory, or its container's limit.
-static MACHINE_BYTES: LazyLock<Option<u64>> = LazyLock::new(|| {
-    let mut system = sysinfo::System::new().ok()?;
-    system.refresh_memory();
-    Some(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory))
-        .filter(|&bytes| bytes > 0)
-});

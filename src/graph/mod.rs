@@ -7,6 +7,7 @@ mod estimate;
 mod nodes;
 mod parent;
 mod plan;
+mod states;
 mod wiring;
 
 pub use build::plan;
@@ -15,4 +16,5 @@ pub use estimate::{Estimate, check_memory, estimate};
 pub use nodes::files::Files;
 pub use nodes::{Input, Models};
 pub use plan::{Environment, Plan};
+pub use states::{Teachers, prepare_teachers, settle_states};
 pub use wiring::Node;

@@ -1,5 +1,6 @@
 //! A recipe that has been wired and checked: all that is known of a run before it starts.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -13,6 +14,7 @@ use super::nodes::split::SplitOutputs;
 use super::nodes::{Input, Models};
 use super::parent::Parent;
 use super::wiring::{Graph, Node, Output, Phase};
+use crate::cost::Cost;
 use crate::data::{Order, Sampler};
 use crate::distributed::Ranks;
 use crate::error::Result;
@@ -25,6 +27,7 @@ use crate::optim::ParamGroup;
 use crate::random::Key;
 use crate::recipe::Recipe;
 use crate::results::{RESULTS, SUMMARY_METRICS};
+use crate::stages::States;
 use crate::teacher::Teacher;
 use crate::train::checkpoint::Origin;
 use crate::train::step;
@@ -41,11 +44,13 @@ pub struct Environment {
     pub out: Option<PathBuf>,
     /// Whether a run is refused once its samples show that it will not fit in memory.
     pub checks_memory: bool,
+    /// How many runs are expected to share its stages, as a sweep's trials do.
+    pub sharing_runs: usize,
 }
 
 impl Environment {
     pub fn new(store: Store, ranks: Ranks, commit: Option<&'static str>) -> Self {
-        Self { store, ranks, commit, out: None, checks_memory: false }
+        Self { store, ranks, commit, out: None, checks_memory: false, sharing_runs: 1 }
     }
 }
 
@@ -72,6 +77,8 @@ pub struct Plan {
     pub groups: Vec<ParamGroup>,
     pub evaluations: Evaluations,
     pub from: Option<Parent>,
+    /// Of storing the target's states, as far as that has yet to be done.
+    pub(super) states_cost: Cell<Cost>,
 }
 
 impl Plan {
@@ -103,6 +110,16 @@ impl Plan {
 
     pub fn evaluates(&self) -> bool {
         !self.evaluations.parts.is_empty() || self.test.is_some()
+    }
+
+    /// For each input on which they can be stored, the target's hidden states.
+    pub fn states(&self) -> impl Iterator<Item = &Rc<States>> {
+        self.inputs().filter_map(|input| Some(&input.states.as_ref()?.0))
+    }
+
+    /// Whether its steps read all of those from the cache.
+    pub fn stores_states(&self) -> bool {
+        self.states().next().is_some() && self.states().all(|states| states.is_on.get())
     }
 
     /// The target, as deep as a step reads it.

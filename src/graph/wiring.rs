@@ -139,8 +139,12 @@ impl Node {
     }
 
     fn table(&self) -> &str {
-        self.name.split(' ').next().unwrap_or_default()
+        table_of(&self.name)
     }
+}
+
+fn table_of(node: &str) -> &str {
+    node.split(' ').next().unwrap_or_default()
 }
 
 /// Nodes in the order in which they run.
@@ -169,8 +173,9 @@ impl Graph {
     /// The output, if any node of this phase reads it.
     pub fn read_in<T>(&self, phase: Phase, output: &Output<T>) -> Option<Output<T>> {
         let mut edges = self.0.iter().filter(|node| node.phase == phase).flat_map(|node| &node.needs);
+        // It may come through a stage of the same table.
         edges
-            .any(|edge| edge.flow == output.edge.flow && edge.from == output.edge.from)
+            .any(|edge| edge.flow == output.edge.flow && table_of(&edge.from) == table_of(&output.edge.from))
             .then(|| output.clone())
     }
 

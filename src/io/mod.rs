@@ -7,6 +7,7 @@ pub mod folder;
 pub mod hash;
 mod hub;
 mod input;
+pub mod machine;
 mod pickle;
 pub mod shipped;
 mod source;

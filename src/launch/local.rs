@@ -33,6 +33,9 @@ pub struct Orders {
     /// No other running trial has this number, which chooses its GPU.
     #[serde(rename = "seat")]
     pub local_rank: usize,
+    /// How many trials its sweep has, if it is one.
+    #[serde(default)]
+    pub trials: Option<usize>,
 }
 
 pub enum News {
@@ -104,6 +107,7 @@ impl Orders {
             pause,
             threads: recipe.launch.slurm().and_then(|slurm| slurm.cpus),
             local_rank: 0,
+            trials: None,
         })
     }
 

@@ -22,6 +22,7 @@ pub fn run_apart(plan: &Plan, folder: &Path) -> Result<()> {
         pause: None,
         threads: None,
         local_rank: 0,
+        trials: None,
     };
     let (sender, news) = mpsc::channel();
     let mut process = Process::start(&orders, folder, 0, sender)?;

@@ -167,8 +167,8 @@ impl Model for DecoderModel {
         Some(self.decoder.clone())
     }
 
-    fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
-        Autoregressive::start(&*self.decoder, prompts, max_new_tokens)
+    fn drafter<'a>(&'a self, prompts: &[Sample], capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
+        Autoregressive::start(&*self.decoder, prompts, capacities)
     }
 
     /// An audio encoder is copied from the base model, a tensor at a time.

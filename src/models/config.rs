@@ -23,6 +23,28 @@ pub struct TargetConfig {
     pub revision: Option<String>,
     /// `false` decodes without the penalties, banned tokens and cut-offs of its `generation_config.json`.
     pub generation_config: Option<bool>,
+    /// `stored` computes its hidden states once, for every epoch and every run on the same samples. `live` runs it in
+    /// every step. `auto`, the default, stores them if that saves time and they fit on the disk with room to spare.
+    #[schemars(extend("x-outside-id" = true))]
+    pub states: Option<StatesMode>,
+    /// `bf16` rounds the hidden states that training reads, stored or live, and halves their size on disk. By default
+    /// they have the type that the run computes in.
+    pub states_dtype: Option<StatesDtype>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StatesMode {
+    #[default]
+    Auto,
+    Live,
+    Stored,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StatesDtype {
+    Bf16,
 }
 
 impl TargetConfig {

@@ -28,13 +28,13 @@ impl HiddenLayer {
     }
 }
 
-/// A model that predicts the next token from the tokens alone.
 /// It waits for the device.
 pub fn is_finite(states: &Tensor) -> Result<bool> {
     let host = states.to_device(&candle_core::Device::Cpu)?.to_dtype(candle_core::DType::F32)?;
     Ok(host.flatten_all()?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()))
 }
 
+/// A model that predicts the next token from the tokens alone.
 pub trait CausalLm {
     fn head(&self) -> &Head;
     fn vocab_size(&self) -> usize;
@@ -48,11 +48,12 @@ pub trait CausalLm {
     fn explain_overflow(&self, _batch: &Batch) -> Error {
         Error::failed("the model's hidden states are not finite")
     }
-    /// Starts reading continuations of these prompts, and keeps the hidden states of the `kept` layers.
+    /// Starts a batch with a sequence for each prompt, which has room for so many tokens in all. It keeps the
+    /// hidden states of the `kept` layers.
     fn start_decoding<'a>(
         &'a self,
-        prompts: &'a [Sample],
-        max_new_tokens: usize,
+        prompts: &[Sample],
+        capacities: &[usize],
         kept: &'a [HiddenLayer],
     ) -> Result<Box<dyn Decoding + 'a>>;
 }
@@ -71,6 +72,8 @@ pub struct Feed<'a> {
 pub trait Decoding {
     /// Reads what is new in each feed, and returns the wanted final hidden states. Feeds come in rising order.
     fn advance(&mut self, feeds: &[Feed]) -> Result<Tensor>;
+    /// Starts these sequences again, from new prompts that fit their room.
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()>;
     /// The sequence has ended.
     fn free(&mut self, sequence: usize);
     /// The kept hidden states of some sequences' spans of tokens that have been read, one below the other.
@@ -90,15 +93,16 @@ pub struct DraftRequest<'a> {
 /// Chooses a token for each hidden state. Row i belongs to request `owners[i]`.
 pub type Choose<'a> = dyn FnMut(&Head, &Tensor, &[usize]) -> Result<Vec<u32>> + 'a;
 
+/// The target's hidden states that a draft reads, as [`Decoding::features`] gives them.
+pub type Features<'a> = dyn Fn(&[(usize, Range<usize>)]) -> Result<Tensor> + 'a;
+
 pub trait Drafter {
+    /// As [`Decoding::restart`].
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()>;
+
     /// Calls `choose` for each request's next `count` tokens, in order. There is at least one
     /// request, and they come in the order of their sequences.
-    fn propose(
-        &mut self,
-        requests: &[DraftRequest],
-        target: &dyn Decoding,
-        choose: &mut Choose,
-    ) -> Result<()>;
+    fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()>;
 }
 
 /// Any causal model as a draft: it reads each of its own proposals in turn.
@@ -110,15 +114,19 @@ pub struct Autoregressive<'a> {
 impl<'a> Autoregressive<'a> {
     pub fn start(
         model: &'a dyn CausalLm,
-        prompts: &'a [Sample],
-        max_new_tokens: usize,
+        prompts: &[Sample],
+        capacities: &[usize],
     ) -> Result<Box<dyn Drafter + 'a>> {
-        Ok(Box::new(Self { model, state: model.start_decoding(prompts, max_new_tokens, &[])? }))
+        Ok(Box::new(Self { model, state: model.start_decoding(prompts, capacities, &[])? }))
     }
 }
 
 impl Drafter for Autoregressive<'_> {
-    fn propose(&mut self, requests: &[DraftRequest], _: &dyn Decoding, choose: &mut Choose) -> Result<()> {
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
+        self.state.restart(prompts)
+    }
+
+    fn propose(&mut self, requests: &[DraftRequest], _: &Features, choose: &mut Choose) -> Result<()> {
         let model = self.model;
         // A padding id that only the target has can be read as any token: the target checks the result.
         let known = |&token: &u32| if (token as usize) < model.vocab_size() { token } else { 0 };

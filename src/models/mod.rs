@@ -22,11 +22,11 @@ pub mod vocabulary;
 
 pub use audio::{AudioProcessor, AudioPrompt, AudioSpec};
 pub use build::BuildOptions;
-pub use config::{ModelConfig, TargetConfig};
+pub use config::{ModelConfig, StatesMode, TargetConfig};
 pub use decoder::{Decoder, HiddenStates, StatesRequest};
-#[cfg(test)]
-pub use decoding::Choose;
 pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, HiddenLayer, is_finite};
+#[cfg(test)]
+pub use decoding::{Choose, Features};
 pub use head::{Head, logits_bytes};
 pub use loading::{
     BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles, weight_files, weights_hash,

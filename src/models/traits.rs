@@ -135,8 +135,8 @@ pub trait Model {
     fn drafting(&self) -> Drafting {
         Drafting::default()
     }
-    /// Starts proposing continuations of these prompts, of at most `max_new_tokens` each.
-    fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>>;
+    /// Starts proposing continuations of these prompts, each with room for so many tokens in all.
+    fn drafter<'a>(&'a self, prompts: &[Sample], capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>>;
     /// Itself, if it can generate without a target.
     fn causal_lm(&self) -> Option<Rc<dyn CausalLm>> {
         None

@@ -92,6 +92,13 @@ impl DecodingState for Memory {
         self.attention.attend(tape, x, input, self.memory.clone())
     }
 
+    fn set_encoder_states(&mut self, tape: &Tape, sequence: usize, states: &Tensor) -> Result<()> {
+        let CrossAttention { key, value, frames, .. } = &*self.attention;
+        let new = tape.linears(&on_device(tape.backend(), std::slice::from_ref(states))?, [key, value])?;
+        let mut pairs = self.memory.iter().zip(new);
+        pairs.try_for_each(|(all, new)| all.detach().slice_set(&new.detach(), 0, sequence * frames))
+    }
+
     fn fork(&mut self, _: usize, _: usize, _: usize) -> Result<()> {
         Ok(())
     }

@@ -87,6 +87,15 @@ impl HeldTokens {
         Self(vec![Vec::new(); sequences])
     }
 
+    pub fn get(&self, sequence: usize) -> &[u32] {
+        &self.0[sequence]
+    }
+
+    /// Forgets all but a sequence's first tokens.
+    pub fn truncate(&mut self, sequence: usize, length: usize) {
+        self.0[sequence].truncate(length);
+    }
+
     /// Notes that the sequence is about to hold `tokens`, and returns how many of them it holds already.
     pub fn replace(&mut self, sequence: usize, tokens: &[u32]) -> usize {
         let kept = common_prefix(&self.0[sequence], tokens);

@@ -92,6 +92,11 @@ pub trait DecodingState {
     /// the same in both.
     fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<()>;
 
+    /// The sequence starts again, from a prompt with this output of an encoder.
+    fn set_encoder_states(&mut self, _tape: &Tape, _sequence: usize, _states: &Tensor) -> Result<()> {
+        Ok(())
+    }
+
     /// The sequence has ended. State that is allocated for the whole batch goes with the batch.
     fn free(&mut self, _sequence: usize) {}
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::io::{atomic, text};
+use crate::models::StatesMode;
 
 pub(super) const FILE: &str = "lock.json";
 
@@ -48,6 +49,9 @@ pub struct Setup {
     pub batch_size: usize,
     #[serde(default = "one")]
     pub ranks: usize,
+    /// Whether the target's hidden states were stored or live, if training reads any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub states: Option<StatesMode>,
 }
 
 fn one() -> usize {
@@ -167,9 +171,15 @@ impl Setup {
         let changed = facts(earlier).into_iter().zip(facts(self)).filter(|(old, new)| old != new);
         let instructions =
             earlier.instructions.as_ref().zip(self.instructions.as_ref()).filter(|(old, new)| old != new);
+        // On a CPU the two give the same bits.
+        let moves_states =
+            self.device != "cpu" && earlier.states.zip(self.states).is_some_and(|(old, new)| old != new);
         changed
             .map(|((what, old), (_, new))| format!("{what} was {old} and is {new}"))
             .chain(instructions.map(|(old, new)| format!("the vector instructions were {old} and are {new}")))
+            .chain(
+                moves_states.then(|| "the target's states were stored in one and live in the other".into()),
+            )
             .collect()
     }
 }

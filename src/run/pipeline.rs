@@ -110,7 +110,7 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
     let claim = || ranks.is_main().then(|| RunFolder::claim(path)).transpose();
     let early = if path.exists() { claim()? } else { None };
     User::register(store, &plan.id, path, false);
-    let (prepared, split) = prepare(plan)?;
+    let (prepared, split) = prepare(plan, path)?;
     if let Some(from) = plan.from.as_ref().filter(|from| from.is_gone && checkpoint::steps(path).is_empty()) {
         return Err(Error::input(format!(
             "{} is gone, and this run has no checkpoint of its own",
@@ -189,7 +189,7 @@ impl<'a> Run<'a> {
         {
             lineage.with_config(model.state_dict(None)?.config).write(folder)?;
         }
-        let teacher = plan.step_teacher().map(|teacher| teacher.get()).transpose()?;
+        let teacher = prepared.teachers.step.as_ref().map(|load| load()).transpose()?;
         let context = StepContext {
             model: &*model,
             teacher: teacher.as_deref(),
@@ -261,7 +261,7 @@ impl<'a> Run<'a> {
             key: plan.key("eval"),
             monitor: &plan.environment.store.monitor,
         };
-        let teacher = plan.read_by_evaluations(&plan.sources.teacher);
+        let teacher = prepared.teachers.evaluation.clone();
         let engine = plan.read_by_evaluations(&plan.sources.engine);
         Evaluator {
             evaluations: &plan.evaluations.parts,

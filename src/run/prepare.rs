@@ -11,11 +11,14 @@ use crate::data::{Dataset, Position, Sampler, Split};
 use crate::error::{Error, Result};
 use crate::eval::tasks::Task;
 use crate::export::huggingface::carried_files;
-use crate::graph::{Environment, Plan, check_data, check_inputs, check_memory, warn_of_lr_jump};
+use crate::graph::{
+    Environment, Plan, Teachers, check_data, check_inputs, check_memory, prepare_teachers, settle_states,
+    warn_of_lr_jump,
+};
 use crate::metric::Metrics;
 use crate::models::{GenerationConfig, LogitsSettings};
 use crate::recipe::Recipe;
-use crate::results::SplitRecord;
+use crate::results::{Lock, SplitRecord};
 use crate::stages::{TargetScores, User};
 use crate::train::checkpoint::Origin;
 
@@ -29,6 +32,7 @@ pub struct Prepared {
     pub tasks: Vec<Arc<Task>>,
     /// The target's scores on those.
     pub target_scores: Metrics,
+    pub teachers: Teachers,
     pub sampler: Sampler,
     /// Where the first step reads.
     pub position: Position,
@@ -41,17 +45,19 @@ pub struct Prepared {
 /// Fills the cache for it.
 pub fn run_stages(plan: &Plan, folder: &Path) -> Result<()> {
     User::register(&plan.environment.store, &plan.id, folder, false);
-    prepare(plan).map(drop)
+    prepare(plan, folder).map(drop)
 }
 
 /// The split of each source, for a look at the samples. Weights are read only if the target writes the answers.
 pub fn prepare_data(plan: &Plan) -> Result<Rc<[Split]>> {
     plan.backend.open(&plan.environment.store)?;
     check_data(plan)?;
+    plan.states().for_each(|states| states.is_on.set(false));
     (plan.split.splits)()
 }
 
-pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
+/// For a run in `folder`, which may have begun there.
+pub fn prepare(plan: &Plan, folder: &Path) -> Result<(Prepared, SplitRecord)> {
     let Environment { store, ranks, .. } = &plan.environment;
     if ranks.world_size != plan.world_size {
         let message =
@@ -62,6 +68,7 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
     plan.backend.open(store)?;
     let leases = plan.stage_folders().iter().filter_map(|folder| store.lease(folder)).collect();
     check_inputs(plan)?;
+    settle_states(plan, Lock::read(folder)?.and_then(|lock| lock.setup.states))?;
     if plan.environment.checks_memory {
         check_memory(plan, ranks.local_world_size)?;
     }
@@ -107,11 +114,13 @@ pub fn prepare(plan: &Plan) -> Result<(Prepared, SplitRecord)> {
     let test = plan.split.test.as_ref().map(|samples| samples.get()).transpose()?;
     let tasks = plan.evaluations.tasks.read()?;
     let target_scores = target_scores(plan, &tasks)?;
+    let teachers = prepare_teachers(plan)?;
     Ok((
         Prepared {
             test,
             tasks,
             target_scores,
+            teachers,
             training,
             held_out,
             held_out_by_source,

@@ -8,6 +8,7 @@ use crate::export::huggingface::carry_files;
 use crate::graph::{self, Environment, Input, Plan};
 use crate::io::text::read_text;
 use crate::io::{Source, atomic};
+use crate::models::StatesMode;
 use crate::recipe::{Overrides, Recipe, relative};
 use crate::results::report::{self, Part};
 use crate::results::{
@@ -84,6 +85,9 @@ pub fn lock(plan: &Plan, here: &Path) -> Lock {
             threads: rayon::current_num_threads(),
             batch_size: plan.recipe.train.batch_size,
             ranks: plan.world_size,
+            states: plan
+                .step_teacher()
+                .map(|_| if plan.stores_states() { StatesMode::Stored } else { StatesMode::Live }),
         },
         models: models
             .iter()

@@ -131,6 +131,13 @@ fn eagle3() {
 }
 
 #[test]
+fn stored_states() {
+    runs_alike(&format!(
+        "{DRAFT} model={{kind='eagle3',depth=2,target_layers=[0,1,2]}} target.states=stored"
+    ));
+}
+
+#[test]
 fn eagle_lite() {
     let mixing = "train.scheduled_sampling={mode='replace',token_fraction=0.5}";
     drafts_alike(&format!(

@@ -9,6 +9,7 @@ use super::entry::Entry;
 use super::request::Request;
 use super::samples::Writer;
 use super::stage::Stage;
+use super::states::States;
 use crate::cost::{Cost, SampleShape};
 use crate::data::{Dataset, Prompts};
 use crate::error::{Error, Result};
@@ -26,6 +27,8 @@ pub struct Answer {
 }
 
 impl Answer {
+    pub const NAME: &str = "answer";
+
     fn entry(&self) -> Entry {
         let request = &self.request;
         let Prompts { prompt_column, max_new_tokens, temperature, .. } = &self.config;
@@ -36,12 +39,18 @@ impl Answer {
             "seed": (*temperature > 0.0).then_some(request.seed),
             "arithmetic": request.backend.arithmetic(),
         });
-        Entry::new(&request.store, "answer", REVISION, identity)
+        Entry::new(&request.store, Self::NAME, REVISION, identity)
     }
 
-    /// The target is loaded only if some prompt has yet to be answered.
-    pub fn run(&self, prompts: &Dataset, load: &dyn Fn() -> Result<Rc<Engine>>) -> Result<Dataset> {
-        let fill = |done, writer: Option<&mut Writer>| self.fill(&*load()?, prompts, done, writer);
+    /// The target is loaded only if some prompt has yet to be answered. If `states` are on, they are kept on the way.
+    pub fn run(
+        &self,
+        prompts: &Dataset,
+        load: &dyn Fn() -> Result<Rc<Engine>>,
+        states: Option<&States>,
+    ) -> Result<Dataset> {
+        let states = states.filter(|states| states.spec.records_answers());
+        let fill = |done, writer: Option<&mut Writer>| self.fill(&*load()?, prompts, done, writer, states);
         let answers = self.entry().samples_together(&self.request.ranks, fill)?;
         if answers.counts.samples == 0 {
             return Err(Error::input("the target's answers hold no token that the model knows"));
@@ -55,9 +64,13 @@ impl Answer {
         prompts: &Dataset,
         done: usize,
         mut writer: Option<&mut Writer>,
+        states: Option<&States>,
     ) -> Result<()> {
         let request @ Request { store, seq_len, seed, vocab, ranks, .. } = &self.request;
+        let mut recorder = states.map_or(Ok(None), States::recorder)?;
+        let kept_layers = states.filter(|_| recorder.is_some()).map(|states| states.spec.hidden_layers());
         let generator = Generator {
+            kept_layers: kept_layers.as_deref().unwrap_or_default(),
             max_length: *seq_len,
             temperature: self.config.temperature as f32,
             ..engine.generator(self.config.max_new_tokens, Key::new(*seed).purpose("answer"), &store.monitor)
@@ -74,8 +87,15 @@ impl Answer {
                 // Padding ids that only the target has mean nothing to the model.
                 let known = completion.ids.iter().take_while(|&&token| (token as usize) < *vocab).count();
                 sample.push_answer(&completion.ids[..known]);
+                if let Some((recorder, states)) =
+                    recorder.as_mut().zip(completion.hidden_states).filter(|_| known > 0)
+                {
+                    recorder.push(writer.counts.samples, &sample, &states)?;
+                }
                 writer.push((known > 0).then_some(&sample));
             }
+            // The states come first, so that a kill leaves no answer without them.
+            recorder.as_mut().map_or(Ok(()), |recorder| recorder.commit(false))?;
             writer.commit()
         })
     }
@@ -83,7 +103,7 @@ impl Answer {
 
 impl Stage for Answer {
     fn name(&self) -> &'static str {
-        "answer"
+        Self::NAME
     }
 
     fn detail(&self) -> String {
@@ -137,7 +157,8 @@ impl Stage for Answer {
         let target = self.request.target().cost(shape, backend)?;
         Ok(Cost {
             flops: prompts as f64 * 1.2 * target.flops,
-            memory: target.weight_bytes + batch_state_bytes(backend, target.state_bytes, prompts as f64),
+            memory: target.weight_bytes
+                + batch_state_bytes(backend, target.state_bytes, prompts as f64, target.weight_bytes),
             disk: prompts as f64 * shape.tokens * 4.0,
         })
     }

@@ -23,6 +23,11 @@ pub trait Stage {
     /// What it will give, as far as that is known without running anything. `input` is that of the stage before.
     fn forecast(&self, input: Option<SampleCounts>) -> Option<SampleCounts>;
 
+    /// About how many samples it will give, where it has no forecast and that is quick to find out.
+    fn rough_count(&self) -> Option<usize> {
+        None
+    }
+
     /// Of the work that is not cached yet, where that is worth counting.
     fn cost(&self, _input: Option<SampleCounts>, _shape: SampleShape) -> Result<Cost> {
         Ok(Cost::default())

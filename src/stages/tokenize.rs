@@ -11,14 +11,16 @@ use super::entry::Entry;
 use super::request::Request;
 use super::samples::Writer;
 use super::stage::Stage;
-use crate::data::{Dataset, Reader, Row, Sample, Selection, read_selected_rows, tokenizer};
+use crate::data::{DataFile, Dataset, Reader, Row, Sample, Selection, read_selected_rows, tokenizer};
 use crate::error::Result;
 use crate::flow::Flow;
-use crate::monitor::Unit;
+use crate::monitor::{Monitor, Unit};
 
 /// The most rows that are converted together, and then committed.
 const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 8 << 20;
+/// Planning counts the rows of files up to this size.
+const COUNTED_BYTES: u64 = 32 << 20;
 
 pub struct Tokenize {
     reader: Arc<dyn Reader>,
@@ -137,6 +139,25 @@ impl Stage for Tokenize {
 
     fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
         self.entry.counts().filter(|counts| counts.samples > 0)
+    }
+
+    fn rough_count(&self) -> Option<usize> {
+        let Request { store, files, selection, .. } = &self.request;
+        let size =
+            |file: &DataFile| Some(file.is_local().then(|| file.fetch(store))?.ok()?.metadata().ok()?.len());
+        if files.iter().map(size).sum::<Option<u64>>().is_none_or(|bytes| bytes > COUNTED_BYTES) {
+            return selection.count();
+        }
+        let count = || {
+            let mut rows = 0;
+            let quiet = store.with_monitor(Monitor::silent());
+            read_selected_rows(&quiet, files, &self.reader.columns(), *selection, &mut |_| {
+                rows += 1;
+                Ok(ControlFlow::Continue(()))
+            })?;
+            Ok(rows)
+        };
+        store.shared(json!(["rows", self.entry.key]), count).ok()
     }
 
     fn check(&self) -> Result<Option<usize>> {

@@ -342,7 +342,12 @@ impl Stage for Transcribe {
         let encoder = target.encoder_cost(backend)?;
         let label_bytes = target.require_audio()?.output_shape().iter().product::<usize>()
             * target.dtype()?.size_in_bytes();
-        let state = batch_state_bytes(backend, decoder.state_bytes, clips.min(BATCH_CLIPS) as f64);
+        let state = batch_state_bytes(
+            backend,
+            decoder.state_bytes,
+            clips.min(BATCH_CLIPS) as f64,
+            decoder.weight_bytes,
+        );
         Ok(Cost {
             flops: clips as f64 * (1.2 * decoder.flops + encoder.flops),
             memory: decoder.weight_bytes + encoder.memory + state,

@@ -20,7 +20,7 @@ impl Sweep {
             let task = Task {
                 id: trial.id.clone(),
                 folder: std::path::absolute(self.folder_for(folder, number, pause)).reading(folder)?,
-                orders: Orders::for_job(&trial.recipe, pause)?,
+                orders: Orders { trials: Some(self.trials.len()), ..Orders::for_job(&trial.recipe, pause)? },
                 prepares: trial.pending_stages.as_ref().is_some_and(|key| stages.insert(key)),
             };
             Ok((trial.recipe.launch.slurm().expect("the plan has one kind of launch"), task))

@@ -153,6 +153,7 @@ impl Course<'_> {
                     pause,
                     threads: Some(threads),
                     local_rank,
+                    trials: Some(all.len()),
                 };
                 let process = Process::start(
                     &orders,

@@ -75,11 +75,12 @@ impl Sweep {
     /// Builds every trial's graph.
     pub fn plan(base: &Layered, environment: &Environment, check: Check, resolve: Resolve) -> Result<Self> {
         let store = environment.store.with_monitor(environment.store.monitor.without_repeats());
-        let environment = Environment { store: store.clone(), ..environment.clone() };
         let locate = |error| base.origins.locate(error);
         let config = base.sweep.clone().expect("only a sweep has trials");
         let (axes, all) = candidates(base, &store.monitor)?;
-        let at_once = config.parallel.unwrap_or(1).min(all.iter().map(Vec::len).sum());
+        let sharing_runs = all.iter().map(Vec::len).sum();
+        let environment = Environment { store: store.clone(), sharing_runs, ..environment.clone() };
+        let at_once = config.parallel.unwrap_or(1).min(sharing_runs);
         let (mut stored, mut models, mut any_lock) = (base.sweep_recipe(), HashMap::new(), None);
         let plan = |Candidate { recipe, point, computed, .. }: &Candidate| {
             let names = |recipe: &mut Recipe| {

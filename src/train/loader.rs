@@ -1,11 +1,13 @@
 //! Reading the next step's batches on another thread, while this one's are computed.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::Scope;
 
 use crate::data::{Batch, Dataset, Pick, Position, Sampler};
 use crate::distributed::Ranks;
 use crate::error::Result;
+use crate::teacher::ReadAhead;
 
 /// Once so much of a step has been read ahead, the rest is read as it is needed.
 const READ_AHEAD_BYTES: usize = 4 << 20;
@@ -34,10 +36,11 @@ impl StepData<'_> {
     }
 
     /// A batch that cannot be read fails again when the step asks for it.
-    fn read_ahead(&mut self) {
+    fn read_ahead(&mut self, teacher: Option<&ReadAhead>) {
         let mut bytes = 0;
         while self.ready.len() < self.len() && bytes < READ_AHEAD_BYTES {
             let Ok(batch) = self.get(self.ready.len()) else { return };
+            teacher.inspect(|read_ahead| read_ahead(&batch));
             bytes += batch.memory();
             self.ready.push(batch);
         }
@@ -54,6 +57,7 @@ impl<'a> DataLoader<'a> {
         sampler: &'a Sampler,
         batch_size: usize,
         ranks: &'a Ranks,
+        teacher: Option<Arc<ReadAhead>>,
         mut position: Position,
     ) -> Self {
         let (sender, receiver) = mpsc::sync_channel(0);
@@ -64,7 +68,7 @@ impl<'a> DataLoader<'a> {
                 let own = picks.chunks(batch_size).skip(ranks.rank).step_by(ranks.world_size);
                 let mut step =
                     StepData { data, picks: own.flatten().copied().collect(), batch_size, ready: Vec::new() };
-                step.read_ahead();
+                step.read_ahead(teacher.as_deref());
                 if sender.send((step, position)).is_err() {
                     return;
                 }

@@ -97,8 +97,10 @@ pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained>
     let mut trainer =
         Trainer { training, params, optimizers, ema, state, saved, kept, consistent_at, progress, log };
     let outcome = std::thread::scope(|scope| {
-        let loader = has_data
-            .then(|| DataLoader::start(scope, data, sampler, config.batch_size, context.ranks, position));
+        let read_ahead = context.teacher.and_then(|teacher| teacher.read_ahead());
+        let loader = has_data.then(|| {
+            DataLoader::start(scope, data, sampler, config.batch_size, context.ranks, read_ahead, position)
+        });
         trainer.run(loader.as_ref())
     });
     match &outcome {

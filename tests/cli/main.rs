@@ -36,6 +36,7 @@ mod resume;
 mod reuse;
 mod slurm;
 mod speech_files;
+mod states;
 mod stored;
 mod support;
 mod sweeps;

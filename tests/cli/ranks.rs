@@ -55,6 +55,16 @@ mod over_mpi {
     }
 
     #[test]
+    fn stored_states() {
+        let mut project = Project::new();
+        let settings = format!("{DFLASH} {EVALUATED} train.batch_size=2");
+        on(&mut project, 2).run("stored", &format!("{settings} target.states=stored"));
+        project.run("live", &format!("{settings} target.states=live"));
+        project.assert_same_run("stored", "live");
+        assert!(project.stage("states").is_some());
+    }
+
+    #[test]
     fn tasks_and_samples() {
         let mut project = crate::tasks::with_rows(&format!("{RECIPE}{}", crate::tasks::QUIZ));
         for ranks in [2, 1] {

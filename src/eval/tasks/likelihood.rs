@@ -70,7 +70,8 @@ pub fn score(
     let context = model.max_positions();
     let room =
         Vec::from_iter(questions.iter().map(|question| Sample::unlabelled(longest_input(question, context))));
-    let mut session = model.start_decoding(&room, 0, &[])?;
+    let capacities = Vec::from_iter(room.iter().map(|longest| longest.tokens.len()));
+    let mut session = model.start_decoding(&room, &capacities, &[])?;
     // Each read is a continuation's number, and so many of its tokens, of which the last so many are scored.
     let reads = Vec::from_iter(questions.iter().map(|question| {
         let each = question.continuations.iter().enumerate().flat_map(|(number, (own, _))| {

@@ -14,7 +14,8 @@ use crate::error::Result;
 use crate::flow::Flow;
 use crate::graph::wiring::{Graph, Node, Phase, Port, missing, once};
 use crate::stages::{
-    Answer, Labels, Random, Request, SampleCounts, Stage, TokenFiles, Tokenize, TokenizeText, Transcribe,
+    Answer, Labels, Random, Request, SampleCounts, Stage, States, StatesSpec, TokenFiles, Tokenize,
+    TokenizeText, Transcribe,
 };
 
 /// Some files, and the stages that they pass through.
@@ -25,6 +26,8 @@ pub struct Input {
     /// The hashes of chat templates that the model's identity does not hold.
     templates: Vec<String>,
     stages: Vec<Rc<dyn Stage>>,
+    /// The target's hidden states on its samples, if those can be stored, and the work that gives the samples.
+    pub states: Option<(Rc<States>, Work<Dataset>)>,
 }
 
 type Work<T> = Rc<dyn Fn() -> Result<T>>;
@@ -36,6 +39,7 @@ impl Input {
         kind: &DataKind,
         request: Request,
         sources: &Sources,
+        spec: Option<&Rc<StatesSpec>>,
     ) -> Result<(Self, Work<Dataset>)> {
         let table = request.table.clone();
         if let Some(flow) =
@@ -49,7 +53,12 @@ impl Input {
             chat_template: request.chat_template.clone(),
             templates: Vec::new(),
             stages: Vec::new(),
+            states: None,
         };
+        let seq_len = request.seq_len;
+        let states_of =
+            |key: String| spec.map(|spec| Rc::new(States::new(spec.clone(), &json!([key, seq_len]))));
+        let mut states = None;
         let port = |flow: Flow| Port { vocab: Some(request.vocab), ..flow.into() };
         let mut rows = |reader: Arc<dyn Reader>| -> Result<(String, Work<Dataset>)> {
             let needs = Vec::from_iter(reader.needs_tokenizer().then_some(Flow::Tokenizer));
@@ -69,7 +78,9 @@ impl Input {
                     input.add(graph, Answer { request, config: config.clone(), prompts: key });
                 let prompts = node.reads(&prompts);
                 let engine = node.requires(sources.engine.as_ref(), Flow::TargetDecoding)?;
-                once(move || stage.run(&prompts.get()?, &*engine.work))
+                states = states_of(stage.key());
+                let states = states.clone();
+                once(move || stage.run(&prompts.get()?, &*engine.work, states.as_deref()))
             }
             DataKind::Audio(config) => {
                 let (stage, node) = input.add(graph, Transcribe::new(config, request.clone())?);
@@ -104,7 +115,14 @@ impl Input {
                 once(move || stage.run())
             }
         };
-        Ok((input, Rc::new(move || samples().map_err(|error| error.key(format!("{table}.path"))))))
+        let states = states.or_else(|| states_of(input.key()));
+        let source = states.as_ref().map(|states| states.source);
+        let samples: Work<Dataset> = Rc::new(move || {
+            let samples = samples().map_err(|error| error.key(format!("{table}.path")))?;
+            Ok(if let Some(source) = source { samples.with_ids(source) } else { samples })
+        });
+        input.states = states.map(|states| (states, samples.clone()));
+        Ok((input, samples))
     }
 
     fn add<'a, S: Stage + 'static>(&mut self, graph: &'a mut Graph, stage: S) -> (Rc<S>, &'a mut Node) {
@@ -132,7 +150,8 @@ impl Input {
 
     /// Those of its stages in the cache.
     pub fn folders(&self) -> impl Iterator<Item = PathBuf> {
-        self.stages.iter().filter_map(|stage| stage.folder())
+        let of_states = self.states.iter().flat_map(|(states, _)| states.folders());
+        self.stages.iter().filter_map(|stage| stage.folder()).chain(of_states)
     }
 
     /// Identifies its samples.
@@ -148,6 +167,18 @@ impl Input {
     /// What it will give, as far as that is known without running anything.
     pub fn forecast(&self) -> Option<SampleCounts> {
         self.stages.iter().fold(None, |input, stage| stage.forecast(input))
+    }
+
+    /// About how many samples it has, even if they have not been read.
+    pub fn rough_count(&self) -> Option<usize> {
+        self.forecast().map(|counts| counts.samples).or_else(|| self.stages.first()?.rough_count())
+    }
+
+    /// Whether the target has yet to write its answers.
+    pub fn awaits_answers(&self) -> bool {
+        self.stages
+            .last()
+            .is_some_and(|stage| stage.name() == Answer::NAME && stage.is_cached() == Some(false))
     }
 
     /// Of its stages that are not cached, and of its downloads.

@@ -6,6 +6,7 @@ pub mod files;
 pub mod model;
 pub mod sources;
 pub mod split;
+pub mod states;
 pub mod tasks;
 pub mod training;
 

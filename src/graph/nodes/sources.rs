@@ -191,7 +191,13 @@ impl Models {
         Ok(format)
     }
 
-    pub fn add_to(&self, graph: &mut Graph, backend: &Backend, logits: &LogitsSettings) -> Sources {
+    pub fn add_to(
+        &self,
+        graph: &mut Graph,
+        recipe: &Recipe,
+        backend: &Backend,
+        logits: &LogitsSettings,
+    ) -> Sources {
         let mut sources = Sources::default();
         if let Some(target) = &self.target {
             let decoder = &target.decoder;
@@ -199,9 +205,12 @@ impl Models {
             let node =
                 graph.add(TARGET, Phase::Source, format!("{}, {depth} layers, frozen", target.files.name));
             node.revision = target.revision();
+            let rounds = recipe.target.as_ref().is_some_and(|target| target.states_dtype.is_some());
             let teacher = |depth: usize| -> Rc<dyn Fn() -> Result<Rc<dyn Teacher>>> {
                 let (target, backend) = (target.clone(), backend.clone());
-                Rc::new(move || Ok(Rc::new(LiveTeacher(target.load_first(depth, &backend)?))))
+                Rc::new(move || {
+                    Ok(Rc::new(LiveTeacher { target: target.load_first(depth, &backend)?, rounds }))
+                })
             };
             let read = self.model.spec.drafting().target_layers;
             if !read.is_empty() {

@@ -17,6 +17,8 @@ use crate::ops::{Tape, write_rows};
 
 /// The most tokens in one pass, which bounds the memory of a prefill.
 const PASS_TOKENS: usize = 1024;
+/// A shorter prefix is not worth a pass of its own, unless all the prompts that start together have it.
+const SHARED_TOKENS: usize = 8;
 
 impl CausalLm for Decoder {
     fn head(&self) -> &Head {
@@ -52,11 +54,11 @@ impl CausalLm for Decoder {
 
     fn start_decoding<'a>(
         &'a self,
-        prompts: &'a [Sample],
-        max_new_tokens: usize,
+        prompts: &[Sample],
+        capacities: &[usize],
         kept: &'a [HiddenLayer],
     ) -> Result<Box<dyn Decoding + 'a>> {
-        let layout = CacheLayout::new(prompts.iter().map(|prompt| prompt.tokens.len() + max_new_tokens));
+        let layout = CacheLayout::new(capacities.iter().copied());
         let encoded = prompts.iter().enumerate();
         let (sequence_starts, states) = encoded
             .filter_map(|(index, prompt)| Some((layout.start(index), prompt.encoder_states.clone()?)))
@@ -68,15 +70,17 @@ impl CausalLm for Decoder {
         let shape = (layout.total_rows(), kept.len() * self.spec.hidden_size);
         let features = (!kept.is_empty()).then(|| self.backend.zeros(shape)).transpose()?;
         let held = HeldTokens::new(prompts.len());
+        let prompts = prompts.to_vec();
+        let starting = Vec::from_iter(0..prompts.len());
         let mut session = Session { decoder: self, prompts, layout, held, encoder, layers, kept, features };
-        session.share_prefix()?;
+        session.share_prefixes(&starting)?;
         Ok(Box::new(session))
     }
 }
 
 struct Session<'a> {
     decoder: &'a Decoder,
-    prompts: &'a [Sample],
+    prompts: Vec<Sample>,
     layout: CacheLayout,
     held: HeldTokens,
     encoder: Rc<EncoderStates>,
@@ -96,27 +100,45 @@ fn text_prefix(prompt: &Sample) -> usize {
 }
 
 impl Session<'_> {
-    /// Computes once what all the prompts begin with, such as a system message.
-    fn share_prefix(&mut self) -> Result<()> {
-        let prompts = self.prompts;
-        let [first, _, ..] = prompts else { return Ok(()) };
-        let shared = prompts
+    /// How many first tokens of a sequence's prompt have the states that these tokens of `other` have.
+    fn shared_length(&self, sequence: usize, other: usize, tokens: &[u32]) -> usize {
+        let prompt = &self.prompts[sequence];
+        common_prefix(&prompt.tokens, tokens).min(text_prefix(prompt)).min(text_prefix(&self.prompts[other]))
+    }
+
+    /// Computes once what several prompts begin with, such as a system message. Each of the `starting` sequences
+    /// copies the longest prefix that another holds, or that one before it is about to read.
+    fn share_prefixes(&mut self, starting: &[usize]) -> Result<()> {
+        let in_all = starting
             .iter()
-            .map(|prompt| common_prefix(&first.tokens, &prompt.tokens).min(text_prefix(prompt)));
-        let length = shared.min().unwrap_or(0);
-        if length == 0 {
-            return Ok(());
-        }
-        let tokens = &first.tokens[..length];
-        self.advance(&[Feed { sequence: 0, tokens, committed: length, outputs: 1 }])?;
-        for other in 1..prompts.len() {
+            .map(|&own| self.shared_length(own, starting[0], &self.prompts[starting[0]].tokens));
+        let least = in_all.min().unwrap_or(0);
+        for (place, &sequence) in starting.iter().enumerate() {
+            let own = self.held.get(sequence).len();
+            let ready = (0..self.prompts.len())
+                .map(|other| (self.shared_length(sequence, other, self.held.get(other)), other))
+                .max();
+            let most_ready = ready.map_or(0, |(length, _)| length);
+            let unread = starting[..place]
+                .iter()
+                .map(|&other| (self.shared_length(sequence, other, &self.prompts[other].tokens), other))
+                .filter(|&(length, _)| {
+                    length >= most_ready + SHARED_TOKENS || most_ready < least && length >= least
+                });
+            let Some((length, other)) = unread.max().or(ready).filter(|&(length, _)| length > own) else {
+                continue;
+            };
+            let tokens = &self.prompts[sequence].tokens[..length].to_vec();
+            if self.held.get(other).len() < length {
+                self.advance(&[Feed { sequence: other, tokens, committed: length, outputs: 1 }])?;
+            }
             for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
-                mixer.fork(0, other, length)?;
+                mixer.fork(other, sequence, length)?;
             }
             if let Some(features) = &self.features {
-                self.layout.copy_prefix(features, 0, other, length)?;
+                self.layout.copy_prefix(features, other, sequence, length)?;
             }
-            self.held.replace(other, tokens);
+            self.held.replace(sequence, tokens);
         }
         Ok(())
     }
@@ -179,9 +201,24 @@ impl Decoding for Session<'_> {
         Ok(Tensor::cat(&states, 0)?)
     }
 
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
+        let tape = Tape::new(&self.decoder.backend, false);
+        for &(sequence, prompt) in prompts {
+            let earlier = std::mem::replace(&mut self.prompts[sequence], prompt.clone());
+            let kept = self.shared_length(sequence, sequence, self.held.get(sequence));
+            self.held.truncate(sequence, kept.min(text_prefix(&earlier)));
+            if let Some(states) = &prompt.encoder_states {
+                for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
+                    mixer.set_encoder_states(&tape, sequence, states)?;
+                }
+            }
+        }
+        self.share_prefixes(&Vec::from_iter(prompts.iter().map(|(sequence, _)| *sequence)))
+    }
+
+    /// Its keys and values stay, since a later prompt may begin as it did.
     fn free(&mut self, sequence: usize) {
         self.layers.iter_mut().flat_map(LayerState::mixers).for_each(|mixer| mixer.free(sequence));
-        self.held.replace(sequence, &[]);
     }
 
     fn features(&self, spans: &[(usize, Range<usize>)]) -> Result<Tensor> {

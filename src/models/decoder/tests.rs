@@ -91,7 +91,7 @@ fn cached_decoding_equals_one_pass_bit_for_bit() {
             [&sample.tokens[..4], &vec![9; if family == "gpt2" { 9 } else { 2100 }]].concat(),
         )];
         prompts.push(Sample::unlabelled(sample.tokens[..9].to_vec()));
-        let mut session = decoder.start_decoding(&prompts, 40, &[]).unwrap();
+        let mut session = decoder.start_decoding(&prompts, &[prompts[0].tokens.len(), 49], &[]).unwrap();
         let wrong = [&sample.tokens[..9], &[1, 1, 1]].concat();
         let long = Feed { sequence: 0, tokens: &prompts[0].tokens, committed: 0, outputs: 1 };
         session.advance(&[long, Feed { sequence: 1, tokens: &wrong, committed: 0, outputs: 4 }]).unwrap();

@@ -15,7 +15,7 @@ use super::network::{DraftWeights, Network};
 use super::settings::{DFLASH, Settings, Sizes};
 use crate::data::{Batch, Draws, Rows, Sample};
 use crate::error::{Error, Result};
-use crate::models::decoding::{Choose, Decoding, DraftRequest, Drafter, HiddenLayer};
+use crate::models::decoding::{Choose, DraftRequest, Drafter, Features, HiddenLayer};
 use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
 use crate::models::traits::{Drafting, Pass};
 use crate::nn::{HeldTokens, KvCache, Positions};
@@ -253,14 +253,9 @@ impl Network for Dflash {
         )
     }
 
-    fn drafter<'a>(
-        &'a self,
-        draft: &'a DraftWeights,
-        prompts: &[Sample],
-        max_new_tokens: usize,
-    ) -> Result<Box<dyn Drafter + 'a>> {
-        let caches = draft.caches(prompts.iter().map(|prompt| prompt.tokens.len() + max_new_tokens))?;
-        Ok(Box::new(DflashDrafter { network: self, draft, caches, held: HeldTokens::new(prompts.len()) }))
+    fn drafter<'a>(&'a self, draft: &'a DraftWeights, capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
+        let caches = draft.caches(capacities.iter().copied())?;
+        Ok(Box::new(DflashDrafter { network: self, draft, caches, held: HeldTokens::new(capacities.len()) }))
     }
 }
 
@@ -273,12 +268,12 @@ struct DflashDrafter<'a> {
 }
 
 impl Drafter for DflashDrafter<'_> {
-    fn propose(
-        &mut self,
-        requests: &[DraftRequest],
-        target: &dyn Decoding,
-        choose: &mut Choose,
-    ) -> Result<()> {
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
+        prompts.iter().for_each(|(sequence, _)| self.held.truncate(*sequence, 0));
+        Ok(())
+    }
+
+    fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()> {
         let (mut new, mut anchors) = (Vec::new(), Vec::new());
         for &DraftRequest { sequence, tokens, .. } in requests {
             let pending = tokens.len() - 1;
@@ -290,7 +285,7 @@ impl Drafter for DflashDrafter<'_> {
             });
         }
         let position_ids = self.caches[0].layout.positions(&new);
-        let context = Context { features: &target.features(&new)?, position_ids, caches: Some(&self.caches) };
+        let context = Context { features: &features(&new)?, position_ids, caches: Some(&self.caches) };
         let slots = || {
             requests
                 .iter()

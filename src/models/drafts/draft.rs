@@ -188,8 +188,8 @@ impl Model for Draft {
         self.spec.drafting()
     }
 
-    fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
-        self.spec.network.drafter(&self.weights, prompts, max_new_tokens)
+    fn drafter<'a>(&'a self, _: &[Sample], capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
+        self.spec.network.drafter(&self.weights, capacities)
     }
 
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {

@@ -15,7 +15,7 @@ use super::settings::{EAGLE3, Settings, Sizes};
 use crate::data::{Batch, Draws, Rows, Sample};
 use crate::error::{Error, Result};
 use crate::models::decoder::HEAD;
-use crate::models::decoding::{Choose, Decoding, DraftRequest, Drafter, HiddenLayer};
+use crate::models::decoding::{Choose, DraftRequest, Drafter, Features, HiddenLayer};
 use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
 use crate::models::traits::{Drafting, Pass};
 use crate::nn::{HeldTokens, KvCache, Positions};
@@ -318,19 +318,13 @@ impl Network for Eagle3 {
         Ok(tape.select_rows(&tape.join(&Vec::from_iter(&outputs), 0)?, &wanted)?)
     }
 
-    fn drafter<'a>(
-        &'a self,
-        draft: &'a DraftWeights,
-        prompts: &[Sample],
-        max_new_tokens: usize,
-    ) -> Result<Box<dyn Drafter + 'a>> {
-        let cache =
-            draft.caches(prompts.iter().map(|prompt| prompt.tokens.len() + max_new_tokens))?.remove(0);
+    fn drafter<'a>(&'a self, draft: &'a DraftWeights, capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
+        let cache = draft.caches(capacities.iter().copied())?.remove(0);
         Ok(Box::new(Eagle3Drafter {
             variant: self.variant,
             draft,
             cache,
-            held: HeldTokens::new(prompts.len()),
+            held: HeldTokens::new(capacities.len()),
         }))
     }
 }
@@ -345,12 +339,12 @@ struct Eagle3Drafter<'a> {
 }
 
 impl Drafter for Eagle3Drafter<'_> {
-    fn propose(
-        &mut self,
-        requests: &[DraftRequest],
-        target: &dyn Decoding,
-        choose: &mut Choose,
-    ) -> Result<()> {
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
+        prompts.iter().for_each(|(sequence, _)| self.held.truncate(*sequence, 0));
+        Ok(())
+    }
+
+    fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()> {
         let Self { variant, draft, cache, held } = self;
         let (mut new, mut tokens, mut asking) = (Vec::new(), Vec::new(), Vec::new());
         for request in requests {
@@ -362,7 +356,7 @@ impl Drafter for Eagle3Drafter<'_> {
         }
         let tape = Tape::new(&draft.backend, false);
         let mut position_ids = cache.layout.positions(&new);
-        let mut states = variant.fuse(draft, &tape, target.features(&new)?)?;
+        let mut states = variant.fuse(draft, &tape, features(&new)?)?;
         let mut owners = Vec::from_iter(0..requests.len());
         for depth in 1.. {
             let input = variant.read(draft, &tape, &states, &tokens)?;

@@ -14,7 +14,7 @@ use super::settings::{EAGLE_LITE, Settings, Sizes};
 use crate::data::{Batch, Draws, Rows, Sample};
 use crate::error::{Error, Result};
 use crate::models::checks::check_sizes;
-use crate::models::decoding::{Choose, Decoding, DraftRequest, Drafter, HiddenLayer};
+use crate::models::decoding::{Choose, DraftRequest, Drafter, Features, HiddenLayer};
 use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
 use crate::models::traits::{Drafting, Pass};
 use crate::nn::{KvCache, LayerInput, Positions};
@@ -195,12 +195,7 @@ impl Network for EagleLite {
         )?)
     }
 
-    fn drafter<'a>(
-        &'a self,
-        draft: &'a DraftWeights,
-        _: &[Sample],
-        _: usize,
-    ) -> Result<Box<dyn Drafter + 'a>> {
+    fn drafter<'a>(&'a self, draft: &'a DraftWeights, _: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
         Ok(Box::new(EagleLiteDrafter { network: self, draft }))
     }
 }
@@ -211,12 +206,11 @@ struct EagleLiteDrafter<'a> {
 }
 
 impl Drafter for EagleLiteDrafter<'_> {
-    fn propose(
-        &mut self,
-        requests: &[DraftRequest],
-        target: &dyn Decoding,
-        choose: &mut Choose,
-    ) -> Result<()> {
+    fn restart(&mut self, _: &[(usize, &Sample)]) -> Result<()> {
+        Ok(())
+    }
+
+    fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()> {
         let (Self { network, draft }, most) =
             (self, requests.iter().map(|request| request.count).max().unwrap_or(0));
         let cache = draft.caches(vec![most; requests.len()])?.remove(0);
@@ -224,7 +218,7 @@ impl Drafter for EagleLiteDrafter<'_> {
             .iter()
             .map(|request| (request.sequence, request.tokens.len() - 2..request.tokens.len() - 1));
         let (tape, mut states) =
-            (Tape::new(&draft.backend, false), Value::constant(target.features(&Vec::from_iter(last))?));
+            (Tape::new(&draft.backend, false), Value::constant(features(&Vec::from_iter(last))?));
         let (mut owners, mut drafted) = (Vec::from_iter(0..requests.len()), vec![Vec::new(); requests.len()]);
         for slot in 0..most {
             let going = Vec::from_iter(

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use candle_core::Result as TensorResult;
 
 use super::layers::DraftLayers;
-use crate::data::{Batch, Draws, Rows, Sample};
+use crate::data::{Batch, Draws, Rows};
 use crate::error::Result;
 use crate::models::decoding::Drafter;
 use crate::models::head::Head;
@@ -41,8 +41,7 @@ pub trait Network {
     fn drafter<'a>(
         &'a self,
         weights: &'a DraftWeights,
-        prompts: &[Sample],
-        max_new_tokens: usize,
+        capacities: &[usize],
     ) -> Result<Box<dyn Drafter + 'a>>;
 }
 

@@ -51,7 +51,13 @@ impl Case {
         let sample =
             |(ids, mask): (_, Vec<u32>)| Sample::new(ids, mask.into_iter().map(|on| on == 1).collect());
         let batch = rows("input_ids").zip(rows("loss_mask")).map(sample).collect();
-        Self { target: LiveTeacher(target.load(&backend).unwrap()), model, expected, batch, backend }
+        Self {
+            target: LiveTeacher { target: target.load(&backend).unwrap(), rounds: false },
+            model,
+            expected,
+            batch,
+            backend,
+        }
     }
 
     /// The fixture's kept anchors, as indices in the batch.
@@ -219,13 +225,13 @@ fn every_draft_decodes_round_for_round_alone_and_in_a_batch() {
         let all: Vec<Decoded> =
             crate::io::text::read_json(&fixture("drafts").join(kind).join("decode.json")).unwrap();
         let prompts = Vec::from_iter(all.iter().map(|decoded| Sample::unlabelled(decoded.prompt.clone())));
-        let engine = Engine::new(std::rc::Rc::new(target.0), &[], Default::default());
+        let engine = Engine::new(std::rc::Rc::new(target.target), &[], Default::default());
         let monitor = Monitor::silent();
         let generator = Generator {
             draft: Some((&*model, model.drafting().usual)),
             ..engine.generator(40, Key::new(0), &monitor)
         };
-        let generate = |prompts: &[Sample]| generator.generate(prompts, 0, &|_| {}).unwrap();
+        let generate = |prompts: &[Sample]| generator.generate(prompts, 0).unwrap();
         let alone = prompts.chunks(1).flat_map(generate);
         for (found, expected) in alone.chain(generate(&prompts)).zip(all.iter().cycle()) {
             assert_eq!(found.ids[..30], expected.ids, "{kind}");

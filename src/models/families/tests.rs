@@ -101,8 +101,7 @@ fn assert_transcribes(base: &Arc<BaseModel>, cases: &Value, backend: &Backend) {
     let monitor = Monitor::silent();
     for draft in [None, Some((&*draft, 3))] {
         let generator = Generator { draft, ..engine.generator(20, Key::new(0), &monitor) };
-        for ((case, prompt), done) in
-            cases.iter().zip(&prompts).zip(generator.generate(&prompts, 0, &|_| {}).unwrap())
+        for ((case, prompt), done) in cases.iter().zip(&prompts).zip(generator.generate(&prompts, 0).unwrap())
         {
             let text = base
                 .files
@@ -156,7 +155,7 @@ fn the_manuals_family_builds_a_decoder_whose_cache_gives_the_same_bits() {
     let prompts = [Sample::unlabelled(vec![3, 1, 4, 1, 5])];
     let batch: Batch = prompts.iter().cloned().collect();
     let whole = decoder.forward(&Tape::new(&Backend::CPU, false), &batch, &[4], None).unwrap().detach();
-    let mut state = decoder.start_decoding(&prompts, 0, &[]).unwrap();
+    let mut state = decoder.start_decoding(&prompts, &[5], &[]).unwrap();
     let mut read = |length| {
         state.advance(&[Feed { sequence: 0, tokens: &batch.tokens[..length], committed: length, outputs: 1 }])
     };

@@ -36,8 +36,8 @@ impl CausalLm for Network {
 
     fn start_decoding<'a>(
         &'a self,
-        prompts: &'a [Sample],
-        _: usize,
+        prompts: &[Sample],
+        _: &[usize],
         _: &'a [HiddenLayer],
     ) -> Result<Box<dyn Decoding + 'a>> {
         let Shape { d_model, n_heads, d_head, n_layers, routing, .. } = self.shape;
@@ -53,7 +53,7 @@ impl CausalLm for Network {
         let state = self.spread(&self.zeros(&[1, n_heads, d_head, d_head + 1])?)?;
         let start = Memory { read: 0, last: self.zeros(&[1, d_model])?, states: vec![state; n_layers] };
         let start = Sequence { committed: start.clone(), latest: start, proposals: Vec::new() };
-        Ok(Box::new(Recurrence { network: self, sequences: vec![Some(start); prompts.len()] }))
+        Ok(Box::new(Recurrence { network: self, sequences: vec![Some(start.clone()); prompts.len()], start }))
     }
 }
 
@@ -108,6 +108,8 @@ struct Recurrence<'a> {
     network: &'a Network,
     /// Those that have ended hold nothing.
     sequences: Vec<Option<Sequence>>,
+    /// One that has read nothing.
+    start: Sequence,
 }
 
 fn not_a_target() -> Error {
@@ -135,6 +137,11 @@ impl Decoding for Recurrence<'_> {
             states.push(sequence.latest.last.clone());
         }
         Ok(Tensor::cat(&states, 0)?)
+    }
+
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
+        prompts.iter().for_each(|(sequence, _)| self.sequences[*sequence] = Some(self.start.clone()));
+        Ok(())
     }
 
     fn free(&mut self, sequence: usize) {

@@ -194,8 +194,8 @@ impl Model for Fractus {
         Some(self.network.clone())
     }
 
-    fn drafter<'a>(&'a self, prompts: &'a [Sample], max_new_tokens: usize) -> Result<Box<dyn Drafter + 'a>> {
-        Autoregressive::start(&*self.network, prompts, max_new_tokens)
+    fn drafter<'a>(&'a self, prompts: &[Sample], capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
+        Autoregressive::start(&*self.network, prompts, capacities)
     }
 
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {

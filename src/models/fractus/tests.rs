@@ -172,15 +172,13 @@ fn decoding_token_by_token_equals_the_forward_pass_of_each_chunk() {
     }
     let (whole, prompts) = (Tensor::cat(&whole, 0).unwrap(), [Sample::default()]);
     for lengths in [Vec::from_iter(1..=24), vec![11, 12, 24]] {
-        let itself = model.causal_lm().unwrap();
-        let target = itself.start_decoding(&prompts, 24, &[]).unwrap();
-        let mut drafter = model.drafter(&prompts, 24).unwrap();
+        let mut drafter = model.drafter(&prompts, &[24]).unwrap();
         for length in lengths {
             let mut first = None;
             // The proposal after the first is forgotten again.
             let wanted = DraftRequest { sequence: 0, tokens: &text[..length], count: 2 };
             drafter
-                .propose(&[wanted], &*target, &mut |_, states, _| {
+                .propose(&[wanted], &|_| unreachable!(), &mut |_, states, _| {
                     Ok(vec![first.get_or_insert(states.clone()).rank() as u32])
                 })
                 .unwrap();

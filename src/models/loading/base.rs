@@ -10,14 +10,15 @@ use super::files::ModelFiles;
 use super::generation::GenerationConfig;
 use super::init::Init;
 use super::weights;
-use crate::cost::{Cost, ModelCost, SampleShape};
+use crate::cost::{Cost, LOGIT_FLOPS, ModelCost, SampleShape};
 use crate::error::{Error, Result, once};
 use crate::io::weights::Stored;
 use crate::io::{Source, hash};
 use crate::models::audio::AudioSpec;
 use crate::models::build::BuildOptions;
-use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING};
+use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING, HEAD};
 use crate::models::families::{Family, family_of};
+use crate::models::head::Head;
 use crate::ops::{Backend, Param, ParamSpec, WeakParam};
 
 pub struct BaseModel {
@@ -132,6 +133,14 @@ impl BaseModel {
         })
     }
 
+    /// The part of the `whole` decoder's cost that is its head's.
+    pub fn head_cost(&self, whole: ModelCost) -> ModelCost {
+        let all: usize = self.decoder.tensors().iter().map(ParamSpec::count).sum();
+        let own = (self.decoder.vocab_size * self.decoder.hidden_size) as f64;
+        let flops = whole.outputs * (2.0 * own + self.decoder.vocab_size as f64 * LOGIT_FLOPS);
+        ModelCost { weight_bytes: whole.weight_bytes * own / all as f64, flops, ..whole }
+    }
+
     /// Of its audio encoder, if it has one, on one window.
     pub fn encoder_cost(&self, backend: &Backend) -> Result<Cost> {
         let Some(audio) = &self.audio else { return Ok(Cost::default()) };
@@ -150,6 +159,12 @@ impl BaseModel {
     /// Only so many of its layers.
     pub fn load_first(&self, depth: usize, backend: &Backend) -> Result<Decoder> {
         self.build(&BuildOptions::frozen(backend, &Vec::from_iter(0..depth)))
+    }
+
+    /// The head alone, frozen.
+    pub fn load_head(&self, backend: &Backend) -> Result<Head> {
+        let table = self.decoder.table(if self.decoder.tied { EMBEDDING } else { HEAD });
+        Ok(Head::new(self.shared(&table, backend)?, backend))
     }
 
     /// Reads only the layers that are kept.

@@ -1,0 +1,92 @@
+//! One prompt while it is answered, and its result.
+
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+
+use super::verify::Proposal;
+use crate::random::Key;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Completion {
+    /// The new tokens, the stop token included.
+    pub ids: Vec<u32>,
+    /// The tokens that each pass of the target committed. The prefill's token is not a round.
+    pub rounds: Vec<usize>,
+    /// For each round that had all its proposals, how many the target accepted, also past the answer's end.
+    pub accepted: Vec<usize>,
+    /// The seconds from the start of its batch to the end of the prefill, and of each round.
+    pub times: Vec<f64>,
+    /// Those of the generator's `kept_layers` side by side, at every token but the last. They stay on their rank.
+    #[serde(skip)]
+    pub hidden_states: Option<Tensor>,
+}
+
+/// What the target is known to write after a prompt.
+pub(super) struct KnownAnswer {
+    /// The prompt's too.
+    pub tokens: Vec<u32>,
+    /// The hidden states of those that the draft reads.
+    pub features: Option<Tensor>,
+}
+
+pub(super) struct Sequence {
+    /// Which prompt it answers.
+    pub index: usize,
+    /// Its place in the batch, which it has from an earlier sequence or from the start.
+    pub place: usize,
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// The length at which it ends.
+    pub end: usize,
+    pub key: Key,
+    pub proposals: Vec<Proposal>,
+    /// Until the target has to read it.
+    pub known: Option<KnownAnswer>,
+    pub completion: Completion,
+}
+
+impl Sequence {
+    /// Its tokens, and then these proposals.
+    pub fn text(&self, proposals: &[Proposal]) -> Vec<u32> {
+        self.tokens.iter().copied().chain(proposals.iter().map(|proposal| proposal.token)).collect()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.tokens.len() >= self.end
+    }
+
+    /// Of the tokens that its answer may have.
+    pub fn share_left(&self) -> f64 {
+        (self.end - self.tokens.len()) as f64 / (self.end - self.prompt_length).max(1) as f64
+    }
+
+    /// The accepted proposals and one token more, if the known answer reaches that far. If not, it is forgotten.
+    pub fn known_verdict(&mut self) -> Option<Vec<u32>> {
+        let known = self.known.take()?;
+        let expected = known.tokens.get(self.tokens.len()..)?;
+        let pairs = self.proposals.iter().zip(expected);
+        let accepted = pairs.take_while(|(proposal, token)| proposal.token == **token).count();
+        let verdict = expected.get(..=accepted)?.to_vec();
+        self.known = Some(known);
+        Some(verdict)
+    }
+
+    /// Takes a round's `tokens`, as far as the answer's end. A whole round has `draft_tokens` proposals.
+    pub fn commit(&mut self, mut tokens: Vec<u32>, draft_tokens: usize, stop_tokens: &[u32]) {
+        let completion = &mut self.completion;
+        let proposed = std::mem::take(&mut self.proposals).len();
+        if proposed > 0 && proposed == draft_tokens {
+            completion.accepted.push(tokens.len() - 1);
+        }
+        tokens.truncate(self.end - self.tokens.len());
+        if let Some(stop) = tokens.iter().position(|token| stop_tokens.contains(token)) {
+            tokens.truncate(stop + 1);
+            self.end = self.tokens.len() + tokens.len();
+        }
+        if !completion.ids.is_empty() {
+            completion.rounds.push(tokens.len());
+        }
+        completion.ids.extend(&tokens);
+        self.tokens.extend(tokens);
+    }
+}
