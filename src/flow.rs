@@ -22,6 +22,8 @@ pub enum Flow {
     /// The target's final states at the predicted positions, and its head.
     TargetStates,
     TargetDecoding,
+    /// Answers that a server writes in the target's place.
+    ServerAnswers,
     Predictions,
     /// Hidden states that are as wide as the target's, and so can be compared with them.
     PredictedFeatures,
@@ -74,6 +76,7 @@ impl Flow {
             ),
             Self::Output(output) => (output.description, output.hint),
             Self::TargetDecoding => ("the target's decoding", TARGET),
+            Self::ServerAnswers => ("a server's answers", "add a [target.server] with its `url`"),
             Self::Predictions => ("predictions", "add a [model]"),
             Self::Gradients => {
                 ("gradients", "add a term such as [loss.cross_entropy], or remove [loss] altogether")

@@ -108,7 +108,8 @@ def llama_cpp(job: Job, kind: str, prompt: int, new_tokens: int) -> Rate:
     """The better of its two forms of attention."""
     model = job.folder / f"{kind}.gguf"
     if not model.is_file():
-        run_child(module("tools.make_gguf", smollm2(), kind, model), job.scratch)
+        flags: Command = ["--format", "gguf", "--dtype", kind.lower(), "--out", model]
+        run_child([job.runner, "export", smollm2(), *flags], job.scratch)
     command: Command = [
         *("llama-bench", "-m", model, "-t", job.threads, "-ngl", 0, "-fa", "0,1", "-o", "json"),
         *("-p", 0, "-d", prompt, "-n", new_tokens, "-r", REPEATS),

@@ -8,17 +8,14 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::output::Output;
 use super::{
-    bundle, cache, clean, compare, data, doctor, generate, job, list, names, new, plan, reproduce, run,
-    table, terminal,
+    bundle, cache, clean, compare, data, doctor, eval, export, generate, job, list, names, new, plan,
+    reproduce, run, table, terminal,
 };
 use crate::distributed::Ranks;
 use crate::error::{Error, FileContext, Result, suggest};
-use crate::export::ExportType;
 use crate::graph::Environment;
 use crate::io::Store;
-use crate::recipe::Overrides;
 use crate::results::{self, REPORT, Standings, State, TRIALS};
-use crate::run::ExportOptions;
 use crate::{ops, recipe, redact};
 
 /// Runs a TOML recipe: trains a speculative-decoding draft or a small language model, and measures it.
@@ -44,28 +41,12 @@ enum Command {
     Data(data::DataArguments),
     /// Decode with a model, and with a draft if one is given
     Generate(generate::GenerateArguments),
+    /// Measure what drafts gain, here or in a running server, with no recipe
+    Eval(eval::EvalArguments),
     /// Run again from a record or a recipe, and give a verdict on each figure
     Reproduce(reproduce::ReproduceArguments),
-    /// Write a kept checkpoint as a model folder
-    Export {
-        /// A run, or a sweep, which stands for its best trial
-        run: PathBuf,
-        /// The checkpoint's step [default: the best, or else the newest]
-        #[arg(long, value_name = "N")]
-        step: Option<u64>,
-        /// Export the running average of the weights
-        #[arg(long)]
-        ema: bool,
-        /// The weights' type [default: the source's]
-        #[arg(long)]
-        dtype: Option<ExportType>,
-        /// Name a source that has moved, such as target.source=DIR
-        #[arg(long, value_name = "KEY=VALUE")]
-        set: Vec<String>,
-        /// A new or empty folder
-        #[arg(long, value_name = "DIR")]
-        out: PathBuf,
-    },
+    /// Write a kept checkpoint as a model folder, or a model or a draft as a GGUF file for llama.cpp
+    Export(export::ExportArguments),
     /// Average the weights of runs that started from the same ones into a model folder
     Merge {
         /// Runs, sweeps, recipes or model folders
@@ -175,14 +156,8 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
         Some(Command::Plan(arguments)) => arguments.execute(environment),
         Some(Command::Data(arguments)) => arguments.execute(environment),
         Some(Command::Generate(arguments)) => arguments.execute(environment),
-        Some(Command::Export { run, step, ema, dtype, set, out }) => {
-            ops::set_threads(None);
-            let overrides = Overrides { set, ..Overrides::default() };
-            let options = ExportOptions { step, averaged: ema, dtype: dtype.map(Into::into), overrides };
-            let run = results::best_run(&names::stored(&run, environment)?)?;
-            let step = crate::run::export(store, &run, &options, &out)?;
-            Ok(format!("exported step {step} to {}\n", out.display()))
-        }
+        Some(Command::Eval(arguments)) => arguments.execute(environment),
+        Some(Command::Export(arguments)) => arguments.execute(environment),
         Some(Command::Merge { runs, out }) => {
             ops::set_threads(None);
             let folder = |name: &PathBuf| match name.is_file() {

@@ -1,19 +1,17 @@
 //! `runner generate`
 
-use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
-use super::names;
+use super::{names, prompts};
 use crate::data::audio;
 use crate::data::tokenizer::Conversation;
-use crate::data::{DataPath, Dataset, Sample, read_rows, row_files};
+use crate::data::{Dataset, Sample};
 use crate::error::{Error, Result};
 use crate::generate::{Completion, Engine, Generator};
 use crate::graph::Environment;
-use crate::io::text::read_text;
 use crate::models::{AudioProcessor, AudioPrompt, BaseModel, LogitsSettings, ModelPlan};
 use crate::monitor::Unit;
 use crate::ops::{self, Backend};
@@ -55,7 +53,7 @@ pub struct GenerateArguments {
     #[arg(long, value_name = "N", default_value_t = 128)]
     max_new_tokens: usize,
     /// 0 is greedy
-    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature)]
+    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = prompts::temperature)]
     temperature: f32,
     /// Sample among the likeliest tokens whose probabilities add up to this [default: the model's own]
     #[arg(long, value_name = "P", value_parser = share)]
@@ -75,10 +73,6 @@ pub struct GenerateArguments {
     /// Print `prompt_ids`, `ids`, `text` and, with a draft, `rounds`, as a line of JSON for each prompt
     #[arg(long)]
     json: bool,
-}
-
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("it must be a number ≥ 0")
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -199,7 +193,6 @@ impl GenerateArguments {
 
     /// Finds what is wrong with the prompt before any weights are read.
     fn input<'a>(&self, plan: &'a ModelPlan, draft: Option<&ModelPlan>) -> Result<Input<'a>> {
-        let source = plan.spec.files();
         if let Some(clip) = &self.audio {
             let model = plan.spec.base().ok_or_else(|| Error::input("a recurrent model takes no audio"))?;
             let samples = audio::read_clip(clip)?;
@@ -213,71 +206,18 @@ impl GenerateArguments {
             return Err(Error::input("a Whisper attends to a clip, and takes no text")
                 .hint("give it one with --audio"));
         }
-        let Some(file) = &self.prompts else {
-            return Ok(Input::Tokens(vec![self.tokens(plan, self.prompt.as_deref())?]));
-        };
-        let prompts = self.read_prompts(file, &source.source.store)?;
-        if prompts.is_empty() {
-            return Err(Error::input(format!("{} holds no prompt", file.display())));
-        }
-        let each = prompts
-            .iter()
-            .map(|(place, text)| self.tokens(plan, Some(text)).map_err(|error| error.within(place)));
-        each.collect::<Result<_>>().map(Input::Tokens)
-    }
-
-    /// Each with its place in the file.
-    fn read_prompts(&self, file: &Path, store: &crate::io::Store) -> Result<Vec<(String, String)>> {
-        if file.extension().is_some_and(|end| end.eq_ignore_ascii_case("txt")) {
-            let text = read_text(file, 256 << 20)?;
-            let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-            return Ok(lines
-                .map(|(number, line)| (format!("{}, line {number}", file.display()), line.into()))
-                .collect());
-        }
-        let path =
-            crate::recipe::absolute(&file.to_string_lossy(), &std::env::current_dir().unwrap_or_default());
-        let mut prompts = Vec::new();
-        read_rows(
-            store,
-            &row_files(store, &DataPath::One(path), None)?,
-            &[&self.prompt_column],
-            &mut |row| {
-                let text = row
-                    .text(&self.prompt_column)
-                    .map_err(|error| error.within(&row.place).also("--prompt-column names another column"))?;
-                prompts.push((row.place, text));
-                Ok(ControlFlow::Continue(()))
-            },
-        )?;
-        Ok(prompts)
-    }
-
-    /// Of a text, or else those of `--ids`.
-    fn tokens(&self, plan: &ModelPlan, text: Option<&str>) -> Result<Vec<u32>> {
-        let source = plan.spec.files();
-        let no_tokenizer = || {
-            Error::input(format!("{} has no tokenizer.json", source.source.name))
-                .hint("give token ids with --ids")
-        };
-        let tokens = match text {
-            Some(text) if self.raw => source.tokenizer()?.ok_or_else(no_tokenizer)?.raw(text)?,
-            Some(text) => {
-                source.tokenizer()?.ok_or_else(no_tokenizer)?.prompt(&Conversation::asking(text))?
+        let tokens = |conversation: &Conversation| prompts::tokens(plan, conversation, self.raw);
+        let each = match (&self.prompts, &self.prompt) {
+            (Some(file), _) => {
+                let all =
+                    prompts::read(&plan.spec.files().source.store, file, &self.prompt_column, usize::MAX)?;
+                all.iter()
+                    .map(|(place, own)| tokens(own).map_err(|error| error.within(place)))
+                    .collect::<Result<_>>()?
             }
-            None => self.ids.clone().unwrap_or_default(),
+            (_, Some(text)) => vec![tokens(&Conversation::asking(text))?],
+            _ => vec![prompts::checked(plan, self.ids.clone().unwrap_or_default())?],
         };
-        let vocab = plan.spec.dimensions().vocab_size;
-        let context = plan.spec.base().map_or(usize::MAX, |base| base.decoder.max_positions);
-        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {
-            return Err(Error::input(format!("the id {id} lies outside the model's vocabulary of {vocab}")));
-        } else if !(1..context).contains(&tokens.len()) {
-            return Err(Error::input(format!(
-                "the prompt has {} tokens, and the model takes 1 to {}",
-                tokens.len(),
-                context - 1
-            )));
-        }
-        Ok(tokens)
+        Ok(Input::Tokens(each))
     }
 }

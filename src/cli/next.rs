@@ -29,11 +29,13 @@ pub fn next_steps(plan: &Plan, summary: &Summary, folder: &Path) -> Option<Strin
     };
     let input = if target.audio.is_some() { "--audio CLIP" } else { "--prompt \"YOUR PROMPT\"" };
     let program = program();
-    Some(format!(
-        "\n{gain}\nTry it:\n  {program} generate {} --draft {} --draft-tokens {} {input}\n\
-         Start a recipe for another model or other prompts:\n  {program} new my_draft.toml\n",
-        quoted(&target.files.source.name),
-        quoted(&folder.join(MODEL).to_string_lossy()),
-        count?
-    ))
+    let [source, draft] = [target.files.source.name.as_str(), &*folder.join(MODEL).to_string_lossy()].map(quoted);
+    let mut steps = vec![("Try it", format!("generate {source} --draft {draft} --draft-tokens {} {input}", count?))];
+    if target.audio.is_none() {
+        let command = format!("eval {source} --draft {draft} --draft ngram --prompts FILE");
+        steps.push(("Measure it on your own prompts, beside prompt lookup", command));
+    }
+    steps.push(("Start a recipe for another model or other prompts", "new my_draft.toml".into()));
+    let steps = steps.into_iter().map(|(purpose, command)| format!("{purpose}:\n  {program} {command}\n"));
+    Some(format!("\n{gain}\n{}", String::from_iter(steps)))
 }

@@ -4,6 +4,7 @@ mod config;
 mod evaluation;
 mod evaluator;
 
+pub mod gains;
 mod speed;
 pub mod tasks;
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The model card of an export.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::servers::{Draft, SERVERS};
 use crate::error::Result;
@@ -9,12 +10,13 @@ use crate::eval::acceptance::{
 };
 use crate::io::atomic;
 use crate::models::{BaseModel, ModelPlan};
+use crate::redact;
 use crate::results::{Summary, code};
 
 pub struct Card<'a> {
     pub name: &'a str,
     pub model: &'a ModelPlan,
-    pub target: Option<&'a BaseModel>,
+    pub target: Option<&'a Arc<BaseModel>>,
     pub step: u64,
     /// The metrics of exactly these weights, if they were measured.
     pub summary: Option<&'a Summary>,
@@ -57,7 +59,7 @@ impl Card<'_> {
         }
     }
 
-    fn usage(&self, target: &BaseModel) -> String {
+    fn usage(&self, target: &Arc<BaseModel>) -> String {
         let source = &target.files.source;
         // A hub id needs no quoting, and a folder's path means nothing elsewhere.
         let target_argument = source.commit().map_or("TARGET", |_| &source.name);
@@ -75,15 +77,7 @@ impl Card<'_> {
             text += &format!(" On the machine that trained it, this ran at {speedup:.2}× the plain speed.");
         }
         text += "\n";
-        let has_draft_vocabulary = self.model.vocabulary_size.is_some();
-        let draft = Draft {
-            method: spec.method(),
-            drafting: spec.drafting(),
-            has_draft_vocabulary,
-            draft_tokens,
-            target,
-            target_argument,
-        };
+        let draft = Draft { model: self.model, draft_tokens, target, target_argument };
         let mut refusals = String::new();
         for server in SERVERS {
             match server.usage(&draft) {
@@ -94,9 +88,11 @@ impl Card<'_> {
                         self.promise(server.draft_tokens(&draft))
                     )
                 }
-                Err(why) => refusals += &format!("- {}: {why}.\n", server.name()),
+                Err(why) => {
+                    refusals += &format!("- {}: {}.\n", server.name(), redact::shown(&why.to_string()))
+                }
             }
         }
-        text + "\n## Not for\n\n" + &refusals
+        if refusals.is_empty() { text } else { text + "\n## Not for\n\n" + &refusals }
     }
 }

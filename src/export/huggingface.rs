@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use candle_core::DType;
 
 use crate::data::tokenizer;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::{Source, atomic, weights};
 use crate::models::{Model, ModelPlan, StateDict};
 
@@ -21,14 +21,19 @@ pub enum ExportType {
     F32,
     F16,
     Bf16,
+    /// Only in GGUF
+    #[value(name = "q8_0")]
+    Q8_0,
 }
 
-impl From<ExportType> for DType {
-    fn from(dtype: ExportType) -> Self {
-        match dtype {
-            ExportType::F32 => Self::F32,
-            ExportType::F16 => Self::F16,
-            ExportType::Bf16 => Self::BF16,
+impl ExportType {
+    /// In a Hugging Face folder.
+    pub fn dtype(self) -> Result<DType> {
+        match self {
+            Self::F32 => Ok(DType::F32),
+            Self::F16 => Ok(DType::F16),
+            Self::Bf16 => Ok(DType::BF16),
+            Self::Q8_0 => Err(Error::input("only a GGUF file holds q8_0").hint("add --format gguf")),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod card;
 mod config;
 mod format;
+pub mod gguf;
 pub mod huggingface;
 mod merge;
 mod servers;
@@ -12,3 +13,4 @@ pub use config::ExportConfig;
 pub use format::TrainedFormat;
 pub use huggingface::ExportType;
 pub use merge::{Named, merge};
+pub use servers::check_served;

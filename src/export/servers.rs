@@ -1,51 +1,110 @@
 //! The programs that decode with a draft. Each declares which drafts it loads, and how it is started.
 
+use std::sync::Arc;
+
 use serde_json::json;
 
-use crate::models::{BaseModel, DraftMethod, Drafting, HiddenLayer};
+use super::config::ServerName;
+use super::gguf;
+use crate::error::{Error, Result};
+use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan};
 
 /// What decides whether a program can use a draft.
 pub struct Draft<'a> {
-    pub method: DraftMethod,
-    pub drafting: Drafting,
-    pub has_draft_vocabulary: bool,
+    pub model: &'a ModelPlan,
     /// How many tokens it is to propose in a round.
     pub draft_tokens: usize,
-    pub target: &'a BaseModel,
+    pub target: &'a Arc<BaseModel>,
     /// What stands for the target in a command.
     pub target_argument: &'a str,
+}
+
+impl Draft<'_> {
+    fn method(&self) -> DraftMethod {
+        self.model.spec.method()
+    }
+
+    fn check_whole_vocabulary(&self) -> Result<()> {
+        self.model.vocabulary_size.map_or(Ok(()), |_| {
+            Err(Error::input("it would ignore the draft vocabulary that this draft was trained with")
+                .hint("remove `draft_vocab_size`")
+                .key("model.draft_vocab_size"))
+        })
+    }
+
+    /// What vLLM and SGLang both need.
+    fn check_for_gpu_servers(&self) -> Result<()> {
+        let of_target = |why: &str| Err(Error::input(why).hint("use another target").key("target.source"));
+        let layers = self.model.spec.drafting().target_layers;
+        if self.method() == DraftMethod::Own {
+            Err(other_method())
+        } else if self.method() == DraftMethod::Standalone {
+            match &self.target.audio {
+                Some(_) => of_target("it gives a draft no audio"),
+                None if self.model.spec.dimensions().vocab_size != self.target.decoder.vocab_size => {
+                    Err(Error::input("it needs a draft with its target's `vocab_size`").key("model.source"))
+                }
+                None => self.check_whole_vocabulary(),
+            }
+        } else if self.target.audio.is_some() || self.target.decoder.learned_positions {
+            of_target("it does not give drafts the hidden states of this family of targets")
+        } else if (1..layers.len()).any(|index| layers[..index].contains(&layers[index])) {
+            Err(of_layers("it gives a draft each target layer only once"))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 pub trait Server: Sync {
     fn name(&self) -> &'static str;
     /// How many tokens the draft proposes there. A server gives DFlash a block of just that size, so it gets a whole one.
     fn draft_tokens(&self, draft: &Draft) -> usize {
-        if matches!(draft.method, DraftMethod::Dflash { .. }) {
-            draft.drafting.usual
+        if matches!(draft.method(), DraftMethod::Dflash { .. }) {
+            draft.model.spec.drafting().usual
         } else {
             draft.draft_tokens
         }
     }
-    /// In Markdown, how it uses the draft in `THIS_FOLDER`; or why it cannot.
-    fn usage(&self, draft: &Draft) -> Result<String, &'static str>;
+    /// In Markdown, how it uses the draft in `THIS_FOLDER`. The error says why it cannot, and blames a key.
+    fn usage(&self, draft: &Draft) -> Result<String>;
+    /// The same refusal, for a model that has no target.
+    fn check_model(&self, model: &ModelPlan) -> Result<()> {
+        if model.spec.method() == DraftMethod::Standalone { Ok(()) } else { Err(other_method()) }
+    }
 }
 
-pub static SERVERS: [&dyn Server; 3] = [&Transformers, &Vllm, &Sglang];
+pub static SERVERS: [&dyn Server; 4] = [&Transformers, &Vllm, &Sglang, &LlamaCpp];
 
-const OTHER_METHOD: &str = "it does not load this kind of draft";
-
-const IGNORES_VOCABULARY: &str = "it would ignore the draft vocabulary that this draft was trained with";
-
-/// What both servers need of the target of a draft that reads its hidden states.
-fn check_target(draft: &Draft) -> Result<(), &'static str> {
-    if draft.target.audio.is_some() || draft.target.decoder.learned_positions {
-        return Err("it does not give drafts the hidden states of this family of targets");
-    }
-    let layers = &draft.drafting.target_layers;
-    if (1..layers.len()).any(|index| layers[..index].contains(&layers[index])) {
-        return Err("it gives a draft each target layer only once");
+/// Refuses a model that one of these servers could not load.
+pub fn check_served(names: &[ServerName], model: &ModelPlan, target: Option<&Arc<BaseModel>>) -> Result<()> {
+    for name in names {
+        let server: &dyn Server = match name {
+            ServerName::Vllm => &Vllm,
+            ServerName::Sglang => &Sglang,
+            ServerName::LlamaCpp => &LlamaCpp,
+        };
+        let outcome = match target {
+            Some(target) => {
+                server.usage(&Draft { model, draft_tokens: 1, target, target_argument: "" }).map(drop)
+            }
+            None => server.check_model(model),
+        };
+        outcome.map_err(|error| {
+            let error = error.within(format!("{} could not load this model", server.name()));
+            let or = if error.0.hint.is_some() { "or " } else { "" };
+            error.also(format!("{or}take {} out of `export.serve_with`", json!(name))).key("export.serve_with")
+        })?;
     }
     Ok(())
+}
+
+fn other_method() -> Error {
+    Error::input("it does not load this kind of model").hint("choose another `kind`").key("model.kind")
+}
+
+fn of_layers(why: &str) -> Error {
+    Error::input(why).hint("choose other `target_layers`").key("model.target_layers")
 }
 
 struct Vllm;
@@ -55,22 +114,13 @@ impl Server for Vllm {
         "vLLM"
     }
 
-    fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
-        let method = match draft.method {
+    fn usage(&self, draft: &Draft) -> Result<String> {
+        draft.check_for_gpu_servers()?;
+        let method = match draft.method() {
             DraftMethod::Eagle3 { .. } => "eagle3",
             DraftMethod::Dflash { .. } => "dflash",
-            DraftMethod::Standalone => {
-                return Err(match &draft.target.audio {
-                    None => OTHER_METHOD,
-                    Some(audio) if audio.token().is_none() => "it gives a draft no audio",
-                    Some(_) => {
-                        "it gives a draft no audio, and maps only Mistral's own names of Voxtral's tensors"
-                    }
-                });
-            }
-            _ => return Err(OTHER_METHOD),
+            _ => "draft_model",
         };
-        check_target(draft)?;
         let config = json!({ "method": method, "model": "THIS_FOLDER", "num_speculative_tokens": self.draft_tokens(draft) });
         Ok(format!("```sh\nvllm serve {} --speculative-config '{config}'\n```", draft.target_argument))
     }
@@ -83,31 +133,68 @@ impl Server for Sglang {
         "SGLang"
     }
 
-    fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
+    fn usage(&self, draft: &Draft) -> Result<String> {
+        draft.check_for_gpu_servers()?;
+        let last = HiddenLayer::After(draft.target.decoder.layers.len() - 1);
+        if draft.model.spec.drafting().target_layers.contains(&last) {
+            return Err(of_layers("it cannot give a draft the output of the target's last layer"));
+        }
         let steps = self.draft_tokens(draft);
-        let (algorithm, options) = match draft.method {
+        let chain = format!(
+            "--speculative-num-steps {steps} \\\n  --speculative-eagle-topk 1 --speculative-num-draft-tokens {}",
+            steps + 1
+        );
+        let (algorithm, options) = match draft.method() {
             DraftMethod::Eagle3 { norm_before_residual: true } => {
-                return Err("it does not implement `norm_before_residual`");
+                return Err(Error::input("it does not implement `norm_before_residual`").key("model.init"));
             }
-            DraftMethod::Eagle3 { .. } => {
-                let tree = format!("--speculative-eagle-topk 1 --speculative-num-draft-tokens {}", steps + 1);
-                ("EAGLE3", format!("--speculative-num-steps {steps} \\\n  {tree}"))
+            DraftMethod::Eagle3 { .. } => ("EAGLE3", chain),
+            DraftMethod::Dflash { .. } if draft.target.config["model_type"] == "qwen2" => {
+                return Err(Error::input("it gives DFlash no hidden states of a Qwen2 target")
+                    .hint("use `kind = \"eagle3\"`")
+                    .key("model.kind"));
             }
-            DraftMethod::Dflash { .. } if draft.has_draft_vocabulary => return Err(IGNORES_VOCABULARY),
             DraftMethod::Dflash { block_size } => {
+                draft.check_whole_vocabulary()?;
                 ("DFLASH", format!("--speculative-num-draft-tokens {block_size}"))
             }
-            _ => return Err(OTHER_METHOD),
+            _ => ("STANDALONE", chain),
         };
-        check_target(draft)?;
-        if draft.drafting.target_layers.contains(&HiddenLayer::After(draft.target.decoder.layers.len() - 1)) {
-            return Err("it cannot give a draft the output of the target's last layer");
-        }
         Ok(format!(
             "```sh\npython -m sglang.launch_server --model-path {} --speculative-algorithm {algorithm} \\\n  \
              --speculative-draft-model-path THIS_FOLDER {options}\n```",
             draft.target_argument
         ))
+    }
+}
+
+struct LlamaCpp;
+
+impl Server for LlamaCpp {
+    fn name(&self) -> &'static str {
+        "llama.cpp"
+    }
+
+    fn usage(&self, draft: &Draft) -> Result<String> {
+        gguf::check(&ModelPlan::of_base(draft.target)?)
+            .map_err(|error| error.within("the target").key("target.source"))?;
+        gguf::check(draft.model)?;
+        let kind = match draft.method() {
+            DraftMethod::Eagle3 { .. } => "eagle3",
+            DraftMethod::Dflash { .. } => "dflash",
+            _ => "simple",
+        };
+        let target = draft.target_argument;
+        Ok(format!(
+            "```sh\nrunner export {target} --format gguf --out target.gguf\n\
+             runner export THIS_FOLDER --format gguf --target {target} --out draft.gguf\n\
+             llama-server -m target.gguf -md draft.gguf --spec-type draft-{kind} --spec-draft-n-max {} --metrics\n```",
+            self.draft_tokens(draft)
+        ))
+    }
+
+    fn check_model(&self, model: &ModelPlan) -> Result<()> {
+        gguf::check(model)
     }
 }
 
@@ -136,12 +223,9 @@ impl Server for Transformers {
         "transformers"
     }
 
-    fn usage(&self, draft: &Draft) -> Result<String, &'static str> {
-        if draft.method != DraftMethod::Standalone {
-            return Err(OTHER_METHOD);
-        } else if draft.has_draft_vocabulary {
-            return Err(IGNORES_VOCABULARY);
-        }
+    fn usage(&self, draft: &Draft) -> Result<String> {
+        self.check_model(draft.model)?;
+        draft.check_whole_vocabulary()?;
         let usage = match &draft.target.audio {
             None => "Pass it to `generate` as `assistant_model`.",
             Some(audio) if audio.token().is_none() => WHISPER,

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 
+use super::lookup::look_up;
 use super::processors::{self, History};
 use super::sampling::Distribution;
 use super::sequence::{Completion, KnownAnswer, Sequence};
@@ -45,6 +46,8 @@ pub struct Generator<'a> {
     pub target: &'a dyn CausalLm,
     /// A draft, and how many tokens it proposes in a round.
     pub draft: Option<(&'a dyn Model, usize)>,
+    /// Without one, how many tokens prompt lookup proposes in its place.
+    pub lookup_tokens: usize,
     pub max_new_tokens: usize,
     /// The most tokens of a prompt and its answer together.
     pub max_length: usize,
@@ -92,6 +95,7 @@ impl<'a> Generator<'a> {
         Self {
             target,
             draft: None,
+            lookup_tokens: 0,
             max_new_tokens,
             max_length: target.max_positions(),
             temperature: 0.0,
@@ -110,7 +114,8 @@ impl<'a> Generator<'a> {
     /// Answers the prompts together. `first` is the number of the first one, for its random draws.
     pub fn generate(&self, prompts: &[Sample], first: usize) -> Result<Vec<Completion>> {
         let mut completions = vec![Completion::default(); prompts.len()];
-        let requests = Requests { prompts, answered: &[], first, batch_size: prompts.len() };
+        let requests =
+            Requests { prompts, answered: &[], first, batch_size: prompts.len().min(self.max_batch_size) };
         self.run(requests, &|_| {}, &mut |index, completion| {
             completions[index] = completion;
             Ok(())
@@ -118,8 +123,27 @@ impl<'a> Generator<'a> {
         Ok(completions)
     }
 
+    /// How many tokens of an answer the target would not have chosen greedily, given those before each.
+    pub fn disagreements(&self, prompt: &Sample, answer: &[u32]) -> Result<usize> {
+        let Some((_, read)) = answer.split_last() else { return Ok(0) };
+        let (prompt_length, text) = (prompt.tokens.len(), [&prompt.tokens[..], read].concat());
+        let mut session = self.target.start_decoding(std::slice::from_ref(prompt), &[text.len()], &[])?;
+        let states = session.advance(&[Feed {
+            sequence: 0,
+            tokens: &text,
+            committed: text.len(),
+            outputs: answer.len(),
+        }])?;
+        let histories = Vec::from_iter(
+            (prompt_length..=text.len()).map(|end| History { tokens: &text[..end], prompt_length }),
+        );
+        let own =
+            Self { temperature: 0.0, ..*self }.distributions(self.target.head(), &states, &histories)?;
+        Ok(own.iter().zip(answer).filter(|(own, token)| own.draw(self.key) != **token).count())
+    }
+
     fn draft_tokens(&self) -> usize {
-        self.draft.map_or(0, |(draft, count)| count.min(draft.drafting().most))
+        self.draft.map_or(self.lookup_tokens, |(draft, count)| count.min(draft.drafting().most))
     }
 
     /// The length at which a prompt's sequence ends at the latest.
@@ -146,6 +170,7 @@ impl<'a> Generator<'a> {
             end: self.end_of(prompt),
             key: self.key.with(requests.first + index),
             proposals: Vec::new(),
+            is_whole_round: false,
             known: known.transpose()?,
             completion: Completion::default(),
         })
@@ -176,12 +201,10 @@ impl<'a> Generator<'a> {
         while !open.is_empty() {
             self.monitor.proceed()?;
             if !open.iter().any(Sequence::has_ended) {
-                if let Some(drafter) = drafter.as_deref_mut() {
-                    self.propose(drafter, &*session, &mut open)?;
-                }
+                self.propose(drafter.as_deref_mut(), &*session, &mut open)?;
                 let verdicts = self.verdicts(&mut *session, &mut open, prompts)?;
                 for (sequence, tokens) in open.iter_mut().zip(verdicts) {
-                    sequence.commit(tokens, self.draft_tokens(), self.stop_tokens);
+                    sequence.commit(tokens, self.stop_tokens);
                     sequence.completion.times.push(start.elapsed().as_secs_f64());
                     if self.has_ended.is_some_and(|has_ended| has_ended(&sequence.completion.ids)) {
                         sequence.end = sequence.tokens.len();
@@ -230,7 +253,12 @@ impl<'a> Generator<'a> {
         Ok(all)
     }
 
-    fn propose(&self, drafter: &mut dyn Drafter, target: &dyn Decoding, open: &mut [Sequence]) -> Result<()> {
+    fn propose(
+        &self,
+        drafter: Option<&mut (dyn Drafter + '_)>,
+        target: &dyn Decoding,
+        open: &mut [Sequence],
+    ) -> Result<()> {
         let most = self.draft_tokens();
         let room = |sequence: &Sequence| {
             let end = if self.whole_rounds { self.max_length } else { sequence.end };
@@ -238,11 +266,18 @@ impl<'a> Generator<'a> {
             most.min(end - sequence.tokens.len() - 1)
         };
         let is_prefilled = |sequence: &Sequence| !sequence.completion.ids.is_empty();
-        let open =
+        let mut open =
             Vec::from_iter(open.iter_mut().filter(|sequence| is_prefilled(sequence) && room(sequence) > 0));
-        if open.is_empty() {
+        open.iter_mut().for_each(|sequence| sequence.is_whole_round = room(sequence) == most);
+        let Some(drafter) = drafter.filter(|_| !open.is_empty()) else {
+            for sequence in open {
+                let found = look_up(&sequence.tokens, room(sequence)).iter();
+                sequence.proposals = found
+                    .map(|&token| Proposal { token, distribution: Distribution::Certain(token) })
+                    .collect();
+            }
             return Ok(());
-        }
+        };
         let mut proposals: Vec<Vec<Proposal>> = open.iter().map(|_| Vec::new()).collect();
         let requests = open.iter().map(|sequence| DraftRequest {
             sequence: sequence.place,

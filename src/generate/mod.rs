@@ -2,7 +2,9 @@
 
 mod batching;
 mod engine;
+mod lookup;
 mod processors;
+mod remote;
 mod sampling;
 mod sequence;
 #[cfg(test)]
@@ -11,5 +13,6 @@ mod verify;
 
 pub use batching::{batch_state_bytes, sampling_limit};
 pub use engine::{Engine, Generator};
+pub use remote::{RemoteRequest, RemoteTarget, check_remote_settings};
 pub use sampling::Distribution;
 pub use sequence::Completion;

@@ -12,7 +12,7 @@ pub struct Completion {
     pub ids: Vec<u32>,
     /// The tokens that each pass of the target committed. The prefill's token is not a round.
     pub rounds: Vec<usize>,
-    /// For each round that had all its proposals, how many the target accepted, also past the answer's end.
+    /// For each round that had room for all its proposals, how many the target accepted, also past the answer's end.
     pub accepted: Vec<usize>,
     /// The seconds from the start of its batch to the end of the prefill, and of each round.
     pub times: Vec<f64>,
@@ -40,6 +40,8 @@ pub(super) struct Sequence {
     pub end: usize,
     pub key: Key,
     pub proposals: Vec<Proposal>,
+    /// Whether this round had room for all the proposals that a round may have.
+    pub is_whole_round: bool,
     /// Until the target has to read it.
     pub known: Option<KnownAnswer>,
     pub completion: Completion,
@@ -71,11 +73,11 @@ impl Sequence {
         Some(verdict)
     }
 
-    /// Takes a round's `tokens`, as far as the answer's end. A whole round has `draft_tokens` proposals.
-    pub fn commit(&mut self, mut tokens: Vec<u32>, draft_tokens: usize, stop_tokens: &[u32]) {
+    /// Takes a round's `tokens`, as far as the answer's end.
+    pub fn commit(&mut self, mut tokens: Vec<u32>, stop_tokens: &[u32]) {
         let completion = &mut self.completion;
-        let proposed = std::mem::take(&mut self.proposals).len();
-        if proposed > 0 && proposed == draft_tokens {
+        self.proposals.clear();
+        if std::mem::take(&mut self.is_whole_round) {
             completion.accepted.push(tokens.len() - 1);
         }
         tokens.truncate(self.end - self.tokens.len());

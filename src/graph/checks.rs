@@ -7,7 +7,9 @@ use super::nodes::{Input, Models};
 use super::plan::Plan;
 use crate::data::{DataConfig, DataKind, DataPath, Order};
 use crate::error::{Error, Result, suggest};
+use crate::export::check_served;
 use crate::flow::Flow;
+use crate::generate::check_remote_settings;
 use crate::io::Source;
 use crate::models::{Dimensions, Pruning};
 use crate::monitor::Monitor;
@@ -17,6 +19,8 @@ use crate::train::step::LR;
 
 pub(super) fn check(plan: &Plan) -> Result<()> {
     check_target_is_used(plan)?;
+    check_server(plan)?;
+    check_served(&plan.recipe.export.serve_with, &plan.models.model, plan.models.target.as_ref())?;
     check_position(plan)?;
     check_from(plan)?;
     check_expectations(plan)?;
@@ -135,6 +139,21 @@ fn check_target_is_used(plan: &Plan) -> Result<()> {
     Err(Error::input("nothing uses the [target]")
         .hint("remove it, or add what reads it: [loss.kl], data of `kind = \"prompts\"`, or held-out data")
         .key(TARGET))
+}
+
+fn check_server(plan: &Plan) -> Result<()> {
+    let Some(server) = plan.recipe.server() else { return Ok(()) };
+    let data = &plan.recipe.data;
+    let outcome = if data.kinds().any(|kind| matches!(kind, DataKind::Audio(_))) {
+        Err(Error::input("a server answers prompts, and does not transcribe clips")
+            .hint("remove [target.server]"))
+    } else if data.prompts().next().is_none() {
+        Err(Error::input("nothing uses the server")
+            .hint("remove it, or give it data of `kind = \"prompts\"` to answer"))
+    } else {
+        server.base().and_then(|_| check_remote_settings(&plan.logits))
+    };
+    outcome.map_err(|error| error.key("target.server"))
 }
 
 pub(super) fn check_context(recipe: &Recipe, models: &Models, monitor: &Monitor) -> Result<()> {

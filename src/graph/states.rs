@@ -57,7 +57,7 @@ fn outlook(plan: &Plan, spec: &StatesSpec) -> Option<Outlook> {
         })?;
         let [bytes, missing] = states.bytes(counts);
         let all_passes = counts.samples as f64 * pass_flops(spec, counts);
-        if !(spec.records_answers() && input.awaits_answers()) {
+        if !(spec.records_answers() && input.awaits_answers() && plan.recipe.server().is_none()) {
             outlook.flops += all_passes * missing as f64 / bytes.max(1) as f64;
         }
         outlook.bytes = outlook.bytes.saturating_add(bytes);

@@ -18,6 +18,7 @@ use crate::cost::{Footprint, SampleShape};
 use crate::data::Sample;
 use crate::error::Result;
 use crate::io::weights::{Pending, Stored};
+use crate::nn::LayerSpec;
 use crate::ops::{Param, ParamSpec, Tape};
 
 pub struct CausalLmSpec {
@@ -117,6 +118,10 @@ impl ModelSpec for CausalLmSpec {
 
     fn resolved(&self) -> serde_json::Value {
         self.resolved.clone()
+    }
+
+    fn layers(&self) -> Vec<LayerSpec> {
+        self.decoder.layers.clone()
     }
 
     fn pruning(&self) -> Pruning {

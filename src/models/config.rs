@@ -11,6 +11,7 @@ use super::kinds::{gpt2, llama, pretrained};
 use super::loading::{BaseModel, SourceName, WarmConfig};
 use super::spec::{BuildContext, ModelSpec};
 use crate::error::{Error, Result};
+use crate::io::server::ServerConfig;
 use crate::io::{Source, Store};
 
 /// The frozen model that a draft imitates.
@@ -30,6 +31,7 @@ pub struct TargetConfig {
     /// `bf16` rounds the hidden states that training reads, stored or live, and halves their size on disk. By default
     /// they have the type that the run computes in.
     pub states_dtype: Option<StatesDtype>,
+    pub server: Option<ServerConfig>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -27,6 +27,7 @@ pub use decoder::{Decoder, HiddenStates, StatesRequest};
 pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, HiddenLayer, is_finite};
 #[cfg(test)]
 pub use decoding::{Choose, Features};
+pub use drafts::is_draft_config;
 pub use head::{Head, logits_bytes};
 pub use loading::{
     BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles, weight_files, weights_hash,

@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
+use candle_core::DType;
 use globset::Glob;
 
 use super::build::BuildOptions;
 use super::config::{ModelConfig, ModelKind};
-use super::decoder::EMBEDDING;
+use super::decoder::{EMBEDDING, HEAD};
 use super::kinds::pretrained::PretrainedConfig;
 use super::loading::{BaseModel, Fit, Fitting, Mismatch, SourceName, WarmConfig, WarmStart};
 use super::prune::Pruning;
@@ -16,7 +17,7 @@ use super::traits::Model;
 use super::vocabulary::Vocabulary;
 use crate::cost::{ModelCost, SampleShape};
 use crate::error::{Error, Result, once, suggest};
-use crate::io::weights::Stored;
+use crate::io::weights::{Pending, Stored};
 use crate::io::{Source, Store};
 use crate::ops::{Backend, ParamSpec, Role};
 
@@ -153,6 +154,12 @@ impl ModelPlan {
         Ok(Self { trained: Vec::new(), ..config.plan(&BuildContext::new(store, target))? })
     }
 
+    /// A whole base model, frozen.
+    pub fn of_base(base: &Arc<BaseModel>) -> Result<Self> {
+        let context = BuildContext::new(&base.files.source.store, Some(base));
+        Ok(Self { trained: Vec::new(), ..ModelConfig::default().plan(&context)? })
+    }
+
     /// Builds an exported model.
     pub fn load(&self, backend: &Backend) -> Result<Box<dyn Model>> {
         let Pruning::Listed(layers) = self.spec.pruning() else {
@@ -162,6 +169,36 @@ impl ModelPlan {
             vocabulary: self.inherited_vocabulary()?.as_ref(),
             ..BuildOptions::frozen(backend, &layers)
         })
+    }
+
+    /// An exported model's tensors under its own names, each of which is read from its file when it is asked for.
+    /// A draft with a vocabulary of its own always has a head.
+    pub fn stored_tensors(&self) -> Result<Vec<Pending<'_>>> {
+        let base = self.spec.base().ok_or_else(|| Error::input("this model has no source of its weights"))?;
+        let mut matched = self.fit(&self.foreseen_layers())?.map(|fit| fit.matched).unwrap_or_default();
+        let mut specs = self.spec.tensors();
+        if let Some(embedding) = self.own_embedding()?.clone() {
+            matched.insert(EMBEDDING.into(), embedding);
+            specs.push(base.decoder.table(EMBEDDING));
+        }
+        let borrowed = self.inherited_vocabulary()?.filter(|_| specs.iter().all(|spec| spec.name != HEAD));
+        let own = specs.into_iter().map(|spec| {
+            let (name, shape, stored) = (spec.name.clone(), spec.shape.clone(), matched.remove(&spec.name));
+            let produce = Box::new(move || {
+                base.files.source.store.monitor.proceed()?;
+                stored.as_ref().map_or_else(|| base.read(&spec), Stored::read_finite)
+            });
+            Pending { name, shape, dtype: DType::F32, produce }
+        });
+        let head = borrowed.map(|vocabulary| Pending {
+            name: HEAD.into(),
+            shape: vec![vocabulary.len(), base.decoder.hidden_size],
+            dtype: DType::F32,
+            produce: Box::new(move || {
+                vocabulary.rows_of(&base.read(&base.decoder.table(base.decoder.head_name()))?)
+            }),
+        });
+        Ok(own.chain(head).collect())
     }
 
     /// The draft vocabulary that its first weights were trained with, if it keeps that.

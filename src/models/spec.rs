@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::flow::NamedOutput;
 use crate::io::weights::Stored;
 use crate::io::{Source, Store};
+use crate::nn::LayerSpec;
 use crate::ops::ParamSpec;
 
 /// What a kind of model is planned from, besides its own keys.
@@ -122,6 +123,10 @@ pub trait ModelSpec {
     /// The values that it took for the keys of `[model]`, as an object. Those that the recipe has are passed over.
     fn resolved(&self) -> Value {
         Value::Null
+    }
+    /// Its own layers, if they are made of the shared sublayers.
+    fn layers(&self) -> Vec<LayerSpec> {
+        Vec::new()
     }
     fn pruning(&self) -> Pruning {
         Pruning::Listed(Vec::new())

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
 use crate::export::ExportConfig;
 use crate::io::Store;
+use crate::io::server::ServerConfig;
 use crate::loss::LossConfig;
 use crate::models::{ModelConfig, PruneConfig, TargetConfig};
 use crate::optim::{OptimizerConfig, ScheduleConfig};
@@ -93,6 +94,11 @@ struct Message {
 }
 
 impl Recipe {
+    /// The server that writes the answers in its target's place.
+    pub fn server(&self) -> Option<&ServerConfig> {
+        self.target.as_ref()?.server.as_ref()
+    }
+
     /// For another process, with its paths as they are.
     pub fn text(&self) -> Result<String> {
         let message = Message { recipe: self.clone(), record: self.record.clone() };

@@ -165,8 +165,11 @@ impl Meaning {
             Basis::TrainingSamples => json!([self.selection(), self.mixed("data.weight")]),
             Basis::Labels => {
                 let writing = ["data.max_new_tokens", "data.temperature", "data.language"];
-                let answers =
-                    self.is_answered.then(|| json!([self.target, self.all(&writing), self.all(&SAMPLING)]));
+                let server =
+                    [self.get("target.server.model").clone(), self.get("target.server").is_object().into()];
+                let answers = self
+                    .is_answered
+                    .then(|| json!([self.target, server, self.all(&writing), self.all(&SAMPLING)]));
                 json!([
                     (!self.is_stream).then(|| (self.written("data.seq_len"), self.mixed("data.seq_len"))),
                     answers

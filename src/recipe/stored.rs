@@ -92,6 +92,9 @@ impl Recipe {
         for path in mixed.chain([&mut recipe.data.path]).flatten().chain(recipe.eval.paths_mut()) {
             path.entries_mut().iter_mut().for_each(|entry| *entry = redact::url(entry));
         }
+        if let Some(server) = recipe.target.as_mut().and_then(|target| target.server.as_mut()) {
+            server.url = redact::url(&server.url);
+        }
         recipe.description = self.description.as_deref().map(redact::without_secrets);
         recipe
     }

@@ -1,6 +1,7 @@
 //! Model folders from runs: a kept checkpoint, or the mean of several. They need the runs' sources, but not their data.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use candle_core::DType;
 
@@ -10,7 +11,7 @@ use crate::error::{Error, FileContext, Result};
 use crate::export::{self, Card, Named, huggingface};
 use crate::graph::Models;
 use crate::io::{Source, Store, atomic};
-use crate::models::BuildOptions;
+use crate::models::{BaseModel, BuildOptions};
 use crate::ops::Backend;
 use crate::recipe::{Overrides, Recipe};
 use crate::results::{Lock, MODEL, Summary, TOKENIZER, code, not_a_run};
@@ -76,13 +77,22 @@ pub fn export(store: &Store, run: &Path, options: &ExportOptions, out: &Path) ->
         Card {
             name: recipe.name(),
             model: &models.model,
-            target: models.target.as_deref(),
+            target: models.target.as_ref(),
             step,
             summary: measured.as_ref(),
         }
         .write(folder)
     })?;
     Ok(step)
+}
+
+/// The target that a run was trained for, if it has one.
+pub fn target_of(store: &Store, run: &Path, overrides: &Overrides) -> Result<Option<Arc<BaseModel>>> {
+    let lock = Lock::read(run)?.ok_or_else(|| not_a_run(run, "run folder"))?;
+    let (mut recipe, origins) = Recipe::of_run(run, overrides)?;
+    pin(&mut recipe, &[lock]);
+    let target = recipe.target.map(|target| target.open(store)).transpose();
+    target.map_err(|error| origins.locate(error.key("target.source")))
 }
 
 /// A run stands for its `model/`, or while it has none for the checkpoint that `export` takes.

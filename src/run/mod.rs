@@ -10,7 +10,7 @@ mod reuse;
 #[cfg(test)]
 mod tests;
 
-pub use export::{ExportOptions, export, merge, vacant};
+pub use export::{ExportOptions, export, merge, target_of, vacant};
 pub use pipeline::{finished, forget_lost_model, run};
 pub use prepare::{prepare_data, run_stages};
 pub use record::{lock, pin, report_again};

@@ -275,7 +275,7 @@ impl<'a> Run<'a> {
 
     fn card(&self, step: u64, summary: Option<&'a Summary>) -> Card<'a> {
         let Plan { recipe, models, .. } = self.plan;
-        Card { name: recipe.name(), model: &models.model, target: models.target.as_deref(), step, summary }
+        Card { name: recipe.name(), model: &models.model, target: models.target.as_ref(), step, summary }
     }
 
     fn export(&mut self, model: &dyn Model, step: u64, ema: Option<Ema>) -> Result<()> {

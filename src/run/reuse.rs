@@ -144,7 +144,7 @@ impl FinishedRuns {
         }
         let summary = Summary { name: recipe.name().into(), without_model: !with_model, ..summary };
         if with_model {
-            let (target, step) = (models.target.as_deref(), summary.exported_step.unwrap_or(0));
+            let (target, step) = (models.target.as_ref(), summary.exported_step.unwrap_or(0));
             Card { name: recipe.name(), model: &models.model, target, step, summary: Some(&summary) }
                 .write(&folder.join(MODEL))?;
         }

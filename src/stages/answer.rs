@@ -1,6 +1,7 @@
 //! The stage in which the target answers prompts.
 
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -8,22 +9,28 @@ use super::counts::SampleCounts;
 use super::entry::Entry;
 use super::request::Request;
 use super::samples::Writer;
+use super::served::Served;
 use super::stage::Stage;
 use super::states::States;
 use crate::cost::{Cost, SampleShape};
-use crate::data::{Dataset, Prompts};
+use crate::data::{Dataset, Prompts, Sample};
 use crate::error::{Error, Result};
 use crate::generate::{Engine, Generator, batch_state_bytes};
-use crate::monitor::Unit;
+use crate::io::server::ServerConfig;
+use crate::monitor::{Task, Unit};
 use crate::random::Key;
 
 const REVISION: u32 = 1;
+/// Of a server's answers.
+const COMMIT_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Answer {
     pub request: Request,
     pub config: Prompts,
     /// The key of the stage that tokenizes the prompts.
     pub prompts: String,
+    /// It writes the answers, if there is one.
+    pub server: Option<ServerConfig>,
 }
 
 impl Answer {
@@ -32,13 +39,16 @@ impl Answer {
     fn entry(&self) -> Entry {
         let request = &self.request;
         let Prompts { prompt_column, max_new_tokens, temperature, .. } = &self.config;
-        let identity = json!({
+        let mut identity = json!({
             "prompts": self.prompts,
             "target": request.target_identity(*temperature),
             "settings": { "prompt_column": prompt_column, "max_new_tokens": max_new_tokens, "temperature": temperature },
             "seed": (*temperature > 0.0).then_some(request.seed),
             "arithmetic": request.backend.arithmetic(),
         });
+        if let Some(server) = &self.server {
+            identity["arithmetic"] = json!({ "server": server.model });
+        }
         Entry::new(&request.store, Self::NAME, REVISION, identity)
     }
 
@@ -50,12 +60,59 @@ impl Answer {
         states: Option<&States>,
     ) -> Result<Dataset> {
         let states = states.filter(|states| states.spec.records_answers());
-        let fill = |done, writer: Option<&mut Writer>| self.fill(&*load()?, prompts, done, writer, states);
+        let fill = |done, writer: Option<&mut Writer>| match &self.server {
+            Some(server) => self.fill_from(server, load, prompts, done, writer),
+            None => self.fill(&*load()?, prompts, done, writer, states),
+        };
         let answers = self.entry().samples_together(&self.request.ranks, fill)?;
         if answers.counts.samples == 0 {
             return Err(Error::input("the target's answers hold no token that the model knows"));
         }
         Ok(Dataset::new(answers))
+    }
+
+    fn random_key(&self) -> Key {
+        Key::new(self.request.seed).purpose("answer")
+    }
+
+    fn task(&self, done: usize, prompts: &Dataset) -> Task {
+        let name = format!("answer {}", self.request.input());
+        self.request.store.monitor.task(name, Unit::Items, done as u64, prompts.len() as u64)
+    }
+
+    /// The prompt with its answer, unless that is empty. Padding ids that only the target has mean nothing to the model.
+    fn answered(&self, mut prompt: Sample, answer: &[u32]) -> Option<Sample> {
+        let known = answer.iter().take_while(|&&token| (token as usize) < self.request.vocab).count();
+        prompt.push_answer(&answer[..known]);
+        (known > 0).then_some(prompt)
+    }
+
+    fn fill_from(
+        &self,
+        server: &ServerConfig,
+        load: &dyn Fn() -> Result<Rc<Engine>>,
+        prompts: &Dataset,
+        done: usize,
+        mut writer: Option<&mut Writer>,
+    ) -> Result<()> {
+        let task = self.task(done, prompts);
+        let served =
+            Served { request: &self.request, config: &self.config, server, prompts, key: self.random_key() };
+        let mut committed = None;
+        let outcome = served.answer_all(done, load, &mut |answers| {
+            let Some(writer) = &mut writer else { return Ok(()) };
+            for (prompt, answer) in answers {
+                writer.push(&self.answered(prompt, &answer));
+            }
+            task.advance(writer.counts.rows as u64);
+            if committed.is_none_or(|last: Instant| last.elapsed() > COMMIT_EVERY) {
+                committed = Some(Instant::now());
+                writer.commit()?;
+            }
+            Ok(())
+        });
+        // What came before a failure is kept too.
+        outcome.and(writer.map_or(Ok(()), Writer::commit))
     }
 
     fn fill(
@@ -66,33 +123,26 @@ impl Answer {
         mut writer: Option<&mut Writer>,
         states: Option<&States>,
     ) -> Result<()> {
-        let request @ Request { store, seq_len, seed, vocab, ranks, .. } = &self.request;
+        let Request { store, seq_len, ranks, .. } = &self.request;
         let mut recorder = states.map_or(Ok(None), States::recorder)?;
         let kept_layers = states.filter(|_| recorder.is_some()).map(|states| states.spec.hidden_layers());
         let generator = Generator {
             kept_layers: kept_layers.as_deref().unwrap_or_default(),
             max_length: *seq_len,
             temperature: self.config.temperature as f32,
-            ..engine.generator(self.config.max_new_tokens, Key::new(*seed).purpose("answer"), &store.monitor)
+            ..engine.generator(self.config.max_new_tokens, self.random_key(), &store.monitor)
         };
-        let task = store.monitor.task(
-            format!("answer {}", request.input()),
-            Unit::Items,
-            done as u64,
-            prompts.len() as u64,
-        );
+        let task = self.task(done, prompts);
         generator.answer_all(ranks, prompts, done, &|done| task.advance(done), |batch, completions| {
             let Some(writer) = &mut writer else { return Ok(()) };
-            for (mut sample, completion) in batch.into_iter().zip(completions) {
-                // Padding ids that only the target has mean nothing to the model.
-                let known = completion.ids.iter().take_while(|&&token| (token as usize) < *vocab).count();
-                sample.push_answer(&completion.ids[..known]);
-                if let Some((recorder, states)) =
-                    recorder.as_mut().zip(completion.hidden_states).filter(|_| known > 0)
+            for (prompt, completion) in batch.into_iter().zip(completions) {
+                let sample = self.answered(prompt, &completion.ids);
+                if let (Some(recorder), Some(sample), Some(states)) =
+                    (&mut recorder, &sample, &completion.hidden_states)
                 {
-                    recorder.push(writer.counts.samples, &sample, &states)?;
+                    recorder.push(writer.counts.samples, sample, states)?;
                 }
-                writer.push((known > 0).then_some(&sample));
+                writer.push(&sample);
             }
             // The states come first, so that a kill leaves no answer without them.
             recorder.as_mut().map_or(Ok(()), |recorder| recorder.commit(false))?;
@@ -107,7 +157,8 @@ impl Stage for Answer {
     }
 
     fn detail(&self) -> String {
-        format!("up to {} new tokens", self.config.max_new_tokens)
+        let writer = if self.server.is_some() { ", from the server" } else { "" };
+        format!("up to {} new tokens{writer}", self.config.max_new_tokens)
     }
 
     fn key(&self) -> String {
@@ -155,11 +206,15 @@ impl Stage for Answer {
         };
         let backend = &self.request.backend;
         let target = self.request.target().cost(shape, backend)?;
+        let disk = prompts as f64 * shape.tokens * 4.0;
+        if self.server.is_some() {
+            return Ok(Cost { flops: 0.0, memory: target.weight_bytes, disk });
+        }
         Ok(Cost {
             flops: prompts as f64 * 1.2 * target.flops,
             memory: target.weight_bytes
                 + batch_state_bytes(backend, target.state_bytes, prompts as f64, target.weight_bytes),
-            disk: prompts as f64 * shape.tokens * 4.0,
+            disk,
         })
     }
 

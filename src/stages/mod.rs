@@ -9,6 +9,7 @@ mod labels;
 mod numbers;
 mod request;
 mod samples;
+mod served;
 mod stage;
 mod states;
 mod stream;

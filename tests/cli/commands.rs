@@ -69,7 +69,7 @@ fn plan_shows_the_graph_and_does_no_work() {
     assert_eq!(node(&before, "data tokenize")["cached"], false);
     assert_eq!(
         node(&plan("--set loss.kl={}"), "loss.kl")["needs"][1],
-        json!({"flow": "target_states", "from": "target"})
+        json!({"flow": "target_states", "from": "target states"})
     );
     assert!(!project.path("results").exists() && !project.path("cache").exists());
     project.run("run", "");
@@ -132,7 +132,7 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
     project.command("new starter.toml").expect(0, &[]);
     assert_eq!(project.text("starter.toml"), project.command("new").stdout);
     project.command("new starter.toml").expect(2, &["already exists"]);
-    project.command("starter.toml --set target.source=target --set prune.keep=2 --set train.steps=2 --set data.max_new_tokens=4").expect(0, &[]);
+    project.command("starter.toml --set target.source=target --set model.draft_vocab_size=99 --set train.steps=2 --set data.max_new_tokens=4").expect(0, &[]);
     project.command("recipes/quickstart.toml").expect(2, &["runner new --shipped"]);
     project.command("new --shipped").expect(0, &[]);
     project.command("new --shipped").expect(2, &["recipes already exists"]);
@@ -202,7 +202,7 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
                 "target.source=target data.path=samples.jsonl model.draft_vocab_size=9"
             }
             "smollm_dflash.toml" => "target.source=target --unset=model.target_layers",
-            name if name.contains("eagle") => "target.source=target model.draft_vocab_size=9",
+            name if ["eagle", "quickstart", "starter", "little"].iter().any(|part| name.contains(part)) => "target.source=target model.draft_vocab_size=9",
             _ => "target.source=target prune.keep=2",
         };
         let flags: String = stand_ins

@@ -74,13 +74,18 @@ fn labelling_gives_the_states_and_later_runs_share_those_that_they_read() {
     assert_equals_live(&project, "first", &format!("{EAGLE3} {PROMPTS}"));
     assert_eq!(folders(&project).len(), 3);
     // A pass of the target over the answers writes the same bytes.
-    let files = || Vec::from_iter(folders(&project).iter().map(|own| project.bytes(&format!("{own}/states.bin"))));
+    let files =
+        || Vec::from_iter(folders(&project).iter().map(|own| project.bytes(&format!("{own}/states.bin"))));
     let of_labelling = files();
     folders(&project).iter().for_each(|folder| project.remove(folder));
     project.run("again", &format!("{EAGLE3} {PROMPTS} target.states=stored"));
     assert!(files() == of_labelling);
 
-    assert_equals_live(&project, "more", &format!("{EAGLE3} {PROMPTS} loss.kl={{}} model.target_layers=[0,1,3]"));
+    assert_equals_live(
+        &project,
+        "more",
+        &format!("{EAGLE3} {PROMPTS} loss.kl={{}} model.target_layers=[0,1,3]"),
+    );
     assert_eq!(folders(&project).len(), 5);
     project.run("auto", &format!("{EAGLE3} {PROMPTS} seed=1 data.holdout=8"));
     assert_eq!((choice(&project, "auto").as_str(), folders(&project).len()), ("stored", 5));
@@ -95,7 +100,10 @@ fn the_acceptance_on_cached_answers_is_that_of_real_decoding() {
     );
     assert!(project.metric("run", "eval.acceptance_length") > 1.05);
     // With rounded states, the evaluation has the target decode.
-    project.run("decoded", &format!("{EAGLE3} {PROMPTS} model.init=run/model train.steps=0 target.states_dtype=bf16"));
+    project.run(
+        "decoded",
+        &format!("{EAGLE3} {PROMPTS} model.init=run/model train.steps=0 target.states_dtype=bf16"),
+    );
     for metric in ["eval.acceptance_length", "eval.slot_02.acceptance", "eval.answers_cut"] {
         assert_eq!(project.metric("run", metric), project.metric("decoded", metric), "{metric}");
     }

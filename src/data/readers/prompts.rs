@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::chat::{self, ChatFormat, Columns};
+use crate::data::tokenizer::Conversation;
 use crate::data::{Reader, Row, Sample, Tokenizer};
 use crate::error::{Error, Result};
 use crate::flow::Flow;
@@ -47,6 +48,24 @@ impl Default for Prompts {
     }
 }
 
+impl Prompts {
+    /// Those in this column, with the other keys at their defaults.
+    pub fn in_column(column: &str) -> Self {
+        Self { prompt_column: Columns::One(column.into()), ..Self::default() }
+    }
+
+    /// What a row asks, without any answer to that.
+    pub fn conversation(&self, row: &Row) -> Result<Conversation> {
+        let mut conversation =
+            self.format.conversation(row, chat::prompt(row, &self.prompt_column.names())?)?;
+        conversation.messages.pop_if(|last| last["role"] == "assistant");
+        if conversation.messages.is_empty() {
+            return Err(Error::input("the row has only an answer, and no prompt").hint("remove the row"));
+        }
+        Ok(conversation)
+    }
+}
+
 impl Reader for Prompts {
     fn name(&self) -> &'static str {
         "prompts"
@@ -69,12 +88,7 @@ impl Reader for Prompts {
     }
 
     fn samples(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, _: usize) -> Result<Vec<Sample>> {
-        let mut conversation =
-            self.format.conversation(row, chat::prompt(row, &self.prompt_column.names())?)?;
-        conversation.messages.pop_if(|last| last["role"] == "assistant");
-        if conversation.messages.is_empty() {
-            return Err(Error::input("the row has only an answer, and no prompt").hint("remove the row"));
-        }
+        let conversation = self.conversation(row)?;
         Ok(vec![Sample::unlabelled(
             tokenizer.expect("the graph supplies what is needed").prompt(&conversation)?,
         )])

@@ -8,7 +8,8 @@ mod json;
 mod pieces;
 mod tekken;
 
-pub use chat::{Conversation, TEMPLATE, TOOL_TEMPLATE};
+pub use chat::{CONFIG, Conversation, TEMPLATE, TOOL_TEMPLATE, TemplateTexts};
 pub use files::{FILES, adds_tokens, exists, hashes, is_plain, of_characters, open, open_with};
 pub use interface::{Tokenizer, first_difference};
+pub use json::JSON;
 pub use pieces::{cut, pieces};

@@ -12,7 +12,7 @@ use crate::data::audio::Clips;
 use crate::data::{DataFile, DataKind, Dataset, Reader, tokenized};
 use crate::error::Result;
 use crate::flow::Flow;
-use crate::graph::wiring::{Graph, Node, Phase, Port, missing, once};
+use crate::graph::wiring::{Graph, Node, Output, Phase, Port, missing, once};
 use crate::stages::{
     Answer, Labels, Random, Request, SampleCounts, Stage, States, StatesSpec, TokenFiles, Tokenize,
     TokenizeText, Transcribe,
@@ -74,8 +74,10 @@ impl Input {
             DataKind::Prompts(config) => {
                 let (key, tokenize) = rows(Arc::new(config.clone()))?;
                 let prompts = graph.last().gives(port(Flow::Prompts), tokenize);
+                let server = sources.server.as_ref().map(Output::get).transpose()?;
                 let (stage, node) =
-                    input.add(graph, Answer { request, config: config.clone(), prompts: key });
+                    input.add(graph, Answer { request, config: config.clone(), prompts: key, server });
+                sources.server.iter().for_each(|server| _ = node.reads(server));
                 let prompts = node.reads(&prompts);
                 let engine = node.requires(sources.engine.as_ref(), Flow::TargetDecoding)?;
                 states = states_of(stage.key());

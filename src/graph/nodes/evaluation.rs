@@ -25,11 +25,14 @@ pub struct Evaluations {
     pub tasks: Tasks,
 }
 
-/// Both must be greedy. A draft reads the target's states unrounded when it decodes.
+/// Both must be greedy, and in this process. A draft reads the target's states unrounded when it decodes.
 fn knows_answers(recipe: &Recipe) -> bool {
     recipe.data.kinds().all(|kind| matches!(kind, DataKind::Prompts(prompts) if prompts.temperature == 0.0))
         && recipe.eval.speculative.as_ref().is_some_and(|config| config.temperature == 0.0)
-        && recipe.target.as_ref().is_some_and(|target| target.states_dtype.is_none())
+        && recipe
+            .target
+            .as_ref()
+            .is_some_and(|target| target.states_dtype.is_none() && target.server.is_none())
 }
 
 impl Evaluations {

@@ -11,6 +11,7 @@ use crate::export::TrainedFormat;
 use crate::flow::Flow;
 use crate::generate::Engine;
 use crate::graph::wiring::{Edge, Graph, Output, Phase, Port, missing};
+use crate::io::server::ServerConfig;
 use crate::io::{Source, Store};
 use crate::models::{AudioSpec, BaseModel, BuildContext, HiddenLayer, LogitsSettings, ModelFiles, ModelPlan};
 use crate::ops::Backend;
@@ -33,6 +34,7 @@ pub struct Sources {
     pub features: Option<Output<Rc<dyn Teacher>>>,
     pub teacher: Option<Output<Rc<dyn Teacher>>>,
     pub engine: Option<Output<Rc<Engine>>>,
+    pub server: Option<Output<ServerConfig>>,
     pub audio: Option<Output<AudioSpec>>,
     /// All of those, and the tokenizer.
     pub offers: Vec<Edge>,
@@ -233,6 +235,14 @@ impl Models {
                 )))
             };
             sources.engine = Some(node.gives(Flow::TargetDecoding, Rc::new(engine)));
+        }
+        if let Some(config) = recipe.server().cloned() {
+            let node = graph.add(
+                "target.server",
+                Phase::Source,
+                config.model.clone().unwrap_or("its only model".into()),
+            );
+            sources.server = Some(node.gives(Flow::ServerAnswers, Rc::new(move || Ok(config.clone()))));
         }
         let (files, audio) = self.processor();
         let has_tokenizer = tokenizer::exists(&files.source);

@@ -60,6 +60,11 @@ impl DecoderSpec {
         ]
     }
 
+    /// The tensor that its head reads.
+    pub fn head_name(&self) -> &'static str {
+        if self.tied { EMBEDDING } else { HEAD }
+    }
+
     /// The embedding or the head.
     pub fn table(&self, name: &str) -> ParamSpec {
         ParamSpec::new(name, &[self.vocab_size, self.hidden_size], Role::Table)

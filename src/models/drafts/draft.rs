@@ -22,7 +22,7 @@ use crate::models::loading::{BaseModel, GenerationConfig, Init, ModelFiles};
 use crate::models::spec::{Dimensions, DraftMethod, ModelSpec};
 use crate::models::state_dict::{StateDict, pending};
 use crate::models::traits::{Drafting, Model, Pass, Predictions};
-use crate::nn::Params;
+use crate::nn::{LayerSpec, Params};
 use crate::ops::{Param, ParamSpec, Role, Tape};
 
 const DEVIATION: f64 = 0.02;
@@ -96,6 +96,10 @@ impl ModelSpec for DraftSpec {
         with_defaults(&self.network.resolved(), sizes)
     }
 
+    fn layers(&self) -> Vec<LayerSpec> {
+        (0..self.layers.layers.len()).map(|index| self.layers.layer(index)).collect()
+    }
+
     fn drafting(&self) -> Drafting {
         self.network.drafting()
     }
@@ -127,7 +131,7 @@ impl ModelSpec for DraftSpec {
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>> {
         let target = &self.target;
         let init = Init { seed: self.seed, deviation: DEVIATION, residual_deviation: DEVIATION };
-        let target_head = if target.decoder.tied { EMBEDDING } else { HEAD };
+        let target_head = target.decoder.head_name();
         let initial = |spec: &ParamSpec| {
             if spec.name != HEAD || !self.network.copies_head() {
                 return init.draw(spec);

@@ -11,4 +11,5 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+pub use settings::is_draft_config;
 pub use settings::method_of;

@@ -48,6 +48,10 @@ pub fn method_of(config: &Value) -> Option<&'static str> {
     named.and_then(method_named).or(is_eagle3.then_some("eagle3"))
 }
 
+pub fn is_draft_config(config: &Value) -> bool {
+    method_of(config).is_some()
+}
+
 fn method_named(architecture: &str) -> Option<&'static str> {
     match architecture {
         DFLASH | "dflash" => Some("dflash"),
@@ -238,7 +242,7 @@ impl<'a> Settings<'a> {
             self.context
                 .store
                 .monitor
-                .warn("SGLang cannot give a draft the output of the target's last layer");
+                .warn("SGLang cannot give a draft the output of the target's last layer, nor can llama.cpp");
         }
         Ok(layers)
     }

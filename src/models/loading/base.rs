@@ -16,7 +16,7 @@ use crate::io::weights::Stored;
 use crate::io::{Source, hash};
 use crate::models::audio::AudioSpec;
 use crate::models::build::BuildOptions;
-use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING, HEAD};
+use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING};
 use crate::models::families::{Family, family_of};
 use crate::models::head::Head;
 use crate::ops::{Backend, Param, ParamSpec, WeakParam};
@@ -163,7 +163,7 @@ impl BaseModel {
 
     /// The head alone, frozen.
     pub fn load_head(&self, backend: &Backend) -> Result<Head> {
-        let table = self.decoder.table(if self.decoder.tied { EMBEDDING } else { HEAD });
+        let table = self.decoder.table(self.decoder.head_name());
         Ok(Head::new(self.shared(&table, backend)?, backend))
     }
 

@@ -28,7 +28,14 @@ pub struct Templates {
     source: String,
 }
 
-impl Templates {
+/// The same as they are written.
+pub struct TemplateTexts {
+    pub default: Option<String>,
+    pub tool_use: Option<String>,
+    pub special_tokens: Map<String, Value>,
+}
+
+impl TemplateTexts {
     /// The file `chosen` takes the place of all its own.
     pub fn read(source: &Source, chosen: Option<&Path>) -> Result<Self> {
         let config: Value = source.json(CONFIG)?.unwrap_or_default();
@@ -59,6 +66,14 @@ impl Templates {
                 file(TOOL_TEMPLATE)?.or(named("tool_use")),
             ),
         };
+        Ok(Self { default, tool_use, special_tokens })
+    }
+}
+
+impl Templates {
+    /// As [`TemplateTexts::read`].
+    pub fn read(source: &Source, chosen: Option<&Path>) -> Result<Self> {
+        let TemplateTexts { default, tool_use, special_tokens } = TemplateTexts::read(source, chosen)?;
         let place = chosen.map_or(source.name.clone(), |path| path.display().to_string());
         let compile =
             |text: String| Template::new(&text, special_tokens.clone()).map_err(|error| error.within(&place));

@@ -11,4 +11,4 @@ mod template;
 
 pub use answers::Rendered;
 pub use conversation::Conversation;
-pub use files::{CONFIG, SPECIALS, TEMPLATE, TOOL_TEMPLATE, Templates};
+pub use files::{CONFIG, SPECIALS, TEMPLATE, TOOL_TEMPLATE, TemplateTexts, Templates};

@@ -1,0 +1,197 @@
+//! Which of llama.cpp's architectures computes a model, and the keys that describe it.
+
+use crate::error::{Error, Result};
+use crate::io::gguf::{Metadata, Value};
+use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan};
+use crate::nn::{Activation, AttentionSpec, Mask, NormKind, Rope};
+use crate::ops::{Gelu, Heads};
+
+/// For each `model_type`, its architecture there, and whether that gives drafts its hidden states.
+const FAMILIES: [(&str, &str, bool); 5] = [
+    ("llama", "llama", true),
+    ("mistral", "llama", true),
+    ("qwen2", "qwen2", false),
+    ("qwen3", "qwen3", true),
+    ("gpt2", "gpt2", false),
+];
+
+fn gives_hidden_states(target: &BaseModel) -> bool {
+    FAMILIES.iter().any(|(model_type, _, gives)| *gives && target.config["model_type"] == *model_type)
+}
+
+pub struct Architecture {
+    pub name: &'static str,
+    pub metadata: Metadata,
+    pub heads: Heads,
+    /// What each of RoPE's frequencies is divided by, where no key says that.
+    pub rope_factors: Option<Vec<f32>>,
+}
+
+fn cannot(what: impl std::fmt::Display) -> Error {
+    Error::input(format!("it does not implement {what}"))
+}
+
+fn name_of(model: &ModelPlan) -> Result<&'static str> {
+    let config = model.spec.config();
+    match model.spec.method() {
+        DraftMethod::Standalone if model.vocabulary_size.is_some() => {
+            Err(cannot("a draft vocabulary for a pruned draft")
+                .hint("train the draft without `draft_vocab_size`")
+                .key("model.draft_vocab_size"))
+        }
+        DraftMethod::Standalone => {
+            let family = FAMILIES.iter().find(|(model_type, ..)| config["model_type"] == *model_type);
+            let known = FAMILIES.map(|(model_type, ..)| model_type).join(", ");
+            let unknown =
+                || Error::input(format!("`model_type` = {} has no GGUF export", config["model_type"]));
+            family.map(|(_, name, _)| *name).ok_or_else(|| unknown().hint(format!("these have one: {known}")))
+        }
+        DraftMethod::Eagle3 { .. } => {
+            match ["fc_norm", "norm_output"].into_iter().find(|key| config[key] == true) {
+                Some(key) => Err(cannot(format!("`{key}`"))
+                    .hint(format!("train the draft without `{key}`"))
+                    .key(format!("model.{key}"))),
+                None => Ok("eagle3"),
+            }
+        }
+        DraftMethod::Dflash { .. } => Ok("dflash"),
+        DraftMethod::Own => Err(cannot("this kind of model").hint("only runner reads it").key("model.kind")),
+    }
+}
+
+/// Of what the architectures with RoPE differ in.
+fn check_attention(name: &str, attention: &AttentionSpec, context: usize) -> Result<()> {
+    let projections = &attention.projections;
+    if matches!(attention.mask, Mask::Causal { window: Some(size) } if size < context) {
+        Err(cannot(format!("a `sliding_window` in its {name} architecture")))
+    } else if name == "qwen3" && projections.output.bias {
+        Err(cannot("`attention_bias` in Qwen3"))
+    } else if name == "qwen2" && projections.query.out_features != projections.query.in_features {
+        Err(cannot("a `head_dim` of its own in Qwen2"))
+    } else if name == "eagle3" && attention.qk_norms.is_some() {
+        Err(cannot("QK norms in EAGLE-3"))
+    } else {
+        Ok(())
+    }
+}
+
+type Keys = Vec<(&'static str, Value)>;
+
+/// Its keys, and its factors where llama.cpp takes them as a tensor.
+fn describe_rope(name: &str, rope: &Rope, head_dim: usize) -> Result<(Keys, Option<Vec<f32>>)> {
+    let parameters = &rope.parameters;
+    let number = |key: &str| parameters[key].as_f64().map(|value| value as f32);
+    let base = number("rope_theta").unwrap_or(10_000.0);
+    let mut keys = vec![("rope.freq_base", Value::F32(base)), ("rope.dimension_count", head_dim.into())];
+    let kind = parameters["rope_type"].as_str().unwrap_or_default();
+    match (kind, number("factor")) {
+        ("default", _) => {}
+        ("llama3", _) if !name.starts_with("qwen") => {
+            let plain = |pair: usize| 1.0 / base.powf((2 * pair) as f32 / head_dim as f32);
+            let factors = rope.frequencies.iter().enumerate().map(|(pair, scaled)| plain(pair) / scaled);
+            return Ok((keys, Some(factors.collect())));
+        }
+        ("linear" | "yarn", Some(factor)) => {
+            let is_changed = |key: &&str| !parameters[key].is_null() && parameters[key] != true;
+            if let Some(key) =
+                ["attention_factor", "mscale", "mscale_all_dim", "truncate"].into_iter().find(is_changed)
+            {
+                return Err(cannot(format!("YaRN's `{key}` as transformers does")));
+            }
+            keys.extend([("rope.scaling.type", kind.into()), ("rope.scaling.factor", Value::F32(factor))]);
+            if kind == "yarn" {
+                let trained = (rope.reach as f32 / factor).round() as usize;
+                keys.push(("rope.scaling.original_context_length", trained.into()));
+                let betas = [
+                    ("rope.scaling.yarn_beta_fast", "beta_fast"),
+                    ("rope.scaling.yarn_beta_slow", "beta_slow"),
+                ];
+                keys.extend(
+                    betas.into_iter().filter_map(|(theirs, ours)| Some((theirs, Value::F32(number(ours)?)))),
+                );
+            }
+        }
+        _ => return Err(cannot(format!("this `{kind}` RoPE in its {name} architecture"))),
+    }
+    Ok((keys, None))
+}
+
+/// What a draft reads of its target, whose layers llama.cpp counts from the embedding.
+fn describe_draft(model: &ModelPlan) -> Result<Keys> {
+    let layers = model.spec.drafting().target_layers;
+    let Some(target) = model.spec.base().filter(|_| !layers.is_empty()) else { return Ok(Vec::new()) };
+    if !gives_hidden_states(target) {
+        return Err(Error::input(format!(
+            "it gives drafts no hidden states of a {} target",
+            target.config["model_type"]
+        ))
+        .hint("use a pruned draft for this target")
+        .key("target.source"));
+    }
+    let inputs = layers.into_iter().map(|layer| match layer {
+        HiddenLayer::After(layer) if layer + 1 < target.decoder.layers.len() => {
+            Ok(Value::I32(layer as i32 + 1))
+        }
+        _ => Err(Error::input("it cannot give a draft the output of the target's last layer")
+            .hint("train the draft on earlier layers")
+            .key("model.target_layers")),
+    });
+    let mut keys = vec![("target_layers", Value::List(inputs.collect::<Result<_>>()?))];
+    let config = model.spec.config();
+    match model.spec.method() {
+        DraftMethod::Dflash { block_size } => keys.push(("block_size", block_size.into())),
+        _ => {
+            keys.push(("target_hidden_size", target.decoder.hidden_size.into()));
+            keys.extend(
+                ["norm_before_residual", "norm_before_fc"].map(|key| (key, Value::Bool(config[key] == true))),
+            );
+        }
+    }
+    Ok(keys)
+}
+
+impl Architecture {
+    pub fn of(model: &ModelPlan) -> Result<Self> {
+        let name = name_of(model)?;
+        let (layers, size) = (model.spec.layers(), model.spec.dimensions());
+        for attention in layers.iter().filter_map(|layer| layer.attention()) {
+            check_attention(name, attention, size.max_positions)?;
+        }
+        let (attention, mlp) =
+            layers[0].attention().zip(layers[0].mlp()).expect("these families' layers have both");
+        if matches!(mlp.activation, Activation::Gelu(Gelu::Erf)) {
+            return Err(cannot("`activation_function` = \"gelu\"")
+                .hint("it has only GPT-2's own, `gelu_new`")
+                .key("model.activation_function"));
+        }
+        let heads = attention.projections.heads;
+        let epsilon = match attention.norm.kind {
+            NormKind::RmsNorm => "attention.layer_norm_rms_epsilon",
+            NormKind::LayerNorm { .. } => "attention.layer_norm_epsilon",
+        };
+        // As the config says, though a RoPE scaling may reach further.
+        let context = model.spec.config()["max_position_embeddings"].as_u64().map_or(size.max_positions, |own| own as usize);
+        let mut keys: Keys = vec![
+            ("block_count", layers.len().into()),
+            ("context_length", context.into()),
+            ("vocab_size", size.vocab_size.into()),
+            ("embedding_length", size.hidden_size.into()),
+            ("feed_forward_length", mlp.up.out_features.into()),
+            ("attention.head_count", heads.query.into()),
+            ("attention.head_count_kv", heads.kv.into()),
+            ("attention.key_length", heads.dim.into()),
+            ("attention.value_length", heads.dim.into()),
+            (epsilon, Value::F32(attention.norm.eps)),
+        ];
+        let rope = attention.rope.as_ref().map(|rope| describe_rope(name, rope, heads.dim));
+        let (of_rope, rope_factors) = rope.transpose()?.unwrap_or_default();
+        keys.extend(of_rope.into_iter().chain(describe_draft(model)?));
+        let metadata = keys.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect();
+        Ok(Self { name, metadata, heads, rope_factors })
+    }
+
+    /// Whether its RoPE turns neighbouring features, where transformers pairs a head's two halves.
+    pub fn interleaves(&self) -> bool {
+        ["llama", "eagle3"].contains(&self.name)
+    }
+}

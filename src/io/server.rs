@@ -1,0 +1,308 @@
+//! A running server with OpenAI's API: its address and key, requests that are retried, and many of them at once.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use reqwest::blocking::{Client, RequestBuilder};
+use reqwest::{StatusCode, Url, header, redirect};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::download::cause;
+use crate::error::{Error, Result};
+use crate::monitor::Monitor;
+use crate::redact;
+
+/// The wait before the first retry, which doubles up to the longest.
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
+const POLL: Duration = Duration::from_millis(50);
+const MAX_REPLY_BYTES: u64 = 64 << 20;
+/// Requests run ahead of the oldest open one by at most so many times the concurrency.
+const MOST_AHEAD: usize = 16;
+
+/// A running vLLM, SGLang or llama.cpp that serves the target, and writes the answers to prompts in its place.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct ServerConfig {
+    /// The base of its OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`.
+    #[schemars(extend("x-outside-id" = true))]
+    pub url: String,
+    /// The name that it serves the target under, by default the only one that it lists.
+    pub model: Option<String>,
+    /// How many requests are open at a time.
+    #[serde(default = "usual_concurrency")]
+    #[schemars(range(min = 1, max = 1024), extend("x-outside-id" = true))]
+    pub concurrency: usize,
+    /// The name of the environment variable that holds its API key.
+    #[schemars(extend("x-outside-id" = true))]
+    pub api_key_env: Option<String>,
+    /// The seconds that one request may take.
+    #[serde(default = "usual_timeout")]
+    #[schemars(range(min = 0.1, max = 86_400), extend("x-outside-id" = true))]
+    pub timeout: f64,
+    /// How often a request is sent again after a 429, a 5xx, a timeout or a lost connection.
+    #[serde(default = "usual_retries")]
+    #[schemars(range(max = 1000), extend("x-outside-id" = true))]
+    pub max_retries: u32,
+}
+
+fn usual_concurrency() -> usize {
+    16
+}
+
+fn usual_timeout() -> f64 {
+    600.0
+}
+
+fn usual_retries() -> u32 {
+    8
+}
+
+impl ServerConfig {
+    pub fn at(url: &str, api_key_env: Option<String>) -> Self {
+        let (concurrency, timeout, max_retries) = (usual_concurrency(), usual_timeout(), usual_retries());
+        Self { url: url.into(), model: None, concurrency, api_key_env, timeout, max_retries }
+    }
+
+    /// Checks what can be without the server, and gives the API's base. An address with no path means its `/v1`.
+    pub fn base(&self) -> Result<Url> {
+        let is_name = |name: &String| {
+            name.starts_with(|first: char| !first.is_ascii_digit())
+                && name.chars().all(|own| own.is_ascii_alphanumeric() || own == '_')
+        };
+        if !self.api_key_env.iter().all(is_name) {
+            return Err(Error::input("`api_key_env` is not the name of an environment variable")
+                .hint("put the key in a variable, such as VLLM_API_KEY, and write only that name here"));
+        }
+        let url = Url::parse(self.url.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let mut url = url.ok_or_else(|| {
+            Error::input("the server's address is not an http or https URL")
+                .hint("write it as in http://127.0.0.1:8000/v1")
+        })?;
+        let path = url.path().trim_end_matches('/').to_owned();
+        url.set_path(if path.is_empty() { "/v1" } else { &path });
+        Ok(url)
+    }
+}
+
+#[derive(Clone)]
+pub struct Server {
+    client: Client,
+    base: Url,
+    api_key: Option<String>,
+    pub max_retries: u32,
+    monitor: Monitor,
+    /// Its address, without any secret.
+    pub name: String,
+}
+
+/// Why a request gave no reply that can be used.
+pub struct Failure {
+    pub status: Option<StatusCode>,
+    pub error: Error,
+    /// Set if it may succeed later: how long the server asks to be left alone.
+    retry_after: Option<Duration>,
+}
+
+impl Failure {
+    /// Whether the server did not understand the request as it was.
+    pub fn is_bad_request(&self) -> bool {
+        self.status.is_some_and(|status| [400, 422].contains(&status.as_u16()))
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+impl Server {
+    pub fn new(config: &ServerConfig, monitor: &Monitor) -> Result<Self> {
+        let base = config.base()?;
+        let api_key = config.api_key_env.as_ref().map(|name| {
+            let key = std::env::var(name).ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
+            key.ok_or_else(|| {
+                Error::input("the variable that should hold the server's key is not set")
+                    .hint("export the one that `api_key_env` names")
+            })
+        });
+        // The key goes to no other host: not by a redirect, and not in the clear through a proxy.
+        let mut client = Client::builder()
+            .timeout(Duration::from_secs_f64(config.timeout))
+            .redirect(redirect::Policy::none());
+        if base.scheme() == "http" {
+            client = client.no_proxy();
+        }
+        Ok(Self {
+            client: client.build().map_err(|error| Error::failed(cause(&error)))?,
+            name: redact::url(base.as_str()),
+            base,
+            api_key: api_key.transpose()?,
+            max_retries: config.max_retries,
+            monitor: monitor.without_repeats(),
+        })
+    }
+
+    fn url(&self, path: String) -> Url {
+        let mut url = self.base.clone();
+        url.set_path(&path);
+        url
+    }
+
+    /// What the server says may repeat the key.
+    fn shown(&self, text: &str) -> String {
+        let text = self.api_key.as_ref().map_or(text.into(), |key| text.replace(key, "[the key]"));
+        redact::shown(text.trim()).chars().take(400).collect()
+    }
+
+    fn send_once(&self, request: RequestBuilder) -> Result<String, Failure> {
+        let lost = |why: &str| Failure {
+            status: None,
+            error: Error::failed(format!("{} gave no answer: {}", self.name, self.shown(why)))
+                .hint("check that the server is running there, then run the same command again"),
+            retry_after: Some(Duration::ZERO),
+        };
+        let request = if let Some(key) = &self.api_key { request.bearer_auth(key) } else { request };
+        let response = request.send().map_err(|error| lost(&cause(&error)))?;
+        let status = response.status();
+        let asked =
+            response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let mut body = String::new();
+        response.take(MAX_REPLY_BYTES).read_to_string(&mut body).map_err(|error| lost(&error.to_string()))?;
+        if status.is_success() {
+            return Ok(body);
+        }
+        let reply: Value = body.parse().unwrap_or_default();
+        let said = reply["error"]["message"].as_str().or(reply["message"].as_str()).unwrap_or(&body);
+        let message = format!("{} answered {status}: {}", self.name, self.shown(said));
+        let may_pass = [408, 429].contains(&status.as_u16())
+            || status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
+        let error = match status.as_u16() {
+            _ if may_pass => {
+                Error::failed(message).hint("once the server is well, run the same command again")
+            }
+            401 | 403 => Error::input(message)
+                .hint("name the variable that holds its key, in `api_key_env` or --api-key-env"),
+            300..=399 => {
+                Error::input(message).hint("redirects are not followed; give the address that it leads to")
+            }
+            _ => Error::input(message),
+        };
+        let retry_after = may_pass.then(|| Duration::from_secs(asked.unwrap_or(0)).min(LONGEST_RETRY_AFTER));
+        Err(Failure { status: Some(status), error, retry_after })
+    }
+
+    /// A reply that `read` makes nothing of, such as an aborted one, is retried too.
+    fn send<T>(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+        read: impl Fn(&str) -> Option<T>,
+    ) -> Result<T, Failure> {
+        let mut retries = 0;
+        loop {
+            let failure = match self.send_once(request()).map(|body| (read(&body), body)) {
+                Ok((Some(reply), _)) => return Ok(reply),
+                Ok((None, body)) => Failure {
+                    status: None,
+                    error: Error::failed(format!(
+                        "{} sent no whole answer, but: {}",
+                        self.name,
+                        self.shown(&body)
+                    ))
+                    .hint("the address must be the base of an OpenAI-compatible API"),
+                    retry_after: Some(Duration::ZERO),
+                },
+                Err(failure) => failure,
+            };
+            let Some(asked) = failure.retry_after.filter(|_| retries < self.max_retries) else {
+                return Err(failure);
+            };
+            self.monitor.warn(format!("{}; trying again", failure.error));
+            let until = Instant::now() + asked.max(LONGEST_WAIT.min(FIRST_WAIT * (1 << retries.min(10))));
+            while Instant::now() < until {
+                self.monitor.proceed().map_err(|error| Failure { status: None, error, retry_after: None })?;
+                std::thread::sleep(POLL);
+            }
+            retries += 1;
+        }
+    }
+
+    /// To a `path` below the API's base.
+    pub fn post<T>(&self, path: &str, body: &Value, read: impl Fn(Value) -> Option<T>) -> Result<T, Failure> {
+        let url = self.url(format!("{}/{path}", self.base.path()));
+        let request = || {
+            self.client
+                .post(url.clone())
+                .header(header::CONTENT_TYPE, "application/json")
+                .body(body.to_string())
+        };
+        self.send(request, |reply| read(reply.parse().ok()?))
+    }
+
+    /// Its counters, in Prometheus's text format.
+    pub fn metrics(&self) -> Result<String, Failure> {
+        let url = self.url(format!("{}/metrics", self.base.path().trim_end_matches("/v1")));
+        self.send(|| self.client.get(url.clone()), |text| Some(text.into()))
+    }
+
+    /// The names of the models that it serves.
+    pub fn models(&self) -> Result<Vec<String>> {
+        let url = self.url(format!("{}/models", self.base.path()));
+        let names = |text: &str| {
+            let reply: Value = text.parse().ok()?;
+            reply["data"].as_array()?.iter().map(|model| Some(model["id"].as_str()?.to_owned())).collect()
+        };
+        Ok(self.send(|| self.client.get(url.clone()), names)?)
+    }
+}
+
+/// Does the `jobs`, so many at once, and gives `take` their results in order, some at a time. After a failure it
+/// gives those that came before. A stop does not wait for the open ones.
+pub fn concurrently<J: Send + 'static, R: Send + 'static>(
+    concurrency: usize,
+    monitor: &Monitor,
+    jobs: impl Iterator<Item = Result<J>>,
+    work: impl Fn(J) -> Result<R> + Send + Sync + 'static,
+    mut take: impl FnMut(Vec<R>) -> Result<()>,
+) -> Result<()> {
+    let (sender, results) = mpsc::channel();
+    let (work, mut jobs) = (Arc::new(work), jobs.fuse());
+    let mut early: BTreeMap<usize, Result<R>> = BTreeMap::new();
+    let (mut started, mut taken) = (0, 0);
+    loop {
+        let has_failed = early.values().any(Result::is_err);
+        while !has_failed
+            && started - taken - early.len() < concurrency
+            && started - taken < MOST_AHEAD * concurrency
+        {
+            let Some(job) = jobs.next().transpose()? else { break };
+            let (work, sender, number) = (work.clone(), sender.clone(), started);
+            let thread = std::thread::Builder::new().spawn(move || _ = sender.send((number, work(job))));
+            thread.map_err(|error| {
+                Error::failed(format!("cannot start a request: {error}")).hint("lower the concurrency")
+            })?;
+            started += 1;
+        }
+        if started == taken {
+            return Ok(());
+        }
+        early.extend(results.recv_timeout(POLL).ok().into_iter().chain(results.try_iter()));
+        let (mut ready, mut outcome) = (Vec::new(), monitor.proceed());
+        while let Some(result) = early.remove(&(taken + ready.len())) {
+            match result {
+                Ok(result) => ready.push(result),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        taken += ready.len();
+        if !ready.is_empty() {
+            take(ready)?;
+        }
+        outcome?;
+    }
+}
