@@ -125,7 +125,8 @@ class Bench:
 
 
 def figure(row: Table, name: str) -> str:
-    return "" if row[name] is None else f"{row[name]:.3f} ± {row[f'{name}_error']:.3f}"
+    known = (row[key] for key in (name, f"{name}_error") if row[key] is not None)
+    return " ± ".join(f"{value:.3f}" for value in known)
 
 
 def main() -> None:

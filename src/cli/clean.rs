@@ -14,8 +14,8 @@ use crate::graph::{self, Environment};
 use crate::io::atomic::{self, FolderLock};
 use crate::io::folder::{entries, name, size};
 use crate::recipe::{Layered, Overrides, Recipe, SweepRecipe};
-use crate::results::{self, Lock, MODEL, RESULTS, Standings, Status, Summary};
-use crate::stages::User;
+use crate::results::{self, Lock, MODEL, RESULTS, RunFolder, Standings, Status, Summary};
+use crate::stages::{States, User};
 use crate::train::checkpoint::{self, CHECKPOINTS};
 use crate::{run, sweep};
 
@@ -111,9 +111,15 @@ impl Needs {
         );
         let registered =
             HashSet::<&String>::from_iter(stages.iter().flat_map(|(users, _)| users).map(|user| &user.id));
-        let is_using =
-            |user: &User| !user.has_folder || self.ids.contains(&user.id) || results::is_run(&user.folder);
-        let mut unused = Vec::from_iter(stages.iter().filter(|(users, _)| !users.iter().any(is_using)));
+        let is_using = |user: &User, stage: &Path| {
+            // Hidden states are large, and a run that has finished does not read them again.
+            let has_done = name(stage).starts_with(States::STAGE)
+                && matches!(RunFolder::finished(&user.folder, &user.id), Ok(Some(_)));
+            !user.has_folder || !has_done && (self.ids.contains(&user.id) || results::is_run(&user.folder))
+        };
+        let mut unused = Vec::from_iter(
+            stages.iter().filter(|(users, stage)| !users.iter().any(|user| is_using(user, stage))),
+        );
         let quiet = Environment {
             store: store.with_monitor(crate::monitor::Monitor::silent()),
             ..environment.clone()

@@ -84,7 +84,7 @@ impl ExportArguments {
         let is_run = results::is_run(&stored) || Standings::read(&stored)?.is_some();
         let run = is_run.then(|| results::best_run(&stored)).transpose()?;
         let picks_weights = self.step.is_some() || self.ema;
-        let (folder, _kept) = match &run {
+        let (folder, scratch) = match &run {
             Some(run) if picks_weights || !run.join(MODEL).exists() => {
                 let scratch = tempfile::tempdir().writing(&std::env::temp_dir())?;
                 let folder = scratch.path().join(MODEL);
@@ -103,6 +103,16 @@ impl ExportArguments {
         let config = Source::open(store, &folder, None)?.json("config.json")?.unwrap_or_default();
         let target =
             is_draft_config(&config).then(|| self.open_target(run.as_deref(), environment)).transpose()?;
+        if !self.set.is_empty() && target.is_none() && scratch.is_none() {
+            store.monitor.warn("--set changes nothing here, since the run's model/ needs no other source");
+        }
+        // A pruned draft is a whole model, and is only checked against its target.
+        if let Some(name) = self.target.as_ref().filter(|_| target.is_none()) {
+            let (own, _kept) = self
+                .open_target(None, environment)
+                .map_err(|error| error.within(format!("--target {name}")))?;
+            ModelPlan::exported(store, &folder, Some(&own), None)?;
+        }
         let model = ModelPlan::exported(store, &folder, target.as_ref().map(|(target, _)| target), None)?;
         let summary = run.as_deref().map(results::Summary::read).transpose()?.flatten();
         let own_name = model.warm.as_ref().map_or(&model.spec.files().name, |warm| &warm.source.name);

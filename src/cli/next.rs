@@ -29,8 +29,10 @@ pub fn next_steps(plan: &Plan, summary: &Summary, folder: &Path) -> Option<Strin
     };
     let input = if target.audio.is_some() { "--audio CLIP" } else { "--prompt \"YOUR PROMPT\"" };
     let program = program();
-    let [source, draft] = [target.files.source.name.as_str(), &*folder.join(MODEL).to_string_lossy()].map(quoted);
-    let mut steps = vec![("Try it", format!("generate {source} --draft {draft} --draft-tokens {} {input}", count?))];
+    let [source, draft] =
+        [target.files.source.name.as_str(), &*folder.join(MODEL).to_string_lossy()].map(quoted);
+    let mut steps =
+        vec![("Try it", format!("generate {source} --draft {draft} --draft-tokens {} {input}", count?))];
     if target.audio.is_none() {
         let command = format!("eval {source} --draft {draft} --draft ngram --prompts FILE");
         steps.push(("Measure it on your own prompts, beside prompt lookup", command));

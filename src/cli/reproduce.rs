@@ -14,6 +14,7 @@ use super::run::{Edits, check_name, warn_if_unevaluated};
 use super::threads::set_threads;
 use crate::error::{Error, FileContext, Result};
 use crate::graph::{self, Environment, Plan};
+use crate::io::server::ServerConfig;
 use crate::recipe::launch::Launch;
 use crate::recipe::{Layered, Overrides, Recipe, SweepRecipe};
 use crate::results::{self, Entry, Lock, RunFolder, Standings, State, TRIALS, Verdict, show, stored_name};
@@ -37,8 +38,12 @@ impl ReproduceArguments {
         self.out.as_deref().map_or(Ok(()), check_name)?;
         let overrides = Overrides { environment: false, unset: self.edits.unset, set: self.edits.set };
         let source = results::with_id(&self.source)?.unwrap_or(self.source);
-        let mut reproduction =
-            Reproduction { environment, parents: HashMap::new(), output: String::new().into() };
+        let mut reproduction = Reproduction {
+            environment,
+            set: &overrides.set,
+            parents: HashMap::new(),
+            output: String::new().into(),
+        };
         match Standings::read(&source)? {
             Some(recorded) => reproduction.sweep(&source, &recorded, &overrides, self.out)?,
             None => drop(reproduction.run(&source, &overrides, self.out)?),
@@ -49,6 +54,8 @@ impl ReproduceArguments {
 
 struct Reproduction<'a> {
     environment: &'a Environment,
+    /// What the user has typed after --set.
+    set: &'a [String],
     /// Where each recorded parent has run again. One that is still at it has no folder.
     parents: HashMap<PathBuf, Option<PathBuf>>,
     output: Output,
@@ -61,6 +68,18 @@ fn again(first: &Path) -> impl Iterator<Item = PathBuf> {
             if number == 0 { first.into() } else { format!("{}-again-{number}", first.display()).into() }
         },
     )
+}
+
+/// A record may be someone else's, and must not choose which of the user's secrets goes to which address.
+fn check_key_is_offered(recipe: &Recipe, set: &[String]) -> Result<()> {
+    let Some(ServerConfig { url, api_key_env: Some(name), .. }) = recipe.server() else { return Ok(()) };
+    let named = set.iter().filter_map(|own| own.strip_prefix("target.server.api_key_env="));
+    if named.map(|own| own.trim_matches(['"', '\''])).any(|own| own == name) {
+        return Ok(());
+    }
+    Err(Error::input(format!("this would send your variable {name} to {url}"))
+        .hint(format!("allow that with --set target.server.api_key_env={name}, or have the target answer here with --unset target.server"))
+        .key("target.server.api_key_env"))
 }
 
 fn already_done(folder: &Path, what: &str) -> Error {
@@ -81,6 +100,7 @@ fn check_ranks(plan: &Plan, then: Option<usize>) -> Result<()> {
 impl Reproduction<'_> {
     /// Has the recipe run here, on the samples of a step that so many ranks had, and with its parents' models.
     fn localize(&mut self, recipe: &mut Recipe, then: Option<usize>) -> Result<()> {
+        check_key_is_offered(recipe, self.set)?;
         let now = self.environment.ranks.world_size;
         let micro_batches = recipe.train.accumulate * then.unwrap_or(now);
         if micro_batches.is_multiple_of(now) {

@@ -93,7 +93,9 @@ pub fn check_served(names: &[ServerName], model: &ModelPlan, target: Option<&Arc
         outcome.map_err(|error| {
             let error = error.within(format!("{} could not load this model", server.name()));
             let or = if error.0.hint.is_some() { "or " } else { "" };
-            error.also(format!("{or}take {} out of `export.serve_with`", json!(name))).key("export.serve_with")
+            error
+                .also(format!("{or}take {} out of `export.serve_with`", json!(name)))
+                .key("export.serve_with")
         })?;
     }
     Ok(())

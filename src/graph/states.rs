@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use indicatif::DecimalBytes;
 
-use super::estimate::{estimate, guess};
+use super::estimate::{check_memory, estimate, guess};
+use super::nodes::Input;
 use super::nodes::sources::TARGET;
-use super::nodes::states::{self, LoadTeacher, mode};
+use super::nodes::states::{self, LoadTeacher};
 use super::plan::Plan;
 use super::wiring::{Graph, Phase};
 use crate::cost::{Cost, SampleShape};
@@ -151,10 +152,10 @@ pub fn settle_states(plan: &Plan, earlier: Option<StatesMode>) -> Result<()> {
     choose(plan, spec, earlier);
     let is_on = spec.ranks.broadcast(plan.stores_states())?;
     plan.states().for_each(|states| states.is_on.set(is_on));
+    // Answers may come out far shorter than they could be.
+    let is_sure = spec.is_required && !plan.inputs().any(Input::awaits_answers);
     let (needed, folder) = (plan.states_cost.get().disk as u64, spec.store.stages());
-    match machine::free_disk(&folder)
-        .filter(|&free| free < needed && mode(&plan.recipe) == StatesMode::Stored)
-    {
+    match machine::free_disk(&folder).filter(|&free| free < needed && is_sure) {
         Some(free) => Err(Error::input(format!(
             "the target's states need about {}, and {} has {} free",
             DecimalBytes(needed),
@@ -176,9 +177,18 @@ pub struct Teachers {
 /// Stores what is missing of the states, if they are on. All ranks call it together.
 pub fn prepare_teachers(plan: &Plan) -> Result<Teachers> {
     let mut sources = Vec::new();
+    let ranks = &plan.environment.ranks;
     for (states, samples) in plan.inputs().filter_map(|input| input.states.as_ref()) {
-        if states.is_on.get() {
+        if ranks.broadcast(plan.stores_states())? {
             sources.extend(states.run(&samples()?)?);
+        }
+    }
+    // A batch with one sample that is not stored runs the target anyway.
+    if !ranks.broadcast(plan.stores_states())? && plan.states().next().is_some() {
+        plan.states().for_each(|states| states.give_up());
+        sources.clear();
+        if plan.environment.checks_memory {
+            check_memory(plan, ranks.local_world_size)?;
         }
     }
     let sources: Arc<[StoredSource]> = sources.into();

@@ -70,18 +70,22 @@ impl ServerConfig {
 
     /// Checks what can be without the server, and gives the API's base. An address with no path means its `/v1`.
     pub fn base(&self) -> Result<Url> {
+        // Many keys are spelt as names may be, but with small letters. The recipe goes into records.
         let is_name = |name: &String| {
-            name.starts_with(|first: char| !first.is_ascii_digit())
-                && name.chars().all(|own| own.is_ascii_alphanumeric() || own == '_')
+            let is_usual =
+                name.chars().all(|own| own.is_ascii_uppercase() || own.is_ascii_digit() || own == '_');
+            !name.is_empty() && (is_usual || std::env::vars_os().any(|(known, _)| known == name.as_str()))
         };
         if !self.api_key_env.iter().all(is_name) {
             return Err(Error::input("`api_key_env` is not the name of an environment variable")
-                .hint("put the key in a variable, such as VLLM_API_KEY, and write only that name here"));
+                .hint("put the key in a variable, such as VLLM_API_KEY, and write only that name here")
+                .key("target.server.api_key_env"));
         }
         let url = Url::parse(self.url.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let mut url = url.ok_or_else(|| {
             Error::input("the server's address is not an http or https URL")
                 .hint("write it as in http://127.0.0.1:8000/v1")
+                .key("target.server.url")
         })?;
         let path = url.path().trim_end_matches('/').to_owned();
         url.set_path(if path.is_empty() { "/v1" } else { &path });

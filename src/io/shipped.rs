@@ -38,7 +38,10 @@ fn shipped_data_never_changes() {
         data("quickstart_prompts.jsonl").unwrap().1,
         "885cb1b71a544a90e09cb9e2468003dab534e1ce62822e743c701bc7c2c673b4"
     );
-    assert_eq!(data("email_prompts.jsonl").unwrap().1, "bae85b3a0c77e35be3ee990860ac546f8018e66383a6c688e002a571152d19e6");
+    assert_eq!(
+        data("email_prompts.jsonl").unwrap().1,
+        "bae85b3a0c77e35be3ee990860ac546f8018e66383a6c688e002a571152d19e6"
+    );
     assert_eq!(
         data("llmc_batch.bin").unwrap().1,
         "f3cb1f678d40cf5a120662b12a20fdacc5bd2e08c13ebb230a93e9f6f82f1df4"

@@ -59,10 +59,15 @@ impl Answer {
         load: &dyn Fn() -> Result<Rc<Engine>>,
         states: Option<&States>,
     ) -> Result<Dataset> {
-        let states = states.filter(|states| states.spec.records_answers());
-        let fill = |done, writer: Option<&mut Writer>| match &self.server {
-            Some(server) => self.fill_from(server, load, prompts, done, writer),
-            None => self.fill(&*load()?, prompts, done, writer, states),
+        let recorded = states.filter(|states| states.spec.records_answers());
+        let fill = |done, writer: Option<&mut Writer>| {
+            if let Some(states) = states.filter(|_| done == 0 && writer.is_some()) {
+                states.forget();
+            }
+            match &self.server {
+                Some(server) => self.fill_from(server, load, prompts, done, writer),
+                None => self.fill(&*load()?, prompts, done, writer, recorded),
+            }
         };
         let answers = self.entry().samples_together(&self.request.ranks, fill)?;
         if answers.counts.samples == 0 {

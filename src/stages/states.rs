@@ -1,6 +1,6 @@
 //! The stage that stores the target's hidden states, with an entry for each layer of each source.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -87,9 +87,14 @@ pub struct States {
     entries: Vec<Entry>,
     /// Set once the run has chosen to store them, and cleared if it has to give that up.
     pub is_on: Cell<bool>,
+    /// The folders that this process has written to.
+    written: RefCell<Vec<PathBuf>>,
 }
 
 impl States {
+    /// What the names of their folders begin with.
+    pub const STAGE: &str = "states";
+
     /// `samples` identifies them.
     pub fn new(spec: Rc<StatesSpec>, samples: &Value) -> Self {
         let entries = spec.layers.iter().map(|rows| {
@@ -101,10 +106,16 @@ impl States {
                 "all_tokens": rows.all_tokens,
                 "dtype": spec.dtype.as_str(),
             });
-            Entry::new(&spec.store, "states", REVISION, identity)
+            Entry::new(&spec.store, Self::STAGE, REVISION, identity)
         });
         let source = ContentKey::of_bytes(samples.to_string()).0;
-        Self { entries: entries.collect(), spec, source, is_on: Cell::new(false) }
+        Self {
+            entries: entries.collect(),
+            spec,
+            source,
+            is_on: Cell::new(false),
+            written: RefCell::default(),
+        }
     }
 
     pub fn folders(&self) -> impl Iterator<Item = PathBuf> {
@@ -132,6 +143,17 @@ impl States {
         sums
     }
 
+    /// Turns them off, and removes what this process wrote of them.
+    pub fn give_up(&self) {
+        self.is_on.set(false);
+        self.written.take().iter().for_each(|folder| StateFile::remove(folder));
+    }
+
+    /// For samples that are made again, and may come out otherwise.
+    pub(super) fn forget(&self) {
+        self.folders().for_each(|folder| StateFile::forget(&folder));
+    }
+
     /// Writes them from the first sample that some layer lacks. There is none if they are off or complete.
     pub(super) fn recorder(&self) -> Result<Option<Recorder<'_>>> {
         if !self.is_on.get() || self.is_cached() {
@@ -147,6 +169,7 @@ impl States {
                 recorder.locks.push(FolderLock::wait(&folder, &self.spec.store.monitor)?);
                 atomic::sweep(&folder);
             }
+            self.written.borrow_mut().extend(self.folders().filter(|folder| !StateFile::is_complete(folder)));
             recorder.writers =
                 self.folders().map(|folder| StateWriter::resume(&folder)).collect::<Result<_>>()?;
             Ok(())
@@ -267,8 +290,8 @@ impl Recorder<'_> {
                 store.monitor.warn(format!(
                     "{error}; so the target's states are not stored, and it runs in every step"
                 ));
-                self.writers.drain(..).for_each(StateWriter::discard);
-                self.states.is_on.set(false);
+                self.writers.clear();
+                self.states.give_up();
                 Ok(())
             }
             Ok(()) => Ok(()),

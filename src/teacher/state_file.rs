@@ -98,9 +98,15 @@ impl StateFile {
         (checksum(tokens, &rows) == expected).then_some(rows)
     }
 
-    /// Has the next run write it again. In a cache that is read-only it stays.
-    pub(super) fn condemn(&self) {
-        _ = fs::remove_file(self.folder.join(STATE));
+    /// Has the next writer start it anew. In a cache that is read-only it stays.
+    pub fn forget(folder: &Path) {
+        _ = fs::remove_file(folder.join(STATE));
+    }
+
+    /// The same, and gives its space back. Whoever has it open can still read it.
+    pub fn remove(folder: &Path) {
+        Self::forget(folder);
+        FILES.iter().for_each(|name| _ = fs::remove_file(folder.join(name)));
     }
 }
 
@@ -142,12 +148,5 @@ impl StateWriter {
         self.files.iter().try_for_each(File::sync_data).writing(&self.folder)?;
         self.state = State { format: FORMAT, complete: complete || self.state.complete, ..self.state };
         atomic::write_json(&self.folder.join(STATE), &self.state)
-    }
-
-    /// Gives its space back, unless it is complete.
-    pub fn discard(self) {
-        for name in [STATE].into_iter().chain(FILES).filter(|_| !self.state.complete) {
-            _ = fs::remove_file(self.folder.join(name));
-        }
     }
 }

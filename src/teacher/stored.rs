@@ -101,7 +101,8 @@ impl StoredTeacher {
                         own.1.folder.display()
                     ));
                 }
-                own.1.condemn();
+                // If the samples have changed, all their layers are out of date.
+                sample.files.iter().for_each(|(_, file)| StateFile::forget(&file.folder));
                 return None;
             };
             for (position, row) in own.0.positions(sample.labelled).zip(bytes.chunks(self.row_bytes())) {

@@ -202,7 +202,9 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
                 "target.source=target data.path=samples.jsonl model.draft_vocab_size=9"
             }
             "smollm_dflash.toml" => "target.source=target --unset=model.target_layers",
-            name if ["eagle", "quickstart", "starter", "little"].iter().any(|part| name.contains(part)) => "target.source=target model.draft_vocab_size=9",
+            name if ["eagle", "quickstart", "starter", "little"].iter().any(|part| name.contains(part)) => {
+                "target.source=target model.draft_vocab_size=9"
+            }
             _ => "target.source=target prune.keep=2",
         };
         let flags: String = stand_ins

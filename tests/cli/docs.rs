@@ -69,7 +69,8 @@ fn the_examples_work() {
                 .and_then(|line| line.strip_prefix("# "))
                 .filter(|name| name.ends_with(".toml"))
             {
-                project.write(name, text);
+                // The stand-in has few tokens.
+                project.write(name, text.replace("draft_vocab_size = 2048", "draft_vocab_size = 200"));
             } else if language == "toml" {
                 let parent = if text.contains("extends =") { "" } else { "extends = '../draft.toml'\n" };
                 project.write("recipes/example.toml", format!("{parent}{text}"));

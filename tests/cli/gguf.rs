@@ -196,6 +196,7 @@ fn what_a_server_cannot_load_is_refused_by_name_and_left_off_the_card() {
         ("llama.cpp", format!("{OWN} {EAGLE3} target.source=qwen2"), "qwen2"),
         ("llama.cpp", "target.source=mistral prune.keep_layers=[0]".into(), "`sliding_window`"),
         ("llama.cpp", "model.draft_vocab_size=50".into(), "draft vocabulary"),
+        ("llama.cpp", format!("{OWN} {EAGLE3} model.target_layers=[0,1]"), "three layers"),
         ("sglang", format!("{OWN} {DFLASH} target.source=qwen2"), "Qwen2"),
         ("sglang", format!("{OWN} {DFLASH} model.draft_vocab_size=50"), "draft vocabulary"),
         ("sglang", format!("{OWN} {EAGLE3} model.target_layers=[0,1,3]"), "last layer"),
@@ -225,6 +226,8 @@ fn what_a_server_cannot_load_is_refused_by_name_and_left_off_the_card() {
     ] {
         refusals.command(&project, &format!("export {arguments} --format gguf --out out.gguf"), &[phrase]);
     }
+    project.run("narrow", "train.steps=1 model.draft_vocab_size=50");
+    refusals.command(&project, "export narrow --format gguf --out out.gguf", &["draft vocabulary"]);
     refusals.command(&project, "export normed --dtype q8_0 --out folder", &["--format gguf"]);
     refusals.command(&project, "export target --format gguf --out recipe.toml", &["already exists"]);
     project

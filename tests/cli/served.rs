@@ -167,6 +167,11 @@ fn the_key_goes_only_to_its_server_and_into_no_record() {
         elsewhere.requests().is_empty()
             && server.requests().iter().all(|own| own.head.contains(&format!("Bearer {KEY}")))
     );
+    project.command("reproduce run").expect(2, &["would send your variable THE_KEY"]);
+    project.command("reproduce run --set target.server.api_key_env=THE_KEY").expect(0, &[]);
+    project
+        .attempt("pasted", &format!("{} target.server.api_key_env=hf_aB3", on(&server)))
+        .expect(2, &["not the name"]);
     let files =
         glob::glob(project.path("**/*").to_str().unwrap()).unwrap().flatten().filter(|path| path.is_file());
     for path in files {

@@ -89,6 +89,9 @@ fn labelling_gives_the_states_and_later_runs_share_those_that_they_read() {
     assert_eq!(folders(&project).len(), 5);
     project.run("auto", &format!("{EAGLE3} {PROMPTS} seed=1 data.holdout=8"));
     assert_eq!((choice(&project, "auto").as_str(), folders(&project).len()), ("stored", 5));
+
+    project.command("clean . --yes").expect(0, &[]);
+    assert!(folders(&project).is_empty() && project.stage("answer").is_some());
 }
 
 #[test]

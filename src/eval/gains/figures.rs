@@ -6,13 +6,17 @@ use serde::Serialize;
 
 /// A standard error needs at least so many timings.
 const LEAST_TIMINGS: usize = 3;
-/// A group of prompts fills its batch so many times, so that most of it runs at the full size.
+/// A group of prompts fills its batch up to so many times, so that most of it runs at the full size.
 const GROUP_BATCHES: usize = 4;
 
 /// The groups of so many prompts that are timed one after the other, with the pass that each is in. Where they are
 /// few, they are repeated.
 pub fn groups(prompts: usize, batch_size: usize) -> Vec<(usize, Range<usize>)> {
-    let size = if batch_size == 1 { 1 } else { GROUP_BATCHES * batch_size };
+    let size = if batch_size == 1 {
+        1
+    } else {
+        (prompts / LEAST_TIMINGS).clamp(batch_size, GROUP_BATCHES * batch_size)
+    };
     let count = (prompts / size).max(1);
     let passes = 0..LEAST_TIMINGS.div_ceil(count);
     passes

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::io::gguf::{Metadata, Value};
-use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan};
+use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan, vocabulary};
 use crate::nn::{Activation, AttentionSpec, Mask, NormKind, Rope};
 use crate::ops::{Gelu, Heads};
 
@@ -33,18 +33,21 @@ fn cannot(what: impl std::fmt::Display) -> Error {
 
 fn name_of(model: &ModelPlan) -> Result<&'static str> {
     let config = model.spec.config();
+    let has_vocabulary = model.vocabulary_size.is_some() || model.spec.files().source.has(vocabulary::FILE);
     match model.spec.method() {
-        DraftMethod::Standalone if model.vocabulary_size.is_some() => {
-            Err(cannot("a draft vocabulary for a pruned draft")
-                .hint("train the draft without `draft_vocab_size`")
-                .key("model.draft_vocab_size"))
-        }
+        DraftMethod::Standalone if has_vocabulary => Err(cannot("a draft vocabulary for a pruned draft")
+            .hint("train the draft without `draft_vocab_size`")
+            .key("model.draft_vocab_size")),
         DraftMethod::Standalone => {
             let family = FAMILIES.iter().find(|(model_type, ..)| config["model_type"] == *model_type);
             let known = FAMILIES.map(|(model_type, ..)| model_type).join(", ");
             let unknown =
                 || Error::input(format!("`model_type` = {} has no GGUF export", config["model_type"]));
             family.map(|(_, name, _)| *name).ok_or_else(|| unknown().hint(format!("these have one: {known}")))
+        }
+        DraftMethod::Eagle3 { .. } if model.spec.drafting().target_layers.len() != 3 => {
+            Err(Error::input("its EAGLE-3 reads exactly three layers of the target")
+                .key("model.target_layers"))
         }
         DraftMethod::Eagle3 { .. } => {
             match ["fc_norm", "norm_output"].into_iter().find(|key| config[key] == true) {
@@ -170,7 +173,9 @@ impl Architecture {
             NormKind::LayerNorm { .. } => "attention.layer_norm_epsilon",
         };
         // As the config says, though a RoPE scaling may reach further.
-        let context = model.spec.config()["max_position_embeddings"].as_u64().map_or(size.max_positions, |own| own as usize);
+        let context = model.spec.config()["max_position_embeddings"]
+            .as_u64()
+            .map_or(size.max_positions, |own| own as usize);
         let mut keys: Keys = vec![
             ("block_count", layers.len().into()),
             ("context_length", context.into()),

@@ -19,7 +19,7 @@ use crate::teacher::{LayerRows, StoredSource, StoredTeacher, Teacher};
 
 pub type LoadTeacher = Rc<dyn Fn() -> Result<Rc<dyn Teacher>>>;
 
-pub fn mode(recipe: &Recipe) -> StatesMode {
+fn mode(recipe: &Recipe) -> StatesMode {
     recipe.target.as_ref().and_then(|target| target.states).unwrap_or_default()
 }
 

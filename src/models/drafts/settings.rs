@@ -112,7 +112,9 @@ impl<'a> Settings<'a> {
     pub fn new(context: &'a BuildContext, architecture: &str, family: &str, sizes: &Sizes) -> Result<Self> {
         let target = context.target.ok_or_else(|| {
             Error::input("this model is a draft that reads a target's states, and there is no target")
-                .hint("add a [target] with its `source`; in `generate`, give the draft to `--draft`")
+                .hint(
+                    "add a [target] with its `source`; in `generate` and `eval`, give the draft to `--draft`",
+                )
                 .key("model.kind")
         })?;
         context.refuse_pruning("a draft that reads the target's states")?;
