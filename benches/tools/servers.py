@@ -119,7 +119,9 @@ class Bench:
         draft = {"method": KINDS[run.name][2], "model": str(run / "model")}
         config = json.dumps(draft | {"num_speculative_tokens": DRAFT_TOKENS})
         command: Command = [program, "serve", smollm2(), "--speculative-config", config]
-        command = [*command, "--enforce-eager", "--dtype=bfloat16", "--max-model-len=256"]
+        command = [*command, "--enforce-eager", "--max-model-len=256"]
+        # In bf16 the target would write other answers, which adds the noise of other prompts.
+        command.append("--dtype=float32")
         with serving(command, self.folder / "vllm.log") as server:
             return self.measure("--server", server, "--concurrency", self.args.concurrency)
 
@@ -134,9 +136,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the drafts, which a second run reuses")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--steps", type=int, default=120, help="of training; default: 120")
-    parser.add_argument("--limit", type=int, default=16, help="prompts, up to 32; default: 16")
+    parser.add_argument("--limit", type=int, default=24, help="prompts, up to 32; default: 24")
     parser.add_argument("--dtype", default="f16", help="of the GGUF files; default: f16")
-    parser.add_argument("--concurrency", type=int, default=4, help="in vLLM; default: 4")
+    parser.add_argument("--concurrency", type=int, default=8, help="in vLLM; default: 8")
     bench = Bench(parse_with_runner(parser))
     servers = [("llama.cpp", "LLAMA_SERVER", bench.in_llama_cpp), ("vLLM", "VLLM", bench.in_vllm)]
     for name, variable, _ in servers:

@@ -122,6 +122,11 @@ impl Plan {
         self.states().next().is_some() && self.states().all(|states| states.is_on.get())
     }
 
+    /// Whether each label is the likeliest token of the states that a step reads.
+    pub fn labels_are_argmax(&self) -> bool {
+        self.recipe.has_greedy_answers() && self.logits.in_effect(0.0).is_none()
+    }
+
     /// The target, as deep as a step reads it.
     pub fn step_teacher(&self) -> Option<Output<Rc<dyn Teacher>>> {
         let teachers = [&self.sources.teacher, &self.sources.features].into_iter().flatten();

@@ -176,7 +176,8 @@ impl Losses {
             step.map(|step| Vec::from_iter(weights.iter().map(|&weight| share(weight, step) * factor)))
         };
         let teacher = self.teacher_for_logits(scoring);
-        let teacher_logits = teacher.map(|teacher| teacher.logits(rows.clone(), head)).transpose()?;
+        let teacher_logits =
+            teacher.map(|teacher| teacher.logits(rows.clone(), head, &labels)).transpose()?;
         let teacher_states =
             || scoring.teacher.expect("the graph supplies what a term needs").hidden_states(rows.clone());
 

@@ -26,6 +26,8 @@ pub struct Head {
     pub vocabulary: Option<Vocabulary>,
     /// On the device, the column of each of a target's tokens.
     lookup: Arc<OnceLock<Tensor>>,
+    /// Its teacher's head, cut down to its own vocabulary.
+    of_teacher: Arc<OnceLock<Head>>,
     /// Logits stay f32 in every precision.
     pub backend: Backend,
 }
@@ -36,6 +38,7 @@ impl Head {
             linear: Linear { weight, bias: None },
             vocabulary: None,
             lookup: Arc::default(),
+            of_teacher: Arc::default(),
             backend: backend.exact(),
         }
     }
@@ -49,6 +52,13 @@ impl Head {
             self.linear.weight = Param::frozen(spec, rows, &self.backend)?;
         }
         Ok(Self { vocabulary: Some(vocabulary.clone()), ..self })
+    }
+
+    /// The head of its teacher, which is always the same one, with only the rows of its own vocabulary.
+    pub fn narrowed_teacher(&self, teacher: &Self) -> Result<&Self> {
+        once(&self.of_teacher, || {
+            Self::new(teacher.weight().clone(), &teacher.backend).over(self.vocabulary.as_ref())
+        })
     }
 
     pub fn weight(&self) -> &Param {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::launch::Launch;
 use super::sweep::{Any, SweepConfig};
-use crate::data::{DataConfig, DataPath};
+use crate::data::{DataConfig, DataKind, DataPath};
 use crate::error::{Error, Result};
 use crate::eval::EvalConfig;
 use crate::export::ExportConfig;
@@ -94,6 +94,15 @@ struct Message {
 }
 
 impl Recipe {
+    /// Whether the target writes all the answers greedily and in this process, from the very states that training reads.
+    pub fn has_greedy_answers(&self) -> bool {
+        self.data.kinds().all(|kind| matches!(kind, DataKind::Prompts(prompts) if prompts.temperature == 0.0))
+            && self
+                .target
+                .as_ref()
+                .is_some_and(|target| target.states_dtype.is_none() && target.server.is_none())
+    }
+
     /// The server that writes the answers in its target's place.
     pub fn server(&self) -> Option<&ServerConfig> {
         self.target.as_ref()?.server.as_ref()

@@ -193,6 +193,7 @@ impl<'a> Run<'a> {
         let context = StepContext {
             model: &*model,
             teacher: teacher.as_deref(),
+            labels_are_argmax: plan.labels_are_argmax(),
             terms: &plan.terms,
             batch_size: config.batch_size,
             accumulate: config.accumulate,

@@ -62,11 +62,13 @@ pub struct TeacherPredictions<'a> {
     states: Tensor,
     /// For each row, its row of `states`.
     sources: Vec<u32>,
+    /// Set if it wrote the labels greedily. A student with a vocabulary then needs none of its other logits.
+    pub labels_are_argmax: bool,
 }
 
 impl<'a> TeacherPredictions<'a> {
     pub fn new(head: &'a Head, states: Tensor, sources: Vec<u32>) -> Self {
-        Self { head, states, sources }
+        Self { head, states, sources, labels_are_argmax: false }
     }
 
     pub fn head(&self) -> &Head {
@@ -78,17 +80,24 @@ impl<'a> TeacherPredictions<'a> {
         Ok(tape.select_rows(&Value::constant(self.states.clone()), &self.sources[rows])?.detach())
     }
 
-    /// For some rows, the target's logits and argmax, in the terms of the student's head.
-    pub fn logits(&self, rows: Range<usize>, student: &Head) -> Result<TeacherLogits> {
+    /// For some rows, the target's logits and argmax, in the terms of the student's head, as their `labels` are.
+    pub fn logits(&self, rows: Range<usize>, student: &Head, labels: &[u32]) -> Result<TeacherLogits> {
         let backend = &self.head.backend;
         let first = self.sources[rows.start];
         let sources: Vec<u32> = self.sources[rows].iter().map(|source| source - first).collect();
         let count = sources[sources.len() - 1] as usize + 1;
-        let logits = self.head.logits(&self.states, first as usize..first as usize + count)?;
+        let own_rows = first as usize..first as usize + count;
+        let tape = Tape::new(backend, false);
+        if self.labels_are_argmax && student.vocabulary.is_some() {
+            let logits =
+                Value::constant(student.narrowed_teacher(self.head)?.logits(&self.states, own_rows)?);
+            let argmax = backend.send(Tensor::new(labels, &Device::Cpu)?)?;
+            return Ok(TeacherLogits { logits: tape.select_rows(&logits, &sources)?.detach(), argmax });
+        }
+        let logits = self.head.logits(&self.states, own_rows)?;
         let shared = if student.vocabulary.is_some() { usize::MAX } else { student.below(usize::MAX) };
         let mut argmax =
             student.columns_of(ops::argmax(backend, &logits, self.head.below(shared))?, self.head.rows())?;
-        let tape = Tape::new(backend, false);
         let mut logits = Value::constant(logits);
         if let Some(vocabulary) = &student.vocabulary {
             logits = tape.select_columns(&logits, vocabulary.ids())?;

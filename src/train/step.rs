@@ -122,6 +122,8 @@ pub struct StepContext<'a> {
     pub model: &'a dyn Model,
     /// There only if a loss term or the model reads it.
     pub teacher: Option<&'a dyn Teacher>,
+    /// Whether each label is known to be the teacher's likeliest token.
+    pub labels_are_argmax: bool,
     pub terms: &'a [NamedTerm],
     pub batch_size: usize,
     pub accumulate: usize,
@@ -219,7 +221,12 @@ impl<'a, 'b> Step<'a, 'b> {
         let StepContext { model, teacher, monitor, .. } = self.context;
         monitor.proceed()?;
         let MicroBatch { batch, rows, .. } = micro_batch;
-        TeacherOutputs::of(teacher, &model.drafting().target_layers, self.losses.reads_teacher(), batch, rows)
+        let layers = &model.drafting().target_layers;
+        let mut outputs = TeacherOutputs::of(teacher, layers, self.losses.reads_teacher(), batch, rows)?;
+        if let Some(predictions) = &mut outputs.predictions {
+            predictions.labels_are_argmax = self.context.labels_are_argmax;
+        }
+        Ok(outputs)
     }
 
     /// The model's hidden states, with no gradient.

@@ -113,6 +113,24 @@ fn the_acceptance_on_cached_answers_is_that_of_real_decoding() {
 }
 
 #[test]
+fn greedy_answers_spare_the_targets_whole_head_and_change_no_bit() {
+    let project = project();
+    let data = "data={kind='prompts',path='prompts.jsonl',max_new_tokens=9}";
+    let line = |own: &serde_json::Value| {
+        format!("{{\"input_ids\": {}, \"loss_mask\": {}}}\n", own["ids"], own["loss_mask"])
+    };
+    project.write("answers.jsonl", String::from_iter(project.samples(data).iter().map(line)));
+    // Some labels lie outside so small a vocabulary.
+    let draft = format!(
+        "{EAGLE3} model.draft_vocab_size=12 loss={{kl={{}},cross_entropy={{target_label_fraction=0.5}}}}"
+    );
+    let said = project.run("known", &format!("{draft} {data}")).stderr;
+    assert!(said.contains("covers") && !said.contains("100.0%"), "{said}");
+    project.run("unknown", &format!("{draft} data.path=answers.jsonl"));
+    project.assert_same_run("known", "unknown");
+}
+
+#[test]
 fn plan_gives_their_size_and_bf16_halves_it_under_another_id() {
     let project = project();
     project.command("data recipe.toml").expect(0, &[]);

@@ -3,7 +3,7 @@
 use super::model::ModelOutputs;
 use super::sources::{Models, Sources};
 use super::tasks::Tasks;
-use crate::data::{DataKind, Dataset, tokenizer};
+use crate::data::{Dataset, tokenizer};
 use crate::error::{Error, Result, suggest};
 use crate::eval::{EVALUATIONS, EvalSetup, Evaluation, TEST, metric_names};
 use crate::flow::Flow;
@@ -25,16 +25,6 @@ pub struct Evaluations {
     pub tasks: Tasks,
 }
 
-/// Both must be greedy, and in this process. A draft reads the target's states unrounded when it decodes.
-fn knows_answers(recipe: &Recipe) -> bool {
-    recipe.data.kinds().all(|kind| matches!(kind, DataKind::Prompts(prompts) if prompts.temperature == 0.0))
-        && recipe.eval.speculative.as_ref().is_some_and(|config| config.temperature == 0.0)
-        && recipe
-            .target
-            .as_ref()
-            .is_some_and(|target| target.states_dtype.is_none() && target.server.is_none())
-}
-
 impl Evaluations {
     pub fn new(
         recipe: &Recipe,
@@ -54,7 +44,8 @@ impl Evaluations {
             draft_tokens: spec.drafting().count(speculative.and_then(|config| config.draft_tokens), monitor),
             max_new_tokens: max_new_tokens.unwrap_or(ANSWER_TOKENS),
             has_held_out: samples.is_some(),
-            knows_answers: knows_answers(recipe),
+            knows_answers: recipe.has_greedy_answers()
+                && speculative.is_some_and(|config| config.temperature == 0.0),
             sources: recipe
                 .data
                 .mix
