@@ -33,7 +33,9 @@ def step(args: argparse.Namespace, scratch: Path) -> None:
         for mode, own in seconds.items():
             settings = [*args.set, "eval=false", "data.limit=32", "train.steps=8"]
             out = f"{mode}{turn}"
-            done = run(args.runner, ROOT / RECIPE, scratch, out, [*settings, f"target.states={mode}"])
+            done = run(
+                args.runner, ROOT / RECIPE, scratch, out, [*settings, f"target.states={mode}"]
+            )
             steps = read_steps(scratch / out)
             own.append(median_seconds(steps))
             losses.add(tuple(line["train.loss"] for line in steps))

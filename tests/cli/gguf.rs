@@ -226,6 +226,9 @@ fn what_a_server_cannot_load_is_refused_by_name_and_left_off_the_card() {
     ] {
         refusals.command(&project, &format!("export {arguments} --format gguf --out out.gguf"), &[phrase]);
     }
+    prepare(&project, "models/qwen3", "qwen3");
+    project.edit_json("qwen3/config.json", |config| config["layer_types"] = json!(vec!["full_attention"; 4]));
+    refusals.command(&project, "export qwen3 --format gguf --out out.gguf", &["`beta_fast`"]);
     project.run("narrow", "train.steps=1 model.draft_vocab_size=50");
     refusals.command(&project, "export narrow --format gguf --out out.gguf", &["draft vocabulary"]);
     refusals.command(&project, "export normed --dtype q8_0 --out folder", &["--format gguf"]);

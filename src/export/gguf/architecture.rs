@@ -1,5 +1,7 @@
 //! Which of llama.cpp's architectures computes a model, and the keys that describe it.
 
+use serde_json::json;
+
 use crate::error::{Error, Result};
 use crate::io::gguf::{Metadata, Value};
 use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan, vocabulary};
@@ -95,23 +97,22 @@ fn describe_rope(name: &str, rope: &Rope, head_dim: usize) -> Result<(Keys, Opti
             return Ok((keys, Some(factors.collect())));
         }
         ("linear" | "yarn", Some(factor)) => {
-            let is_changed = |key: &&str| !parameters[key].is_null() && parameters[key] != true;
-            if let Some(key) =
-                ["attention_factor", "mscale", "mscale_all_dim", "truncate"].into_iter().find(is_changed)
-            {
+            // In these architectures it reads none of YaRN's further settings.
+            let assumed = json!({
+                "attention_factor": null, "mscale": null, "mscale_all_dim": null, "truncate": true, "beta_fast": 32, "beta_slow": 1,
+            });
+            let differs = |(key, usual): &(&String, &serde_json::Value)| {
+                parameters
+                    .get(key)
+                    .is_some_and(|own| own != *usual && (!own.is_number() || own.as_f64() != usual.as_f64()))
+            };
+            if let Some((key, _)) = assumed.as_object().into_iter().flatten().find(differs) {
                 return Err(cannot(format!("YaRN's `{key}` as transformers does")));
             }
             keys.extend([("rope.scaling.type", kind.into()), ("rope.scaling.factor", Value::F32(factor))]);
             if kind == "yarn" {
                 let trained = (rope.reach as f32 / factor).round() as usize;
                 keys.push(("rope.scaling.original_context_length", trained.into()));
-                let betas = [
-                    ("rope.scaling.yarn_beta_fast", "beta_fast"),
-                    ("rope.scaling.yarn_beta_slow", "beta_slow"),
-                ];
-                keys.extend(
-                    betas.into_iter().filter_map(|(theirs, ours)| Some((theirs, Value::F32(number(ours)?)))),
-                );
             }
         }
         _ => return Err(cannot(format!("this `{kind}` RoPE in its {name} architecture"))),
