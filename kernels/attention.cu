@@ -72,8 +72,20 @@ struct Asking {
 // The logsumexp of a row that sees nothing. It lies far above LOWEST, so unseen keys still weigh 0.
 constexpr float EMPTY = -1.0e30f;
 
-// Two buffers, each with a pair of tiles, so that one loads while the other is used.
-__device__ inline real* buffer(real* all, int turn, int which) { return all + (turn % 2 * 2 + which) * STEP * PITCH; }
+// Each buffer has a pair of tiles. Of two buffers, one loads while the other is used.
+__device__ inline real* buffer(real* all, int turn, int which) {
+    return all + (turn % BUFFERS * 2 + which) * STEP * PITCH;
+}
+
+// Does one step's `work`, and starts to `load` the next step's tiles as soon as they have a buffer.
+template <class Load, class Work>
+__device__ inline void overlap(bool is_last, Load load, Work work) {
+    if (BUFFERS == 2 && !is_last) load();
+    work();
+    if (BUFFERS == 2 || is_last) return;
+    __syncthreads();
+    load();
+}
 
 extern "C" __global__ void __launch_bounds__(2 * ROWS)
     attention_forward(const real* queries, const real* keys, const real* values, const u32* bounds, const u32* tiles,
@@ -102,21 +114,22 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
     __syncthreads();
     Warp<real> asking(query_tile);
     for (int key = own.first_key, turn = 0; key < own.end_key; key += STEP, turn++) {
-        if (key + STEP < own.end_key) start(turn + 1, key + STEP);
-        Scores scores = {};
-        asking.compare(scores, buffer(buffers, turn, 0));
-        own.mask(scores, key, scale * LOG2_E);
-        float highest[2] = {top[0], top[1]}, fade[2];
-        EACH_ENTRY(n, entry, STEP) highest[entry / 2] = fmaxf(highest[entry / 2], scores[n][entry]);
-        UNROLL for (int half = 0; half < 2; half++) {
-            highest[half] = over_warp<4>(highest[half], Max());
-            fade[half] = exp2f(top[half] - highest[half]);
-            top[half] = highest[half];
-            total[half] *= fade[half];
-        }
-        EACH_ENTRY(n, entry, STEP) total[entry / 2] += scores[n][entry] = exp2f(scores[n][entry] - top[entry / 2]);
-        EACH_ENTRY(n, entry, PADDED) sums[n][entry] *= fade[entry / 2];
-        Warp<real>::mix(sums, scores, buffer(buffers, turn, 1));
+        overlap(key + STEP >= own.end_key, [&] { start(turn + 1, key + STEP); }, [&] {
+            Scores scores = {};
+            asking.compare(scores, buffer(buffers, turn, 0));
+            own.mask(scores, key, scale * LOG2_E);
+            float highest[2] = {top[0], top[1]}, fade[2];
+            EACH_ENTRY(n, entry, STEP) highest[entry / 2] = fmaxf(highest[entry / 2], scores[n][entry]);
+            UNROLL for (int half = 0; half < 2; half++) {
+                highest[half] = over_warp<4>(highest[half], Max());
+                fade[half] = exp2f(top[half] - highest[half]);
+                top[half] = highest[half];
+                total[half] *= fade[half];
+            }
+            EACH_ENTRY(n, entry, STEP) total[entry / 2] += scores[n][entry] = exp2f(scores[n][entry] - top[entry / 2]);
+            EACH_ENTRY(n, entry, PADDED) sums[n][entry] *= fade[entry / 2];
+            Warp<real>::mix(sums, scores, buffer(buffers, turn, 1));
+        });
         finish_copies();
         __syncthreads();
     }
@@ -173,15 +186,17 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
     __syncthreads();
     Warp<real> asking(query_tile), answered(grad_tile);
     for (int key = own.first_key, turn = 0; key < own.end_key; key += STEP, turn++) {
-        if (key + STEP < own.end_key) start(turn + 1, key + STEP);
-        Scores scores = {}, d_weights = {};
-        asking.compare(scores, buffer(buffers, turn, 0));
-        answered.compare(d_weights, buffer(buffers, turn, 1));
-        own.mask(scores, key, scale * LOG2_E);
-        EACH_ENTRY(n, entry, STEP) {
-            scores[n][entry] = exp2f(scores[n][entry] - normaliser[entry / 2]) * (d_weights[n][entry] - mean[entry / 2]);
-        }
-        Warp<real>::mix(sums, scores, buffer(buffers, turn, 0));
+        overlap(key + STEP >= own.end_key, [&] { start(turn + 1, key + STEP); }, [&] {
+            Scores scores = {}, d_weights = {};
+            asking.compare(scores, buffer(buffers, turn, 0));
+            answered.compare(d_weights, buffer(buffers, turn, 1));
+            own.mask(scores, key, scale * LOG2_E);
+            EACH_ENTRY(n, entry, STEP) {
+                float weight = exp2f(scores[n][entry] - normaliser[entry / 2]);
+                scores[n][entry] = weight * (d_weights[n][entry] - mean[entry / 2]);
+            }
+            Warp<real>::mix(sums, scores, buffer(buffers, turn, 0));
+        });
         finish_copies();
         __syncthreads();
     }
@@ -218,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
     int first = queries_below(bounds, count, 1, first_key + 1) * group;
     int end = queries_below(bounds, count, 0, first_key + ROWS) * group;
     real *key_tile = (real*)dynamic_shared(), *value_tile = key_tile + ROWS * PITCH, *buffers = value_tile + ROWS * PITCH;
-    Asker* askers = (Asker*)(buffers + 4 * STEP * PITCH);
+    Asker* askers = (Asker*)(buffers + 2 * BUFFERS * STEP * PITCH);
     auto start = [&](int turn, int from) {
         view.start_rows<STEP>(buffer(buffers, turn, 0), queries, from, end);
         view.start_rows<STEP>(buffer(buffers, turn, 1), grads, from, end);
@@ -238,19 +253,21 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
 
     Heads key_sums = {}, value_sums = {};
     for (int row = first, turn = 0; row < end; row += STEP, turn++) {
-        Asker next = row + STEP < end ? start(turn + 1, row + STEP) : Asker{};
-        Scores weights = {}, d_scores = {};
-        Warp<real>(key_tile).compare(weights, buffer(buffers, turn, 0));
-        Warp<real>(value_tile).compare(d_scores, buffer(buffers, turn, 1));
-        EACH_ENTRY(n, entry, STEP) {
-            Asker asker = askers[turn % 2 * STEP + entry_column(n, entry)];
-            int key = own_key + entry_row(entry);
-            bool seen = key >= asker.low && key < asker.high;
-            weights[n][entry] = seen ? exp2f(weights[n][entry] * (scale * LOG2_E) - asker.normaliser) : 0.0f;
-            d_scores[n][entry] = weights[n][entry] * (d_scores[n][entry] - asker.mean);
-        }
-        Warp<real>::mix(value_sums, weights, buffer(buffers, turn, 1));
-        Warp<real>::mix(key_sums, d_scores, buffer(buffers, turn, 0));
+        Asker next = {};
+        overlap(row + STEP >= end, [&] { next = start(turn + 1, row + STEP); }, [&] {
+            Scores weights = {}, d_scores = {};
+            Warp<real>(key_tile).compare(weights, buffer(buffers, turn, 0));
+            Warp<real>(value_tile).compare(d_scores, buffer(buffers, turn, 1));
+            EACH_ENTRY(n, entry, STEP) {
+                Asker asker = askers[turn % 2 * STEP + entry_column(n, entry)];
+                int key = own_key + entry_row(entry);
+                bool seen = key >= asker.low && key < asker.high;
+                weights[n][entry] = seen ? exp2f(weights[n][entry] * (scale * LOG2_E) - asker.normaliser) : 0.0f;
+                d_scores[n][entry] = weights[n][entry] * (d_scores[n][entry] - asker.mean);
+            }
+            Warp<real>::mix(value_sums, weights, buffer(buffers, turn, 1));
+            Warp<real>::mix(key_sums, d_scores, buffer(buffers, turn, 0));
+        });
         finish(turn + 1, next);
     }
     UNROLL for (int half = 0; half < 2; half++) {

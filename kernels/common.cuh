@@ -44,6 +44,8 @@ __device__ inline void put(bf16* x, i64 index, float value) {
     at(x, index).bits = (unsigned short)to_bf16_pair(value, 0.0f);
 }
 
+__device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
 struct Pack {
     float value[PACK];
     __device__ float& operator[](int i) { return value[i]; }

@@ -20,6 +20,38 @@ extern "C" __global__ void choose_experts(const float* gates, const u32* gate_ro
     }
 }
 
+// A warp for each token: the softmax of its logits, or with `renormalise` of the chosen ones alone. `shares` gets
+// it for every expert, and `weights` for the choices.
+extern "C" __global__ void routing_weights(const real* logits, const u32* choices, float* shares, real* weights,
+                                           i64 tokens, i64 experts, i64 k, i64 renormalise) {
+    i64 token = warp_index();
+    if (token >= tokens) return;
+    logits += token * experts, shares += token * experts, choices += token * k;
+    float top = get(logits, at(choices, 0)), total = 0.0f;
+    auto mass = [&](i64 expert) {
+        bool counts = !renormalise;
+        for (i64 made = 0; made < k; made++) counts |= at(choices, made) == expert;
+        return counts ? expf(get(logits, expert) - top) : 0.0f;
+    };
+    for (i64 expert = lane(); expert < experts; expert += 32) total += mass(expert);
+    total = over_warp(total, Sum());
+    for (i64 expert = lane(); expert < experts; expert += 32) at(shares, expert) = mass(expert) / total;
+    for (i64 made = lane(); made < k; made += 32) put(weights, token * k + made, mass(at(choices, made)) / total);
+}
+
+// A thread for each token and expert.
+extern "C" __global__ void routing_backward(const float* shares, const u32* choices, const real* grads, real* d_logits,
+                                            i64 tokens, i64 experts, i64 k) {
+    i64 index = thread_index(), token = index / experts;
+    if (token >= tokens) return;
+    float own = 0.0f, mean = 0.0f;
+    for (i64 choice = token * k; choice < (token + 1) * k; choice++) {
+        mean += get(grads, choice) * at(shares, token * experts + at(choices, choice));
+        if (at(choices, choice) == index % experts) own = get(grads, choice);
+    }
+    put(d_logits, index, at(shares, index) * (own - mean));
+}
+
 // A block for each expert.
 extern "C" __global__ void count_choices(const u32* choices, u32* counts, i64 total) {
     u32 count = 0;

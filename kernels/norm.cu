@@ -3,8 +3,16 @@
 
 #define ALONG_ROW(column) for (i64 column = lane() * PACK; column < width; column += 32 * PACK)
 
+// Null `gains` are zeros.
+__device__ inline Pack load_gain(const real* gains, i64 column, i64 width, float offset) {
+    Pack gain = gains ? load(gains + column, width - column) : Pack{};
+    EACH(i) gain[i] += offset;
+    return gain;
+}
+
 extern "C" __global__ void norm_forward(const real* x, const real* gains, const real* biases, real* out,
-                                        float* statistics, i64 rows, i64 width, float eps, i64 layer_norm) {
+                                        float* statistics, i64 rows, i64 width, float eps, i64 layer_norm,
+                                        float offset) {
     i64 row = warp_index();
     if (row >= rows) return;
     x += row * width;
@@ -24,7 +32,7 @@ extern "C" __global__ void norm_forward(const real* x, const real* gains, const 
     if (lane() < 2) at(statistics, 2 * row + lane()) = lane() ? scale : mean;
     ALONG_ROW(column) {
         i64 left = width - column;
-        Pack value = load(x + column, left), gain = load(gains + column, left);
+        Pack value = load(x + column, left), gain = load_gain(gains, column, width, offset);
         Pack result = biases ? load(biases + column, left) : Pack{};
         EACH(i) result[i] += (value[i] - mean) * scale * gain[i];
         store(out + row * width + column, left, result);
@@ -32,7 +40,8 @@ extern "C" __global__ void norm_forward(const real* x, const real* gains, const 
 }
 
 extern "C" __global__ void norm_backward(const real* x, const real* gains, const real* grads,
-                                         const float* statistics, real* d_x, i64 rows, i64 width, i64 layer_norm) {
+                                         const float* statistics, real* d_x, i64 rows, i64 width, i64 layer_norm,
+                                         float offset) {
     i64 row = warp_index();
     if (row >= rows) return;
     x += row * width;
@@ -40,7 +49,8 @@ extern "C" __global__ void norm_backward(const real* x, const real* gains, const
     float mean = at(statistics, 2 * row), scale = at(statistics, 2 * row + 1), along = 0.0f, level = 0.0f;
     ALONG_ROW(column) {
         i64 left = width - column;
-        Pack value = load(x + column, left), gain = load(gains + column, left), grad = load(grads + column, left);
+        Pack value = load(x + column, left), grad = load(grads + column, left);
+        Pack gain = load_gain(gains, column, width, offset);
         EACH(i) {
             along += (value[i] - mean) * grad[i] * gain[i];
             level += grad[i] * gain[i];
@@ -50,7 +60,8 @@ extern "C" __global__ void norm_backward(const real* x, const real* gains, const
     level = layer_norm ? over_warp(level, Sum()) / width : 0.0f;
     ALONG_ROW(column) {
         i64 left = width - column;
-        Pack value = load(x + column, left), gain = load(gains + column, left), grad = load(grads + column, left);
+        Pack value = load(x + column, left), grad = load(grads + column, left);
+        Pack gain = load_gain(gains, column, width, offset);
         EACH(i) grad[i] = scale * (grad[i] * gain[i] - level - (value[i] - mean) * scale * along);
         store(d_x + row * width + column, left, grad);
     }

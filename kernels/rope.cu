@@ -15,11 +15,11 @@ extern "C" __global__ void rope_angles(const u32* positions, const float* freque
     place.write(sines, sine);
 }
 
-// Rotates every head forwards (`direction` 1) or back (−1).
+// Rotates the first `half` pairs of every head forwards (`direction` 1) or back (−1). It does not write the rest.
 extern "C" __global__ void rope_rotate(const real* x, const float* cosines, const float* sines, real* out, i64 rows,
-                                     i64 heads, i64 half, float direction) {
+                                       i64 heads, i64 dim, i64 half, float direction) {
     Place place(rows * heads, half);
-    i64 left = place.left, angle = place.row / heads * half + place.column, offset = place.offset + place.row * half;
+    i64 left = place.left, angle = place.row / heads * half + place.column, offset = place.row * dim + place.column;
     Pack cosine = load(cosines + angle, left), sine = load(sines + angle, left);
     Pack first = load(x + offset, left), second = load(x + offset + half, left);
     EACH(i) {

@@ -11,6 +11,24 @@ extern "C" __global__ void narrow(const float* x, real* out, i64 count) {
     place.write(out, place.read(x));
 }
 
+// FP8 matrices of `height` rows, times each row's scale for every `block` columns. Matrix i of the result is
+// matrix `owners[i]`; a null list counts 0, 1, 2...
+extern "C" __global__ void dequantize(const unsigned char* bytes, const float* scales, const u32* owners, real* out,
+                                      i64 rows, i64 height, i64 width, i64 block) {
+    Place place(rows, width);
+    if (place.left == 0) return;
+    i64 row = owners ? at(owners, place.row / height) * height + place.row % height : place.row;
+    Pack value = {};
+    EACH(i) if (i < place.left) {
+        u32 byte = at(bytes, row * width + place.column + i), size = byte & 0x7f;
+        // E4M3 has the bias 7, and f32 127. Below 8 a number is subnormal, in steps of 1/512.
+        float magnitude = size < 8 ? size / 512.0f : __uint_as_float((size << 20) + (120u << 23));
+        float scale = at(scales, row * ((width + block - 1) / block) + (u32)(place.column + i) / (u32)block);
+        value[i] = (byte & 0x80 ? -magnitude : magnitude) * scale;
+    }
+    place.write(out, value);
+}
+
 // `a + b + bias`, of those that are not null. With `owners`, each row has its own bias.
 extern "C" __global__ void add_rows(const real* a, const real* b, const real* bias, const u32* owners, real* out,
                                     i64 rows, i64 width) {

@@ -6,11 +6,13 @@
 
 #include "common.cuh"
 
-// A head's size; the rows that a block owns, 16 for each warp; and the rows that it takes in at a time.
+// A head's size; the rows that a block owns, 16 for each warp; the rows that it takes in at a time; and
+// how many such steps shared memory has room for.
 #ifndef DIM
 #define DIM 64
 #define ROWS 64
 #define STEP 64
+#define BUFFERS 2
 #endif
 
 constexpr int PADDED = (DIM + 15) / 16 * 16;
@@ -48,6 +50,8 @@ __device__ inline void start_tile(real* tile, const real* from, int present, Off
 template <class T>
 struct Warp;
 
+// Only f32 heads get steps of 8.
+#if STEP % 16 == 0
 template <>
 struct Warp<bf16> {
     u32 held[PADDED / 16][4];
@@ -85,6 +89,7 @@ struct Warp<bf16> {
         }
     }
 };
+#endif
 
 // Each f32 operand is split into two tf32 ones, and three of their four products keep nearly all its bits.
 template <>

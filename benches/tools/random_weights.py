@@ -1,4 +1,4 @@
-"""Write a Llama or Qwen3 checkpoint with random bf16 weights, from its config.
+"""Write a checkpoint with random bf16 weights, from its config.
 
 Tensors are streamed from a small pool of random numbers, so this needs little memory.
 """
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benches.harness.case import WEIGHTS
 from benches.harness.files import Table
@@ -66,28 +67,12 @@ def random_pool() -> torch.Tensor:
 
 
 def decoder_shapes(config: Table) -> Shapes:
-    width, mlp, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    layer: Shapes = {
-        "input_layernorm": (width,),
-        "post_attention_layernorm": (width,),
-        "self_attn.q_proj": (queries, width),
-        "self_attn.k_proj": (keys, width),
-        "self_attn.v_proj": (keys, width),
-        "self_attn.o_proj": (width, queries),
-        "mlp.gate_proj": (mlp, width),
-        "mlp.up_proj": (mlp, width),
-        "mlp.down_proj": (width, mlp),
-    }
-    if config["model_type"] == "qwen3":
-        layer |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
-    table = (config["vocab_size"], width)
-    shapes: Shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = table
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
-    return shapes
+    settings = AutoConfig.for_model(**config)
+    with torch.device("meta"):
+        tensors = AutoModelForCausalLM.from_config(settings).state_dict()
+    if settings.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def main() -> None:

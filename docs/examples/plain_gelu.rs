@@ -36,22 +36,13 @@ impl Family for PlainGelu {
         check_sizes(&[("hidden_size", width)], &[("num_hidden_layers", own.num_hidden_layers)])?;
         check_heads(heads)?;
         let norm = NormSpec::new("norm", NormKind::LayerNorm { bias: true }, width, 1e-5);
+        let projections = Projections::new("self_attn", width, heads, [true; 4]);
         let attention = AttentionSpec {
-            norm: norm.named("input_layernorm"),
-            projections: Projections::new("self_attn", width, heads, [true; 4]),
-            qk_norms: None,
             rope: Some(Arc::new(Rope::parse(config, heads.dim, own.max_position_embeddings)?)),
-            mask: Mask::Causal { window: None },
+            ..AttentionSpec::new(norm.named("input_layernorm"), projections, Mask::Causal { window: None })
         };
         let mlp = MlpSpec::new(norm.named("post_attention_layernorm"), 4 * width, Some(Gelu::Tanh), true);
-        Ok(DecoderSpec {
-            vocab_size: own.vocab_size,
-            hidden_size: width,
-            layers: vec![LayerSpec::transformer(attention, mlp); own.num_hidden_layers],
-            norm,
-            max_positions: own.max_position_embeddings,
-            learned_positions: false,
-            tied: true,
-        })
+        let layers = vec![LayerSpec::transformer(attention, mlp); own.num_hidden_layers];
+        Ok(DecoderSpec::new(own.vocab_size, layers, norm, own.max_position_embeddings, true))
     }
 }

@@ -36,6 +36,10 @@ impl Draft<'_> {
     fn check_for_gpu_servers(&self) -> Result<()> {
         let of_target = |why: &str| Err(Error::input(why).hint("use another target").key("target.source"));
         let layers = self.model.spec.drafting().target_layers;
+        let (config, width) = (self.model.spec.config(), self.target.decoder.hidden_size as u64);
+        let is_llama = config["model_type"] == "llama";
+        let is_gemma3 =
+            self.target.config["model_type"].as_str().is_some_and(|name| name.starts_with("gemma3"));
         if self.method() == DraftMethod::Own {
             Err(other_method())
         } else if self.method() == DraftMethod::Standalone {
@@ -44,10 +48,23 @@ impl Draft<'_> {
                 None if self.model.spec.dimensions().vocab_size != self.target.decoder.vocab_size => {
                     Err(Error::input("it needs a draft with its target's `vocab_size`").key("model.source"))
                 }
+                None if self.target.decoder.layers.iter().any(|layer| layer.attention().is_none()) => {
+                    Err(Error::input("it takes no pruned draft for a target with recurrent layers")
+                        .hint("use `kind = \"eagle3\"`")
+                        .key("model.kind"))
+                }
                 None => self.check_whole_vocabulary(),
             }
-        } else if self.target.audio.is_some() || self.target.decoder.learned_positions {
+        } else if self.target.audio.is_some() || self.target.decoder.learned_positions || is_gemma3 {
             of_target("it does not give drafts the hidden states of this family of targets")
+        } else if is_llama
+            && config["num_attention_heads"].as_u64().is_some_and(|heads| !width.is_multiple_of(heads))
+        {
+            Err(Error::input(format!(
+                "it reads EAGLE-3 as a Llama, whose heads must divide the width, {width}"
+            ))
+            .hint("set `num_attention_heads`")
+            .key("model.num_attention_heads"))
         } else if (1..layers.len()).any(|index| layers[..index].contains(&layers[index])) {
             Err(of_layers("it gives a draft each target layer only once"))
         } else {

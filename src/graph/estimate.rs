@@ -170,7 +170,11 @@ impl<'a> Costs<'a> {
         else {
             return ModelCost::default();
         };
-        if self.plan.stores_states() { target.head_cost(self.target) } else { self.target }
+        if self.plan.stores_states() {
+            target.head_cost(self.target, &self.plan.backend)
+        } else {
+            self.target
+        }
     }
 
     /// The memory of a step that no batch size changes.

@@ -41,8 +41,19 @@ impl<'a> BuildOptions<'a> {
 
     /// The parameter with the warm start's numbers, or else with its `own`.
     pub(super) fn param(&self, spec: &ParamSpec, own: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
+        if let Some(stored) = self.initial(spec).filter(|_| !self.trains(spec)) {
+            return read_frozen(spec, stored, self.backend);
+        }
         let value = self.initial(spec).map_or_else(own, Stored::read_finite)?;
         let new = if self.trains(spec) { Param::trained } else { Param::frozen };
         Ok(new(spec.clone(), value, self.backend)?)
     }
+}
+
+/// It keeps the type that it is stored in.
+pub(super) fn read_frozen(spec: &ParamSpec, stored: &Stored, backend: &Backend) -> Result<Param> {
+    Ok(match stored.read_fp8()? {
+        Some(matrices) => Param::frozen_fp8(spec.clone(), matrices, backend)?,
+        None => Param::frozen(spec.clone(), stored.read_finite()?, backend)?,
+    })
 }

@@ -10,7 +10,7 @@ use super::decoder::{Decoder, DecoderSpec};
 use super::decoding::{Autoregressive, CausalLm, Drafter};
 use super::head::Head;
 use super::loading::{BaseModel, GenerationConfig, ModelFiles};
-use super::prune::{PruneConfig, Pruning};
+use super::prune::{PruneConfig, Pruning, stand_ins};
 use super::spec::{Dimensions, DraftMethod, ModelSpec};
 use super::state_dict::{StateDict, narrowed, pending};
 use super::traits::{Model, Pass, Predictions};
@@ -39,10 +39,12 @@ impl CausalLmSpec {
     ) -> Result<Box<dyn ModelSpec>> {
         let depth = base.decoder.layers.len();
         let pruning = prune.map_or(Ok(Pruning::Listed((0..depth).collect())), |prune| prune.plan(depth))?;
-        let decoder = match &pruning {
-            Pruning::Listed(layers) => base.decoder.keep(layers),
-            Pruning::Ranked { keep, .. } => base.decoder.keep(&Vec::from_iter(0..*keep)),
+        let kept = match &pruning {
+            Pruning::Listed(layers) => layers.clone(),
+            Pruning::Ranked { keep, .. } => stand_ins(&base.decoder, *keep),
         };
+        base.family.check_kept(&base.decoder, &kept).map_err(|error| error.key("prune"))?;
+        let decoder = base.decoder.keep(&kept);
         Ok(Box::new(Self { base, pruning, decoder, resolved, dropout }))
     }
 }
@@ -95,9 +97,7 @@ impl ModelSpec for CausalLmSpec {
     }
 
     fn config(&self) -> serde_json::Value {
-        let mut config = self.base.config.clone();
-        self.base.family.write_layers(&self.decoder, &mut config);
-        config
+        self.base.exported_config(&self.decoder)
     }
 
     fn method(&self) -> DraftMethod {
@@ -109,7 +109,7 @@ impl ModelSpec for CausalLmSpec {
     }
 
     fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {
-        self.base.family.unpack(stored)
+        self.base.family.unpack(stored, &self.base.decoder)
     }
 
     fn ignores(&self, name: &str) -> bool {
@@ -137,6 +137,10 @@ impl ModelSpec for CausalLmSpec {
     }
 
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>> {
+        self.base
+            .family
+            .check_kept(&self.base.decoder, options.layers)
+            .map_err(|error| error.key("prune"))?;
         let decoder = self.base.build(options)?.into();
         Ok(Box::new(DecoderModel {
             dropout: self.dropout,
@@ -179,8 +183,6 @@ impl Model for DecoderModel {
     /// An audio encoder is copied from the base model, a tensor at a time.
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {
         let Self { decoder, base, layers, .. } = self;
-        let mut config = base.config.clone();
-        base.family.write_layers(&decoder.spec, &mut config);
         let dtype_of =
             |name: &str| dtype.map_or_else(|| base.dtype_of(&DecoderSpec::name_in_source(name, layers)), Ok);
         let own =
@@ -197,7 +199,7 @@ impl Model for DecoderModel {
             fields.retain(|key, _| !base.family.layer_keys().contains(&key.as_str()));
         }
         Ok(StateDict {
-            config,
+            config: base.exported_config(&decoder.spec),
             generation_config: Some(generation).filter(|own| *own != base.generation.json),
             dtype: dtype.map_or_else(|| base.dtype(), Ok)?,
             tensors: base.family.pack(own.chain(encoder).collect::<Result<_>>()?),

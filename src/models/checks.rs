@@ -26,6 +26,44 @@ pub fn check_heads(Heads { query, kv, dim }: Heads) -> Result<()> {
     Err(Error::input("`num_key_value_heads` must divide `num_attention_heads`, and `head_dim` must be even"))
 }
 
+/// `chosen` is the number of experts for a token, with its key.
+pub fn check_experts(experts: usize, chosen: (&str, usize), intermediate_size: usize) -> Result<()> {
+    check_sizes(&[("moe_intermediate_size", intermediate_size)], &[("num_experts", experts), chosen])?;
+    if chosen.1 > experts {
+        return Err(Error::input(format!(
+            "`{}` is {}, and there are only {experts} experts",
+            chosen.0, chosen.1
+        )));
+    }
+    Ok(())
+}
+
+pub fn check_positive(key: &str, value: f32) -> Result<()> {
+    if value > 0.0 && value.is_finite() {
+        Ok(())
+    } else {
+        Err(Error::input(format!("`{key}` is {value}, and must be positive")))
+    }
+}
+
+/// Refuses a model for another task than those that the `endings` of its class stand for.
+pub fn check_architecture(config: &Value, endings: &[&str]) -> Result<()> {
+    let mut names = config["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    names.find(|name| !endings.iter().any(|ending| name.ends_with(ending))).map_or(Ok(()), |other| {
+        Err(Error::input(format!("the architecture {other} is not implemented"))
+            .hint("use a causal language model"))
+    })
+}
+
+/// Refuses the settings that no family with RoPE implements.
+pub fn check_plain_decoder(config: &Value) -> Result<()> {
+    let implemented = serde_json::json!({
+        "rope_interleaved": false, "is_causal": true, "attn_logit_softcapping": null, "attention_chunk_size": null,
+        "dual_chunk_attention_config": null,
+    });
+    check_implemented(config, &implemented)
+}
+
 /// 1 equals 1.0.
 fn json_equal(a: &Value, b: &Value) -> bool {
     a == b || a.as_f64().is_some_and(|a| Some(a) == b.as_f64())

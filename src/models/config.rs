@@ -83,7 +83,7 @@ pub struct ModelConfig {
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[schemars(extend("x-default-kind" = "pretrained"))]
 pub enum ModelKind {
-    /// A Llama, Mistral, Qwen2, Qwen3, GPT-2, Voxtral or Whisper checkpoint, with the layers that `[prune]` keeps.
+    /// A Llama, Mistral, Qwen, Gemma, GPT-2, Voxtral or Whisper checkpoint, with the layers that `[prune]` keeps.
     Pretrained(pretrained::PretrainedConfig),
     /// A Llama from seeded random weights.
     Llama(llama::LlamaConfig),

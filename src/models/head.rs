@@ -7,7 +7,7 @@ use candle_core::{Device, Tensor};
 
 use super::vocabulary::Vocabulary;
 use crate::error::{Result, once};
-use crate::ops::{Backend, Linear, NONE, Param, ParamSpec, Tape, Value};
+use crate::ops::{Activation, Backend, Linear, NONE, Param, ParamSpec, Tape, Value};
 
 /// The rows of logits that exist at once. Fewer would spend more time reading the weight than using it.
 fn chunk_rows(backend: &Backend, vocab: usize) -> usize {
@@ -22,6 +22,7 @@ pub fn logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: u
 #[derive(Clone)]
 pub struct Head {
     linear: Linear,
+    softcap: Option<f32>,
     /// The tokens that its logits stand for, if those are not all.
     pub vocabulary: Option<Vocabulary>,
     /// On the device, the column of each of a target's tokens.
@@ -36,11 +37,17 @@ impl Head {
     pub fn new(weight: Param, backend: &Backend) -> Self {
         Self {
             linear: Linear { weight, bias: None },
+            softcap: None,
             vocabulary: None,
             lookup: Arc::default(),
             of_teacher: Arc::default(),
             backend: backend.exact(),
         }
+    }
+
+    /// With a cap, its logits are cap·tanh(x / cap).
+    pub fn capped(self, softcap: Option<f32>) -> Self {
+        Self { softcap, ..self }
     }
 
     /// Gives logits for only these tokens. The weight has a row for each of them, or for every token.
@@ -57,7 +64,9 @@ impl Head {
     /// The head of its teacher, which is always the same one, with only the rows of its own vocabulary.
     pub fn narrowed_teacher(&self, teacher: &Self) -> Result<&Self> {
         once(&self.of_teacher, || {
-            Self::new(teacher.weight().clone(), &teacher.backend).over(self.vocabulary.as_ref())
+            Self::new(teacher.weight().clone(), &teacher.backend)
+                .capped(teacher.softcap)
+                .over(self.vocabulary.as_ref())
         })
     }
 
@@ -102,12 +111,13 @@ impl Head {
     }
 
     pub fn project(&self, tape: &Tape, states: &Value) -> Result<Value> {
-        let logits = tape.linear(states, &self.linear)?;
+        let mut logits = tape.linear(states, &self.linear)?;
         // A whole weight that trains cannot be cut down beforehand.
-        match self.vocabulary.as_ref().filter(|vocabulary| vocabulary.len() < self.rows()) {
-            Some(vocabulary) => Ok(tape.select_columns(&logits, vocabulary.ids())?),
-            None => Ok(logits),
+        if let Some(vocabulary) = self.vocabulary.as_ref().filter(|vocabulary| vocabulary.len() < self.rows())
+        {
+            logits = tape.select_columns(&logits, vocabulary.ids())?;
         }
+        Ok(self.softcap.map_or(Ok(logits.clone()), |cap| tape.activate(&logits, Activation::SoftCap(cap)))?)
     }
 
     /// The logits of some rows, with no gradient.

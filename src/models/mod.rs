@@ -8,6 +8,7 @@ mod config;
 mod decoder;
 mod decoding;
 mod drafts;
+mod experts;
 mod families;
 mod fractus;
 mod head;
@@ -33,7 +34,7 @@ pub use loading::{
     BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles, weight_files, weights_hash,
 };
 pub use plan::{ModelPlan, select};
-pub use prune::{PruneConfig, Pruning};
+pub use prune::{PruneConfig, Pruning, most_important};
 pub use spec::{BuildContext, Dimensions, DraftMethod, ModelSpec};
 pub use state_dict::StateDict;
 pub use traits::{Drafting, Model, Pass, Predictions, ROUTER_STATISTICS};

@@ -1,6 +1,7 @@
 //! A `[model]` table, checked: its spec, what trains, and what it starts from.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::DType;
@@ -11,7 +12,7 @@ use super::config::{ModelConfig, ModelKind};
 use super::decoder::{EMBEDDING, HEAD};
 use super::kinds::pretrained::PretrainedConfig;
 use super::loading::{BaseModel, Fit, Fitting, Mismatch, SourceName, WarmConfig, WarmStart};
-use super::prune::Pruning;
+use super::prune::{Pruning, stand_ins};
 use super::spec::{BuildContext, DraftMethod, ModelSpec};
 use super::traits::Model;
 use super::vocabulary::Vocabulary;
@@ -90,11 +91,10 @@ impl ModelConfig {
             let shared = target.files.check_draft(spec.files(), target.decoder.vocab_size);
             shared.map_err(|error| error.key("model.source"))?;
         }
+        let weights = Vec::from_iter(spec.tensors().into_iter().filter(|tensor| tensor.role != Role::Buffer));
         let trained = match &self.trainable {
-            Some(patterns) => {
-                select(&spec.tensors(), patterns).map_err(|error| error.key("model.trainable"))?
-            }
-            None => spec.tensors(),
+            Some(patterns) => select(&weights, patterns).map_err(|error| error.key("model.trainable"))?,
+            None => weights,
         };
         let vocab = spec.dimensions().vocab_size.min(whole.unwrap_or(usize::MAX));
         let own = whole.map(|_| Vocabulary::read(&spec.files().source, vocab)).transpose()?.flatten();
@@ -228,7 +228,9 @@ impl ModelPlan {
             Pruning::Ranked { keep, .. } => {
                 let stored =
                     self.warm.as_ref().and_then(WarmStart::kept_layers).filter(|own| own.len() >= keep);
-                stored.map_or((0..keep).collect(), |own| own[..keep].into())
+                let stand_ins =
+                    || self.spec.base().map(|base| stand_ins(&base.decoder, keep)).unwrap_or_default();
+                stored.map_or_else(stand_ins, |own| own[..keep].into())
             }
         }
     }
@@ -292,12 +294,15 @@ impl ModelPlan {
     /// Of a forward pass, with its weights as training holds them.
     pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
         let trained = count(&self.trained);
-        let frozen_bytes = self.spec.base().map_or(Ok(4.0), |base| base.frozen_bytes(backend))?;
+        let names = BTreeSet::from_iter(self.trained.iter().map(|spec| &spec.name));
+        let frozen =
+            Vec::from_iter(self.spec.tensors().into_iter().filter(|spec| !names.contains(&spec.name)));
+        let frozen_bytes =
+            self.spec.base().map_or(Ok(4.0 * count(&frozen)), |base| base.frozen_bytes(&frozen, backend))?;
         let vocab_size = self.vocabulary_size.unwrap_or(self.spec.dimensions().vocab_size);
         let footprint = self.spec.footprint(sample);
         Ok(ModelCost {
-            weight_bytes: (count(&self.spec.tensors()) - trained) * frozen_bytes
-                + trained * if backend.bf16 { 6.0 } else { 4.0 },
+            weight_bytes: frozen_bytes + trained * if backend.bf16 { 6.0 } else { 4.0 },
             flops: footprint.flops(sample.tokens, vocab_size),
             state_bytes: 0.0,
             outputs: footprint.outputs,

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::decoder::DecoderSpec;
 use crate::error::{Error, Result};
 
 const CALIBRATION_SAMPLES: usize = 64;
@@ -79,17 +80,54 @@ impl PruneConfig {
             (None, Some(keep)) if self.by == Some(By::Importance) => {
                 Ok(Pruning::Ranked { keep, samples: self.calibration_samples.unwrap_or(CALIBRATION_SAMPLES) })
             }
-            (None, Some(keep)) => {
-                let gap = (depth - 1) as f64 / (keep - 1).max(1) as f64;
-                Ok(Pruning::Listed(
-                    (0..keep).map(|index| (index as f64 * gap).round_ties_even() as usize).collect(),
-                ))
-            }
+            (None, Some(keep)) => Ok(Pruning::Listed(evenly(keep, depth))),
             (None, None) => {
                 refuse("prune", "[prune] does not say what to keep".into(), "set `keep_layers` or `keep`")
             }
         }
     }
+}
+
+fn evenly(keep: usize, depth: usize) -> Vec<usize> {
+    let gap = (depth - 1) as f64 / (keep - 1).max(1) as f64;
+    (0..keep).map(|index| (index as f64 * gap).round_ties_even() as usize).collect()
+}
+
+/// For each layer, the first that has the same tensors.
+fn kinds(source: &DecoderSpec) -> Vec<usize> {
+    let tensors = Vec::from_iter(source.layers.iter().map(|layer| layer.tensors("")));
+    tensors.iter().map(|own| tensors.iter().take_while(|other| *other != own).count()).collect()
+}
+
+/// Layers with the same tensors as those that a ranking will keep, so that a model can be planned before it.
+pub(super) fn stand_ins(source: &DecoderSpec, keep: usize) -> Vec<usize> {
+    if kinds(source).iter().all(|&kind| kind == 0) {
+        (0..keep).collect()
+    } else {
+        evenly(keep, source.layers.len())
+    }
+}
+
+/// The `keep` layers with the most importance in all. Where layers differ in kind, it keeps the kinds of the evenly
+/// spaced ones, in their order.
+pub fn most_important(source: &DecoderSpec, importance: &[f64], keep: usize) -> Vec<usize> {
+    let kinds = kinds(source);
+    let wanted = Vec::from_iter(stand_ins(source, keep).into_iter().map(|layer| kinds[layer]));
+    // For each count, the best choice of so many among the layers so far, with its importance.
+    let mut best: Vec<Option<(f64, Vec<usize>)>> = vec![None; keep + 1];
+    best[0] = Some((0.0, Vec::new()));
+    for (layer, more) in importance.iter().enumerate() {
+        for count in (0..keep).rev().filter(|&count| wanted[count] == kinds[layer]) {
+            let longer =
+                best[count].as_ref().map(|(total, layers)| (total + more, [&layers[..], &[layer]].concat()));
+            if let Some(longer) =
+                longer.filter(|own| best[count + 1].as_ref().is_none_or(|other| own.0 > other.0))
+            {
+                best[count + 1] = Some(longer);
+            }
+        }
+    }
+    best.swap_remove(keep).expect("the stand-ins are one such choice").1
 }
 
 #[cfg(test)]

@@ -3,15 +3,15 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use candle_core::Result;
+use candle_core::{Result, bail};
 
-use super::dropout::Dropout;
 use super::kv_cache::{CacheLayout, KvCache};
 use super::modules::{LinearSpec, NormSpec, Params};
+use super::output::{Output, norm_if};
 use super::positions::{Mask, Positions};
 use super::rope::Rope;
-use super::sublayer::{DecodingBatch, DecodingState, LayerInput, Sublayer};
-use crate::ops::{Backend, Heads, Linear, Norm, Param, Segment, Tape, Value};
+use super::sublayer::{DecodingBatch, DecodingState, LayerInput, Sublayer, Tensors};
+use crate::ops::{Activation, Backend, Heads, Linear, Norm, Param, Segment, Tape, Value};
 
 /// The four linear layers of any attention.
 #[derive(Debug, Clone)]
@@ -42,31 +42,108 @@ impl Projections {
     }
 }
 
+/// Where an attention's keys and values come from.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum KvSource {
+    Projected,
+    /// The values are the keys before their norm and RoPE.
+    KeysAsValues,
+    /// From the last layer of its `kv_group` that computes them.
+    Shared,
+}
+
 #[derive(Debug, Clone)]
 pub struct AttentionSpec {
-    /// Of its input.
+    /// Of its input, and of its output.
     pub norm: NormSpec,
+    pub post_norm: Option<NormSpec>,
+    /// If the queries' is twice as wide as its heads, each head has a query and then a gate, whose sigmoid
+    /// multiplies that head's output.
     pub projections: Projections,
     /// Of each head's queries, and of its keys.
     pub qk_norms: Option<[NormSpec; 2]>,
+    /// Whether each head's values get an RMS norm, which has no weight.
+    pub norms_values: bool,
     /// Layers that share one also share its cosines and sines.
     pub rope: Option<Arc<Rope>>,
     pub mask: Mask,
+    /// Of the scores, if it is not 1/√dim.
+    pub scale: Option<f32>,
+    pub kv_source: KvSource,
+    /// Set if layers share keys and values. They do so within a group.
+    pub kv_group: Option<usize>,
 }
 
 impl AttentionSpec {
+    /// With no RoPE, and no norm but that of its input.
+    pub fn new(norm: NormSpec, projections: Projections, mask: Mask) -> Self {
+        Self {
+            norm,
+            post_norm: None,
+            projections,
+            qk_norms: None,
+            norms_values: false,
+            rope: None,
+            mask,
+            scale: None,
+            kv_source: KvSource::Projected,
+            kv_group: None,
+        }
+    }
+
+    /// Adds `self_attn.q_norm` and `k_norm`, of the same kind as its input's.
+    pub fn with_qk_norms(self) -> Self {
+        let norms = ["self_attn.q_norm", "self_attn.k_norm"]
+            .map(|name| self.norm.resized(name, self.projections.heads.dim));
+        Self { qk_norms: Some(norms), ..self }
+    }
+
+    pub fn window(&self) -> Option<usize> {
+        if let Mask::Causal { window } = self.mask { window } else { None }
+    }
+
+    fn key(&self) -> Option<&LinearSpec> {
+        (self.kv_source != KvSource::Shared).then_some(&self.projections.key)
+    }
+
+    fn value(&self) -> Option<&LinearSpec> {
+        (self.kv_source == KvSource::Projected).then_some(&self.projections.value)
+    }
+
+    fn head_norms(&self) -> [Option<&NormSpec>; 2] {
+        let Some([query, key]) = &self.qk_norms else { return [None; 2] };
+        [Some(query), self.key().and(Some(key))]
+    }
+
+    pub(super) fn tensors(&self) -> Tensors<'_> {
+        let linears =
+            [Some(&self.projections.query), self.key(), self.value(), Some(&self.projections.output)];
+        let norms = self.head_norms().into_iter().chain([Some(&self.norm), self.post_norm.as_ref()]);
+        Tensors {
+            linears: linears.into_iter().flatten().collect(),
+            norms: norms.flatten().collect(),
+            others: Vec::new(),
+        }
+    }
+
     pub fn build(&self, params: &Params) -> Attention {
-        let [query, key, value, output] = self.projections.all().map(|linear| linear.build(params));
+        let Projections { heads, query, output, .. } = &self.projections;
+        let [query_norm, key_norm] = self.head_norms().map(|norm| norm.map(|norm| norm.build(params)));
         Attention {
-            heads: self.projections.heads,
+            heads: *heads,
             mask: self.mask,
             rope: self.rope.clone(),
             norm: self.norm.build(params),
-            qk_norms: self.qk_norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.build(params))),
-            query,
-            key,
-            value,
-            output,
+            query_norm,
+            key_norm,
+            value_norm: self.norms_values.then(|| Norm::fixed(heads.dim, 1.0, self.norm.eps)),
+            query_scale: self.scale.map_or(1.0, |scale| scale / heads.scale()),
+            is_gated: query.out_features > output.in_features,
+            kv_group: self.kv_group,
+            query: query.build(params),
+            key: self.key().map(|key| key.build(params)),
+            value: self.value().map(|value| value.build(params)),
+            output: Output::new(output, self.post_norm.as_ref(), params),
         }
     }
 }
@@ -77,11 +154,16 @@ pub struct Attention {
     pub mask: Mask,
     rope: Option<Arc<Rope>>,
     pub norm: Norm,
-    qk_norms: Option<[Norm; 2]>,
+    query_norm: Option<Norm>,
+    key_norm: Option<Norm>,
+    value_norm: Option<Norm>,
+    query_scale: f32,
+    is_gated: bool,
+    kv_group: Option<usize>,
     query: Linear,
-    key: Linear,
-    value: Linear,
-    output: Linear,
+    key: Option<Linear>,
+    value: Option<Linear>,
+    output: Output,
 }
 
 impl Attention {
@@ -91,43 +173,69 @@ impl Attention {
 
     /// The queries, keys and values of a normed input.
     pub fn project(&self, tape: &Tape, normed: &Value, positions: &Positions) -> Result<[Value; 3]> {
-        let [queries, keys, values] = tape.linears(normed, [&self.query, &self.key, &self.value])?;
-        Ok([
-            self.norm_and_rotate(tape, queries, 0, positions)?,
-            self.norm_and_rotate(tape, keys, 1, positions)?,
-            values,
-        ])
+        let (Some(key), Some(value)) = (&self.key, &self.value) else {
+            let [keys, values] = self.keys_and_values(tape, normed, positions)?;
+            return Ok([self.queries(tape, normed, positions)?, keys, values]);
+        };
+        let [queries, keys, values] = tape.linears(normed, [&self.query, key, value])?;
+        let queries = self.finish_queries(tape, queries, positions)?;
+        let [keys, values] = self.finish_keys_and_values(tape, [keys, values], positions)?;
+        Ok([queries, keys, values])
     }
 
     pub fn queries(&self, tape: &Tape, normed: &Value, positions: &Positions) -> Result<Value> {
-        self.norm_and_rotate(tape, tape.linear(normed, &self.query)?, 0, positions)
+        self.finish_queries(tape, tape.linear(normed, &self.query)?, positions)
     }
 
     pub fn keys_and_values(&self, tape: &Tape, normed: &Value, positions: &Positions) -> Result<[Value; 2]> {
-        let [keys, values] = tape.linears(normed, [&self.key, &self.value])?;
-        Ok([self.norm_and_rotate(tape, keys, 1, positions)?, values])
+        let projected = match (&self.key, &self.value) {
+            (Some(key), Some(value)) => tape.linears(normed, [key, value])?,
+            (Some(key), None) => tape.linear(normed, key).map(|keys| [keys.clone(), keys])?,
+            (None, _) => bail!("this attention reads the keys and values of another"),
+        };
+        self.finish_keys_and_values(tape, projected, positions)
     }
 
-    /// The QK norm with this index, and then RoPE, where it has them.
-    fn norm_and_rotate(
+    fn finish_queries(&self, tape: &Tape, queries: Value, positions: &Positions) -> Result<Value> {
+        let queries = self.rotate(tape, norm_if(tape, queries, self.query_norm.as_ref())?, positions)?;
+        tape.scale(&queries, self.query_scale)
+    }
+
+    fn finish_keys_and_values(
         &self,
         tape: &Tape,
-        mut x: Value,
-        norm: usize,
+        [keys, values]: [Value; 2],
         positions: &Positions,
-    ) -> Result<Value> {
-        if let Some(norms) = &self.qk_norms {
-            x = tape.norm(&x, &norms[norm])?;
+    ) -> Result<[Value; 2]> {
+        let keys = self.rotate(tape, norm_if(tape, keys, self.key_norm.as_ref())?, positions)?;
+        Ok([keys, norm_if(tape, values, self.value_norm.as_ref())?])
+    }
+
+    fn rotate(&self, tape: &Tape, x: Value, positions: &Positions) -> Result<Value> {
+        let Some(rope) = &self.rope else { return Ok(x) };
+        tape.rope(&x, &positions.rotation(rope, tape.backend())?)
+    }
+
+    /// The queries, and the gates of the heads' outputs if it has those.
+    fn queries_and_gates(
+        &self,
+        tape: &Tape,
+        normed: &Value,
+        positions: &Positions,
+    ) -> Result<(Value, Option<Value>)> {
+        if !self.is_gated {
+            return Ok((self.queries(tape, normed, positions)?, None));
         }
-        if let Some(rope) = &self.rope {
-            x = tape.rope(&x, &positions.rotation(rope, tape.backend())?)?;
-        }
-        Ok(x)
+        let Heads { query: heads, dim, .. } = self.heads;
+        let [queries, gates] =
+            tape.split(&tape.reshape(&tape.linear(normed, &self.query)?, 2 * dim)?, [dim; 2])?;
+        let queries = self.finish_queries(tape, tape.reshape(&queries, heads * dim)?, positions)?;
+        Ok((queries, Some(tape.reshape(&gates, heads * dim)?)))
     }
 
     /// Adds what the queries find in the segments to the residual stream `x`.
     pub fn attend(&self, tape: &Tape, x: &Value, queries: &Value, segments: &[Segment]) -> Result<Value> {
-        tape.linear_onto(x, &tape.attention(queries, segments, self.heads)?, &self.output)
+        self.output.add_to(tape, x, &tape.attention(queries, segments, self.heads)?, None)
     }
 
     /// With a cache, the rows add their keys and values to it, and attend to those of earlier passes too.
@@ -139,37 +247,58 @@ impl Attention {
         cache: Option<&KvCache>,
     ) -> Result<Value> {
         let normed = tape.norm(x, &self.norm)?;
-        let [queries, mut keys, mut values] = if input.only.is_some() {
-            let queries = self.queries(tape, &input.select(tape, &normed)?, input.outputs())?;
-            let [keys, values] = self.keys_and_values(tape, &normed, &input.positions)?;
-            [queries, keys, values]
-        } else {
-            self.project(tape, &normed, &input.positions)?
-        };
+        let (mut asked, mut own) = (None, None);
+        if input.only.is_none() && !self.is_gated && self.key.is_some() {
+            let [queries, keys, values] = self.project(tape, &normed, &input.positions)?;
+            (asked, own) = (Some((queries, None)), Some([keys, values]));
+        } else if !input.outputs().ids.is_empty() {
+            asked = Some(self.queries_and_gates(tape, &input.select(tape, &normed)?, input.outputs())?);
+        }
+        let [keys, values] = self.all_keys_and_values(tape, &normed, own, input, cache)?;
         let x = input.select(tape, x)?;
+        let Some((queries, gates)) = asked else { return Ok(x) };
+        let mut found = match &input.dropout {
+            Some(dropout) => {
+                dropout.attention(tape, [&queries, &keys, &values], &input.positions, self.heads)?
+            }
+            None => {
+                let segment = Segment { keys, values, bounds: input.outputs().bounds(self.mask) };
+                tape.attention(&queries, &[segment], self.heads)?
+            }
+        };
+        if let Some(gates) = gates {
+            found = tape.glu(&gates, &found, Activation::Sigmoid)?;
+        }
+        self.output.add_to(tape, &x, &found, input.dropout.as_ref())
+    }
+
+    /// Those that the rows attend to. `own` are the rows' own, if they have been computed.
+    fn all_keys_and_values(
+        &self,
+        tape: &Tape,
+        normed: &Value,
+        own: Option<[Value; 2]>,
+        input: &LayerInput,
+        cache: Option<&KvCache>,
+    ) -> Result<[Value; 2]> {
+        let mut shared = input.shared_kv.borrow_mut();
+        if let (None, Some(found)) = (&self.key, self.kv_group.and_then(|group| shared.get(&group))) {
+            return Ok(found.clone());
+        }
+        let mut all = own.map_or_else(|| self.keys_and_values(tape, normed, &input.positions), Ok)?;
         if let Some(cache) = cache {
-            [keys, values] = cache.update(tape, &input.positions, [keys, values])?;
+            all = cache.update(tape, &input.positions, all)?;
         }
-        if input.outputs().ids.is_empty() {
-            return Ok(x);
-        } else if let Some(dropout) = &input.dropout {
-            let found = dropout.attention(tape, [&queries, &keys, &values], &input.positions, self.heads)?;
-            return Dropout::add_output(Some(dropout), tape, &x, &found, &self.output);
-        }
-        self.attend(
-            tape,
-            &x,
-            &queries,
-            &[Segment { keys, values, bounds: input.outputs().bounds(self.mask) }],
-        )
+        shared.extend(self.kv_group.map(|group| (group, all.clone())));
+        Ok(all)
     }
 }
 
 impl Sublayer for Attention {
     fn params(&self) -> Vec<&Param> {
-        let linears =
-            [&self.query, &self.key, &self.value, &self.output].into_iter().flat_map(Linear::params);
-        linears.chain(self.qk_norms.iter().flatten().chain([&self.norm]).flat_map(Norm::params)).collect()
+        let linears = [&self.query].into_iter().chain(&self.key).chain(&self.value).flat_map(Linear::params);
+        let norms = self.query_norm.iter().chain(&self.key_norm).chain([&self.norm]).flat_map(Norm::params);
+        linears.chain(self.output.params()).chain(norms).collect()
     }
 
     fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
@@ -177,6 +306,9 @@ impl Sublayer for Attention {
     }
 
     fn start_decoding(self: Rc<Self>, batch: &DecodingBatch) -> Result<Option<Box<dyn DecodingState>>> {
+        if self.key.is_none() {
+            return Ok(None);
+        }
         Ok(Some(Box::new(Cached { cache: self.cache(batch.layout, batch.backend)?, attention: self })))
     }
 }

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::attention::Projections;
 use super::modules::{NormSpec, Params};
-use super::sublayer::{DecodingBatch, DecodingState, LayerInput, Sublayer};
+use super::sublayer::{DecodingBatch, DecodingState, LayerInput, Sublayer, Tensors};
 use crate::ops::{Backend, Heads, Linear, Norm, Param, Segment, Tape, Value};
 
 #[derive(Debug, Clone)]
@@ -19,6 +19,10 @@ pub struct CrossAttentionSpec {
 }
 
 impl CrossAttentionSpec {
+    pub(super) fn tensors(&self) -> Tensors<'_> {
+        Tensors { linears: self.projections.all().into(), norms: vec![&self.norm], others: Vec::new() }
+    }
+
     pub(super) fn build(&self, params: &Params) -> CrossAttention {
         let [query, key, value, output] = self.projections.all().map(|linear| linear.build(params));
         let norm = self.norm.build(params);

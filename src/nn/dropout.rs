@@ -6,7 +6,7 @@ use candle_core::{D, Device, Result, Tensor};
 use rayon::prelude::*;
 
 use super::positions::Positions;
-use crate::ops::{Heads, Linear, Tape, Value};
+use crate::ops::{Heads, Tape, Value};
 use crate::random::Key;
 
 #[derive(Clone)]
@@ -41,20 +41,6 @@ impl Dropout {
         let keys = Vec::from_iter(self.keys.iter().map(|key| key.purpose("output")));
         let mask = tape.backend().send(self.mask(&keys, x.detach().dim(1)?)?)?;
         tape.plain(&[x], &[], |inputs| &inputs[0] * mask)
-    }
-
-    /// Adds a sublayer's last projection to the residual stream `x`, after dropout if there is any.
-    pub(super) fn add_output(
-        dropout: Option<&Self>,
-        tape: &Tape,
-        x: &Value,
-        hidden: &Value,
-        output: &Linear,
-    ) -> Result<Value> {
-        match dropout {
-            Some(dropout) => tape.add(x, &dropout.apply(tape, &tape.linear(hidden, output)?)?),
-            None => tape.linear_onto(x, hidden, output),
-        }
     }
 
     /// Causal attention with dropout on its weights, which the fused op never holds. It takes a sample at a time.

@@ -33,6 +33,15 @@ impl CacheLayout {
         self.starts[self.starts.len() - 1]
     }
 
+    pub fn sequences(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    /// The one that has this row.
+    pub fn sequence_at(&self, row: u32) -> usize {
+        self.starts.partition_point(|&start| start <= row as usize) - 1
+    }
+
     pub fn start(&self, sequence: usize) -> u32 {
         self.starts[sequence] as u32
     }

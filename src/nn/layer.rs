@@ -1,38 +1,43 @@
 //! A layer: sublayers that each add to the residual stream. Decoders and encoders are stacks of it.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use candle_core::Result;
 
-use super::attention::AttentionSpec;
+use super::attention::{AttentionSpec, KvSource};
 use super::cross_attention::CrossAttentionSpec;
+use super::delta_net::DeltaNetSpec;
 use super::mlp::MlpSpec;
-use super::modules::{LinearSpec, NormSpec, Params};
-use super::sublayer::{DecodingBatch, DecodingState, LayerInput, Sublayer};
+use super::modules::{LinearSpec, Params};
+use super::moe::MoeSpec;
+use super::per_layer::{PerLayerInputSpec, Scalar};
+use super::sublayer::{DecodingBatch, DecodingState, LayerInput, Sublayer, Tensors};
 use crate::ops::{Param, ParamSpec, Tape, Value};
 
 #[derive(Debug, Clone)]
 pub enum SublayerSpec {
     Attention(AttentionSpec),
     CrossAttention(CrossAttentionSpec),
+    DeltaNet(DeltaNetSpec),
     Mlp(MlpSpec),
+    Moe(MoeSpec),
+    PerLayerInput(PerLayerInputSpec),
+    /// Multiplies the residual stream by the buffer of this name.
+    Scalar(&'static str),
 }
 
 impl SublayerSpec {
-    fn linears(&self) -> Vec<&LinearSpec> {
+    fn tensors(&self) -> Tensors<'_> {
         match self {
-            Self::Attention(spec) => spec.projections.all().into(),
-            Self::CrossAttention(spec) => spec.projections.all().into(),
-            Self::Mlp(spec) => spec.linears(),
-        }
-    }
-
-    fn norms(&self) -> Vec<&NormSpec> {
-        match self {
-            Self::Attention(spec) => spec.qk_norms.iter().flatten().chain([&spec.norm]).collect(),
-            Self::CrossAttention(CrossAttentionSpec { norm, .. }) | Self::Mlp(MlpSpec { norm, .. }) => {
-                vec![norm]
-            }
+            Self::Attention(spec) => spec.tensors(),
+            Self::CrossAttention(spec) => spec.tensors(),
+            Self::DeltaNet(spec) => spec.tensors(),
+            Self::Mlp(spec) => spec.tensors(),
+            Self::Moe(spec) => spec.tensors(),
+            Self::PerLayerInput(spec) => spec.tensors(),
+            Self::Scalar(name) => Scalar::tensors(name),
         }
     }
 
@@ -40,7 +45,11 @@ impl SublayerSpec {
         match self {
             Self::Attention(spec) => Rc::new(spec.build(params)),
             Self::CrossAttention(spec) => Rc::new(spec.build(params)),
+            Self::DeltaNet(spec) => Rc::new(spec.build(params)),
             Self::Mlp(spec) => Rc::new(spec.build(params)),
+            Self::Moe(spec) => Rc::new(spec.build(params)),
+            Self::PerLayerInput(spec) => Rc::new(spec.build(params)),
+            Self::Scalar(name) => Rc::new(Scalar(params.get(name))),
         }
     }
 
@@ -49,13 +58,14 @@ impl SublayerSpec {
     /// decoding state.
     fn footprint(&self, tokens: f64) -> [f64; 3] {
         let weights = |linear: &LinearSpec| (linear.in_features * linear.out_features) as f64;
-        let linears = self.linears();
+        let linears = self.tensors().linears;
         let all: f64 = linears.iter().copied().map(weights).sum();
         let outputs: usize = linears.iter().map(|linear| linear.out_features).sum();
-        let (first, last) = (linears[0], linears[linears.len() - 1]);
-        let saved = (outputs + first.in_features + last.in_features) as f64;
+        let inputs: usize =
+            linears.first().into_iter().chain(linears.last()).map(|linear| linear.in_features).sum();
+        let saved = (outputs + inputs) as f64;
         match self {
-            Self::Attention(spec) => {
+            Self::Attention(spec) if spec.kv_source != KvSource::Shared => {
                 [tokens * all, tokens * saved, tokens * 2.0 * spec.projections.key.out_features as f64]
             }
             Self::CrossAttention(CrossAttentionSpec { projections, frames, .. }) => {
@@ -67,7 +77,21 @@ impl SublayerSpec {
                     memory,
                 ]
             }
-            Self::Mlp(_) => [tokens * all, tokens * saved, 0.0],
+            // A token passes over the state three times, and each of its channels is kept in three forms.
+            Self::DeltaNet(spec) => {
+                let state = spec.state_floats() as f64;
+                [tokens * (all + 3.0 * state), tokens * (saved + 3.0 * linears[0].out_features as f64), state]
+            }
+            Self::Moe(MoeSpec { norm, router, intermediate_size, .. }) => {
+                let [width, inner, chosen] =
+                    [norm.size, *intermediate_size, router.top_k].map(|size| size as f64);
+                [
+                    tokens * (all + chosen * 3.0 * inner * width),
+                    tokens * (saved + chosen * (3.0 * inner + 2.0 * width)),
+                    0.0,
+                ]
+            }
+            _ => [tokens * all, tokens * saved, 0.0],
         }
     }
 }
@@ -81,12 +105,14 @@ impl LayerSpec {
         Self(vec![SublayerSpec::Attention(attention), SublayerSpec::Mlp(mlp)])
     }
 
-    /// Its linear layers' and then its norms', which is the order that checkpoints and the gradient's norm follow.
+    /// Its linear layers', its norms' and then the others, which is the order that checkpoints and the gradient's norm follow.
     pub fn tensors(&self, prefix: &str) -> Vec<ParamSpec> {
-        let linears = self.0.iter().flat_map(SublayerSpec::linears).flat_map(LinearSpec::tensors);
-        let norms = self.0.iter().flat_map(SublayerSpec::norms).flat_map(NormSpec::tensors);
+        let each = Vec::from_iter(self.0.iter().map(SublayerSpec::tensors));
+        let linears = each.iter().flat_map(|own| &own.linears).flat_map(|linear| linear.tensors());
+        let norms = each.iter().flat_map(|own| &own.norms).flat_map(|norm| norm.tensors());
         linears
             .chain(norms)
+            .chain(each.iter().flat_map(|own| own.others.clone()))
             .map(|spec| ParamSpec { name: format!("{prefix}{}", spec.name), ..spec })
             .collect()
     }
@@ -101,6 +127,23 @@ impl LayerSpec {
         self.0
             .iter()
             .find_map(|sublayer| if let SublayerSpec::Mlp(spec) = sublayer { Some(spec) } else { None })
+    }
+
+    pub fn moe(&self) -> Option<&MoeSpec> {
+        self.0
+            .iter()
+            .find_map(|sublayer| if let SublayerSpec::Moe(spec) = sublayer { Some(spec) } else { None })
+    }
+
+    pub fn per_layer_input(&self) -> Option<&PerLayerInputSpec> {
+        self.0
+            .iter()
+            .find_map(|part| if let SublayerSpec::PerLayerInput(spec) = part { Some(spec) } else { None })
+    }
+
+    /// Its MLP's width, or that of a dense one which does as much work as its experts.
+    pub fn intermediate_size(&self) -> Option<usize> {
+        self.mlp().map(|mlp| mlp.up.out_features).or(self.moe().map(MoeSpec::active_size))
     }
 
     /// The multiply-adds of its weights for a sequence of so many tokens.
@@ -119,13 +162,19 @@ impl LayerSpec {
     }
 
     pub fn build(&self, params: &Params) -> Layer {
-        Layer(self.0.iter().map(|sublayer| sublayer.build(params)).collect())
+        Layer {
+            sublayers: self.0.iter().map(|sublayer| sublayer.build(params)).collect(),
+            kv_group: self.attention().and_then(|own| Some((own.kv_group?, own.kv_source))),
+        }
     }
 }
 
 /// Clones share their weights.
 #[derive(Clone)]
-pub struct Layer(Rc<[Rc<dyn Sublayer>]>);
+pub struct Layer {
+    sublayers: Rc<[Rc<dyn Sublayer>]>,
+    kv_group: Option<(usize, KvSource)>,
+}
 
 /// Passes `x` through the sublayers, each of which `run` applies. Only the first sees all the rows.
 fn through<S>(
@@ -147,15 +196,38 @@ fn through<S>(
 
 impl Layer {
     pub fn params(&self) -> Vec<&Param> {
-        self.0.iter().flat_map(|sublayer| sublayer.params()).collect()
+        self.sublayers.iter().flat_map(|sublayer| sublayer.params()).collect()
     }
 
     pub fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
-        through(self.0.iter(), x, input, |sublayer, x, input| sublayer.forward(tape, x, input))
+        through(self.sublayers.iter(), x, input, |sublayer, x, input| sublayer.forward(tape, x, input))
+    }
+
+    /// The same, without keeping its activations. Shared keys and values are among its inputs or its outputs.
+    pub fn forward_recomputed(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
+        let group = |is_read: bool| {
+            self.kv_group.filter(|(_, source)| (*source == KvSource::Shared) == is_read).map(|own| own.0)
+        };
+        let (read, written) = (group(true), group(false));
+        let with_shared = |x: Value, input: &LayerInput, group: Option<usize>| {
+            let shared = group.and_then(|group| input.shared_kv.borrow().get(&group).cloned());
+            Vec::from_iter([x].into_iter().chain(shared.into_iter().flatten()))
+        };
+        let as_shared =
+            |group: Option<usize>, values: &[Value]| group.zip(values[1..].first_chunk().cloned());
+        let (layer, own) = (self.clone(), LayerInput { shared_kv: Rc::default(), ..input.clone() });
+        let inputs = with_shared(x.clone(), input, read);
+        let mut outputs = tape.recompute(&Vec::from_iter(&inputs), &self.params(), move |tape, inputs| {
+            let shared_kv = Rc::new(RefCell::new(BTreeMap::from_iter(as_shared(read, inputs))));
+            let input = LayerInput { shared_kv, ..own.clone() };
+            Ok(with_shared(layer.forward(tape, &inputs[0], &input)?, &input, written))
+        })?;
+        input.shared_kv.borrow_mut().extend(as_shared(written, &outputs));
+        Ok(outputs.swap_remove(0))
     }
 
     pub fn start_decoding(&self, batch: &DecodingBatch) -> Result<LayerState> {
-        let states = self.0.iter().map(|sublayer| sublayer.clone().start_decoding(batch));
+        let states = self.sublayers.iter().map(|sublayer| sublayer.clone().start_decoding(batch));
         Ok(LayerState { states: states.collect::<Result<_>>()?, layer: self.clone() })
     }
 }
@@ -168,15 +240,17 @@ pub struct LayerState {
 
 impl LayerState {
     pub fn extend(&mut self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
-        through(
-            self.layer.0.iter().zip(&mut self.states),
-            x,
-            input,
-            |(sublayer, state), x, input| match state {
+        through(self.layer.sublayers.iter().zip(&mut self.states), x, input, |(sublayer, state), x, input| {
+            match state {
                 Some(state) => state.extend(tape, x, input),
                 None => sublayer.forward(tape, x, input),
-            },
-        )
+            }
+        })
+    }
+
+    /// As [`DecodingState::reach`], for all its mixers.
+    pub fn reach(&self, sequence: usize, length: usize) -> usize {
+        self.states.iter().flatten().fold(length, |length, mixer| mixer.reach(sequence, length))
     }
 
     pub fn mixers(&mut self) -> impl Iterator<Item = &mut Box<dyn DecodingState>> {

@@ -4,20 +4,18 @@ use candle_core::Result;
 
 use super::dropout::Dropout;
 use super::modules::{LinearSpec, NormSpec, Params};
-use super::sublayer::{LayerInput, Sublayer};
-use crate::ops::{Gelu, Linear, Norm, Param, Tape, Value};
-
-#[derive(Debug, Clone)]
-pub enum Activation<Gate = LinearSpec> {
-    Gelu(Gelu),
-    SwiGlu { gate: Gate },
-}
+use super::output::Output;
+use super::sublayer::{LayerInput, Sublayer, Tensors};
+use crate::ops::{Activation, Gelu, Linear, Norm, Param, Tape, Value};
 
 #[derive(Debug, Clone)]
 pub struct MlpSpec {
-    /// Of its input.
+    /// Of its input, and of its output.
     pub norm: NormSpec,
+    pub post_norm: Option<NormSpec>,
     pub activation: Activation,
+    /// With one, the activation is of the gate, and multiplies `up`.
+    pub gate: Option<LinearSpec>,
     pub up: LinearSpec,
     pub down: LinearSpec,
 }
@@ -25,42 +23,55 @@ pub struct MlpSpec {
 impl MlpSpec {
     /// `mlp.up_proj` and `mlp.down_proj`; and without `gelu`, SwiGLU's `mlp.gate_proj`.
     pub fn new(norm: NormSpec, intermediate_size: usize, gelu: Option<Gelu>, bias: bool) -> Self {
-        let widening = |name| LinearSpec::new(name, norm.size, intermediate_size, bias);
+        let gated = Self::gated("mlp", norm, intermediate_size, Activation::Silu, bias);
+        let Some(form) = gelu else { return gated };
+        Self { activation: Activation::Gelu(form), gate: None, ..gated }
+    }
+
+    /// `MODULE.gate_proj`, `up_proj` and `down_proj`.
+    pub fn gated(
+        module: &str,
+        norm: NormSpec,
+        intermediate_size: usize,
+        activation: Activation,
+        bias: bool,
+    ) -> Self {
+        let widening = |name| LinearSpec::new(format!("{module}.{name}"), norm.size, intermediate_size, bias);
         Self {
-            activation: gelu
-                .map_or_else(|| Activation::SwiGlu { gate: widening("mlp.gate_proj") }, Activation::Gelu),
-            up: widening("mlp.up_proj"),
-            down: LinearSpec::new("mlp.down_proj", intermediate_size, norm.size, bias),
+            activation,
+            gate: Some(widening("gate_proj")),
+            up: widening("up_proj"),
+            down: LinearSpec::new(format!("{module}.down_proj"), intermediate_size, norm.size, bias),
             norm,
+            post_norm: None,
         }
     }
 
-    pub(super) fn linears(&self) -> Vec<&LinearSpec> {
-        match &self.activation {
-            Activation::Gelu(_) => vec![&self.up, &self.down],
-            Activation::SwiGlu { gate } => vec![gate, &self.up, &self.down],
+    pub(super) fn tensors(&self) -> Tensors<'_> {
+        Tensors {
+            linears: self.gate.iter().chain([&self.up, &self.down]).collect(),
+            norms: [&self.norm].into_iter().chain(&self.post_norm).collect(),
+            others: Vec::new(),
         }
     }
 
     pub fn build(&self, params: &Params) -> Mlp {
-        let activation = match &self.activation {
-            Activation::Gelu(form) => Activation::Gelu(*form),
-            Activation::SwiGlu { gate } => Activation::SwiGlu { gate: gate.build(params) },
-        };
         Mlp {
             norm: self.norm.build(params),
-            activation,
+            activation: self.activation,
+            gate: self.gate.as_ref().map(|gate| gate.build(params)),
             up: self.up.build(params),
-            down: self.down.build(params),
+            output: Output::new(&self.down, self.post_norm.as_ref(), params),
         }
     }
 }
 
 pub struct Mlp {
-    norm: Norm,
-    activation: Activation<Linear>,
+    pub(super) norm: Norm,
+    activation: Activation,
+    gate: Option<Linear>,
     up: Linear,
-    down: Linear,
+    pub(super) output: Output,
 }
 
 impl Mlp {
@@ -70,25 +81,22 @@ impl Mlp {
     }
 
     fn add_with(&self, tape: &Tape, x: &Value, dropout: Option<&Dropout>) -> Result<Value> {
-        let normed = tape.norm(x, &self.norm)?;
-        let hidden = match &self.activation {
-            Activation::Gelu(form) => tape.gelu(&tape.linear(&normed, &self.up)?, *form)?,
-            Activation::SwiGlu { gate } => {
-                let [gate, up] = tape.linears(&normed, [gate, &self.up])?;
-                tape.swiglu(&gate, &up)?
-            }
+        self.output.add_to(tape, x, &self.hidden(tape, &tape.norm(x, &self.norm)?)?, dropout)
+    }
+
+    pub(super) fn hidden(&self, tape: &Tape, normed: &Value) -> Result<Value> {
+        let Some(gate) = &self.gate else {
+            return tape.activate(&tape.linear(normed, &self.up)?, self.activation);
         };
-        Dropout::add_output(dropout, tape, x, &hidden, &self.down)
+        let [gate, up] = tape.linears(normed, [gate, &self.up])?;
+        tape.glu(&gate, &up, self.activation)
     }
 }
 
 impl Sublayer for Mlp {
     fn params(&self) -> Vec<&Param> {
-        let mut params = Vec::from_iter(self.norm.params().chain(self.up.params()).chain(self.down.params()));
-        if let Activation::SwiGlu { gate } = &self.activation {
-            params.extend(gate.params());
-        }
-        params
+        let linears = self.gate.iter().chain([&self.up]).flat_map(Linear::params);
+        self.norm.params().chain(linears).chain(self.output.params()).collect()
     }
 
     fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {

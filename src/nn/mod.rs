@@ -3,23 +3,31 @@
 
 mod attention;
 mod cross_attention;
+mod delta_net;
 mod dropout;
+mod history;
 mod kv_cache;
 mod layer;
 mod mlp;
 mod modules;
+mod moe;
+mod output;
+mod per_layer;
 mod positions;
 mod recurrent;
 mod rope;
 mod sublayer;
 
-pub use attention::{Attention, AttentionSpec, Projections};
+pub use attention::{Attention, AttentionSpec, KvSource, Projections};
 pub use cross_attention::CrossAttentionSpec;
+pub use delta_net::DeltaNetSpec;
 pub use dropout::Dropout;
 pub use kv_cache::{CacheLayout, HeldTokens, KvCache, common_prefix};
 pub use layer::{Layer, LayerSpec, LayerState, SublayerSpec};
-pub use mlp::{Activation, Mlp, MlpSpec};
+pub use mlp::{Mlp, MlpSpec};
 pub use modules::{LinearSpec, NormKind, NormSpec, Params};
+pub use moe::{MoeSpec, RouterSpec, SharedExpertSpec};
+pub use per_layer::PerLayerInputSpec;
 pub use positions::{Mask, Positions};
 pub use recurrent::RecurrentState;
 pub use rope::Rope;

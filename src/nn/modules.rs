@@ -21,6 +21,11 @@ impl<'a> Params<'a> {
         Self { by_name: self.by_name.clone(), prefix: format!("{}{prefix}", self.prefix) }
     }
 
+    /// Those of the whole model.
+    pub fn root(&self) -> Self {
+        Self { by_name: self.by_name.clone(), prefix: String::new() }
+    }
+
     pub fn find(&self, name: &str) -> Option<Param> {
         self.by_name.get(format!("{}{name}", self.prefix).as_str()).map(|&param| param.clone())
     }
@@ -67,7 +72,11 @@ impl LinearSpec {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum NormKind {
     RmsNorm,
-    LayerNorm { bias: bool },
+    /// An RMS norm that multiplies by 1 + its weight.
+    ZeroCentered,
+    LayerNorm {
+        bias: bool,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -88,12 +97,18 @@ impl NormSpec {
         Self { name: name.into(), ..self.clone() }
     }
 
+    /// The same, of another size.
+    pub fn resized(&self, name: impl Into<String>, size: usize) -> Self {
+        Self { size, ..self.named(name) }
+    }
+
     pub fn tensors(&self) -> Vec<ParamSpec> {
         tensors(&self.name, &[self.size], Role::Vector, self.kind == NormKind::LayerNorm { bias: true })
     }
 
     pub fn build(&self, params: &Params) -> Norm {
         let Linear { weight, bias } = params.linear(&self.name);
-        Norm { weight, bias, eps: self.eps, layer_norm: self.kind != NormKind::RmsNorm }
+        let norm = Norm::new(weight, bias, self.eps, matches!(self.kind, NormKind::LayerNorm { .. }));
+        Norm { offset: f32::from(self.kind == NormKind::ZeroCentered), ..norm }
     }
 }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use candle_core::Result;
+use itertools::Itertools;
 
 use super::rope::Rope;
 use crate::ops::{Backend, Rotation};
@@ -54,6 +55,12 @@ impl Positions {
         self.key_rows.iter().zip(&*self.ids).map(|(row, id)| row - id)
     }
 
+    /// For each sequence of the pass, where it begins among the keys, and its rows.
+    pub fn sequences(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
+        let runs = self.sequence_starts().dedup_with_count();
+        runs.scan(0, |end, (count, start)| Some((start, std::mem::replace(end, *end + count)..*end)))
+    }
+
     /// For each row, the keys that it attends to.
     pub fn bounds(&self, mask: Mask) -> Arc<[Range<u32>]> {
         let bounds = self.key_rows.iter().zip(&*self.ids).map(|(&row, &id)| match mask {
@@ -71,7 +78,7 @@ impl Positions {
         if let Some((_, rotation)) = known.iter().find(|(other, _)| Arc::ptr_eq(other, rope)) {
             return Ok(rotation.clone());
         }
-        let rotation = Rotation::new(&self.ids, &rope.frequencies, rope.amplitude, backend)?;
+        let rotation = Rotation::new(&self.ids, &rope.frequencies, rope.amplitude, rope.head_dim, backend)?;
         known.push((rope.clone(), rotation.clone()));
         Ok(rotation)
     }

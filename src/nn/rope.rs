@@ -10,7 +10,9 @@ use crate::io::text::from_json;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rope {
+    /// One for each pair among the first features of a head. They may turn less than all `head_dim`.
     pub frequencies: Vec<f32>,
+    pub head_dim: usize,
     /// Multiplies the cosines and sines.
     pub amplitude: f32,
     /// The context that the scaling is meant for, if it says.
@@ -25,6 +27,10 @@ enum Scaling {
     Default {},
     Linear {
         factor: f64,
+    },
+    /// As `Linear`, but past the share `partial_rotary_factor` of the pairs the frequencies are 0.
+    Proportional {
+        factor: Option<f64>,
     },
     Llama3 {
         factor: f64,
@@ -44,12 +50,34 @@ enum Scaling {
 
 impl Rope {
     pub fn parse(config: &Value, head_dim: usize, max_positions: usize) -> Result<Self> {
+        let rope = Self::parse_partial(config, head_dim, max_positions)?;
+        if 2 * rope.frequencies.len() < head_dim {
+            return Err(Error::input("`partial_rotary_factor` is not implemented for this family"));
+        }
+        Ok(rope)
+    }
+
+    /// For a family in which `partial_rotary_factor` leaves the last features of a head as they are.
+    pub fn parse_partial(config: &Value, head_dim: usize, max_positions: usize) -> Result<Self> {
         let key = if config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
         Self::from_table(config, key, head_dim, max_positions)
             .map_err(|error| error.within(format!("`{key}`")))
     }
 
-    fn from_table(config: &Value, key: &str, head_dim: usize, max_positions: usize) -> Result<Self> {
+    /// The settings of the same RoPE over all of a head, which is the only kind that servers give a draft.
+    pub fn whole_parameters(&self) -> Value {
+        let mut parameters = self.parameters.clone();
+        if let Some(table) = parameters.as_object_mut() {
+            table.retain(|key, value| key != "partial_rotary_factor" || value.as_f64() == Some(1.0));
+        }
+        if parameters["rope_type"] == "proportional" {
+            parameters["rope_type"] =
+                if parameters["factor"].is_null() { "default" } else { "linear" }.into();
+        }
+        parameters
+    }
+
+    fn from_table(config: &Value, key: &str, whole_dim: usize, max_positions: usize) -> Result<Self> {
         let mut table = from_json::<Option<Map<String, Value>>>(&config[key])?.unwrap_or_default();
         table.retain(|_, value| !value.is_null());
         // Checkpoints have these, and `transformers` passes over them.
@@ -68,18 +96,25 @@ impl Rope {
         let base = number("rope_theta", 10_000.0)?;
         parameters["rope_theta"] = base.into();
         let trained = number("original_max_position_embeddings", max_positions as f64)?;
-        if number("partial_rotary_factor", 1.0)? != 1.0 {
-            return Err(Error::input("`partial_rotary_factor` is not implemented"));
-        }
+        let turned = (number("partial_rotary_factor", 1.0)? * whole_dim as f64) as usize;
         let scaling =
             from_json(&table.into()).map_err(|error| error.hint("this RoPE setting is not implemented"))?;
+        let is_proportional = matches!(scaling, Scaling::Proportional { .. });
+        if !(2..=whole_dim).contains(&turned) || !is_proportional && !turned.is_multiple_of(2) {
+            return Err(Error::input(format!(
+                "`partial_rotary_factor` turns {turned} of a head's {whole_dim} features"
+            ))
+            .hint("that must be an even number of them"));
+        }
 
-        let pairs = 0..head_dim / 2;
+        let head_dim = if is_proportional { whole_dim } else { turned };
+        let pairs = 0..turned / 2;
         let plain = pairs.clone().map(|pair| 1.0 / (base as f32).powf((2 * pair) as f32 / head_dim as f32));
         // Every scaling slows each frequency by `factor` to some degree between 0 and 1.
         let (factor, slowed, amplitude): (f64, Vec<f64>, f64) = match scaling {
             Scaling::Default {} => (1.0, pairs.map(|_| 0.0).collect(), 1.0),
             Scaling::Linear { factor } => (factor, pairs.map(|_| 1.0).collect(), 1.0),
+            Scaling::Proportional { factor } => (factor.unwrap_or(1.0), pairs.map(|_| 1.0).collect(), 1.0),
             Scaling::Llama3 { factor, low_freq_factor: low, high_freq_factor: high } => {
                 let turns = plain.clone().map(|frequency| trained * f64::from(frequency) / TAU);
                 (factor, turns.map(|turns| (high - turns) / (high - low)).collect(), 1.0)
@@ -119,11 +154,18 @@ impl Rope {
             let slowed = slowed.clamp(0.0, 1.0);
             (f64::from(frequency) * (1.0 - slowed + slowed / factor)) as f32
         });
-        let frequencies: Vec<f32> = scaled.collect();
+        let mut frequencies: Vec<f32> = scaled.collect();
         if !frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0) {
             return Err(Error::input("the base and the factors must be positive"));
         }
-        Ok(Self { frequencies, amplitude: amplitude as f32, reach: (trained * factor) as usize, parameters })
+        frequencies.resize(head_dim / 2, 0.0);
+        Ok(Self {
+            frequencies,
+            head_dim: whole_dim,
+            amplitude: amplitude as f32,
+            reach: (trained * factor) as usize,
+            parameters,
+        })
     }
 }
 

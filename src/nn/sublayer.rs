@@ -1,5 +1,7 @@
 //! What every sublayer offers. A mixer moves information between tokens, and an MLP does not.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -7,8 +9,17 @@ use candle_core::{Result, Tensor};
 
 use super::dropout::Dropout;
 use super::kv_cache::CacheLayout;
+use super::modules::{LinearSpec, NormSpec};
 use super::positions::Positions;
-use crate::ops::{Backend, Param, Tape, Value};
+use crate::ops::{Backend, Param, ParamSpec, Tape, Value};
+
+/// The tensors that a sublayer's spec declares.
+#[derive(Default)]
+pub(super) struct Tensors<'a> {
+    pub linears: Vec<&'a LinearSpec>,
+    pub norms: Vec<&'a NormSpec>,
+    pub others: Vec<ParamSpec>,
+}
 
 /// An encoder's output for each sequence of a pass.
 #[derive(Clone, Default)]
@@ -25,14 +36,25 @@ pub struct LayerInput {
     pub positions: Positions,
     /// The only rows whose output is needed, and their positions. The rest still give keys and values.
     pub only: Option<(Arc<[u32]>, Positions)>,
+    /// Each row's, if the rows are tokens.
+    pub tokens: Arc<[u32]>,
     pub encoder: Rc<EncoderStates>,
+    /// The keys and values that layers of this pass have left for later ones, by their group.
+    pub shared_kv: Rc<RefCell<BTreeMap<usize, [Value; 2]>>>,
     /// Only in training, and then all rows are needed.
     pub dropout: Option<Dropout>,
 }
 
 impl LayerInput {
     pub fn new(positions: Positions) -> Self {
-        Self { positions, only: None, encoder: Rc::default(), dropout: None }
+        Self {
+            positions,
+            only: None,
+            tokens: Arc::default(),
+            encoder: Rc::default(),
+            shared_kv: Rc::default(),
+            dropout: None,
+        }
     }
 
     pub fn narrowed_to(&self, rows: &[u32]) -> Self {
@@ -56,7 +78,13 @@ impl LayerInput {
 
     /// For the next sublayer, which gets only those rows.
     pub(super) fn next(&self) -> Self {
-        Self { positions: self.outputs().clone(), only: None, ..self.for_part(0) }
+        let tokens = match &self.only {
+            Some((rows, _)) => {
+                rows.iter().filter_map(|&row| self.tokens.get(row as usize).copied()).collect()
+            }
+            None => self.tokens.clone(),
+        };
+        Self { positions: self.outputs().clone(), only: None, tokens, ..self.for_part(0) }
     }
 }
 
@@ -84,11 +112,18 @@ pub trait DecodingState {
     /// As [`Sublayer::forward`], for tokens that continue their sequences.
     fn extend(&mut self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value>;
 
-    /// Goes back to a sequence's first `length` tokens, which were accepted. State that is stored by
-    /// position needs nothing, since the next pass overwrites the rest.
-    fn commit(&mut self, _sequence: usize, _length: usize) {}
+    /// The most of a sequence's first `length` tokens that it can go on from.
+    fn reach(&self, _sequence: usize, length: usize) -> usize {
+        length
+    }
 
-    /// Gives the sequence `to` the first `length` tokens of `from`. All that those were computed from is
+    /// Goes back to a `length` that it can reach. After the next tokens, it will seldom have to go back behind
+    /// `settles`. State that is stored by position needs nothing, since the next pass overwrites the rest.
+    fn commit(&mut self, _sequence: usize, _length: usize, _settles: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives the sequence `to` the first `length` tokens of `from`, which can reach those. All that those were computed from is
     /// the same in both.
     fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<()>;
 

@@ -1,113 +1,118 @@
-//! Activations.
+//! Ops on each number alone: activations, gated linear units and scaling.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
-use super::cpu::math::exp;
+use super::cpu::curves::{Curve, with_curve};
 use super::cpu::simd::wide;
 use super::cpu::{self, GRAIN, map_rows, read, row};
-use super::reference::layers::{CUBIC, SQRT_2_OVER_PI};
-use super::{Gelu, Tape, Value, reference};
+use super::{Activation, Backend, Param, Tape, Value, reference};
 
-#[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
-}
-
-impl Gelu {
-    /// `each(Φ(x), x·Φ′(x), other)`, element by element.
-    fn map(self, x: &Tensor, other: &Tensor, each: impl Fn(f32, f32, f32) -> f32 + Sync) -> Result<Tensor> {
-        let (rows, width) = x.dims2()?;
-        let x = &*read::<f32>(x)?;
-        let other = &*read::<f32>(other)?;
-        map_rows(rows, width, |index, out| {
-            let items = out.iter_mut().zip(row(x, index, width)).zip(row(other, index, width));
-            wide!(match self {
-                Self::Erf => {
-                    for ((out, &x), &other) in items {
-                        let (cdf, pdf) = normal(x);
-                        *out = each(cdf, x * pdf, other);
-                    }
-                }
-                Self::Tanh => {
-                    let steep = 2.0 * SQRT_2_OVER_PI as f32;
-                    let cubic = CUBIC as f32;
-                    for ((out, &x), &other) in items {
-                        let cdf = sigmoid(steep * x * (1.0 + cubic * x * x));
-                        *out = each(cdf, x * cdf * (1.0 - cdf) * steep * (1.0 + 3.0 * cubic * x * x), other);
-                    }
-                }
-            })
+/// `each(a, b)`, element by element.
+fn map(a: &Tensor, b: &Tensor, each: impl Fn(f32, f32) -> f32 + Sync) -> Result<Tensor> {
+    let (rows, width) = a.dims2()?;
+    let a = &*read::<f32>(a)?;
+    let b = &*read::<f32>(b)?;
+    map_rows(rows, width, |index, out| {
+        let items = out.iter_mut().zip(row(a, index, width)).zip(row(b, index, width));
+        wide!(for ((out, &a), &b) in items {
+            *out = each(a, b);
         })
-    }
+    })
 }
 
-/// The normal distribution's Φ to within 1e-7 (Abramowitz and Stegun, 26.2.17), and its density.
-#[inline(always)]
-fn normal(x: f32) -> (f32, f32) {
-    let pdf = exp(-0.5 * x * x) * (0.5 * SQRT_2_OVER_PI as f32);
-    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
-    let tail = pdf
-        * t
-        * (0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5))));
-    (if x < 0.0 { tail } else { 1.0 - tail }, pdf)
+/// The gradients of the gate and of what it multiplies.
+fn glu_backward(curve: impl Curve, [gate, up]: &[Tensor; 2], grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
+    let (rows, width) = gate.dims2()?;
+    let gate = &*read::<f32>(gate)?;
+    let up = &*read::<f32>(up)?;
+    let grad = &*read::<f32>(grad)?;
+    assert!(up.len() == gate.len() && grad.len() == gate.len());
+    let mut d_gate = cpu::uninit(gate.len());
+    let mut d_up = cpu::uninit(gate.len());
+    let blocks = d_gate.par_chunks_mut(GRAIN).zip(d_up.par_chunks_mut(GRAIN)).enumerate();
+    blocks.for_each(|(block, (d_gate, d_up))| {
+        let inputs = gate[block * GRAIN..].iter().zip(&up[block * GRAIN..]).zip(&grad[block * GRAIN..]);
+        wide!(for ((d_gate, d_up), ((&gate, up), &grad)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
+            d_gate.write(curve.times_slope(grad * up, gate));
+            d_up.write(curve.times_value(grad, gate));
+        })
+    });
+    // SAFETY: the inputs are as long as these, so the loop wrote every element.
+    let [d_gate, d_up] = [d_gate, d_up].map(|data| unsafe { cpu::assume_init(data) });
+    Ok(vec![Some(cpu::tensor(d_gate, rows, width)?), Some(cpu::tensor(d_up, rows, width)?)])
+}
+
+fn scaled(backend: &Backend, x: &Tensor, mut factor: f32, by: Option<&Param>) -> Result<Tensor> {
+    if let Some(gpu) = &backend.gpu {
+        return gpu.scale(x, factor, by);
+    } else if let Some(by) = by {
+        factor *= by.value()?.to_dtype(DType::F32)?.reshape(())?.to_scalar::<f32>()?;
+    }
+    if backend.fast() { map(x, x, |x, _| x * factor) } else { x * f64::from(factor) }
 }
 
 impl Tape {
-    pub fn gelu(&self, x: &Value, form: Gelu) -> Result<Value> {
+    pub fn activate(&self, x: &Value, activation: Activation) -> Result<Value> {
         if let Some(gpu) = &self.backend.gpu {
-            return gpu.gelu(self, x, form);
+            return gpu.activate(self, x, activation);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &[], |t| reference::layers::gelu(&t[0], form));
+            return self.plain(&[x], &[], |t| reference::layers::activate(&t[0], activation));
         }
         let input = x.detach();
-        self.record(&[x], &[], form.map(&input, &input, |cdf, _, x| x * cdf)?, move |grad| {
-            Ok(vec![Some(form.map(&input, &grad, |cdf, slope, grad| grad * (cdf + slope))?)])
+        let output = with_curve!(activation, |curve| map(
+            &input,
+            &input,
+            #[inline(always)]
+            |x, _| curve.value(x)
+        ))?;
+        self.record(&[x], &[], output, move |grad| {
+            let d_x = with_curve!(activation, |curve| map(
+                &grad,
+                &input,
+                #[inline(always)]
+                |grad, x| curve.times_slope(grad, x)
+            ));
+            Ok(vec![Some(d_x?)])
         })
     }
 
-    /// `silu(gate) · up`
-    pub fn swiglu(&self, gate: &Value, up: &Value) -> Result<Value> {
-        let saved = (gate.detach(), up.detach());
-        let (rows, width) = saved.0.dims2()?;
-        if saved.1.dims() != [rows, width] {
-            bail!("swiglu: {:?} does not fit {:?}", saved.0, saved.1);
+    /// `activation(gate) · up`, which with SiLU is SwiGLU.
+    pub fn glu(&self, gate: &Value, up: &Value, activation: Activation) -> Result<Value> {
+        let saved = [gate.detach(), up.detach()];
+        if saved[0].dims() != saved[1].dims() {
+            bail!("glu: {gate:?} does not fit {up:?}");
         } else if let Some(gpu) = &self.backend.gpu {
-            return gpu.swiglu(self, [gate, up]);
+            return gpu.glu(self, [gate, up], activation);
         } else if !self.backend.fast() {
-            return self.plain(&[gate, up], &[], |t| reference::layers::swiglu(&t[0], &t[1]));
+            return self.plain(&[gate, up], &[], |t| reference::layers::activate(&t[0], activation)? * &t[1]);
         }
-        let output = {
-            let gate = &*read::<f32>(&saved.0)?;
-            let up = &*read::<f32>(&saved.1)?;
-            map_rows(rows, width, |index, out| {
-                let gate = row(gate, index, width);
-                let up = row(up, index, width);
-                wide!(for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
-                    *out = gate * sigmoid(gate) * up;
-                })
-            })?
-        };
+        let output = with_curve!(activation, |curve| map(
+            &saved[0],
+            &saved[1],
+            #[inline(always)]
+            |gate, up| curve.value(gate) * up
+        ))?;
         self.record(&[gate, up], &[], output, move |grad| {
-            let gate = &*read::<f32>(&saved.0)?;
-            let up = &*read::<f32>(&saved.1)?;
-            let grad = &*read::<f32>(&grad)?;
-            assert!(up.len() == gate.len() && grad.len() == gate.len());
-            let mut d_gate = cpu::uninit(gate.len());
-            let mut d_up = cpu::uninit(gate.len());
-            let blocks = d_gate.par_chunks_mut(GRAIN).zip(d_up.par_chunks_mut(GRAIN)).enumerate();
-            blocks.for_each(|(block, (d_gate, d_up))| {
-                let inputs =
-                    gate[block * GRAIN..].iter().zip(&up[block * GRAIN..]).zip(&grad[block * GRAIN..]);
-                wide!(for ((d_gate, d_up), ((&gate, up), grad)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
-                    let open = sigmoid(gate);
-                    d_gate.write(grad * up * open * (1.0 + gate * (1.0 - open)));
-                    d_up.write(grad * gate * open);
-                })
-            });
-            // SAFETY: the inputs are as long as these, so the loop wrote every element.
-            let [d_gate, d_up] = [d_gate, d_up].map(|data| unsafe { cpu::assume_init(data) });
-            Ok(vec![Some(cpu::tensor(d_gate, rows, width)?), Some(cpu::tensor(d_up, rows, width)?)])
+            with_curve!(activation, |curve| glu_backward(curve, &saved, &grad))
         })
+    }
+
+    pub fn scale(&self, x: &Value, factor: f32) -> Result<Value> {
+        if factor == 1.0 { Ok(x.clone()) } else { self.scale_with(x, factor, None) }
+    }
+
+    /// Multiplies by the one number of a buffer.
+    pub fn scale_by(&self, x: &Value, buffer: &Param) -> Result<Value> {
+        if buffer.trains() || buffer.spec().count() != 1 {
+            bail!("scale_by: {} is not one frozen number", buffer.name());
+        }
+        self.scale_with(x, 1.0, Some(buffer.clone()))
+    }
+
+    fn scale_with(&self, x: &Value, factor: f32, by: Option<Param>) -> Result<Value> {
+        let backend = self.backend.clone();
+        let apply = move |x: &Tensor| scaled(&backend, x, factor, by.as_ref());
+        self.record(&[x], &[], apply(&x.tensor)?, move |grad| Ok(vec![Some(apply(&grad)?)]))
     }
 }

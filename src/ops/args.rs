@@ -23,9 +23,12 @@ impl Linear {
     }
 }
 
+/// It multiplies by `weight + offset`, or without a weight by `offset`.
 #[derive(Clone)]
 pub struct Norm {
-    pub weight: Param,
+    pub size: usize,
+    pub weight: Option<Param>,
+    pub offset: f32,
     pub bias: Option<Param>,
     pub eps: f32,
     /// Whether the mean is subtracted first: a layer norm, rather than an RMS norm.
@@ -33,8 +36,17 @@ pub struct Norm {
 }
 
 impl Norm {
+    pub fn new(weight: Param, bias: Option<Param>, eps: f32, layer_norm: bool) -> Self {
+        Self { size: weight.spec().count(), weight: Some(weight), offset: 0.0, bias, eps, layer_norm }
+    }
+
+    /// An RMS norm that multiplies by a constant.
+    pub fn fixed(size: usize, gain: f32, eps: f32) -> Self {
+        Self { size, weight: None, offset: gain, bias: None, eps, layer_norm: false }
+    }
+
     pub fn params(&self) -> impl Iterator<Item = &Param> {
-        [&self.weight].into_iter().chain(&self.bias)
+        self.weight.iter().chain(&self.bias)
     }
 }
 
@@ -43,6 +55,15 @@ impl Norm {
 pub enum Gelu {
     Erf,
     Tanh,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Activation {
+    Silu,
+    Sigmoid,
+    Gelu(Gelu),
+    /// cap·tanh(x / cap)
+    SoftCap(f32),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -80,6 +101,39 @@ pub struct Levels {
     pub spans: Arc<[Range<usize>]>,
     /// Before those rows, as `[sequences, heads, levels, dim, dim + 1]`. No gradient reaches it.
     pub state: Tensor,
+}
+
+/// The heads of a Gated DeltaNet. Each key head serves consecutive value heads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DeltaHeads {
+    pub key: usize,
+    pub value: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+}
+
+impl DeltaHeads {
+    pub fn group(&self) -> usize {
+        self.value / self.key
+    }
+}
+
+/// What the gated delta rule needs beside its rows.
+#[derive(Clone)]
+pub struct DeltaRule {
+    pub heads: DeltaHeads,
+    /// Each has a number for each value head.
+    pub a_log: Param,
+    pub dt_bias: Param,
+}
+
+/// The rows of one sequence in a scan.
+#[derive(Debug, Clone)]
+pub struct Span {
+    pub rows: Range<usize>,
+    /// Which of the stored states it starts from. That becomes the state after the first `kept` rows.
+    pub state: usize,
+    pub kept: usize,
 }
 
 /// A loss on one row of logits. Below, q is the model's distribution and p the target's.

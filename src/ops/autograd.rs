@@ -92,7 +92,7 @@ impl Tape {
         Ok(self.record_many(inputs, params, vec![output], |mut grads| backward(grads.remove(0)))?.remove(0))
     }
 
-    fn tracks(&self, inputs: &[&Value], params: &[&Param]) -> bool {
+    pub(super) fn tracks(&self, inputs: &[&Value], params: &[&Param]) -> bool {
         self.recording && (inputs.iter().any(|v| v.is_tracked()) || params.iter().any(|p| p.trains()))
     }
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 
+use super::cpu::math::{dot, exp, max};
+use super::cpu::{map_rows, read, row};
 use super::cuda::Tiles;
-use super::{Backend, Linear, Tape, Value};
+use super::{Backend, Linear, Tape, Value, reference};
 
 pub struct Dispatch {
     /// `[tokens, k]`, the likeliest first.
@@ -65,6 +67,46 @@ impl Dispatch {
         })
     }
 
+    /// For each token, the softmax of its own row of `logits` at its choices; with `renormalise`, among those alone.
+    pub fn weights(&self, tape: &Tape, logits: &Value, renormalise: bool) -> Result<Value> {
+        let (tokens, k) = self.choices.dims2()?;
+        let (rows, experts) = logits.tensor.dims2()?;
+        if rows != tokens || experts != self.counts.elem_count() {
+            bail!("routing weights: {:?} do not fit {logits:?}", self.choices);
+        } else if let Some(gpu) = &tape.backend.gpu {
+            return gpu.routing_weights(tape, logits, &self.choices, renormalise);
+        } else if !tape.backend.fast() {
+            return tape.plain(&[logits], &[], |t| {
+                reference::layers::routing_weights(&t[0], &self.choices, renormalise)
+            });
+        }
+        let choices: Vec<u32> = self.choices.flatten_all()?.to_vec1()?;
+        let all = &*read::<f32>(&logits.tensor)?;
+        let shares = map_rows(tokens, experts, |token, shares| {
+            let logits = row(all, token, experts);
+            let top = max(logits);
+            let counts = |expert: &usize| !renormalise || row(&choices, token, k).contains(&(*expert as u32));
+            (0..experts).filter(counts).for_each(|expert| shares[expert] = exp(logits[expert] - top));
+            let total: f32 = shares.iter().sum();
+            shares.iter_mut().for_each(|share| *share /= total);
+        })?;
+        let weights = shares.gather(&self.choices, 1)?;
+        tape.record(&[logits], &[], weights.clone(), move |grad| {
+            let (shares, weights, grad) =
+                (&*read::<f32>(&shares)?, &*read::<f32>(&weights)?, &*read::<f32>(&grad)?);
+            let d_logits = map_rows(tokens, experts, |token, out| {
+                let (shares, grad) = (row(shares, token, experts), row(grad, token, k));
+                row(&choices, token, k)
+                    .iter()
+                    .zip(grad)
+                    .for_each(|(&expert, &grad)| out[expert as usize] = grad);
+                let mean = dot(grad, row(weights, token, k));
+                out.iter_mut().zip(shares).for_each(|(out, share)| *out = share * (*out - mean));
+            });
+            Ok(vec![Some(d_logits?)])
+        })
+    }
+
     /// From a row for each token, to the sorted rows.
     pub fn spread(&self, tape: &Tape, x: &Value) -> Result<Value> {
         match &self.order {
@@ -83,14 +125,11 @@ impl Dispatch {
 
     /// Each sorted row times its expert's number in the column `scales`.
     pub fn scale(&self, tape: &Tape, x: &Value, scales: &Value) -> Result<Value> {
-        match &self.order {
-            Order::Sorted { owners, .. } => {
-                tape.mix_rows(x, &(0..owners.len() as u32).collect(), &tape.select_rows(scales, owners)?)
-            }
-            Order::Tiled(tiles) => {
-                tape.plain(&[x, &tiles.rows_of(tape, scales)?], &[], |t| t[0].broadcast_mul(&t[1]))
-            }
-        }
+        let factors = match &self.order {
+            Order::Sorted { owners, .. } => tape.select_rows(scales, owners)?,
+            Order::Tiled(tiles) => tiles.rows_of(tape, scales)?,
+        };
+        tape.scale_rows(x, &factors)
     }
 
     /// For each token, the sum of its sorted rows under `weights`, which is `[tokens, k]`.

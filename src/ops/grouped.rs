@@ -10,7 +10,7 @@ use super::cpu::math::{add_scaled, dot};
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::{Element, wide};
 use super::cpu::{self, gemm, map_rows, read, row, write};
-use super::param::with_stored;
+use super::param::with_matrices;
 use super::{Linear, Param, Tape, Value, reference};
 
 /// A stack of matrices, each with its bias, and how many consecutive rows each of them takes.
@@ -30,15 +30,6 @@ impl Groups {
     fn spans(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         let spans = self.counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end));
         spans.enumerate().filter(|(_, rows)| !rows.is_empty())
-    }
-
-    /// One group's matrix, as `[in, out]`.
-    fn matrix<'a, E: Element>(&self, stack: &'a [E], group: usize) -> Matrix<'a, E> {
-        let data = row(stack, group, self.ins * self.outs);
-        match self.stack.weight.spec().inputs_first {
-            true => Matrix::new(data, self.ins, self.outs),
-            false => Matrix::new(data, self.outs, self.ins).t(),
-        }
     }
 
     /// Each group's rows of `x` times `matrix(group)`, plus the group's row of `biases`, as `[rows, width]`.
@@ -79,7 +70,7 @@ impl Groups {
         let bias = bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
         let bias = bias.as_ref().map(read::<f32>).transpose()?;
         let bias = bias.as_deref();
-        with_stored!(weight, |stack| self.matmul(x, |group| self.matrix(stack, group), bias, *outs))
+        with_matrices!(weight, |stack| self.matmul(x, |group| stack.get(group).t(), bias, *outs))
     }
 
     /// Adds to the parameters' gradients, and gives the input's.
@@ -109,7 +100,7 @@ impl Groups {
                 wide!(rows.clone().for_each(|index| add_scaled(total, 1.0, row(grad, index, *outs))))
             })?;
         }
-        with_stored!(weight, |stack| self.matmul(grad, |group| self.matrix(stack, group).t(), None, *ins))
+        with_matrices!(weight, |stack| self.matmul(grad, |group| stack.get(group), None, *ins))
     }
 }
 
@@ -138,6 +129,11 @@ impl Tape {
         })
     }
 
+    /// Each row times its number in the column `factors`.
+    pub fn scale_rows(&self, x: &Value, factors: &Value) -> Result<Value> {
+        self.mix_rows(x, &(0..x.tensor.dim(0)? as u32).collect(), factors)
+    }
+
     /// For `weights` of `[rows, k]`, row t is Σ weights[t, j] · x[sources[t·k + j]]. No source is named twice.
     pub(super) fn mix_rows(&self, x: &Value, sources: &Arc<[u32]>, weights: &Value) -> Result<Value> {
         let (count, width) = x.tensor.dims2()?;
@@ -145,7 +141,9 @@ impl Tape {
         if sources.len() != rows * k || sources.iter().any(|&source| source as usize >= count) {
             bail!("mix_rows: {} sources do not fit {x:?} and {weights:?}", sources.len());
         }
-        if !self.backend.fast() {
+        if let Some(gpu) = &self.backend.gpu {
+            return gpu.mix_rows(self, x, &gpu.list(sources)?.reshape((rows, k))?, weights);
+        } else if !self.backend.fast() {
             return self.plain(&[x, weights], &[], |t| reference::layers::mix_rows(&t[0], sources, &t[1]));
         }
         let saved = [x.detach(), weights.detach()];

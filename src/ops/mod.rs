@@ -13,8 +13,10 @@ mod attention;
 mod autograd;
 mod backend;
 pub mod check;
+mod conv;
 mod cpu;
 mod cuda;
+mod delta_rule;
 mod experts;
 mod grouped;
 mod linear;
@@ -30,7 +32,10 @@ mod rows;
 pub mod tests;
 mod update;
 
-pub use args::{Gelu, Heads, Levels, Linear, MuonStep, NONE, Norm, Objective, Segment, TeacherLogits, Truth};
+pub use args::{
+    Activation, DeltaHeads, DeltaRule, Gelu, Heads, Levels, Linear, MuonStep, NONE, Norm, Objective, Segment,
+    Span, TeacherLogits, Truth,
+};
 pub use autograd::{Tape, Value};
 pub use backend::Backend;
 #[cfg(feature = "mpi")]

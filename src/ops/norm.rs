@@ -1,6 +1,6 @@
 //! RMS and layer normalisation, over each row or over each of its heads.
 
-use candle_core::{DType, Result, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use rayon::prelude::*;
 
 use super::cpu::math::{add_scaled, dot, sum3};
@@ -15,6 +15,14 @@ impl Norm {
         let mean = if self.layer_norm { sum3(x, x, x, |x, _, _| x) / x.len() as f32 } else { 0.0 };
         let variance = sum3(x, x, x, |x, _, _| (x - mean) * (x - mean)) / x.len() as f32;
         (mean, 1.0 / (variance + self.eps).sqrt())
+    }
+
+    fn gain(&self) -> Result<Tensor> {
+        let Some(weight) = &self.weight else {
+            return Tensor::new(vec![self.offset; self.size], &Device::Cpu);
+        };
+        let weight = weight.stored().to_dtype(DType::F32)?;
+        if self.offset == 0.0 { Ok(weight) } else { weight + f64::from(self.offset) }
     }
 
     /// The input's gradient, and for each fixed block of rows the weight's and the bias's.
@@ -50,20 +58,20 @@ impl Norm {
 }
 
 impl Tape {
-    /// Normalises each stretch of a row that is as long as the norm's weight.
+    /// Normalises each stretch of a row that has the norm's size.
     pub fn norm(&self, x: &Value, norm: &Norm) -> Result<Value> {
         let params: Vec<&Param> = norm.params().collect();
         let input = x.detach();
         let (rows, columns) = x.tensor.dims2()?;
-        let width = norm.weight.spec().count();
+        let width = norm.size;
         if !columns.is_multiple_of(width) {
-            bail!("norm {}: [{width}] does not fit {input:?}", norm.weight.name());
+            bail!("norm: [{width}] does not fit {input:?}");
         } else if let Some(gpu) = &self.backend.gpu {
             return gpu.norm(self, x, norm);
         } else if !self.backend.fast() {
-            return self.plain(&[x], &params, |t| reference::layers::norm(norm, &t[0], &t[1], t.get(2)));
+            return self.plain(&[x], &params, |t| reference::layers::norm(norm, &t[0], &t[1..]));
         }
-        let gain = norm.weight.stored().to_dtype(DType::F32)?;
+        let gain = norm.gain()?;
         let output = {
             let bias = norm.bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
             let bias = bias.as_ref().map(read::<f32>).transpose()?;
@@ -84,7 +92,8 @@ impl Tape {
         let norm = norm.clone();
         self.record(&[x], &params, output.reshape((rows, columns))?, move |grad| {
             let (d_x, parts) = norm.backward(&read(&input)?, &read(&gain)?, &read(&grad)?);
-            for (index, param) in norm.params().enumerate().filter(|(_, param)| param.trains()) {
+            for (index, param) in [&norm.weight, &norm.bias].into_iter().enumerate() {
+                let Some(param) = param.as_ref().filter(|param| param.trains()) else { continue };
                 write(&param.gradient()?, |total| {
                     parts.iter().for_each(|part| add_scaled(total, 1.0, &part[index]));
                     Ok(())

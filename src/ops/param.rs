@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, Weak};
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::Backend;
-use super::cpu::matrix::Matrix;
-use super::cpu::read;
+use super::cpu::matrix::{Matrix, Scales};
 use super::cpu::simd::{Element, LANES};
+use super::cpu::{Read, read};
+use crate::io::weights::Fp8Matrices;
 
 /// What a tensor does in its model, which decides its optimizer and its decay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub enum Role {
     Matrix,
     /// A norm's weight or a bias.
     Vector,
+    /// Stored with the weights, but never trained.
+    Buffer,
 }
 
 /// A parameter before it has any numbers.
@@ -44,6 +47,10 @@ impl ParamSpec {
         if self.inputs_first { (cols, rows) } else { (rows, cols) }
     }
 
+    fn is_out_in(&self) -> bool {
+        matches!(self.role, Role::Table | Role::Matrix) && self.shape.len() >= 2 && !self.inputs_first
+    }
+
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }
@@ -58,8 +65,10 @@ pub struct Param {
 
 struct Inner {
     compute: Tensor,
-    /// Whether `compute` holds the transposed weight in panels, `[⌈out / 16⌉, in, 16]`.
+    /// Whether `compute` holds each matrix transposed and in panels, as `[matrices, ⌈out / 16⌉, in, 16]`.
     panels: bool,
+    /// If `compute` holds FP8 bytes: each row's scales, laid out as `compute` is, and the columns that share one.
+    scales: Option<(Tensor, usize)>,
     /// The f32 weight that the optimizer updates. In f32 it shares its memory with `compute`.
     master: Option<Tensor>,
     /// The weight as it came, on the host, if a GPU reads it rounded.
@@ -69,42 +78,81 @@ struct Inner {
 
 impl Inner {
     fn of(compute: Tensor) -> Self {
-        Self { compute, panels: false, master: None, original: None, gradient: Mutex::default() }
+        Self {
+            compute,
+            panels: false,
+            scales: None,
+            master: None,
+            original: None,
+            gradient: Mutex::default(),
+        }
     }
 }
 
-/// Evaluates `$body` with `$data` bound to the weight's numbers, whatever their type.
-macro_rules! with_stored {
-    ($param:expr, |$data:ident| $body:expr) => {{
+/// A weight's memory on a CPU, locked for reading.
+pub(super) struct Matrices<'a, E> {
+    param: &'a Param,
+    data: Read<'a, E>,
+    scales: Option<(Read<'a, f32>, usize)>,
+}
+
+impl<'a, E: Element> Matrices<'a, E> {
+    pub fn of(param: &'a Param) -> Result<Self> {
+        let scales = param.scales().map(|(values, block)| read(values).map(|values| (values, block)));
+        Ok(Self { param, data: read(param.stored())?, scales: scales.transpose()? })
+    }
+
+    /// The `[out, in]` matrix with this index in the stack.
+    pub fn get(&self, index: usize) -> Matrix<'_, E> {
+        let (outs, ins) = self.param.spec.outs_and_ins();
+        if self.param.inner.panels {
+            let start = |width: usize| index * outs.next_multiple_of(LANES) * width;
+            let scales = self.scales.as_ref().map(|(values, block)| Scales {
+                values: &values[start(ins.div_ceil(*block))..],
+                block: *block,
+            });
+            return Matrix::panels(&self.data[start(ins)..], ins, outs).scaled(scales).t();
+        }
+        let data = &self.data[index * outs * ins..];
+        if self.param.spec.inputs_first {
+            Matrix::new(data, ins, outs).t()
+        } else {
+            Matrix::new(data, outs, ins)
+        }
+    }
+}
+
+/// Evaluates `$body` with `$stack` bound to the weight's [`Matrices`], whatever their type.
+macro_rules! with_matrices {
+    ($param:expr, |$stack:ident| $body:expr) => {{
         use candle_core::DType;
         let param: &$crate::ops::Param = $param;
         match param.stored().dtype() {
-            DType::BF16 => $crate::ops::param::with_stored!(@as half::bf16, param, $data, $body),
-            DType::F16 => $crate::ops::param::with_stored!(@as half::f16, param, $data, $body),
-            _ => $crate::ops::param::with_stored!(@as f32, param, $data, $body),
+            DType::BF16 => $crate::ops::param::with_matrices!(@as half::bf16, param, $stack, $body),
+            DType::F16 => $crate::ops::param::with_matrices!(@as half::f16, param, $stack, $body),
+            DType::U8 => $crate::ops::param::with_matrices!(@as u8, param, $stack, $body),
+            _ => $crate::ops::param::with_matrices!(@as f32, param, $stack, $body),
         }
     }};
-    (@as $type:ty, $param:ident, $data:ident, $body:expr) => {{
-        let held = $crate::ops::cpu::read::<$type>($param.stored())?;
-        let $data = &*held;
+    (@as $type:ty, $param:ident, $stack:ident, $body:expr) => {{
+        let $stack = $crate::ops::param::Matrices::<$type>::of($param)?;
         $body
     }};
 }
 
-/// The same, with `$matrix` bound to the `[out, in]` weight, whatever its layout.
+/// The same for a single matrix, with `$matrix` bound to it as `[out, in]`.
 macro_rules! with_matrix {
-    ($param:expr, |$matrix:ident| $body:expr) => {{
-        let owner: &$crate::ops::Param = $param;
-        $crate::ops::param::with_stored!(owner, |data| {
-            let $matrix = owner.view(data);
+    ($param:expr, |$matrix:ident| $body:expr) => {
+        $crate::ops::param::with_matrices!($param, |stack| {
+            let $matrix = stack.get(0);
             $body
         })
-    }};
+    };
 }
-pub(super) use {with_matrix, with_stored};
+pub(super) use {with_matrices, with_matrix};
 
 impl Param {
-    /// A weight that never changes. On a CPU an `[out, in]` matrix keeps its type, and is laid out once
+    /// A weight that never changes. On a CPU `[out, in]` matrices keep their type, and are laid out once
     /// for fast matmuls.
     pub fn frozen(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
         let value = value.contiguous()?;
@@ -113,15 +161,29 @@ impl Param {
             let original = (value.dtype() != gpu.real && gpu.real != DType::F32).then_some(value);
             return Ok(Self::new(spec, Inner { original, ..Inner::of(compute) }));
         }
-        let panels =
-            backend.fast() && spec.role != Role::Vector && spec.shape.len() == 2 && !spec.inputs_first;
+        let panels = backend.fast() && spec.is_out_in();
         let compute = match value.dtype() {
             _ if !panels => value.to_dtype(DType::F32)?,
-            DType::BF16 => to_panels::<half::bf16>(&value)?,
-            DType::F16 => to_panels::<half::f16>(&value)?,
-            _ => to_panels::<f32>(&value)?,
+            DType::BF16 => to_panels::<half::bf16>(&value, &spec)?,
+            DType::F16 => to_panels::<half::f16>(&value, &spec)?,
+            _ => to_panels::<f32>(&value, &spec)?,
         };
         Ok(Self::new(spec, Inner { panels, ..Inner::of(compute) }))
+    }
+
+    /// The same from FP8 matrices, which stay that small on every device.
+    pub fn frozen_fp8(spec: ParamSpec, value: Fp8Matrices, backend: &Backend) -> Result<Self> {
+        if backend.reference || !spec.is_out_in() {
+            return Self::frozen(spec, value.dequantize()?, backend);
+        }
+        let Fp8Matrices { bytes, scales, block } = value;
+        let panels = backend.fast();
+        let (bytes, scales) = if panels {
+            (to_panels::<u8>(&bytes, &spec)?, to_panels::<f32>(&scales.contiguous()?, &spec)?)
+        } else {
+            (bytes.to_device(backend.device()?)?, scales.contiguous()?.to_device(backend.device()?)?)
+        };
+        Ok(Self::new(spec, Inner { panels, scales: Some((scales, block)), ..Inner::of(bytes) }))
     }
 
     /// A weight that trains. It takes over `value`'s memory when that is f32.
@@ -155,12 +217,12 @@ impl Param {
 
     /// The weight as ops see it, in its own shape.
     pub fn value(&self) -> Result<Tensor> {
-        let Inner { compute, panels, .. } = &*self.inner;
-        if *panels {
-            compute.transpose(1, 2)?.flatten_to(1)?.narrow(0, 0, self.spec.shape[0])
-        } else {
-            Ok(compute.clone())
-        }
+        let by_rows = |stored: &Tensor| {
+            if self.inner.panels { from_panels(stored, &self.spec) } else { Ok(stored.clone()) }
+        };
+        let value = by_rows(self.stored())?.reshape(self.spec.shape.as_slice())?;
+        let Some((scales, block)) = self.scales() else { return Ok(value) };
+        Fp8Matrices { bytes: value, scales: by_rows(scales)?, block }.dequantize()?.to_device(scales.device())
     }
 
     /// The weight before any rounding, on the host.
@@ -212,14 +274,17 @@ impl Param {
         *self.inner.gradient.lock().expect("no holder of this lock panics") = None;
     }
 
+    #[cfg(test)]
+    pub fn stored_type(&self) -> DType {
+        self.stored().dtype()
+    }
+
     pub(super) fn stored(&self) -> &Tensor {
         &self.inner.compute
     }
 
-    pub(super) fn view<'a, E: Element>(&self, data: &'a [E]) -> Matrix<'a, E> {
-        let rows = self.spec.shape[0];
-        let cols = self.spec.shape[1];
-        if self.inner.panels { Matrix::panels(data, cols, rows).t() } else { Matrix::new(data, rows, cols) }
+    pub(super) fn scales(&self) -> Option<(&Tensor, usize)> {
+        self.inner.scales.as_ref().map(|(values, block)| (values, *block))
     }
 
     /// A handle that does not keep the weight in memory.
@@ -239,8 +304,20 @@ impl WeakParam {
     }
 }
 
-fn to_panels<E: Element>(weight: &Tensor) -> Result<Tensor> {
-    let (rows, cols) = weight.dims2()?;
-    let panels = Matrix::new(&read::<E>(weight)?, rows, cols).t().to_panels();
-    Tensor::from_vec(panels, (rows.div_ceil(LANES), cols, LANES), weight.device())
+/// `rows` has a row for each output of each of the weight's matrices.
+fn to_panels<E: Element>(rows: &Tensor, spec: &ParamSpec) -> Result<Tensor> {
+    let (outs, ins) = spec.outs_and_ins();
+    let count = spec.count() / (outs * ins);
+    let width = rows.elem_count() / (count * outs);
+    let size = outs.next_multiple_of(LANES) * width;
+    let mut panels = vec![E::from_f64(0.0); count * size];
+    for (panels, matrix) in panels.chunks_exact_mut(size).zip(read::<E>(rows)?.chunks_exact(outs * width)) {
+        Matrix::new(matrix, outs, width).t().write_panels(panels);
+    }
+    Tensor::from_vec(panels, (count, outs.div_ceil(LANES), width, LANES), rows.device())
+}
+
+/// The reverse, as one matrix of all the rows.
+fn from_panels(panels: &Tensor, spec: &ParamSpec) -> Result<Tensor> {
+    panels.transpose(2, 3)?.flatten(1, 2)?.narrow(1, 0, spec.outs_and_ins().0)?.flatten_to(1)
 }

@@ -6,17 +6,28 @@ use super::cpu::simd::wide;
 use super::cpu::{map_rows, read, row};
 use super::{Backend, Tape, Value, reference};
 
-/// The cosines and sines for some rows, each `[rows, head_dim / 2]`.
+/// The cosines and sines for some rows, each `[rows, pairs]`. They turn the first features of each head, and leave the rest.
 #[derive(Clone)]
 pub struct Rotation {
     cos: Tensor,
     sin: Tensor,
+    head_dim: usize,
 }
 
 impl Rotation {
-    pub fn new(positions: &[u32], frequencies: &[f32], amplitude: f32, backend: &Backend) -> Result<Self> {
+    pub fn new(
+        positions: &[u32],
+        frequencies: &[f32],
+        amplitude: f32,
+        head_dim: usize,
+        backend: &Backend,
+    ) -> Result<Self> {
         if let Some(gpu) = &backend.gpu {
-            return gpu.angles(positions, frequencies, amplitude).map(|[cos, sin]| Self { cos, sin });
+            return gpu.angles(positions, frequencies, amplitude).map(|[cos, sin]| Self {
+                cos,
+                sin,
+                head_dim,
+            });
         }
 
         // The angles are rounded to f32, as they were when the checkpoints were trained.
@@ -26,17 +37,22 @@ impl Rotation {
             angles.map(f32::sin_cos).map(|(sin, cos)| (sin * amplitude, cos * amplitude)).unzip();
         let shape = (positions.len(), frequencies.len());
         let device = &Device::Cpu;
-        Ok(Self { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
+        Ok(Self {
+            cos: Tensor::from_vec(cos, shape, device)?,
+            sin: Tensor::from_vec(sin, shape, device)?,
+            head_dim,
+        })
     }
 
     /// Rotates every head forwards (`direction` 1) or back (−1).
     fn rotate(&self, backend: &Backend, x: &Tensor, direction: f32) -> Result<Tensor> {
         let (rows, width) = x.dims2()?;
         let (positions, half) = self.cos.dims2()?;
-        if rows != positions || !width.is_multiple_of(2 * half) {
+        let dim = self.head_dim;
+        if rows != positions || !width.is_multiple_of(dim) || 2 * half > dim {
             bail!("rope: {:?} does not fit {x:?}", self.cos);
         } else if let Some(gpu) = &backend.gpu {
-            return gpu.rotate(x, [&self.cos, &self.sin], direction);
+            return gpu.rotate(x, [&self.cos, &self.sin], dim, direction);
         }
         let x = &*read::<f32>(x)?;
         let cos = &*read::<f32>(&self.cos)?;
@@ -44,8 +60,9 @@ impl Rotation {
         map_rows(rows, width, |index, out| {
             let cos = row(cos, index, half);
             let sin = row(sin, index, half);
-            let heads = out.chunks_exact_mut(2 * half).zip(row(x, index, width).chunks_exact(2 * half));
+            let heads = out.chunks_exact_mut(dim).zip(row(x, index, width).chunks_exact(dim));
             wide!(for (out, x) in heads {
+                out[2 * half..].copy_from_slice(&x[2 * half..]);
                 let (out_first, out_second) = out.split_at_mut(half);
                 let (first, second) = x.split_at(half);
                 for i in 0..half {
@@ -60,7 +77,9 @@ impl Rotation {
 impl Tape {
     pub fn rope(&self, x: &Value, rotation: &Rotation) -> Result<Value> {
         if self.backend.reference {
-            return self.plain(&[x], &[], |t| reference::layers::rope(&t[0], &rotation.cos, &rotation.sin));
+            return self.plain(&[x], &[], |t| {
+                reference::layers::rope(&t[0], &rotation.cos, &rotation.sin, rotation.head_dim)
+            });
         }
         let saved = rotation.clone();
         let backend = self.backend.clone();

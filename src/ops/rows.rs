@@ -1,9 +1,8 @@
-//! Ops that only move numbers: embedding, selection, replacement, joining, and writing into a cache.
+//! Ops that only move numbers: embedding, selection, replacement, joining, splitting, and writing into a cache.
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::cpu::math::add_scaled;
-use super::cpu::simd::Element;
 use super::cpu::{self, map_rows, read, row, write};
 use super::param::with_matrix;
 use super::{Backend, Param, Tape, Value, reference};
@@ -34,7 +33,7 @@ impl Tape {
         }
         let output = with_matrix!(table, |table| map_rows(ids.len(), table.dims().1, |index, out| {
             for (column, out) in out.iter_mut().enumerate() {
-                *out = table.at(ids[index] as usize, column)[0].widen();
+                *out = table.get(ids[index] as usize, column);
             }
         }))?;
         let owner = table.clone();
@@ -72,10 +71,23 @@ impl Tape {
         })
     }
 
+    /// Its columns, in parts of these widths.
+    pub fn split<const N: usize>(&self, x: &Value, widths: [usize; N]) -> Result<[Value; N]> {
+        if widths.iter().sum::<usize>() != x.tensor.dim(1)? {
+            bail!("split: {widths:?} do not fit {x:?}");
+        }
+        let starts = widths.iter().scan(0, |end, width| Some(std::mem::replace(end, *end + width)));
+        let parts = starts.zip(widths).map(|(start, width)| x.tensor.narrow(1, start, width)?.contiguous());
+        let parts = self.record_many(&[x], &[], parts.collect::<Result<_>>()?, |grads| {
+            Ok(vec![Some(Tensor::cat(&grads, 1)?.contiguous()?)])
+        })?;
+        Ok(std::array::from_fn(|index| parts[index].clone()))
+    }
+
     /// The same numbers in rows of another width.
     pub fn reshape(&self, x: &Value, width: usize) -> Result<Value> {
         let shape = x.tensor.shape().clone();
-        self.record(&[x], &[], x.tensor.reshape(((), width))?, move |grad| {
+        self.record(&[x], &[], x.tensor.reshape((shape.elem_count() / width, width))?, move |grad| {
             Ok(vec![Some(grad.reshape(shape)?)])
         })
     }

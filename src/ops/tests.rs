@@ -151,16 +151,16 @@ proptest! {
         let shape = [rows, heads * 2 * half];
         for (layer_norm, params) in [(false, &[&[dim][..]][..]), (true, &[&[dim], &[dim]])] {
             compare(&[&shape], params, |tape, x, p| {
-                tape.norm(&x[0], &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, layer_norm })
+                tape.norm(&x[0], &Norm::new(p[0].clone(), p.get(1).cloned(), 1e-2, layer_norm))
             });
         }
         for form in [Gelu::Erf, Gelu::Tanh] {
-            compare(&[&shape, &shape], &[], |tape, x, _| tape.gelu(&tape.add(&tape.add(&x[0], &x[1])?, &x[0])?, form));
+            compare(&[&shape, &shape], &[], |tape, x, _| tape.activate(&tape.add(&tape.add(&x[0], &x[1])?, &x[0])?, Activation::Gelu(form)));
         }
-        compare(&[&shape, &shape], &[], |tape, x, _| tape.swiglu(&x[0], &x[1]));
+        compare(&[&shape, &shape], &[], |tape, x, _| tape.glu(&x[0], &x[1], Activation::Silu));
         let picks: Vec<u32> = (0..rows as u32).map(|row| row * row % rows as u32).collect();
         let frequencies = values(&random(3, &[half]));
-        compare(&[&shape], &[], |tape, x, _| tape.rope(&x[0], &Rotation::new(&picks, &frequencies, 1.1, &tape.backend)?));
+        compare(&[&shape], &[], |tape, x, _| tape.rope(&x[0], &Rotation::new(&picks, &frequencies, 1.1, 2 * frequencies.len(), &tape.backend)?));
         compare(&[&shape], &[], |tape, x, _| tape.select_rows(&x[0], &picks));
         compare(&[], &[&shape], |tape, _, p| tape.embedding(&p[0], &picks));
     }
@@ -200,7 +200,7 @@ fn shared_inputs_and_recomputation_keep_every_gradient() {
         let up = linear(&p[1], None);
         let block = move |tape: &Tape, x: &[Value]| {
             let [a, b] = tape.linears(&x[0], [&gate, &up])?;
-            Ok(vec![tape.linear_onto(&x[0], &tape.swiglu(&a, &b)?, &gate)?])
+            Ok(vec![tape.linear_onto(&x[0], &tape.glu(&a, &b, Activation::Silu)?, &gate)?])
         };
         let outputs = if !tape.backend.reference {
             tape.recompute(&[&x[0]], &[&p[0], &p[1]], block)

@@ -118,6 +118,16 @@ fn a_pruned_draft() {
     drafts_alike(&format!("{DRAFT} prune={{keep=2,by='importance'}} train.recompute=true"));
 }
 
+/// Pruned, for themselves.
+#[test]
+fn experts_recurrences_shared_keys_and_fp8() {
+    for (family, kept) in
+        [("qwen3_moe_fp8", "[1]"), ("qwen3_5_moe", "[0,1]"), ("gemma4", "[1,2,3,4]"), ("gemma4_moe", "[0,2]")]
+    {
+        drafts_alike(&format!("{DRAFT} target.source=@fixtures/models/{family} prune.keep_layers={kept}"));
+    }
+}
+
 #[test]
 fn dflash() {
     drafts_alike(&format!(

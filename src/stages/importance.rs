@@ -7,7 +7,7 @@ use serde_json::json;
 use super::entry::Entry;
 use crate::data::{Batch, Dataset};
 use crate::error::Result;
-use crate::models::BaseModel;
+use crate::models::{BaseModel, most_important};
 use crate::monitor::Unit;
 use crate::ops::Backend;
 
@@ -38,11 +38,7 @@ impl LayerImportance {
     }
 
     fn choose(&self, importance: &[f64]) -> Vec<usize> {
-        let mut layers: Vec<usize> = (0..importance.len()).collect();
-        layers.sort_by(|&a, &b| importance[b].total_cmp(&importance[a]));
-        layers.truncate(self.keep);
-        layers.sort_unstable();
-        layers
+        most_important(&self.model.decoder, importance, self.keep)
     }
 
     /// For each layer, 1 − the mean cosine between its input and its output.

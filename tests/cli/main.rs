@@ -14,6 +14,7 @@ mod data;
 mod docs;
 mod drafts;
 mod errors;
+mod families;
 mod faults;
 mod formats;
 mod fractus;

@@ -26,7 +26,7 @@ namespace shim {
 // As in src/ops/cuda/host.rs.
 struct Argument {
     unsigned long long bits, bytes;
-    // 'i' or 'f' for a number, '0' for null, or a tensor's type: 'u', 'b', 's' or 'd'.
+    // 'i' or 'f' for a number, '0' for null, or a tensor's type: 'c', 'u', 'b', 's' or 'd'.
     unsigned long long kind;
 };
 
@@ -47,7 +47,8 @@ template <class T>
 static bool fits(const Argument& argument) {
     typedef std::remove_cv_t<std::remove_pointer_t<T>> Item;
     if (!std::is_pointer_v<T>) return argument.kind == (std::is_same_v<T, float> ? 'f' : std::is_same_v<T, long long> * 'i');
-    unsigned kind = std::is_same_v<Item, unsigned> ? 'u' : sizeof(Item) == 2 ? 'b' : sizeof(Item) == 4 ? 's' : 'd';
+    unsigned by_size = sizeof(Item) == 1 ? 'c' : sizeof(Item) == 2 ? 'b' : sizeof(Item) == 4 ? 's' : 'd';
+    unsigned kind = std::is_same_v<Item, unsigned> ? 'u' : by_size;
     return argument.kind == kind || argument.kind == '0';
 }
 

@@ -5,8 +5,8 @@ use serde_json::json;
 use crate::error::{Error, Result};
 use crate::io::gguf::{Metadata, Value};
 use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan, vocabulary};
-use crate::nn::{Activation, AttentionSpec, Mask, NormKind, Rope};
-use crate::ops::{Gelu, Heads};
+use crate::nn::{AttentionSpec, Mask, NormKind, Rope};
+use crate::ops::{Activation, Gelu, Heads};
 
 /// For each `model_type`, its architecture there, and whether that gives drafts its hidden states.
 const FAMILIES: [(&str, &str, bool); 5] = [
@@ -17,8 +17,18 @@ const FAMILIES: [(&str, &str, bool); 5] = [
     ("gpt2", "gpt2", false),
 ];
 
-fn gives_hidden_states(target: &BaseModel) -> bool {
-    FAMILIES.iter().any(|(model_type, _, gives)| *gives && target.config["model_type"] == *model_type)
+/// Its architecture, and whether that gives drafts its hidden states.
+fn family(config: &serde_json::Value) -> Result<(&'static str, bool)> {
+    let found = FAMILIES.iter().find(|(model_type, ..)| config["model_type"] == *model_type);
+    found.map(|&(_, name, gives)| (name, gives)).ok_or_else(|| {
+        let known = FAMILIES.map(|(model_type, ..)| model_type).join(", ");
+        Error::input(format!("`model_type` = {} has no GGUF export", config["model_type"]))
+            .hint(format!("these have one: {known}"))
+    })
+}
+
+fn gives_hidden_states(target: &BaseModel) -> Result<bool> {
+    Ok(family(&target.config).map_err(|error| error.within("its target").key("target.source"))?.1)
 }
 
 pub struct Architecture {
@@ -40,13 +50,7 @@ fn name_of(model: &ModelPlan) -> Result<&'static str> {
         DraftMethod::Standalone if has_vocabulary => Err(cannot("a draft vocabulary for a pruned draft")
             .hint("train the draft without `draft_vocab_size`")
             .key("model.draft_vocab_size")),
-        DraftMethod::Standalone => {
-            let family = FAMILIES.iter().find(|(model_type, ..)| config["model_type"] == *model_type);
-            let known = FAMILIES.map(|(model_type, ..)| model_type).join(", ");
-            let unknown =
-                || Error::input(format!("`model_type` = {} has no GGUF export", config["model_type"]));
-            family.map(|(_, name, _)| *name).ok_or_else(|| unknown().hint(format!("these have one: {known}")))
-        }
+        DraftMethod::Standalone => Ok(family(&config)?.0),
         DraftMethod::Eagle3 { .. } if model.spec.drafting().target_layers.len() != 3 => {
             Err(Error::input("its EAGLE-3 reads exactly three layers of the target")
                 .key("model.target_layers"))
@@ -124,7 +128,7 @@ fn describe_rope(name: &str, rope: &Rope, head_dim: usize) -> Result<(Keys, Opti
 fn describe_draft(model: &ModelPlan) -> Result<Keys> {
     let layers = model.spec.drafting().target_layers;
     let Some(target) = model.spec.base().filter(|_| !layers.is_empty()) else { return Ok(Vec::new()) };
-    if !gives_hidden_states(target) {
+    if !gives_hidden_states(target)? {
         return Err(Error::input(format!(
             "it gives drafts no hidden states of a {} target",
             target.config["model_type"]
@@ -142,6 +146,11 @@ fn describe_draft(model: &ModelPlan) -> Result<Keys> {
     });
     let mut keys = vec![("target_layers", Value::List(inputs.collect::<Result<_>>()?))];
     let config = model.spec.config();
+    for (ours, theirs) in
+        [("input_embedding_scale", "embedding_scale"), ("final_logit_softcapping", "final_logit_softcapping")]
+    {
+        keys.extend(config[ours].as_f64().map(|value| (theirs, Value::F32(value as f32))));
+    }
     match model.spec.method() {
         DraftMethod::Dflash { block_size } => keys.push(("block_size", block_size.into())),
         _ => {
@@ -170,7 +179,7 @@ impl Architecture {
         }
         let heads = attention.projections.heads;
         let epsilon = match attention.norm.kind {
-            NormKind::RmsNorm => "attention.layer_norm_rms_epsilon",
+            NormKind::RmsNorm | NormKind::ZeroCentered => "attention.layer_norm_rms_epsilon",
             NormKind::LayerNorm { .. } => "attention.layer_norm_epsilon",
         };
         // As the config says, though a RoPE scaling may reach further.

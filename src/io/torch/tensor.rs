@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use super::archive::Archive;
 use crate::io::pickle::{Id, Object};
-use crate::io::weights::Stored;
+use crate::io::weights::{Layout, Stored};
 
 /// More than PyTorch ever nests. A damaged pickle can make a call its own argument.
 const MAX_WRAPPERS: usize = 8;
@@ -49,6 +49,7 @@ pub fn locate(archive: &mut Archive, name: &str, id: Id) -> Option<Stored> {
         strides: (strides != dense_strides(&shape, false)).then_some(strides),
         shape,
         as_text: storage.as_text,
+        layout: Layout::Plain,
     })
 }
 

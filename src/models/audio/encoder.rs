@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::models::loading::BaseModel;
 use crate::monitor::Monitor;
 use crate::nn::{Layer, LayerInput, Params, Positions};
-use crate::ops::{Backend, Gelu, Linear, Norm, Param, ParamSpec, Tape, Value};
+use crate::ops::{Activation, Backend, Gelu, Linear, Norm, Param, ParamSpec, Tape, Value};
 
 pub struct Encoder {
     pub spec: AudioSpec,
@@ -69,7 +69,10 @@ impl Encoder {
         let tape = Tape::new(&self.backend, false);
         let mut x = Value::constant(mel);
         for (convolution, stride) in self.convolutions.iter().zip([1, 2]) {
-            x = tape.gelu(&tape.linear(&neighbourhoods(&x.detach(), stride)?, convolution)?, Gelu::Erf)?;
+            x = tape.activate(
+                &tape.linear(&neighbourhoods(&x.detach(), stride)?, convolution)?,
+                Activation::Gelu(Gelu::Erf),
+            )?;
         }
         let frames = Vec::from_iter(0..self.spec.encoder.max_source_positions as u32);
         x = tape.add(&x, &tape.embedding(&self.positions, &frames)?)?;
@@ -81,7 +84,7 @@ impl Encoder {
         let output = tape.norm(&x, &self.norm)?.detach();
         let Some([first, second]) = &self.projector else { return Ok(output) };
         let joined = Value::constant(output.reshape((self.spec.output_shape()[0], ()))?);
-        let hidden = tape.gelu(&tape.linear(&joined, first)?, Gelu::Erf)?;
+        let hidden = tape.activate(&tape.linear(&joined, first)?, Activation::Gelu(Gelu::Erf))?;
         Ok(tape.linear(&hidden, second)?.detach())
     }
 }

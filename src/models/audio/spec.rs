@@ -6,10 +6,8 @@ use super::mel::HOP;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::Result;
 use crate::io::Source;
-use crate::nn::{
-    Activation, AttentionSpec, LayerSpec, LinearSpec, Mask, MlpSpec, NormKind, NormSpec, Projections,
-};
-use crate::ops::{Gelu, Heads, ParamSpec, Role};
+use crate::nn::{AttentionSpec, LayerSpec, LinearSpec, Mask, MlpSpec, NormKind, NormSpec, Projections};
+use crate::ops::{Activation, Gelu, Heads, ParamSpec, Role};
 
 pub(super) const KERNEL: usize = 3;
 /// The order in which exports hold an encoder layer's modules.
@@ -32,16 +30,13 @@ pub fn whisper_layer(
     mask: Mask,
 ) -> (LayerSpec, NormSpec) {
     let norm = NormSpec::new("layer_norm", NormKind::LayerNorm { bias: true }, hidden_size, 1e-5);
-    let attention = AttentionSpec {
-        norm: norm.named("self_attn_layer_norm"),
-        projections: whisper_projections("self_attn", hidden_size, heads),
-        qk_norms: None,
-        rope: None,
-        mask,
-    };
+    let projections = whisper_projections("self_attn", hidden_size, heads);
+    let attention = AttentionSpec::new(norm.named("self_attn_layer_norm"), projections, mask);
     let mlp = MlpSpec {
         norm: norm.named("final_layer_norm"),
+        post_norm: None,
         activation: Activation::Gelu(Gelu::Erf),
+        gate: None,
         up: LinearSpec::new("fc1", hidden_size, intermediate_size, true),
         down: LinearSpec::new("fc2", intermediate_size, hidden_size, true),
     };
@@ -180,7 +175,7 @@ impl AudioSpec {
         prompt.before.len() + self.audio_tokens(samples) + prompt.detected.len().min(1) + prompt.after.len()
     }
 
-    pub fn parameters(&self) -> usize {
+    fn parameters(&self) -> usize {
         self.tensors().iter().map(ParamSpec::count).sum()
     }
 

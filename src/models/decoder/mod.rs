@@ -7,4 +7,4 @@ mod spec;
 mod tests;
 
 pub use network::{Decoder, HiddenStates, StatesRequest};
-pub use spec::{DecoderSpec, EMBEDDING, HEAD};
+pub use spec::{DecoderSpec, EMBEDDING, HEAD, in_layer};

@@ -47,7 +47,8 @@ impl Decoder {
         let by_name = Params::new(&params);
         let embedding = by_name.get(EMBEDDING);
         let positions = by_name.find(POSITIONS);
-        let head = Head::new(by_name.find(HEAD).unwrap_or_else(|| embedding.clone()), backend);
+        let head = Head::new(by_name.find(HEAD).unwrap_or_else(|| embedding.clone()), backend)
+            .capped(spec.logit_softcap);
         let norm = spec.norm.build(&by_name);
         let layers = spec.layers.iter().enumerate();
         let layers =
@@ -106,7 +107,8 @@ impl Decoder {
     }
 
     fn embed(&self, tape: &Tape, batch: &Batch) -> Result<Value> {
-        let mut x = tape.embedding(&self.embedding, &batch.tokens)?;
+        let mut x =
+            tape.scale(&tape.embedding(&self.embedding, &batch.tokens)?, self.spec.embedding_scale)?;
         if let Some(positions) = &self.positions {
             x = tape.add(&x, &tape.embedding(positions, &batch.positions)?)?;
         }
@@ -147,11 +149,8 @@ impl Decoder {
                 if narrows && index + 1 == count { input.narrowed_to(rows) } else { input.for_part(index) };
             x = match &mut states {
                 Some(states) => states[index].extend(tape, &x, &input)?,
-                None => {
-                    let own = layer.clone();
-                    let forward = move |tape: &Tape, x: &[Value]| Ok(vec![own.forward(tape, &x[0], &input)?]);
-                    tape.recompute_if(self.recompute, &[&x], &layer.params(), forward)?.remove(0)
-                }
+                None if self.recompute => layer.forward_recomputed(tape, &x, &input)?,
+                None => layer.forward(tape, &x, &input)?,
             };
             outputs.push(kept.contains(&HiddenLayer::After(index)).then(|| x.detach()));
         }
@@ -170,5 +169,9 @@ impl Decoder {
 fn packed(batch: &Batch) -> LayerInput {
     let (sequence_starts, states) = batch.encoder_states.iter().cloned().unzip();
     let encoder = Rc::new(EncoderStates { sequence_starts, states });
-    LayerInput { encoder, ..LayerInput::new(Positions::packed(&batch.positions)) }
+    LayerInput {
+        encoder,
+        tokens: batch.tokens[..].into(),
+        ..LayerInput::new(Positions::packed(&batch.positions))
+    }
 }

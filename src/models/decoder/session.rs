@@ -106,6 +106,12 @@ impl Session<'_> {
         common_prefix(&prompt.tokens, tokens).min(text_prefix(prompt)).min(text_prefix(&self.prompts[other]))
     }
 
+    /// The most of a sequence's first `length` tokens that it can go on from. A recurrent layer may have passed them.
+    fn reach(&self, sequence: usize, length: usize) -> usize {
+        let held = length.min(self.held.get(sequence).len());
+        self.layers.iter().fold(held, |length, layer| layer.reach(sequence, length))
+    }
+
     /// Computes once what several prompts begin with, such as a system message. Each of the `starting` sequences
     /// copies the longest prefix that another holds, or that one before it is about to read.
     fn share_prefixes(&mut self, starting: &[usize]) -> Result<()> {
@@ -114,9 +120,11 @@ impl Session<'_> {
             .map(|&own| self.shared_length(own, starting[0], &self.prompts[starting[0]].tokens));
         let least = in_all.min().unwrap_or(0);
         for (place, &sequence) in starting.iter().enumerate() {
-            let own = self.held.get(sequence).len();
+            let own = self.reach(sequence, usize::MAX);
             let ready = (0..self.prompts.len())
-                .map(|other| (self.shared_length(sequence, other, self.held.get(other)), other))
+                .map(|other| {
+                    (self.reach(other, self.shared_length(sequence, other, self.held.get(other))), other)
+                })
                 .max();
             let most_ready = ready.map_or(0, |(length, _)| length);
             let unread = starting[..place]
@@ -129,7 +137,7 @@ impl Session<'_> {
                 continue;
             };
             let tokens = &self.prompts[sequence].tokens[..length].to_vec();
-            if self.held.get(other).len() < length {
+            if self.reach(other, length) < length {
                 self.advance(&[Feed { sequence: other, tokens, committed: length, outputs: 1 }])?;
             }
             for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
@@ -168,9 +176,11 @@ impl Decoding for Session<'_> {
         let mut new: Vec<(&Feed, usize)> = Vec::new();
         for feed in feeds {
             let length = feed.tokens.len();
-            let accepted = self.held.replace(feed.sequence, feed.tokens).min(length - feed.outputs);
+            let unwanted = length - feed.outputs;
+            let held = self.held.replace(feed.sequence, feed.tokens);
+            let accepted = self.reach(feed.sequence, held.min(unwanted));
             for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
-                mixer.commit(feed.sequence, accepted);
+                mixer.commit(feed.sequence, accepted, feed.committed.min(unwanted))?;
             }
             new.extend((accepted..length).map(|position| (feed, position)));
         }
@@ -186,7 +196,11 @@ impl Decoding for Session<'_> {
             let rows = pass
                 .iter()
                 .map(|&(feed, position)| (position as u32, self.layout.row(feed.sequence, position)));
-            let input = LayerInput { encoder: self.encoder.clone(), ..LayerInput::new(rows.collect()) };
+            let input = LayerInput {
+                encoder: self.encoder.clone(),
+                tokens: batch.tokens[..].into(),
+                ..LayerInput::new(rows.collect())
+            };
             let wanted =
                 (0..).zip(pass).filter(|(_, (feed, position))| position + feed.outputs >= feed.tokens.len());
             let wanted = Vec::from_iter(wanted.map(|(row, _)| row));

@@ -1,8 +1,8 @@
 //! A decoder before it has weights. A family makes one from a `config.json`.
 
 use crate::cost::{Footprint, SampleShape};
-use crate::nn::{Activation, LayerSpec, Mask, NormSpec, SublayerSpec};
-use crate::ops::{ParamSpec, Role};
+use crate::nn::{LayerSpec, NormKind, NormSpec, SublayerSpec};
+use crate::ops::{Activation, ParamSpec, Role};
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
 pub const POSITIONS: &str = "embed_positions.weight";
@@ -19,9 +19,40 @@ pub struct DecoderSpec {
     pub learned_positions: bool,
     /// Whether the head is the embedding.
     pub tied: bool,
+    /// Multiplies the tokens' embeddings.
+    pub embedding_scale: f32,
+    /// Logits are cap·tanh(x / cap).
+    pub logit_softcap: Option<f32>,
+}
+
+/// The number of a tensor's layer, and the rest of its name.
+pub fn in_layer(name: &str) -> Option<(usize, &str)> {
+    let (index, rest) = name.strip_prefix("layers.")?.split_once('.')?;
+    Some((index.parse().ok()?, rest))
 }
 
 impl DecoderSpec {
+    /// With no embedding of positions, and as wide as its final `norm`.
+    pub fn new(
+        vocab_size: usize,
+        layers: Vec<LayerSpec>,
+        norm: NormSpec,
+        max_positions: usize,
+        tied: bool,
+    ) -> Self {
+        Self {
+            vocab_size,
+            hidden_size: norm.size,
+            layers,
+            norm,
+            max_positions,
+            learned_positions: false,
+            tied,
+            embedding_scale: 1.0,
+            logit_softcap: None,
+        }
+    }
+
     /// The same decoder with only these layers.
     pub fn keep(&self, layers: &[usize]) -> Self {
         Self { layers: layers.iter().map(|&layer| self.layers[layer].clone()).collect(), ..self.clone() }
@@ -29,11 +60,7 @@ impl DecoderSpec {
 
     /// What a tensor of the decoder that keeps `layers` was called before they were renumbered.
     pub fn name_in_source(name: &str, layers: &[usize]) -> String {
-        let renumbered = || {
-            let (index, rest) = name.strip_prefix("layers.")?.split_once('.')?;
-            Some(format!("layers.{}.{rest}", layers[index.parse::<usize>().ok()?]))
-        };
-        renumbered().unwrap_or_else(|| name.into())
+        in_layer(name).map_or_else(|| name.into(), |(index, rest)| format!("layers.{}.{rest}", layers[index]))
     }
 
     /// What decides the meaning of a layer's weights, and does not show in their shapes. Each has a name for people.
@@ -42,8 +69,8 @@ impl DecoderSpec {
         let heads =
             attention.map(|own| own.projections.heads).map(|heads| [heads.query, heads.kv, heads.dim]);
         let rope = attention.and_then(|own| Some(own.rope.as_ref()?.parameters.clone())).unwrap_or_default();
-        let window =
-            attention.and_then(|own| if let Mask::Causal { window } = own.mask { window } else { None });
+        let window = attention.and_then(|own| own.window());
+        let routing = self.layers[layer].moe().map(|moe| (moe.router.top_k, moe.router.renormalise));
         let activation = match self.layers[layer].mlp().map(|mlp| &mlp.activation) {
             Some(Activation::Gelu(form)) => format!("GELU ({form:?})"),
             _ => "SwiGLU".into(),
@@ -57,6 +84,18 @@ impl DecoderSpec {
             ("the `sliding_window`", window.map_or("none".into(), |size| size.to_string())),
             ("the norms' epsilon", self.norm.eps.to_string()),
             ("the activation", activation),
+            (
+                "the kind of norm",
+                if self.norm.kind == NormKind::ZeroCentered { "1 + weight" } else { "plain" }.into(),
+            ),
+            (
+                "the attention's scale",
+                attention.and_then(|own| own.scale).map_or("1/√dim".into(), |scale| scale.to_string()),
+            ),
+            (
+                "the experts for a token, and whether their weights add up to 1,",
+                format!("{:?}", routing.unwrap_or_default()),
+            ),
         ]
     }
 
@@ -79,6 +118,8 @@ impl DecoderSpec {
         for (index, layer) in self.layers.iter().enumerate() {
             tensors.extend(layer.tensors(&format!("layers.{index}.")));
         }
+        let per_layer_input = self.layers.first().and_then(LayerSpec::per_layer_input);
+        tensors.extend(per_layer_input.into_iter().flat_map(|input| input.projection_norm.tensors()));
         tensors.extend(self.norm.tensors());
         if !self.tied {
             tensors.push(self.table(HEAD));

@@ -73,6 +73,7 @@ fn usual_layers(count: usize, depth: usize) -> Vec<f64> {
 impl DflashConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let mut settings = Settings::new(context, DFLASH, "qwen3", &self.sizes)?;
+        settings.borrow_tables()?;
         let (vocab, target_depth) =
             (settings.target.decoder.vocab_size, settings.target.decoder.layers.len());
         let depth = self.num_hidden_layers.or(settings.inherited("num_hidden_layers")?).unwrap_or(5);
@@ -153,7 +154,7 @@ impl Dflash {
 
         let fused = tape.linear(&Value::constant(context.features.clone()), &draft.linear("fc"))?;
         let fused = tape.norm(&fused, &draft.norm("hidden_norm"))?;
-        let mut x = tape.embedding(&draft.embedding, &tokens)?;
+        let mut x = draft.embed(tape, &tokens)?;
         for (index, layer) in draft.layers.iter().enumerate() {
             let cache = context.caches.map(|caches| caches[index].clone());
             let held = (

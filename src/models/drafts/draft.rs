@@ -25,6 +25,10 @@ use crate::models::traits::{Drafting, Model, Pass, Predictions};
 use crate::nn::{LayerSpec, Params};
 use crate::ops::{Param, ParamSpec, Role, Tape};
 
+/// Keys of its architecture: a factor on the embeddings that it reads, and a cap on its logits.
+pub const EMBEDDING_SCALE: &str = "input_embedding_scale";
+pub const SOFTCAP: &str = "final_logit_softcapping";
+
 const DEVIATION: f64 = 0.02;
 
 #[derive(Clone)]
@@ -152,11 +156,13 @@ impl ModelSpec for DraftSpec {
         let own_embedding =
             (!options.leaves(&table)).then(|| options.param(&table, || target.read(&table))).transpose()?;
         let has_own_embedding = own_embedding.is_some();
+        let number = |key: &str| self.architecture[key].as_f64().map(|value| value as f32);
         let weights = DraftWeights {
             layers: layers.collect(),
             own: own.clone(),
             embedding: own_embedding.map_or_else(|| borrow(EMBEDDING), Ok)?,
-            head: Head::new(head, options.backend).over(options.vocabulary)?,
+            embedding_scale: number(EMBEDDING_SCALE).unwrap_or(1.0),
+            head: Head::new(head, options.backend).capped(number(SOFTCAP)).over(options.vocabulary)?,
             norm: self.layers.norm.clone(),
             backend: options.backend.clone(),
             recompute: options.recompute,

@@ -14,6 +14,7 @@ use super::network::{DraftWeights, Network};
 use super::settings::{EAGLE3, Settings, Sizes};
 use crate::data::{Batch, Draws, Rows, Sample};
 use crate::error::{Error, Result};
+use crate::models::checks::check_implemented;
 use crate::models::decoder::HEAD;
 use crate::models::decoding::{Choose, DraftRequest, Drafter, Features, HiddenLayer};
 use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
@@ -74,13 +75,15 @@ impl Eagle3Config {
 
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let mut settings = Settings::new(context, EAGLE3, "llama", &self.sizes)?;
+        let plain = json!({ "final_logit_softcapping": null, "input_embedding_scale": 1 });
+        check_implemented(settings.earlier, &plain).map_err(|error| error.key("model.init"))?;
         let (width, depth) =
             (settings.target.decoder.hidden_size, settings.target.decoder.layers.len() as f64);
         let inherited =
             settings.earlier["eagle_config"].get(LAYERS).map(|_| settings.inherited(LAYERS)).transpose()?;
         let usual = vec![1.0, (depth / 2.0).floor() - 1.0, depth - 4.0];
         let layers = settings.layers(&self.target_layers, inherited.flatten(), LAYERS, usual, 3)?;
-        let attention = settings.target.decoder.layers[0].attention();
+        let attention = settings.target.decoder.layers.iter().find_map(|layer| layer.attention());
         let target_heads = attention.map(|attention| attention.projections.heads.query);
         if self
             .sizes
@@ -158,8 +161,7 @@ impl Variant {
 
     /// What the attention reads, and the residual stream that it adds to.
     fn read(self, draft: &DraftWeights, tape: &Tape, states: &Value, tokens: &[u32]) -> Outcome<[Value; 2]> {
-        let embedded =
-            tape.norm(&tape.embedding(&draft.embedding, tokens)?, &draft.layers[0].attention.norm)?;
+        let embedded = tape.norm(&draft.embed(tape, tokens)?, &draft.layers[0].attention.norm)?;
         let normed = tape.norm(states, &draft.norm("midlayer.hidden_norm"))?;
         Ok([
             tape.join(&[&embedded, &normed], 1)?,

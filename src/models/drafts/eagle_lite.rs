@@ -50,6 +50,7 @@ impl Default for EagleLiteConfig {
 impl EagleLiteConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let mut settings = Settings::new(context, EAGLE_LITE, "llama", &self.sizes)?;
+        settings.borrow_tables()?;
         if let Some(format) = settings.inherited::<u32>("format")?.filter(|&format| format != FORMAT) {
             return Err(Error::input(format!(
                 "the draft's format is {format}, and this version reads {FORMAT}"
@@ -94,8 +95,7 @@ impl EagleLite {
         cache: Option<KvCache>,
     ) -> Result<Value> {
         let ids = Vec::from_iter(windows.iter().map(|token| token.unwrap_or(0)));
-        let mut recent =
-            tape.linear(&tape.embedding(&draft.embedding, &ids)?, &draft.linear("window_proj"))?;
+        let mut recent = tape.linear(&draft.embed(tape, &ids)?, &draft.linear("window_proj"))?;
         let absent =
             Vec::from_iter((0..).zip(windows).filter(|(_, token)| token.is_none()).map(|(row, _)| row));
         if !absent.is_empty() {
@@ -103,11 +103,7 @@ impl EagleLite {
             recent = tape.replace_rows(&recent, &absent, &zeros)?;
         }
         let own = Vec::from_iter(ids.chunks(self.window).map(|window| window[self.window - 1]));
-        let input = [
-            states,
-            &tape.embedding(&draft.embedding, &own)?,
-            &tape.reshape(&recent, self.window * self.rank)?,
-        ];
+        let input = [states, &draft.embed(tape, &own)?, &tape.reshape(&recent, self.window * self.rank)?];
         let (x, layer) = (tape.linear(&tape.join(&input, 1)?, &draft.linear("fc"))?, draft.layers[0].clone());
         let input = LayerInput::new(positions);
         let forward = move |tape: &Tape, x: &[Value]| {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::error::{Error, Result};
 use crate::io::text::from_json;
 use crate::models::checks::{check_heads, check_implemented, check_sizes};
-use crate::models::families::llama::LayerType;
+use crate::models::families::LayerType;
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections, Rope};
 use crate::ops::{Heads, ParamSpec};
 
@@ -70,16 +70,12 @@ impl DraftLayers {
         let max_positions = sizes.max_position_embeddings.unwrap_or(32_768);
         let rope = Arc::new(Rope::parse(architecture, heads.dim, max_positions)?);
         let norm = NormSpec::new("norm", NormKind::RmsNorm, hidden_size, sizes.rms_norm_eps.unwrap_or(1e-6));
-        let head_norm = NormSpec { size: heads.dim, ..norm.clone() };
         let layers = windows.into_iter().map(|window| {
-            let attention = AttentionSpec {
-                norm: norm.named("input_layernorm"),
-                projections: Projections::new("self_attn", hidden_size, heads, [false; 4]),
-                qk_norms: has_qk_norms
-                    .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|name| head_norm.named(name))),
-                rope: Some(rope.clone()),
-                mask: Mask::Causal { window },
-            };
+            let projections = Projections::new("self_attn", hidden_size, heads, [false; 4]);
+            let plain =
+                AttentionSpec::new(norm.named("input_layernorm"), projections, Mask::Causal { window });
+            let plain = AttentionSpec { rope: Some(rope.clone()), ..plain };
+            let attention = if has_qk_norms { plain.with_qk_norms() } else { plain };
             (attention, MlpSpec::new(norm.named("post_attention_layernorm"), intermediate_size, None, false))
         });
         Ok(Self { layers: layers.collect(), max_positions: max_positions.max(rope.reach), norm, rope })

@@ -71,6 +71,7 @@ pub struct DraftWeights {
     pub own: Vec<Param>,
     pub layers: Vec<Rc<DraftLayer>>,
     pub embedding: Param,
+    pub embedding_scale: f32,
     pub head: Head,
     /// The kind of all its norms.
     pub norm: NormSpec,
@@ -79,6 +80,10 @@ pub struct DraftWeights {
 }
 
 impl DraftWeights {
+    pub fn embed(&self, tape: &Tape, tokens: &[u32]) -> TensorResult<Value> {
+        tape.scale(&tape.embedding(&self.embedding, tokens)?, self.embedding_scale)
+    }
+
     pub fn linear(&self, module: &str) -> Linear {
         Params::new(&self.own).linear(module)
     }

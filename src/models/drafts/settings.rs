@@ -9,12 +9,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::draft::DraftSpec;
+use super::draft::{DraftSpec, EMBEDDING_SCALE, SOFTCAP};
 use super::layers::DraftLayers;
 use super::network::Network;
 use crate::error::{Error, Result};
 use crate::io::text::from_json;
-use crate::models::checks::{check_implemented, drop_nulls};
+use crate::models::checks::{check_implemented, check_positive, drop_nulls};
 use crate::models::decoder::DecoderSpec;
 use crate::models::loading::BaseModel;
 use crate::models::spec::{BuildContext, ModelSpec};
@@ -70,7 +70,7 @@ fn implemented() -> Value {
         "sample_from_anchor": false, "shift_label": false, "projector_type": null, "pure_draft_prefix_len": 0,
         "attention_sink_bias": false, "add_swa_attention_sink_bias": false, "has_own_lm_head": false,
         "conv_kernel_size": 0, "selector_rank": 0, "output_multiplier": 1, "attention_mode": "gqa", "use_hc": false,
-        "final_logit_softcapping": null, "attention_value_scale": null, "attention_modes": null, "corrector": null,
+        "attention_value_scale": null, "attention_modes": null, "corrector": null,
     })
 }
 
@@ -120,18 +120,21 @@ impl<'a> Settings<'a> {
         context.refuse_pruning("a draft that reads the target's states")?;
         let earlier = context.init_config(|config| method_of(config) == method_named(architecture));
         let decoder = &target.decoder;
-        let attention = decoder.layers.iter().find_map(|layer| layer.attention());
-        let mlp = decoder.layers.iter().find_map(|layer| layer.mlp());
-        let heads = attention.map(|attention| attention.projections.heads);
+        let attentions = || decoder.layers.iter().filter_map(|layer| layer.attention());
+        let heads = attentions().next().map(|attention| attention.projections.heads);
+        // A draft sees its whole context, so it takes the RoPE of a layer that does.
+        let rope = attentions()
+            .min_by_key(|attention| attention.window().is_some())
+            .and_then(|own| own.rope.as_ref());
         let mut config = match earlier.get("transformer_layer_config").unwrap_or(earlier) {
             Value::Null => json!({
                 "model_type": family, "vocab_size": decoder.vocab_size, "hidden_size": decoder.hidden_size,
-                "intermediate_size": mlp.map(|mlp| mlp.up.out_features),
+                "intermediate_size": decoder.layers[0].intermediate_size(),
                 "num_attention_heads": heads.map(|heads| heads.query), "num_key_value_heads": heads.map(|heads| heads.kv),
                 "head_dim": heads.map(|heads| heads.dim), "hidden_act": "silu",
                 "max_position_embeddings": decoder.max_positions,
                 "rms_norm_eps": decoder.norm.eps.to_string().parse::<f64>().ok(),
-                "rope_parameters": attention.and_then(|attention| Some(&attention.rope.as_ref()?.parameters)),
+                "rope_parameters": rope.map(|rope| rope.whole_parameters()),
             }),
             layers => {
                 let slides = layers["layer_types"]
@@ -247,6 +250,20 @@ impl<'a> Settings<'a> {
                 .warn("SGLang cannot give a draft the output of the target's last layer, nor can llama.cpp");
         }
         Ok(layers)
+    }
+
+    /// For a draft that borrows the target's embedding and head. It has the target's cap on its logits, but reads the
+    /// embedding with no factor, as vLLM does. A draft that it starts from says otherwise, or follows the target in both.
+    pub fn borrow_tables(&mut self) -> Result<()> {
+        let DecoderSpec { embedding_scale, logit_softcap, .. } = self.target.decoder;
+        let usual = if self.earlier.is_null() { 1.0 } else { embedding_scale };
+        let scale = self.inherited(EMBEDDING_SCALE)?.or((embedding_scale != 1.0).then_some(usual));
+        for (key, value) in [(EMBEDDING_SCALE, scale), (SOFTCAP, self.inherited(SOFTCAP)?.or(logit_softcap))]
+        {
+            check_positive(key, value.unwrap_or(1.0)).map_err(|error| self.blame_earlier(error))?;
+            self.config[key] = json!(value);
+        }
+        Ok(())
     }
 
     pub fn vocabulary_size(&self) -> usize {

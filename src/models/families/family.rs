@@ -18,6 +18,11 @@ pub trait Family: Send + Sync {
         Ok(None)
     }
 
+    /// Refuses a choice of the source's layers that makes no model of this family.
+    fn check_kept(&self, _source: &DecoderSpec, _kept: &[usize]) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes the source's `config.json` describe a decoder with other layers.
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
         config["num_hidden_layers"] = decoder.layers.len().into();
@@ -29,7 +34,7 @@ pub trait Family: Send + Sync {
     }
 
     /// What a stored tensor holds, by the names that the specs declare.
-    fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {
+    fn unpack(&self, stored: Stored, _decoder: &DecoderSpec) -> Vec<(String, Stored)> {
         vec![(stored.name.trim_start_matches("model.").into(), stored)]
     }
 

@@ -110,22 +110,14 @@ impl Family for Gpt2 {
         let gelu = Some(if own.activation_function == Activation::Gelu { Gelu::Erf } else { Gelu::Tanh });
         let kind = NormKind::LayerNorm { bias: own.bias };
         let norm = NormSpec::new("norm", kind, own.n_embd, own.layer_norm_epsilon as f32);
-        let attention = AttentionSpec {
-            norm: norm.named("input_layernorm"),
-            projections: Projections::new("self_attn", own.n_embd, heads, [own.bias; 4]),
-            qk_norms: None,
-            rope: None,
-            mask: Mask::Causal { window: None },
-        };
+        let projections = Projections::new("self_attn", own.n_embd, heads, [own.bias; 4]);
+        let attention =
+            AttentionSpec::new(norm.named("input_layernorm"), projections, Mask::Causal { window: None });
         let mlp = MlpSpec::new(norm.named("post_attention_layernorm"), mlp_width, gelu, own.bias);
+        let layers = vec![LayerSpec::transformer(attention, mlp); own.n_layer];
         Ok(DecoderSpec {
-            vocab_size: vocab,
-            hidden_size: own.n_embd,
-            layers: vec![LayerSpec::transformer(attention, mlp); own.n_layer],
-            norm,
-            max_positions: own.n_positions,
             learned_positions: true,
-            tied: own.tie_word_embeddings,
+            ..DecoderSpec::new(vocab, layers, norm, own.n_positions, own.tie_word_embeddings)
         })
     }
 
@@ -136,7 +128,7 @@ impl Family for Gpt2 {
         }
     }
 
-    fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {
+    fn unpack(&self, stored: Stored, _: &DecoderSpec) -> Vec<(String, Stored)> {
         let name = stored.name.trim_start_matches("transformer.");
         let Some((layer, module, kind)) = parts(name, "h.") else { return vec![(name.into(), stored)] };
         match MODULES.iter().find(|(theirs, _)| *theirs == module) {

@@ -6,9 +6,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::family::Family;
+use super::layer_types::LayerType;
 use crate::error::{Error, Result};
 use crate::io::text::from_json;
-use crate::models::checks::{check_heads, check_implemented, check_sizes};
+use crate::models::checks::{
+    check_architecture, check_heads, check_implemented, check_plain_decoder, check_sizes,
+};
 use crate::models::decoder::DecoderSpec;
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections, Rope};
 use crate::ops::Heads;
@@ -20,13 +23,6 @@ enum ModelType {
     Mistral,
     Qwen2,
     Qwen3,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LayerType {
-    FullAttention,
-    SlidingAttention,
 }
 
 #[derive(Deserialize)]
@@ -48,40 +44,20 @@ struct Config {
     use_sliding_window: Option<bool>,
     max_window_layers: Option<usize>,
     layer_types: Option<Vec<LayerType>>,
-    architectures: Option<Vec<String>>,
-}
-
-impl LayerType {
-    /// Each layer's window, where the sliding ones have this `size`.
-    pub fn windows(types: &[Self], depth: usize, size: Option<usize>) -> Result<Vec<Option<usize>>> {
-        if types.len() != depth {
-            return Err(Error::input(format!(
-                "`layer_types` has {} entries for {depth} layers",
-                types.len()
-            )));
-        } else if size.is_none() && types.contains(&Self::SlidingAttention) {
-            return Err(Error::input("`layer_types` has sliding layers, but no `sliding_window` is in use"));
-        }
-        Ok(types.iter().map(|kind| size.filter(|_| *kind == Self::SlidingAttention)).collect())
-    }
 }
 
 impl Config {
     /// Refuses what would change the model's results, and is not implemented.
     fn check(&self, config: &Value) -> Result<()> {
-        let implemented = json!({
-            "hidden_act": "silu", "rope_interleaved": false, "is_causal": true, "quantization_config": null,
-            "attn_logit_softcapping": null, "final_logit_softcapping": null, "attention_chunk_size": null,
-            "dual_chunk_attention_config": null, "per_layer_config": null,
-        });
-        check_implemented(config, &implemented)?;
+        check_plain_decoder(config)?;
+        check_implemented(
+            config,
+            &json!({ "hidden_act": "silu", "final_logit_softcapping": null, "per_layer_config": null }),
+        )?;
         if self.model_type == ModelType::Llama {
             check_implemented(config, &json!({ "sliding_window": null }))?;
         }
-        if let Some(other) = self.architectures.iter().flatten().find(|name| !name.ends_with("ForCausalLM")) {
-            return Err(Error::input(format!("the architecture {other} is not implemented"))
-                .hint("use a causal language model"));
-        }
+        check_architecture(config, &["ForCausalLM"])?;
         let widths = [
             ("vocab_size", self.vocab_size),
             ("hidden_size", self.hidden_size),
@@ -142,49 +118,34 @@ impl Family for Llama {
         let qkv_bias = output_bias || model_type == ModelType::Qwen2;
         let mlp_bias = own.mlp_bias == Some(true) && model_type == ModelType::Llama;
         let norm = NormSpec::new("norm", NormKind::RmsNorm, hidden_size, own.rms_norm_eps.unwrap_or(1e-6));
-        let qk_norms = ["self_attn.q_norm", "self_attn.k_norm"]
-            .map(|name| NormSpec { size: heads.dim, ..norm.named(name) });
         let layers = own.windows(config)?.into_iter().map(|window| {
-            let attention = AttentionSpec {
-                norm: norm.named("input_layernorm"),
-                projections: Projections::new(
-                    "self_attn",
-                    hidden_size,
-                    heads,
-                    [qkv_bias, qkv_bias, qkv_bias, output_bias],
-                ),
-                qk_norms: (model_type == ModelType::Qwen3).then(|| qk_norms.clone()),
-                rope: Some(rope.clone()),
-                mask: Mask::Causal { window },
-            };
+            let projections = Projections::new(
+                "self_attn",
+                hidden_size,
+                heads,
+                [qkv_bias, qkv_bias, qkv_bias, output_bias],
+            );
+            let plain =
+                AttentionSpec::new(norm.named("input_layernorm"), projections, Mask::Causal { window });
+            let plain = AttentionSpec { rope: Some(rope.clone()), ..plain };
+            let attention = if model_type == ModelType::Qwen3 { plain.with_qk_norms() } else { plain };
             let mlp =
                 MlpSpec::new(norm.named("post_attention_layernorm"), own.intermediate_size, None, mlp_bias);
             LayerSpec::transformer(attention, mlp)
         });
-        Ok(DecoderSpec {
-            vocab_size: own.vocab_size,
-            hidden_size,
-            layers: layers.collect(),
-            norm,
-            max_positions: max_positions.max(rope.reach),
-            learned_positions: false,
-            tied: own.tie_word_embeddings == Some(true),
-        })
+        let tied = own.tie_word_embeddings == Some(true);
+        Ok(DecoderSpec::new(own.vocab_size, layers.collect(), norm, max_positions.max(rope.reach), tied))
     }
 
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
-        let slides = |layer: &LayerSpec| {
-            layer.attention().is_some_and(|spec| spec.mask != Mask::Causal { window: None })
-        };
         config["num_hidden_layers"] = decoder.layers.len().into();
         let uses_window = config["use_sliding_window"] == true;
         if !config["layer_types"].is_null() || uses_window {
-            let name = |layer| if slides(layer) { "sliding_attention" } else { "full_attention" };
-            config["layer_types"] = decoder.layers.iter().map(name).collect();
+            LayerType::write(&decoder.layers, config);
         }
         if !config["max_window_layers"].is_null() || uses_window {
-            config["max_window_layers"] =
-                decoder.layers.iter().take_while(|layer| !slides(layer)).count().into();
+            let full = decoder.layers.iter().take_while(|layer| LayerType::of(layer) == LayerType::Full);
+            config["max_window_layers"] = full.count().into();
         }
     }
 }

@@ -2,16 +2,23 @@
 //! names of tensors both ways.
 
 mod family;
+mod layer_types;
 #[cfg(test)]
 mod tests;
+mod text;
 
 pub use family::Family;
+pub use layer_types::LayerType;
 
 use crate::error::{Error, Result};
 
 crate::parts::register_list! {
     pub static FAMILIES: dyn Family {
         llama::Llama,
+        qwen3_moe::Qwen3Moe,
+        qwen3_5::Qwen3_5,
+        gemma3::Gemma3,
+        gemma4::Gemma4,
         gpt2::Gpt2,
         voxtral::Voxtral,
         whisper::Whisper,

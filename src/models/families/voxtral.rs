@@ -82,7 +82,7 @@ impl Family for Voxtral {
 
     /// The hub has `language_model.model.layers`. Versions of `transformers` have also saved
     /// `model.language_model.layers` and `language_model.model.model.layers`.
-    fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {
+    fn unpack(&self, stored: Stored, _: &DecoderSpec) -> Vec<(String, Stored)> {
         let name = stored.name.trim_start_matches("model.").trim_start_matches("language_model.");
         vec![(name.trim_start_matches("model.").into(), stored)]
     }

@@ -94,15 +94,10 @@ impl Family for Whisper {
             frames: own.max_source_positions,
         };
         layer.0.insert(1, SublayerSpec::CrossAttention(cross_attention));
-        Ok(DecoderSpec {
-            vocab_size: own.vocab_size,
-            hidden_size: own.d_model,
-            layers: vec![layer; own.decoder_layers],
-            norm,
-            max_positions: own.max_target_positions,
-            learned_positions: true,
-            tied: own.tie_word_embeddings,
-        })
+        let layers = vec![layer; own.decoder_layers];
+        let plain =
+            DecoderSpec::new(own.vocab_size, layers, norm, own.max_target_positions, own.tie_word_embeddings);
+        Ok(DecoderSpec { learned_positions: true, ..plain })
     }
 
     fn audio(&self, config: &Value, _: &DecoderSpec) -> Result<Option<AudioSpec>> {
@@ -127,7 +122,7 @@ impl Family for Whisper {
         &["alignment_heads"]
     }
 
-    fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {
+    fn unpack(&self, stored: Stored, _: &DecoderSpec) -> Vec<(String, Stored)> {
         let name = stored.name.trim_start_matches("model.").trim_start_matches("decoder.");
         vec![(if name == STORED_HEAD { HEAD } else { name }.into(), stored)]
     }

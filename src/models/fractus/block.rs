@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::config::{Routing, Shape};
 use super::router::{Router, Routes};
-use crate::ops::{Gelu, Levels, Linear, Norm, Param, Tape, Value};
+use crate::ops::{Activation, Gelu, Levels, Linear, Norm, Param, Tape, Value};
 
 const EPS: f32 = 1e-5;
 
@@ -37,7 +37,7 @@ impl Block {
 
     fn norm(&self, tape: &Tape, h: &Value, name: &str) -> Result<Value> {
         let [weight, bias] = ["weight", "bias"].map(|kind| self.param(&format!("{name}.{kind}")));
-        tape.norm(h, &Norm { weight, bias: Some(bias), eps: EPS, layer_norm: true })
+        tape.norm(h, &Norm::new(weight, Some(bias), EPS, true))
     }
 
     /// The residual stream and the load-balance term.
@@ -90,7 +90,8 @@ impl Block {
                 &self.stack(&name("U"), Some(&bias)),
             )
         };
-        let outputs = half(&tape.gelu(&half(&dispatch.spread(tape, u)?, 1)?, Gelu::Tanh)?, 2)?;
+        let outputs =
+            half(&tape.activate(&half(&dispatch.spread(tape, u)?, 1)?, Activation::Gelu(Gelu::Tanh))?, 2)?;
         dispatch.combine(tape, &outputs, weights)
     }
 }

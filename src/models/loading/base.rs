@@ -1,22 +1,25 @@
 //! A model of some family, with weights that are stored or drawn from a seed. Decoders are built from it.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::{DType, Tensor};
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::files::ModelFiles;
 use super::generation::GenerationConfig;
 use super::init::Init;
+use super::quantization::{self, Fp8};
 use super::weights;
 use crate::cost::{Cost, LOGIT_FLOPS, ModelCost, SampleShape};
 use crate::error::{Error, Result, once};
 use crate::io::weights::Stored;
 use crate::io::{Source, hash};
 use crate::models::audio::AudioSpec;
-use crate::models::build::BuildOptions;
-use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING};
+use crate::models::build::{BuildOptions, read_frozen};
+use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING, HEAD};
 use crate::models::families::{Family, family_of};
 use crate::models::head::Head;
 use crate::ops::{Backend, Param, ParamSpec, WeakParam};
@@ -29,6 +32,7 @@ pub struct BaseModel {
     pub audio: Option<AudioSpec>,
     pub generation: GenerationConfig,
     pub(in crate::models) family: &'static dyn Family,
+    fp8: Option<Fp8>,
     /// Set if its weights are drawn, not read.
     init: Option<Init>,
     /// Once the headers have been read.
@@ -48,6 +52,7 @@ impl BaseModel {
     pub(in crate::models) fn new(source: Source, config: Value, init: Option<Init>) -> Result<Arc<Self>> {
         let place = init.map_or_else(|| format!("{}/config.json", source.name), |_| "[model]".into());
         let family = family_of(&config).map_err(|error| error.within(&place))?;
+        let fp8 = Fp8::of(&config).map_err(|error| error.within(&place))?;
         let decoder = family.decoder(&config).map_err(|error| error.within(&place))?;
         let audio = family.audio(&config, &decoder).map_err(|error| error.within(&place))?;
         let generation = GenerationConfig::read(&source, &config)?;
@@ -56,7 +61,7 @@ impl BaseModel {
             None => ModelFiles::of_checkpoint(source)?,
         };
         let (stored, in_memory) = Default::default();
-        Ok(Arc::new(Self { files, config, decoder, audio, generation, family, init, stored, in_memory }))
+        Ok(Arc::new(Self { files, config, decoder, audio, generation, family, fp8, init, stored, in_memory }))
     }
 
     /// The hash of its files; or for drawn weights, of the config that they are drawn for.
@@ -88,7 +93,8 @@ impl BaseModel {
             Some(_) => Ok(BTreeMap::new()),
             None => weights::list(
                 &self.files,
-                self.family,
+                self.fp8.as_ref(),
+                &|stored| self.family.unpack(stored, &self.decoder),
                 &[self.decoder.tensors(), self.encoder_tensors()].concat(),
             ),
         })
@@ -103,8 +109,23 @@ impl BaseModel {
         self.stored()?.get(&spec.name).map_or_else(|| self.read(spec), Stored::read)
     }
 
+    /// The type that an export has it in.
     pub(in crate::models) fn dtype_of(&self, name: &str) -> Result<DType> {
-        self.stored()?.get(name).map_or(Ok(DType::F32), Stored::dtype)
+        match self.stored()?.get(name) {
+            Some(stored) if stored.is_fp8() && name == EMBEDDING => Ok(DType::BF16),
+            Some(stored) if stored.is_fp8() => self.dtype_of(EMBEDDING),
+            stored => stored.map_or(Ok(DType::F32), Stored::dtype),
+        }
+    }
+
+    /// The `config.json` of an export with these of its layers, which is never quantised.
+    pub(in crate::models) fn exported_config(&self, decoder: &DecoderSpec) -> Value {
+        let mut config = self.config.clone();
+        self.family.write_layers(decoder, &mut config);
+        if let Some(fields) = config.as_object_mut().filter(|_| self.fp8.is_some()) {
+            fields.retain(|key, _| key != quantization::KEY);
+        }
+        config
     }
 
     /// The type that the weights are stored in, as far as the config knows before they are here.
@@ -116,16 +137,17 @@ impl BaseModel {
         Ok(if declared == Some("float32") { DType::F32 } else { DType::BF16 })
     }
 
-    /// The bytes of one of its frozen weights in memory.
-    pub fn frozen_bytes(&self, backend: &Backend) -> Result<f64> {
-        Ok(if backend.is_gpu() { backend.dtype() } else { self.dtype()? }.size_in_bytes() as f64)
+    /// The memory of some of its tensors, frozen.
+    pub fn frozen_bytes(&self, tensors: &[ParamSpec], backend: &Backend) -> Result<f64> {
+        let usual = if backend.is_gpu() { backend.dtype() } else { self.dtype()? }.size_in_bytes() as f64;
+        let each = |spec: &ParamSpec| self.fp8.as_ref().and_then(|fp8| fp8.bytes(spec)).unwrap_or(usual);
+        Ok(tensors.iter().map(|spec| spec.count() as f64 * each(spec)).sum())
     }
 
     /// Of its whole decoder, frozen.
     pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
-        let parameters: usize = self.decoder.tensors().iter().map(ParamSpec::count).sum();
         Ok(ModelCost {
-            weight_bytes: parameters as f64 * self.frozen_bytes(backend)?,
+            weight_bytes: self.frozen_bytes(&self.decoder.tensors(), backend)?,
             flops: self.decoder.footprint(sample).flops(sample.tokens, self.decoder.vocab_size),
             state_bytes: self.decoder.state_bytes(sample.tokens as usize) as f64,
             outputs: sample.labels,
@@ -134,21 +156,18 @@ impl BaseModel {
     }
 
     /// The part of the `whole` decoder's cost that is its head's.
-    pub fn head_cost(&self, whole: ModelCost) -> ModelCost {
-        let all: usize = self.decoder.tensors().iter().map(ParamSpec::count).sum();
+    pub fn head_cost(&self, whole: ModelCost, backend: &Backend) -> ModelCost {
         let own = (self.decoder.vocab_size * self.decoder.hidden_size) as f64;
         let flops = whole.outputs * (2.0 * own + self.decoder.vocab_size as f64 * LOGIT_FLOPS);
-        ModelCost { weight_bytes: whole.weight_bytes * own / all as f64, flops, ..whole }
+        // The whole's cost has read the weights' type, so that cannot fail now.
+        let weight_bytes = self.frozen_bytes(&[self.decoder.table(HEAD)], backend).unwrap_or_default();
+        ModelCost { weight_bytes, flops, ..whole }
     }
 
     /// Of its audio encoder, if it has one, on one window.
     pub fn encoder_cost(&self, backend: &Backend) -> Result<Cost> {
         let Some(audio) = &self.audio else { return Ok(Cost::default()) };
-        Ok(Cost {
-            flops: audio.flops(),
-            memory: audio.parameters() as f64 * self.frozen_bytes(backend)?,
-            disk: 0.0,
-        })
+        Ok(Cost { flops: audio.flops(), memory: self.frozen_bytes(&audio.tensors(), backend)?, disk: 0.0 })
     }
 
     /// The whole decoder, frozen.
@@ -164,13 +183,13 @@ impl BaseModel {
     /// The head alone, frozen.
     pub fn load_head(&self, backend: &Backend) -> Result<Head> {
         let table = self.decoder.table(self.decoder.head_name());
-        Ok(Head::new(self.shared(&table, backend)?, backend))
+        Ok(Head::new(self.shared(&table, backend)?, backend).capped(self.decoder.logit_softcap))
     }
 
-    /// Reads only the layers that are kept.
+    /// Reads only the layers that are kept. A tensor is in memory twice while it is read, so the largest come first.
     pub fn build(&self, options: &BuildOptions) -> Result<Decoder> {
         let config = self.decoder.keep(options.layers);
-        let params = config.tensors().into_iter().map(|spec| {
+        let load = |spec: ParamSpec| {
             self.files.source.store.monitor.proceed()?;
             let origin =
                 ParamSpec { name: DecoderSpec::name_in_source(&spec.name, options.layers), ..spec.clone() };
@@ -178,9 +197,13 @@ impl BaseModel {
                 return Ok(self.shared(&origin, options.backend)?.renamed(spec));
             }
             options.param(&spec, || self.read(&origin))
-        });
+        };
+        let by_size =
+            config.tensors().into_iter().enumerate().sorted_by_key(|(_, spec)| Reverse(spec.count()));
+        let params =
+            by_size.map(|(index, spec)| Ok((index, load(spec)?))).collect::<Result<BTreeMap<_, _>>>()?;
         let mut decoder =
-            Decoder::new(config.clone(), params.collect::<Result<_>>()?, options.backend, options.recompute);
+            Decoder::new(config, params.into_values().collect(), options.backend, options.recompute);
         decoder.head = decoder.head.over(options.vocabulary)?;
         Ok(decoder)
     }
@@ -191,7 +214,10 @@ impl BaseModel {
         if let Some(held) = in_memory.get(&spec.name).and_then(WeakParam::upgrade) {
             return Ok(held);
         }
-        let param = Param::frozen(spec.clone(), self.read(spec)?, backend)?;
+        let param = match self.stored()?.get(&spec.name) {
+            Some(stored) => read_frozen(spec, stored, backend)?,
+            None => Param::frozen(spec.clone(), self.read(spec)?, backend)?,
+        };
         in_memory.insert(spec.name.clone(), param.downgrade());
         Ok(param)
     }

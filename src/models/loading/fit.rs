@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use candle_core::{DType, Tensor};
 
 use super::base::BaseModel;
+use super::quantization::Fp8;
 use super::warm::{Mismatch, WarmStart};
+use super::weights;
 use crate::error::{Error, Result};
 use crate::io::weights::Stored;
-use crate::models::decoder::{DecoderSpec, EMBEDDING, HEAD};
+use crate::models::decoder::{DecoderSpec, EMBEDDING, HEAD, in_layer};
 use crate::models::families::family_of;
 use crate::models::vocabulary;
 use crate::ops::ParamSpec;
@@ -34,12 +36,6 @@ pub struct Fit {
     pub report: String,
     /// Whether some layer comes from a stored one with another number.
     pub renumbers: bool,
-}
-
-/// The number of a tensor's layer, and the rest of its name.
-fn in_layer(name: &str) -> Option<(usize, &str)> {
-    let (index, rest) = name.strip_prefix("layers.")?.split_once('.')?;
-    Some((index.parse().ok()?, rest))
 }
 
 fn numbers(stored: &Stored) -> Result<Vec<f32>> {
@@ -134,7 +130,8 @@ impl WarmStart {
 
     /// The stored tensors by the model's names, less those of the layers that it drops.
     fn renumbered(&self, model: &Fitting) -> Result<(BTreeMap<String, Stored>, bool)> {
-        let found: BTreeMap<_, _> = self.stored()?.iter().cloned().flat_map(model.unpack).collect();
+        let found = Fp8::of(&self.config)
+            .and_then(|fp8| weights::by_name(self.stored()?.clone(), fp8.as_ref(), model.unpack))?;
         let Some((source, kept)) = model.decoder else {
             return if model.is_strict { self.check_settings(model, &[]) } else { Ok(()) }
                 .map(|()| (found, false));

@@ -29,6 +29,7 @@ impl Init {
         };
         let values = match spec.role {
             Role::Vector => vec![f32::from(spec.name.ends_with(".weight")); spec.count()],
+            Role::Buffer => vec![1.0; spec.count()],
             _ => (0..spec.count())
                 .into_par_iter()
                 .map(|index| (deviation * normal(key.with(index))) as f32)

@@ -6,6 +6,7 @@ mod fit;
 mod generation;
 mod init;
 mod lineage;
+mod quantization;
 mod warm;
 mod weights;
 

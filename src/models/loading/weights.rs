@@ -3,20 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::files::{ModelFiles, is_safetensors};
+use super::quantization::Fp8;
 use crate::error::{Error, Result};
 use crate::io::torch;
 use crate::io::weights::{self, Stored};
 use crate::models::decoder::{EMBEDDING, HEAD};
-use crate::models::families::Family;
+use crate::models::experts;
 use crate::ops::ParamSpec;
 
 /// The stored tensor of each of `expected`, by its name there.
 pub fn list(
     files: &ModelFiles,
-    family: &dyn Family,
+    fp8: Option<&Fp8>,
+    unpack: &dyn Fn(Stored) -> Vec<(String, Stored)>,
     expected: &[ParamSpec],
 ) -> Result<BTreeMap<String, Stored>> {
-    let mut found = BTreeMap::new();
+    let mut all = Vec::new();
     for file in &files.weight_files {
         let path = files.source.fetch(file)?;
         let listed = if is_safetensors(file) {
@@ -24,8 +26,9 @@ pub fn list(
         } else {
             torch::state(&path, None)?
         };
-        found.extend(listed.into_iter().flat_map(|stored| family.unpack(stored)));
+        all.extend::<Vec<_>>(listed);
     }
+    let mut found = by_name(all, fp8, unpack).map_err(|error| error.within(&files.source.name))?;
     // Old checkpoints store these, which follow from the config.
     found.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
     let is_tied = expected.iter().all(|spec| spec.name != HEAD);
@@ -35,6 +38,19 @@ pub fn list(
     }
     check(&found, expected).map_err(|error| error.within(&files.source.name))?;
     Ok(found)
+}
+
+/// A file's tensors as a model has them: with their scales, under its names, and with its experts in stacks.
+pub fn by_name(
+    mut tensors: Vec<Stored>,
+    fp8: Option<&Fp8>,
+    unpack: &dyn Fn(Stored) -> Vec<(String, Stored)>,
+) -> Result<BTreeMap<String, Stored>> {
+    if let Some(fp8) = fp8 {
+        tensors = fp8.pair(tensors)?;
+    }
+    let mut found = tensors.into_iter().flat_map(unpack).collect();
+    experts::stack(&mut found).map(|()| found)
 }
 
 fn check_tie(embedding: &Stored, head: &Stored, source: &str) -> Result<()> {

@@ -5,22 +5,26 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
+use crate::io::weights::Fp8Matrices;
 use crate::ops::{
-    self, AdamWStep, Backend, Clipping, Dispatch, Gelu, Heads, Levels, Linear, MuonStep, NONE, Norm,
-    Objective, Param, ParamSpec, Role, Rotation, Segment, SgdStep, Tape, TeacherLogits, Truth, Value,
+    self, Activation, AdamWStep, Backend, Clipping, DeltaHeads, DeltaRule, Dispatch, Gelu, Heads, Levels,
+    Linear, MuonStep, NONE, Norm, Objective, Param, ParamSpec, Role, Rotation, Segment, SgdStep, Span, Tape,
+    TeacherLogits, Truth, Value,
 };
 
 type Case = fn(&Backend, usize) -> Result<Vec<Tensor>>;
 
 pub const ALL: &[(&str, Case)] = &[
     ("linear", linear),
+    ("FP8 weights", fp8),
     ("norms", norms),
-    ("SwiGLU and GELU", activations),
+    ("activations", activations),
     ("RoPE", rope),
     ("embedding and rows", rows),
     ("attention", attention),
     ("head and losses", losses),
     ("experts", experts),
+    ("Gated DeltaNet", delta_net),
     ("linear attention", linear_attention),
     ("clipping, AdamW, SGD and EMA", updates),
     ("Muon", muon),
@@ -84,40 +88,69 @@ fn linear(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     })
 }
 
+/// As a linear layer, an embedding and a stack of experts.
+fn fp8(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
+    let [m, n, k, block] = [[7, 37, 43, 10], [75, 144, 320, 128]][size];
+    let frozen = |shape: &[usize]| {
+        let rows = shape.iter().product::<usize>() / k;
+        let bytes = Tensor::from_iter(
+            (0..rows * k).map(|at| (at * at % 127 + at % 3 / 2 * 128) as u8),
+            &Device::Cpu,
+        )?;
+        let scales = (random(8, &[rows, k.div_ceil(block)])? / 400.0)?;
+        let value = Fp8Matrices { bytes: bytes.reshape(shape)?, scales, block };
+        Param::frozen_fp8(ParamSpec::new("weight", shape, Role::Matrix), value, backend)
+    };
+    let (matrix, stack) = (frozen(&[n, k])?, frozen(&[3, n, k])?);
+    let ids = Vec::from_iter((0..m as u32).map(|row| row * 5 % 3));
+    let dispatch = Dispatch::new(backend, &backend.send(random(6, &[3, 3])?)?, &ids, 2)?;
+    let results = differentiate(backend, &[&[m, k], &[m, 2]], &[], |tape, x, _| {
+        let input = tape.add(&x[0], &tape.embedding(&matrix, &ids)?)?;
+        let routed = dispatch.project(tape, &dispatch.spread(tape, &input)?, &layer(&stack, None))?;
+        tape.linear_onto(&dispatch.combine(tape, &routed, &x[1])?, &input, &layer(&matrix, None))
+    })?;
+    Ok([results, vec![stack.value()?]].concat())
+}
+
 fn norms(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let [rows, heads, width] = [[35, 3, 27], [131, 1, 1096]][size];
-    all([false, true].map(|layer_norm| {
-        differentiate(
-            backend,
-            &[&[rows, heads * width]],
-            &vec![&[width][..]; 1 + usize::from(layer_norm)],
-            |tape, x, p| {
-                tape.norm(
-                    &x[0],
-                    &Norm { weight: p[0].clone(), bias: p.get(1).cloned(), eps: 1e-2, layer_norm },
-                )
-            },
-        )
+    all([(0, 0.3), (1, 0.0), (1, 1.0), (2, 0.0)].map(|(params, offset)| {
+        differentiate(backend, &[&[rows, heads * width]], &vec![&[width][..]; params], |tape, x, p| {
+            let (weight, bias) = (p.first().cloned(), p.get(1).cloned());
+            tape.norm(
+                &x[0],
+                &Norm { size: width, weight, offset, layer_norm: bias.is_some(), bias, eps: 1e-2 },
+            )
+        })
     }))
 }
 
 fn activations(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let shape: &[usize] = &[[7, 43], [67, 520]][size];
-    let gelus = [Gelu::Erf, Gelu::Tanh].map(|form| {
-        differentiate(backend, &[shape], &[], |tape, x, _| {
-            tape.gelu(&tape.add(&x[0], &tape.add(&x[0], &x[0])?)?, form)
-        })
-    });
-    all(gelus
-        .into_iter()
-        .chain([differentiate(backend, &[shape, shape], &[], |tape, x, _| tape.swiglu(&x[0], &x[1]))]))
+    let three = Param::frozen(
+        ParamSpec::new("scalar", &[1], Role::Buffer),
+        Tensor::new(&[3f32], &Device::Cpu)?,
+        backend,
+    )?;
+    let gelus = [Gelu::Erf, Gelu::Tanh].map(Activation::Gelu);
+    all([Activation::Silu, Activation::Sigmoid, Activation::SoftCap(1.5)].into_iter().chain(gelus).map(
+        |kind| {
+            differentiate(backend, &[shape; 3], &[], |tape, x, _| {
+                let alone = tape.activate(&tape.scale_by(&x[0], &three)?, kind)?;
+                tape.join(&[&alone, &tape.glu(&tape.scale(&x[1], 2.5)?, &x[2], kind)?], 0)
+            })
+        },
+    ))
 }
 
+/// Of whole heads, and of their first features.
 fn rope(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let [rows, heads, half] = [[19, 3, 5], [75, 2, 64]][size];
     let positions = Vec::from_iter((0..rows as u32).map(|row| row * row * 7));
-    let rotation = Rotation::new(&positions, &random(3, &[half])?.to_vec1()?, 1.1, backend)?;
-    differentiate(backend, &[&[rows, heads * 2 * half]], &[], |tape, x, _| tape.rope(&x[0], &rotation))
+    all([2 * half, 3 * half].map(|dim| {
+        let rotation = Rotation::new(&positions, &random(3, &[half])?.to_vec1()?, 1.1, dim, backend)?;
+        differentiate(backend, &[&[rows, heads * dim]], &[], |tape, x, _| tape.rope(&x[0], &rotation))
+    }))
 }
 
 fn rows(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
@@ -128,8 +161,9 @@ fn rows(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
         let both =
             tape.join(&[&tape.embedding(&p[0], &repeated)?, &tape.select_rows(&x[0], &repeated)?], 1)?;
         let replaced = tape.replace_rows(&both, &[1, 2], &random(4, &[2, 2 * width])?)?;
+        let [left, right] = tape.split(&replaced, [5, 2 * width - 5])?;
         tape.select_columns(
-            &tape.join(&[&replaced, &tape.select_rows(&both, &rising)?], 0)?,
+            &tape.join(&[&tape.join(&[&right, &left], 1)?, &tape.select_rows(&both, &rising)?], 0)?,
             &[0, 5, 12, 20, 21],
         )
     })
@@ -137,7 +171,8 @@ fn rows(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 
 /// Packed causal samples; and a context with gaps, beside blocks that see only themselves.
 fn attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
-    let shapes: &[[usize; 3]] = [&[[2, 3, 64], [1, 2, 128]][..], &[[3, 1, 6], [1, 1, 80], [1, 1, 256]]][size];
+    let shapes: &[[usize; 3]] =
+        [&[[2, 3, 64], [1, 2, 128]][..], &[[3, 1, 6], [1, 1, 80], [1, 1, 256], [1, 1, 512]]][size];
     let count = [77, 140][size];
     let causal = (0..count).map(|query| if query < 9 { 0..query + 1 } else { 9..query + 1 });
     let context = (0..count).map(|query| query / 40 * 50..query / 40 * 50 + query % 40 / 4 * 5);
@@ -223,7 +258,42 @@ fn experts(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
                 &counts,
             )
         })?;
-    Ok([results, vec![dispatch.choices, dispatch.counts]].concat())
+    let routed = [false, true].map(|renormalise| {
+        differentiate(backend, &[&[tokens, count]], &[], |tape, x, _| {
+            let gates = backend.widen(&x[0].detach())?;
+            Dispatch::new(backend, &gates, &Vec::from_iter(0..tokens as u32), k)?.weights(
+                tape,
+                &x[0],
+                renormalise,
+            )
+        })
+    });
+    Ok([results, all(routed)?, vec![dispatch.choices, dispatch.counts]].concat())
+}
+
+/// Training from zeros; and decoding, which changes some stored states.
+fn delta_net(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
+    let [long, key_dim, value_dim] = [[9, 5, 7], [141, 70, 67]][size];
+    let heads = DeltaHeads { key: 2, value: 4, key_dim, value_dim };
+    let spans = [(0..1, 0, 1), (1..long, 1, 4), (long..long + 3, 3, 0)];
+    let spans: Arc<[Span]> = spans.map(|(rows, state, kept)| Span { rows, state, kept }).into();
+    let before = spans.iter().flat_map(|span| 0..span.rows.len() as u32).collect();
+    let widths = [2 * key_dim, 2 * key_dim, 4 * value_dim];
+    let (rows, channels) = (long + 3, widths.iter().sum());
+    let run = |tape: &Tape, x: &[Value], p: &[Param], states: Option<&Tensor>| {
+        let [queries, keys, values] = tape.split(&tape.causal_conv(&x[0], &p[0], &before)?, widths)?;
+        let keys = tape.norm(&keys, &Norm::fixed(key_dim, (key_dim as f32).powf(-0.5), 1e-6))?;
+        let rule = DeltaRule { heads, a_log: p[1].clone(), dt_bias: p[2].clone() };
+        tape.delta_rule([&queries, &keys, &values, &x[1], &x[2]], &rule, &spans, states)
+    };
+    let states = backend.send(random(9, &[4, 4, key_dim, value_dim])?)?;
+    let decoded = std::cell::Cell::new(None);
+    let inputs: [&[usize]; 3] = [&[rows, channels], &[rows, 4], &[rows, 4]];
+    let results = differentiate(backend, &inputs, &[&[channels, 1, 4], &[4], &[4]], |tape, x, p| {
+        decoded.set(Some(run(&Tape::new(backend, false), x, p, Some(&states))?.detach()));
+        run(tape, x, p, None)
+    })?;
+    Ok(results.into_iter().chain(decoded.take()).chain([states]).collect())
 }
 
 fn linear_attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {

@@ -173,7 +173,14 @@ pub fn pack<E: Element>(b: Matrix<E>, rows: Range<usize>, cols: Range<usize>, ou
                 let (row, col) = if panel_by_panel { (j, i) } else { (i, j) };
                 let from = b.at(rows.start + row, cols.start + col).as_ptr();
                 let to = to.add(place(row, col));
-                if b.is_transposed() {
+                if b.is_scaled() {
+                    let mut tile = [0.0; LANES * LANES];
+                    let lines = if b.is_transposed() { tile.as_mut_ptr() } else { to };
+                    scaled_tile::<V, E>(&b, rows.start + row, cols.start + col, lines);
+                    if b.is_transposed() {
+                        V::transpose(tile.as_ptr(), LANES, to, LANES);
+                    }
+                } else if b.is_transposed() {
                     V::transpose(from, step, to, LANES);
                 } else {
                     for line in 0..LANES {
@@ -186,8 +193,30 @@ pub fn pack<E: Element>(b: Matrix<E>, rows: Range<usize>, cols: Range<usize>, ou
     out[place(0, whole_cols)..place(0, cols.len().next_multiple_of(LANES))].fill(0.0);
     for col in 0..cols.len() {
         for row in if col < whole_cols { whole_rows } else { 0 }..rows.len() {
-            out[place(row, col)] = b.at(rows.start + row, cols.start + col)[0].widen();
+            out[place(row, col)] = b.get(rows.start + row, cols.start + col);
         }
+    }
+}
+
+/// Writes the 16 × 16 elements of scaled panels from (row, col) on, as they lie in the stored form.
+///
+/// # Safety
+/// They must lie inside `b`, at multiples of 16, and `to` must have room for them.
+#[inline(always)]
+unsafe fn scaled_tile<V: Vector, E: Element>(b: &Matrix<E>, row: usize, col: usize, to: *mut f32) {
+    let from = b.at(row, col).as_ptr();
+    let mut line = 0;
+    while line < LANES {
+        let (row, col) = if b.is_transposed() { (row, col + line) } else { (row + line, col) };
+        let (scales, lines) = b.scales_at(row, col).expect("the panels are scaled");
+        unsafe {
+            let scales = V::load_f32(scales[..LANES].as_ptr());
+            for line in line..LANES.min(line + lines) {
+                prefetch(from.wrapping_add(line * LANES + 4 * AHEAD));
+                E::load::<V>(from.add(line * LANES)).mul(scales).store(to.add(line * LANES));
+            }
+        }
+        line += lines;
     }
 }
 

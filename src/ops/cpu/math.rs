@@ -23,6 +23,11 @@ pub fn exp(x: f32) -> f32 {
     if x < -69.0 { 0.0 } else { (1.0 + (r + r2 * tail)) * power }
 }
 
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
 /// Σ term(a[i], b[i], c[i])
 #[inline(always)]
 pub fn sum3(a: &[f32], b: &[f32], c: &[f32], term: impl Fn(f32, f32, f32) -> f32) -> f32 {

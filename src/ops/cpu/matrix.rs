@@ -20,6 +20,14 @@ pub struct Matrix<'a, E> {
     transposed: bool,
     /// Whether the stored form's last group of 16 columns can be read whole.
     padded: bool,
+    scales: Option<Scales<'a>>,
+}
+
+/// What the elements of panels are multiplied by. They are panels too, with one row for each `block` rows.
+#[derive(Clone, Copy)]
+pub struct Scales<'a> {
+    pub values: &'a [f32],
+    pub block: usize,
 }
 
 impl<'a, E: Element> Matrix<'a, E> {
@@ -29,13 +37,54 @@ impl<'a, E: Element> Matrix<'a, E> {
 
     pub fn strided(data: &'a [E], rows: usize, cols: usize, step: usize) -> Self {
         assert!(rows == 0 || (rows - 1) * step + cols <= data.len(), "a matrix outruns its memory");
-        Self { data, rows, cols, step, jump: LANES, transposed: false, padded: cols.is_multiple_of(LANES) }
+        Self {
+            data,
+            rows,
+            cols,
+            step,
+            jump: LANES,
+            transposed: false,
+            padded: cols.is_multiple_of(LANES),
+            scales: None,
+        }
     }
 
     /// Panels of 16 columns, each `[rows, 16]`: the form that a matmul reads fastest.
     pub fn panels(data: &'a [E], rows: usize, cols: usize) -> Self {
         assert!(rows * cols.next_multiple_of(LANES) <= data.len(), "panels outrun their memory");
-        Self { data, rows, cols, step: LANES, jump: rows * LANES, transposed: false, padded: true }
+        Self {
+            data,
+            rows,
+            cols,
+            step: LANES,
+            jump: rows * LANES,
+            transposed: false,
+            padded: true,
+            scales: None,
+        }
+    }
+
+    pub fn scaled(self, scales: Option<Scales<'a>>) -> Self {
+        Self { scales, ..self }
+    }
+
+    pub fn is_scaled(&self) -> bool {
+        self.scales.is_some()
+    }
+
+    /// The scales from that of element (row, col) on, and how many rows of the stored form share them from there.
+    #[inline(always)]
+    pub fn scales_at(&self, row: usize, col: usize) -> Option<(&'a [f32], usize)> {
+        let Scales { values, block } = self.scales?;
+        let (r, c) = if self.transposed { (col, row) } else { (row, col) };
+        let blocks = (self.jump / LANES).div_ceil(block);
+        Some((&values[(c / LANES * blocks + r / block) * LANES + c % LANES..], block - r % block))
+    }
+
+    #[inline(always)]
+    pub fn get(&self, row: usize, col: usize) -> f32 {
+        let value = self.at(row, col)[0].widen();
+        self.scales_at(row, col).map_or(value, |(scales, _)| value * scales[0])
     }
 
     pub fn t(self) -> Self {
@@ -50,9 +99,9 @@ impl<'a, E: Element> Matrix<'a, E> {
         self.transposed
     }
 
-    /// Whether 16 consecutive columns can be loaded at every multiple of 16.
+    /// Whether 16 consecutive columns can be used as they are loaded, at every multiple of 16.
     pub fn has_whole_vectors(&self) -> bool {
-        !self.transposed && self.padded
+        !self.transposed && self.padded && !self.is_scaled()
     }
 
     /// The distances between the stored form's rows, and between its groups of 16 columns.
@@ -67,9 +116,8 @@ impl<'a, E: Element> Matrix<'a, E> {
         &self.data[r * self.step + c / LANES * self.jump + c % LANES..]
     }
 
-    /// A copy in the form that [`Matrix::panels`] views.
-    pub fn to_panels(self) -> Vec<E> {
-        let mut out = vec![E::from_f64(0.0); self.rows * self.cols.next_multiple_of(LANES)];
+    /// Copies it into the form that [`Matrix::panels`] views, and leaves the padding as it is.
+    pub fn write_panels(self, out: &mut [E]) {
         out.par_chunks_mut(self.rows * LANES).enumerate().for_each(|(index, panel)| {
             for (row, lanes) in panel.chunks_exact_mut(LANES).enumerate() {
                 for (lane, col) in lanes.iter_mut().zip(index * LANES..self.cols) {
@@ -77,7 +125,6 @@ impl<'a, E: Element> Matrix<'a, E> {
                 }
             }
         });
-        out
     }
 }
 

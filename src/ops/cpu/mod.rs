@@ -1,6 +1,8 @@
 //! What the fast CPU paths are made of: threads, vector instructions and views of tensors' memory.
 
 pub mod attention;
+pub mod curves;
+pub mod delta_rule;
 pub mod gemm;
 mod kernel;
 pub mod linear_attention;
@@ -14,5 +16,5 @@ mod threads;
 
 #[cfg(feature = "mpi")]
 pub use memory::edit_on_host;
-pub use memory::{assume_init, filled, map_rows, read, row, tensor, uninit, write};
+pub use memory::{Read, assume_init, filled, map_rows, read, row, tensor, uninit, write};
 pub use threads::{GRAIN, set_threads};

@@ -36,7 +36,8 @@ fn assert_matmul_is_the_scalar_chain<E: Element>(m: usize, n: usize, k: usize) {
     let stored = random(2, &[k, n]).to_dtype(E::DTYPE).unwrap();
     let b: Vec<E> = stored.flatten_all().unwrap().to_vec1().unwrap();
     let b_transposed: Vec<E> = stored.t().unwrap().flatten_all().unwrap().to_vec1().unwrap();
-    let panels = Matrix::new(&b, k, n).to_panels();
+    let mut panels = vec![E::from_f64(0.0); k * n.next_multiple_of(16)];
+    Matrix::new(&b, k, n).write_panels(&mut panels);
     let lefts = [Matrix::new(&a, m, k), Matrix::new(&a_transposed, k, m).t()];
     let rights = [Matrix::new(&b, k, n), Matrix::new(&b_transposed, n, k).t(), Matrix::panels(&panels, k, n)];
     let start = values(&random(3, &[m, n]));
@@ -92,7 +93,8 @@ fn a_matmul_refuses_to_read_uninitialised_memory() {
 /// Only matmuls use the multiply-add, so the other ops agree even where it is not fused.
 #[test]
 fn ops_give_the_same_bits_on_any_threads_and_on_instruction_sets_that_round_alike() {
-    const WITH_MATMULS: [&str; 5] = ["linear", "attention", "experts", "linear attention", "Muon"];
+    const WITH_MATMULS: [&str; 6] =
+        ["linear", "FP8 weights", "attention", "experts", "linear attention", "Muon"];
     for &(op, case) in cases::ALL {
         let results = |level: Level, threads| {
             let tensors =

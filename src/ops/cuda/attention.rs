@@ -8,22 +8,33 @@ use super::driver::{Argument, Grid, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::{Heads, Segment, Tape, Value};
 
-const LARGEST_HEAD: usize = 256;
+const LARGEST_HEAD: usize = 512;
 
-/// The rows that a block owns and takes in, and the bytes of one in shared memory. Wider rows get smaller
-/// tiles, which fit in registers, and in the 99 KB that every GPU has.
-fn tiling(dim: usize, real: DType) -> (usize, usize, usize) {
-    match dim.next_multiple_of(16) * real.size_in_bytes() + 16 {
-        bytes @ ..=144 => (64, 64, bytes),
-        bytes @ ..=272 => (64, 32, bytes),
-        bytes @ ..=528 => (32, 16, bytes),
-        bytes => (16, 16, bytes),
-    }
+struct Tiling {
+    /// The rows that a block owns, and that it takes in at a time.
+    rows: usize,
+    step: usize,
+    buffers: usize,
+    /// Of one row in shared memory.
+    bytes: usize,
+}
+
+/// Wider rows get smaller tiles, which fit in the shared memory that every GPU has.
+fn tiling(dim: usize, real: DType) -> Tiling {
+    let bytes = dim.next_multiple_of(16) * real.size_in_bytes() + 16;
+    let (rows, step, buffers) = match bytes {
+        ..=144 => (64, 64, 2),
+        145..=272 => (64, 32, 2),
+        273..=528 => (32, 16, 2),
+        529..=1040 => (16, 16, 2),
+        _ => (16, 8, 1),
+    };
+    Tiling { rows, step, buffers, bytes }
 }
 
 pub(super) fn source(dim: usize, real: DType) -> Source {
-    let (rows, step, _) = tiling(dim, real);
-    Source::Attention { dim, rows, step }
+    let Tiling { rows, step, buffers, .. } = tiling(dim, real);
+    Source::Attention { dim, rows, step, buffers }
 }
 
 /// The first row of each tile, and the end of the last. A tile ends early at a query that shares no key
@@ -67,8 +78,8 @@ impl Attention {
     fn launch(&self, name: &'static str, blocks: usize, owned: usize, own: &[Argument]) -> Result<()> {
         let Self { gpu, heads, .. } = self;
         let count = self.queries.dim(0)?;
-        let (rows, step, bytes) = tiling(heads.dim, gpu.real);
-        let shared_bytes = (owned * rows + 4 * step) * bytes + 2 * step * 16;
+        let Tiling { rows, step, buffers, bytes } = tiling(heads.dim, gpu.real);
+        let shared_bytes = (owned * rows + 2 * buffers * step) * bytes + 2 * step * 16;
         let grid = Grid { blocks: blocks * heads.kv, threads: 2 * rows, shared_bytes };
         let all = [own, arguments![count, heads.kv, heads.group(), heads.scale()]].concat();
         gpu.launch(source(heads.dim, gpu.real), name, grid, &all)
@@ -110,7 +121,7 @@ impl Attention {
             let own = arguments![
                 queries, keys, values, bounds, logsumexp, &means, &grad, &d_keys, &d_values, count
             ];
-            self.launch("attention_keys_backward", count.div_ceil(tiling(heads.dim, gpu.real).0), 2, own)?;
+            self.launch("attention_keys_backward", count.div_ceil(tiling(heads.dim, gpu.real).rows), 2, own)?;
             all.extend([Some(d_keys), Some(d_values)]);
         }
         Ok(all)
@@ -138,7 +149,7 @@ impl Gpu {
                 values: self.operand(&values.tensor)?,
                 bounds: self
                     .list(&Vec::from_iter(bounds.iter().flat_map(|range| [range.start, range.end])))?,
-                tiles: self.list(&tiles(bounds, heads.group(), tiling(heads.dim, self.real).0))?,
+                tiles: self.list(&tiles(bounds, heads.group(), tiling(heads.dim, self.real).rows))?,
             })
         });
         let segments = seen.collect::<Result<_>>()?;

@@ -14,7 +14,7 @@ pub struct DeviceInfo {
 pub trait Driver: Send + Sync {
     fn device(&self) -> &Device;
     fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor>;
-    /// Copies a contiguous host tensor of f32 or u32.
+    /// Copies a contiguous host tensor of f32, bf16 or u32.
     fn send(&self, tensor: &Tensor) -> Result<Tensor>;
     fn launch(&self, module: Module, name: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()>;
     fn gemm(&self, gemm: &Gemm) -> Result<()>;
@@ -30,7 +30,9 @@ pub enum Source {
         dim: usize,
         rows: usize,
         step: usize,
+        buffers: usize,
     },
+    DeltaNet,
     Experts,
     Norm,
     Objective,
@@ -60,6 +62,7 @@ impl Module {
         match self.source {
             Source::Activation => file!("activation.cu"),
             Source::Attention { .. } => file!("attention.cu"),
+            Source::DeltaNet => file!("delta_net.cu"),
             Source::Experts => file!("experts.cu"),
             Source::Norm => file!("norm.cu"),
             Source::Objective => file!("objective.cu"),
@@ -72,8 +75,9 @@ impl Module {
     pub fn options(self) -> Vec<String> {
         let real = if self.real == DType::BF16 { "bf16" } else { "float" };
         let mut options = vec!["-std=c++17".into(), format!("-DREAL={real}")];
-        if let Source::Attention { dim, rows, step } = self.source {
-            options.extend([format!("-DDIM={dim}"), format!("-DROWS={rows}"), format!("-DSTEP={step}")]);
+        if let Source::Attention { dim, rows, step, buffers } = self.source {
+            let sizes = [("DIM", dim), ("ROWS", rows), ("STEP", step), ("BUFFERS", buffers)];
+            options.extend(sizes.map(|(name, size)| format!("-D{name}={size}")));
         }
         options
     }
@@ -88,6 +92,8 @@ pub struct Grid {
 
 /// The numbers that a thread moves at once, as in `common.cuh`.
 pub const PACK: usize = 8;
+/// The shared memory that a block may have on every GPU.
+pub const SHARED_BYTES: usize = 99 << 10;
 const BLOCK: usize = 256;
 
 impl Grid {

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::driver::{Grid, Source, arguments};
 use super::gpu::Gpu;
-use super::linear::{as_out_in, matrices};
+use super::linear::matrices;
 use super::rows::Groups;
 use crate::ops::{Linear, Tape, Value};
 
@@ -69,31 +69,47 @@ impl Gpu {
         )?;
         Ok((choices, counts, Tiles { gpu: self.clone(), size, starts, tile_owners, owners, sources, places }))
     }
-}
 
-impl Tiles {
-    fn combined(&self, x: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
-        let Self { gpu, places, .. } = self;
-        let (tokens, k) = self.places.dims2()?;
+    pub fn routing_weights(
+        &self,
+        tape: &Tape,
+        logits: &Value,
+        choices: &Tensor,
+        renormalise: bool,
+    ) -> Result<Value> {
+        let (gpu, choices) = (self.clone(), choices.clone());
+        let input = self.operand(&logits.tensor)?;
+        let (tokens, experts) = input.dims2()?;
+        let k = choices.dim(1)?;
+        let shares = self.empty(input.shape(), DType::F32)?;
+        let weights = self.empty((tokens, k), self.real)?;
+        let arguments = arguments![&input, &choices, &shares, &weights, tokens, experts, k, renormalise];
+        self.launch(Source::Experts, "routing_weights", Grid::warps(tokens), arguments)?;
+        tape.record(&[logits], &[], weights, move |grad| {
+            let grad = gpu.operand(&grad)?;
+            let d_logits = gpu.empty(shares.shape(), gpu.real)?;
+            let arguments = arguments![&shares, &choices, &grad, &d_logits, tokens, experts, k];
+            gpu.launch(Source::Experts, "routing_backward", Grid::threads(tokens * experts), arguments)?;
+            Ok(vec![Some(d_logits)])
+        })
+    }
+
+    fn combined(&self, x: &Tensor, places: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
+        let (tokens, k) = places.dims2()?;
         let width = x.dim(1)?;
-        let out = gpu.empty((tokens, width), gpu.real)?;
+        let out = self.empty((tokens, width), self.real)?;
         let arguments = arguments![x, places, weights, &out, tokens, k, width];
-        gpu.launch(Source::Experts, "combine", Grid::packs(tokens, width), arguments)?;
+        self.launch(Source::Experts, "combine", Grid::packs(tokens, width), arguments)?;
         Ok(out)
     }
 
-    pub fn spread(&self, tape: &Tape, x: &Value) -> Result<Value> {
-        let tiles = self.clone();
-        let output = self.gpu.gather(&self.gpu.operand(&x.tensor)?, &self.sources)?;
-        tape.record(&[x], &[], output, move |grad| Ok(vec![Some(tiles.combined(&grad, None)?)]))
-    }
-
-    pub fn combine(&self, tape: &Tape, x: &Value, weights: &Value) -> Result<Value> {
-        let Self { gpu, places, .. } = self.clone();
-        let (tokens, k) = self.places.dims2()?;
+    /// `places` and `weights` are `[tokens, k]`.
+    pub fn mix_rows(&self, tape: &Tape, x: &Value, places: &Tensor, weights: &Value) -> Result<Value> {
+        let (gpu, places) = (self.clone(), places.clone());
+        let (tokens, k) = places.dims2()?;
         let input = gpu.operand(&x.tensor)?;
         let shares = gpu.operand(&weights.tensor)?;
-        tape.record(&[x, weights], &[], self.combined(&input, Some(&shares))?, move |grad| {
+        tape.record(&[x, weights], &[], self.combined(&input, &places, Some(&shares))?, move |grad| {
             let d_x = gpu.zeros(input.shape(), gpu.real)?;
             let d_shares = gpu.like(&shares)?;
             let arguments =
@@ -101,6 +117,18 @@ impl Tiles {
             gpu.launch(Source::Experts, "combine_backward", Grid::warps(tokens * k), arguments)?;
             Ok(vec![Some(d_x), Some(d_shares)])
         })
+    }
+}
+
+impl Tiles {
+    pub fn spread(&self, tape: &Tape, x: &Value) -> Result<Value> {
+        let Self { gpu, places, .. } = self.clone();
+        let output = gpu.gather(&gpu.operand(&x.tensor)?, &self.sources)?;
+        tape.record(&[x], &[], output, move |grad| Ok(vec![Some(gpu.combined(&grad, &places, None)?)]))
+    }
+
+    pub fn combine(&self, tape: &Tape, x: &Value, weights: &Value) -> Result<Value> {
+        self.gpu.mix_rows(tape, x, &self.places, weights)
     }
 
     /// Adds each expert's rows of `x`, `unit` for each tile, to its row of `totals`.
@@ -126,7 +154,7 @@ impl Tiles {
 
     /// A copy of its expert's `[out, in]` matrix for each tile.
     fn weights(&self, Linear { weight, .. }: &Linear) -> Result<Tensor> {
-        as_out_in(weight, &self.gpu.gather(&matrices(weight, weight.stored())?, &self.tile_owners)?)
+        self.gpu.out_in(weight, Some(&self.tile_owners))
     }
 
     pub fn project(&self, tape: &Tape, x: &Value, stack: &Linear) -> Result<Value> {

@@ -72,7 +72,7 @@ impl Gpu {
         if tensor.device().is_cpu() { self.driver()?.send(&tensor.contiguous()?) } else { Ok(tensor.clone()) }
     }
 
-    pub(super) fn list<T: candle_core::WithDType>(&self, items: &[T]) -> Result<Tensor> {
+    pub fn list<T: candle_core::WithDType>(&self, items: &[T]) -> Result<Tensor> {
         self.send(&Tensor::new(items, &candle_core::Device::Cpu)?)
     }
 

@@ -75,6 +75,7 @@ fn library(module: Module) -> &'static Library {
 
 fn word(tensor: &Tensor) -> Result<Word> {
     let (start, kind) = match tensor.dtype() {
+        DType::U8 => (read::<u8>(tensor)?.as_ptr() as u64, 'c'),
         DType::U32 => (read::<u32>(tensor)?.as_ptr() as u64, 'u'),
         DType::BF16 => (read::<bf16>(tensor)?.as_ptr() as u64, 'b'),
         DType::F64 => (read::<f64>(tensor)?.as_ptr() as u64, 'd'),
@@ -98,7 +99,7 @@ impl Driver for HostDriver {
     }
 
     fn send(&self, tensor: &Tensor) -> Result<Tensor> {
-        assert!([DType::F32, DType::U32].contains(&tensor.dtype()));
+        assert!([DType::F32, DType::BF16, DType::U32].contains(&tensor.dtype()));
         tensor.copy()
     }
 

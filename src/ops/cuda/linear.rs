@@ -20,18 +20,13 @@ pub(super) fn matrices(weight: &Param, tensor: &Tensor) -> Result<Tensor> {
     tensor.reshape(((), shape[shape.len() - 2], shape[shape.len() - 1]))
 }
 
-/// Stored matrices as `[out, in]`.
-pub(super) fn as_out_in(weight: &Param, stored: &Tensor) -> Result<Tensor> {
-    if weight.spec().inputs_first { stored.t() } else { Ok(stored.clone()) }
-}
-
 impl Part {
     fn matrix(&self, whole: &Tensor) -> Result<Tensor> {
         matrices(&self.layer.weight, whole)?.get(self.index)
     }
 
-    fn weight(&self) -> Result<Tensor> {
-        as_out_in(&self.layer.weight, &self.matrix(self.layer.weight.stored())?)
+    fn weight(&self, gpu: &Gpu) -> Result<Tensor> {
+        gpu.out_in(&self.layer.weight, None)?.get(self.index)
     }
 
     fn vector(&self, whole: &Tensor) -> Result<Tensor> {
@@ -49,7 +44,7 @@ impl Part {
         if add {
             gpu.add_rows(&out, [residual, None], bias.as_ref(), None)?;
         }
-        gpu.matmul_into(&out, &self.own(x)?, &self.weight()?.t()?, add)
+        gpu.matmul_into(&out, &self.own(x)?, &self.weight(gpu)?.t()?, add)
     }
 
     /// Adds to the trained parameters' gradients, and writes `d_x` or with `add` adds to it.
@@ -64,7 +59,7 @@ impl Part {
         let Linear { weight, bias } = &self.layer;
         let grad = self.own(&gpu.operand(grad)?)?;
         if let Some(d_x) = d_x {
-            gpu.matmul_into(&self.own(d_x)?, &grad, &self.weight()?, add)?;
+            gpu.matmul_into(&self.own(d_x)?, &grad, &self.weight(gpu)?, add)?;
         }
         if let Some(x) = x.filter(|_| weight.trains()) {
             gpu.weight_gradient(weight, &self.matrix(&weight.gradient()?)?, [&self.own(x)?, &grad], true)?;
@@ -77,6 +72,13 @@ impl Part {
 }
 
 impl Gpu {
+    /// A weight's matrices as `[matrices, out, in]`; with `owners`, a copy of each of those.
+    pub(super) fn out_in(&self, weight: &Param, owners: Option<&Tensor>) -> Result<Tensor> {
+        let shape = &weight.spec().shape;
+        let stored = self.weights(weight, owners, shape[shape.len() - 2])?;
+        if weight.spec().inputs_first { stored.t() } else { Ok(stored) }
+    }
+
     pub(super) fn weight_gradient(
         &self,
         weight: &Param,

@@ -5,6 +5,7 @@
 //! a result back.
 
 mod attention;
+mod delta_net;
 mod devices;
 #[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "this build has no driver"))]
 mod driver;

@@ -28,6 +28,20 @@ impl Gpu {
         Ok(out)
     }
 
+    /// A weight in the matmuls' type. With `owners`, a copy of each of those among its matrices of `height` rows.
+    pub(super) fn weights(&self, weight: &Param, owners: Option<&Tensor>, height: usize) -> Result<Tensor> {
+        let stored = weight.stored();
+        let width = stored.dim(stored.rank() - 1)?;
+        let stack = stored.reshape(((), height, width))?;
+        let Some((scales, block)) = weight.scales() else {
+            return owners.map_or(Ok(stack.clone()), |owners| self.gather(&stack, owners));
+        };
+        let count = owners.map_or(stack.dim(0)?, Tensor::elem_count);
+        let (out, rows) = (self.empty((count, height, width), self.real)?, count * height);
+        let arguments = arguments![stored, scales, owners, &out, rows, height, width, block];
+        self.launch(Source::Rows, "dequantize", Grid::packs(rows, width), arguments).map(|()| out)
+    }
+
     pub fn write_rows(&self, cache: &Tensor, cache_rows: &[u32], rows: &Tensor) -> Result<()> {
         let (count, width) = rows.dims2()?;
         let rows = self.cast(rows, cache.dtype())?;
@@ -89,7 +103,8 @@ impl Gpu {
         let gpu = self.clone();
         let owner = table.clone();
         let saved = ids.to_vec();
-        tape.record(&[], &[table], self.gather(table.stored(), &self.list(ids)?)?, move |grad| {
+        let rows = self.weights(table, Some(&self.list(ids)?), 1)?.squeeze(1)?;
+        tape.record(&[], &[table], rows, move |grad| {
             gpu.scatter_add(&owner.gradient()?, &saved, &grad).map(|()| Vec::new())
         })
     }

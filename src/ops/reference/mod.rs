@@ -4,6 +4,7 @@
 //! They avoid candle's fused ops, which cut the gradient, so `Tape::plain` can differentiate them.
 
 pub mod attention;
+pub mod delta_rule;
 pub mod layers;
 pub mod linear_attention;
 pub mod objective;

@@ -32,6 +32,16 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3(from: *const u8) -> Self {
+        Self(unsafe { *from.cast::<[u8; LANES]>() }.map(Element::widen))
+    }
+
+    #[inline(always)]
+    unsafe fn mul(self, factor: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] * factor.0[i]))
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         unsafe { *to.cast() = self.0 }
     }

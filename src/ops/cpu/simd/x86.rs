@@ -29,6 +29,15 @@ pub fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
     unsafe { run(work) }
 }
 
+/// Sixteen E4M3 numbers as f16 ones, each 2⁻⁸ of its value.
+#[inline(always)]
+unsafe fn e4m3_as_f16(from: *const u8) -> __m256i {
+    unsafe {
+        let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+        _mm256_andnot_si256(_mm256_set1_epi16(0x4000), moved)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256, __m256);
 
@@ -61,6 +70,20 @@ impl Vector for Avx2 {
             let high = _mm_loadu_si128(from.add(8).cast());
             Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e4m3(from: *const u8) -> Self {
+        unsafe {
+            let halves = e4m3_as_f16(from);
+            let low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+            Self(low, _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves))).mul(Self::splat(256.0))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn mul(self, factor: Self) -> Self {
+        unsafe { Self(_mm256_mul_ps(self.0, factor.0), _mm256_mul_ps(self.1, factor.1)) }
     }
 
     #[inline(always)]
@@ -142,6 +165,16 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn load_f16(from: *const f16) -> Self {
         unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e4m3(from: *const u8) -> Self {
+        unsafe { Self(_mm512_cvtph_ps(e4m3_as_f16(from))).mul(Self::splat(256.0)) }
+    }
+
+    #[inline(always)]
+    unsafe fn mul(self, factor: Self) -> Self {
+        unsafe { Self(_mm512_mul_ps(self.0, factor.0)) }
     }
 
     #[inline(always)]

@@ -80,9 +80,19 @@ fn every_module_compiles_and_is_then_read_from_the_cache() {
 
     let (store, _folder) = Store::temporary();
     for (real, architecture) in [(DType::BF16, 90), (DType::F32, 80)] {
-        for source in
-            [Activation, Experts, Norm, Objective, Rope, Rows, Update, source(128, real), source(6, real)]
-        {
+        for source in [
+            Activation,
+            DeltaNet,
+            Experts,
+            Norm,
+            Objective,
+            Rope,
+            Rows,
+            Update,
+            source(128, real),
+            source(6, real),
+            source(512, real),
+        ] {
             let [first, second] =
                 [(); 2].map(|()| cached(Module { source, real }, architecture, &store).unwrap());
             assert!(first.starts_with(b"\x7fELF") && first == second);

@@ -130,6 +130,7 @@ pub(super) fn address(tensor: &Tensor) -> Result<u64> {
         bail!("expected a contiguous tensor on the GPU, found {tensor:?}")
     };
     let start = match &storage.slice {
+        CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
@@ -157,6 +158,8 @@ impl Driver for NvidiaDriver {
             DType::U32 => {
                 staging.copy(address(&out)?, bytemuck::cast_slice(&crate::ops::cpu::read::<u32>(tensor)?))
             }
+            DType::BF16 => staging
+                .copy(address(&out)?, bytemuck::cast_slice(&crate::ops::cpu::read::<half::bf16>(tensor)?)),
             _ => staging.copy(address(&out)?, bytemuck::cast_slice(&crate::ops::cpu::read::<f32>(tensor)?)),
         }
         .w()?;

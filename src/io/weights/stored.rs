@@ -1,26 +1,22 @@
-//! Safetensors files, read and written one tensor at a time.
+//! Where the tensors of a file lie, and reading them one at a time.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::io::{BufWriter, Read, Write};
+use std::collections::BTreeMap;
+use std::io::Read;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use candle_core::{DType, Device, Tensor, WithDType};
 use half::{bf16, f16};
 use rayon::prelude::*;
-use safetensors::tensor::{Dtype, Metadata, TensorInfo};
-use serde_json::json;
+use safetensors::tensor::{Dtype, Metadata};
 
-use super::{InputFile, atomic};
+use super::fp8::Fp8Matrices;
 use crate::error::{Error, FileContext, Result};
+use crate::io::InputFile;
 
-pub const SINGLE: &str = "model.safetensors";
-pub const INDEX: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: u64 = 100 << 20;
-const MAX_SHARD_BYTES: usize = 5_000_000_000;
 
 /// Where a tensor lies in a file.
 #[derive(Debug, Clone)]
@@ -28,14 +24,27 @@ pub struct Stored {
     pub name: String,
     pub file: Arc<Path>,
     pub shape: Vec<usize>,
-    pub(super) dtype: Dtype,
+    pub(in crate::io) dtype: Dtype,
     /// Of its first element, in bytes.
-    pub(super) offset: u64,
+    pub(in crate::io) offset: u64,
     /// In elements, if it is not stored row by row.
-    pub(super) strides: Option<Vec<usize>>,
+    pub(in crate::io) strides: Option<Vec<usize>>,
     /// The part of the file that holds its bytes as text, with a character for each, as old pickles store bytes.
     /// `offset` then counts characters of that text.
-    pub(super) as_text: Option<Range<u64>>,
+    pub(in crate::io) as_text: Option<Range<u64>>,
+    pub(in crate::io) layout: Layout,
+}
+
+#[derive(Debug, Clone)]
+pub(in crate::io) enum Layout {
+    Plain,
+    /// FP8 numbers, which are multiplied by one of `scales` in each block of so many rows and columns.
+    Scaled {
+        scales: Arc<Stored>,
+        block: [usize; 2],
+    },
+    /// Its numbers are those of other tensors, one after the other.
+    Joined(Arc<[Stored]>),
 }
 
 /// The tensors of a file, from its header.
@@ -66,21 +75,104 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
         let offset = start + info.data_offsets.0 as u64;
         (
             name.clone(),
-            Stored { name, file: file.clone(), shape, dtype, offset, strides: None, as_text: None },
+            Stored {
+                name,
+                file: file.clone(),
+                shape,
+                dtype,
+                offset,
+                strides: None,
+                as_text: None,
+                layout: Layout::Plain,
+            },
         )
     });
     Ok(each.collect())
 }
 
 impl Stored {
+    /// The type that [`Self::read`] gives.
     pub fn dtype(&self) -> Result<DType> {
         match self.dtype {
+            _ if self.is_fp8() => Ok(DType::F32),
             Dtype::F32 => Ok(DType::F32),
             Dtype::F16 => Ok(DType::F16),
             Dtype::BF16 => Ok(DType::BF16),
             other => {
                 Err(Error::input(format!("{}: {} has the type {other}", self.file.display(), self.name))
-                    .hint("use a checkpoint in f32, f16 or bf16"))
+                    .hint("use a checkpoint in f32, f16 or bf16, or one of Qwen's in FP8"))
+            }
+        }
+    }
+
+    pub fn is_fp8(&self) -> bool {
+        match &self.layout {
+            Layout::Plain => false,
+            Layout::Scaled { .. } => true,
+            Layout::Joined(parts) => parts[0].is_fp8(),
+        }
+    }
+
+    /// An FP8 matrix, or a stack of them, with the `scales` of its blocks.
+    pub fn scaled_by(self, scales: Self, block: [usize; 2]) -> Result<Self> {
+        let mut grid = self.shape.clone();
+        grid.iter_mut().rev().zip(block.iter().rev()).for_each(|(size, block)| *size = size.div_ceil(*block));
+        if self.dtype != Dtype::F8_E4M3 || grid.len() < 2 || scales.shape != grid {
+            return Err(Error::input(format!(
+                "{} is {:?} in {}, and {} is {:?}",
+                self.name, self.shape, self.dtype, scales.name, scales.shape
+            ))
+            .hint(format!("FP8 weights must be F8_E4M3, with a scale for each block of {block:?}")));
+        }
+        scales.dtype()?;
+        Ok(Self { layout: Layout::Scaled { scales: scales.into(), block }, ..self })
+    }
+
+    /// One tensor of this shape, from the numbers of `parts` in turn.
+    pub fn joined(name: String, parts: Vec<Self>, shape: Vec<usize>) -> Result<Self> {
+        let first = parts[0].clone();
+        let form = |part: &Self| (part.shape.clone(), part.dtype, part.is_fp8());
+        if let Some(other) = parts.iter().find(|part| form(part) != form(&first)) {
+            return Err(Error::input(format!(
+                "{} and {} differ in their shape or type",
+                first.name, other.name
+            )));
+        }
+        Ok(Self { name, shape, strides: None, layout: Layout::Joined(parts.into()), ..first })
+    }
+
+    /// Its bytes and scales, if it is stored in FP8.
+    pub fn read_fp8(&self) -> Result<Option<Fp8Matrices>> {
+        let Some((scales, block)) = self.row_scales()? else { return Ok(None) };
+        let bytes = self.read_as(|byte: u8| byte & 0x7f != 0x7f)?;
+        let rows = bytes.elem_count() / self.shape[self.shape.len() - 1];
+        Ok(Some(Fp8Matrices { bytes, scales: scales.narrow(0, 0, rows)?, block }))
+    }
+
+    /// The scales of each row's blocks, and the columns in a block.
+    fn row_scales(&self) -> Result<Option<(Tensor, usize)>> {
+        match &self.layout {
+            Layout::Plain => Ok(None),
+            Layout::Scaled { .. } if self.strides.is_some() => {
+                Err(Error::input(format!("{} is not implemented in FP8", self.name))
+                    .hint("use a checkpoint in bf16"))
+            }
+            Layout::Scaled { scales, block } => {
+                let (grid, axis) = (scales.read_finite()?.to_dtype(DType::F32)?, self.shape.len() - 2);
+                let owners = Tensor::from_iter(
+                    (0..self.shape[axis]).map(|row| (row / block[0]) as u32),
+                    &Device::Cpu,
+                )?;
+                Ok(Some((grid.index_select(&owners, axis)?.flatten_to(axis)?, block[1])))
+            }
+            Layout::Joined(parts) => {
+                let each: Option<Vec<_>> = parts.iter().map(Self::row_scales).collect::<Result<_>>()?;
+                let Some((scales, blocks)) =
+                    each.map(|each| each.into_iter().unzip::<_, _, Vec<_>, Vec<_>>())
+                else {
+                    return Ok(None);
+                };
+                Ok(Some((Tensor::cat(&scales, 0)?, blocks[0])))
             }
         }
     }
@@ -95,6 +187,9 @@ impl Stored {
     }
 
     fn read_checked(&self, finite: bool) -> Result<Tensor> {
+        if let Some(matrices) = self.read_fp8()? {
+            return Ok(matrices.dequantize()?);
+        }
         match self.dtype()? {
             DType::F16 => self.read_as(|value: f16| value.is_finite() | !finite),
             DType::BF16 => self.read_as(|value: bf16| value.is_finite() | !finite),
@@ -192,7 +287,26 @@ impl Stored {
 
     fn elements<T: Pod + Send + Sync>(&self) -> Result<Vec<T>> {
         let count: usize = self.shape.iter().product();
+        if let Layout::Joined(parts) = &self.layout {
+            let mut all = Vec::with_capacity(count);
+            for part in &**parts {
+                all.extend(part.elements::<T>()?.into_iter().take(count - all.len()));
+            }
+            return Ok(all);
+        }
         let strides = self.strides.as_ref().filter(|_| count > 0);
+        // Some columns of a wide matrix are read a row at a time.
+        if let (Some(&[step, 1]), &[_, width], None) =
+            (strides.map(Vec::as_slice), &self.shape[..], &self.as_text)
+            && step > width
+        {
+            let (file, mut data) = (InputFile::open(&self.file)?, vec![T::zeroed(); count]);
+            data.par_chunks_mut(width).enumerate().try_for_each(|(row, data)| {
+                let offset = self.offset + (row * step * size_of::<T>()) as u64;
+                file.read_exact_at(bytemuck::cast_slice_mut(data), offset)
+            })?;
+            return Ok(data);
+        }
         let span = |strides: &Vec<usize>| {
             1 + self.shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
         };
@@ -205,130 +319,5 @@ impl Stored {
                 .1
         };
         Ok((0..count).into_par_iter().map(|index| data[place(index)]).collect())
-    }
-}
-
-/// A tensor to write, whose numbers are produced only when its turn comes.
-pub struct Pending<'a> {
-    pub name: String,
-    pub shape: Vec<usize>,
-    /// `U8` is written as bool, which candle lacks.
-    pub dtype: DType,
-    pub produce: Box<dyn Fn() -> Result<Tensor> + 'a>,
-}
-
-impl Pending<'_> {
-    pub fn ready(name: impl Into<String>, tensor: Tensor) -> Self {
-        let shape = tensor.dims().to_vec();
-        let dtype = tensor.dtype();
-        Self { name: name.into(), shape, dtype, produce: Box::new(move || Ok(tensor.clone())) }
-    }
-
-    fn bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size_in_bytes()
-    }
-}
-
-/// Equal tensors give equal bytes.
-pub fn write(path: &Path, tensors: &[Pending]) -> Result<()> {
-    atomic::write_with(path, |file| write_into(file, path, tensors))
-}
-
-fn write_into(file: &mut File, path: &Path, tensors: &[Pending]) -> Result<()> {
-    let mut end = 0;
-    let infos = tensors.iter().map(|tensor| {
-        let data_offsets = (end, end + tensor.bytes());
-        end = data_offsets.1;
-        (
-            tensor.name.clone(),
-            TensorInfo {
-                dtype: if tensor.dtype == DType::U8 { Dtype::BOOL } else { tensor.dtype.into() },
-                shape: tensor.shape.clone(),
-                data_offsets,
-            },
-        )
-    });
-    // One entry only, since the map's order is random. `transformers` looks for this one.
-    let about = HashMap::from([("format".into(), "pt".into())]);
-    let mut header =
-        serde_json::to_vec(&Metadata::new(Some(about), infos.collect()).writing(path)?).writing(path)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
-    let mut file = BufWriter::new(file);
-    file.write_all(&(header.len() as u64).to_le_bytes())
-        .and_then(|()| file.write_all(&header))
-        .writing(path)?;
-    for tensor in tensors {
-        let flat =
-            (tensor.produce)()?.to_device(&Device::Cpu)?.reshape(tensor.shape.as_slice())?.flatten_all()?;
-        const PIECE: usize = 1 << 20;
-        for start in (0..flat.elem_count()).step_by(PIECE) {
-            let piece =
-                flat.narrow(0, start, PIECE.min(flat.elem_count() - start))?.to_dtype(tensor.dtype)?;
-            match tensor.dtype {
-                DType::F16 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<f16>()?)),
-                DType::BF16 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<bf16>()?)),
-                DType::U8 => file.write_all(&piece.to_vec1::<u8>()?),
-                DType::I64 => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<i64>()?)),
-                _ => file.write_all(bytemuck::cast_slice(&piece.to_vec1::<f32>()?)),
-            }
-            .writing(path)?;
-        }
-    }
-    file.flush().writing(path)
-}
-
-/// Writes a model's weights as one file, or as shards with an index when they are large.
-pub fn write_model(folder: &Path, tensors: &[Pending]) -> Result<()> {
-    write_shards(folder, tensors, MAX_SHARD_BYTES)
-}
-
-fn write_shards(folder: &Path, tensors: &[Pending], max_bytes: usize) -> Result<()> {
-    let mut shards = Vec::new();
-    let mut start = 0;
-    let mut bytes = 0;
-    for (index, tensor) in tensors.iter().enumerate() {
-        if index > start && bytes + tensor.bytes() > max_bytes {
-            shards.push(&tensors[start..index]);
-            (start, bytes) = (index, 0);
-        }
-        bytes += tensor.bytes();
-    }
-    if shards.is_empty() {
-        return write(&folder.join(SINGLE), tensors);
-    }
-    shards.push(&tensors[start..]);
-    let mut weight_map = BTreeMap::new();
-    for (number, shard) in (1..).zip(&shards) {
-        let name = PathBuf::from(format!("model-{number:05}-of-{:05}.safetensors", shards.len()));
-        write(&folder.join(&name), shard)?;
-        weight_map.extend(shard.iter().map(|tensor| (&tensor.name, name.clone())));
-    }
-    let total: usize = tensors.iter().map(Pending::bytes).sum();
-    atomic::write_json(
-        &folder.join(INDEX),
-        &json!({ "metadata": { "total_size": total }, "weight_map": weight_map }),
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ops::tests::{assert_close, random};
-
-    #[test]
-    fn shards_hold_every_tensor_and_the_index_finds_them() {
-        let folder = tempfile::tempdir().unwrap();
-        let tensors: Vec<_> =
-            (0..5).map(|seed| Pending::ready(format!("t{seed}"), random(seed, &[10, 3]))).collect();
-        write_shards(folder.path(), &tensors, 250).unwrap();
-        let index: serde_json::Value = crate::io::text::read_json(&folder.path().join(INDEX)).unwrap();
-        assert_eq!(index["weight_map"]["t4"], "model-00003-of-00003.safetensors");
-        for seed in 0..5 {
-            let name = format!("t{seed}");
-            let path = folder.path().join(index["weight_map"][&name].as_str().unwrap());
-            let independent = candle_core::safetensors::load(&path, &Device::Cpu).unwrap();
-            assert_close(&independent[&name], &random(seed, &[10, 3]), 0.0, &name);
-            assert_close(&list(&path).unwrap()[&name].read().unwrap(), &independent[&name], 0.0, &name);
-        }
     }
 }

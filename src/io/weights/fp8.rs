@@ -1,0 +1,53 @@
+//! Matrices of 8-bit floats, with a scale for each block.
+
+use candle_core::{DType, Device, Result, Tensor};
+use half::f16;
+use rayon::prelude::*;
+
+/// The value of an E4M3 byte. Moved into an f16, its bits read as 2⁻⁸ of that, subnormal ones too.
+#[inline(always)]
+pub fn e4m3(byte: u8) -> f32 {
+    f16::from_bits(u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7).to_f32_const() * 256.0
+}
+
+/// A matrix, or a stack of them. A weight is its byte's value times its scale.
+pub struct Fp8Matrices {
+    /// In the weight's shape.
+    pub bytes: Tensor,
+    /// In f32, with a row for each row of each matrix, and a column for each `block` columns.
+    pub scales: Tensor,
+    pub block: usize,
+}
+
+impl Fp8Matrices {
+    /// In f32, on the host.
+    pub fn dequantize(&self) -> Result<Tensor> {
+        let (rows, blocks) = self.scales.dims2()?;
+        let bytes: Vec<u8> = self.bytes.flatten_all()?.to_vec1()?;
+        let scales: Vec<f32> = self.scales.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        let table: [f32; 256] = std::array::from_fn(|byte| e4m3(byte as u8));
+        let width = bytes.len() / rows;
+        let mut values = vec![0.0; bytes.len()];
+        let lines = values.par_chunks_mut(width).zip(bytes.par_chunks(width)).zip(scales.par_chunks(blocks));
+        lines.for_each(|((values, bytes), scales)| {
+            for ((values, bytes), scale) in
+                values.chunks_mut(self.block).zip(bytes.chunks(self.block)).zip(scales)
+            {
+                values
+                    .iter_mut()
+                    .zip(bytes)
+                    .for_each(|(value, &byte)| *value = table[usize::from(byte)] * scale);
+            }
+        });
+        Tensor::from_vec(values, self.bytes.shape(), &Device::Cpu)
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn every_finite_byte_has_candles_value() {
+    let bytes = Vec::from_iter((0..=255u8).filter(|byte| byte & 0x7f != 0x7f));
+    let theirs = Tensor::from_raw_buffer(&bytes, DType::F8E4M3, &[bytes.len()], &Device::Cpu).unwrap();
+    let theirs: Vec<f32> = theirs.to_dtype(DType::F32).unwrap().to_vec1().unwrap();
+    assert_eq!(Vec::from_iter(bytes.into_iter().map(e4m3)), theirs);
+}
