@@ -13,7 +13,7 @@ use crate::random::Key;
 const CHECKED_ANSWERS: usize = 8;
 const CHECKED_TOKENS: usize = 64;
 /// The share of those that may differ. Rounding and 8-bit weights change a few in a hundred, and another size of the
-/// same model about a quarter.
+/// same model about a fifth.
 const TOLERATED: f64 = 0.12;
 /// With several ranks, they look for a signal after so many times the concurrency.
 const ROUND: usize = 64;
