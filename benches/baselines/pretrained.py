@@ -15,16 +15,21 @@ from benches.baselines.train import train
 from benches.harness.case import Case
 
 
+# runner holds a part of each in every layer of a Gemma 4.
+PER_LAYER = ("embed_tokens_per_layer.weight", "per_layer_model_projection.weight")
+
+
 class Pretrained:
     def __init__(self, setting: Setting, experts: str) -> None:
         case = setting.case
+        [pattern] = case.model["trainable"]
         self.model = AutoModelForCausalLM.from_pretrained(
             case.model["source"], dtype=torch.float32, experts_implementation=experts
         )
         self.trained = {
             name: weight
             for name, weight in self.model.requires_grad_(False).model.named_parameters()
-            if any(fnmatch(name, pattern) for pattern in case.model["trainable"])
+            if fnmatch(f"layers.{name}" if name in PER_LAYER else name, pattern)
         }
         for weight in self.trained.values():
             weight.requires_grad_()

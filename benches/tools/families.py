@@ -25,8 +25,8 @@ PASSES = {"forward": ["norm.weight"], "step": ["layers.*"]}
 
 def layers(model_type: str, width: int, mlp: int, heads: int, kv: int, *types: str) -> Table:
     sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": len(types)}
-    heads_ = {"num_attention_heads": heads, "num_key_value_heads": kv}
-    return {"model_type": model_type, "vocab_size": VOCAB, "layer_types": types, **sizes, **heads_}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv, "vocab_size": VOCAB}
+    return {"model_type": model_type, "layer_types": types, "pad_token_id": None, **sizes}
 
 
 MODELS: dict[str, Table] = {

@@ -36,8 +36,9 @@ def byte_size(name: str, shape: tuple[int, ...]) -> int:
 
 def runs(name: str, count: int, pool: torch.Tensor) -> Iterator[torch.Tensor]:
     """A tensor's values, a part at a time."""
-    if name.endswith("norm.weight"):
-        yield torch.ones(count)
+    if name.endswith(("norm.weight", "layer_scalar")):
+        # Gemma 4 does not scale its scores. With keys of unit size, rounding would decide them.
+        yield torch.ones(count) * (count**-0.5 if "k_norm" in name and count >= 256 else 1)
         return
     rng = random.Random(name)
     for done in range(0, count, RUN):
