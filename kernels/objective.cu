@@ -5,8 +5,10 @@
 
 #define ALONG_ROW(column, width) for (i64 column = threadIdx.x * PACK; column < width; column += blockDim.x * PACK)
 
-enum Kind { LABEL_ENTROPY, TARGET_ENTROPY, FORWARD_KL, REVERSE_KL, TOTAL_VARIATION };
+enum Kind { LABEL_ENTROPY, TARGET_ENTROPY, FORWARD_KL, REVERSE_KL, TOTAL_VARIATION, HYBRID_LK, LOG_LK };
 constexpr int MOST_OBJECTIVES = 8;
+// As in src/ops/args.rs.
+constexpr float LK_DECAY = 3.0f, LK_FLOOR = 1e-5f;
 
 // A row's softmax at some temperature, from one pass over it.
 struct Softmax {
@@ -40,12 +42,35 @@ struct Term {
     // Multiplies its gradient, which is centred on `mean`.
     float factor, mean;
     Softmax q, p;
+    // For LK, which adds the gradient of KL to that of the overlap.
+    float kl_factor;
 };
+
+__device__ inline float lk(Term& term, const float* logits, const float* target, i64 width) {
+    float divergence = 0.0f, overlap = 0.0f, below = 0.0f;
+    ALONG_ROW(column, width) {
+        Pack z = load(logits + column, width - column), t = load(target + column, width - column);
+        EACH(i) if (column + i < width) {
+            float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = expf(log_q), p = expf(log_p);
+            divergence += p * (log_p - log_q), overlap += fminf(q, p), below += q < p ? q : 0.0f;
+        }
+    }
+    divergence = over_block(divergence, Sum()), overlap = over_block(overlap, Sum()), term.mean = over_block(below, Sum());
+    if (term.kind == LOG_LK) {
+        term.factor *= overlap > LK_FLOOR ? 1.0f / overlap : 0.0f;
+        return -logf(fmaxf(overlap, LK_FLOOR));
+    }
+    float share = expf(-LK_DECAY * overlap);
+    term.kl_factor = term.factor * share;
+    term.factor *= 1.0f - share;
+    return share * divergence + (1.0f - share) * (1.0f - overlap);
+}
 
 // Gives the loss of a term that compares two distributions, and completes the term.
 __device__ inline float compare(Term& term, const float* logits, const float* target, i64 width, float temperature) {
     term.q = Softmax::of(logits, width, temperature);
     term.p = Softmax::of(target, width, temperature);
+    if (term.kind >= HYBRID_LK) return lk(term, logits, target, width);
     float loss = 0.0f, mean = 0.0f;
     ALONG_ROW(column, width) {
         Pack z = load(logits + column, width - column), t = load(target + column, width - column);
@@ -76,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(512)
     for (int index = 0; index < count; index++) {
         int kind = (int)at(objectives, 3 * index);
         float factor = scales ? at(scales, row) * at(objectives, 3 * index + 2) : 0.0f, loss = 0.0f;
-        Term term = {kind, at(kind == LABEL_ENTROPY ? labels : target_labels, row), factor, 0.0f, whole, whole};
+        Term term = {kind, at(kind == LABEL_ENTROPY ? labels : target_labels, row), factor, 0.0f, whole, whole, 0.0f};
         if (term.label != NONE) {
             loss = kind <= TARGET_ENTROPY ? -whole.log_prob(at(logits, term.label))
                                           : compare(term, logits, target, shared, at(objectives, 3 * index + 1));
@@ -96,6 +121,10 @@ extern "C" __global__ void __launch_bounds__(512)
             }
             EACH(i) if (column + i < shared) {
                 float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = expf(log_q), p = expf(log_p);
+                if (term.kind >= HYBRID_LK) {
+                    total[i] += term.kl_factor * (q - p) + term.factor * q * (term.mean - (float)(q < p));
+                    continue;
+                }
                 float pull = term.kind == REVERSE_KL ? log_q - log_p : sign_of(q, p);
                 total[i] += term.factor * (term.kind == FORWARD_KL ? q - p : q * (pull - term.mean));
             }

@@ -45,6 +45,8 @@ pub struct SampleShape {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct ModelCost {
     pub weight_bytes: f64,
+    /// The peak while its frozen weights are read.
+    pub loading_bytes: f64,
     /// Of a forward pass over one sample.
     pub flops: f64,
     /// Of one sequence's decoding state.

@@ -1,11 +1,17 @@
-"""The losses of EAGLE-lite and DFlash in PyTorch, at the anchors that runner draws."""
+"""The losses of EAGLE-lite, DFlash and DSpark in PyTorch, at the anchors that runner draws."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import linear, nll_loss, smooth_l1_loss
+from torch.nn.functional import (
+    binary_cross_entropy_with_logits,
+    embedding,
+    linear,
+    nll_loss,
+    smooth_l1_loss,
+)
 from torch.nn.utils.rnn import pad_sequence
 
 from benches.baselines.layers import Layers, Setting, Target, log_probabilities, under
@@ -84,16 +90,15 @@ class EagleLite(Draft):
             return self.own_loss(ids, states, *slots)
 
 
-class Dflash(Draft):
-    def __init__(self, setting: Setting) -> None:
+class Blocks(Draft):
+    def __init__(self, setting: Setting, ahead: int) -> None:
         model = setting.case.model
-        slots = torch.arange(model["block_size"])
+        slots = torch.arange(model["block_size"]) + ahead
         decay = (-(slots - 1) / model["slot_decay_gamma"]).exp()
-        super().__init__(setting, decay * (slots > 0), ahead=0)
+        super().__init__(setting, decay * (slots > 0), ahead)
         self.taps, self.mask_token = model["target_layers"], self.layers.sizes.vocab - 1
         # Flex attention skips what is masked, but it has a backward pass only on a GPU.
         self.sparse = setting.compiled and setting.device.type == "cuda"
-        self.own_loss = setting.compile(self.forward)
 
     def dense_attention(self, positions: Tensor, context: int) -> Attention:
         """Groups of blocks, each with the context and only its own keys."""
@@ -136,9 +141,7 @@ class Dflash(Draft):
 
         return attention
 
-    def forward(
-        self, ids: Tensor, features: Tensor, positions: Tensor, live: Tensor, shares: Tensor
-    ) -> Tensor:
+    def fill(self, ids: Tensor, features: Tensor, positions: Tensor) -> Tensor:
         layers, length, labels = self.layers, features.shape[1], pick(ids, positions)
         context = layers.norm(linear(features, self.outer["fc"]), self.outer["hidden_norm"])
         tokens = torch.where(positions == positions[..., :1], labels, self.mask_token)
@@ -151,10 +154,68 @@ class Dflash(Draft):
             k = [layers.project(w, "k", context, past), layers.project(w, "k", u, new)]
             v = [layers.project(w, "v", context), layers.project(w, "v", u)]
             x = layers.finish(w, x, attention(layers.project(w, "q", u, new), k, v))
-        return (self.score(x, labels, live)[1] * shares).sum()
+        return x
+
+
+class Dflash(Blocks):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting, ahead=0)
+        self.own_loss = setting.compile(self.forward)
+
+    def forward(
+        self, ids: Tensor, features: Tensor, positions: Tensor, live: Tensor, shares: Tensor
+    ) -> Tensor:
+        x = self.fill(ids, features, positions)
+        return (self.score(x, pick(ids, positions), live)[1] * shares).sum()
 
     def loss(self, step: int, ids: Tensor) -> Tensor:
         features = self.target.features(ids, self.taps)
         slots = self.positions[step], self.live[step], self.shares[step]
         with self.setting.autocast():
             return self.own_loss(ids, features, *slots)
+
+
+class Dspark(Blocks):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting, ahead=1)
+        self.first, self.terms = setting.case.prompt, setting.case.losses
+        self.own_loss = setting.compile(self.forward)
+
+    def forward(
+        self,
+        ids: Tensor,
+        features: Tensor,
+        teacher: Tensor,
+        positions: Tensor,
+        live: Tensor,
+        shares: Tensor,
+    ) -> Tensor:
+        x, own = self.fill(ids, features, positions), self.trained
+        states = self.layers.norm(x.flatten(0, -2).index_select(0, live), self.outer["norm"])
+        previous = pick(ids, positions).flatten()[live]
+        bigram = embedding(previous, own["markov_head.markov_w1.weight"])
+        logits = linear(states, self.target.head)
+        logits = logits + linear(bigram, own["markov_head.markov_w2.weight"])
+        mine = logits.log_softmax(-1, dtype=torch.float32)
+        # Blocks overlap, so the target's head reads each position once.
+        theirs = log_probabilities(teacher, self.target.head).exp().view(*teacher.shape[:2], -1)
+        rows, places = live // positions[0].numel(), positions.flatten()[live] - self.first
+        distance = (mine.exp() - theirs[rows, places]).abs().sum(-1) / 2
+        head = (own[f"confidence_head.proj.{name}"] for name in ("weight", "bias"))
+        confidence = linear(torch.cat([states, bigram], -1), *head)[:, 0].float()
+        each = {
+            "cross_entropy": nll_loss(
+                mine, pick(ids, positions + 1).flatten()[live], reduction="none"
+            ),
+            "total_variation": distance,
+            "confidence": binary_cross_entropy_with_logits(
+                confidence, 1 - distance.detach(), reduction="none"
+            ),
+        }
+        return (torch.stack([each[name] * w for name, w in self.terms.items()]) * shares).sum()
+
+    def loss(self, step: int, ids: Tensor) -> Tensor:
+        read = self.target.features_and_states(ids[:, :-1], self.taps, self.first)
+        slots = self.positions[step], self.live[step], self.shares[step]
+        with self.setting.autocast():
+            return self.own_loss(ids, *read, *slots)

@@ -14,7 +14,7 @@ import torch._dynamo  # Every optimizer loads it, so it counts among the imports
 from torch import Tensor
 
 from benches.baselines.decoders import Gpt2, Llama, Padded, Pruned
-from benches.baselines.drafts import Dflash, EagleLite
+from benches.baselines.drafts import Dflash, Dspark, EagleLite
 from benches.baselines.eagle3 import Eagle3
 from benches.baselines.fractus import Fractus
 from benches.baselines.layers import Setting, Task, Weights
@@ -29,6 +29,7 @@ TASKS: dict[str, Callable[[Setting], Task]] = {
     "eagle_lite": EagleLite,
     "eagle3": Eagle3,
     "dflash": Dflash,
+    "dspark": Dspark,
     "fractus": Fractus,
 }
 

@@ -44,7 +44,7 @@ def draw_anchors(case: Case, step: int) -> list[list[int]]:
     key, wanted = root.purpose("step").at(step).purpose("anchors"), case.model["anchors"]
 
     def draw(key: Key) -> list[int]:
-        if case.model["kind"] == "dflash":
+        if case.model["kind"] in ("dflash", "dspark"):
             places = range(case.prompt, case.length - 1)
             return [places[key.permute(i, len(places))] for i in range(min(wanted, len(places)))]
         places = range(case.prompt - 1, case.length - 1)

@@ -70,7 +70,7 @@ class Case:
         """How many of the target's layers a step runs."""
         if self.model["kind"] == "dflash":
             return max(self.model["target_layers"]) + 1
-        teaches = self.model["kind"] == "eagle_lite" or "kl" in self.losses
+        teaches = self.model["kind"] in ("eagle_lite", "dspark") or "kl" in self.losses
         return Sizes.of(self.target).layers if teaches else 0
 
 

@@ -102,10 +102,11 @@ def eagle3(case: Case) -> float:
     return case.batch * (FROZEN * (target + labels * sizes.width * sizes.vocab) + TRAINED * own)
 
 
-def dflash(case: Case, anchors: list[int]) -> int:
+def blocks(case: Case, anchors: list[int]) -> int:
     sizes, model = Sizes.of(case.target), case.model
     block, context = model["block_size"], anchors[-1]
-    live = [min(block - 1, case.length - 1 - anchor) for anchor in anchors]
+    is_dspark = model["kind"] == "dspark"
+    live = [min(block if is_dspark else block - 1, case.length - 1 - anchor) for anchor in anchors]
 
     def own_layer(queries: list[int]) -> int:
         pairs = sum(n * (anchor + block) for n, anchor in zip(queries, anchors, strict=True))
@@ -115,13 +116,18 @@ def dflash(case: Case, anchors: list[int]) -> int:
     fusion = context * len(model["target_layers"]) * sizes.width**2
     head = sum(live) * sizes.width * sizes.vocab
     target = decoder(sizes, case.target_depth(), context, context)
+    if is_dspark:
+        read = {anchor + k for anchor, n in zip(anchors, live, strict=True) for k in range(n)}
+        target = decoder(sizes, sizes.layers, max(read) + 1, len(read))
+        target += len(read) * sizes.width * sizes.vocab
+        own += sum(live) * model["markov_rank"] * sizes.vocab
     return FROZEN * target + TRAINED * own + ONE_GRADIENT * (fusion + head)
 
 
 def step_flops(case: Case) -> float:
     """For a draft with anchors, the mean over the steps."""
     kind = case.model["kind"]
-    if row := {"eagle_lite": eagle_lite, "dflash": dflash}.get(kind):
+    if row := {"eagle_lite": eagle_lite, "dflash": blocks, "dspark": blocks}.get(kind):
         steps = (draw_anchors(case, step) for step in range(case.train["steps"]))
         return statistics.mean(sum(row(case, anchors) for anchors in rows) for rows in steps)
     whole = {

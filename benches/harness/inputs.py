@@ -12,7 +12,7 @@ from benches.harness.process import module, run_child, smollm2
 from benches.harness.workloads import Workload
 
 SEED = 0
-DRAFTS = ("eagle_lite", "eagle3", "dflash")
+DRAFTS = ("eagle_lite", "eagle3", "dflash", "dspark")
 
 
 def write_rows(path: Path, rows: int, length: int, answer: int, vocab: int) -> None:

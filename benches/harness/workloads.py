@@ -182,6 +182,9 @@ DFLASH = Workload(
     length=160,
     answer=96,
 )
+DSPARK = DFLASH.sized(kind="dspark", block_size=7, markov_rank=256).having(
+    losses(cross_entropy=0.1, total_variation=1.8, confidence=1.0)
+)
 # The settings of recipes/fractus_1b.toml, less the second pass that a quarter of its steps draw.
 FRACTUS_1B = Workload(
     {
@@ -220,6 +223,7 @@ TRAINING: dict[str, dict[str, tuple[Workload, ...]]] = {
         "eagle-lite": (EAGLE_LITE, EAGLE_LITE.sized(chain=16, anchors=9).shaped(3, 111, 70)),
         "eagle3": (EAGLE3, EAGLE3.sized(depth=7, draft_vocab_size=6000).shaped(3, 111, 107)),
         "dflash": (DFLASH, DFLASH.sized(block_size=16, anchors=27).shaped(1, 333, 250)),
+        "dspark": (DSPARK, DSPARK.sized(block_size=16, anchors=27).shaped(1, 333, 250)),
         "fractus": (FRACTUS, FRACTUS.sized(n_experts=16, routing="last").shaped(5, 192)),
     },
     "cuda": {
@@ -243,6 +247,7 @@ TINY_MODELS: dict[str, Table] = {
     "eagle_lite": {"anchors": 6},
     "eagle3": {"draft_vocab_size": 200, "target_layers": [0, 1, 2]},
     "dflash": {"num_hidden_layers": 2, "anchors": 6, "target_layers": [0, 2]},
+    "dspark": {"num_hidden_layers": 2, "anchors": 6, "target_layers": [0, 2], "markov_rank": 8},
     "fractus": fractus(128, 2, 8, 96, 8) | {"vocab_size": 512},
 }
 

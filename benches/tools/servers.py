@@ -37,6 +37,15 @@ KINDS = {
         "draft-dflash",
         "dflash",
     ),
+    "dspark": (
+        [
+            "model={kind='dspark',num_hidden_layers=1,anchors=48,target_layers=[1,14,26]}",
+            f"model={{block_size={DRAFT_TOKENS},sliding_window=32}}",
+            "loss.confidence={}",
+        ],
+        "draft-dspark",
+        "dspark",
+    ),
     "pruned": (
         [
             "model={kind='pretrained',trainable=['layers.*'],draft_vocab_size=49152}",

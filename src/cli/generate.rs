@@ -12,7 +12,7 @@ use crate::data::{Dataset, Sample};
 use crate::error::{Error, Result};
 use crate::generate::{Completion, Engine, Generator};
 use crate::graph::Environment;
-use crate::models::{AudioProcessor, AudioPrompt, BaseModel, LogitsSettings, ModelPlan};
+use crate::models::{AudioProcessor, AudioPrompt, BaseModel, CONFIDENCE, LogitsSettings, ModelPlan};
 use crate::monitor::Unit;
 use crate::ops::{self, Backend};
 use crate::random::Key;
@@ -25,9 +25,12 @@ pub struct GenerateArguments {
     /// A draft for speculative decoding, which leaves the output as it is
     #[arg(long, value_name = "DIR")]
     draft: Option<String>,
-    /// The tokens that the draft proposes in a round [default: 4, or a whole DFlash block]
+    /// The tokens that the draft proposes in a round [default: 4, or a whole block]
     #[arg(long, value_name = "K", requires = "draft", value_parser = clap::value_parser!(u16).range(1..=256))]
     draft_tokens: Option<u16>,
+    /// A DSpark draft stops proposing at the first token whose confidence is below this
+    #[arg(long, value_name = "P", requires = "draft", default_value_t = 0.0, value_parser = fraction)]
+    min_confidence: f32,
     /// A user's message, put in the model's chat template if it has one
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -79,6 +82,10 @@ fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&value| value > 0.0 && value <= 1.0).ok_or("it must be a number > 0 and ≤ 1")
 }
 
+fn fraction(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("it must be a number from 0 to 1")
+}
+
 enum Input<'a> {
     Tokens(Vec<Vec<u32>>),
     Clip { model: &'a BaseModel, prompt: AudioPrompt, samples: Vec<f32> },
@@ -119,10 +126,16 @@ impl GenerateArguments {
                 vec![AudioProcessor::load(model, &backend)?.prompt(&prompt, &samples, &*engine.model)?]
             }
         };
+        if self.min_confidence > 0.0
+            && draft.as_ref().is_none_or(|draft| !draft.spec.outputs().contains(&CONFIDENCE))
+        {
+            return Err(Error::input("the draft has no confidence head").hint("remove --min-confidence"));
+        }
         let drafter = draft.as_ref().map(|draft| draft.load(&backend)).transpose()?;
         let asked = self.draft_tokens.map(Into::into);
         let generator = Generator {
             draft: drafter.as_deref().map(|draft| (draft, draft.drafting().count(asked, &store.monitor))),
+            min_confidence: self.min_confidence,
             temperature: self.temperature,
             ..engine.generator(self.max_new_tokens, Key::new(self.seed), &store.monitor)
         };

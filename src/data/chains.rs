@@ -1,5 +1,8 @@
 //! The predictions that a model makes on a batch.
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 use super::batch::Batch;
 use crate::random::Key;
 
@@ -16,6 +19,17 @@ pub struct Rows {
     pub slots: Vec<u32>,
     /// For each chain, its anchor's index in the batch. They never decrease.
     pub anchors: Vec<u32>,
+    pub weighting: SlotWeighting,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SlotWeighting {
+    // The rows' own weights.
+    #[default]
+    Decay,
+    // In training, weights that follow from the predictions take their place.
+    Dpace,
 }
 
 impl Rows {
@@ -39,6 +53,24 @@ impl Rows {
         (rows.predicted, rows.chains, rows.slots) = found.into_iter().collect();
         rows.weights = rows.slots.iter().map(|&slot| weights[slot as usize]).collect();
         rows
+    }
+
+    /// Without the slots that come after a gap in their chain's labels.
+    pub fn unbroken(self, batch: &Batch) -> Self {
+        let is_kept = |row: usize| {
+            let after_anchor = self.anchors[self.chains[row] as usize] as usize + 1;
+            batch.labelled[after_anchor..self.predicted[row] as usize].iter().all(|&is_label| is_label)
+        };
+        let kept = Vec::from_iter((0..self.predicted.len()).filter(|&row| is_kept(row)));
+        let [predicted, chains, slots] = [&self.predicted, &self.chains, &self.slots]
+            .map(|all| kept.iter().map(|&row| all[row]).collect());
+        Self {
+            predicted,
+            chains,
+            slots,
+            weights: kept.iter().map(|&row| self.weights[row]).collect(),
+            ..self
+        }
     }
 
     /// The index of the token before each predicted one, whose state a decoder predicts from.

@@ -26,7 +26,7 @@ pub mod tokenizer;
 mod walk;
 
 pub use batch::{Batch, Overrides, Sample, SampleId};
-pub use chains::{Draws, Rows};
+pub use chains::{Draws, Rows, SlotWeighting};
 pub use config::DataConfig;
 pub use contents::{ContentKey, Contents};
 pub use dataset::{Dataset, Pick, Samples, Stream};

@@ -10,7 +10,7 @@ use crate::flow::Flow;
 use crate::generate::{Completion, Generator, batch_state_bytes, sampling_limit};
 use crate::metric::Basis::{Decoding, DraftTokens, HeldOutSamples, Target};
 use crate::metric::{Better, Metric, Metrics, Unit};
-use crate::models::{Model, StatesRequest, logits_bytes};
+use crate::models::{CONFIDENCE, Model, StatesRequest, logits_bytes};
 use crate::monitor;
 
 pub const ACCEPTANCE_LENGTH: Metric = Metric::new("eval.acceptance_length", Unit::Number)
@@ -27,6 +27,10 @@ pub const TIMED_ACCEPTANCE_LENGTH: Metric =
 const ANSWERS_CUT: Metric = Metric::new("eval.answers_cut", Unit::Fraction).depends_on(SPEEDUP.depends_on);
 
 pub struct Acceptance;
+
+fn min_confidence(setup: &EvalSetup) -> f32 {
+    setup.config.speculative.as_ref().map_or(0.0, |config| config.min_confidence as f32)
+}
 
 fn timed_prompts(setup: &EvalSetup) -> usize {
     setup.config.speculative.as_ref().map_or(0, |config| config.timed_prompts)
@@ -59,8 +63,9 @@ impl Evaluation for Acceptance {
         names
     }
 
-    fn needs(&self, _: &EvalSetup) -> Vec<Flow> {
-        vec![Flow::TargetDecoding]
+    fn needs(&self, setup: &EvalSetup) -> Vec<Flow> {
+        let confidence = (min_confidence(setup) > 0.0).then_some(Flow::Output(CONFIDENCE));
+        [Flow::TargetDecoding].into_iter().chain(confidence).collect()
     }
 
     fn revision(&self, _: &EvalSetup) -> u32 {
@@ -100,6 +105,7 @@ impl Evaluation for Acceptance {
         let engine = context.engine.expect("the graph supplies what an evaluation needs");
         let generator = Generator {
             draft: Some((model, setup.draft_tokens)),
+            min_confidence: min_confidence(setup),
             temperature: setup.config.speculative.as_ref().map_or(0.0, |config| config.temperature as f32),
             ..engine.generator(setup.max_new_tokens, key.purpose("speculative"), monitor)
         };

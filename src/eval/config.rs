@@ -143,7 +143,7 @@ impl BestConfig {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SpeculativeConfig {
-    /// The tokens that the draft proposes in a round, by default 4, or a whole DFlash block.
+    /// The tokens that the draft proposes in a round, by default 4, or a whole block of DFlash or DSpark.
     #[schemars(range(min = 1, max = 256))]
     pub draft_tokens: Option<usize>,
     /// The most tokens in an answer, by default `data.max_new_tokens` or else 64.
@@ -152,12 +152,21 @@ pub struct SpeculativeConfig {
     /// The sampling temperature. 0 is greedy.
     #[schemars(range(min = 0))]
     pub temperature: f64,
+    /// DSpark stops drafting at the first token whose confidence is below this.
+    #[schemars(range(min = 0, max = 1))]
+    pub min_confidence: f64,
     /// How many prompts are timed at the end, with and without the draft. 0 times none.
     pub timed_prompts: usize,
 }
 
 impl Default for SpeculativeConfig {
     fn default() -> Self {
-        Self { draft_tokens: None, max_new_tokens: None, temperature: 0.0, timed_prompts: 8 }
+        Self {
+            draft_tokens: None,
+            max_new_tokens: None,
+            temperature: 0.0,
+            min_confidence: 0.0,
+            timed_prompts: 8,
+        }
     }
 }

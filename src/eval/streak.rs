@@ -93,7 +93,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
             let mut streak = |count: usize| {
                 let mut drafted = Vec::new();
                 drafter.propose(
-                    &[DraftRequest { sequence: 0, tokens: &tokens, count }],
+                    &[DraftRequest { sequence: 0, tokens: &tokens, count, min_confidence: 0.0 }],
                     &|spans| session.features(spans),
                     &mut |head, states, _| {
                         Distribution::argmax(head, states)

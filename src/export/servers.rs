@@ -75,9 +75,9 @@ impl Draft<'_> {
 
 pub trait Server: Sync {
     fn name(&self) -> &'static str;
-    /// How many tokens the draft proposes there. A server gives DFlash a block of just that size, so it gets a whole one.
+    /// How many tokens the draft proposes there. A server gives a block draft a block of just that size, so it gets a whole one.
     fn draft_tokens(&self, draft: &Draft) -> usize {
-        if matches!(draft.method(), DraftMethod::Dflash { .. }) {
+        if matches!(draft.method(), DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. }) {
             draft.model.spec.drafting().usual
         } else {
             draft.draft_tokens
@@ -138,6 +138,7 @@ impl Server for Vllm {
         let method = match draft.method() {
             DraftMethod::Eagle3 { .. } => "eagle3",
             DraftMethod::Dflash { .. } => "dflash",
+            DraftMethod::Dspark { .. } => "dspark",
             _ => "draft_model",
         };
         let config = json!({ "method": method, "model": "THIS_FOLDER", "num_speculative_tokens": self.draft_tokens(draft) });
@@ -168,14 +169,20 @@ impl Server for Sglang {
                 return Err(Error::input("it does not implement `norm_before_residual`").key("model.init"));
             }
             DraftMethod::Eagle3 { .. } => ("EAGLE3", chain),
-            DraftMethod::Dflash { .. } if draft.target.config["model_type"] == "qwen2" => {
-                return Err(Error::input("it gives DFlash no hidden states of a Qwen2 target")
+            DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. }
+                if draft.target.config["model_type"] == "qwen2" =>
+            {
+                return Err(Error::input("it gives a block draft no hidden states of a Qwen2 target")
                     .hint("use `kind = \"eagle3\"`")
                     .key("model.kind"));
             }
             DraftMethod::Dflash { block_size } => {
                 draft.check_whole_vocabulary()?;
                 ("DFLASH", format!("--speculative-num-draft-tokens {block_size}"))
+            }
+            DraftMethod::Dspark { .. } => {
+                draft.check_whole_vocabulary()?;
+                ("DSPARK", format!("--speculative-dspark-block-size {steps}"))
             }
             _ => ("STANDALONE", chain),
         };
@@ -201,6 +208,7 @@ impl Server for LlamaCpp {
         let kind = match draft.method() {
             DraftMethod::Eagle3 { .. } => "eagle3",
             DraftMethod::Dflash { .. } => "dflash",
+            DraftMethod::Dspark { .. } => "dspark",
             _ => "simple",
         };
         let target = draft.target_argument;

@@ -46,6 +46,8 @@ pub struct Generator<'a> {
     pub target: &'a dyn CausalLm,
     /// A draft, and how many tokens it proposes in a round.
     pub draft: Option<(&'a dyn Model, usize)>,
+    /// As in a [`DraftRequest`].
+    pub min_confidence: f32,
     /// Without one, how many tokens prompt lookup proposes in its place.
     pub lookup_tokens: usize,
     pub max_new_tokens: usize,
@@ -95,6 +97,7 @@ impl<'a> Generator<'a> {
         Self {
             target,
             draft: None,
+            min_confidence: 0.0,
             lookup_tokens: 0,
             max_new_tokens,
             max_length: target.max_positions(),
@@ -283,6 +286,7 @@ impl<'a> Generator<'a> {
             sequence: sequence.place,
             tokens: &sequence.tokens,
             count: room(sequence),
+            min_confidence: self.min_confidence,
         });
         let features = |spans: &[(usize, Range<usize>)]| {
             let each = spans.iter().map(|(place, span)| {

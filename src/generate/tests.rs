@@ -9,15 +9,16 @@ use super::*;
 use crate::data::{Batch, Dataset, Sample};
 use crate::distributed::Ranks;
 use crate::error::Result;
+use crate::io::Store;
 use crate::models::{
-    Choose, Decoder, DraftRequest, Drafter, Features, Head, HiddenLayer, LogitsSettings, Model, Pass,
+    BuildContext, BuildOptions, ModelConfig, Choose, Decoder, DraftRequest, Drafter, Features, Head, HiddenLayer, LogitsSettings, Model, Pass,
     Predictions, StateDict, StatesRequest,
 };
 use crate::monitor::Monitor;
 use crate::ops::tests::assert_close;
 use crate::ops::{Backend, Param, Tape};
 use crate::random::Key;
-use crate::testing::{base_model, fixture, pruned};
+use crate::testing::{base_model, fixture, open, pruned};
 
 static PLAIN: LazyLock<LogitsSettings> = LazyLock::new(LogitsSettings::default);
 
@@ -102,11 +103,10 @@ fn a_perfect_draft_commits_five_a_round_and_a_wrong_one_commits_one() {
     }
 }
 
-#[test]
-fn sampling_with_a_draft_keeps_the_targets_distribution() {
+/// The target writes answers of four tokens, with a draft that proposes two at a time.
+fn assert_distribution_is_kept(target: &Decoder, sampled: Generator, prompt: Vec<u32>) {
     const DRAWS: usize = 20_000;
-    let (target, monitor) = (base_model("qwen3").load(&Backend::CPU).unwrap(), Monitor::silent());
-    let (draft, prompt, temperature) = (pruned("qwen3", &[0, 1, 2]), vec![5, 6, 7], 0.2);
+    let temperature = sampled.temperature;
 
     // The exact chance of every likely answer of four tokens, from whole forward passes.
     let mut exact = vec![(Vec::new(), 1.0)];
@@ -125,7 +125,6 @@ fn sampling_with_a_draft_keeps_the_targets_distribution() {
     }
     assert!(exact.len() > 10 && exact.iter().map(|(_, chance)| chance).sum::<f64>() > 0.5);
 
-    let sampled = Generator { draft: Some((&*draft, 2)), temperature, ..generator(&target, &monitor, 4) };
     let completions = run(sampled, &vec![Sample::unlabelled(prompt); DRAWS]);
     assert!(
         (1..=3).all(|committed| completions.iter().filter(|done| done.rounds[0] == committed).count() > 500)
@@ -136,6 +135,31 @@ fn sampling_with_a_draft_keeps_the_targets_distribution() {
         let (seen, expected) = (counts.get(answer.as_slice()).copied().unwrap_or(0.0), chance * DRAWS as f64);
         assert!((seen - expected).abs() < 4.0 * expected.sqrt(), "{answer:?}: {seen} times, not {expected}");
     }
+}
+
+#[test]
+fn sampling_with_a_draft_keeps_the_targets_distribution() {
+    let (target, monitor) = (base_model("qwen3").load(&Backend::CPU).unwrap(), Monitor::silent());
+    let draft = pruned("qwen3", &[0, 1, 2]);
+    let sampled = Generator { draft: Some((&*draft, 2)), temperature: 0.2, ..generator(&target, &monitor, 4) };
+    assert_distribution_is_kept(&target, sampled, vec![5, 6, 7]);
+}
+
+#[test]
+fn sampling_with_dspark_keeps_the_targets_distribution_where_it_stops_early_too() {
+    let (base, monitor, store) = (open("drafts/target"), Monitor::silent(), Store::temporary().0);
+    let config: ModelConfig =
+        toml::from_str(&format!("kind = 'dspark'\ninit = {:?}", fixture("drafts/dspark"))).unwrap();
+    let plan = config.plan(&BuildContext::new(&store, Some(&base))).unwrap();
+    let draft = plan.build(BuildOptions::frozen(&Backend::CPU, &[])).unwrap();
+    let target = base.load(&Backend::CPU).unwrap();
+    let sampled = Generator {
+        draft: Some((&*draft, 2)),
+        temperature: 1.0,
+        min_confidence: 0.3,
+        ..generator(&target, &monitor, 4)
+    };
+    assert_distribution_is_kept(&target, sampled, vec![27, 28]);
 }
 
 #[test]

@@ -192,7 +192,8 @@ impl<'a> Costs<'a> {
         // The samples of a batch are seldom all the longest.
         let batch_size = train.batch_size as f64;
         let tokens = self.shape.tokens + (self.shape.longest - self.shape.tokens) / batch_size.sqrt();
-        let footprint = models.model.spec.footprint(SampleShape { tokens, ..self.shape });
+        let mut footprint = models.model.spec.footprint(SampleShape { tokens, ..self.shape });
+        footprint.layers = footprint.layers.saturating_sub(models.model.untouched_layers()).max(1);
         let activations =
             backend.dtype().size_in_bytes() as f64 * batch_size * footprint.activations(train.recompute);
         let logits =
@@ -256,7 +257,10 @@ impl<'a> Costs<'a> {
     fn memory(&self, held_out: f64) -> Result<f64> {
         let models = &self.plan.models;
         let tokens = if tokenizer::exists(&models.processor().0.source) { models.model.vocab } else { 0 };
-        let phases: Cost = [self.stages()?, self.step(), self.evaluations(held_out, 1)].into_iter().sum();
+        let loading =
+            Cost { memory: self.model.loading_bytes.max(self.target.loading_bytes), ..Cost::default() };
+        let phases: Cost =
+            [loading, self.stages()?, self.step(), self.evaluations(held_out, 1)].into_iter().sum();
         Ok(BASE_BYTES + TOKEN_BYTES * tokens as f64 + phases.memory)
     }
 }

@@ -7,10 +7,11 @@ use std::rc::Rc;
 use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::plain::{PlainRows, score_output};
+use super::dpace;
+use super::plain::{PlainRows, score_acceptance, score_output};
 use super::scores::{Chunk, Scores};
 use super::term::{Form, LossTerm, NamedTerm};
-use crate::data::Rows;
+use crate::data::{Rows, SlotWeighting};
 use crate::error::Result;
 use crate::flow::Flow;
 use crate::models::{Head, Pass, Predictions};
@@ -65,11 +66,16 @@ impl ActiveTerm {
 #[derive(Clone)]
 pub struct Losses(Vec<ActiveTerm>);
 
+/// Of the hidden states, which have no name, and of named outputs.
+type Gradients = Vec<(Option<&'static str>, Tensor)>;
+
 /// What the chunks of one micro-batch share.
 #[derive(Clone, Copy)]
 struct Scoring<'a> {
     head: &'a Head,
-    hidden_states: &'a Tensor,
+    predictions: &'a Predictions,
+    /// Of each row.
+    weights: &'a [f32],
     pass: &'a Pass<'a>,
     teacher: Option<&'a TeacherPredictions<'a>>,
     /// Set in training.
@@ -119,8 +125,13 @@ impl Losses {
         teacher: Option<&TeacherPredictions>,
         step: Option<&Normalisers>,
     ) -> Result<(Scores, Vec<(Value, Tensor)>)> {
-        let scoring =
-            Scoring { head, hidden_states: &predictions.hidden_states.detach(), pass, teacher, step };
+        let weights = match pass.rows.weighting {
+            SlotWeighting::Dpace if step.is_some() => {
+                &dpace::weights(head, &predictions.hidden_states.detach(), pass)?
+            }
+            _ => &pass.rows.weights,
+        };
+        let scoring = Scoring { head, predictions, weights, pass, teacher, step };
         let mut scores = Scores {
             normalisers: self
                 .0
@@ -133,15 +144,17 @@ impl Losses {
         };
         let teacher_head = self.teacher_for_logits(scoring).map(TeacherPredictions::head);
         let widest = teacher_head.filter(|theirs| theirs.rows() > head.rows()).unwrap_or(head);
-        let mut gradients = Vec::new();
+        // For the hidden states and for named outputs, each chunk's part of the gradient.
+        let mut gradients: BTreeMap<Option<&str>, Vec<Tensor>> = BTreeMap::new();
         for rows in widest.chunks(pass.rows.predicted.len()) {
-            let (chunk, gradient) = self.score_chunk(scoring, rows)?;
+            let (chunk, parts) = self.score_chunk(scoring, rows)?;
             scores.chunks.push(chunk);
-            gradients.extend(gradient);
+            parts.into_iter().for_each(|(output, part)| gradients.entry(output).or_default().push(part));
         }
         let mut seeds = Vec::new();
-        if !gradients.is_empty() {
-            seeds.push((predictions.hidden_states.clone(), Tensor::cat(&gradients, 0)?));
+        for (output, parts) in gradients {
+            let value = output.map_or(&predictions.hidden_states, |name| &predictions.outputs[name]);
+            seeds.push((value.clone(), Tensor::cat(&parts, 0)?));
         }
         for ActiveTerm { name, form, weight, .. } in &self.0 {
             let Form::PerBatch(output, term) = form else { continue };
@@ -158,22 +171,28 @@ impl Losses {
     fn teacher_for_logits<'a>(&self, scoring: Scoring<'a>) -> Option<&'a TeacherPredictions<'a>> {
         let reads_logits = |active: &ActiveTerm| match active.form {
             Form::FusedLogits(objective) => objective.reads_target(),
-            Form::PerRow(_) => active.term.needs().contains(&Flow::TargetStates),
+            Form::PerRow(_) | Form::OnAcceptance(..) => active.term.needs().contains(&Flow::TargetStates),
             _ => false,
         };
         scoring.teacher.filter(|_| scoring.step.is_none() || self.0.iter().any(reads_logits))
     }
 
-    /// The chunk's losses, and in training the gradient of its hidden states.
-    fn score_chunk(&self, scoring: Scoring, rows: Range<usize>) -> Result<(Chunk, Option<Tensor>)> {
-        let Scoring { head, pass, step, .. } = scoring;
+    /// The chunk's losses, and in training the gradients of its hidden states and of its rows of named outputs.
+    fn score_chunk(&self, scoring: Scoring, rows: Range<usize>) -> Result<(Chunk, Gradients)> {
+        let Scoring { head, predictions, pass, step, .. } = scoring;
+        let own_rows = |all: &Value| all.detach().narrow(0, rows.start, rows.len());
         let backend = &head.backend;
         let predicted = pass.rows.predicted[rows.clone()].iter();
         let labels = Vec::from_iter(predicted.map(|&at| head.column(pass.batch.tokens[at as usize])));
-        let weights = &pass.rows.weights[rows.clone()];
+        let weights = &scoring.weights[rows.clone()];
         let scales = |factor: f32| {
             let share = |weight: f32, step: &Normalisers| (f64::from(weight) / step.weight) as f32;
             step.map(|step| Vec::from_iter(weights.iter().map(|&weight| share(weight, step) * factor)))
+        };
+        let sent_scales = |term: &ActiveTerm| {
+            scales(term.row_weight(step))
+                .map(|scales| backend.send(Tensor::new(scales, &Device::Cpu)?))
+                .transpose()
         };
         let teacher = self.teacher_for_logits(scoring);
         let teacher_logits =
@@ -182,7 +201,7 @@ impl Losses {
             || scoring.teacher.expect("the graph supplies what a term needs").hidden_states(rows.clone());
 
         let tape = Tape::new(backend, step.is_some());
-        let input = tape.leaf(scoring.hidden_states.narrow(0, rows.start, rows.len())?);
+        let input = tape.leaf(own_rows(&predictions.hidden_states)?);
         let logits = head.project(&tape, &input)?;
         let mut seeds = Vec::new();
         let mut losses = Vec::new();
@@ -196,9 +215,10 @@ impl Losses {
                 }
                 Form::FusedHiddenStates(op) => {
                     let scales = scales(term.row_weight(step));
+                    let states = head.final_states(&tape, &input)?;
                     let (loss, gradient) =
-                        op(backend, &input.detach(), &teacher_states()?, scales.as_deref())?;
-                    seeds.extend(gradient.map(|gradient| (input.clone(), gradient)));
+                        op(backend, &states.detach(), &teacher_states()?, scales.as_deref())?;
+                    seeds.extend(gradient.map(|gradient| (states, gradient)));
                     losses.push((vec![term.name], loss));
                 }
                 Form::PerRow(function) => {
@@ -206,17 +226,22 @@ impl Losses {
                         Some(theirs) => Some([theirs.logits.clone(), teacher_states()?]),
                         None => None,
                     };
+                    let states = head.final_states(&tape, &input)?;
                     let plain =
-                        PlainRows::new(backend, [&logits.detach(), &input.detach()], teacher, &labels)?;
-                    let send = |scales: Vec<f32>| backend.send(Tensor::new(scales, &Device::Cpu)?);
-                    let scales = scales(term.row_weight(step)).map(send).transpose()?;
-                    let (loss, [of_logits, of_states]) = plain.score(&**function, scales)?;
+                        PlainRows::new(backend, [&logits.detach(), &states.detach()], teacher, &labels)?;
+                    let (loss, [of_logits, of_states]) = plain.score(&**function, sent_scales(term)?)?;
                     seeds.extend(of_logits.map(|gradient| (logits.clone(), gradient)));
-                    seeds.extend(of_states.map(|gradient| (input.clone(), gradient)));
+                    seeds.extend(of_states.map(|gradient| (states, gradient)));
                     losses.push((vec![term.name], loss));
                 }
-                Form::PerBatch(..) => {}
+                Form::PerBatch(..) | Form::OnAcceptance(..) => {}
             }
+        }
+        let is_variation = |(objective, _): &(Objective, f32)| *objective == Objective::TotalVariation;
+        if self.0.iter().any(|term| matches!(term.form, Form::OnAcceptance(..)))
+            && !objectives.iter().any(is_variation)
+        {
+            objectives.push((Objective::TotalVariation, 0.0));
         }
         // The accuracy needs this pass even where no term does. It comes last, since it overwrites the logits.
         if objectives.is_empty() {
@@ -225,16 +250,28 @@ impl Losses {
         let truth = Truth { labels: &labels, target: teacher_logits.as_ref() };
         let scored = ops::score(backend, logits.detach(), &truth, &objectives, scales(1.0).as_deref())?;
         seeds.extend(scored.gradient.map(|gradient| (logits, gradient)));
+        let mut gradients =
+            Vec::from_iter(tape.backward(seeds, &[input])?.pop().flatten().map(|own| (None, own)));
+        for term in &self.0 {
+            let Form::OnAcceptance(output, function) = &term.form else { continue };
+            let known = objectives.iter().position(is_variation).zip(teacher_logits.as_ref());
+            let (column, theirs) = known.expect("the graph supplies what a term needs");
+            let evidence = [&scored.losses.get_on_dim(1, column)?, &theirs.argmax];
+            let values = own_rows(&predictions.outputs[output.name])?;
+            let (loss, gradient) =
+                score_acceptance(backend, &**function, &values, evidence, sent_scales(term)?)?;
+            gradients.extend(gradient.map(|gradient| (Some(output.name), gradient)));
+            losses.push((vec![term.name], loss));
+        }
         losses.push((fused_names, scored.losses));
-        let gradient = tape.backward(seeds, &[input])?.pop().flatten();
         let chunk = Chunk {
-            slots: pass.rows.slots[rows].into(),
+            slots: pass.rows.slots[rows.clone()].into(),
             weights: weights.into(),
             labels,
             losses,
             argmax: scored.argmax,
             teacher_argmax: teacher_logits.map(|theirs| theirs.argmax),
         };
-        Ok((chunk, gradient))
+        Ok((chunk, gradients))
     }
 }

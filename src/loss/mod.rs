@@ -1,5 +1,6 @@
 //! Loss terms, and the driver that scores them through the head.
 
+mod dpace;
 mod driver;
 mod plain;
 mod scores;
@@ -20,6 +21,8 @@ crate::parts::register_tables! {
         cross_entropy::CrossEntropy,
         kl::Kl,
         total_variation::TotalVariation,
+        lk::Lk,
+        confidence::Confidence,
         feature::Feature,
         load_balance::LoadBalance,
     }

@@ -61,3 +61,20 @@ pub fn score_output(
     let gradients = (&loss * f64::from(scale))?.backward()?;
     Ok((loss.detach(), gradients.get(&output).map(|gradient| gradient.detach().contiguous()).transpose()?))
 }
+
+/// A term's losses on a column of a named output; and with `scales`, that column's gradient. A proposal is accepted
+/// unless the distributions differ, or the target's choice lies outside the draft's vocabulary.
+pub fn score_acceptance(
+    backend: &Backend,
+    term: &dyn Fn(&[Tensor; 2]) -> Result<Tensor>,
+    output: &Tensor,
+    [variation, target_argmax]: [&Tensor; 2],
+    scales: Option<Tensor>,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let output = Var::from_tensor(&backend.widen(output)?)?;
+    let acceptance = ((1.0 - variation)? * target_argmax.ne(NONE)?.to_dtype(DType::F32)?)?;
+    let losses = term(&[output.squeeze(1)?, acceptance])?;
+    let Some(scales) = scales else { return Ok((losses.detach(), None)) };
+    let gradients = (&losses * scales)?.backward()?;
+    Ok((losses.detach(), gradients.get(&output).map(|gradient| gradient.detach().contiguous()).transpose()?))
+}

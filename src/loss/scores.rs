@@ -22,7 +22,7 @@ pub(super) struct Chunk {
     pub slots: Vec<u32>,
     pub weights: Vec<f32>,
     pub labels: Vec<u32>,
-    /// Tensors with a row for each prediction and a column for each of the terms named beside them.
+    /// Tensors with a row for each prediction and first a column for each of the terms named beside them.
     pub losses: Vec<(Vec<&'static str>, Tensor)>,
     pub argmax: Tensor,
     pub teacher_argmax: Option<Tensor>,
@@ -35,7 +35,7 @@ impl Scores {
             for (names, losses) in losses {
                 let losses: Vec<f32> = losses.flatten_all()?.to_vec1()?;
                 for (column, name) in names.iter().enumerate() {
-                    let own = losses[column..].iter().step_by(names.len());
+                    let own = losses[column..].iter().step_by(losses.len() / weights.len());
                     tally.add_losses(name, own.copied().zip(weights.iter().copied()));
                 }
             }

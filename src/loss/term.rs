@@ -50,6 +50,9 @@ pub enum Form {
     PerRow(Plain<RowInputs>),
     /// One number for a micro-batch, from a named output of the model, in plain candle.
     PerBatch(NamedOutput, Plain<Tensor>),
+    /// A loss for each row, in plain candle: from its number in a named output of the model, and from the chance that the
+    /// target accepts a proposal drawn there.
+    OnAcceptance(NamedOutput, Plain<[Tensor; 2]>),
     FusedLogits(Objective),
     FusedHiddenStates(HiddenStatesOp),
 }

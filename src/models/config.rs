@@ -5,7 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::drafts::{self, dflash, eagle_lite, eagle3};
+use super::drafts::{self, blocks, dflash, dspark, eagle_lite, eagle3};
 use super::fractus;
 use super::kinds::{gpt2, llama, pretrained};
 use super::loading::{BaseModel, SourceName, WarmConfig};
@@ -96,7 +96,9 @@ pub enum ModelKind {
     /// A draft that reads three of the target's layers, and has a head of its own.
     Eagle3(eagle3::Eagle3Config),
     /// A draft that reads some of the target's layers, and proposes a whole block in one pass.
-    Dflash(dflash::DflashConfig),
+    Dflash(blocks::BlocksConfig),
+    /// The same, with a bigram head that ties each token to the one before, and a confidence head.
+    Dspark(dspark::DsparkConfig),
 }
 
 impl Default for ModelKind {
@@ -121,7 +123,8 @@ impl ModelKind {
             Self::Fractus(config) => config.plan(context),
             Self::EagleLite(config) => config.plan(context),
             Self::Eagle3(config) => config.plan(context),
-            Self::Dflash(config) => config.plan(context),
+            Self::Dflash(config) => dflash::plan(config, context),
+            Self::Dspark(config) => config.plan(context),
         }
     }
 }

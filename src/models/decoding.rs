@@ -88,6 +88,8 @@ pub struct DraftRequest<'a> {
     pub tokens: &'a [u32],
     /// At least 1, and no more than the draft can propose.
     pub count: usize,
+    /// A draft with a confidence head stops before the first proposal that it gives a lower chance.
+    pub min_confidence: f32,
 }
 
 /// Chooses a token for each hidden state. Row i belongs to request `owners[i]`.

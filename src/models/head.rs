@@ -23,6 +23,10 @@ pub fn logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: u
 pub struct Head {
     linear: Linear,
     softcap: Option<f32>,
+    /// If it has one, each state ends with the inputs of this, whose outputs are added to the logits.
+    correction: Option<Linear>,
+    /// If set, these stand for the first part of the logits, and states hold only the correction's inputs.
+    known: Option<Tensor>,
     /// The tokens that its logits stand for, if those are not all.
     pub vocabulary: Option<Vocabulary>,
     /// On the device, the column of each of a target's tokens.
@@ -38,6 +42,8 @@ impl Head {
         Self {
             linear: Linear { weight, bias: None },
             softcap: None,
+            correction: None,
+            known: None,
             vocabulary: None,
             lookup: Arc::default(),
             of_teacher: Arc::default(),
@@ -48,6 +54,33 @@ impl Head {
     /// With a cap, its logits are cap·tanh(x / cap).
     pub fn capped(self, softcap: Option<f32>) -> Self {
         Self { softcap, ..self }
+    }
+
+    /// `weight` has a row for each logit.
+    pub fn corrected_by(self, weight: Param) -> Self {
+        Self { correction: Some(Linear { weight, bias: None }), ..self }
+    }
+
+    /// Itself without its correction.
+    pub fn uncorrected(&self) -> Self {
+        Self { correction: None, ..self.clone() }
+    }
+
+    /// For rows whose logits before the correction are known.
+    pub fn correcting(&self, known: Tensor) -> Self {
+        Self { known: Some(known), ..self.clone() }
+    }
+
+    /// The model's own states, and what follows them for the correction.
+    fn parts(&self, tape: &Tape, states: &Value) -> Result<(Value, Option<Value>)> {
+        let Some(correction) = &self.correction else { return Ok((states.clone(), None)) };
+        let [own, more] =
+            tape.split(states, [&self.linear, correction].map(|part| part.weight.spec().shape[1]))?;
+        Ok((own, Some(more)))
+    }
+
+    pub fn final_states(&self, tape: &Tape, states: &Value) -> Result<Value> {
+        Ok(self.parts(tape, states)?.0)
     }
 
     /// Gives logits for only these tokens. The weight has a row for each of them, or for every token.
@@ -111,18 +144,27 @@ impl Head {
     }
 
     pub fn project(&self, tape: &Tape, states: &Value) -> Result<Value> {
-        let mut logits = tape.linear(states, &self.linear)?;
+        let (states, more) = self.parts(tape, states)?;
+        let mut logits = tape.linear(&states, &self.linear)?;
         // A whole weight that trains cannot be cut down beforehand.
         if let Some(vocabulary) = self.vocabulary.as_ref().filter(|vocabulary| vocabulary.len() < self.rows())
         {
             logits = tape.select_columns(&logits, vocabulary.ids())?;
         }
-        Ok(self.softcap.map_or(Ok(logits.clone()), |cap| tape.activate(&logits, Activation::SoftCap(cap)))?)
+        if let Some(cap) = self.softcap {
+            logits = tape.activate(&logits, Activation::SoftCap(cap))?;
+        }
+        let Some((more, correction)) = more.zip(self.correction.as_ref()) else { return Ok(logits) };
+        Ok(tape.linear_onto(&logits, &more, correction)?)
     }
 
     /// The logits of some rows, with no gradient.
     pub fn logits(&self, states: &Tensor, rows: Range<usize>) -> Result<Tensor> {
-        let states = Value::constant(states.narrow(0, rows.start, rows.len())?);
-        Ok(self.project(&Tape::new(&self.backend, false), &states)?.detach())
+        let own = |all: &Tensor| all.narrow(0, rows.start, rows.len()).map(Value::constant);
+        let tape = Tape::new(&self.backend, false);
+        Ok(match self.known.as_ref().zip(self.correction.as_ref()) {
+            Some((known, correction)) => tape.linear_onto(&own(known)?, &own(states)?, correction)?.detach(),
+            None => self.project(&tape, &own(states)?)?.detach(),
+        })
     }
 }

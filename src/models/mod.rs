@@ -37,5 +37,5 @@ pub use plan::{ModelPlan, select};
 pub use prune::{PruneConfig, Pruning, most_important};
 pub use spec::{BuildContext, Dimensions, DraftMethod, ModelSpec};
 pub use state_dict::StateDict;
-pub use traits::{Drafting, Model, Pass, Predictions, ROUTER_STATISTICS};
+pub use traits::{CONFIDENCE, Drafting, Model, Pass, Predictions, ROUTER_STATISTICS};
 pub use vocabulary::Vocabulary;

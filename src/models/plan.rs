@@ -9,7 +9,7 @@ use globset::Glob;
 
 use super::build::BuildOptions;
 use super::config::{ModelConfig, ModelKind};
-use super::decoder::{EMBEDDING, HEAD};
+use super::decoder::{EMBEDDING, HEAD, in_layer};
 use super::kinds::pretrained::PretrainedConfig;
 use super::loading::{BaseModel, Fit, Fitting, Mismatch, SourceName, WarmConfig, WarmStart};
 use super::prune::{Pruning, stand_ins};
@@ -303,6 +303,7 @@ impl ModelPlan {
         let footprint = self.spec.footprint(sample);
         Ok(ModelCost {
             weight_bytes: frozen_bytes + trained * if backend.bf16 { 6.0 } else { 4.0 },
+            loading_bytes: self.spec.base().map_or(Ok(0.0), |base| base.loading_bytes(&frozen, backend))?,
             flops: footprint.flops(sample.tokens, vocab_size),
             state_bytes: 0.0,
             outputs: footprint.outputs,
@@ -310,11 +311,22 @@ impl ModelPlan {
         })
     }
 
+    /// How many of its first layers no gradient reaches, so that they keep no activations.
+    pub fn untouched_layers(&self) -> usize {
+        let first = |spec: &ParamSpec| match in_layer(&spec.name) {
+            Some((layer, _)) => layer,
+            None if spec.name == HEAD || spec.name.starts_with("norm.") => usize::MAX,
+            None => 0,
+        };
+        self.trained.iter().map(first).min().unwrap_or(0)
+    }
+
     /// The share of the weights that a pass reads which get a gradient. A borrowed head is among those read.
     pub fn trained_share(&self) -> f64 {
         let tensors = self.spec.tensors();
         let size = self.spec.dimensions();
-        let has_head = tensors.iter().any(|spec| spec.role == Role::Table);
+        let has_head =
+            tensors.iter().any(|spec| spec.role == Role::Table && spec.shape[1] == size.hidden_size);
         let borrowed =
             if has_head { 0 } else { self.vocabulary_size.unwrap_or(size.vocab_size) * size.hidden_size };
         count(&self.trained) / (count(&tensors) + borrowed as f64)

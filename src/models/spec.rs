@@ -91,6 +91,9 @@ pub enum DraftMethod {
     Dflash {
         block_size: usize,
     },
+    Dspark {
+        block_size: usize,
+    },
     /// Only runner reads it.
     Own,
 }

@@ -22,6 +22,13 @@ pub const ROUTER_STATISTICS: NamedOutput = NamedOutput {
     hint: "only a [model] with experts has them; remove this table",
 };
 
+/// For each row, the logit of the chance that the target accepts its proposal.
+pub const CONFIDENCE: NamedOutput = NamedOutput {
+    name: "confidence",
+    description: "a confidence head",
+    hint: "only a [model] of `kind = \"dspark\"` has one; remove this",
+};
+
 /// How a model predicts and proposes. The default is an ordinary decoder's.
 #[derive(Debug, Clone)]
 pub struct Drafting {

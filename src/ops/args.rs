@@ -145,7 +145,13 @@ pub enum Objective {
     Kl { temperature: f32, reverse: bool },
     /// ½·Σ|p − q|
     TotalVariation,
+    /// With the overlap α = Σ min(p, q): −ln α; or else λ·KL(p ‖ q) + (1 − λ)(1 − α), where λ = exp(−3α) passes no gradient.
+    Lk { log: bool },
 }
+
+/// The 3 in LK's λ, and the least overlap whose logarithm is taken.
+pub const LK_DECAY: f32 = 3.0;
+pub const LK_FLOOR: f32 = 1e-5;
 
 impl Objective {
     pub fn reads_target(self) -> bool {

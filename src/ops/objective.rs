@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 use rayon::prelude::*;
 
-use super::args::{ScoreArgs, Scored};
+use super::args::{LK_DECAY, LK_FLOOR, ScoreArgs, Scored};
 use super::cpu::math::{self, add_scaled, softmax, sum3};
 use super::cpu::simd::wide;
 use super::cpu::{self, map_rows, read, row, write};
@@ -110,6 +110,7 @@ impl ScoreArgs<'_> {
                                 loss.kl(temperature, reverse, scale * weight)
                             }
                             (Objective::TotalVariation, _) => loss.total_variation(scale * weight),
+                            (Objective::Lk { log }, _) => loss.lk(log, scale * weight),
                         }
                     });
                     each.collect()
@@ -162,6 +163,30 @@ impl RowLoss<'_> {
             -sum3(p, z, t, |p, z, t| p * log_ratio(z, t))
         });
         divergence * temperature * temperature
+    }
+
+    fn lk(&mut self, log: bool, scale: f32) -> f32 {
+        let n = self.t.len();
+        let (z, t) = (&self.z[..n], self.t);
+        let q = &mut self.q[..n];
+        let p = &mut self.p[..n];
+        let shift = softmax(z, 1.0, q) - softmax(t, 1.0, p);
+        wide!({
+            let overlap = sum3(q, p, p, |q, p, _| if q < p { q } else { p });
+            let below = sum3(q, p, p, |q, p, _| if q < p { q } else { 0.0 });
+            // The loss, and the weights of the gradients of KL and of −α.
+            let (loss, of_kl, of_overlap) = if log {
+                (-overlap.max(LK_FLOOR).ln(), 0.0, if overlap > LK_FLOOR { 1.0 / overlap } else { 0.0 })
+            } else {
+                let share = math::exp(-LK_DECAY * overlap);
+                let divergence = sum3(p, z, t, |p, z, t| p * (t - z + shift));
+                (share * divergence + (1.0 - share) * (1.0 - overlap), share, 1.0 - share)
+            };
+            for ((gradient, &q), &p) in self.gradient.iter_mut().zip(&*q).zip(&*p) {
+                *gradient += scale * (of_kl * (q - p) + of_overlap * q * (below - f32::from(q < p)));
+            }
+            loss
+        })
     }
 
     fn total_variation(&mut self, scale: f32) -> f32 {

@@ -142,7 +142,7 @@ impl Meaning {
         let slots = self.all(&slots);
         let is_one_slot = slots[0] == 1 || slots[1] == 2;
         let kept_weights = has_weights && is_evaluated && !is_one_slot && self.revisions["eval"].is_null();
-        json!([self.get("model.kind"), slots, kept_weights])
+        json!([self.get("model.kind"), slots, kept_weights, self.get("model.sample_from_anchor")])
     }
 
     /// The task that a metric belongs to, without the keys that only say where its files are.
@@ -191,7 +191,8 @@ impl Meaning {
             }
             Basis::SlotWeights => {
                 let mixing = self.get("train.scheduled_sampling");
-                let weights = self.all(&["model.depth_decay", "model.slot_decay_gamma"]);
+                let weights =
+                    self.all(&["model.depth_decay", "model.slot_decay_gamma", "model.slot_weighting"]);
                 json!([weights, (mixing["mode"] == "replace").then_some(mixing)])
             }
             Basis::Target => self.target.clone(),

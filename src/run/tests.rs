@@ -79,7 +79,9 @@ fn moves_between_devices(settings: &str) {
 
 fn follows_in_bf16_and_resumes_exactly(settings: &str) {
     let bench = Bench::new(settings);
-    let expected = bench.run("cpu", "cpu", "f32", None).unwrap();
+    // Rounding can choose other experts, so there the CPU rounds too.
+    let expected =
+        bench.run("cpu", "cpu", if settings.contains("_moe") { "bf16" } else { "f32" }, None).unwrap();
     let rounded = bench.run("bf16", "host", "bf16", None).unwrap();
     assert_follows(&rounded, &expected, 2e-2);
     assert_ne!(rounded, expected);
@@ -132,6 +134,14 @@ fn experts_recurrences_shared_keys_and_fp8() {
 fn dflash() {
     drafts_alike(&format!(
         "{DRAFT} model={{kind='dflash',num_hidden_layers=2,block_size=4,anchors=5,target_layers=[0,2]}}"
+    ));
+}
+
+#[test]
+fn dspark_with_a_window_and_the_losses_that_aim_at_acceptance() {
+    let model = "kind='dspark',num_hidden_layers=1,block_size=3,anchors=5,target_layers=[0,2],markov_rank=6";
+    drafts_alike(&format!(
+        "{DRAFT} model={{{model},sliding_window=5,slot_weighting='dpace'}} loss.lk={{}} loss.confidence={{}}"
     ));
 }
 

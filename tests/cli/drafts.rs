@@ -9,9 +9,11 @@ use crate::support::*;
 
 const DFLASH: &str =
     "model={kind='dflash',num_hidden_layers=2,block_size=4,anchors=5,slot_decay_gamma=3,target_layers=[0,2]}";
+const DSPARK: &str =
+    "model={kind='dspark',num_hidden_layers=1,block_size=4,anchors=5,markov_rank=6,target_layers=[0,2]}";
 const EAGLE3: &str = "model={kind='eagle3',depth=3,target_layers=[0,1,2]}";
 const LITE: &str = "model={kind='eagle_lite',chain=4,anchors=5,window=3,window_rank=4}";
-const KINDS: [&str; 3] = [DFLASH, EAGLE3, LITE];
+const KINDS: [&str; 4] = [DFLASH, EAGLE3, LITE, DSPARK];
 
 fn project() -> Project {
     let project = Project::new();
@@ -38,10 +40,11 @@ fn assert_lossless(project: &Project, target: &str, draft: &str, prompt: &str) -
 #[test]
 fn every_draft_trains_with_every_term_resumes_exactly_and_accumulates_evenly() {
     let project = project();
-    let terms = "loss={cross_entropy={target_label_fraction=0.5},kl={},total_variation={},feature={}}";
+    let terms = "loss={cross_entropy={target_label_fraction=0.5},kl={},total_variation={},feature={},lk={}}";
+    let paced = "loss.confidence={} model={slot_weighting='dpace',sliding_window=5}";
     let mixing = "train.scheduled_sampling={mode='replace',token_fraction=0.5,temperature=1}";
     for (index, (kind, more)) in
-        [(DFLASH, ""), (EAGLE3, mixing), (LITE, mixing), ("prune.keep=2", mixing)].into_iter().enumerate()
+        [(DFLASH, ""), (EAGLE3, mixing), (LITE, mixing), ("prune.keep=2", mixing), (DSPARK, paced)].into_iter().enumerate()
     {
         let settings = format!("{kind} {terms} {more} model.draft_vocab_size=200 train.checkpoint_every=5");
         let [whole, split, resumed] = ["whole", "split", "resumed"].map(|name| format!("{name}{index}"));
@@ -123,7 +126,7 @@ fn assert_drafts_work(families: &[&str], kinds: &[&str]) {
 #[test]
 #[ignore = "slow"]
 fn slow_every_draft_works_with_every_family() {
-    assert_drafts_work(&["llama3", "mistral", "qwen2", "qwen3", "gpt2"], &["dflash", "eagle3", "eagle_lite"]);
+    assert_drafts_work(&["llama3", "mistral", "qwen2", "qwen3", "gpt2"], &["dflash", "dspark", "eagle3", "eagle_lite"]);
 }
 
 #[test]
@@ -145,12 +148,12 @@ fn drafts_train_on_random_tokens_and_on_text() {
 }
 
 /// For each kind of draft of the smoke Voxtral, the tokens that each round commits.
-fn transcribe_with_drafts(settings: &str) -> [Vec<f64>; 3] {
+fn transcribe_with_drafts(settings: &str) -> [Vec<f64>; 4] {
     let project = Project::new();
     copy(&repository("recipes"), &project.path("recipes"));
     project
         .write("recipe.toml", "extends = 'recipes/voxtral_smoke.toml'\nunset = ['prune', 'model.trainable']");
-    [0, 1, 2].map(|index| {
+    [0, 1, 2, 3].map(|index| {
         let run = format!("run{index}");
         project.run(&run, &format!("{} {settings}", KINDS[index]));
         let clip = "--audio recipes/data/voxtral_smoke/clips/0_chirp_16k.wav";
@@ -260,6 +263,29 @@ fn drafts_of_other_trainers_load_in_both_layouts() {
         project.write(&format!("{kind}/config.json"), config.to_string());
         assert_eq!(rounds(kind), expected, "{kind}");
     }
+    let expected = rounds("dspark");
+    assert!(expected.contains(&5.0), "{expected:?}");
+    assert!(rounds("dspark --min-confidence 1").iter().all(|&committed| committed == 1.0));
+    let (mut nested, mut config) = (project.json("dspark/config.json"), json!({}));
+    nested.as_object_mut().unwrap().shift_remove("architectures");
+    let own = nested.as_object_mut().unwrap().shift_remove("dflash_config").unwrap();
+    for (key, value) in [
+        ("speculators_model_type", json!("dspark")),
+        ("transformer_layer_config", nested),
+        ("aux_hidden_state_layer_ids", json!([2, 4])),
+        ("sample_from_anchor", json!(true)),
+        ("block_size", json!(4)),
+    ] {
+        config[key] = value;
+    }
+    for key in ["mask_token_id", "markov_rank"] {
+        config[key] = own[key].clone();
+    }
+    project.write("dspark/config.json", config.to_string());
+    assert_eq!(rounds("dspark"), expected);
+    project.edit_json("dspark/config.json", |config| config["markov_head_type"] = json!("rnn"));
+    project.command("generate target --draft dspark --ids 4").expect(2, &["`markov_head_type`"]);
+    project.command("generate target --draft dflash --min-confidence 0.5 --ids 4").expect(2, &["confidence head"]);
     project
         .attempt(
             "evaluated",
@@ -297,6 +323,13 @@ fn what_a_draft_cannot_do_is_refused_by_name() {
         (format!("{DFLASH} model.mask_token_id=320"), ["mask token 320", "vocabulary"]),
         (format!("{EAGLE3} model.draft_vocab_size=321"), ["only 320 tokens", "lower it"]),
         (format!("{LITE} model.block_size=3"), ["does nothing", "dflash"]),
+        (format!("{DFLASH} loss.confidence={{}}"), ["[loss.confidence]", "dspark"]),
+        (format!("{DFLASH} model.slot_weighting=dpace"), ["dpace", "remove `slot_decay_gamma`"]),
+        (format!("{DFLASH} model.sliding_window=3"), ["a window of 3", "raise"]),
+        (
+            format!("{DSPARK} data.holdout=2 eval.speculative.min_confidence=0.5"),
+            ["no loss term trains", "add [loss.confidence]"],
+        ),
         (format!("{DFLASH} data.path=short.jsonl"), ["long enough", "two labelled tokens"]),
     ] {
         refusals.add(&project, &settings, project.attempt("bad", &settings).expect(2, &phrases));
@@ -320,6 +353,10 @@ fn every_key_of_a_draft_changes_its_losses() {
             "num_hidden_layers=1 block_size=3 anchors=2 slot_decay_gamma=1 target_layers=[1,2] mask_token_id=3",
         ),
         (EAGLE3, "target_layers=[0,0,2] depth=2 depth_decay=0.5 head_from_target=true fc_norm=true"),
+        (
+            DSPARK,
+            "markov_rank=3 sample_from_anchor=false slot_weighting=dpace slot_decay_gamma=1 sliding_window=4",
+        ),
         (LITE, "chain=3 anchors=2 window=2 window_rank=2"),
     ] {
         let mut seen = Vec::new();

@@ -154,6 +154,25 @@ fn a_run_knows_its_target_and_a_draft_vocabulary_brings_its_head() {
 }
 
 #[test]
+fn a_dspark_is_a_dflash_with_two_more_heads() {
+    let project = Project::new();
+    project.run("run", &format!("{OWN} {DFLASH} model={{kind='dspark',markov_rank=6,sliding_window=8}}"));
+    let file = export(&project, "run");
+    let key = |name: &str| &file.keys[&format!("dflash.{name}")].1;
+    assert_eq!(json!(["block_size", "attention.sliding_window"].map(key)), json!([4, 8]));
+    let exported = project.bytes("run/model/model.safetensors");
+    let exported = safetensors::SafeTensors::deserialize(&exported).unwrap();
+    for (theirs, ours) in [
+        ("markov_w1.weight", "markov_head.markov_w1.weight"),
+        ("markov_w2.weight", "markov_head.markov_w2.weight"),
+        ("conf_proj.bias", "confidence_head.proj.bias"),
+    ] {
+        assert_eq!(file.tensors[theirs].2, exported.tensor(ours).unwrap().data(), "{theirs}");
+    }
+    assert!(project.text("run/model/README.md").contains("--spec-type draft-dspark"));
+}
+
+#[test]
 fn a_sentencepiece_tokenizer_gets_scores_in_the_order_of_its_merges() {
     let project = Project::new();
     let tokens = ["<unk>", "<s>", "</s>", "<0x0A>", "▁", "a", "b", "▁a", "ab", "▁ab"];

@@ -55,6 +55,14 @@ mod over_mpi {
     }
 
     #[test]
+    fn dspark() {
+        agrees_on_any_count(
+            &format!("{DFLASH} model={{kind='dspark',markov_rank=4,slot_weighting='dpace'}} loss.confidence={{}}"),
+            1e-5,
+        );
+    }
+
+    #[test]
     fn stored_states() {
         let mut project = Project::new();
         let settings = format!("{DFLASH} {EVALUATED} train.batch_size=2");

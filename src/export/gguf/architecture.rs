@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::error::{Error, Result};
 use crate::io::gguf::{Metadata, Value};
 use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan, vocabulary};
-use crate::nn::{AttentionSpec, Mask, NormKind, Rope};
+use crate::nn::{AttentionSpec, NormKind, Rope};
 use crate::ops::{Activation, Gelu, Heads};
 
 /// For each `model_type`, its architecture there, and whether that gives drafts its hidden states.
@@ -63,7 +63,13 @@ fn name_of(model: &ModelPlan) -> Result<&'static str> {
                 None => Ok("eagle3"),
             }
         }
-        DraftMethod::Dflash { .. } => Ok("dflash"),
+        DraftMethod::Dspark { .. }
+            if config["enable_confidence_head"] == true && config["confidence_head_with_markov"] == false =>
+        {
+            Err(cannot("a confidence head that does not read the bigram head")
+                .key("model.confidence_head_with_markov"))
+        }
+        DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. } => Ok("dflash"),
         DraftMethod::Own => Err(cannot("this kind of model").hint("only runner reads it").key("model.kind")),
     }
 }
@@ -71,7 +77,7 @@ fn name_of(model: &ModelPlan) -> Result<&'static str> {
 /// Of what the architectures with RoPE differ in.
 fn check_attention(name: &str, attention: &AttentionSpec, context: usize) -> Result<()> {
     let projections = &attention.projections;
-    if matches!(attention.mask, Mask::Causal { window: Some(size) } if size < context) {
+    if name != "dflash" && attention.window().is_some_and(|size| size < context) {
         Err(cannot(format!("a `sliding_window` in its {name} architecture")))
     } else if name == "qwen3" && projections.output.bias {
         Err(cannot("`attention_bias` in Qwen3"))
@@ -124,6 +130,30 @@ fn describe_rope(name: &str, rope: &Rope, head_dim: usize) -> Result<(Keys, Opti
     Ok((keys, None))
 }
 
+fn describe_blocks(model: &ModelPlan, block_size: usize) -> Result<Keys> {
+    let config = model.spec.config();
+    let mut keys: Keys = vec![("block_size", block_size.into())];
+    let causal = config["dflash_config"]["causal"].as_bool();
+    let windows = Vec::from_iter(model.spec.layers().iter().map(|layer| layer.attention()?.window()));
+    if let Some(&window) = windows.iter().flatten().next() {
+        if causal.is_none() {
+            return Err(cannot("blocks that are causal in only some of the layers").key("model.init"));
+        }
+        let pattern = windows.iter().map(|own| Value::Bool(own.is_some())).collect();
+        keys.extend([
+            ("attention.sliding_window", window.into()),
+            ("attention.sliding_window_pattern", Value::List(pattern)),
+        ]);
+    }
+    let switches = [
+        ("attention.causal", causal),
+        ("sample_from_anchor", config["sample_from_anchor"].as_bool()),
+        ("has_confidence_head", config["enable_confidence_head"].as_bool()),
+    ];
+    keys.extend(switches.into_iter().filter_map(|(key, on)| Some((key, Value::Bool(on?)))));
+    Ok(keys)
+}
+
 /// What a draft reads of its target, whose layers llama.cpp counts from the embedding.
 fn describe_draft(model: &ModelPlan) -> Result<Keys> {
     let layers = model.spec.drafting().target_layers;
@@ -152,7 +182,9 @@ fn describe_draft(model: &ModelPlan) -> Result<Keys> {
         keys.extend(config[ours].as_f64().map(|value| (theirs, Value::F32(value as f32))));
     }
     match model.spec.method() {
-        DraftMethod::Dflash { block_size } => keys.push(("block_size", block_size.into())),
+        DraftMethod::Dflash { block_size } | DraftMethod::Dspark { block_size } => {
+            keys.extend(describe_blocks(model, block_size)?)
+        }
         _ => {
             keys.push(("target_hidden_size", target.decoder.hidden_size.into()));
             keys.extend(

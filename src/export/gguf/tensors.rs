@@ -10,7 +10,7 @@ use crate::io::weights::Pending;
 use crate::models::ModelPlan;
 
 /// Each module's name, and llama.cpp's: outside the layers, and inside one.
-const OUTER: [(&str, &str); 7] = [
+const OUTER: [(&str, &str); 10] = [
     ("embed_tokens", "token_embd"),
     ("embed_positions", "position_embd"),
     ("norm", "output_norm"),
@@ -18,6 +18,9 @@ const OUTER: [(&str, &str); 7] = [
     ("fc", "fc"),
     ("input_norm", "enc.output_norm"),
     ("hidden_norm", "enc.output_norm"),
+    ("markov_head.markov_w1", "markov_w1"),
+    ("markov_head.markov_w2", "markov_w2"),
+    ("confidence_head.proj", "conf_proj"),
 ];
 const INNER: [(&str, &str); 12] = [
     ("input_layernorm", "attn_norm"),

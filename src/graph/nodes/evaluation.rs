@@ -8,7 +8,7 @@ use crate::error::{Error, Result, suggest};
 use crate::eval::{EVALUATIONS, EvalSetup, Evaluation, TEST, metric_names};
 use crate::flow::Flow;
 use crate::graph::wiring::{Graph, Output, Phase};
-use crate::models::ROUTER_STATISTICS;
+use crate::models::{CONFIDENCE, ROUTER_STATISTICS};
 use crate::monitor::Monitor;
 use crate::recipe::Recipe;
 use crate::results::metric;
@@ -86,6 +86,15 @@ impl Evaluations {
         model: &ModelOutputs,
         monitor: &Monitor,
     ) -> Result<()> {
+        let stops = recipe.eval.speculative.as_ref().is_some_and(|config| config.min_confidence > 0.0);
+        let has_head = model.offers.iter().any(|offer| offer.flow == Flow::Output(CONFIDENCE));
+        let trains_head =
+            recipe.loss.parts().iter().any(|(_, term)| term.needs().contains(&Flow::Output(CONFIDENCE)));
+        if stops && has_head && !trains_head && recipe.model.clone().sources_mut().next().is_none() {
+            return Err(Error::input("no loss term trains the confidence head that this reads")
+                .hint("add [loss.confidence]")
+                .key("eval.speculative.min_confidence"));
+        }
         for part in &self.parts {
             let node = graph.add(part.name(), Phase::Evaluation, part.detail(&self.setup));
             node.revision = part.revision(&self.setup);
@@ -95,14 +104,15 @@ impl Evaluations {
             node.reads(&model.model);
             node.requires_all(
                 &part.needs(&self.setup),
-                &[&sources.offers[..], &self.tasks.offers()].concat(),
+                &[&sources.offers[..], &self.tasks.offers(), &model.offers].concat(),
             )?;
         }
         if let Some((data, parts)) = &self.test {
             let node = graph.add("eval.test", Phase::Evaluation, "once, on the final model".into());
             node.reads(data);
             node.reads(&model.model);
-            parts.iter().try_for_each(|part| node.requires_all(&part.needs(&self.setup), &sources.offers))?;
+            let offers = [&sources.offers[..], &model.offers].concat();
+            parts.iter().try_for_each(|part| node.requires_all(&part.needs(&self.setup), &offers))?;
         }
         let Some(best) = &recipe.eval.best else { return Ok(()) };
         let node = graph.add("eval.best", Phase::Evaluation, String::new());

@@ -87,9 +87,16 @@ fn every_gradient_matches_pytorch() {
             let loss = cross_entropy(&decoder.head, tape, &batch, &states.into(), "");
             assert!((loss - f64::from(tensors["loss"].to_vec1::<f32>().unwrap()[0])).abs() < 1e-5);
             assert_eq!(tensors.keys().filter(|name| name.starts_with("grad.")).count(), trained.len());
+            // `transformers` scans a recurrence in chunks, which rounds otherwise.
+            let tolerance = if family.starts_with("qwen3_5") { 1e-4 } else { 1e-5 };
             for param in decoder.params.iter().filter(|param| param.trains()) {
                 let name = format!("grad.{}", param.name());
-                assert_close(&param.gradient().unwrap(), &tensors[&name], 1e-5, &format!("{family} {name}"));
+                assert_close(
+                    &param.gradient().unwrap(),
+                    &tensors[&name],
+                    tolerance,
+                    &format!("{family} {name}"),
+                );
             }
         }
     }

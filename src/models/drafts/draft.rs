@@ -11,6 +11,7 @@ use super::network::{DraftLayer, DraftWeights, Network};
 use crate::cost::{Footprint, SampleShape};
 use crate::data::{Batch, Draws, Rows, Sample};
 use crate::error::Result;
+use crate::flow::NamedOutput;
 use crate::io::hash;
 use crate::io::weights::Stored;
 use crate::models::build::BuildOptions;
@@ -28,8 +29,6 @@ use crate::ops::{Param, ParamSpec, Role, Tape};
 /// Keys of its architecture: a factor on the embeddings that it reads, and a cap on its logits.
 pub const EMBEDDING_SCALE: &str = "input_embedding_scale";
 pub const SOFTCAP: &str = "final_logit_softcapping";
-
-const DEVIATION: f64 = 0.02;
 
 #[derive(Clone)]
 pub struct DraftSpec {
@@ -108,6 +107,10 @@ impl ModelSpec for DraftSpec {
         self.network.drafting()
     }
 
+    fn outputs(&self) -> Vec<NamedOutput> {
+        self.network.outputs()
+    }
+
     fn footprint(&self, SampleShape { labels, .. }: SampleShape) -> Footprint {
         let rows = self.network.chains(labels) * (self.drafting().slots as f64).min(labels);
         let matrices = self.tensors().into_iter().filter(|spec| spec.role == Role::Matrix);
@@ -134,11 +137,11 @@ impl ModelSpec for DraftSpec {
 
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>> {
         let target = &self.target;
-        let init = Init { seed: self.seed, deviation: DEVIATION, residual_deviation: DEVIATION };
         let target_head = target.decoder.head_name();
         let initial = |spec: &ParamSpec| {
             if spec.name != HEAD || !self.network.copies_head() {
-                return init.draw(spec);
+                let deviation = self.network.deviation(&spec.name);
+                return Init { seed: self.seed, deviation, residual_deviation: deviation }.draw(spec);
             }
             let table = target.read(&target.decoder.table(target_head))?;
             options.vocabulary.map_or(Ok(table.clone()), |vocabulary| vocabulary.rows_of(&table))
@@ -162,7 +165,10 @@ impl ModelSpec for DraftSpec {
             own: own.clone(),
             embedding: own_embedding.map_or_else(|| borrow(EMBEDDING), Ok)?,
             embedding_scale: number(EMBEDDING_SCALE).unwrap_or(1.0),
-            head: Head::new(head, options.backend).capped(number(SOFTCAP)).over(options.vocabulary)?,
+            head: self.network.head(
+                Head::new(head, options.backend).capped(number(SOFTCAP)).over(options.vocabulary)?,
+                &params,
+            ),
             norm: self.layers.norm.clone(),
             backend: options.backend.clone(),
             recompute: options.recompute,
@@ -187,7 +193,7 @@ impl Model for Draft {
     }
 
     fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions> {
-        self.spec.network.forward(&self.weights, tape, pass).map(Into::into)
+        self.spec.network.forward(&self.weights, tape, pass)
     }
 
     fn head(&self) -> &Head {

@@ -14,11 +14,10 @@ use super::network::{DraftWeights, Network};
 use super::settings::{EAGLE3, Settings, Sizes};
 use crate::data::{Batch, Draws, Rows, Sample};
 use crate::error::{Error, Result};
-use crate::models::checks::check_implemented;
 use crate::models::decoder::HEAD;
 use crate::models::decoding::{Choose, DraftRequest, Drafter, Features, HiddenLayer};
 use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
-use crate::models::traits::{Drafting, Pass};
+use crate::models::traits::{Drafting, Pass, Predictions};
 use crate::nn::{HeldTokens, KvCache, Positions};
 use crate::ops::{ParamSpec, Role, Segment, Tape, Value};
 
@@ -75,8 +74,9 @@ impl Eagle3Config {
 
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let mut settings = Settings::new(context, EAGLE3, "llama", &self.sizes)?;
-        let plain = json!({ "final_logit_softcapping": null, "input_embedding_scale": 1 });
-        check_implemented(settings.earlier, &plain).map_err(|error| error.key("model.init"))?;
+        settings.require(
+            &json!({ "final_logit_softcapping": null, "input_embedding_scale": 1, "projector_type": null }),
+        )?;
         let (width, depth) =
             (settings.target.decoder.hidden_size, settings.target.decoder.layers.len() as f64);
         let inherited =
@@ -275,7 +275,7 @@ impl Network for Eagle3 {
 
     /// A chain starts from the states of the token before its anchor. Each depth sees the keys of
     /// depth 0 up to there, and those of its own chain.
-    fn forward(&self, draft: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Value> {
+    fn forward(&self, draft: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Predictions> {
         let (variant, Pass { batch, rows, .. }) = (self.variant, *pass);
         let starts = Vec::from_iter(rows.anchors.iter().map(|anchor| anchor - 1));
         let following = Vec::from_iter(batch.tokens.iter().skip(1).copied().chain([0]));
@@ -317,7 +317,7 @@ impl Network for Eagle3 {
         let wanted = Vec::from_iter(
             rows.chains_and_slots().map(|(chain, depth)| (depth * starts.len() + chain) as u32),
         );
-        Ok(tape.select_rows(&tape.join(&Vec::from_iter(&outputs), 0)?, &wanted)?)
+        Ok(tape.select_rows(&tape.join(&Vec::from_iter(&outputs), 0)?, &wanted)?.into())
     }
 
     fn drafter<'a>(&'a self, draft: &'a DraftWeights, capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {

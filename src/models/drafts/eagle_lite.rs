@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::models::checks::check_sizes;
 use crate::models::decoding::{Choose, DraftRequest, Drafter, Features, HiddenLayer};
 use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
-use crate::models::traits::{Drafting, Pass};
+use crate::models::traits::{Drafting, Pass, Predictions};
 use crate::nn::{KvCache, LayerInput, Positions};
 use crate::ops::{ParamSpec, Role, Tape, Value};
 
@@ -168,7 +168,7 @@ impl Network for EagleLite {
         Rows::chains(batch, anchors, &vec![1.0; self.chain])
     }
 
-    fn forward(&self, draft: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Value> {
+    fn forward(&self, draft: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Predictions> {
         let Pass { batch, rows, .. } = *pass;
         let mut lengths = vec![0; rows.anchors.len()];
         rows.chains_and_slots().for_each(|(chain, slot)| lengths[chain] = lengths[chain].max(slot + 1));
@@ -189,6 +189,7 @@ impl Network for EagleLite {
             &self.slots(draft, tape, &states, &windows, Positions::packed(&positions), None)?,
             &wanted,
         )?)
+        .map(Into::into)
     }
 
     fn drafter<'a>(&'a self, draft: &'a DraftWeights, _: &[usize]) -> Result<Box<dyn Drafter + 'a>> {

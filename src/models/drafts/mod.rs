@@ -1,8 +1,11 @@
 //! Drafts that read the target's hidden states, and borrow its embedding. Each method is a `Network`;
 //! planning, weights and the export are the same for all.
 
+mod block_masks;
+pub mod blocks;
 pub mod dflash;
 mod draft;
+pub mod dspark;
 pub mod eagle3;
 pub mod eagle_lite;
 mod layers;

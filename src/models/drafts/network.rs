@@ -7,12 +7,16 @@ use candle_core::Result as TensorResult;
 use super::layers::DraftLayers;
 use crate::data::{Batch, Draws, Rows};
 use crate::error::Result;
+use crate::flow::NamedOutput;
 use crate::models::decoding::Drafter;
 use crate::models::head::Head;
 use crate::models::spec::DraftMethod;
-use crate::models::traits::{Drafting, Pass};
+use crate::models::traits::{Drafting, Pass, Predictions};
 use crate::nn::{Attention, CacheLayout, KvCache, Mlp, NormSpec, Params, Sublayer};
 use crate::ops::{Backend, Linear, Norm, Param, ParamSpec, Segment, Tape, Value};
+
+/// Of the first weights.
+pub const DEVIATION: f64 = 0.02;
 
 pub trait Network {
     fn name(&self) -> &'static str;
@@ -33,11 +37,23 @@ pub trait Network {
     fn copies_head(&self) -> bool {
         false
     }
+    /// Of one tensor's first weights.
+    fn deviation(&self, _name: &str) -> f64 {
+        DEVIATION
+    }
+    /// Changes the usual head into its own.
+    fn head(&self, plain: Head, _own: &Params) -> Head {
+        plain
+    }
+    /// What its forward pass gives beside the predictions.
+    fn outputs(&self) -> Vec<NamedOutput> {
+        Vec::new()
+    }
     fn drafting(&self) -> Drafting;
     /// How many chains it trains on in a sample with so many labels.
     fn chains(&self, labels: f64) -> f64;
     fn rows(&self, batch: &Batch, draws: Draws) -> Rows;
-    fn forward(&self, weights: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Value>;
+    fn forward(&self, weights: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Predictions>;
     fn drafter<'a>(
         &'a self,
         weights: &'a DraftWeights,

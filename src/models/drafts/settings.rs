@@ -37,6 +37,7 @@ pub struct Sizes {
 }
 
 pub const DFLASH: &str = "DFlashDraftModel";
+pub const DSPARK: &str = "Qwen3DSparkModel";
 pub const EAGLE_LITE: &str = "EagleLiteDraftModel";
 pub const EAGLE3: &str = "LlamaForCausalLMEagle3";
 
@@ -45,7 +46,8 @@ pub fn method_of(config: &Value) -> Option<&'static str> {
     let named = config["speculators_model_type"].as_str().or(config["architectures"][0].as_str());
     // EAGLE's authors publish theirs as Llamas of one layer.
     let is_eagle3 = config["draft_vocab_size"].is_u64() && config["num_hidden_layers"] == 1;
-    named.and_then(method_named).or(is_eagle3.then_some("eagle3"))
+    let is_dspark = config["dflash_config"]["projector_type"] == "dspark";
+    is_dspark.then_some("dspark").or(named.and_then(method_named)).or(is_eagle3.then_some("eagle3"))
 }
 
 pub fn is_draft_config(config: &Value) -> bool {
@@ -55,6 +57,7 @@ pub fn is_draft_config(config: &Value) -> bool {
 fn method_named(architecture: &str) -> Option<&'static str> {
     match architecture {
         DFLASH | "dflash" => Some("dflash"),
+        DSPARK | "DSparkDraftModel" | "DSparkSpeculator" | "dspark" => Some("dspark"),
         EAGLE_LITE => Some("eagle_lite"),
         _ if architecture.contains("Eagle3") || architecture == "eagle3" => Some("eagle3"),
         _ => None,
@@ -65,9 +68,9 @@ fn method_named(architecture: &str) -> Option<&'static str> {
 fn implemented() -> Value {
     json!({
         "attention_bias": false, "bias": false, "qkv_bias": false, "mlp_bias": false, "logit_scale": 1,
-        "is_neox_style": true, "rope_is_neox_style": true, "use_gemma_norm": false, "is_causal": false, "causal": false,
+        "is_neox_style": true, "rope_is_neox_style": true, "use_gemma_norm": false,
         "use_aux_hidden_state": true,  "use_aux_norm": false, "use_swa": false,
-        "sample_from_anchor": false, "shift_label": false, "projector_type": null, "pure_draft_prefix_len": 0,
+        "shift_label": false, "pure_draft_prefix_len": 0,
         "attention_sink_bias": false, "add_swa_attention_sink_bias": false, "has_own_lm_head": false,
         "conv_kernel_size": 0, "selector_rank": 0, "output_multiplier": 1, "attention_mode": "gqa", "use_hc": false,
         "attention_value_scale": null, "attention_modes": null, "corrector": null,
@@ -151,6 +154,7 @@ impl<'a> Settings<'a> {
         config["architectures"] = json!([architecture]);
         config["tie_word_embeddings"] = false.into();
         let settings = Self { context, target, earlier, config };
+        settings.require(&implemented())?;
         settings.check_earlier().map_err(|error| settings.blame_earlier(error))?;
         Ok(settings)
     }
@@ -171,11 +175,13 @@ impl<'a> Settings<'a> {
         ]
     }
 
+    /// Refuses to start from a draft that has other values for these keys.
+    pub fn require(&self, implemented: &Value) -> Result<()> {
+        let checked = self.tables().into_iter().try_for_each(|table| check_implemented(table, implemented));
+        checked.map_err(|error| self.blame_earlier(error.hint("use a draft without that setting")))
+    }
+
     fn check_earlier(&self) -> Result<()> {
-        for table in self.tables() {
-            check_implemented(table, &implemented())
-                .map_err(|error| error.hint("use a draft without that setting"))?;
-        }
         let DecoderSpec { vocab_size: vocab, hidden_size: width, layers, .. } = &self.target.decoder;
         let sizes = [
             ("hidden_size", *width),

@@ -1,4 +1,5 @@
-//! The drafts against PyTorch: DFlash against its original code, and the EAGLEs against references.
+//! The drafts against PyTorch: DFlash against its original code, DSpark against SpecForge, and the EAGLEs against
+//! references.
 
 use std::collections::HashMap;
 
@@ -32,7 +33,7 @@ impl Case {
     /// The fixture of this kind, with these keys of `[model]` besides.
     fn new(name: &str, keys: &str, (backend, recompute): (Backend, bool)) -> Self {
         let (store, folder) = (Store::temporary().0, fixture("drafts").join(name));
-        let kind = name.trim_start_matches("exported_");
+        let kind = name.trim_start_matches("exported_").trim_start_matches("windowed_");
         let target = open("drafts/target");
         let config: ModelConfig =
             toml::from_str(&format!("kind = '{kind}'\ninit = {folder:?}\n{keys}")).unwrap();
@@ -113,7 +114,8 @@ impl Case {
         let (scores, seeds) = scored.unwrap();
         tape.backward(seeds, &[]).unwrap();
         let tally = scores.read().unwrap();
-        for ((name, _), (term, _)) in terms.iter().zip(&parts) {
+        for (term, _) in &parts {
+            let (name, _) = terms.iter().find(|(_, table)| table.starts_with(&**term)).unwrap();
             let expected = f64::from(values(&self.expected[&format!("{prefix}{name}")])[0]);
             assert!(
                 (tally.loss(term) - expected).abs() < 1e-5,
@@ -124,12 +126,9 @@ impl Case {
         let (params, prefix) = (self.model.params(), format!("{prefix}grad."));
         assert_eq!(self.expected.keys().filter(|name| name.starts_with(&prefix)).count(), params.len());
         for param in params {
-            assert_close(
-                &param.gradient().unwrap(),
-                &self.expected[&format!("{prefix}{}", param.name())],
-                1e-5,
-                param.name(),
-            );
+            let expected = &self.expected[&format!("{prefix}{}", param.name())];
+            let found = param.gradient().unwrap_or_else(|_| expected.zeros_like().unwrap());
+            assert_close(&found, expected, 1e-5, param.name());
         }
         tally
     }
@@ -157,6 +156,28 @@ fn dflash_matches_the_original_in_loss_accuracy_and_every_gradient() {
         );
         let tally = case.check(&rows, &[], &[("loss", cross_entropy(false))], "");
         assert_eq!(tally.accuracy() as f32, values(&case.expected["accuracy"])[0]);
+    }
+}
+
+#[test]
+fn dspark_matches_specforge_under_its_own_loss_and_speculators_under_the_lk_losses() {
+    let published = [
+        ("confidence", "confidence = {}"),
+        ("cross_entropy", "cross_entropy.weight = 0.1"),
+        ("total_variation", "total_variation.weight = 1.8"),
+    ];
+    let cases = [(&published[..], ""), (&[("lk", "lk = {}")], "hybrid."), (&[("lk", "lk.form = 'log'")], "log.")];
+    for (way, (terms, prefix)) in WAYS.into_iter().flat_map(|way| cases.map(|case| (way.clone(), case))) {
+        let case = Case::new("dspark", "", way);
+        case.check(&case.model.rows(&case.batch, DRAWS()), &[], terms, prefix);
+    }
+}
+
+#[test]
+fn a_windowed_dflash_under_dpace_matches_specforge() {
+    for way in WAYS {
+        let case = Case::new("windowed_dflash", "slot_weighting = 'dpace'", way);
+        case.check(&case.model.rows(&case.batch, DRAWS()), &[], &[("cross_entropy", cross_entropy(false))], "");
     }
 }
 
@@ -219,23 +240,28 @@ fn every_draft_decodes_round_for_round_alone_and_in_a_batch() {
         prompt: Vec<u32>,
         ids: Vec<u32>,
         rounds: Vec<usize>,
+        #[serde(default)]
+        min_confidence: f32,
     }
-    for kind in ["dflash", "eagle3", "eagle_lite"] {
+    for kind in ["dflash", "windowed_dflash", "dspark", "eagle3", "eagle_lite"] {
         let Case { target, model, .. } = Case::new(kind, "", (Backend::CPU, false));
         let all: Vec<Decoded> =
             crate::io::text::read_json(&fixture("drafts").join(kind).join("decode.json")).unwrap();
-        let prompts = Vec::from_iter(all.iter().map(|decoded| Sample::unlabelled(decoded.prompt.clone())));
         let engine = Engine::new(std::rc::Rc::new(target.target), &[], Default::default());
         let monitor = Monitor::silent();
-        let generator = Generator {
-            draft: Some((&*model, model.drafting().usual)),
-            ..engine.generator(40, Key::new(0), &monitor)
-        };
-        let generate = |prompts: &[Sample]| generator.generate(prompts, 0).unwrap();
-        let alone = prompts.chunks(1).flat_map(generate);
-        for (found, expected) in alone.chain(generate(&prompts)).zip(all.iter().cycle()) {
-            assert_eq!(found.ids[..30], expected.ids, "{kind}");
-            assert_eq!(found.rounds[..expected.rounds.len()], expected.rounds, "{kind}");
+        for all in all.chunk_by(|one, next| one.min_confidence == next.min_confidence) {
+            let prompts = Vec::from_iter(all.iter().map(|decoded| Sample::unlabelled(decoded.prompt.clone())));
+            let generator = Generator {
+                draft: Some((&*model, model.drafting().usual)),
+                min_confidence: all[0].min_confidence,
+                ..engine.generator(40, Key::new(0), &monitor)
+            };
+            let generate = |prompts: &[Sample]| generator.generate(prompts, 0).unwrap();
+            let alone = prompts.chunks(1).flat_map(generate);
+            for (found, expected) in alone.chain(generate(&prompts)).zip(all.iter().cycle()) {
+                assert_eq!(found.ids[..30], expected.ids, "{kind}");
+                assert_eq!(found.rounds[..expected.rounds.len()], expected.rounds, "{kind}");
+            }
         }
     }
 }

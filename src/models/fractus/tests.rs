@@ -176,7 +176,7 @@ fn decoding_token_by_token_equals_the_forward_pass_of_each_chunk() {
         for length in lengths {
             let mut first = None;
             // The proposal after the first is forgotten again.
-            let wanted = DraftRequest { sequence: 0, tokens: &text[..length], count: 2 };
+            let wanted = DraftRequest { sequence: 0, tokens: &text[..length], count: 2, min_confidence: 0.0 };
             drafter
                 .propose(&[wanted], &|_| unreachable!(), &mut |_, states, _| {
                     Ok(vec![first.get_or_insert(states.clone()).rank() as u32])

@@ -144,10 +144,22 @@ impl BaseModel {
         Ok(tensors.iter().map(|spec| spec.count() as f64 * each(spec)).sum())
     }
 
+    /// The peak while [`Self::build`] reads them.
+    pub fn loading_bytes(&self, tensors: &[ParamSpec], backend: &Backend) -> Result<f64> {
+        let (mut held, mut peak) = (0.0, 0.0f64);
+        for spec in tensors.iter().sorted_by_key(|spec| Reverse(spec.count())) {
+            let bytes = self.frozen_bytes(std::slice::from_ref(spec), backend)?;
+            held += bytes;
+            peak = peak.max(if backend.is_gpu() { held } else { held + bytes });
+        }
+        Ok(peak)
+    }
+
     /// Of its whole decoder, frozen.
     pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
         Ok(ModelCost {
             weight_bytes: self.frozen_bytes(&self.decoder.tensors(), backend)?,
+            loading_bytes: self.loading_bytes(&self.decoder.tensors(), backend)?,
             flops: self.decoder.footprint(sample).flops(sample.tokens, self.decoder.vocab_size),
             state_bytes: self.decoder.state_bytes(sample.tokens as usize) as f64,
             outputs: sample.labels,

@@ -212,6 +212,8 @@ fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
         (Objective::Kl { temperature: 2.0, reverse: false }, 0.5),
         (Objective::Kl { temperature: 0.7, reverse: true }, 1.5),
         (Objective::TotalVariation, 0.7),
+        (Objective::Lk { log: false }, 0.4),
+        (Objective::Lk { log: true }, 0.6),
     ];
     let logits = |seed, width| exact.send((random(seed, &[rows, width])? * 6.0)?);
     let tokens = |step, gap| (0..rows as u32).map(move |row| if row % gap == 1 { NONE } else { row * step });

@@ -125,7 +125,7 @@ impl Gpu {
         outputs: Vec<Vec<Part>>,
     ) -> Result<Vec<Value>> {
         let shape = input.dims2()?;
-        let start = residual.map(|residual| self.operand(&residual.tensor)).transpose()?;
+        let start = residual.map(|residual| self.cast(&residual.tensor, tape.backend.dtype())).transpose()?;
         let results = outputs.iter().map(|parts| {
             let out =
                 self.empty((shape.0, parts[0].layer.weight.spec().outs_and_ins().0), tape.backend.dtype())?;

@@ -27,6 +27,7 @@ impl Gpu {
             Objective::CrossEntropy { target_labels } => [target_labels.into(), 1.0, weight],
             Objective::Kl { temperature, reverse } => [2.0 + f32::from(reverse), temperature, weight],
             Objective::TotalVariation => [4.0, 1.0, weight],
+            Objective::Lk { log } => [5.0 + f32::from(log), 1.0, weight],
         });
         let table = self.list(&Vec::from_iter(table))?;
         let labels = self.list(truth.labels)?;

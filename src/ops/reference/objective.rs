@@ -4,7 +4,7 @@
 use candle_core::{D, DType, Result, Tensor, Var};
 use candle_nn::ops::{log_softmax, softmax};
 
-use crate::ops::args::ScoreArgs;
+use crate::ops::args::{LK_DECAY, LK_FLOOR, ScoreArgs};
 use crate::ops::{NONE, Objective};
 
 /// The losses, as `[rows, objectives]`; and with `scales`, the gradient of their weighted sum.
@@ -29,6 +29,15 @@ pub fn score(args: &ScoreArgs, logits: Tensor, scales: Option<&[f32]>) -> Result
         }
         Objective::TotalVariation => {
             (logs(&logits, 1.0)?.exp()? - logs(target, 1.0)?.exp()?)?.abs()?.sum(1)? * 0.5
+        }
+        Objective::Lk { log } => {
+            let (q, p) = (logs(&logits, 1.0)?, logs(target, 1.0)?);
+            let overlap = q.minimum(&p)?.exp()?.sum(1)?;
+            if log {
+                return overlap.maximum(f64::from(LK_FLOOR))?.log()?.neg();
+            }
+            let share = (overlap.detach() * -f64::from(LK_DECAY))?.exp()?;
+            (&share * (p.exp()? * (p - q)?)?.sum(1)?)? + ((1.0 - share)? * (1.0 - overlap)?)?
         }
     });
     let each = each.zip(args.objectives).map(|(losses, &(objective, _))| {

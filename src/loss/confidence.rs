@@ -1,0 +1,48 @@
+//! `[loss.confidence]`
+
+use std::rc::Rc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::flow::Flow;
+use crate::loss::{Form, LossTerm};
+use crate::models::CONFIDENCE;
+use crate::random::Key;
+
+/// Trains DSpark's confidence head: its binary cross-entropy against the chance that the target accepts the slot's proposal.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Confidence {
+    /// Its weight in the sum.
+    #[schemars(range(min = 0))]
+    pub weight: f64,
+}
+
+impl Default for Confidence {
+    fn default() -> Self {
+        Self { weight: 1.0 }
+    }
+}
+
+impl LossTerm for Confidence {
+    fn weight(&self) -> f64 {
+        self.weight
+    }
+
+    fn needs(&self) -> Vec<Flow> {
+        vec![Flow::TargetStates, Flow::Output(CONFIDENCE)]
+    }
+
+    fn form(&self, _: Key) -> Form {
+        Form::OnAcceptance(
+            CONFIDENCE,
+            Rc::new(|[logits, acceptance]| {
+                // The shift keeps the exponentials finite, and changes neither the value nor the gradient.
+                let top = logits.detach().relu()?;
+                let softplus = (((logits - &top)?.exp()? + top.neg()?.exp()?)?.log()? + top)?;
+                softplus - (logits * acceptance)?
+            }),
+        )
+    }
+}

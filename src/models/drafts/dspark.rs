@@ -1,0 +1,273 @@
+//! `kind = "dspark"`: DFlash's block, whose tokens are then chosen from left to right. A bigram head corrects each
+//! slot's logits for the token before it, and a confidence head says when to stop (DSpark, by DeepSeek).
+
+use std::rc::Rc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::blocks::{BlockFiller, Blocks, BlocksConfig, Method};
+use super::layers::DraftLayers;
+use super::network::{DEVIATION, DraftWeights, Network};
+use super::settings::{DSPARK, Settings};
+use crate::data::{Batch, Draws, Rows, Sample};
+use crate::error::{Error, Result};
+use crate::flow::NamedOutput;
+use crate::models::checks::with_defaults;
+use crate::models::decoding::{Choose, DraftRequest, Drafter, Features};
+use crate::models::head::Head;
+use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
+use crate::models::traits::{CONFIDENCE, Drafting, Pass, Predictions};
+use crate::nn::Params;
+use crate::ops::{Activation, ParamSpec, Role, Tape, Value};
+
+/// The bigram head's embedding of the token before, and its weights for each logit.
+const BIGRAM_IN: &str = "markov_head.markov_w1.weight";
+const BIGRAM_OUT: &str = "markov_head.markov_w2.weight";
+const CONFIDENCE_HEAD: &str = "confidence_head.proj";
+const MAX_RANK: usize = 1 << 14;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct DsparkConfig {
+    #[serde(flatten)]
+    pub blocks: BlocksConfig,
+    /// The rank of the bigram head, by default 256.
+    #[schemars(range(min = 1, max = 16384))]
+    pub markov_rank: Option<usize>,
+    /// Only `vanilla` is implemented.
+    pub markov_head_type: Option<MarkovHeadType>,
+    /// Whether it has a confidence head, which `[loss.confidence]` trains. By default it has.
+    pub enable_confidence_head: Option<bool>,
+    /// Whether that also reads the bigram head's embedding of the token before. By default it does.
+    pub confidence_head_with_markov: Option<bool>,
+    /// By default the anchor's own row predicts the first proposal. `false` is DFlash's layout, with one proposal fewer.
+    pub sample_from_anchor: Option<bool>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum MarkovHeadType {
+    Vanilla,
+}
+
+impl DsparkConfig {
+    pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
+        let mut settings = Settings::new(context, DSPARK, "qwen3", &self.blocks.sizes)?;
+        settings.require(&json!({ "markov_head_type": "vanilla", "projector_type": "dspark" }))?;
+        let is_new = settings.earlier.is_null();
+        // What a config that leaves a key out means depends on the trainer that wrote it.
+        let is_speculators = !settings.earlier["transformer_layer_config"].is_null();
+        let has_confidence_loss =
+            settings.inherited::<f64>("confidence_head_alpha")?.is_some_and(|weight| weight > 0.0);
+        let switch = |chosen: Option<bool>, key, usual| {
+            Ok::<_, Error>(chosen.or(settings.inherited(key)?).unwrap_or(usual))
+        };
+        let sample_from_anchor = switch(self.sample_from_anchor, "sample_from_anchor", !is_speculators)?;
+        let has_confidence = switch(
+            self.enable_confidence_head,
+            "enable_confidence_head",
+            is_new || is_speculators || has_confidence_loss,
+        )?;
+        let with_markov = switch(
+            self.confidence_head_with_markov,
+            "confidence_head_with_markov",
+            is_new || is_speculators,
+        )?;
+        let rank = self.markov_rank.or(settings.inherited("markov_rank")?).unwrap_or(256);
+        if !(1..=MAX_RANK).contains(&rank) {
+            return Err(Error::input(format!(
+                "`markov_rank` is {rank}, and must lie between 1 and {MAX_RANK}"
+            ))
+            .key("model.init"));
+        }
+        let blocks = self
+            .blocks
+            .plan(&mut settings, Method { usual_size: 7, usual_gamma: Some(4.0), sample_from_anchor })?;
+        let own = json!({
+            "markov_rank": rank, "markov_head_type": "vanilla", "sample_from_anchor": sample_from_anchor,
+            "enable_confidence_head": has_confidence, "confidence_head_with_markov": with_markov,
+        });
+        let for_servers = json!({ "mask_token_id": blocks.mask, "target_layer_ids": blocks.layers });
+        settings.config = with_defaults(&with_defaults(&own, for_servers), settings.config);
+        let vocab_sizes = [settings.target.decoder.vocab_size, settings.vocabulary_size()];
+        settings.finish(blocks.depth, Dspark { blocks, rank, vocab_sizes, has_confidence, with_markov, own })
+    }
+}
+
+struct Dspark {
+    blocks: Blocks,
+    rank: usize,
+    /// The tokens that it reads, and those that it proposes.
+    vocab_sizes: [usize; 2],
+    has_confidence: bool,
+    with_markov: bool,
+    /// Its own keys, as the recipe and the export have them.
+    own: serde_json::Value,
+}
+
+impl Dspark {
+    fn embed_previous(draft: &DraftWeights, tape: &Tape, tokens: &[u32]) -> Result<Value> {
+        Ok(tape.embedding(&Params::new(&draft.own).get(BIGRAM_IN), tokens)?)
+    }
+
+    /// The confidence's logits, from the rows' final states and their embeddings of the token before.
+    fn confidence(&self, draft: &DraftWeights, tape: &Tape, parts: [&Value; 2]) -> Result<Value> {
+        let input = if self.with_markov { tape.join(&parts, 1)? } else { parts[0].clone() };
+        Ok(tape.linear(&input, &draft.linear(CONFIDENCE_HEAD))?)
+    }
+}
+
+impl Network for Dspark {
+    fn name(&self) -> &'static str {
+        "DSpark"
+    }
+
+    fn method(&self) -> DraftMethod {
+        DraftMethod::Dspark { block_size: self.blocks.size }
+    }
+
+    fn resolved(&self) -> serde_json::Value {
+        with_defaults(&self.own, self.blocks.resolved())
+    }
+
+    fn tensors(&self, layers: &DraftLayers) -> Vec<ParamSpec> {
+        let mut all = self.blocks.tensors(layers);
+        let bigram = [BIGRAM_IN, BIGRAM_OUT].into_iter().zip(self.vocab_sizes);
+        all.extend(bigram.map(|(name, rows)| ParamSpec::new(name, &[rows, self.rank], Role::Table)));
+        if self.has_confidence {
+            let width = layers.hidden_size() + if self.with_markov { self.rank } else { 0 };
+            all.push(ParamSpec::new(format!("{CONFIDENCE_HEAD}.weight"), &[1, width], Role::Table));
+            all.push(ParamSpec::new(format!("{CONFIDENCE_HEAD}.bias"), &[1], Role::Vector));
+        }
+        all
+    }
+
+    fn deviation(&self, name: &str) -> f64 {
+        // A product of two small factors would learn slowly.
+        if name == BIGRAM_IN { 1.0 } else { DEVIATION }
+    }
+
+    fn head(&self, plain: Head, own: &Params) -> Head {
+        plain.corrected_by(own.get(BIGRAM_OUT))
+    }
+
+    fn outputs(&self) -> Vec<NamedOutput> {
+        Vec::from_iter(self.has_confidence.then_some(CONFIDENCE))
+    }
+
+    fn drafting(&self) -> Drafting {
+        self.blocks.drafting()
+    }
+
+    fn chains(&self, labels: f64) -> f64 {
+        self.blocks.chains(labels)
+    }
+
+    fn rows(&self, batch: &Batch, draws: Draws) -> Rows {
+        self.blocks.rows(batch, draws).unbroken(batch)
+    }
+
+    fn forward(&self, draft: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Predictions> {
+        let states = self.blocks.forward(draft, tape, pass)?;
+        let previous =
+            Vec::from_iter(pass.rows.preceding().into_iter().map(|at| pass.batch.tokens[at as usize]));
+        let parts = [&states, &Self::embed_previous(draft, tape, &previous)?];
+        let mut predictions = Predictions::from(tape.join(&parts, 1)?);
+        if self.has_confidence {
+            predictions.outputs.insert(CONFIDENCE.name, self.confidence(draft, tape, parts)?);
+        }
+        Ok(predictions)
+    }
+
+    fn drafter<'a>(&'a self, draft: &'a DraftWeights, capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>> {
+        Ok(Box::new(DsparkDrafter {
+            network: self,
+            filler: BlockFiller::new(&self.blocks, draft, capacities)?,
+        }))
+    }
+}
+
+struct DsparkDrafter<'a> {
+    network: &'a Dspark,
+    filler: BlockFiller<'a>,
+}
+
+/// A request while its block is walked.
+struct Walk {
+    owner: usize,
+    /// Of its next slot, and the end of its rows.
+    row: u32,
+    end: u32,
+    previous: u32,
+    min_confidence: f32,
+}
+
+impl DsparkDrafter<'_> {
+    /// Chooses the tokens of some requests. The head reads their `states` once, and only its correction is repeated.
+    fn walk(&self, mut walks: Vec<Walk>, states: &Value, choose: &mut Choose) -> Result<()> {
+        let draft = self.filler.draft;
+        let (tape, exact) = (Tape::new(&draft.backend, false), Tape::new(&draft.head.backend, false));
+        let logits = draft.head.uncorrected().project(&exact, states)?;
+        let inputs = |walks: &[Walk]| {
+            let (rows, tokens): (Vec<u32>, Vec<u32>) =
+                walks.iter().map(|walk| (walk.row, walk.previous)).unzip();
+            Dspark::embed_previous(draft, &tape, &tokens).map(|previous| (rows, previous))
+        };
+        while !walks.is_empty() {
+            if self.network.has_confidence && walks.iter().any(|walk| walk.min_confidence > 0.0) {
+                let (rows, previous) = inputs(&walks)?;
+                let confidence =
+                    self.network.confidence(draft, &tape, [&tape.select_rows(states, &rows)?, &previous])?;
+                let chances =
+                    draft.backend.widen(&tape.activate(&confidence, Activation::Sigmoid)?.detach())?;
+                let mut chances = chances.flatten_all()?.to_vec1::<f32>()?.into_iter();
+                walks.retain(|walk| chances.next().is_some_and(|chance| chance >= walk.min_confidence));
+                if walks.is_empty() {
+                    break;
+                }
+            }
+            let (rows, previous) = inputs(&walks)?;
+            let head = draft.head.correcting(exact.select_rows(&logits, &rows)?.detach());
+            let tokens =
+                choose(&head, &previous.detach(), &Vec::from_iter(walks.iter().map(|walk| walk.owner)))?;
+            for (walk, token) in walks.iter_mut().zip(tokens) {
+                (walk.row, walk.previous) = (walk.row + 1, token);
+            }
+            walks.retain(|walk| walk.row < walk.end);
+        }
+        Ok(())
+    }
+}
+
+impl Drafter for DsparkDrafter<'_> {
+    fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
+        self.filler.restart(prompts);
+        Ok(())
+    }
+
+    fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()> {
+        let states = self.filler.fill(requests, features)?;
+        // So many requests at a time that their logits are about one chunk.
+        let groups = self.filler.draft.head.chunks(states.dim(0)?).count();
+        let mut done = 0;
+        for group in Vec::from_iter(requests.iter().enumerate()).chunks(requests.len().div_ceil(groups)) {
+            let mut end = 0;
+            let walks = Vec::from_iter(group.iter().map(
+                |&(owner, &DraftRequest { tokens, count, min_confidence, .. })| {
+                    end += count as u32;
+                    Walk {
+                        owner,
+                        row: end - count as u32,
+                        end,
+                        previous: tokens[tokens.len() - 1],
+                        min_confidence,
+                    }
+                },
+            ));
+            self.walk(walks, &Value::constant(states.narrow(0, done, end as usize)?), choose)?;
+            done += end as usize;
+        }
+        Ok(())
+    }
+}
