@@ -14,7 +14,6 @@ from benches.baselines.layers import Setting
 from benches.baselines.train import train
 from benches.harness.case import Case
 
-
 # runner holds a part of each in every layer of a Gemma 4.
 PER_LAYER = ("embed_tokens_per_layer.weight", "per_layer_model_projection.weight")
 

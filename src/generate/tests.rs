@@ -11,8 +11,8 @@ use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::io::Store;
 use crate::models::{
-    BuildContext, BuildOptions, ModelConfig, Choose, Decoder, DraftRequest, Drafter, Features, Head, HiddenLayer, LogitsSettings, Model, Pass,
-    Predictions, StateDict, StatesRequest,
+    BuildContext, BuildOptions, Choose, Decoder, DraftRequest, Drafter, Features, Head, HiddenLayer,
+    LogitsSettings, Model, ModelConfig, Pass, Predictions, StateDict, StatesRequest,
 };
 use crate::monitor::Monitor;
 use crate::ops::tests::assert_close;
@@ -141,7 +141,8 @@ fn assert_distribution_is_kept(target: &Decoder, sampled: Generator, prompt: Vec
 fn sampling_with_a_draft_keeps_the_targets_distribution() {
     let (target, monitor) = (base_model("qwen3").load(&Backend::CPU).unwrap(), Monitor::silent());
     let draft = pruned("qwen3", &[0, 1, 2]);
-    let sampled = Generator { draft: Some((&*draft, 2)), temperature: 0.2, ..generator(&target, &monitor, 4) };
+    let sampled =
+        Generator { draft: Some((&*draft, 2)), temperature: 0.2, ..generator(&target, &monitor, 4) };
     assert_distribution_is_kept(&target, sampled, vec![5, 6, 7]);
 }
 
@@ -159,7 +160,7 @@ fn sampling_with_dspark_keeps_the_targets_distribution_where_it_stops_early_too(
         min_confidence: 0.3,
         ..generator(&target, &monitor, 4)
     };
-    assert_distribution_is_kept(&target, sampled, vec![27, 28]);
+    assert_distribution_is_kept(&target, sampled, vec![12, 20]);
 }
 
 #[test]

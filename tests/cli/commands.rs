@@ -197,7 +197,9 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
                 "target.source=target model.draft_vocab_size=9 --unset=model.init --unset=model.init_mismatch"
             }
             "published/eagle_lite.toml" => "target.source=target data.path=play.txt",
-            "published/dflash.toml" | "published/dspark.toml" => "target.source=target data.path=samples.jsonl",
+            "published/dflash.toml" | "published/dspark.toml" => {
+                "target.source=target data.path=samples.jsonl"
+            }
             "published/eagle3.toml" => {
                 "target.source=target data.path=samples.jsonl model.draft_vocab_size=9"
             }

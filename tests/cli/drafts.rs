@@ -44,7 +44,9 @@ fn every_draft_trains_with_every_term_resumes_exactly_and_accumulates_evenly() {
     let paced = "loss.confidence={} model={slot_weighting='dpace',sliding_window=5}";
     let mixing = "train.scheduled_sampling={mode='replace',token_fraction=0.5,temperature=1}";
     for (index, (kind, more)) in
-        [(DFLASH, ""), (EAGLE3, mixing), (LITE, mixing), ("prune.keep=2", mixing), (DSPARK, paced)].into_iter().enumerate()
+        [(DFLASH, ""), (EAGLE3, mixing), (LITE, mixing), ("prune.keep=2", mixing), (DSPARK, paced)]
+            .into_iter()
+            .enumerate()
     {
         let settings = format!("{kind} {terms} {more} model.draft_vocab_size=200 train.checkpoint_every=5");
         let [whole, split, resumed] = ["whole", "split", "resumed"].map(|name| format!("{name}{index}"));
@@ -126,7 +128,10 @@ fn assert_drafts_work(families: &[&str], kinds: &[&str]) {
 #[test]
 #[ignore = "slow"]
 fn slow_every_draft_works_with_every_family() {
-    assert_drafts_work(&["llama3", "mistral", "qwen2", "qwen3", "gpt2"], &["dflash", "dspark", "eagle3", "eagle_lite"]);
+    assert_drafts_work(
+        &["llama3", "mistral", "qwen2", "qwen3", "gpt2"],
+        &["dflash", "dspark", "eagle3", "eagle_lite"],
+    );
 }
 
 #[test]
@@ -285,7 +290,9 @@ fn drafts_of_other_trainers_load_in_both_layouts() {
     assert_eq!(rounds("dspark"), expected);
     project.edit_json("dspark/config.json", |config| config["markov_head_type"] = json!("rnn"));
     project.command("generate target --draft dspark --ids 4").expect(2, &["`markov_head_type`"]);
-    project.command("generate target --draft dflash --min-confidence 0.5 --ids 4").expect(2, &["confidence head"]);
+    project
+        .command("generate target --draft dflash --min-confidence 0.5 --ids 4")
+        .expect(2, &["confidence head"]);
     project
         .attempt(
             "evaluated",

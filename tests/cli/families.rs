@@ -46,7 +46,9 @@ fn every_kind_of_draft_trains_for_them_and_leaves_their_output_as_it_is() {
             format!(
                 "{own} model={{kind='dflash',num_hidden_layers=1,block_size=4,anchors=4,target_layers=[0]}}"
             ),
-            format!("{own} model={{kind='dspark',num_hidden_layers=1,anchors=4,markov_rank=4,target_layers=[0]}}"),
+            format!(
+                "{own} model={{kind='dspark',num_hidden_layers=1,anchors=4,markov_rank=4,target_layers=[0]}}"
+            ),
             format!("{own} model={{kind='eagle_lite',chain=3,anchors=4,window=3,window_rank=4}}"),
         ];
         let plain = answers(&project, "");

@@ -57,7 +57,9 @@ mod over_mpi {
     #[test]
     fn dspark() {
         agrees_on_any_count(
-            &format!("{DFLASH} model={{kind='dspark',markov_rank=4,slot_weighting='dpace'}} loss.confidence={{}}"),
+            &format!(
+                "{DFLASH} model={{kind='dspark',markov_rank=4,slot_weighting='dpace'}} loss.confidence={{}}"
+            ),
             1e-5,
         );
     }

@@ -185,11 +185,12 @@ impl Network for EagleLite {
         let states = tape.select_rows(&Value::constant(pass.features().clone()), &sources)?;
         let wanted =
             Vec::from_iter(rows.chains_and_slots().map(|(chain, slot)| (starts[chain] + slot) as u32));
-        Ok(tape.select_rows(
-            &self.slots(draft, tape, &states, &windows, Positions::packed(&positions), None)?,
-            &wanted,
-        )?)
-        .map(Into::into)
+        Ok(tape
+            .select_rows(
+                &self.slots(draft, tape, &states, &windows, Positions::packed(&positions), None)?,
+                &wanted,
+            )?
+            .into())
     }
 
     fn drafter<'a>(&'a self, draft: &'a DraftWeights, _: &[usize]) -> Result<Box<dyn Drafter + 'a>> {

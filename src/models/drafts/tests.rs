@@ -166,7 +166,8 @@ fn dspark_matches_specforge_under_its_own_loss_and_speculators_under_the_lk_loss
         ("cross_entropy", "cross_entropy.weight = 0.1"),
         ("total_variation", "total_variation.weight = 1.8"),
     ];
-    let cases = [(&published[..], ""), (&[("lk", "lk = {}")], "hybrid."), (&[("lk", "lk.form = 'log'")], "log.")];
+    let cases =
+        [(&published[..], ""), (&[("lk", "lk = {}")], "hybrid."), (&[("lk", "lk.form = 'log'")], "log.")];
     for (way, (terms, prefix)) in WAYS.into_iter().flat_map(|way| cases.map(|case| (way.clone(), case))) {
         let case = Case::new("dspark", "", way);
         case.check(&case.model.rows(&case.batch, DRAWS()), &[], terms, prefix);
@@ -177,7 +178,12 @@ fn dspark_matches_specforge_under_its_own_loss_and_speculators_under_the_lk_loss
 fn a_windowed_dflash_under_dpace_matches_specforge() {
     for way in WAYS {
         let case = Case::new("windowed_dflash", "slot_weighting = 'dpace'", way);
-        case.check(&case.model.rows(&case.batch, DRAWS()), &[], &[("cross_entropy", cross_entropy(false))], "");
+        case.check(
+            &case.model.rows(&case.batch, DRAWS()),
+            &[],
+            &[("cross_entropy", cross_entropy(false))],
+            "",
+        );
     }
 }
 
@@ -250,7 +256,8 @@ fn every_draft_decodes_round_for_round_alone_and_in_a_batch() {
         let engine = Engine::new(std::rc::Rc::new(target.target), &[], Default::default());
         let monitor = Monitor::silent();
         for all in all.chunk_by(|one, next| one.min_confidence == next.min_confidence) {
-            let prompts = Vec::from_iter(all.iter().map(|decoded| Sample::unlabelled(decoded.prompt.clone())));
+            let prompts =
+                Vec::from_iter(all.iter().map(|decoded| Sample::unlabelled(decoded.prompt.clone())));
             let generator = Generator {
                 draft: Some((&*model, model.drafting().usual)),
                 min_confidence: all[0].min_confidence,
