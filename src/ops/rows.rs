@@ -78,7 +78,10 @@ impl Tape {
         }
         let starts = widths.iter().scan(0, |end, width| Some(std::mem::replace(end, *end + width)));
         let parts = starts.zip(widths).map(|(start, width)| x.tensor.narrow(1, start, width)?.contiguous());
-        let parts = self.record_many(&[x], &[], parts.collect::<Result<_>>()?, |grads| {
+        let parts = self.record_many(&[x], &[], parts.collect::<Result<_>>()?, |mut grads| {
+            if grads.iter().any(|grad| grad.dtype() != grads[0].dtype()) {
+                grads = grads.iter().map(|grad| grad.to_dtype(DType::F32)).collect::<Result<_>>()?;
+            }
             Ok(vec![Some(Tensor::cat(&grads, 1)?.contiguous()?)])
         })?;
         Ok(std::array::from_fn(|index| parts[index].clone()))

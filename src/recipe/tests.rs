@@ -97,7 +97,7 @@ fn layers_remove_and_displace() {
     );
     assert_eq!(
         recipe["loss"],
-        json!({"cross_entropy": null, "kl": null, "total_variation": {"weight": 1.0}, "feature": null, "load_balance": null})
+        json!({"cross_entropy": null, "kl": null, "total_variation": {"weight": 1.0}, "lk": null, "confidence": null, "feature": null, "load_balance": null})
     );
     assert_eq!(
         json!([recipe["train"]["steps"], recipe["train"]["epochs"], recipe["train"]["clip_norm"]]),

@@ -126,7 +126,11 @@ fn experts_recurrences_shared_keys_and_fp8() {
     for (family, kept) in
         [("qwen3_moe_fp8", "[1]"), ("qwen3_5_moe", "[0,1]"), ("gemma4", "[1,2,3,4]"), ("gemma4_moe", "[0,2]")]
     {
-        drafts_alike(&format!("{DRAFT} target.source=@fixtures/models/{family} prune.keep_layers={kept}"));
+        // Another expert would also change the target's label, and with it the row's whole loss.
+        let labels = "loss.cross_entropy.target_label_fraction=0";
+        drafts_alike(&format!(
+            "{DRAFT} {labels} target.source=@fixtures/models/{family} prune.keep_layers={kept}"
+        ));
     }
 }
 

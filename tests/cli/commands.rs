@@ -203,7 +203,9 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             "published/eagle3.toml" => {
                 "target.source=target data.path=samples.jsonl model.draft_vocab_size=9"
             }
-            "sweeps/draft_methods.toml" => "target.source=target model.draft_vocab_size=9",
+            "sweeps/draft_methods.toml" => {
+                "target.source=target model.draft_vocab_size=9 vars={kept=[0],read=[0,1,2]}"
+            }
             "smollm_dflash.toml" => "target.source=target --unset=model.target_layers",
             name if ["eagle", "quickstart", "starter", "little"].iter().any(|part| name.contains(part)) => {
                 "target.source=target model.draft_vocab_size=9"
