@@ -16,6 +16,7 @@ use crate::models::vocabulary;
 /// The weights of a model from before safetensors.
 pub(super) const PICKLED: &str = "pytorch_model.bin";
 const PICKLED_INDEX: &str = "pytorch_model.bin.index.json";
+const ADAPTER: &str = "adapter_config.json";
 
 /// A folder, a hub id, a run, a sweep or a recipe.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -104,6 +105,13 @@ pub fn weight_files(source: &Source) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
+    }
+    if source.has(ADAPTER) {
+        return Err(Error::input(format!(
+            "{} has an {ADAPTER}, and PEFT adapters are not read",
+            source.name
+        ))
+        .hint("merge it with PEFT's `merge_and_unload`, or use a folder with only the base's files"));
     }
     let Some(file) = [SINGLE, INDEX, PICKLED, PICKLED_INDEX].into_iter().find(|file| source.has(file)) else {
         return Err(Error::input(format!(
