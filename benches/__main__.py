@@ -17,12 +17,15 @@ from pathlib import Path
 
 from benches.harness.console import parse_with_runner, progress
 from benches.harness.files import Table
-from benches.harness.inference import INFERENCE, Inference, Job
+from benches.harness import inference as exact
+from benches.harness import int8
+from benches.harness.inference import Inference, Job
 from benches.harness.inputs import write_inputs
 from benches.harness.report import geometric_means, print_report
 from benches.harness.training import SIDES, Training, measure_training, probe_machine
 from benches.harness.workloads import SHAPES, TRAINING, tiny
 
+INFERENCE = exact.JOBS | int8.JOBS
 WORKLOADS = TRAINING["cpu"] | TRAINING["cuda"]
 DEFAULTS = {"cpu": [*TRAINING["cpu"], *INFERENCE], "cuda": [*TRAINING["cuda"]]}
 
@@ -39,6 +42,7 @@ def parse_args() -> argparse.Namespace:
         metavar="NAME",
         help=f"of {', '.join(names)}; default: all of the device's",
     )
+    add("--precision", choices=["f32", "bf16"], help="of training; default: f32, or on a GPU bf16")
     add("--shapes", choices=SHAPES, default=SHAPES[0])
     add("--steps", type=int, metavar="N", help="warm-up included; default: the workload's")
     add("--rounds", type=int, metavar="N", help="turns of each side; default: 2, or on a GPU 1")
@@ -61,6 +65,7 @@ def parse_args() -> argparse.Namespace:
         args.tiny = True
         args.steps = 2 if args.steps is None else args.steps
         args.rounds = 1 if args.rounds is None else args.rounds
+    args.precision = args.precision or ("bf16" if args.device == "cuda" else "f32")
     args.sides = args.sides or [side for side in SIDES if not (args.smoke and side == "compiled")]
     args.workload = list(dict.fromkeys(args.workload or DEFAULTS[args.device]))
     if args.steps is not None and args.steps < 2:
@@ -70,7 +75,7 @@ def parse_args() -> argparse.Namespace:
     if not set(args.sides) <= set(SIDES):
         parser.error(f"--sides takes some of {','.join(SIDES)}")
     if args.device == "cuda" and set(args.workload) & set(INFERENCE):
-        parser.error(f"{' and '.join(INFERENCE)} are measured on the CPU only")
+        parser.error(f"{', '.join(INFERENCE)} are measured on the CPU only")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"{args.json.parent} is not a folder")
     return args
@@ -96,7 +101,7 @@ def measure(
         )
     workload = WORKLOADS[name][SHAPES.index(args.shapes)]
     workload = tiny(workload) if args.tiny else workload
-    workload = replace(workload, steps=args.steps or workload.steps)
+    workload = replace(workload, steps=args.steps or workload.steps, precision=args.precision)
     train = {"device": args.device, "threads": args.threads}
     recipe = write_inputs(workload, folder, args.runner, train, scratch)
     rounds = args.rounds or (2 if args.device == "cpu" else 1)
@@ -136,7 +141,7 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory() as shared:
             probe: Callable[[], Table] = partial(
-                probe_machine, args.device, args.threads, Path(shared)
+                probe_machine, args.device, args.precision, args.threads, Path(shared)
             )
             if args.tiny:
                 # Times mean nothing, and the models are small enough to keep.

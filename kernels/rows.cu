@@ -11,10 +11,10 @@ extern "C" __global__ void narrow(const float* x, real* out, i64 count) {
     place.write(out, place.read(x));
 }
 
-// FP8 matrices of `height` rows, times each row's scale for every `block` columns. Matrix i of the result is
+// FP8 or int8 matrices of `height` rows, times each row's scale for every `block` columns. Matrix i of the result is
 // matrix `owners[i]`; a null list counts 0, 1, 2...
 extern "C" __global__ void dequantize(const unsigned char* bytes, const float* scales, const u32* owners, real* out,
-                                      i64 rows, i64 height, i64 width, i64 block) {
+                                      i64 rows, i64 height, i64 width, i64 block, i64 is_int8) {
     Place place(rows, width);
     if (place.left == 0) return;
     i64 row = owners ? at(owners, place.row / height) * height + place.row % height : place.row;
@@ -24,7 +24,7 @@ extern "C" __global__ void dequantize(const unsigned char* bytes, const float* s
         // E4M3 has the bias 7, and f32 127. Below 8 a number is subnormal, in steps of 1/512.
         float magnitude = size < 8 ? size / 512.0f : __uint_as_float((size << 20) + (120u << 23));
         float scale = at(scales, row * ((width + block - 1) / block) + (u32)(place.column + i) / (u32)block);
-        value[i] = (byte & 0x80 ? -magnitude : magnitude) * scale;
+        value[i] = (is_int8 ? byte - 128.0f : byte & 0x80 ? -magnitude : magnitude) * scale;
     }
     place.write(out, value);
 }

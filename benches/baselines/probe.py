@@ -1,4 +1,4 @@
-"""Print, as JSON, this machine's rate at a large matrix product: in f32, or on a GPU in bf16."""
+"""Print, as JSON, this machine's rate at a large matmul."""
 
 import argparse
 import json
@@ -22,11 +22,13 @@ def processor() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("precision", choices=["f32", "bf16"])
     parser.add_argument("threads", type=int)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     on_gpu = args.device == "cuda"
-    size, dtype, repeats = (8192, torch.bfloat16, 10) if on_gpu else (2048, torch.float32, 1)
+    size, repeats = (8192, 10) if on_gpu else (2048, 1)
+    dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     left, right, out = torch.randn(3, size, size, device=args.device, dtype=dtype)
 
     def seconds() -> float:

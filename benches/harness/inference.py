@@ -63,9 +63,9 @@ def cached_answers(cache: Path) -> list[list[int]]:
     return [[token - LABEL_BIT for token in sample if token >= LABEL_BIT] for sample in samples]
 
 
-def labelling(job: Job) -> Inference:
+def labelling_recipe(job: Job) -> tuple[Path, str]:
+    """One whose only work is to answer prompts, and its size in words."""
     prompts, new_tokens = {"usual": (64, 64), "other": (23, 100), "tiny": (4, 8)}[job.size]
-    result = Inference(job.name, f"{prompts} prompts, {new_tokens} new tokens", "transformers")
     lines = PROMPTS.read_bytes().splitlines(keepends=True)
     (job.folder / "prompts.jsonl").write_bytes(b"".join(lines[:prompts]))
     recipe = write_recipe(
@@ -79,16 +79,31 @@ def labelling(job: Job) -> Inference:
             "train": {"steps": 0, "device": "cpu", "threads": job.threads},
         },
     )
+    return recipe, f"{prompts} prompts, {new_tokens} new tokens"
+
+
+def label(job: Job, recipe: Path, precision: str, notes: list[str]) -> tuple[Rate, list[list[int]]]:
+    """runner's rate and answers, from an empty cache."""
+    scratch = job.scratch / precision
+    shutil.rmtree(scratch, ignore_errors=True)
+    flags: Command = ["--set", f"target.precision={precision}", "--out", scratch / "run"]
+    done = run_child([job.runner, recipe, *flags], scratch)
+    answers = cached_answers(scratch / "cache")
+    took = re.search(r"^answer .* took ([\d.]+) s$", done.stderr, re.MULTILINE)
+    if not took:
+        notes.append("runner gave no time for so short a stage: its whole run counts")
+    seconds = float(took[1]) if took else done.seconds
+    progress(f"  runner, {precision}: {seconds:.1f} s")
+    return Rate(sum(map(len, answers)) / seconds, done.peak_bytes), answers
+
+
+def labelling(job: Job) -> Inference:
+    recipe, shape = labelling_recipe(job)
+    result = Inference(job.name, shape, "transformers")
     answers = []
     if job.ours:
-        done = run_child([job.runner, recipe, "--out", job.scratch / "run"], job.scratch)
-        answers.append(cached_answers(job.scratch / "cache"))
-        took = re.search(r"^answer .* took ([\d.]+) s$", done.stderr, re.MULTILINE)
-        if not took:
-            result.notes.append("runner gave no time for so short a stage: its whole run counts")
-        seconds = float(took[1]) if took else done.seconds
-        result.ours = Rate(sum(map(len, answers[-1])) / seconds, done.peak_bytes)
-        progress(f"  runner: {seconds:.1f} s")
+        result.ours, own = label(job, recipe, "source", result.notes)
+        answers.append(own)
     if job.theirs:
         done = run_child(module("baselines.generate", recipe), job.scratch)
         output = json.loads(done.stdout.splitlines()[-1])
@@ -96,7 +111,7 @@ def labelling(job: Job) -> Inference:
         result.theirs = Rate(sum(map(len, answers[-1])) / output["seconds"], done.peak_bytes)
         progress(f"  transformers: {output['seconds']:.1f} s")
     if len(answers) == 2:
-        result.equal_share = sum(a == b for a, b in zip(*answers, strict=True)) / prompts
+        result.equal_share = sum(a == b for a, b in zip(*answers, strict=True)) / len(answers[0])
     result.notes.append(
         "new tokens a second, with the prefill and without loading the model: by runner's own time "
         "for its `answer` stage, and by the time inside eager `generate`, in f32 and in one batch"
@@ -104,12 +119,12 @@ def labelling(job: Job) -> Inference:
     return result
 
 
-def llama_cpp(job: Job, kind: str, prompt: int, new_tokens: int) -> Rate:
+def llama_cpp(job: Job, source: Path, kind: str, prompt: int, new_tokens: int) -> Rate:
     """The better of its two forms of attention."""
     model = job.folder / f"{kind}.gguf"
     if not model.is_file():
         flags: Command = ["--format", "gguf", "--dtype", kind.lower(), "--out", model]
-        run_child([job.runner, "export", smollm2(), *flags], job.scratch)
+        run_child([job.runner, "export", source, *flags], job.scratch)
     command: Command = [
         *("llama-bench", "-m", model, "-t", job.threads, "-ngl", 0, "-fa", "0,1", "-o", "json"),
         *("-p", 0, "-d", prompt, "-n", new_tokens, "-r", REPEATS),
@@ -121,8 +136,13 @@ def llama_cpp(job: Job, kind: str, prompt: int, new_tokens: int) -> Rate:
 
 
 def decoding(job: Job) -> Inference:
+    return decode(job, smollm2(), "source", ["BF16", "F16"])
+
+
+def decode(job: Job, model: Path, precision: str, kinds: list[str]) -> Inference:
+    """Against the best of llama.cpp's files of these kinds."""
     copies, new_tokens = {"usual": (1, 96), "other": (50, 48), "tiny": (1, 8)}[job.size]
-    command: Command = [job.runner, "generate", smollm2(), "--json"]
+    command: Command = [job.runner, "generate", model, "--json", "--precision", precision]
     command = [*command, "--prompt", " ".join([STORY] * copies), "--max-new-tokens", new_tokens]
     # Even without runner's side, one run says how long the prompt and the answer are.
     runs = [run_child(command, job.scratch) for _ in range(REPEATS if job.ours else 1)]
@@ -136,15 +156,15 @@ def decoding(job: Job) -> Inference:
     if job.theirs and not shutil.which("llama-bench"):
         result.notes.append("llama.cpp is skipped, since `llama-bench` is not on PATH")
     elif job.theirs:
-        rates = {kind: llama_cpp(job, kind, prompt, new_tokens) for kind in ("BF16", "F16")}
+        rates = {kind: llama_cpp(job, model, kind, prompt, new_tokens) for kind in kinds}
         best = max(rates, key=lambda kind: rates[kind].tokens_per_second)
         result.theirs, result.against = rates[best], f"llama.cpp, {best}"
         result.notes.append(
-            f"the median of {REPEATS} runs, after the prefill. llama.cpp gets the best of BF16 and "
-            "F16, with and without flash attention, and its f16 cache. `llama-bench` feeds random "
-            "ids and chooses no token, so there is no output to compare"
+            f"the median of {REPEATS} runs, after the prefill. llama.cpp gets the best of "
+            f"{' and '.join(kinds)} with and without flash attention, and its f16 cache. "
+            "`llama-bench` feeds random ids and chooses no token, so there is no output to compare"
         )
     return result
 
 
-INFERENCE: dict[str, Callable[[Job], Inference]] = {"labelling": labelling, "decoding": decoding}
+JOBS: dict[str, Callable[[Job], Inference]] = {"labelling": labelling, "decoding": decoding}

@@ -59,13 +59,14 @@ def module(name: str, *arguments: str | int | Path) -> Command:
 
 
 @cache
-def smollm2() -> Path:
+def smollm2(size: str = "135M") -> Path:
     """The model's folder. It is downloaded first, so that no side pays for that."""
+    name = SMOLLM2.replace("135M", size)
     code = (
-        f"import huggingface_hub as hub; print(hub.snapshot_download({SMOLLM2!r}, "
+        f"import huggingface_hub as hub; print(hub.snapshot_download({name!r}, "
         "allow_patterns=['*.json', '*.safetensors'], ignore_patterns=['*/*', 'trainer_*']))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     if done.returncode:
-        raise ChildFailed(f"{done.stderr[-2000:]}\n{SMOLLM2} could not be downloaded")
+        raise ChildFailed(f"{done.stderr[-2000:]}\n{name} could not be downloaded")
     return Path(done.stdout.splitlines()[-1])

@@ -79,8 +79,9 @@ def mean_of(turns: list[Side]) -> Side:
     return replace(min(turns, key=lambda turn: turn.peak_bytes), seconds=seconds)
 
 
-def probe_machine(device: str, threads: int, scratch: Path) -> Table:
-    return dict(json.loads(run_child(module("baselines.probe", device, threads), scratch).stdout))
+def probe_machine(device: str, precision: str, threads: int, scratch: Path) -> Table:
+    command = module("baselines.probe", device, precision, threads)
+    return dict(json.loads(run_child(command, scratch).stdout))
 
 
 def measure_training(

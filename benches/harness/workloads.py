@@ -176,7 +176,8 @@ DFLASH = Workload(
             "slot_decay_gamma": 4.0,
             "target_layers": [1, 14, 27],
         },
-        **adamw(1e-3),
+        # At 1e-3 the first steps overshoot, and in bf16 not even PyTorch's two sides agree.
+        **adamw(1e-4),
     },
     batch=2,
     length=160,
@@ -227,7 +228,7 @@ TRAINING: dict[str, dict[str, tuple[Workload, ...]]] = {
         "fractus": (FRACTUS, FRACTUS.sized(n_experts=16, routing="last").shaped(5, 192)),
     },
     "cuda": {
-        name: tuple(replace(workload, precision="bf16", steps=12) for workload in shapes)
+        name: tuple(replace(workload, steps=12) for workload in shapes)
         for name, shapes in {
             "gpu-voxtral": (VOXTRAL_4, replace(VOXTRAL_4, padded=1024).shaped(5, 771, 53)),
             "gpu-ivme": (IVME.shaped(128, 1024), IVME.shaped(200, 328)),

@@ -26,10 +26,11 @@ impl DoctorArguments {
         let devices = ops::devices();
         let backend = Backend::choose(&self.device, None)?;
         let cpu = format!("{} with {}, {threads} threads", std::env::consts::ARCH, ops::instructions());
+        let (bf16_path, int8_path) = (ops::bf16_path(), ops::int8_path());
         let checked = backend.open_unchecked(store)?.unwrap_or("CPU".into());
         let [f32, bf16] =
             [false, true].map(|bf16| check::run(&backend.in_precision(bf16), true, &store.monitor));
-        let findings = Vec::from_iter(f32?.into_iter().chain(bf16?));
+        let findings = Vec::from_iter(f32?.into_iter().chain(bf16?).chain(check::twins()));
         let wrong = findings.iter().filter(|finding| !finding.agrees()).count();
         let ending = if wrong == 0 { Ending::Done } else { Ending::Failed };
         // A kernel that faults takes the device with it.
@@ -37,7 +38,7 @@ impl DoctorArguments {
         let version = env!("CARGO_PKG_VERSION");
         if self.json {
             let report = json!({
-                "format": 1, "version": version, "commit": commit, "cpu": cpu,
+                "format": 1, "version": version, "commit": commit, "cpu": cpu, "cpu_bf16": bf16_path, "cpu_int8": int8_path,
                 "gpus": devices.unwrap_or_default(), "cache": store.cache.to_string_lossy(),
                 "checked": checked, "checks": findings, "matmul_flops": rate,
             });
@@ -59,7 +60,7 @@ impl DoctorArguments {
         };
         let built_from = commit.map(|commit| format!(" ({commit})")).unwrap_or_default();
         let text = format!(
-            "runner: {version}{built_from}\nCPU:    {cpu}\n{gpus}cache:  {}\n\nKernels on the {checked}, against their references:\n{}{verdict}\n",
+            "runner: {version}{built_from}\nCPU:    {cpu}; bf16 by {bf16_path}, int8 by {int8_path}\n{gpus}cache:  {}\n\nKernels on the {checked}, against their references:\n{}{verdict}\n",
             store.cache.display(),
             table(header, findings.iter().map(row)),
         );

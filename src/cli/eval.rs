@@ -17,7 +17,7 @@ use crate::eval::gains::{self, Gain, ServedModel};
 use crate::generate::{Engine, Generator};
 use crate::graph::Environment;
 use crate::io::server::ServerConfig;
-use crate::models::{LogitsSettings, Model, ModelPlan};
+use crate::models::{CONFIDENCE, LogitsSettings, Model, ModelPlan, WeightPrecision};
 use crate::monitor::Monitor;
 use crate::ops::{self, Backend};
 use crate::random::Key;
@@ -54,6 +54,9 @@ pub struct EvalArguments {
     /// The tokens that a draft proposes in a round [default: 4, or a whole DFlash block]
     #[arg(long, value_name = "K,...", value_delimiter = ',', value_parser = up_to(256))]
     draft_tokens: Vec<usize>,
+    /// DSpark drafts stop proposing at the first token whose confidence is below this
+    #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = prompts::fraction)]
+    min_confidence: f32,
     /// How many prompts are decoded together
     #[arg(long, value_name = "B,...", value_delimiter = ',', default_value = "1", value_parser = up_to(1024))]
     batch_sizes: Vec<usize>,
@@ -69,11 +72,14 @@ pub struct EvalArguments {
     /// Decode without the penalties, banned tokens and cut-offs of the target's generation_config.json
     #[arg(long)]
     no_generation_config: bool,
+    /// `int8` rounds the target's matrices to 8 bits, which about doubles a CPU's speed and changes a few tokens
+    #[arg(long, value_enum, default_value_t)]
+    precision: WeightPrecision,
     /// `auto`, `cpu`, `cuda` or `cuda:N`. A GPU computes in bf16
     #[arg(long, default_value = "auto")]
     device: String,
     /// Measure a running vLLM or llama.cpp that has a draft, such as http://127.0.0.1:8080
-    #[arg(long, value_name = "URL", conflicts_with_all = ["target", "draft", "draft_tokens", "batch_sizes", "device", "no_generation_config"])]
+    #[arg(long, value_name = "URL", conflicts_with_all = ["target", "draft", "draft_tokens", "batch_sizes", "device", "precision", "min_confidence", "no_generation_config"])]
     server: Option<String>,
     /// The same server without the draft, for the speed-up
     #[arg(long, value_name = "URL", conflicts_with = "target")]
@@ -203,7 +209,7 @@ impl EvalArguments {
         let (store, monitor) = (&environment.store, &environment.store.monitor);
         ops::set_threads(None);
         let (name, _kept) = names::model(target, environment)?;
-        let plan = ModelPlan::exported(store, &name, None, None)?;
+        let plan = ModelPlan::for_decoding(store, &name, self.precision)?;
         let base = plan.spec.base().filter(|_| !plan.spec.has_cross_attention()).ok_or_else(|| {
             Error::input(format!("{target} does not verify drafts of text"))
                 .hint("use a decoder that reads text; a speech draft is measured by its recipe's [eval.speculative]")
@@ -214,7 +220,13 @@ impl EvalArguments {
         };
         let named = Vec::from_iter(self.draft.iter().unique());
         let drafts = named.iter().map(|name| (*name != NGRAM).then(|| open(name)).transpose());
-        let drafts: Vec<_> = drafts.collect::<Result<_>>()?;
+        let drafts: Vec<Option<(ModelPlan, _)>> = drafts.collect::<Result<_>>()?;
+        let is_confident = |number: usize| {
+            drafts[number].as_ref().is_some_and(|(plan, _)| plan.spec.outputs().contains(&CONFIDENCE))
+        };
+        if self.min_confidence > 0.0 && !(0..drafts.len()).any(is_confident) {
+            return Err(Error::input("no draft has a confidence head").hint("remove --min-confidence"));
+        }
         let tokenize = |(place, own): &(String, Conversation)| {
             prompts::tokens(&plan, own, self.raw).map(Sample::unlabelled).map_err(|error| error.within(place))
         };
@@ -243,6 +255,7 @@ impl EvalArguments {
                 drafted.push(Generator {
                     draft: model.as_deref().map(|own| (own, count)),
                     lookup_tokens: count,
+                    min_confidence: if is_confident(number) { self.min_confidence } else { 0.0 },
                     ..plain
                 });
             }

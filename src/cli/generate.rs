@@ -12,7 +12,9 @@ use crate::data::{Dataset, Sample};
 use crate::error::{Error, Result};
 use crate::generate::{Completion, Engine, Generator};
 use crate::graph::Environment;
-use crate::models::{AudioProcessor, AudioPrompt, BaseModel, CONFIDENCE, LogitsSettings, ModelPlan};
+use crate::models::{
+    AudioProcessor, AudioPrompt, BaseModel, CONFIDENCE, LogitsSettings, ModelPlan, WeightPrecision,
+};
 use crate::monitor::Unit;
 use crate::ops::{self, Backend};
 use crate::random::Key;
@@ -29,7 +31,7 @@ pub struct GenerateArguments {
     #[arg(long, value_name = "K", requires = "draft", value_parser = clap::value_parser!(u16).range(1..=256))]
     draft_tokens: Option<u16>,
     /// A DSpark draft stops proposing at the first token whose confidence is below this
-    #[arg(long, value_name = "P", requires = "draft", default_value_t = 0.0, value_parser = fraction)]
+    #[arg(long, value_name = "P", requires = "draft", default_value_t = 0.0, value_parser = prompts::fraction)]
     min_confidence: f32,
     /// A user's message, put in the model's chat template if it has one
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
@@ -70,6 +72,9 @@ pub struct GenerateArguments {
     /// Decides the draws when sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// `int8` rounds the model's matrices to 8 bits, which about doubles a CPU's speed and changes a few tokens
+    #[arg(long, value_enum, default_value_t)]
+    precision: WeightPrecision,
     /// `auto`, `cpu`, `cuda` or `cuda:N`. A GPU computes in bf16
     #[arg(long, default_value = "auto")]
     device: String,
@@ -80,10 +85,6 @@ pub struct GenerateArguments {
 
 fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&value| value > 0.0 && value <= 1.0).ok_or("it must be a number > 0 and ≤ 1")
-}
-
-fn fraction(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("it must be a number from 0 to 1")
 }
 
 enum Input<'a> {
@@ -97,7 +98,7 @@ impl GenerateArguments {
         ops::set_threads(None);
         let (model, _kept) = names::model(&self.model, environment)?;
         let named_draft = self.draft.as_ref().map(|name| names::model(name, environment)).transpose()?;
-        let plan = ModelPlan::exported(store, &model, None, None)?;
+        let plan = ModelPlan::for_decoding(store, &model, self.precision)?;
         let draft = named_draft.as_ref().map(|(name, _)| {
             let no_base = || Error::input("a recurrent model cannot verify a draft").hint("remove `--draft`");
             ModelPlan::exported(store, name, Some(plan.spec.base().ok_or_else(no_base)?), None)

@@ -75,3 +75,7 @@ pub fn checked(model: &ModelPlan, tokens: Vec<u32>) -> Result<Vec<u32>> {
     }
     Ok(tokens)
 }
+
+pub fn fraction(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("it must be a number from 0 to 1")
+}

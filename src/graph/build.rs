@@ -1,6 +1,7 @@
 //! From a recipe to its plan: each table adds its nodes, which read those of the tables before it.
 
 use super::checks::{self, point_to_alternatives};
+use super::nodes::agreement::AgreementNode;
 use super::nodes::evaluation::Evaluations;
 use super::nodes::files::Files;
 use super::nodes::model::ModelInputs;
@@ -139,6 +140,10 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         )?,
     };
     evaluations.add_to(&mut graph, &recipe, &sources, &model, &store.monitor)?;
+    let samples = split.identify(serde_json::json!([Input::key_of(&training), recipe.identity()["data"]]));
+    let agreement = (!recipe.data.kind.is_none())
+        .then(|| AgreementNode::add_to(&mut graph, &models, &split.samples, samples, &backend))
+        .flatten();
 
     let mut plan = Plan {
         id: String::new(),
@@ -158,6 +163,7 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
         model,
         groups,
         evaluations,
+        agreement,
         from,
         states_cost: Default::default(),
     };

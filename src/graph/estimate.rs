@@ -31,7 +31,9 @@ const BYTES_PER_SECOND: f64 = 3e8;
 const GUESSED_TOKENS: usize = 512;
 const GUESSED_PROMPT: usize = 80;
 
-static MATMUL_RATE: LazyLock<f64> = LazyLock::new(ops::matmul_rate);
+static F32_RATE: LazyLock<f64> = LazyLock::new(|| ops::matmul_rate(false));
+/// About a third of a pass is no matmul, and gains nothing from bf16.
+static BF16_RATE: LazyLock<f64> = LazyLock::new(|| 3.0 / (2.0 / ops::matmul_rate(true) + 1.0 / *F32_RATE));
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Estimate {
@@ -251,7 +253,13 @@ impl<'a> Costs<'a> {
     fn stages(&self) -> Result<Cost> {
         let states = self.plan.states_cost.get();
         let memory = if states.flops > 0.0 { self.target.weight_bytes } else { 0.0 };
-        self.plan.inputs().map(|input| input.cost(self.shape)).chain([Ok(Cost { memory, ..states })]).sum()
+        let agreement = self.plan.agreement.iter().map(|node| node.cost(self.shape));
+        self.plan
+            .inputs()
+            .map(|input| input.cost(self.shape))
+            .chain(agreement)
+            .chain([Ok(Cost { memory, ..states })])
+            .sum()
     }
 
     fn memory(&self, held_out: f64) -> Result<f64> {
@@ -289,7 +297,7 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let steps = train.total_steps(sampler.as_ref().map(|sampler| sampler.steps_per_epoch()));
     let held_out = held_out_samples(plan)?.unwrap_or(32) as f64;
 
-    let rate = EFFICIENCY * *MATMUL_RATE;
+    let rate = EFFICIENCY * if plan.backend.bf16 { *BF16_RATE } else { *F32_RATE };
     let stages = costs.stages()?;
     let downloads = plan.models.downloads();
     let checkpoint = costs.trained_bytes + costs.state_bytes;

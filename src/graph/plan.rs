@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
+use super::nodes::agreement::AgreementNode;
 use super::nodes::evaluation::Evaluations;
 use super::nodes::model::ModelOutputs;
 use super::nodes::sources::Sources;
@@ -21,13 +22,13 @@ use crate::error::Result;
 use crate::eval::{metric_names, tasks, test_metric_names};
 use crate::io::{Store, hash};
 use crate::loss::NamedTerm;
-use crate::models::{LogitsSettings, Vocabulary};
-use crate::ops::{Backend, ParamSpec};
+use crate::models::{LogitsSettings, Vocabulary, WeightPrecision};
+use crate::ops::{self, Backend, ParamSpec};
 use crate::optim::ParamGroup;
 use crate::random::Key;
 use crate::recipe::Recipe;
 use crate::results::{RESULTS, SUMMARY_METRICS};
-use crate::stages::States;
+use crate::stages::{AGREEMENT, States};
 use crate::teacher::Teacher;
 use crate::train::checkpoint::Origin;
 use crate::train::step;
@@ -76,6 +77,7 @@ pub struct Plan {
     pub terms: Vec<NamedTerm>,
     pub groups: Vec<ParamGroup>,
     pub evaluations: Evaluations,
+    pub agreement: Option<AgreementNode>,
     pub from: Option<Parent>,
     /// Of storing the target's states, as far as that has yet to be done.
     pub(super) states_cost: Cell<Cost>,
@@ -106,6 +108,19 @@ impl Plan {
     pub fn parameters(&self) -> (usize, usize) {
         let count = |specs: &[ParamSpec]| specs.iter().map(ParamSpec::count).sum();
         (count(&self.models.model.spec.tensors()), count(&self.models.model.trained))
+    }
+
+    /// The instructions of a CPU's matmuls, for each narrow type that the run uses.
+    pub fn matmul_paths(&self) -> BTreeMap<String, String> {
+        let mut paths = BTreeMap::new();
+        let mut bases = self.models.target.iter().chain(self.models.model.spec.base());
+        if !self.backend.is_gpu() && self.backend.bf16 {
+            paths.insert("bf16".into(), ops::bf16_path());
+        }
+        if !self.backend.is_gpu() && bases.any(|base| base.precision == WeightPrecision::Int8) {
+            paths.insert("int8".into(), ops::int8_path().into());
+        }
+        paths
     }
 
     pub fn evaluates(&self) -> bool {
@@ -217,6 +232,7 @@ impl Plan {
             .filter(|_| setup.has_target)
             .flat_map(|(name, task)| tasks::metric_names(name, &task.kind));
         known.extend(of_tasks.filter_map(|name| tasks::of_target(&name)));
+        known.extend(self.agreement.as_ref().map(|_| AGREEMENT.name.into()));
         known.extend(SUMMARY_METRICS.map(|metric| metric.name.to_owned()));
         known
     }

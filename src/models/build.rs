@@ -1,8 +1,11 @@
 //! What it takes to give a model its weights.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use candle_core::Tensor;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::vocabulary::Vocabulary;
 use crate::error::Result;
@@ -42,7 +45,7 @@ impl<'a> BuildOptions<'a> {
     /// The parameter with the warm start's numbers, or else with its `own`.
     pub(super) fn param(&self, spec: &ParamSpec, own: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
         if let Some(stored) = self.initial(spec).filter(|_| !self.trains(spec)) {
-            return read_frozen(spec, stored, self.backend);
+            return WeightPrecision::Source.read(spec, stored, self.backend);
         }
         let value = self.initial(spec).map_or_else(own, Stored::read_finite)?;
         let new = if self.trains(spec) { Param::trained } else { Param::frozen };
@@ -50,10 +53,30 @@ impl<'a> BuildOptions<'a> {
     }
 }
 
-/// It keeps the type that it is stored in.
-pub(super) fn read_frozen(spec: &ParamSpec, stored: &Stored, backend: &Backend) -> Result<Param> {
-    Ok(match stored.read_fp8()? {
-        Some(matrices) => Param::frozen_fp8(spec.clone(), matrices, backend)?,
-        None => Param::frozen(spec.clone(), stored.read_finite()?, backend)?,
-    })
+/// How a frozen model holds its matrices.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum WeightPrecision {
+    #[default]
+    Source,
+    Int8,
+}
+
+impl WeightPrecision {
+    pub(super) fn freeze(self, spec: &ParamSpec, value: Tensor, backend: &Backend) -> Result<Param> {
+        let new = if self == Self::Int8 { Param::frozen_int8 } else { Param::frozen };
+        Ok(new(spec.clone(), value, backend)?)
+    }
+
+    pub(super) fn read(self, spec: &ParamSpec, stored: &Stored, backend: &Backend) -> Result<Param> {
+        if self == Self::Source
+            && let Some(matrices) = stored.read_fp8()?
+        {
+            return Ok(Param::frozen_quantized(spec.clone(), matrices, backend)?);
+        }
+        let again = stored.clone();
+        Ok(self
+            .freeze(spec, stored.read_finite()?, backend)?
+            .rereading(Arc::new(move || again.read_finite())))
+    }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::build::WeightPrecision;
 use super::drafts::{self, blocks, dflash, dspark, eagle_lite, eagle3};
 use super::fractus;
 use super::kinds::{gpt2, llama, pretrained};
@@ -31,6 +32,10 @@ pub struct TargetConfig {
     /// `bf16` rounds the hidden states that training reads, stored or live, and halves their size on disk. By default
     /// they have the type that the run computes in.
     pub states_dtype: Option<StatesDtype>,
+    /// `int8` rounds its matrices to 8 bits, which halves their memory, and on a CPU labels and decodes about twice as
+    /// fast. The draft then imitates that target, and `target.agreement` says how close it is to the exact one.
+    #[serde(default)]
+    pub precision: WeightPrecision,
     pub server: Option<ServerConfig>,
 }
 
@@ -59,7 +64,7 @@ impl TargetConfig {
             ))
             .hint("give it to `model.init`, or to `--draft`"));
         }
-        BaseModel::open(source)
+        Ok(BaseModel::open(source)?.in_precision(self.precision))
     }
 }
 

@@ -89,7 +89,7 @@ impl Head {
         if !self.weight().trains() && self.rows() > vocabulary.len() {
             let rows = vocabulary.rows_of(&self.weight().unrounded()?)?;
             let spec = ParamSpec { shape: rows.dims().into(), ..self.weight().spec().clone() };
-            self.linear.weight = Param::frozen(spec, rows, &self.backend)?;
+            self.linear.weight = self.weight().frozen_like(spec, rows, &self.backend)?;
         }
         Ok(Self { vocabulary: Some(vocabulary.clone()), ..self })
     }

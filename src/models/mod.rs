@@ -22,7 +22,7 @@ mod traits;
 pub mod vocabulary;
 
 pub use audio::{AudioProcessor, AudioPrompt, AudioSpec};
-pub use build::BuildOptions;
+pub use build::{BuildOptions, WeightPrecision};
 pub use config::{ModelConfig, StatesMode, TargetConfig};
 pub use decoder::{Decoder, HiddenStates, StatesRequest};
 pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, HiddenLayer, is_finite};

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use candle_core::DType;
 use globset::Glob;
 
-use super::build::BuildOptions;
+use super::build::{BuildOptions, WeightPrecision};
 use super::config::{ModelConfig, ModelKind};
 use super::decoder::{EMBEDDING, HEAD, in_layer};
 use super::kinds::pretrained::PretrainedConfig;
@@ -154,9 +154,22 @@ impl ModelPlan {
         Ok(Self { trained: Vec::new(), ..config.plan(&BuildContext::new(store, target))? })
     }
 
+    /// An exported model that needs no target, with its matrices in this precision.
+    pub fn for_decoding(store: &Store, name: &str, precision: WeightPrecision) -> Result<Self> {
+        let exact = Self::exported(store, name, None, None)?;
+        match exact.spec.base() {
+            _ if precision == WeightPrecision::Source => Ok(exact),
+            Some(base) => Self::of_base(&base.in_precision(precision)),
+            None => Err(Error::input("a recurrent model has no int8 form").hint("remove --precision")),
+        }
+    }
+
     /// A whole base model, frozen.
     pub fn of_base(base: &Arc<BaseModel>) -> Result<Self> {
-        let context = BuildContext::new(&base.files.source.store, Some(base));
+        let context = BuildContext {
+            precision: base.precision,
+            ..BuildContext::new(&base.files.source.store, Some(base))
+        };
         Ok(Self { trained: Vec::new(), ..ModelConfig::default().plan(&context)? })
     }
 
@@ -302,7 +315,7 @@ impl ModelPlan {
         let vocab_size = self.vocabulary_size.unwrap_or(self.spec.dimensions().vocab_size);
         let footprint = self.spec.footprint(sample);
         Ok(ModelCost {
-            weight_bytes: frozen_bytes + trained * if backend.bf16 { 6.0 } else { 4.0 },
+            weight_bytes: frozen_bytes + trained * if backend.bf16 && backend.is_gpu() { 6.0 } else { 4.0 },
             loading_bytes: self.spec.base().map_or(Ok(0.0), |base| base.loading_bytes(&frozen, backend))?,
             flops: footprint.flops(sample.tokens, vocab_size),
             state_bytes: 0.0,

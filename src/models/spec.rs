@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::audio::AudioSpec;
-use super::build::BuildOptions;
+use super::build::{BuildOptions, WeightPrecision};
 use super::loading::{BaseModel, GenerationConfig, ModelFiles};
 use super::prune::{PruneConfig, Pruning};
 use super::traits::{Drafting, Model};
@@ -23,6 +23,8 @@ pub struct BuildContext<'a> {
     pub store: &'a Store,
     pub target: Option<&'a Arc<BaseModel>>,
     pub prune: Option<&'a PruneConfig>,
+    /// Of a pretrained model's frozen matrices.
+    pub precision: WeightPrecision,
     /// The tokenizer that the data names.
     pub tokenizer: Option<&'a Source>,
     pub seed: u64,
@@ -42,6 +44,7 @@ impl<'a> BuildContext<'a> {
             store,
             target,
             prune: None,
+            precision: WeightPrecision::Source,
             tokenizer: None,
             seed: 0,
             seq_len: None,

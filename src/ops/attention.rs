@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::cpu::attention::{Attention, Keys};
+use super::cpu::gemm::Gemm;
 use super::cpu::{self, read};
 use super::{Heads, Segment, Tape, Value, reference};
 
@@ -33,13 +34,14 @@ fn on_cpu<R>(
     queries: &Tensor,
     segments: &[Segment],
     heads: Heads,
+    gemm: Gemm,
     run: impl FnOnce(Attention) -> R,
 ) -> Result<R> {
     let locks = segments.iter().map(|s| Ok((read::<f32>(&s.keys.tensor)?, read::<f32>(&s.values.tensor)?)));
     let locks: Vec<_> = locks.collect::<Result<_>>()?;
     let views =
         locks.iter().zip(segments).map(|((keys, values), s)| Keys { keys, values, bounds: &s.bounds });
-    Ok(run(Attention { queries: &read(queries)?, segments: views.collect(), heads }))
+    Ok(run(Attention { queries: &read(queries)?, segments: views.collect(), heads, gemm }))
 }
 
 impl Tape {
@@ -58,12 +60,13 @@ impl Tape {
         let segments = segments.to_vec();
         let (rows, width) = queries.dims2()?;
         let key_width = heads.kv * heads.dim;
-        let (output, logsumexp) = on_cpu(&queries, &segments, heads, |attention| attention.forward())?;
+        let gemm = self.backend.gemm();
+        let (output, logsumexp) = on_cpu(&queries, &segments, heads, gemm, |attention| attention.forward())?;
         let output = cpu::tensor(output, rows, width)?;
         self.record(&inputs, &[], output.clone(), move |grad| {
             let output = read::<f32>(&output)?;
             let grad = read::<f32>(&grad)?;
-            let grads = on_cpu(&queries, &segments, heads, |a| a.backward(&output, &logsumexp, &grad))?;
+            let grads = on_cpu(&queries, &segments, heads, gemm, |a| a.backward(&output, &logsumexp, &grad))?;
             let mut all = vec![Some(cpu::tensor(grads.queries, rows, width)?)];
             for data in grads.segments.into_iter().flat_map(|(keys, values)| [keys, values]) {
                 let count = data.len() / key_width;

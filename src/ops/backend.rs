@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
+use super::cpu::gemm::Gemm;
 use super::cuda::{DeviceInfo, Gpu};
 use crate::error::{self, Error};
 use crate::io::Store;
@@ -10,7 +11,7 @@ use crate::io::Store;
 pub struct Backend {
     /// Its kernels do the work, if there is one.
     pub(super) gpu: Option<Gpu>,
-    /// Trained weights, activations and their gradients are bf16. A CPU keeps them in f32, and rounds.
+    /// Matmuls multiply bf16 numbers. A GPU also stores activations and their gradients so; a CPU keeps those in f32.
     pub bf16: bool,
     /// Results stay f32 in every precision.
     pub(super) exact: bool,
@@ -64,6 +65,11 @@ impl Backend {
         self.gpu.is_none() && !self.reference
     }
 
+    /// How the CPU multiplies matrices.
+    pub(super) fn gemm(&self) -> Gemm {
+        Gemm::new(self.bf16)
+    }
+
     pub fn is_gpu(&self) -> bool {
         self.gpu.is_some()
     }
@@ -101,6 +107,11 @@ impl Backend {
         self.gpu.as_ref().filter(|_| !self.exact).map_or(DType::F32, |gpu| gpu.real)
     }
 
+    /// The memory of an int8 weight, with its share of its block's scale.
+    pub fn int8_bytes(&self) -> f64 {
+        1.0 + if self.is_gpu() { 4.0 } else { 2.0 } / super::cpu::int8::BLOCK as f64
+    }
+
     /// An activation, or a cache of them.
     pub fn zeros(&self, shape: impl Into<Shape>) -> Result<Tensor> {
         Tensor::zeros(shape, self.dtype(), self.device()?)
@@ -125,7 +136,7 @@ impl Backend {
         match &self.gpu {
             _ if self.exact => Ok(tensor),
             Some(gpu) => gpu.operand(&tensor),
-            None if self.bf16 => tensor.to_dtype(DType::BF16)?.to_dtype(DType::F32),
+            None if self.bf16 && self.reference => tensor.to_dtype(DType::BF16)?.to_dtype(DType::F32),
             None => Ok(tensor),
         }
     }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
+use super::cpu::gemm::Gemm;
 use super::cpu::math::{add_scaled, dot};
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::{Element, wide};
-use super::cpu::{self, gemm, map_rows, read, row, write};
-use super::param::with_matrices;
+use super::cpu::{self, map_rows, read, row, write};
+use super::storage::with_matrices;
 use super::{Linear, Param, Tape, Value, reference};
 
 /// A stack of matrices, each with its bias, and how many consecutive rows each of them takes.
@@ -20,6 +21,7 @@ struct Groups {
     counts: Arc<[usize]>,
     outs: usize,
     ins: usize,
+    gemm: Gemm,
 }
 
 fn part<'a>(data: &'a [f32], rows: &Range<usize>, width: usize) -> Matrix<'a, f32> {
@@ -59,7 +61,7 @@ impl Groups {
                 None => Out::uninit(out, rows.len(), width),
             };
             let matrix = matrix(group);
-            gemm::parallel(out, part(x, &rows, matrix.dims().0), matrix, biases.is_some());
+            self.gemm.parallel(out, part(x, &rows, matrix.dims().0), matrix, biases.is_some());
         });
         // SAFETY: the groups cover the rows, and each one's matmul wrote all of its own.
         cpu::tensor(unsafe { cpu::assume_init(data) }, rows, width)
@@ -92,7 +94,7 @@ impl Groups {
                 let x = part(x, rows, *ins);
                 let d_y = part(grad, rows, *outs);
                 let (left, right) = if weight.spec().inputs_first { (x, d_y) } else { (d_y, x) };
-                gemm::parallel(Out::new(total, left.dims().1, right.dims().1), left.t(), right, true);
+                self.gemm.parallel(Out::new(total, left.dims().1, right.dims().1), left.t(), right, true);
             })?;
         }
         if let Some(bias) = bias.as_ref().filter(|bias| bias.trains()) {
@@ -114,7 +116,8 @@ impl Tape {
         if x.tensor.dims() != [counts.iter().sum(), ins] || counts.len() * outs * ins != spec.count() {
             bail!("grouped {}: {:?} does not fit {} groups of {x:?}", spec.name, spec.shape, counts.len());
         }
-        let groups = Groups { stack: stack.clone(), counts: counts.clone(), outs, ins };
+        let groups =
+            Groups { stack: stack.clone(), counts: counts.clone(), outs, ins, gemm: self.backend.gemm() };
         if let Some(gpu) = &self.backend.gpu {
             return gpu.grouped(self, x, stack, groups.spans());
         } else if !self.backend.fast() {

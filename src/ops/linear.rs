@@ -3,11 +3,12 @@
 use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
+use super::cpu::gemm::Gemm;
 use super::cpu::math::add_scaled;
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::{Element, wide};
-use super::cpu::{self, gemm, read, write};
-use super::param::with_matrix;
+use super::cpu::{self, read, write};
+use super::storage::with_matrix;
 use super::{Linear, Param, Tape, Value, reference};
 
 impl Tape {
@@ -46,9 +47,10 @@ impl Tape {
             });
             return each.collect();
         }
+        let gemm = self.backend.gemm();
         let start = residual.map(|residual| &residual.tensor);
         let outputs =
-            layers.par_iter().map(|layer| layer.forward(&x.tensor, start)).collect::<Result<_>>()?;
+            layers.par_iter().map(|layer| layer.forward(gemm, &x.tensor, start)).collect::<Result<_>>()?;
         let params: Vec<&Param> = layers.iter().flat_map(|layer| layer.params()).collect();
         let layers: Vec<Linear> = layers.iter().map(|&layer| layer.clone()).collect();
         let (rows, width) = x.tensor.dims2()?;
@@ -58,9 +60,9 @@ impl Tape {
             let mut d_x = None;
             for (layer, grad) in layers.iter().zip(&grads) {
                 if tracked {
-                    d_x = Some(layer.input_gradient(grad, d_x)?);
+                    d_x = Some(layer.input_gradient(gemm, grad, d_x)?);
                 }
-                layer.add_param_gradients(saved.as_ref(), grad)?;
+                layer.add_param_gradients(gemm, saved.as_ref(), grad)?;
             }
             Ok(vec![d_x.map(|d_x| cpu::tensor(d_x, rows, width)).transpose()?, grads.into_iter().next()])
         })
@@ -81,7 +83,7 @@ impl Linear {
         Ok(())
     }
 
-    fn forward(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+    fn forward(&self, gemm: Gemm, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         let rows = x.dim(0)?;
         let (outs, ins) = self.dims();
         let bias = self.bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
@@ -100,18 +102,18 @@ impl Linear {
             })
         });
         let x = Matrix::new(&x, rows, ins);
-        cpu::tensor(with_matrix!(&self.weight, |weight| matmul_onto(start, x, weight.t())), rows, outs)
+        cpu::tensor(with_matrix!(&self.weight, |weight| matmul_onto(gemm, start, x, weight.t())), rows, outs)
     }
 
     /// The input's gradient, added to `earlier`: that from other layers on the same input.
-    fn input_gradient(&self, grad: &Tensor, earlier: Option<Vec<f32>>) -> Result<Vec<f32>> {
+    fn input_gradient(&self, gemm: Gemm, grad: &Tensor, earlier: Option<Vec<f32>>) -> Result<Vec<f32>> {
         let data = read::<f32>(grad)?;
         let d_y = Matrix::new(&data, grad.dim(0)?, self.dims().0);
-        Ok(with_matrix!(&self.weight, |weight| matmul_onto(earlier, d_y, weight)))
+        Ok(with_matrix!(&self.weight, |weight| matmul_onto(gemm, earlier, d_y, weight)))
     }
 
     /// Adds to the gradients of the parameters that train.
-    fn add_param_gradients(&self, x: Option<&Tensor>, grad: &Tensor) -> Result<()> {
+    fn add_param_gradients(&self, gemm: Gemm, x: Option<&Tensor>, grad: &Tensor) -> Result<()> {
         let rows = grad.dim(0)?;
         let (outs, ins) = self.dims();
         let data = read::<f32>(grad)?;
@@ -119,7 +121,7 @@ impl Linear {
         if let Some(x) = x.filter(|_| self.weight.trains() && rows > 0) {
             write(&self.weight.gradient()?, |d_weight| {
                 let x = read::<f32>(x)?;
-                gemm::parallel(Out::new(d_weight, outs, ins), d_y.t(), Matrix::new(&x, rows, ins), true);
+                gemm.parallel(Out::new(d_weight, outs, ins), d_y.t(), Matrix::new(&x, rows, ins), true);
                 Ok(())
             })?;
         }
@@ -136,8 +138,8 @@ impl Linear {
 }
 
 /// `start + A·B` in the memory of `start`, or without one `A·B`.
-fn matmul_onto<E: Element>(start: Option<Vec<f32>>, a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
-    let Some(mut sum) = start else { return gemm::matmul(a, b) };
-    gemm::parallel(Out::new(&mut sum, a.dims().0, b.dims().1), a, b, true);
+fn matmul_onto<E: Element>(gemm: Gemm, start: Option<Vec<f32>>, a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
+    let Some(mut sum) = start else { return gemm.matmul(a, b) };
+    gemm.parallel(Out::new(&mut sum, a.dims().0, b.dims().1), a, b, true);
     sum
 }

@@ -28,6 +28,7 @@ mod param;
 mod reference;
 mod rope;
 mod rows;
+mod storage;
 #[cfg(test)]
 pub mod tests;
 mod update;
@@ -40,7 +41,7 @@ pub use autograd::{Tape, Value};
 pub use backend::Backend;
 #[cfg(feature = "mpi")]
 pub use cpu::edit_on_host;
-pub use cpu::gemm::matmul_rate;
+pub use cpu::paths::{bf16_path, int8_path, int8_time_share, matmul_rate};
 pub use cpu::set_threads;
 pub use cpu::simd::instructions;
 #[cfg(feature = "nccl")]

@@ -6,39 +6,46 @@ use rayon::prelude::*;
 use super::cpu::math::dot;
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::wide;
-use super::cpu::{GRAIN, gemm, write};
+use super::cpu::{GRAIN, write};
 use super::reference::optim::{ITERATIONS, QUINTIC, SMALLEST_NORM};
 use super::{Backend, Clipping, MuonStep, reference};
 
-/// Calls `multiply` with the two matrices whose matmul is the next X. A tall matrix is multiplied from the
-/// right, which saves transposing it.
-fn newton_schulz<R>(x: Matrix<f32>, multiply: impl FnOnce(Matrix<f32>, Matrix<f32>) -> R) -> R {
-    let (rows, cols) = x.dims();
+/// Writes X' = a·X + (b·G + c·G²)·X, where G is X·Xᵀ. A tall matrix is multiplied from the right, which saves
+/// transposing it.
+fn newton_schulz(backend: &Backend, now: &[f32], next: &mut [f32], rows: usize, cols: usize) {
+    let gemm = backend.gemm();
+    let x = Matrix::new(now, rows, cols);
     let side = rows.min(cols);
     let [a, b, c] = QUINTIC.map(|value| value as f32);
-    let gram = gemm::gram(if rows > cols { x.t() } else { x });
-    let mut factor = gemm::gram(Matrix::new(&gram, side, side));
-    factor.iter_mut().zip(&gram).for_each(|(factor, gram)| *factor = b * gram + c * *factor);
-    factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
+    let gram = gemm.gram(if rows > cols { x.t() } else { x });
+    let mut factor = gemm.gram(Matrix::new(&gram, side, side));
+    wide!(for (factor, gram) in factor.iter_mut().zip(&gram) {
+        *factor = b * gram + c * *factor;
+    });
+    // In f32 the matmul takes care of a·X. In bf16 it would round X, and the later steps would magnify that.
+    if backend.bf16 {
+        wide!(for (next, now) in next.iter_mut().zip(now) {
+            *next = a * now;
+        });
+    } else {
+        factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
+    }
     let factor = Matrix::new(&factor, side, side);
-    if rows > cols { multiply(x, factor) } else { multiply(factor, x) }
+    let (left, right) = if rows > cols { (x, factor) } else { (factor, x) };
+    gemm.parallel(Out::new(next, rows, cols), left, right, backend.bf16);
 }
 
-fn orthogonalise(x: &mut [f32], rows: usize, cols: usize) {
+fn orthogonalise(backend: &Backend, x: &mut [f32], rows: usize, cols: usize) {
     let norm = x.chunks(GRAIN).map(|part| f64::from(wide!(dot(part, part)))).sum::<f64>().sqrt();
     let scale = norm.max(SMALLEST_NORM).recip() as f32;
-    x.iter_mut().for_each(|value| *value *= scale);
-    // The first iteration makes a second buffer. The others go back and forth between the two.
-    let mut spare = newton_schulz(Matrix::new(x, rows, cols), gemm::matmul);
+    // The iterations go back and forth between two buffers, and an odd number of them ends in `x`.
+    const { assert!(ITERATIONS % 2 == 1) };
+    let mut spare = Vec::from_iter(x.iter().map(|value| value * scale));
     let mut now = &mut spare[..];
     let mut next = x;
-    for _ in 1..ITERATIONS {
-        let out = Out::new(next, rows, cols);
-        newton_schulz(Matrix::new(now, rows, cols), |left, right| gemm::parallel(out, left, right, false));
+    for _ in 0..ITERATIONS {
+        newton_schulz(backend, now, next, rows, cols);
         (now, next) = (next, now);
-    }
-    if ITERATIONS % 2 == 1 {
-        next.copy_from_slice(now);
     }
 }
 
@@ -73,7 +80,7 @@ impl MuonStep<'_> {
                         *m = *m * past + *g * fresh;
                         *g = *g * fresh + *m * past;
                     }
-                    orthogonalise(g, rows, cols);
+                    orthogonalise(backend, g, rows, cols);
                     w.iter_mut().zip(g).for_each(|(w, g)| *w = *w * keep - rate * std::mem::take(g));
                 });
             Ok(())

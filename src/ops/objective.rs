@@ -33,12 +33,11 @@ pub fn score(
     }
     let target_argmax = truth.target.map_or(Ok(Vec::new()), |target| target.argmax.to_vec1())?;
     let chunk = ScoreArgs { truth, target_argmax, objectives, shared };
+    if backend.fast() {
+        return chunk.fast(logits, scales);
+    }
     let argmax = argmax(backend, &logits, width)?;
-    let (losses, gradient) = if backend.fast() {
-        chunk.fast(logits, scales)?
-    } else {
-        reference::objective::score(&chunk, logits, scales)?
-    };
+    let (losses, gradient) = reference::objective::score(&chunk, logits, scales)?;
     Ok(Scored { losses, argmax, gradient })
 }
 
@@ -86,11 +85,12 @@ pub fn probabilities(backend: &Backend, logits: &Tensor, limit: usize, temperatu
 }
 
 impl ScoreArgs<'_> {
-    fn fast(&self, logits: Tensor, scales: Option<&[f32]>) -> Result<(Tensor, Option<Tensor>)> {
+    fn fast(&self, logits: Tensor, scales: Option<&[f32]>) -> Result<Scored> {
         let (rows, width) = logits.dims2()?;
         let target = self.truth.target.map(|target| read::<f32>(&target.logits)).transpose()?;
         let target = target.as_deref().unwrap_or_default();
         let mut losses: Vec<Vec<f32>> = Vec::new();
+        let mut argmax: Vec<u32> = Vec::new();
         write(&logits, |logits| {
             let scratch = || (vec![0.0; width], vec![0.0; width], vec![0.0; width]);
             let each =
@@ -113,12 +113,16 @@ impl ScoreArgs<'_> {
                             (Objective::Lk { log }, _) => loss.lk(log, scale * weight),
                         }
                     });
-                    each.collect()
+                    (each.collect::<Vec<f32>>(), math::argmax(z))
                 });
-            losses = each.collect();
+            (losses, argmax) = each.unzip();
             Ok(())
         })?;
-        Ok((cpu::tensor(losses.concat(), rows, self.objectives.len())?, scales.map(|_| logits)))
+        Ok(Scored {
+            losses: cpu::tensor(losses.concat(), rows, self.objectives.len())?,
+            argmax: Tensor::new(argmax, logits.device())?,
+            gradient: scales.map(|_| logits),
+        })
     }
 }
 

@@ -5,10 +5,8 @@ use std::sync::{Arc, Mutex, Weak};
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::Backend;
-use super::cpu::matrix::{Matrix, Scales};
-use super::cpu::simd::{Element, LANES};
-use super::cpu::{Read, read};
-use crate::io::weights::Fp8Matrices;
+use crate::error;
+use crate::io::weights::ByteFormat;
 
 /// What a tensor does in its model, which decides its optimizer and its decay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,7 +45,7 @@ impl ParamSpec {
         if self.inputs_first { (cols, rows) } else { (rows, cols) }
     }
 
-    fn is_out_in(&self) -> bool {
+    pub fn is_out_in(&self) -> bool {
         matches!(self.role, Role::Table | Role::Matrix) && self.shape.len() >= 2 && !self.inputs_first
     }
 
@@ -60,140 +58,50 @@ impl ParamSpec {
 #[derive(Clone)]
 pub struct Param {
     spec: Arc<ParamSpec>,
-    inner: Arc<Inner>,
+    pub(super) inner: Arc<Inner>,
 }
 
-struct Inner {
-    compute: Tensor,
+/// Gives a weight as it came.
+pub type Original = Arc<dyn Fn() -> error::Result<Tensor> + Send + Sync>;
+
+/// What makes weights of a tensor's bytes.
+pub(super) struct Quantization {
+    /// Each row's, laid out as the bytes are.
+    pub scales: Tensor,
+    /// The columns that share one.
+    pub block: usize,
+    pub format: ByteFormat,
+}
+
+pub(super) struct Inner {
+    pub compute: Tensor,
     /// Whether `compute` holds each matrix transposed and in panels, as `[matrices, ⌈out / 16⌉, in, 16]`.
-    panels: bool,
-    /// If `compute` holds FP8 bytes: each row's scales, laid out as `compute` is, and the columns that share one.
-    scales: Option<(Tensor, usize)>,
-    /// The f32 weight that the optimizer updates. In f32 it shares its memory with `compute`.
+    pub panels: bool,
+    pub quantization: Option<Quantization>,
+    /// The f32 weight that the optimizer updates. Unless a GPU reads it rounded, it shares its memory with `compute`.
     master: Option<Tensor>,
-    /// The weight as it came, on the host, if a GPU reads it rounded.
-    original: Option<Tensor>,
+    /// Set if a frozen weight lost bits on its way into `compute`.
+    pub original: Option<Original>,
     gradient: Mutex<Option<Tensor>>,
 }
 
 impl Inner {
-    fn of(compute: Tensor) -> Self {
-        Self {
-            compute,
-            panels: false,
-            scales: None,
-            master: None,
-            original: None,
-            gradient: Mutex::default(),
-        }
+    pub fn of(compute: Tensor, panels: bool) -> Self {
+        Self { compute, panels, quantization: None, master: None, original: None, gradient: Mutex::default() }
     }
 }
-
-/// A weight's memory on a CPU, locked for reading.
-pub(super) struct Matrices<'a, E> {
-    param: &'a Param,
-    data: Read<'a, E>,
-    scales: Option<(Read<'a, f32>, usize)>,
-}
-
-impl<'a, E: Element> Matrices<'a, E> {
-    pub fn of(param: &'a Param) -> Result<Self> {
-        let scales = param.scales().map(|(values, block)| read(values).map(|values| (values, block)));
-        Ok(Self { param, data: read(param.stored())?, scales: scales.transpose()? })
-    }
-
-    /// The `[out, in]` matrix with this index in the stack.
-    pub fn get(&self, index: usize) -> Matrix<'_, E> {
-        let (outs, ins) = self.param.spec.outs_and_ins();
-        if self.param.inner.panels {
-            let start = |width: usize| index * outs.next_multiple_of(LANES) * width;
-            let scales = self.scales.as_ref().map(|(values, block)| Scales {
-                values: &values[start(ins.div_ceil(*block))..],
-                block: *block,
-            });
-            return Matrix::panels(&self.data[start(ins)..], ins, outs).scaled(scales).t();
-        }
-        let data = &self.data[index * outs * ins..];
-        if self.param.spec.inputs_first {
-            Matrix::new(data, ins, outs).t()
-        } else {
-            Matrix::new(data, outs, ins)
-        }
-    }
-}
-
-/// Evaluates `$body` with `$stack` bound to the weight's [`Matrices`], whatever their type.
-macro_rules! with_matrices {
-    ($param:expr, |$stack:ident| $body:expr) => {{
-        use candle_core::DType;
-        let param: &$crate::ops::Param = $param;
-        match param.stored().dtype() {
-            DType::BF16 => $crate::ops::param::with_matrices!(@as half::bf16, param, $stack, $body),
-            DType::F16 => $crate::ops::param::with_matrices!(@as half::f16, param, $stack, $body),
-            DType::U8 => $crate::ops::param::with_matrices!(@as u8, param, $stack, $body),
-            _ => $crate::ops::param::with_matrices!(@as f32, param, $stack, $body),
-        }
-    }};
-    (@as $type:ty, $param:ident, $stack:ident, $body:expr) => {{
-        let $stack = $crate::ops::param::Matrices::<$type>::of($param)?;
-        $body
-    }};
-}
-
-/// The same for a single matrix, with `$matrix` bound to it as `[out, in]`.
-macro_rules! with_matrix {
-    ($param:expr, |$matrix:ident| $body:expr) => {
-        $crate::ops::param::with_matrices!($param, |stack| {
-            let $matrix = stack.get(0);
-            $body
-        })
-    };
-}
-pub(super) use {with_matrices, with_matrix};
 
 impl Param {
-    /// A weight that never changes. On a CPU `[out, in]` matrices keep their type, and are laid out once
-    /// for fast matmuls.
-    pub fn frozen(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
-        let value = value.contiguous()?;
-        if let Some(gpu) = &backend.gpu {
-            let compute = value.to_dtype(gpu.real)?.to_device(backend.device()?)?;
-            let original = (value.dtype() != gpu.real && gpu.real != DType::F32).then_some(value);
-            return Ok(Self::new(spec, Inner { original, ..Inner::of(compute) }));
-        }
-        let panels = backend.fast() && spec.is_out_in();
-        let compute = match value.dtype() {
-            _ if !panels => value.to_dtype(DType::F32)?,
-            DType::BF16 => to_panels::<half::bf16>(&value, &spec)?,
-            DType::F16 => to_panels::<half::f16>(&value, &spec)?,
-            _ => to_panels::<f32>(&value, &spec)?,
-        };
-        Ok(Self::new(spec, Inner { panels, ..Inner::of(compute) }))
-    }
-
-    /// The same from FP8 matrices, which stay that small on every device.
-    pub fn frozen_fp8(spec: ParamSpec, value: Fp8Matrices, backend: &Backend) -> Result<Self> {
-        if backend.reference || !spec.is_out_in() {
-            return Self::frozen(spec, value.dequantize()?, backend);
-        }
-        let Fp8Matrices { bytes, scales, block } = value;
-        let panels = backend.fast();
-        let (bytes, scales) = if panels {
-            (to_panels::<u8>(&bytes, &spec)?, to_panels::<f32>(&scales.contiguous()?, &spec)?)
-        } else {
-            (bytes.to_device(backend.device()?)?, scales.contiguous()?.to_device(backend.device()?)?)
-        };
-        Ok(Self::new(spec, Inner { panels, scales: Some((scales, block)), ..Inner::of(bytes) }))
-    }
-
     /// A weight that trains. It takes over `value`'s memory when that is f32.
     pub fn trained(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
         let master = value.to_device(backend.device()?)?.to_dtype(DType::F32)?.contiguous()?;
-        let compute = if backend.bf16 { master.to_dtype(DType::BF16)? } else { master.clone() };
-        Ok(Self::new(spec, Inner { master: Some(master), ..Inner::of(compute) }))
+        // A CPU's matmuls round the master as they pack it.
+        let compute =
+            if backend.bf16 && !backend.fast() { master.to_dtype(DType::BF16)? } else { master.clone() };
+        Ok(Self::new(spec, Inner { master: Some(master), ..Inner::of(compute, false) }))
     }
 
-    fn new(spec: ParamSpec, inner: Inner) -> Self {
+    pub(super) fn new(spec: ParamSpec, inner: Inner) -> Self {
         Self { spec: spec.into(), inner: inner.into() }
     }
 
@@ -215,20 +123,22 @@ impl Param {
         self.inner.master.is_some()
     }
 
-    /// The weight as ops see it, in its own shape.
-    pub fn value(&self) -> Result<Tensor> {
-        let by_rows = |stored: &Tensor| {
-            if self.inner.panels { from_panels(stored, &self.spec) } else { Ok(stored.clone()) }
+    /// The weight before any rounding, on the host.
+    pub fn unrounded(&self) -> error::Result<Tensor> {
+        let value = match &*self.inner {
+            Inner { master: Some(master), .. } => master.clone(),
+            Inner { original: Some(original), .. } => original()?,
+            _ => self.value()?,
         };
-        let value = by_rows(self.stored())?.reshape(self.spec.shape.as_slice())?;
-        let Some((scales, block)) = self.scales() else { return Ok(value) };
-        Fp8Matrices { bytes: value, scales: by_rows(scales)?, block }.dequantize()?.to_device(scales.device())
+        Ok(value.to_device(&Device::Cpu)?)
     }
 
-    /// The weight before any rounding, on the host.
-    pub fn unrounded(&self) -> Result<Tensor> {
-        let Inner { master, original, .. } = &*self.inner;
-        master.clone().or(original.clone()).map_or_else(|| self.value(), Ok)?.to_device(&Device::Cpu)
+    /// A frozen weight that was rounded holds its original too. With this it reads that again instead.
+    pub fn rereading(mut self, read: Original) -> Self {
+        if let Some(inner) = Arc::get_mut(&mut self.inner).filter(|inner| inner.original.is_some()) {
+            inner.original = Some(read);
+        }
+        self
     }
 
     /// The bf16 copy that ops read of a trained weight, if they do not read the master.
@@ -283,8 +193,8 @@ impl Param {
         &self.inner.compute
     }
 
-    pub(super) fn scales(&self) -> Option<(&Tensor, usize)> {
-        self.inner.scales.as_ref().map(|(values, block)| (values, *block))
+    pub(super) fn quantization(&self) -> Option<&Quantization> {
+        self.inner.quantization.as_ref()
     }
 
     /// A handle that does not keep the weight in memory.
@@ -302,22 +212,4 @@ impl WeakParam {
     pub fn upgrade(&self) -> Option<Param> {
         Some(Param { spec: self.spec.clone(), inner: self.inner.upgrade()? })
     }
-}
-
-/// `rows` has a row for each output of each of the weight's matrices.
-fn to_panels<E: Element>(rows: &Tensor, spec: &ParamSpec) -> Result<Tensor> {
-    let (outs, ins) = spec.outs_and_ins();
-    let count = spec.count() / (outs * ins);
-    let width = rows.elem_count() / (count * outs);
-    let size = outs.next_multiple_of(LANES) * width;
-    let mut panels = vec![E::from_f64(0.0); count * size];
-    for (panels, matrix) in panels.chunks_exact_mut(size).zip(read::<E>(rows)?.chunks_exact(outs * width)) {
-        Matrix::new(matrix, outs, width).t().write_panels(panels);
-    }
-    Tensor::from_vec(panels, (count, outs.div_ceil(LANES), width, LANES), rows.device())
-}
-
-/// The reverse, as one matrix of all the rows.
-fn from_panels(panels: &Tensor, spec: &ParamSpec) -> Result<Tensor> {
-    panels.transpose(2, 3)?.flatten(1, 2)?.narrow(1, 0, spec.outs_and_ins().0)?.flatten_to(1)
 }

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::cpu::math::add_scaled;
 use super::cpu::{self, map_rows, read, row, write};
-use super::param::with_matrix;
+use super::storage::with_matrix;
 use super::{Backend, Param, Tape, Value, reference};
 
 fn check(op: &str, indices: &[u32], rows: usize) -> Result<()> {
@@ -32,9 +32,7 @@ impl Tape {
             return self.plain(&[], &[table], |t| reference::layers::select(&t[0], ids, 0));
         }
         let output = with_matrix!(table, |table| map_rows(ids.len(), table.dims().1, |index, out| {
-            for (column, out) in out.iter_mut().enumerate() {
-                *out = table.get(ids[index] as usize, column);
-            }
+            table.read_row(ids[index] as usize, out)
         }))?;
         let owner = table.clone();
         let ids = ids.to_vec();

@@ -167,9 +167,14 @@ impl Meaning {
                 let writing = ["data.max_new_tokens", "data.temperature", "data.language"];
                 let server =
                     [self.get("target.server.model").clone(), self.get("target.server").is_object().into()];
-                let answers = self
-                    .is_answered
-                    .then(|| json!([self.target, server, self.all(&writing), self.all(&SAMPLING)]));
+                let answers = self.is_answered.then(|| {
+                    json!([
+                        self.value(Basis::Target, metric),
+                        server,
+                        self.all(&writing),
+                        self.all(&SAMPLING)
+                    ])
+                });
                 json!([
                     (!self.is_stream).then(|| (self.written("data.seq_len"), self.mixed("data.seq_len"))),
                     answers
@@ -195,7 +200,7 @@ impl Meaning {
                     self.all(&["model.depth_decay", "model.slot_decay_gamma", "model.slot_weighting"]);
                 json!([weights, (mixing["mode"] == "replace").then_some(mixing)])
             }
-            Basis::Target => self.target.clone(),
+            Basis::Target => json!([self.target, self.get("target.precision") == "int8"]),
             Basis::Decoding => json!([
                 self.all(&["eval.speculative.max_new_tokens", "eval.speculative.temperature"]),
                 self.all(&SAMPLING),

@@ -2,6 +2,7 @@
 
 use crate::eval;
 use crate::metric::{Better, Metric, Unit};
+use crate::stages::AGREEMENT;
 use crate::train::log::{STEP_SECONDS, TOTAL_SECONDS, TOTAL_TOKENS};
 use crate::train::step;
 use crate::train::trainer::SMOOTHED_LOSS;
@@ -26,6 +27,7 @@ pub fn metric(name: &str) -> Metric {
         STEP_SECONDS,
         TOTAL_SECONDS,
         PEAK_DEVICE_MEMORY,
+        AGREEMENT,
     ]);
     own.find(|metric| metric.matches(name))
         .or_else(|| eval::metric(name))

@@ -1,5 +1,6 @@
 //! `summary.json` and `summary.md`: how a run ended.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use comfy_table::{CellAlignment, Table, presets};
@@ -15,6 +16,7 @@ use crate::eval::loss::{COVERAGE, SLOT_ACCURACY};
 use crate::io::{atomic, text};
 use crate::metric::{Metric, Metrics};
 use crate::redact;
+use crate::stages::AGREEMENT;
 use crate::train::log::{Overview, STEP_SECONDS, TOTAL_SECONDS};
 use crate::train::step::TOKENS;
 
@@ -66,6 +68,9 @@ pub struct Summary {
     /// Set if it ended with no `model/`. A recipe that asks for one then goes on from its last checkpoint.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub without_model: bool,
+    /// The instructions that the CPU's matmuls used, for `bf16` and for `int8` if the run had those.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub matmul_paths: BTreeMap<String, String>,
     /// The last step's, and the exported model's evaluation.
     pub metrics: Metrics,
     /// The evaluation before the first step.
@@ -89,6 +94,7 @@ impl Summary {
             weights_sha256,
             chosen_by: None,
             without_model: false,
+            matmul_paths: BTreeMap::new(),
             metrics,
             metrics_before,
         }
@@ -182,7 +188,19 @@ impl Summary {
         let tested = self.metrics.keys().any(|name| name.starts_with(TEST)).then(|| {
             "The test.* metrics are of data that was read once and chose nothing: they are the ones to report.".into()
         });
-        coverage.into_iter().chain(each).chain(speed).chain(chosen).chain(tested).collect()
+        let agreement = self.metrics.get(AGREEMENT.name).map(|share| {
+            format!("The int8 target chooses the exact one's token at {:.1}% of the labels. Whatever reads the target read the int8 one.", share * 100.0)
+        });
+        let paths = self.matmul_paths.iter().map(|(kind, path)| format!("The {kind} matmuls ran on {path}."));
+        coverage
+            .into_iter()
+            .chain(each)
+            .chain(speed)
+            .chain(agreement)
+            .chain(paths)
+            .chain(chosen)
+            .chain(tested)
+            .collect()
     }
 
     pub fn table(&self) -> Table {
@@ -191,7 +209,7 @@ impl Summary {
         table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
         let mut names: Vec<&String> = self.metrics.keys().filter(|name| !metric(name).is_detail).collect();
         names.sort_by_key(|name| {
-            [TEST, "eval.", "train.", "loss.", "lr.", "model.", "perf."]
+            [TEST, "eval.", "train.", "loss.", "lr.", "target.", "model.", "perf."]
                 .iter()
                 .position(|group| name.starts_with(group))
         });

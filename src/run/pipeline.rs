@@ -137,12 +137,13 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
             .key("train.from"));
     }
     ranks.agree("checkpoints", (start.progress.step, start.progress.best.is_some()))?;
-    let summary = Summary::new(
+    let mut summary = Summary::new(
         plan.recipe.name(),
         &plan.id,
         plan.models.model.spec.describe(),
         &prepared.origin.layers,
     );
+    summary.matmul_paths = plan.matmul_paths();
     let mut run = Run { plan, prepared: &prepared, folder: path, pause, log: Log::default(), summary };
     if !ranks.is_main() {
         return run.produce(start).map(|()| run.summary);
@@ -232,6 +233,7 @@ impl<'a> Run<'a> {
         drop(model);
         ranks.barrier()?;
         atomic::refresh(folder);
+        self.summary.metrics = prepared.target_scores.clone();
         evaluator.map_or(Ok(()), |evaluator| self.evaluate_export(&evaluator, step))
     }
 
@@ -315,8 +317,7 @@ impl<'a> Run<'a> {
             .load(backend)
         };
         let metrics = &mut self.summary.metrics;
-        *metrics = evaluator.run(&*reopen(MODEL)?, Moment::Final(step), models.target.as_deref())?;
-        metrics.extend(self.prepared.target_scores.clone());
+        metrics.extend(evaluator.run(&*reopen(MODEL)?, Moment::Final(step), models.target.as_deref())?);
         if recipe.train.ema.is_some() {
             metrics.extend(evaluator.run_averaged(&*reopen(AVERAGED_MODEL)?)?);
         }

@@ -19,7 +19,7 @@ use crate::metric::Metrics;
 use crate::models::{GenerationConfig, LogitsSettings};
 use crate::recipe::Recipe;
 use crate::results::{Lock, SplitRecord};
-use crate::stages::{TargetScores, User};
+use crate::stages::{AGREEMENT, TargetScores, User};
 use crate::train::checkpoint::Origin;
 
 /// What the stages give.
@@ -30,7 +30,7 @@ pub struct Prepared {
     pub held_out_by_source: Vec<Dataset>,
     pub test: Option<Dataset>,
     pub tasks: Vec<Arc<Task>>,
-    /// The target's scores on those.
+    /// The target's scores on those, and its agreement with its exact self.
     pub target_scores: Metrics,
     pub teachers: Teachers,
     pub sampler: Sampler,
@@ -113,7 +113,10 @@ pub fn prepare(plan: &Plan, folder: &Path) -> Result<(Prepared, SplitRecord)> {
     }
     let test = plan.split.test.as_ref().map(|samples| samples.get()).transpose()?;
     let tasks = plan.evaluations.tasks.read()?;
-    let target_scores = target_scores(plan, &tasks)?;
+    let mut target_scores = target_scores(plan, &tasks)?;
+    if let Some(agreement) = &plan.agreement {
+        target_scores.extend([AGREEMENT.is(agreement.run()?)]);
+    }
     let teachers = prepare_teachers(plan)?;
     Ok((
         Prepared {

@@ -24,7 +24,8 @@ impl LayerImportance {
     pub const REVISION: u32 = 1;
 
     pub fn entry(&self) -> Entry {
-        let identity = json!([self.model.identity(), self.data, self.samples, self.backend.arithmetic()]);
+        let identity =
+            json!([self.model.output_identity(), self.data, self.samples, self.backend.arithmetic()]);
         Entry::new(&self.model.files.source.store, "rank", Self::REVISION, identity)
     }
 

@@ -1,6 +1,7 @@
 //! Stages: preparation that is a pure function of its settings and inputs, cached under their hash,
 //! and shared by every run.
 
+mod agreement;
 mod answer;
 mod counts;
 mod entry;
@@ -21,6 +22,7 @@ mod transcribe;
 mod users;
 mod vocabulary;
 
+pub use agreement::{AGREEMENT, Agreement};
 pub use answer::Answer;
 pub use counts::SampleCounts;
 pub use entry::Entry;

@@ -61,11 +61,11 @@ impl Request {
     pub(super) fn target_identity(&self, temperature: f64) -> Value {
         let target = self.target();
         if let Some(logits) = self.logits.in_effect(temperature) {
-            json!([target.identity(), target.revision(), logits])
+            json!([target.output_identity(), target.revision(), logits])
         } else if target.revision() > 1 {
-            json!([target.identity(), target.revision()])
+            json!([target.output_identity(), target.revision()])
         } else {
-            json!(target.identity())
+            json!(target.output_identity())
         }
     }
 

@@ -100,7 +100,7 @@ impl States {
         let entries = spec.layers.iter().map(|rows| {
             let identity = json!({
                 "samples": samples,
-                "target": [spec.target.identity(), spec.target.revision()],
+                "target": [spec.target.output_identity(), spec.target.revision()],
                 "arithmetic": spec.backend.arithmetic(),
                 "layer": if let HiddenLayer::After(layer) = rows.layer { json!(layer) } else { json!("final") },
                 "all_tokens": rows.all_tokens,

@@ -30,7 +30,7 @@ impl TargetScores<'_> {
     pub fn run(&self, task: &Task) -> Result<Metrics> {
         let &Self { target, tokenizer, stop_tokens, logits, backend, ranks, store } = self;
         let identity = json!([
-            target.identity(),
+            target.output_identity(),
             target.revision(),
             task.identity(),
             task.kind.writes().then_some((stop_tokens, logits)),

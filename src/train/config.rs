@@ -34,8 +34,8 @@ pub struct TrainConfig {
     /// `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if the build and the machine have one.
     #[schemars(extend("x-outside-id" = true))]
     pub device: String,
-    /// `auto` is bf16 on a GPU, and f32 on a CPU, where `bf16` only emulates the rounding. Trained weights and the
-    /// optimizer's state stay f32.
+    /// `auto` is bf16 on a GPU, and f32 on a CPU. There `bf16` is faster if `runner doctor` shows AVX512-BF16.
+    /// Sums, trained weights and the optimizer's state stay f32.
     pub precision: Precision,
     /// CPU threads, by default one for each core. Results do not depend on it.
     #[schemars(range(min = 1, max = 4096), extend("x-outside-id" = true))]

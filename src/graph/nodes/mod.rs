@@ -1,5 +1,6 @@
 //! The nodes of each table of a recipe.
 
+pub mod agreement;
 pub mod data;
 pub mod evaluation;
 pub mod files;

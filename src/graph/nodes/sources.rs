@@ -13,7 +13,9 @@ use crate::generate::Engine;
 use crate::graph::wiring::{Edge, Graph, Output, Phase, Port, missing};
 use crate::io::server::ServerConfig;
 use crate::io::{Source, Store};
-use crate::models::{AudioSpec, BaseModel, BuildContext, HiddenLayer, LogitsSettings, ModelFiles, ModelPlan};
+use crate::models::{
+    AudioSpec, BaseModel, BuildContext, HiddenLayer, LogitsSettings, ModelFiles, ModelPlan, WeightPrecision,
+};
 use crate::ops::Backend;
 use crate::recipe::Recipe;
 use crate::teacher::{LiveTeacher, Teacher};
@@ -204,10 +206,12 @@ impl Models {
         if let Some(target) = &self.target {
             let decoder = &target.decoder;
             let depth = decoder.layers.len();
+            let held = if target.precision == WeightPrecision::Int8 { "frozen in int8" } else { "frozen" };
             let node =
-                graph.add(TARGET, Phase::Source, format!("{}, {depth} layers, frozen", target.files.name));
+                graph.add(TARGET, Phase::Source, format!("{}, {depth} layers, {held}", target.files.name));
             node.revision = target.revision();
-            let rounds = recipe.target.as_ref().is_some_and(|target| target.states_dtype.is_some());
+            let rounds =
+                recipe.target.as_ref().is_some_and(|target| backend.bf16 || target.states_dtype.is_some());
             let teacher = |depth: usize| -> Rc<dyn Fn() -> Result<Rc<dyn Teacher>>> {
                 let (target, backend) = (target.clone(), backend.clone());
                 Rc::new(move || {

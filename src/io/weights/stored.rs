@@ -12,7 +12,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use safetensors::tensor::{Dtype, Metadata};
 
-use super::fp8::Fp8Matrices;
+use super::quantized::{ByteFormat, Quantized};
 use crate::error::{Error, FileContext, Result};
 use crate::io::InputFile;
 
@@ -142,11 +142,11 @@ impl Stored {
     }
 
     /// Its bytes and scales, if it is stored in FP8.
-    pub fn read_fp8(&self) -> Result<Option<Fp8Matrices>> {
+    pub fn read_fp8(&self) -> Result<Option<Quantized>> {
         let Some((scales, block)) = self.row_scales()? else { return Ok(None) };
         let bytes = self.read_as(|byte: u8| byte & 0x7f != 0x7f)?;
         let rows = bytes.elem_count() / self.shape[self.shape.len() - 1];
-        Ok(Some(Fp8Matrices { bytes, scales: scales.narrow(0, 0, rows)?, block }))
+        Ok(Some(Quantized { bytes, scales: scales.narrow(0, 0, rows)?, block, format: ByteFormat::Fp8 }))
     }
 
     /// The scales of each row's blocks, and the columns in a block.

@@ -28,7 +28,10 @@ impl Encoder {
         let params = spec.tensors().into_iter().map(|spec| {
             let value = model.read(&spec)?;
             let value = if value.rank() == 3 { value.flatten_from(1)? } else { value };
-            Ok(Param::frozen(ParamSpec { shape: value.dims().into(), ..spec }, value, backend)?)
+            let stored = model.stored()?[&spec.name].clone();
+            let shape = value.dims().to_vec();
+            let param = Param::frozen(ParamSpec { shape: shape.clone(), ..spec }, value, backend)?;
+            Ok(param.rereading(std::sync::Arc::new(move || Ok(stored.read()?.reshape(&shape[..])?))))
         });
         let params: Vec<Param> = params.collect::<Result<_>>()?;
         let all = Params::new(&params);

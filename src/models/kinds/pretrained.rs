@@ -40,6 +40,6 @@ impl PretrainedConfig {
                     .key("model"));
             }
         };
-        CausalLmSpec::plan(base, context.prune, serde_json::Value::Null, 0.0)
+        CausalLmSpec::plan(base.in_precision(context.precision), context.prune, serde_json::Value::Null, 0.0)
     }
 }

@@ -18,11 +18,11 @@ use crate::error::{Error, Result, once};
 use crate::io::weights::Stored;
 use crate::io::{Source, hash};
 use crate::models::audio::AudioSpec;
-use crate::models::build::{BuildOptions, read_frozen};
+use crate::models::build::{BuildOptions, WeightPrecision};
 use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING, HEAD};
 use crate::models::families::{Family, family_of};
 use crate::models::head::Head;
-use crate::ops::{Backend, Param, ParamSpec, WeakParam};
+use crate::ops::{self, Backend, Param, ParamSpec, WeakParam};
 
 pub struct BaseModel {
     pub files: Arc<ModelFiles>,
@@ -31,6 +31,8 @@ pub struct BaseModel {
     pub decoder: DecoderSpec,
     pub audio: Option<AudioSpec>,
     pub generation: GenerationConfig,
+    /// Of the matrices that stay frozen.
+    pub precision: WeightPrecision,
     pub(in crate::models) family: &'static dyn Family,
     fp8: Option<Fp8>,
     /// Set if its weights are drawn, not read.
@@ -60,8 +62,48 @@ impl BaseModel {
             Some(_) => ModelFiles::from_scratch(config["model_type"].as_str().unwrap_or_default(), source)?,
             None => ModelFiles::of_checkpoint(source)?,
         };
-        let (stored, in_memory) = Default::default();
-        Ok(Arc::new(Self { files, config, decoder, audio, generation, family, fp8, init, stored, in_memory }))
+        let (precision, stored, in_memory) = Default::default();
+        Ok(Arc::new(Self {
+            files,
+            config,
+            decoder,
+            audio,
+            generation,
+            precision,
+            family,
+            fp8,
+            init,
+            stored,
+            in_memory,
+        }))
+    }
+
+    /// Itself if it has that precision, and so shares its frozen weights; or else another that reads the same files.
+    pub fn in_precision(self: &Arc<Self>, precision: WeightPrecision) -> Arc<Self> {
+        if precision == self.precision {
+            return self.clone();
+        }
+        Arc::new(Self {
+            files: self.files.clone(),
+            config: self.config.clone(),
+            decoder: self.decoder.clone(),
+            audio: self.audio.clone(),
+            generation: self.generation.clone(),
+            precision,
+            family: self.family,
+            fp8: self.fp8.clone(),
+            init: self.init,
+            stored: self.stored.clone(),
+            in_memory: Mutex::default(),
+        })
+    }
+
+    /// Identifies what it computes, for the stages that cache that.
+    pub fn output_identity(&self) -> String {
+        match self.precision {
+            WeightPrecision::Source => self.identity(),
+            WeightPrecision::Int8 => format!("{}, int8", self.identity()),
+        }
     }
 
     /// The hash of its files; or for drawn weights, of the config that they are drawn for.
@@ -139,8 +181,17 @@ impl BaseModel {
 
     /// The memory of some of its tensors, frozen.
     pub fn frozen_bytes(&self, tensors: &[ParamSpec], backend: &Backend) -> Result<f64> {
-        let usual = if backend.is_gpu() { backend.dtype() } else { self.dtype()? }.size_in_bytes() as f64;
-        let each = |spec: &ParamSpec| self.fp8.as_ref().and_then(|fp8| fp8.bytes(spec)).unwrap_or(usual);
+        let usual = if backend.bf16 {
+            DType::BF16
+        } else if backend.is_gpu() {
+            DType::F32
+        } else {
+            self.dtype()?
+        };
+        let each = |spec: &ParamSpec| match self.precision {
+            WeightPrecision::Int8 if spec.is_out_in() => backend.int8_bytes(),
+            _ => self.fp8.as_ref().and_then(|fp8| fp8.bytes(spec)).unwrap_or(usual.size_in_bytes() as f64),
+        };
         Ok(tensors.iter().map(|spec| spec.count() as f64 * each(spec)).sum())
     }
 
@@ -150,17 +201,23 @@ impl BaseModel {
         for spec in tensors.iter().sorted_by_key(|spec| Reverse(spec.count())) {
             let bytes = self.frozen_bytes(std::slice::from_ref(spec), backend)?;
             held += bytes;
-            peak = peak.max(if backend.is_gpu() { held } else { held + bytes });
+            let source = if self.precision == WeightPrecision::Int8 {
+                spec.count() * self.dtype()?.size_in_bytes()
+            } else {
+                0
+            };
+            peak = peak.max(if backend.is_gpu() { held } else { held + bytes + source as f64 });
         }
         Ok(peak)
     }
 
     /// Of its whole decoder, frozen.
     pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
+        let share = if self.precision == WeightPrecision::Int8 { ops::int8_time_share() } else { 1.0 };
         Ok(ModelCost {
             weight_bytes: self.frozen_bytes(&self.decoder.tensors(), backend)?,
             loading_bytes: self.loading_bytes(&self.decoder.tensors(), backend)?,
-            flops: self.decoder.footprint(sample).flops(sample.tokens, self.decoder.vocab_size),
+            flops: share * self.decoder.footprint(sample).flops(sample.tokens, self.decoder.vocab_size),
             state_bytes: self.decoder.state_bytes(sample.tokens as usize) as f64,
             outputs: sample.labels,
             vocab_size: self.decoder.vocab_size,
@@ -227,8 +284,8 @@ impl BaseModel {
             return Ok(held);
         }
         let param = match self.stored()?.get(&spec.name) {
-            Some(stored) => read_frozen(spec, stored, backend)?,
-            None => Param::frozen(spec.clone(), self.read(spec)?, backend)?,
+            Some(stored) => self.precision.read(spec, stored, backend)?,
+            None => self.precision.freeze(spec, self.read(spec)?, backend)?,
         };
         in_memory.insert(spec.name.clone(), param.downgrade());
         Ok(param)

@@ -15,7 +15,7 @@ pub const KEY: &str = "quantization_config";
 /// After the name of the weight.
 const SCALES: &str = "_scale_inv";
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Fp8 {
     weight_block_size: [usize; 2],
     #[serde(default)]

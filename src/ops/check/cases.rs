@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::io::weights::Fp8Matrices;
+use crate::io::weights::{ByteFormat, Quantized};
 use crate::ops::{
     self, Activation, AdamWStep, Backend, Clipping, DeltaHeads, DeltaRule, Dispatch, Gelu, Heads, Levels,
     Linear, MuonStep, NONE, Norm, Objective, Param, ParamSpec, Role, Rotation, Segment, SgdStep, Span, Tape,
@@ -17,6 +17,7 @@ type Case = fn(&Backend, usize) -> Result<Vec<Tensor>>;
 pub const ALL: &[(&str, Case)] = &[
     ("linear", linear),
     ("FP8 weights", fp8),
+    ("int8 weights", int8),
     ("norms", norms),
     ("activations", activations),
     ("RoPE", rope),
@@ -42,7 +43,8 @@ pub fn random(seed: u64, shape: &[usize]) -> Result<Tensor> {
 }
 
 fn activation(backend: &Backend, seed: u64, shape: &[usize]) -> Result<Tensor> {
-    backend.round(backend.send(random(seed, shape)?)?)
+    let stored = random(seed, shape)?.to_dtype(if backend.bf16 { DType::BF16 } else { DType::F32 })?;
+    backend.round(backend.send(stored.to_dtype(DType::F32)?)?)
 }
 
 fn trained(backend: &Backend, seed: u64, shape: &[usize]) -> Result<Param> {
@@ -98,8 +100,8 @@ fn fp8(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
             &Device::Cpu,
         )?;
         let scales = (random(8, &[rows, k.div_ceil(block)])? / 400.0)?;
-        let value = Fp8Matrices { bytes: bytes.reshape(shape)?, scales, block };
-        Param::frozen_fp8(ParamSpec::new("weight", shape, Role::Matrix), value, backend)
+        let value = Quantized { bytes: bytes.reshape(shape)?, scales, block, format: ByteFormat::Fp8 };
+        Param::frozen_quantized(ParamSpec::new("weight", shape, Role::Matrix), value, backend)
     };
     let (matrix, stack) = (frozen(&[n, k])?, frozen(&[3, n, k])?);
     let ids = Vec::from_iter((0..m as u32).map(|row| row * 5 % 3));
@@ -110,6 +112,26 @@ fn fp8(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
         tape.linear_onto(&dispatch.combine(tape, &routed, &x[1])?, &input, &layer(&matrix, None))
     })?;
     Ok([results, vec![stack.value()?]].concat())
+}
+
+/// The same. A CPU also rounds the inputs to int8, so these are whole numbers, with a 127 in each block.
+fn int8(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
+    let [m, n, k] = [[7, 37, 43], [75, 144, 320]][size];
+    let frozen = |shape: &[usize]| {
+        Param::frozen_int8(ParamSpec::new("weight", shape, Role::Matrix), random(8, shape)?, backend)
+    };
+    let (matrix, stack) = (frozen(&[n, k])?, frozen(&[3, n, k])?);
+    let whole = (0..m * k).map(|at| if at % k % 32 == 0 { 127.0 } else { (at * at % 255) as f32 - 127.0 });
+    let ids = Vec::from_iter((0..m as u32).map(|row| row * 5 % 3));
+    let dispatch = Dispatch::new(backend, &backend.send(random(6, &[3, 3])?)?, &ids, 2)?;
+    let tape = Tape::new(backend, true);
+    let x = tape.leaf(backend.send_activation(Tensor::from_iter(whole, &Device::Cpu)?.reshape((m, k))?)?);
+    let routed = dispatch.project(&tape, &dispatch.spread(&tape, &x)?, &layer(&stack, None))?;
+    let mixed = dispatch.combine(&tape, &routed, &Value::constant(activation(backend, 2, &[m, 2])?))?;
+    let output = tape.linear_onto(&mixed, &x, &layer(&matrix, None))?;
+    let results = [output.detach(), tape.embedding(&matrix, &ids)?.detach(), stack.value()?];
+    let gradient = tape.backward(vec![(output, activation(backend, 3, &[m, n])?)], &[x])?;
+    Ok(results.into_iter().chain(gradient.into_iter().flatten()).collect())
 }
 
 fn norms(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {

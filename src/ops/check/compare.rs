@@ -10,7 +10,7 @@ use crate::error::{self, Error, FileContext};
 use crate::io::{Store, atomic, hash};
 use crate::monitor::{Monitor, Unit};
 use crate::ops::Backend;
-use crate::ops::cpu::gemm;
+use crate::ops::cpu::paths;
 
 /// How far a result may lie from its reference, as a share of the reference's largest number. That of
 /// bf16 is four units in its last place.
@@ -19,7 +19,7 @@ const BF16_TOLERANCE: f64 = 1.0 / 32.0;
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
-    pub op: &'static str,
+    pub op: String,
     pub precision: &'static str,
     /// The largest of any of its results, or why there is none.
     pub error: Option<f64>,
@@ -67,7 +67,19 @@ pub fn run(backend: &Backend, thorough: bool, monitor: &Monitor) -> error::Resul
         });
         task.advance(done);
         let failure = worst.as_ref().err().map(ToString::to_string);
-        Ok(Finding { op, precision, error: worst.ok(), failure, tolerance })
+        Ok(Finding { op: op.into(), precision, error: worst.ok(), failure, tolerance })
+    });
+    each.collect()
+}
+
+/// The CPU's own bf16 and int8 instructions, against their portable twins. Every bit must agree.
+pub fn twins() -> Vec<Finding> {
+    let each = paths::check_twins().into_iter().map(|(precision, name, agrees)| Finding {
+        op: format!("matmul by {name}"),
+        precision,
+        error: agrees.then_some(0.0),
+        failure: (!agrees).then(|| "WRONG: runs use its portable twin".into()),
+        tolerance: 0.0,
     });
     each.collect()
 }
@@ -106,7 +118,7 @@ fn once(backend: &Backend, device: &str, store: &Store) -> error::Result<()> {
 pub fn matmul_rate(backend: &Backend) -> Result<f64> {
     const SIDE: usize = 8192;
     const REPEATS: usize = 8;
-    let Some(gpu) = &backend.gpu else { return Ok(gemm::matmul_rate()) };
+    let Some(gpu) = &backend.gpu else { return Ok(paths::matmul_rate(backend.bf16)) };
     let matrix = gpu.operand(&backend.send(cases::random(1, &[SIDE, SIDE])?)?)?;
     let seconds = [(); 2].map(|()| {
         let start = Instant::now();

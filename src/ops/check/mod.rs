@@ -3,4 +3,4 @@
 pub(super) mod cases;
 mod compare;
 
-pub use compare::{Finding, matmul_rate, run};
+pub use compare::{Finding, matmul_rate, run, twins};

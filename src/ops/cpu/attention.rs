@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::gemm::serial;
+use super::gemm::Gemm;
 use super::math::{dot, exp_shifted, max};
 use super::matrix::{Matrix, Out};
 use super::memory::{assume_init, filled, row, uninit};
@@ -24,6 +24,7 @@ pub struct Attention<'a> {
     pub queries: &'a [f32],
     pub segments: Vec<Keys<'a>>,
     pub heads: Heads,
+    pub gemm: Gemm,
 }
 
 /// Some queries, for all the heads that read one key head.
@@ -118,7 +119,7 @@ impl Attention<'_> {
                         let out =
                             unsafe { out.part(keys.clone(), tile.kv_head * dim..(tile.kv_head + 1) * dim) };
                         let left = Matrix::strided(&left[*first..], rows, keys.len(), tile.width);
-                        serial(out, left.t(), Matrix::new(right, rows, dim), true);
+                        self.gemm.serial(out, left.t(), Matrix::new(right, rows, dim), true);
                     }
                 }
                 let d_tile = self.mix(&tile, &d_scores, |segment| segment.keys);
@@ -200,7 +201,7 @@ impl Attention<'_> {
         let mut out = vec![0.0; rows * tile.width];
         for (right, first) in self.seen(tile, pick) {
             let out = Out::strided(&mut out[first..], rows, right.dims().0, tile.width);
-            serial(out, Matrix::new(left, rows, self.heads.dim), right.t(), false);
+            self.gemm.serial(out, Matrix::new(left, rows, self.heads.dim), right.t(), false);
         }
         out
     }
@@ -211,7 +212,7 @@ impl Attention<'_> {
         let mut out = vec![0.0; rows * self.heads.dim];
         for (right, first) in self.seen(tile, pick) {
             let left = Matrix::strided(&left[first..], rows, right.dims().0, tile.width);
-            serial(Out::new(&mut out, rows, self.heads.dim), left, right, true);
+            self.gemm.serial(Out::new(&mut out, rows, self.heads.dim), left, right, true);
         }
         out
     }

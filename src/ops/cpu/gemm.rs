@@ -4,50 +4,271 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
-use std::time::Instant;
 
+use candle_core::DType;
 use rayon::prelude::*;
 
-use super::kernel::{STRIP, Strip, gather, pack};
-use super::matrix::{Matrix, Out};
+use super::int8;
+use super::kernel::{STRIP, Strip};
+use super::matrix::{Matrix, Out, Tile};
 use super::memory::{assume_init, uninit};
-use super::simd::{Element, LANES};
+use super::pack::Operands;
+use super::simd::{Element, LANES, Level, level};
 
-/// A packed block of B is at most `DEPTH × WIDTH`, and stays in the L2 cache.
-const DEPTH: usize = 288;
-const WIDTH: usize = 288;
-/// Rows of a transposed A that are gathered at a time: whole strips and whole panels.
+/// Rows of A that are packed at a time: whole strips and whole tiles.
 const HEIGHT: usize = 48;
 /// Up to this many rows, B is read where it lies, since a packed copy would hardly be reused.
 const FEW_ROWS: usize = 4 * STRIP;
-/// Panels are also read where they lie while A has no more elements than this, and so stays in the L2 cache.
+/// Panels are also read where they lie while A has no more words than this, and so stays in the L2 cache.
 const SMALL_A: usize = 112 << 10;
 /// Rows that are worth packing B once more for.
 const TASK_ROWS: usize = 192;
 /// Multiply-adds that are worth a second thread.
 const WORTH_SPLITTING: usize = 1 << 16;
 
-/// `A·B` in new memory, on all threads.
-pub fn matmul<E: Element>(a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
-    let rows = a.dims().0;
-    let cols = b.dims().1;
-    let mut c = uninit(rows * cols);
-    parallel(Out::uninit(&mut c, rows, cols), a, b, false);
-    // SAFETY: `parallel` wrote all of C.
-    unsafe { assume_init(c) }
+/// The most rows and columns of a packed block of B, which stays in the L2 cache. That is larger beside AVX-512.
+fn block_size() -> (usize, usize) {
+    match level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512 => (384, 384),
+        _ => (288, 288),
+    }
 }
 
-/// Writes every element of C, on all threads. It reads C only with `add`.
-pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
-    let (m, n, k) = checked_dims(&c, &a, &b, add);
+/// One way to multiply.
+#[derive(Debug, Clone, Copy)]
+pub struct Gemm {
+    pub operands: Operands,
+    /// For a B in int8.
+    pub int8: fn() -> int8::Kernel,
+}
+
+impl Gemm {
+    /// `A·B` in new memory, on all threads.
+    pub fn matmul<E: Element>(self, a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
+        let rows = a.dims().0;
+        let cols = b.dims().1;
+        let mut c = uninit(rows * cols);
+        self.parallel(Out::uninit(&mut c, rows, cols), a, b, false);
+        // SAFETY: `parallel` wrote all of C.
+        unsafe { assume_init(c) }
+    }
+
+    /// Writes every element of C, on all threads. It reads C only with `add`.
+    pub fn parallel<E: Element>(self, c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
+        let dims = checked_dims(&c, &a, &b, add);
+        if let Some(weights) = b.int8() {
+            let kernel = (self.int8)();
+            let rows = kernel.quantize(a);
+            return in_tasks(c, dims, true, |c, corner| kernel.multiply(c, &rows, weights, corner, add));
+        }
+        in_tasks(c, dims, !a.is_transposed(), |c, corner| self.block(c, a, b, corner, add, false));
+    }
+
+    /// The same on this thread.
+    pub fn serial(self, c: Out, a: Matrix<f32>, b: Matrix<f32>, add: bool) {
+        checked_dims(&c, &a, &b, add);
+        self.block(c, a, b, (0, 0), add, false);
+    }
+
+    /// `A·Aᵀ`, of which it computes one half and mirrors that.
+    pub fn gram(self, a: Matrix<f32>) -> Vec<f32> {
+        let side = a.dims().0;
+        let mut c = uninit(side * side);
+        let whole = Out::uninit(&mut c, side, side);
+        checked_dims(&whole, &a, &a.t(), false);
+        let tasks = Vec::from_iter(split(0..side, side.div_ceil(block_size().1), 4 * LANES));
+        tasks.into_par_iter().rev().with_max_len(1).for_each(|cols| {
+            // SAFETY: the tasks have different columns.
+            self.block(
+                unsafe { whole.part(0..cols.end, cols.clone()) },
+                a,
+                a.t(),
+                (0, cols.start),
+                false,
+                true,
+            );
+        });
+        // SAFETY: the tasks wrote the diagonal and all above it, and the rest is a copy of that.
+        unsafe {
+            mirror(c.as_mut_ptr().cast(), side);
+            assume_init(c)
+        }
+    }
+
+    /// Computes the block `c` of C, which starts at row `top` and column `left`. With `upper`, it may leave out
+    /// what lies below C's diagonal.
+    fn block<E: Element>(
+        self,
+        mut c: Out,
+        a: Matrix<f32>,
+        b: Matrix<E>,
+        (top, left): (usize, usize),
+        add: bool,
+        upper: bool,
+    ) {
+        let operands = self.operands;
+        let (m, n) = c.dims();
+        let k = a.dims().1;
+        if m == 0 {
+            return;
+        } else if !a.is_transposed() && self.reads_in_place(&b, m) {
+            return self.block_in_place(c, a, b, (top, left), add);
+        }
+        let (c, c_row) = c.raw();
+        let (most_words, width) = block_size();
+        let most_depth = most_words * operands.per_word();
+        let packs_a = a.is_transposed() || operands != Operands::F32;
+        // An odd number of cache lines keeps A's rows out of each other's cache sets.
+        let line = ((most_words / LANES) | 1) * LANES;
+        with_scratch(most_words * width + HEIGHT * line, |scratch| {
+            let (packed_b, packed_a) = scratch.split_at_mut(most_words * width);
+            for cols in split(0..n, n.div_ceil(width), unit(width)) {
+                for depth in split(0..k, k.div_ceil(most_depth), LANES * operands.per_word()) {
+                    operands.pack_right(b, depth.clone(), left + cols.start..left + cols.end, packed_b);
+                    let padded = operands.padded(depth.len());
+                    for row in (0..m).step_by(STRIP) {
+                        let (a, a_row) = if packs_a {
+                            if row % HEIGHT == 0 {
+                                operands.pack_left(
+                                    a,
+                                    top + row..top + m.min(row + HEIGHT),
+                                    depth.clone(),
+                                    packed_a,
+                                    line,
+                                );
+                            }
+                            (packed_a[row % HEIGHT * line..].as_ptr(), line)
+                        } else {
+                            (a.at(top + row, depth.start).as_ptr(), a.strides().0)
+                        };
+                        let skipped = if upper {
+                            (top + row).saturating_sub(left + cols.start) / LANES * LANES
+                        } else {
+                            0
+                        };
+                        let strip = Strip {
+                            rows: STRIP.min(m - row),
+                            cols: cols.len() - skipped,
+                            depth: depth.len().div_ceil(operands.per_word()),
+                            a,
+                            a_row,
+                            b: packed_b[skipped * padded..].as_ptr(),
+                            b_step: LANES,
+                            b_jump: padded * LANES,
+                            c: c.wrapping_add(row * c_row + cols.start + skipped),
+                            c_row,
+                            add: add || depth.start > 0,
+                        };
+                        // SAFETY: the strip lies inside C, A or its packed copy, and the packed B.
+                        unsafe {
+                            match operands {
+                                #[cfg(target_arch = "x86_64")]
+                                Operands::Pairs => run_pairs::<false>(&strip),
+                                _ => strip.run(),
+                            }
+                        }
+                    }
+                }
+            }
+        });
+    }
+
+    /// Whether B is better left unpacked, for so many rows of A. In bf16 only panels of that type can be, which
+    /// were rounded when they were laid out.
+    fn reads_in_place<E: Element>(self, b: &Matrix<E>, rows: usize) -> bool {
+        let k = b.dims().0;
+        let per_word = self.operands.per_word();
+        let is_panels = b.strides().0 == LANES;
+        let is_small = rows <= FEW_ROWS || is_panels && rows * k <= SMALL_A * per_word;
+        let is_rounded = E::DTYPE == DType::BF16 && is_panels && k.is_multiple_of(per_word);
+        is_small && b.has_whole_vectors() && (self.operands == Operands::F32 || is_rounded)
+    }
+
+    fn block_in_place<E: Element>(
+        self,
+        mut c: Out,
+        a: Matrix<f32>,
+        b: Matrix<E>,
+        (top, left): (usize, usize),
+        add: bool,
+    ) {
+        let operands = self.operands;
+        let (m, n) = c.dims();
+        let k = a.dims().1;
+        let (c, c_row) = c.raw();
+        let (b_step, b_jump) = b.strides();
+        let sweep = |a: &[f32], a_row: usize| {
+            for cols in split(0..n, if m <= STRIP { 1 } else { n.div_ceil(4 * LANES) }, 4 * LANES) {
+                for row in (0..m).step_by(STRIP) {
+                    let strip = Strip {
+                        rows: STRIP.min(m - row),
+                        cols: cols.len(),
+                        depth: k,
+                        a: a[row * a_row..].as_ptr(),
+                        a_row,
+                        b: b.at(0, left + cols.start).as_ptr(),
+                        b_step,
+                        b_jump,
+                        c: c.wrapping_add(row * c_row + cols.start),
+                        c_row,
+                        add,
+                    };
+                    // SAFETY: the strip lies inside the three views, and B has whole vectors.
+                    unsafe {
+                        match operands {
+                            #[cfg(target_arch = "x86_64")]
+                            Operands::Pairs => run_pairs::<true>(&strip.in_pairs()),
+                            _ => strip.run(),
+                        }
+                    }
+                }
+            }
+        };
+        if operands == Operands::F32 {
+            return sweep(a.at(top, 0), a.strides().0);
+        }
+        let line = operands.padded(k) + LANES;
+        with_scratch(m.next_multiple_of(LANES) * line, |packed| {
+            operands.pack_left(a, top..top + m, 0..k, packed, line);
+            sweep(packed, line);
+        });
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(never)]
+unsafe fn run_pairs<const PLAIN: bool>(strip: &Strip<f32>) {
+    use super::bf16::native::{InPairs, with_bf16};
+    unsafe {
+        with_bf16(
+            #[inline(always)]
+            || strip.run_with::<InPairs<PLAIN>>(),
+        )
+    }
+}
+
+/// The columns of the widest tile that blocks of this width hold whole.
+fn unit(width: usize) -> usize {
+    if width.is_multiple_of(4 * LANES) { 4 * LANES } else { LANES }
+}
+
+/// Shares out C, of a matmul with these sizes. `work` gets a part of it, and that part's first row and column.
+fn in_tasks(
+    c: Out,
+    (m, n, k): (usize, usize, usize),
+    splits_rows: bool,
+    work: impl Fn(Out, (usize, usize)) + Sync,
+) {
     let threads = rayon::current_num_threads();
     if threads == 1 || m * n * k < WORTH_SPLITTING {
-        return block(c, a, b, (0, 0), add, false);
+        return work(c, (0, 0));
     }
     // Each task packs its own columns of B, so columns are split first. Rows are split to have several tasks
     // for each thread, since shared cores do not run equally fast.
-    let column_tasks = n.div_ceil(WIDTH);
-    let wanted = if a.is_transposed() { threads } else { 8 * threads };
+    let width = block_size().1;
+    let column_tasks = n.div_ceil(width);
+    let wanted = if splits_rows { 8 * threads } else { threads };
     let row_tasks = wanted.div_ceil(column_tasks).min(m / TASK_ROWS).max(1);
     let column_tasks = (column_tasks * row_tasks).next_multiple_of(threads).div_ceil(row_tasks);
     let rows = split(0..m, row_tasks, HEIGHT);
@@ -56,47 +277,30 @@ pub fn parallel<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
     tasks.into_par_iter().with_max_len(1).for_each(|(rows, cols)| {
         let corner = (rows.start, cols.start);
         // SAFETY: the tasks tile C without overlap.
-        block(unsafe { c.part(rows, cols) }, a, b, corner, add, false);
+        work(unsafe { c.part(rows, cols) }, corner);
     });
 }
 
-/// The same on this thread.
-pub fn serial<E: Element>(c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
-    checked_dims(&c, &a, &b, add);
-    block(c, a, b, (0, 0), add, false);
-}
+/// Copies what lies above the diagonal of a square matrix to below it.
+///
+/// # Safety
+/// `c` must be valid for the whole matrix, and written from the diagonal on.
+unsafe fn mirror(c: *mut f32, side: usize) {
+    use super::simd::{Vector, wide};
 
-/// `A·Aᵀ`, of which it computes one half and mirrors that.
-pub fn gram(a: Matrix<f32>) -> Vec<f32> {
-    let side = a.dims().0;
-    let mut c = uninit(side * side);
-    let whole = Out::uninit(&mut c, side, side);
-    checked_dims(&whole, &a, &a.t(), false);
-    let tasks = Vec::from_iter(split(0..side, side.div_ceil(WIDTH), LANES));
-    tasks.into_par_iter().rev().with_max_len(1).for_each(|cols| {
-        // SAFETY: the tasks have different columns.
-        block(unsafe { whole.part(0..cols.end, cols.clone()) }, a, a.t(), (0, cols.start), false, true);
-    });
-    for first in (0..side).step_by(LANES) {
-        for row in first..side {
-            (first..row.min(first + LANES)).for_each(|col| c[row * side + col] = c[col * side + row]);
+    let whole = side / LANES * LANES;
+    wide!(V, unsafe {
+        for row in (0..whole).step_by(LANES) {
+            for col in (0..row).step_by(LANES) {
+                V::transpose(c.add(col * side + row).cast_const(), side, c.add(row * side + col), side);
+            }
         }
-    }
-    // SAFETY: the tasks wrote the diagonal and all above it, and the rest is a copy of that.
-    unsafe { assume_init(c) }
-}
-
-/// This machine's matmul speed in FLOP/s, from a probe of a few milliseconds.
-pub fn matmul_rate() -> f64 {
-    const N: usize = 384;
-    let a = vec![0.5f32; N * N];
-    let mut c = vec![0.0; N * N];
-    let seconds = (0..16).map(|_| {
-        let start = Instant::now();
-        parallel(Out::new(&mut c, N, N), Matrix::new(&a, N, N), Matrix::new(&a, N, N), false);
-        start.elapsed().as_secs_f64()
-    });
-    2.0 * (N * N * N) as f64 / seconds.fold(f64::INFINITY, f64::min)
+        for row in 0..side {
+            for col in if row < whole { row / LANES * LANES } else { 0 }..row {
+                *c.add(row * side + col) = *c.add(col * side + row);
+            }
+        }
+    })
 }
 
 fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) -> (usize, usize, usize) {
@@ -123,89 +327,17 @@ fn split(range: Range<usize>, parts: usize, unit: usize) -> impl Iterator<Item =
     (0..parts).map(move |part| edge(part)..edge(part + 1))
 }
 
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct CacheLine([f32; LANES]);
-
-thread_local! {
-    static SCRATCH: RefCell<Vec<CacheLine>> =
-        RefCell::new(vec![CacheLine([0.0; LANES]); DEPTH * (WIDTH + HEIGHT) / LANES]);
-}
-
-/// Computes the block `c` of C, which starts at row `top` and column `left`. With `upper`, it may leave out
-/// what lies below C's diagonal.
-fn block<E: Element>(
-    mut c: Out,
-    a: Matrix<f32>,
-    b: Matrix<E>,
-    (top, left): (usize, usize),
-    add: bool,
-    upper: bool,
-) {
-    let (m, n) = c.dims();
-    let k = a.dims().1;
-    let (c, c_row) = c.raw();
-    let a_step = a.strides().0;
-    let (b_step, b_jump) = b.strides();
-    let small = m <= FEW_ROWS || b_step == LANES && m * k <= SMALL_A;
-    if small && !a.is_transposed() && b.has_whole_vectors() {
-        for cols in split(0..n, if m <= STRIP { 1 } else { n.div_ceil(4 * LANES) }, 4 * LANES) {
-            for row in (0..m).step_by(STRIP) {
-                let strip = Strip {
-                    rows: STRIP.min(m - row),
-                    cols: cols.len(),
-                    depth: k,
-                    a: a.at(top + row, 0).as_ptr(),
-                    a_row: a_step,
-                    b: b.at(0, left + cols.start).as_ptr(),
-                    b_step,
-                    b_jump,
-                    c: c.wrapping_add(row * c_row + cols.start),
-                    c_row,
-                    add,
-                };
-                // SAFETY: the strip lies inside the three views, and B has whole vectors.
-                unsafe { strip.run() };
-            }
-        }
-        return;
+/// Lends so many of this thread's floats, from the start of a cache line.
+fn with_scratch(floats: usize, work: impl FnOnce(&mut [f32])) {
+    thread_local! {
+        static SCRATCH: RefCell<Vec<Tile>> = const { RefCell::new(Vec::new()) };
     }
-    SCRATCH.with_borrow_mut(|scratch| {
-        // SAFETY: a cache line is 16 floats and nothing else.
-        let scratch =
-            unsafe { std::slice::from_raw_parts_mut(scratch.as_mut_ptr().cast(), scratch.len() * LANES) };
-        let (packed_b, packed_a) = scratch.split_at_mut(DEPTH * WIDTH);
-        for cols in split(0..n, n.div_ceil(WIDTH), LANES) {
-            for depth in split(0..k, k.div_ceil(DEPTH), LANES) {
-                pack(b, depth.clone(), left + cols.start..left + cols.end, packed_b);
-                for row in (0..m).step_by(STRIP) {
-                    let (a, a_row) = if a.is_transposed() {
-                        if row % HEIGHT == 0 {
-                            gather(a, top + row..top + m.min(row + HEIGHT), depth.clone(), packed_a, DEPTH);
-                        }
-                        (packed_a[row % HEIGHT * DEPTH..].as_ptr(), DEPTH)
-                    } else {
-                        (a.at(top + row, depth.start).as_ptr(), a_step)
-                    };
-                    let skipped =
-                        if upper { (top + row).saturating_sub(left + cols.start) / LANES * LANES } else { 0 };
-                    let strip = Strip {
-                        rows: STRIP.min(m - row),
-                        cols: cols.len() - skipped,
-                        depth: depth.len(),
-                        a,
-                        a_row,
-                        b: packed_b[skipped * depth.len()..].as_ptr(),
-                        b_step: LANES,
-                        b_jump: depth.len() * LANES,
-                        c: c.wrapping_add(row * c_row + cols.start + skipped),
-                        c_row,
-                        add: add || depth.start > 0,
-                    };
-                    // SAFETY: the strip lies inside C, A or its gathered copy, and the packed B.
-                    unsafe { strip.run() };
-                }
-            }
+    SCRATCH.with_borrow_mut(|tiles| {
+        let needed = floats.div_ceil(LANES * LANES);
+        if tiles.len() < needed {
+            tiles.resize(needed, Tile::default());
         }
+        // SAFETY: a tile is 256 floats and nothing else.
+        work(unsafe { std::slice::from_raw_parts_mut(tiles.as_mut_ptr().cast(), floats) })
     });
 }

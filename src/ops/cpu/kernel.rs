@@ -3,10 +3,35 @@
 //! Each output is one chain of multiply-adds in rising k, whatever the tile's shape. That is why
 //! a result depends on neither blocking, threads nor the number of rows.
 
-use std::ops::Range;
+use std::marker::PhantomData;
 
-use super::matrix::Matrix;
-use super::simd::{Element, LANES, Vector, wide};
+use super::simd::{Element, LANES, Vector, prefetch, wide};
+
+/// How a kernel reads B and multiplies.
+///
+/// # Safety
+/// As for [`Vector`].
+pub trait Multiply<E> {
+    type Vector: Vector;
+    unsafe fn load(from: *const E) -> Self::Vector;
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+}
+
+struct InF32<V>(PhantomData<V>);
+
+impl<V: Vector, E: Element> Multiply<E> for InF32<V> {
+    type Vector = V;
+
+    #[inline(always)]
+    unsafe fn load(from: *const E) -> V {
+        unsafe { E::load(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: V, b: V, sum: V) -> V {
+        unsafe { a.mul_add(b, sum) }
+    }
+}
 
 /// The most rows in a strip.
 pub const STRIP: usize = 6;
@@ -33,38 +58,70 @@ impl<E: Element> Strip<E> {
     /// # Safety
     /// The pointers must be valid as the fields describe.
     #[inline(never)]
-    pub unsafe fn run(self) {
-        wide!(V, unsafe {
+    pub unsafe fn run(&self) {
+        wide!(V, unsafe { self.run_with::<InF32<V>>() })
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], in code that is compiled for M's instructions.
+    #[inline(always)]
+    pub unsafe fn run_with<M: Multiply<E>>(&self) {
+        unsafe {
             match self.rows {
-                1 => self.sweep::<V, 1>(),
-                2 => self.sweep::<V, 2>(),
-                3 => self.sweep::<V, 3>(),
-                4 => self.sweep::<V, 4>(),
-                5 => self.sweep::<V, 5>(),
-                _ => self.sweep::<V, STRIP>(),
+                1 => self.sweep::<M, 1>(),
+                2 => self.sweep::<M, 2>(),
+                3 => self.sweep::<M, 3>(),
+                4 => self.sweep::<M, 4>(),
+                5 => self.sweep::<M, 5>(),
+                _ => self.sweep::<M, STRIP>(),
             }
-        })
+        }
+    }
+
+    /// With B as panels of bf16, whose every two rows are read as one of pairs.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn in_pairs(self) -> Strip<f32> {
+        let Self { rows, cols, depth, a, a_row, b, b_step, b_jump, c, c_row, add } = self;
+        Strip {
+            rows,
+            cols,
+            depth: depth / 2,
+            a,
+            a_row,
+            b: b.cast(),
+            b_step,
+            b_jump: b_jump / 2,
+            c,
+            c_row,
+            add,
+        }
     }
 
     /// Covers the columns with the widest tiles that fit in registers.
     #[inline(always)]
-    unsafe fn sweep<V: Vector, const R: usize>(mut self) {
+    unsafe fn sweep<M: Multiply<E>, const R: usize>(mut self) {
         unsafe {
-            while R * 4 <= V::ACCUMULATORS && self.cols >= 4 * LANES {
-                self.tile::<V, R, 4>();
+            while R * 4 <= M::Vector::ACCUMULATORS && self.cols >= 4 * LANES {
+                self.tile::<M, R, 4>();
             }
-            while R * 2 <= V::ACCUMULATORS && self.cols >= 2 * LANES {
-                self.tile::<V, R, 2>();
+            if R * 3 <= M::Vector::ACCUMULATORS && self.cols >= 3 * LANES {
+                self.tile::<M, R, 3>();
+            }
+            while R * 2 <= M::Vector::ACCUMULATORS && self.cols >= 2 * LANES {
+                self.tile::<M, R, 2>();
             }
             while self.cols >= LANES {
-                self.tile::<V, R, 1>();
+                self.tile::<M, R, 1>();
             }
             if self.cols > 0 {
                 let mut edge = [[0.0; LANES]; R];
-                for (r, row) in edge.iter_mut().enumerate().filter(|_| self.add) {
-                    self.c.add(r * self.c_row).copy_to(row.as_mut_ptr(), self.cols);
+                if self.add {
+                    for (r, row) in edge.iter_mut().enumerate() {
+                        self.c.add(r * self.c_row).copy_to(row.as_mut_ptr(), self.cols);
+                    }
                 }
-                Self { c: edge.as_mut_ptr().cast(), c_row: LANES, cols: LANES, ..self }.tile::<V, R, 1>();
+                Self { c: edge.as_mut_ptr().cast(), c_row: LANES, cols: LANES, ..self }.tile::<M, R, 1>();
                 for (r, row) in edge.iter().enumerate() {
                     self.c.add(r * self.c_row).copy_from(row.as_ptr(), self.cols);
                 }
@@ -75,16 +132,16 @@ impl<E: Element> Strip<E> {
     /// Computes R rows of the next P panels, and moves past them.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-    unsafe fn tile<V: Vector, const R: usize, const P: usize>(&mut self) {
+    unsafe fn tile<M: Multiply<E>, const R: usize, const P: usize>(&mut self) {
         unsafe {
-            let mut sums = [[V::splat(0.0); P]; R];
+            let mut sums = [[M::Vector::splat(0.0); P]; R];
             for r in 0..R {
-                // A line of the next tile of C, and with each tile one more of the next strip of A.
-                prefetch(self.c.wrapping_add(r * self.c_row + (P + 1) * LANES - 1));
+                // With each tile one more line of the next strip of A, and the tile of C below this one.
                 prefetch(self.a.wrapping_add((R + r) * self.a_row + self.cols - LANES));
                 for p in 0..P {
+                    prefetch(self.c.wrapping_add((R + r) * self.c_row + p * LANES));
                     if self.add {
-                        sums[r][p] = V::load_f32(self.c.add(r * self.c_row + p * LANES));
+                        sums[r][p] = M::Vector::load_f32(self.c.add(r * self.c_row + p * LANES));
                     }
                 }
             }
@@ -95,12 +152,12 @@ impl<E: Element> Strip<E> {
             let rounds = if self.b_step == LANES { self.depth / UNROLL } else { 0 };
             for _ in 0..rounds {
                 for k in 0..UNROLL {
-                    self.step(&mut sums, a.add(k), b.add(k * LANES));
+                    self.step::<M, R, P>(&mut sums, a.add(k), b.add(k * LANES));
                 }
                 (a, b) = (a.wrapping_add(UNROLL), b.wrapping_add(UNROLL * LANES));
             }
             for k in 0..self.depth - rounds * UNROLL {
-                self.step(&mut sums, a.add(k), b.add(k * self.b_step));
+                self.step::<M, R, P>(&mut sums, a.add(k), b.add(k * self.b_step));
             }
             for r in 0..R {
                 for p in 0..P {
@@ -116,22 +173,22 @@ impl<E: Element> Strip<E> {
     /// Adds one column of A times one row of B.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-    unsafe fn step<V: Vector, const R: usize, const P: usize>(
+    unsafe fn step<M: Multiply<E>, const R: usize, const P: usize>(
         &self,
-        sums: &mut [[V; P]; R],
+        sums: &mut [[M::Vector; P]; R],
         a: *const f32,
         b: *const E,
     ) {
         unsafe {
-            let mut panels = [V::splat(0.0); P];
+            let mut panels = [M::Vector::splat(0.0); P];
             for p in 0..P {
-                panels[p] = E::load(b.add(p * self.b_jump));
+                panels[p] = M::load(b.add(p * self.b_jump));
                 prefetch(b.wrapping_add(p * self.b_jump + AHEAD));
             }
             for r in 0..R {
-                let value = V::splat(*a.add(r * self.a_row));
+                let value = M::Vector::splat(*a.add(r * self.a_row));
                 for p in 0..P {
-                    sums[r][p] = value.mul_add(panels[p], sums[r][p]);
+                    sums[r][p] = M::mul_add(value, panels[p], sums[r][p]);
                 }
             }
         }
@@ -142,105 +199,3 @@ const UNROLL: usize = 4;
 
 /// How many elements of a panel are requested before they are needed.
 const AHEAD: usize = 32 * LANES;
-
-#[inline(always)]
-fn prefetch<T>(_address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
-    }
-}
-
-/// Copies a block of `b`, whose corner lies at multiples of 16, into f32 panels padded with zeros.
-#[inline(never)]
-pub fn pack<E: Element>(b: Matrix<E>, rows: Range<usize>, cols: Range<usize>, out: &mut [f32]) {
-    assert!(rows.start.is_multiple_of(LANES) && cols.start.is_multiple_of(LANES));
-    assert!(rows.end <= b.dims().0 && cols.end <= b.dims().1);
-    assert!(out.len() >= rows.len() * cols.len().next_multiple_of(LANES));
-    let (step, _) = b.strides();
-    let whole_rows = rows.len() / LANES * LANES;
-    let whole_cols = cols.len() / LANES * LANES;
-    let place = |row: usize, col: usize| col / LANES * LANES * rows.len() + row * LANES + col % LANES;
-    let to = out.as_mut_ptr();
-    // Follow the source's memory, so that the processor's prefetcher can follow too.
-    let panel_by_panel = b.is_transposed() != (step == LANES);
-    let (outer, inner) = if panel_by_panel { (whole_cols, whole_rows) } else { (whole_rows, whole_cols) };
-    // SAFETY: each 16 × 16 block lies inside `b` and `out`, by the assertions above.
-    wide!(V, unsafe {
-        for i in (0..outer).step_by(LANES) {
-            for j in (0..inner).step_by(LANES) {
-                let (row, col) = if panel_by_panel { (j, i) } else { (i, j) };
-                let from = b.at(rows.start + row, cols.start + col).as_ptr();
-                let to = to.add(place(row, col));
-                if b.is_scaled() {
-                    let mut tile = [0.0; LANES * LANES];
-                    let lines = if b.is_transposed() { tile.as_mut_ptr() } else { to };
-                    scaled_tile::<V, E>(&b, rows.start + row, cols.start + col, lines);
-                    if b.is_transposed() {
-                        V::transpose(tile.as_ptr(), LANES, to, LANES);
-                    }
-                } else if b.is_transposed() {
-                    V::transpose(from, step, to, LANES);
-                } else {
-                    for line in 0..LANES {
-                        E::load::<V>(from.add(line * step)).store(to.add(line * LANES));
-                    }
-                }
-            }
-        }
-    });
-    out[place(0, whole_cols)..place(0, cols.len().next_multiple_of(LANES))].fill(0.0);
-    for col in 0..cols.len() {
-        for row in if col < whole_cols { whole_rows } else { 0 }..rows.len() {
-            out[place(row, col)] = b.get(rows.start + row, cols.start + col);
-        }
-    }
-}
-
-/// Writes the 16 × 16 elements of scaled panels from (row, col) on, as they lie in the stored form.
-///
-/// # Safety
-/// They must lie inside `b`, at multiples of 16, and `to` must have room for them.
-#[inline(always)]
-unsafe fn scaled_tile<V: Vector, E: Element>(b: &Matrix<E>, row: usize, col: usize, to: *mut f32) {
-    let from = b.at(row, col).as_ptr();
-    let mut line = 0;
-    while line < LANES {
-        let (row, col) = if b.is_transposed() { (row, col + line) } else { (row + line, col) };
-        let (scales, lines) = b.scales_at(row, col).expect("the panels are scaled");
-        unsafe {
-            let scales = V::load_f32(scales[..LANES].as_ptr());
-            for line in line..LANES.min(line + lines) {
-                prefetch(from.wrapping_add(line * LANES + 4 * AHEAD));
-                E::load::<V>(from.add(line * LANES)).mul(scales).store(to.add(line * LANES));
-            }
-        }
-        line += lines;
-    }
-}
-
-/// Copies a block of the transposed matrix `a` into rows that are `out_row` apart.
-#[inline(never)]
-pub fn gather(a: Matrix<f32>, rows: Range<usize>, cols: Range<usize>, out: &mut [f32], out_row: usize) {
-    assert!(a.is_transposed() && rows.end <= a.dims().0 && cols.end <= a.dims().1);
-    assert!(cols.len() <= out_row && out.len() >= rows.len() * out_row);
-    let (step, _) = a.strides();
-    let whole_rows = rows.len() / LANES * LANES;
-    let whole_cols = cols.len() / LANES * LANES;
-    let to = out.as_mut_ptr();
-    // SAFETY: each 16 × 16 block lies inside `a` and `out`, by the assertions above.
-    wide!(V, unsafe {
-        for col in (0..whole_cols).step_by(LANES) {
-            for row in (0..whole_rows).step_by(LANES) {
-                let from = a.at(rows.start + row, cols.start + col).as_ptr();
-                V::transpose(from, step, to.add(row * out_row + col), out_row);
-            }
-        }
-    });
-    for row in 0..rows.len() {
-        for col in if row < whole_rows { whole_cols } else { 0 }..cols.len() {
-            out[row * out_row + col] = a.at(rows.start + row, cols.start + col)[0];
-        }
-    }
-}

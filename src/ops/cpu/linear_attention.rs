@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::gemm::serial;
+use super::gemm::Gemm;
 use super::math::{add_scaled, dot, exp};
 use super::matrix::{Matrix, Out};
 use super::memory::{assume_init, row, uninit};
@@ -38,16 +38,16 @@ fn scan(rows: usize, [a, b, c]: [&[f32]; 3], state: &mut [f32], reverse: bool) -
         let size = SUB_BLOCK.min(rows - block * SUB_BLOCK);
         let [a, b, c] = [(a, inner), (b, inner), (c, width)]
             .map(|(all, width)| Matrix::new(&all[start * width..], size, width));
-        serial(Out::new(&mut scores, size, size), a, b.t(), false);
+        Gemm::F32.serial(Out::new(&mut scores, size, size), a, b.t(), false);
         for (t, scores) in scores.chunks_exact_mut(size).take(size).enumerate() {
             scores[if reverse { 0..t } else { t + 1..size }].fill(0.0);
         }
         let out = &mut out[start * width..][..size * width];
-        serial(Out::uninit(out, size, width), a, Matrix::new(state, inner, width), false);
+        Gemm::F32.serial(Out::uninit(out, size, width), a, Matrix::new(state, inner, width), false);
         // SAFETY: that matmul wrote all of the block's rows.
         let out = unsafe { out.assume_init_mut() };
-        serial(Out::new(out, size, width), Matrix::new(&scores, size, size), c, true);
-        serial(Out::new(state, inner, width), b.t(), c, true);
+        Gemm::F32.serial(Out::new(out, size, width), Matrix::new(&scores, size, size), c, true);
+        Gemm::F32.serial(Out::new(state, inner, width), b.t(), c, true);
     }
     // SAFETY: the blocks cover the rows.
     unsafe { assume_init(out) }

@@ -35,14 +35,14 @@ pub fn sum3(a: &[f32], b: &[f32], c: &[f32], term: impl Fn(f32, f32, f32) -> f32
     let (b, b_rest) = b.as_chunks::<LANES>();
     let (c, c_rest) = c.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
-    for ((a, b), c) in a.iter().zip(b).zip(c) {
-        for i in 0..LANES {
-            lanes[i] += term(a[i], b[i], c[i]);
+    for group in 0..a.len().min(b.len()).min(c.len()) {
+        for (i, lane) in lanes.iter_mut().enumerate() {
+            *lane += term(a[group][i], b[group][i], c[group][i]);
         }
     }
     let mut total: f32 = lanes.iter().sum();
-    for ((&a, &b), &c) in a_rest.iter().zip(b_rest).zip(c_rest) {
-        total += term(a, b, c);
+    for i in 0..a_rest.len().min(b_rest.len()).min(c_rest.len()) {
+        total += term(a_rest[i], b_rest[i], c_rest[i]);
     }
     total
 }
@@ -55,8 +55,8 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 /// to += scale · from
 #[inline(always)]
 pub fn add_scaled(to: &mut [f32], scale: f32, from: &[f32]) {
-    for (to, from) in to.iter_mut().zip(from) {
-        *to += scale * from;
+    for i in 0..to.len().min(from.len()) {
+        to[i] += scale * from[i];
     }
 }
 

@@ -6,7 +6,13 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::simd::{Element, LANES};
+use super::int8;
+use super::simd::{Element, LANES, Vector, prefetch};
+
+/// 16 × 16 numbers, in whole cache lines.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct Tile(pub [[f32; LANES]; LANES]);
 
 /// A matrix to read. Element (r, c) of the stored form lies at `r·step + (c / 16)·jump + c % 16`,
 /// which covers both row-major matrices and panels; `transposed` views that form's transpose.
@@ -23,11 +29,13 @@ pub struct Matrix<'a, E> {
     scales: Option<Scales<'a>>,
 }
 
-/// What the elements of panels are multiplied by. They are panels too, with one row for each `block` rows.
+/// What the elements of quantised panels are multiplied by.
 #[derive(Clone, Copy)]
-pub struct Scales<'a> {
-    pub values: &'a [f32],
-    pub block: usize,
+pub enum Scales<'a> {
+    /// They are panels too, with one row for each `block` rows.
+    Fp8 { values: &'a [f32], block: usize },
+    /// These hold the elements too, in an order of their own.
+    Int8(int8::Panels<'a>),
 }
 
 impl<'a, E: Element> Matrix<'a, E> {
@@ -72,19 +80,97 @@ impl<'a, E: Element> Matrix<'a, E> {
         self.scales.is_some()
     }
 
-    /// The scales from that of element (row, col) on, and how many rows of the stored form share them from there.
+    /// Its int8 form, if it has one that a matmul can read in this direction.
+    pub fn int8(&self) -> Option<int8::Panels<'a>> {
+        match self.scales {
+            Some(Scales::Int8(panels)) if !self.transposed => Some(panels),
+            _ => None,
+        }
+    }
+
+    /// Those of the stored form's element (r, c) and of the ones after it.
     #[inline(always)]
-    pub fn scales_at(&self, row: usize, col: usize) -> Option<(&'a [f32], usize)> {
-        let Scales { values, block } = self.scales?;
-        let (r, c) = if self.transposed { (col, row) } else { (row, col) };
+    fn fp8_scales(&self, values: &'a [f32], block: usize, r: usize, c: usize) -> &'a [f32] {
         let blocks = (self.jump / LANES).div_ceil(block);
-        Some((&values[(c / LANES * blocks + r / block) * LANES + c % LANES..], block - r % block))
+        &values[(c / LANES * blocks + r / block) * LANES + c % LANES..]
     }
 
     #[inline(always)]
     pub fn get(&self, row: usize, col: usize) -> f32 {
-        let value = self.at(row, col)[0].widen();
-        self.scales_at(row, col).map_or(value, |(scales, _)| value * scales[0])
+        let (r, c) = if self.transposed { (col, row) } else { (row, col) };
+        match self.scales {
+            None => self.at(row, col)[0].widen(),
+            Some(Scales::Fp8 { values, block }) => {
+                self.at(row, col)[0].widen() * self.fp8_scales(values, block, r, c)[0]
+            }
+            Some(Scales::Int8(panels)) => panels.get(r, c),
+        }
+    }
+
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        assert_eq!(out.len(), self.cols);
+        if self.is_scaled() || !self.transposed && self.jump != LANES {
+            return out.iter_mut().enumerate().for_each(|(col, out)| *out = self.get(row, col));
+        }
+        let (from, step) = (self.at(row, 0), if self.transposed { self.step } else { 1 });
+        for (col, out) in out.iter_mut().enumerate() {
+            *out = from[col * step].widen();
+        }
+    }
+
+    /// Its stored form: itself, or its transpose.
+    pub fn stored(self) -> Self {
+        if self.transposed { self.t() } else { self }
+    }
+
+    /// Its first rows and columns.
+    pub fn cut(self, rows: usize, cols: usize) -> Self {
+        assert!(rows <= self.rows && cols <= self.cols);
+        Self { rows, cols, ..self }
+    }
+
+    /// Writes 16 × 16 values of the stored form from (r, c) on, which are multiples of 16. Outside it they are 0.
+    ///
+    /// # Safety
+    /// As for [`Vector`].
+    #[inline(always)]
+    pub unsafe fn read_tile<V: Vector>(&self, r: usize, c: usize, tile: &mut Tile) {
+        let stored = self.stored();
+        let lines = stored.rows.saturating_sub(r).min(LANES);
+        let width = stored.cols.saturating_sub(c).min(LANES);
+        if lines < LANES || width < LANES {
+            tile.0 = [[0.0; LANES]; LANES];
+        }
+        if width < LANES {
+            for line in 0..lines {
+                (0..width).for_each(|lane| tile.0[line][lane] = stored.get(r + line, c + lane));
+            }
+            return;
+        }
+        let mut line = 0;
+        while line < lines {
+            let to = tile.0.as_flattened_mut().as_mut_ptr();
+            // SAFETY: each load is of 16 elements of one row, and the tile has room for them.
+            unsafe {
+                match self.scales {
+                    None => E::load::<V>(stored.at(r + line, c).as_ptr()).store(to.add(line * LANES)),
+                    Some(Scales::Fp8 { values, block }) => {
+                        let scales =
+                            V::load_f32(self.fp8_scales(values, block, r + line, c)[..LANES].as_ptr());
+                        let end = lines.min(line + block - (r + line) % block);
+                        for line in line..end {
+                            prefetch(stored.at(r + line, c).as_ptr().wrapping_add(128 * LANES));
+                            E::load::<V>(stored.at(r + line, c).as_ptr())
+                                .mul(scales)
+                                .store(to.add(line * LANES));
+                        }
+                        line = end - 1;
+                    }
+                    Some(Scales::Int8(panels)) => return panels.read_lines::<V>(r, c, &mut tile.0[..lines]),
+                }
+            }
+            line += 1;
+        }
     }
 
     pub fn t(self) -> Self {
@@ -118,10 +204,13 @@ impl<'a, E: Element> Matrix<'a, E> {
 
     /// Copies it into the form that [`Matrix::panels`] views, and leaves the padding as it is.
     pub fn write_panels(self, out: &mut [E]) {
+        assert_eq!(self.jump, LANES, "it is in panels already");
         out.par_chunks_mut(self.rows * LANES).enumerate().for_each(|(index, panel)| {
-            for (row, lanes) in panel.chunks_exact_mut(LANES).enumerate() {
-                for (lane, col) in lanes.iter_mut().zip(index * LANES..self.cols) {
-                    *lane = self.at(row, col)[0];
+            let step = if self.transposed { 1 } else { self.step };
+            for lane in 0..LANES.min(self.cols - index * LANES) {
+                let column = self.at(0, index * LANES + lane);
+                for row in 0..self.rows {
+                    panel[row * LANES + lane] = column[row * step];
                 }
             }
         });

@@ -1,14 +1,18 @@
 //! What the fast CPU paths are made of: threads, vector instructions and views of tensors' memory.
 
 pub mod attention;
+pub mod bf16;
 pub mod curves;
 pub mod delta_rule;
 pub mod gemm;
+pub mod int8;
 mod kernel;
 pub mod linear_attention;
 pub mod math;
 pub mod matrix;
 mod memory;
+mod pack;
+pub mod paths;
 pub mod simd;
 #[cfg(test)]
 mod tests;

@@ -4,6 +4,8 @@ use candle_core::{DType, Result, Tensor};
 
 use super::driver::{Grid, Source, arguments};
 use super::gpu::Gpu;
+use crate::io::weights::ByteFormat;
+use crate::ops::param::Quantization;
 use crate::ops::{NONE, Param, Tape, Value};
 
 /// Which rows are added up, as `sum_rows` in `rows.cu` explains.
@@ -33,12 +35,13 @@ impl Gpu {
         let stored = weight.stored();
         let width = stored.dim(stored.rank() - 1)?;
         let stack = stored.reshape(((), height, width))?;
-        let Some((scales, block)) = weight.scales() else {
+        let Some(Quantization { scales, block, format }) = weight.quantization() else {
             return owners.map_or(Ok(stack.clone()), |owners| self.gather(&stack, owners));
         };
         let count = owners.map_or(stack.dim(0)?, Tensor::elem_count);
         let (out, rows) = (self.empty((count, height, width), self.real)?, count * height);
-        let arguments = arguments![stored, scales, owners, &out, rows, height, width, block];
+        let is_int8 = usize::from(*format == ByteFormat::Int8);
+        let arguments = arguments![stored, scales, owners, &out, rows, height, width, *block, is_int8];
         self.launch(Source::Rows, "dequantize", Grid::packs(rows, width), arguments).map(|()| out)
     }
 

@@ -65,6 +65,15 @@ pub fn level() -> Level {
     *LEVEL
 }
 
+/// Whether instructions for narrow types may be used beside the level's own. `RUNNER_SIMD` rules them out.
+pub fn allows_extensions() -> bool {
+    static WIDEST: LazyLock<Option<Level>> = LazyLock::new(|| {
+        let is_capped = std::env::var("RUNNER_SIMD").is_ok_and(|cap| !cap.is_empty());
+        Level::supported().pop().filter(|_| !is_capped)
+    });
+    *WIDEST == Some(level())
+}
+
 /// The name of the instruction set in use: `AVX512`, `AVX2` or `PORTABLE`.
 pub fn instructions() -> String {
     level().name()

@@ -8,6 +8,10 @@ mod vector;
 pub mod x86;
 
 pub(in crate::ops) use dispatch::wide;
-pub use level::{Level, instructions, level};
+pub use level::{Level, allows_extensions, instructions, level};
 pub use portable::Portable;
+#[cfg(not(target_arch = "x86_64"))]
+pub use portable::prefetch;
 pub use vector::{Element, LANES, Vector};
+#[cfg(target_arch = "x86_64")]
+pub use x86::prefetch;

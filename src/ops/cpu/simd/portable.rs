@@ -6,7 +6,7 @@ use super::vector::{Element, LANES, Vector};
 
 /// Plain arrays, which the compiler vectorises for the build's baseline (NEON, SSE2).
 #[derive(Clone, Copy)]
-pub struct Portable([f32; LANES]);
+pub struct Portable(pub [f32; LANES]);
 
 impl Vector for Portable {
     const ACCUMULATORS: usize = 6;
@@ -37,6 +37,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] + other.0[i]))
+    }
+
+    #[inline(always)]
     unsafe fn mul(self, factor: Self) -> Self {
         Self(std::array::from_fn(|i| self.0[i] * factor.0[i]))
     }
@@ -64,3 +69,6 @@ impl Vector for Portable {
         }
     }
 }
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn prefetch<T>(_address: *const T) {}

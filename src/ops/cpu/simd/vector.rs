@@ -21,6 +21,7 @@ pub trait Vector: Copy {
     unsafe fn load_f16(from: *const f16) -> Self;
     unsafe fn load_e4m3(from: *const u8) -> Self;
     unsafe fn store(self, to: *mut f32);
+    unsafe fn add(self, other: Self) -> Self;
     unsafe fn mul(self, factor: Self) -> Self;
     /// `self * factor + sum`
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;

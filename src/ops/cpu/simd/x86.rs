@@ -39,7 +39,7 @@ unsafe fn e4m3_as_f16(from: *const u8) -> __m256i {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx2(__m256, __m256);
+pub struct Avx2(pub __m256, pub __m256);
 
 impl Vector for Avx2 {
     const ACCUMULATORS: usize = 6;
@@ -79,6 +79,11 @@ impl Vector for Avx2 {
             let low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
             Self(low, _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves))).mul(Self::splat(256.0))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        unsafe { Self(_mm256_add_ps(self.0, other.0), _mm256_add_ps(self.1, other.1)) }
     }
 
     #[inline(always)]
@@ -139,7 +144,7 @@ unsafe fn transpose_eight(rows: [__m256; 8], to: *mut f32, step: usize) {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub __m512);
 
 impl Vector for Avx512 {
     const ACCUMULATORS: usize = 24;
@@ -173,6 +178,11 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        unsafe { Self(_mm512_add_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
     unsafe fn mul(self, factor: Self) -> Self {
         unsafe { Self(_mm512_mul_ps(self.0, factor.0)) }
     }
@@ -188,7 +198,42 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
     unsafe fn transpose<E: Element>(from: *const E, step: usize, to: *mut f32, to_step: usize) {
-        unsafe { Avx2::transpose(from, step, to, to_step) }
+        unsafe {
+            // quads[q][c]: in its quarter j, column 4j + c of rows 4q..4q+4.
+            let mut quads = [[_mm512_setzero_ps(); 4]; 4];
+            for q in 0..4 {
+                let mut r = [_mm512_setzero_ps(); 4];
+                for row in 0..4 {
+                    Self(r[row]) = E::load(from.add((4 * q + row) * step));
+                }
+                let a = _mm512_unpacklo_ps(r[0], r[1]);
+                let b = _mm512_unpacklo_ps(r[2], r[3]);
+                let c = _mm512_unpackhi_ps(r[0], r[1]);
+                let d = _mm512_unpackhi_ps(r[2], r[3]);
+                quads[q][0] = _mm512_shuffle_ps::<0x44>(a, b);
+                quads[q][1] = _mm512_shuffle_ps::<0xEE>(a, b);
+                quads[q][2] = _mm512_shuffle_ps::<0x44>(c, d);
+                quads[q][3] = _mm512_shuffle_ps::<0xEE>(c, d);
+            }
+            for column in 0..4 {
+                let a = _mm512_shuffle_f32x4::<0x44>(quads[0][column], quads[1][column]);
+                let b = _mm512_shuffle_f32x4::<0x44>(quads[2][column], quads[3][column]);
+                let c = _mm512_shuffle_f32x4::<0xEE>(quads[0][column], quads[1][column]);
+                let d = _mm512_shuffle_f32x4::<0xEE>(quads[2][column], quads[3][column]);
+                _mm512_storeu_ps(to.add(column * to_step), _mm512_shuffle_f32x4::<0x88>(a, b));
+                _mm512_storeu_ps(to.add((column + 4) * to_step), _mm512_shuffle_f32x4::<0xDD>(a, b));
+                _mm512_storeu_ps(to.add((column + 8) * to_step), _mm512_shuffle_f32x4::<0x88>(c, d));
+                _mm512_storeu_ps(to.add((column + 12) * to_step), _mm512_shuffle_f32x4::<0xDD>(c, d));
+            }
+        }
     }
+}
+
+/// Asks for a cache line, which need not exist.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }

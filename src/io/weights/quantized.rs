@@ -1,4 +1,4 @@
-//! Matrices of 8-bit floats, with a scale for each block.
+//! Matrices of one byte for each weight, with a scale for each block.
 
 use candle_core::{DType, Device, Result, Tensor};
 use half::f16;
@@ -10,22 +10,34 @@ pub fn e4m3(byte: u8) -> f32 {
     f16::from_bits(u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7).to_f32_const() * 256.0
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ByteFormat {
+    /// E4M3
+    Fp8,
+    /// The byte, less 128.
+    Int8,
+}
+
 /// A matrix, or a stack of them. A weight is its byte's value times its scale.
-pub struct Fp8Matrices {
+pub struct Quantized {
     /// In the weight's shape.
     pub bytes: Tensor,
     /// In f32, with a row for each row of each matrix, and a column for each `block` columns.
     pub scales: Tensor,
     pub block: usize,
+    pub format: ByteFormat,
 }
 
-impl Fp8Matrices {
+impl Quantized {
     /// In f32, on the host.
     pub fn dequantize(&self) -> Result<Tensor> {
         let (rows, blocks) = self.scales.dims2()?;
         let bytes: Vec<u8> = self.bytes.flatten_all()?.to_vec1()?;
         let scales: Vec<f32> = self.scales.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
-        let table: [f32; 256] = std::array::from_fn(|byte| e4m3(byte as u8));
+        let table: [f32; 256] = std::array::from_fn(|byte| match self.format {
+            ByteFormat::Fp8 => e4m3(byte as u8),
+            ByteFormat::Int8 => byte as f32 - 128.0,
+        });
         let width = bytes.len() / rows;
         let mut values = vec![0.0; bytes.len()];
         let lines = values.par_chunks_mut(width).zip(bytes.par_chunks(width)).zip(scales.par_chunks(blocks));

@@ -1,0 +1,86 @@
+//! The stage that measures how often an int8 target chooses the token that the exact one does.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::entry::Entry;
+use crate::data::{Batch, Dataset, Rows};
+use crate::error::Result;
+use crate::metric::{Basis, Better, Metric, Unit};
+use crate::models::{BaseModel, WeightPrecision};
+use crate::monitor;
+use crate::ops::{self, Backend, Tape};
+
+pub const AGREEMENT: Metric = Metric::new("target.agreement", Unit::Fraction)
+    .better(Better::Higher)
+    .depends_on(&[Basis::TrainingSamples]);
+
+pub struct Agreement {
+    pub target: Arc<BaseModel>,
+    /// Identifies the training samples, of which the first are read.
+    pub data: serde_json::Value,
+    pub backend: Backend,
+}
+
+impl Agreement {
+    pub const REVISION: u32 = 1;
+    /// Samples are read until they have so many labels. At 98% the standard error is then 0.3 points.
+    pub const LABELS: usize = 2048;
+    /// Or until there are so many of them, since each may have a long prompt.
+    pub const SAMPLES: usize = 32;
+
+    pub fn entry(&self) -> Entry {
+        let identity = json!([
+            self.target.output_identity(),
+            self.target.revision(),
+            self.data,
+            self.backend.arithmetic()
+        ]);
+        Entry::new(&self.target.files.source.store, "agreement", Self::REVISION, identity)
+    }
+
+    pub fn is_cached(&self) -> bool {
+        self.entry().cached_numbers::<f64>().is_some()
+    }
+
+    pub fn run(&self, data: &Dataset) -> Result<f64> {
+        let measure = || {
+            let exact = self.choices(&self.target.in_precision(WeightPrecision::Source), data)?;
+            let own = self.choices(&self.target, data)?;
+            let equal = own.iter().zip(&exact).filter(|(own, exact)| own == exact).count();
+            Ok(vec![equal as f64 / own.len().max(1) as f64])
+        };
+        Ok(self.entry().numbers(measure)?[0])
+    }
+
+    /// The likeliest token in the place of each label.
+    fn choices(&self, target: &BaseModel, data: &Dataset) -> Result<Vec<u32>> {
+        let (decoder, monitor) = (target.load(&self.backend)?, &target.files.source.store.monitor);
+        let task = monitor.task(
+            "compare the int8 target with the exact one",
+            monitor::Unit::Items,
+            0,
+            Self::LABELS as u64,
+        );
+        let mut choices = Vec::new();
+        for index in 0..data.len().min(Self::SAMPLES) {
+            monitor.proceed()?;
+            let mut sample = data.get(index)?;
+            sample.truncate(decoder.spec.max_positions);
+            let batch: Batch = [sample].into_iter().collect();
+            let mut wanted = Rows::next_token(&batch).preceding();
+            wanted.truncate(Self::LABELS - choices.len());
+            if wanted.is_empty() {
+                continue;
+            }
+            let states = decoder.forward(&Tape::new(&self.backend, false), &batch, &wanted, None)?.detach();
+            for rows in decoder.head.chunks(wanted.len()) {
+                let logits = decoder.head.logits(&states, rows)?;
+                choices.extend(ops::argmax(&self.backend, &logits, decoder.head.rows())?.to_vec1::<u32>()?);
+            }
+            task.advance(choices.len() as u64);
+        }
+        Ok(choices)
+    }
+}
