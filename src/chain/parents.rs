@@ -211,7 +211,11 @@ fn add_stand_in(plan: &Plan, file: &Path) -> Result<()> {
     let store = &plan.environment.store;
     let folder = tempfile::tempdir().writing(&std::env::temp_dir())?;
     huggingface::write_stand_in(&plan.models.model, folder.path())?;
-    plan.models.trained_format(&plan.recipe)?.apply(store, folder.path())?;
+    plan.models.trained_format(&plan.recipe)?.apply(
+        store,
+        folder.path(),
+        &plan.models.model.spec.config(),
+    )?;
     store.add_stand_in(&file.to_string_lossy(), folder);
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::eval::tasks::TaskFiles;
 use crate::export::huggingface::side_files;
 use crate::graph::{Environment, Files};
 use crate::io::folder::{entries, name, size};
-use crate::io::{Store, atomic};
+use crate::io::{ADAPTER_CONFIG, Source, Store, atomic};
 use crate::models::Lineage;
 use crate::recipe::{self, Layered, Overrides, Recipe, SweepRecipe};
 use crate::results::{self, Location, Lock, RECIPE, Standings};
@@ -151,6 +151,9 @@ impl Bundle<'_> {
             self.parents.insert(source.into(), record.clone());
             return if is_new { self.add_run(run, &record) } else { Ok(()) };
         }
+        if source.join(ADAPTER_CONFIG).exists() {
+            self.add_base(source, files)?;
+        }
         for (file, hash) in files.iter().map(|(file, hash)| (source.join(file), hash)) {
             if !self.copied.contains(&file) && self.store.hash(&file)? != *hash {
                 return Err(changed(&file));
@@ -158,6 +161,25 @@ impl Bundle<'_> {
             self.copy(&file)?;
         }
         side_files().chain(INDEXES).try_for_each(|file| self.copy(&source.join(file)))
+    }
+
+    /// Puts the files that an adapter takes from its base model beside it.
+    fn add_base(&mut self, adapter: &Path, files: &BTreeMap<String, String>) -> Result<()> {
+        let source = Source::folder(self.store, adapter)?;
+        let all = files
+            .keys()
+            .map(String::as_str)
+            .chain(side_files().chain(INDEXES).filter(|file| source.has(file)).map(|file| -> &str { file }));
+        for file in all.filter(|file| !adapter.join(file).exists()) {
+            if let Some(hash) = files.get(file)
+                && source.hash(file)? != *hash
+            {
+                return Err(changed(&source.fetch(file)?));
+            } else if self.copied.insert(adapter.join(file)) {
+                atomic::copy(&source.fetch(file)?, &self.place(&adapter.join(file)))?;
+            }
+        }
+        Ok(())
     }
 
     fn add_data(&mut self, recipe: &Recipe, lock: &Lock) -> Result<Vec<String>> {

@@ -22,6 +22,8 @@ enum Format {
     Huggingface,
     /// One file for llama.cpp
     Gguf,
+    /// Only the adapter of a run with [lora], in f32
+    Peft,
 }
 
 #[derive(Args)]
@@ -61,6 +63,9 @@ impl ExportArguments {
             return Err(Error::input("--target is only for GGUF")
                 .hint("add --format gguf; or, for a target that has moved, use --set target.source=DIR"));
         }
+        if self.format == Format::Peft && self.dtype.is_some() {
+            return Err(Error::input("an adapter is always written in f32").hint("remove --dtype"));
+        }
         let options =
             ExportOptions { dtype: self.dtype.map(ExportType::dtype).transpose()?, ..self.options() };
         let run = results::best_run(&names::stored(&self.run, environment)?)?;
@@ -70,7 +75,13 @@ impl ExportArguments {
 
     fn options(&self) -> ExportOptions {
         let overrides = Overrides { set: self.set.clone(), ..Overrides::default() };
-        ExportOptions { step: self.step, averaged: self.ema, dtype: None, overrides }
+        ExportOptions {
+            step: self.step,
+            averaged: self.ema,
+            adapter: self.format == Format::Peft,
+            dtype: None,
+            overrides,
+        }
     }
 
     fn write_gguf(&self, environment: &Environment) -> Result<String> {

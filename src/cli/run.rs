@@ -15,7 +15,7 @@ use crate::graph::{self, Environment, Plan};
 use crate::io::shipped;
 use crate::launch::single;
 use crate::recipe::{Computed, Layered, Origins, Overrides};
-use crate::results::{self, MODEL, REPORT};
+use crate::results::{self, ADAPTER, MODEL, REPORT};
 use crate::run::{self, FinishedRuns};
 
 #[derive(Args)]
@@ -234,6 +234,9 @@ fn run_one(plan: &Plan, folder: &Path, wait: bool, finished: &FinishedRuns) -> R
         folder.join(REPORT).exists().then(|| format!("report:  {}\n", folder.join(REPORT).display())),
     );
     text.extend(folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())));
+    text.extend(
+        folder.join(ADAPTER).exists().then(|| format!("adapter: {}\n", folder.join(ADAPTER).display())),
+    );
     text.extend(next_steps(plan, &summary, folder));
     Ok(Output { text, ..judged })
 }

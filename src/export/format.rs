@@ -9,6 +9,8 @@ use crate::error::{FileContext, Result};
 use crate::io::{InputFile, Source, Store, atomic};
 use crate::models::GenerationConfig;
 
+const GENERATION: &str = "generation_config.json";
+
 pub struct TrainedFormat {
     /// In place of the source's own.
     pub chat_template: Option<PathBuf>,
@@ -17,8 +19,8 @@ pub struct TrainedFormat {
 }
 
 impl TrainedFormat {
-    /// Changes only what the model in `folder` lacks.
-    pub fn apply(&self, store: &Store, folder: &Path) -> Result<()> {
+    /// Changes only what the model in `folder` lacks. `config` is its `config.json`.
+    pub fn apply(&self, store: &Store, folder: &Path, config: &Value) -> Result<()> {
         if let Some(template) = &self.chat_template {
             atomic::write(
                 &folder.join(TEMPLATE),
@@ -29,9 +31,8 @@ impl TrainedFormat {
                 std::fs::remove_file(&for_tools).writing(&for_tools)?;
             }
         }
-        let source = Source::folder(store, folder)?;
-        let config: Value = source.json("config.json")?.unwrap_or_default();
-        let GenerationConfig { mut json, mut stop_tokens, .. } = GenerationConfig::read(&source, &config)?;
+        let source = Source::around(store, &folder.join(GENERATION));
+        let GenerationConfig { mut json, mut stop_tokens, .. } = GenerationConfig::read(&source, config)?;
         let listed = stop_tokens.len();
         for token in &self.stop_tokens {
             if !stop_tokens.contains(token) {
@@ -44,6 +45,6 @@ impl TrainedFormat {
             json = json!({ "bos_token_id": config["bos_token_id"], "pad_token_id": config["pad_token_id"] });
         }
         json["eos_token_id"] = stop_tokens.into();
-        atomic::write_json(&folder.join("generation_config.json"), &json)
+        atomic::write_json(&folder.join(GENERATION), &json)
     }
 }

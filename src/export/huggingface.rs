@@ -40,8 +40,11 @@ impl ExportType {
 
 /// In the source's type, unless `dtype` says otherwise.
 pub fn write(model: &dyn Model, folder: &Path, dtype: Option<DType>) -> Result<()> {
-    let StateDict { config, generation_config, dtype, tensors, vocabulary, source } =
-        model.state_dict(dtype)?;
+    write_state(model.state_dict(dtype)?, folder)
+}
+
+pub(super) fn write_state(state: StateDict, folder: &Path) -> Result<()> {
+    let StateDict { config, generation_config, dtype, tensors, vocabulary, source } = state;
     write_config(config, dtype, folder)?;
     weights::write_model(folder, &tensors)?;
     if let Some(vocabulary) = vocabulary {

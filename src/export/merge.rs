@@ -32,6 +32,13 @@ struct Member {
 
 impl Member {
     fn read(source: &Source) -> Result<Self> {
+        if source.is_adapter() {
+            return Err(Error::input(format!(
+                "{} is an adapter, and only whole models are averaged",
+                source.name
+            ))
+            .hint("name its run, or that run's model/"));
+        }
         let mut tensors = BTreeMap::new();
         for file in weight_files(source)? {
             tensors.extend(weights::list(&source.fetch(&file)?)?);

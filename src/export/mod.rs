@@ -6,6 +6,7 @@ mod format;
 pub mod gguf;
 pub mod huggingface;
 mod merge;
+pub mod peft;
 mod servers;
 
 pub use card::Card;

@@ -247,7 +247,14 @@ impl<'a> Costs<'a> {
             .sum();
         // Each source of a mixture is measured again on its own.
         let flops = if evaluations.setup.sources.is_empty() { all.flops } else { 2.0 * all.flops };
-        Cost { flops, memory: all.memory + self.model.weight_bytes + self.target.weight_bytes, ..all }
+        // The last evaluation reads the export, which is never in int8.
+        let exported =
+            self.plan.recipe.lora.as_ref().and_then(|_| models.model.export_bytes().ok()).unwrap_or(0.0);
+        Cost {
+            flops,
+            memory: all.memory + self.model.weight_bytes.max(exported) + self.target.weight_bytes,
+            ..all
+        }
     }
 
     fn stages(&self) -> Result<Cost> {
@@ -302,10 +309,12 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let downloads = plan.models.downloads();
     let checkpoint = costs.trained_bytes + costs.state_bytes;
     let export = plan.models.model.export_bytes()? * if train.ema.is_some() { 2.0 } else { 1.0 };
+    let adapter = plan.models.model.adapter_bytes()?;
     let kept_export = if plan.recipe.export.model { export } else { 0.0 };
     let disk = steps.map(|steps| {
         let kept = train.kept_checkpoints(steps) + u64::from(plan.recipe.eval.best.is_some());
-        (kept as f64 * checkpoint + kept_export + stages.disk) as u64 + downloads.values().sum::<u64>()
+        (kept as f64 * checkpoint + kept_export + adapter + stages.disk) as u64
+            + downloads.values().sum::<u64>()
     });
     let seconds = steps.filter(|_| !plan.backend.is_gpu()).map(|steps| {
         let flops =

@@ -259,6 +259,7 @@ impl Plan {
         let tables = [
             ("model", self.models.model.spec.resolved()),
             ("prune", prune.as_ref().map(|prune| prune.resolved()).unwrap_or_default()),
+            ("lora", json!({ "alpha": self.models.model.spec.lora().map(|lora| lora.alpha) })),
             ("data", json!({ "seq_len": seq_len, "stride": data.kind.windows().and(seq_len) })),
             ("schedule", json!({ "warmup_steps": schedule.warmup_fraction.is_none().then_some(0) })),
             ("eval", json!({ "batch_size": setup.batch_size })),

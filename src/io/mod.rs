@@ -20,4 +20,4 @@ pub mod weights;
 pub use cache::Store;
 pub use hub::{DatasetUrl, HubFile, Repo, RepoKind};
 pub use input::InputFile;
-pub use source::Source;
+pub use source::{ADAPTER_CONFIG, OWN_BASE, Source};

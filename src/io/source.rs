@@ -7,9 +7,18 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::text::{from_json, read_json};
-use super::weights::SINGLE;
+use super::weights::{SINGLE, WEIGHTS};
 use super::{HubFile, Repo, Store};
 use crate::error::{Error, Result};
+
+/// The file that marks a PEFT adapter.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The folder inside an adapter's that holds its base model, where that exists nowhere else.
+pub const OWN_BASE: &str = "base";
+const CONFIGS: [&str; 2] = ["config.json", ADAPTER_CONFIG];
+/// How the names of a tokenizer's files begin.
+const TOKENIZER_FILES: [&str; 7] =
+    ["tokenizer", "special_tokens", "added_tokens", "chat_template", "additional_chat", "vocab.", "merges."];
 
 #[derive(Clone)]
 pub struct Source {
@@ -17,6 +26,8 @@ pub struct Source {
     pub name: String,
     pub store: Store,
     repo: Option<Arc<Repo>>,
+    /// The base model of an adapter that lies alone. It gives the files that the adapter lacks.
+    base: Option<Arc<Source>>,
 }
 
 impl Source {
@@ -30,8 +41,14 @@ impl Source {
     }
 
     pub fn folder(store: &Store, folder: &Path) -> Result<Self> {
-        if folder.join("config.json").is_file() || store.stand_in(&folder.to_string_lossy()).is_some() {
-            return Ok(Self { name: folder.to_string_lossy().into(), store: store.clone(), repo: None });
+        Self::folder_alone(store, folder)?.with_base()
+    }
+
+    fn folder_alone(store: &Store, folder: &Path) -> Result<Self> {
+        if CONFIGS.iter().any(|file| folder.join(file).is_file())
+            || store.stand_in(&folder.to_string_lossy()).is_some()
+        {
+            return Ok(Self { name: folder.to_string_lossy().into(), ..Self::empty(store) });
         }
         let problem = if folder.exists() { "is not a folder with a config.json" } else { "does not exist" };
         let hint = "name a Hugging Face model folder, a hub id such as `owner/model`, a run or a recipe";
@@ -40,13 +57,65 @@ impl Source {
 
     /// A hub id if `name` has that form, and else a folder. Callers make folders' names absolute.
     pub fn open(store: &Store, name: &str, revision: Option<&str>) -> Result<Self> {
-        Self::on_hub(store, name, revision, "config.json")?
-            .map_or_else(|| Self::folder(store, Path::new(name)), Ok)
+        Self::open_alone(store, name, revision)?.with_base()
+    }
+
+    fn open_alone(store: &Store, name: &str, revision: Option<&str>) -> Result<Self> {
+        Self::on_hub(store, name, revision, &CONFIGS)?
+            .map_or_else(|| Self::folder_alone(store, Path::new(name)), Ok)
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.has(ADAPTER_CONFIG)
+    }
+
+    /// Finds the model that an adapter names, unless weights lie beside it.
+    fn with_base(self) -> Result<Self> {
+        let Some(config) =
+            self.json::<Value>(ADAPTER_CONFIG)?.filter(|_| !WEIGHTS.iter().any(|file| self.has(file)))
+        else {
+            return Ok(self);
+        };
+        let place = format!("{}/{ADAPTER_CONFIG}", self.name);
+        let mend = "set `base_model_name_or_path` there to the base model's folder or hub id";
+        let Some(name) = config["base_model_name_or_path"].as_str().filter(|name| !name.is_empty()) else {
+            return Err(Error::input(format!("{place} names no base model")).hint(mend));
+        };
+        let base = match self.local_base(name) {
+            Some(folder) => Self::folder_alone(&self.store, &folder),
+            None if Self::could_be_hub_id(name) => {
+                Self::open_alone(&self.store, name, config["revision"].as_str())
+            }
+            None => Err(Error::input(format!("{name} is no folder with a config.json")).hint(mend)),
+        };
+        let base = base.map_err(|error| error.within(format!("the base model of {place}")))?;
+        if base.is_adapter() {
+            return Err(Error::input(format!("the base model of {place} is an adapter too"))
+                .hint("merge that one into its own base first"));
+        }
+        Ok(Self { base: Some(base.into()), ..self })
+    }
+
+    /// PEFT records a folder as it was typed, and not from where. The nearest one around the adapter is taken.
+    fn local_base(&self, name: &str) -> Option<PathBuf> {
+        let own = std::path::absolute(&self.name).ok().filter(|_| self.repo.is_none())?;
+        let inside = name.ends_with(&format!("/{OWN_BASE}")).then(|| own.join(OWN_BASE));
+        let starts = own.ancestors().map(PathBuf::from).chain(std::env::current_dir().ok());
+        let mut folders = inside.into_iter().chain(starts.map(|start| start.join(name)));
+        folders.find(|folder| folder.join("config.json").is_file() && !same_folder(folder, &own))
+    }
+
+    /// The base model, if the file is to come from there. A tokenizer comes whole from one of the two.
+    fn lender(&self, file: &str) -> Option<&Self> {
+        let base = self.base.as_deref()?;
+        let is_own_tokenizer =
+            self.holds("tokenizer.json") && TOKENIZER_FILES.iter().any(|start| file.starts_with(start));
+        (!self.holds(file) && !is_own_tokenizer).then_some(base)
     }
 
     /// The same for a tokenizer, which needs no model beside it.
     pub fn tokenizer(store: &Store, name: &str, revision: Option<&str>) -> Result<Self> {
-        let source = Self::on_hub(store, name, revision, "tokenizer.json")?
+        let source = Self::on_hub(store, name, revision, &["tokenizer.json"])?
             .unwrap_or_else(|| Self { name: name.into(), ..Self::empty(store) });
         if source.has("tokenizer.json") || source.has("tekken.json") {
             return Ok(source);
@@ -61,14 +130,14 @@ impl Source {
     }
 
     pub fn empty(store: &Store) -> Self {
-        Self { name: String::new(), store: store.clone(), repo: None }
+        Self { name: String::new(), store: store.clone(), repo: None, base: None }
     }
 
-    fn on_hub(store: &Store, name: &str, revision: Option<&str>, witness: &str) -> Result<Option<Self>> {
+    fn on_hub(store: &Store, name: &str, revision: Option<&str>, witnesses: &[&str]) -> Result<Option<Self>> {
         if Self::could_be_hub_id(name) {
-            let open = || Repo::open_model(store, name, revision, witness).map(Arc::new);
-            let repo = store.shared(json!(["repository", name, revision, witness]), open)?;
-            return Ok(Some(Self { name: name.into(), store: store.clone(), repo: Some(repo) }));
+            let open = || Repo::open_model(store, name, revision, witnesses).map(Arc::new);
+            let repo = store.shared(json!(["repository", name, revision, witnesses]), open)?;
+            return Ok(Some(Self { name: name.into(), repo: Some(repo), ..Self::empty(store) }));
         }
         revision.map_or(Ok(None), |_| {
             Err(Error::input(format!("{name} is a folder, which has no revisions")).hint("remove `revision`"))
@@ -97,23 +166,34 @@ impl Source {
     }
 
     pub fn has(&self, file: &str) -> bool {
+        self.lender(file).unwrap_or(self).holds(file)
+    }
+
+    fn holds(&self, file: &str) -> bool {
         self.repo
             .as_ref()
             .map_or_else(|| self.is_awaited(file) || self.local(file).is_ok(), |repo| repo.has(file))
     }
 
     pub fn needs_download(&self, file: &str) -> bool {
-        self.is_awaited(file) || self.repo.as_ref().is_some_and(|repo| !repo.is_cached(file))
+        let own = self.lender(file).unwrap_or(self);
+        own.is_awaited(file) || own.repo.as_ref().is_some_and(|repo| !repo.is_cached(file))
     }
 
     /// What `fetch` has yet to download of the file.
     pub fn download_bytes(&self, file: &str) -> u64 {
-        self.repo.as_ref().and_then(|repo| repo.file(file).ok()).map_or(0, HubFile::download_bytes)
+        self.lender(file)
+            .unwrap_or(self)
+            .repo
+            .as_ref()
+            .and_then(|repo| repo.file(file).ok())
+            .map_or(0, HubFile::download_bytes)
     }
 
     /// Identifies the file's contents without downloading it.
     pub fn hash(&self, file: &str) -> Result<String> {
         match &self.repo {
+            _ if let Some(base) = self.lender(file) => base.hash(file),
             Some(repo) => Ok(repo.file(file)?.oid().into()),
             None if self.is_awaited(file) => Ok(super::hash::of_json(&self.name.as_str().into())),
             None => self.store.pin(&self.local(file)?),
@@ -121,7 +201,8 @@ impl Source {
     }
 
     pub fn fetch(&self, file: &str) -> Result<PathBuf> {
-        self.repo.as_ref().map_or_else(|| self.local(file), |repo| repo.file(file)?.fetch(&self.store))
+        let own = self.lender(file).unwrap_or(self);
+        own.repo.as_ref().map_or_else(|| own.local(file), |repo| repo.file(file)?.fetch(&self.store))
     }
 
     /// What `find` learns from its files, which the trials of a sweep learn once.
@@ -141,4 +222,8 @@ impl Source {
         let found = self.has(file).then(|| self.shared(json!(["json", file]), read)).transpose()?;
         found.map(|found| from_json(&found.0).map_err(|error| error.within(found.1.display()))).transpose()
     }
+}
+
+fn same_folder(a: &Path, b: &Path) -> bool {
+    a.canonicalize().ok() == b.canonicalize().ok()
 }

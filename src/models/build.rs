@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::vocabulary::Vocabulary;
 use crate::error::Result;
 use crate::io::weights::Stored;
+use crate::nn::Adapters;
 use crate::ops::{Backend, Param, ParamSpec};
 
 #[derive(Clone, Copy)]
@@ -22,11 +23,20 @@ pub struct BuildOptions<'a> {
     pub vocabulary: Option<&'a Vocabulary>,
     /// The tensors of a warm start, by the model's names.
     pub initial: Option<&'a BTreeMap<String, Stored>>,
+    pub adapters: Option<&'a Adapters>,
 }
 
 impl<'a> BuildOptions<'a> {
     pub fn frozen(backend: &'a Backend, layers: &'a [usize]) -> Self {
-        Self { backend, trained: &[], recompute: false, layers, vocabulary: None, initial: None }
+        Self {
+            backend,
+            trained: &[],
+            recompute: false,
+            layers,
+            vocabulary: None,
+            initial: None,
+            adapters: None,
+        }
     }
 
     fn trains(&self, spec: &ParamSpec) -> bool {
@@ -44,12 +54,25 @@ impl<'a> BuildOptions<'a> {
 
     /// The parameter with the warm start's numbers, or else with its `own`.
     pub(super) fn param(&self, spec: &ParamSpec, own: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
-        if let Some(stored) = self.initial(spec).filter(|_| !self.trains(spec)) {
-            return WeightPrecision::Source.read(spec, stored, self.backend);
+        self.param_in(WeightPrecision::Source, spec, own)
+    }
+
+    /// The same, in this precision if it is frozen.
+    pub(super) fn param_in(
+        &self,
+        precision: WeightPrecision,
+        spec: &ParamSpec,
+        own: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Param> {
+        match self.initial(spec) {
+            initial if self.trains(spec) => Ok(Param::trained(
+                spec.clone(),
+                initial.map_or_else(own, Stored::read_finite)?,
+                self.backend,
+            )?),
+            Some(stored) => precision.read(spec, stored, self.backend),
+            None => precision.freeze(spec, own()?, self.backend),
         }
-        let value = self.initial(spec).map_or_else(own, Stored::read_finite)?;
-        let new = if self.trains(spec) { Param::trained } else { Param::frozen };
-        Ok(new(spec.clone(), value, self.backend)?)
     }
 }
 

@@ -5,21 +5,22 @@ use std::sync::Arc;
 
 use candle_core::DType;
 
-use super::build::BuildOptions;
+use super::build::{BuildOptions, WeightPrecision};
 use super::decoder::{Decoder, DecoderSpec};
 use super::decoding::{Autoregressive, CausalLm, Drafter};
 use super::head::Head;
 use super::loading::{BaseModel, GenerationConfig, ModelFiles};
+use super::lora::{LoraConfig, LoraSpec, LoraWeights};
 use super::prune::{PruneConfig, Pruning, stand_ins};
 use super::spec::{Dimensions, DraftMethod, ModelSpec};
-use super::state_dict::{StateDict, narrowed, pending};
+use super::state_dict::{AdapterDict, StateDict, narrowed, pending};
 use super::traits::{Model, Pass, Predictions};
 use crate::cost::{Footprint, SampleShape};
 use crate::data::Sample;
 use crate::error::Result;
-use crate::io::weights::{Pending, Stored};
-use crate::nn::LayerSpec;
-use crate::ops::{Param, ParamSpec, Tape};
+use crate::io::weights::{Pending, Stored, merge_lora};
+use crate::nn::{Adapters, LayerSpec};
+use crate::ops::{Lora, Param, ParamSpec, Tape};
 
 pub struct CausalLmSpec {
     base: Arc<BaseModel>,
@@ -28,6 +29,7 @@ pub struct CausalLmSpec {
     decoder: DecoderSpec,
     resolved: serde_json::Value,
     dropout: f64,
+    lora: Option<LoraSpec>,
 }
 
 impl CausalLmSpec {
@@ -36,7 +38,7 @@ impl CausalLmSpec {
         prune: Option<&PruneConfig>,
         resolved: serde_json::Value,
         dropout: f64,
-    ) -> Result<Box<dyn ModelSpec>> {
+    ) -> Result<Self> {
         let depth = base.decoder.layers.len();
         let pruning = prune.map_or(Ok(Pruning::Listed((0..depth).collect())), |prune| prune.plan(depth))?;
         let kept = match &pruning {
@@ -45,7 +47,12 @@ impl CausalLmSpec {
         };
         base.family.check_kept(&base.decoder, &kept).map_err(|error| error.key("prune"))?;
         let decoder = base.decoder.keep(&kept);
-        Ok(Box::new(Self { base, pruning, decoder, resolved, dropout }))
+        Ok(Self { base, pruning, decoder, resolved, dropout, lora: None })
+    }
+
+    pub fn with_lora(self, config: Option<&LoraConfig>, seed: u64) -> Result<Self> {
+        let lora = config.map(|config| config.plan(self.base.family, &self.decoder, seed)).transpose()?;
+        Ok(Self { lora, ..self })
     }
 }
 
@@ -61,15 +68,22 @@ impl ModelSpec for CausalLmSpec {
     fn describe(&self) -> String {
         let name = &self.base.files.name;
         let depth = self.base.decoder.layers.len();
-        match &self.pruning {
+        let layers = match &self.pruning {
             Pruning::Listed(layers) if layers.len() == depth => format!("{name}, {depth} layers"),
             Pruning::Listed(layers) => format!("{name}, layers {layers:?} of {depth}"),
             Pruning::Ranked { keep, .. } => format!("{name}, the {keep} most important of {depth} layers"),
-        }
+        };
+        let held = if self.base.precision == WeightPrecision::Int8 { " in int8" } else { "" };
+        let lora = self.lora.as_ref().map(|lora| format!(", with LoRA of rank {}", lora.rank));
+        layers + held + &lora.unwrap_or_default()
     }
 
     fn tensors(&self) -> Vec<ParamSpec> {
-        self.decoder.tensors()
+        [self.decoder.tensors(), self.lora.as_ref().map(LoraSpec::tensors).unwrap_or_default()].concat()
+    }
+
+    fn lora(&self) -> Option<&LoraSpec> {
+        self.lora.as_ref()
     }
 
     fn dimensions(&self) -> Dimensions {
@@ -141,10 +155,20 @@ impl ModelSpec for CausalLmSpec {
             .family
             .check_kept(&self.base.decoder, options.layers)
             .map_err(|error| error.key("prune"))?;
-        let decoder = self.base.build(options)?.into();
+        let lora = self.lora.as_ref().map(|lora| lora.build(options)).transpose()?;
+        let adapters = lora.as_ref().map(|lora| &lora.adapters);
+        let decoder = self.base.build(&BuildOptions { adapters, ..*options })?.into();
+        let is_whole = options.layers.iter().copied().eq(0..self.base.decoder.layers.len());
+        let is_warm = self
+            .decoder
+            .tensors()
+            .iter()
+            .any(|spec| options.initial.is_some_and(|own| own.contains_key(&spec.name)));
         Ok(Box::new(DecoderModel {
             dropout: self.dropout,
             decoder,
+            lora,
+            is_its_source: is_whole && !is_warm && !self.base.files.source.is_adapter(),
             base: self.base.clone(),
             layers: options.layers.to_vec(),
         }))
@@ -156,11 +180,14 @@ struct DecoderModel {
     base: Arc<BaseModel>,
     layers: Vec<usize>,
     dropout: f64,
+    lora: Option<LoraWeights>,
+    /// Whether it began as its source stores it.
+    is_its_source: bool,
 }
 
 impl Model for DecoderModel {
     fn params(&self) -> Vec<Param> {
-        self.decoder.params.clone()
+        self.decoder.params.iter().chain(self.lora.iter().flat_map(|lora| &lora.params)).cloned().collect()
     }
 
     fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions> {
@@ -180,13 +207,59 @@ impl Model for DecoderModel {
         Autoregressive::start(&*self.decoder, prompts, capacities)
     }
 
-    /// An audio encoder is copied from the base model, a tensor at a time.
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>> {
+        self.tensors_with(self.lora.as_ref().map(|lora| &lora.adapters), dtype)
+    }
+
+    fn adapter(&self) -> Result<Option<AdapterDict<'_>>> {
+        let Self { base, lora: Some(lora), .. } = self else { return Ok(None) };
+        let own_base = (!self.is_its_source).then(|| self.tensors_with(None, None)).transpose()?;
+        let config = own_base.as_ref().map_or(&base.config, |own| &own.config);
+        let modules =
+            lora.spec.modules.iter().map(|module| {
+                Ok((base.family.module_name(&module.stored_name, config), lora.matrices(module)?))
+            });
+        Ok(Some(AdapterDict {
+            rank: lora.spec.rank,
+            alpha: lora.spec.alpha,
+            modules: modules.collect::<Result<_>>()?,
+            is_transposed: base.family.stores_transposed(),
+            has_audio: base.audio.is_some(),
+            source: &base.files.source,
+            own_base,
+        }))
+    }
+}
+
+/// A weight to export, with its adapter merged in if it has one.
+fn merged<'a>(param: &'a Param, adapters: Option<&'a Adapters>, dtype: DType) -> Pending<'a> {
+    let plain = pending(param.name(), param, dtype);
+    let Some(Lora { a, b, scale }) =
+        param.name().strip_suffix(".weight").and_then(|module| adapters?.get(module))
+    else {
+        return plain;
+    };
+    let produce = move || {
+        narrowed(
+            param.name(),
+            merge_lora(&param.unrounded()?, &a.unrounded()?, &b.unrounded()?, f64::from(*scale))?,
+            dtype,
+        )
+    };
+    Pending { produce: Box::new(produce), ..plain }
+}
+
+impl DecoderModel {
+    /// An audio encoder is copied from the base model, a tensor at a time.
+    fn tensors_with<'a>(
+        &'a self,
+        adapters: Option<&'a Adapters>,
+        dtype: Option<DType>,
+    ) -> Result<StateDict<'a>> {
         let Self { decoder, base, layers, .. } = self;
         let dtype_of =
             |name: &str| dtype.map_or_else(|| base.dtype_of(&DecoderSpec::name_in_source(name, layers)), Ok);
-        let own =
-            decoder.params.iter().map(|param| Ok(pending(param.name(), param, dtype_of(param.name())?)));
+        let own = decoder.params.iter().map(|param| Ok(merged(param, adapters, dtype_of(param.name())?)));
         let encoder = base.encoder_tensors().into_iter().map(|spec| {
             let dtype = dtype_of(&spec.name)?;
             let ParamSpec { name, shape, .. } = spec.clone();

@@ -40,7 +40,7 @@ pub struct Head {
 impl Head {
     pub fn new(weight: Param, backend: &Backend) -> Self {
         Self {
-            linear: Linear { weight, bias: None },
+            linear: Linear::new(weight, None),
             softcap: None,
             correction: None,
             known: None,
@@ -58,7 +58,7 @@ impl Head {
 
     /// `weight` has a row for each logit.
     pub fn corrected_by(self, weight: Param) -> Self {
-        Self { correction: Some(Linear { weight, bias: None }), ..self }
+        Self { correction: Some(Linear::new(weight, None)), ..self }
     }
 
     /// Itself without its correction.

@@ -14,6 +14,7 @@ mod fractus;
 mod head;
 mod kinds;
 mod loading;
+mod lora;
 mod plan;
 mod prune;
 mod spec;
@@ -31,11 +32,13 @@ pub use decoding::{Choose, Features};
 pub use drafts::is_draft_config;
 pub use head::{Head, logits_bytes};
 pub use loading::{
-    BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles, weight_files, weights_hash,
+    ADAPTER_PREFIX, ADAPTER_WEIGHTS, BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles,
+    weight_files, weights_hash,
 };
+pub use lora::LoraConfig;
 pub use plan::{ModelPlan, select};
 pub use prune::{PruneConfig, Pruning, most_important};
 pub use spec::{BuildContext, Dimensions, DraftMethod, ModelSpec};
-pub use state_dict::StateDict;
+pub use state_dict::{AdapterDict, StateDict};
 pub use traits::{CONFIDENCE, Drafting, Model, Pass, Predictions, ROUTER_STATISTICS};
 pub use vocabulary::Vocabulary;

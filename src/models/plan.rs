@@ -12,6 +12,7 @@ use super::config::{ModelConfig, ModelKind};
 use super::decoder::{EMBEDDING, HEAD, in_layer};
 use super::kinds::pretrained::PretrainedConfig;
 use super::loading::{BaseModel, Fit, Fitting, Mismatch, SourceName, WarmConfig, WarmStart};
+use super::lora::LoraSpec;
 use super::prune::{Pruning, stand_ins};
 use super::spec::{BuildContext, DraftMethod, ModelSpec};
 use super::traits::Model;
@@ -43,6 +44,13 @@ impl ModelConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<ModelPlan> {
         if let Some(config) = self.as_own_kind(context.store)? {
             return config.plan(context);
+        }
+        if context.lora.is_some() && !matches!(self.kind, ModelKind::Pretrained(_)) {
+            return Err(Error::input(
+                "[lora] adapts a pretrained decoder, and this [model] is of another kind",
+            )
+            .hint("remove [lora], or set `lora = false`")
+            .key("lora"));
         }
         let warm = self.warm.open(context.store)?;
         let target = context.target;
@@ -91,9 +99,17 @@ impl ModelConfig {
             let shared = target.files.check_draft(spec.files(), target.decoder.vocab_size);
             shared.map_err(|error| error.key("model.source"))?;
         }
-        let weights = Vec::from_iter(spec.tensors().into_iter().filter(|tensor| tensor.role != Role::Buffer));
+        let mut weights = spec.lora().map_or_else(|| spec.tensors(), LoraSpec::tensors);
+        weights.retain(|tensor| tensor.role != Role::Buffer);
+        let explain = |error: Error| match spec.lora() {
+            Some(_) => error
+                .hint("with [lora] only the adapters train, and `trainable` chooses among those; remove it"),
+            None => error,
+        };
         let trained = match &self.trainable {
-            Some(patterns) => select(&weights, patterns).map_err(|error| error.key("model.trainable"))?,
+            Some(patterns) => {
+                select(&weights, patterns).map_err(|error| explain(error).key("model.trainable"))?
+            }
             None => weights,
         };
         let vocab = spec.dimensions().vocab_size.min(whole.unwrap_or(usize::MAX));
@@ -300,8 +316,17 @@ impl ModelPlan {
         let frozen = self.trained.len() < self.spec.tensors().len() || self.has_own_embedding();
         let seed = self.spec.seed().filter(|_| frozen).map(|seed| format!(", seed {seed}"));
         let warm = self.warm.as_ref().filter(|_| frozen).map(|warm| format!(", init {}", warm.hash()));
+        // An A that does not train is in no checkpoint.
+        let lora = self.spec.lora().map(|lora| {
+            let seed = (self.trained.len() < lora.tensors().len()).then_some(lora.seed);
+            format!(", LoRA of rank {} and alpha {}, seed {seed:?}", lora.rank, lora.alpha)
+        });
         let renumbered = if frozen && self.renumbers { ", renumbered" } else { "" };
-        self.spec.identity() + &seed.unwrap_or_default() + &warm.unwrap_or_default() + renumbered
+        self.spec.identity()
+            + &seed.unwrap_or_default()
+            + &warm.unwrap_or_default()
+            + renumbered
+            + &lora.unwrap_or_default()
     }
 
     /// Of a forward pass, with its weights as training holds them.
@@ -351,6 +376,18 @@ impl ModelPlan {
         let encoder =
             if self.spec.method() == DraftMethod::Standalone { count(&base.encoder_tensors()) } else { 0.0 };
         Ok((count(&self.spec.tensors()) + encoder) * base.dtype()?.size_in_bytes() as f64)
+    }
+
+    /// The size of its `adapter/`, with the base model that a pruned or warm-started one holds.
+    pub fn adapter_bytes(&self) -> Result<f64> {
+        let Some((lora, base)) = self.spec.lora().zip(self.spec.base()) else { return Ok(0.0) };
+        let is_pruned = self.spec.layers().len() < base.decoder.layers.len();
+        let own_base = if is_pruned || self.warm.is_some() || base.files.source.is_adapter() {
+            self.export_bytes()?
+        } else {
+            0.0
+        };
+        Ok(4.0 * count(&lora.tensors()) + own_base)
     }
 
     /// `choices` says how; what trains and the warm start are its own.

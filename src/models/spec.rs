@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::audio::AudioSpec;
 use super::build::{BuildOptions, WeightPrecision};
 use super::loading::{BaseModel, GenerationConfig, ModelFiles};
+use super::lora::{LoraConfig, LoraSpec};
 use super::prune::{PruneConfig, Pruning};
 use super::traits::{Drafting, Model};
 use crate::cost::{Footprint, SampleShape};
@@ -23,6 +24,7 @@ pub struct BuildContext<'a> {
     pub store: &'a Store,
     pub target: Option<&'a Arc<BaseModel>>,
     pub prune: Option<&'a PruneConfig>,
+    pub lora: Option<&'a LoraConfig>,
     /// Of a pretrained model's frozen matrices.
     pub precision: WeightPrecision,
     /// The tokenizer that the data names.
@@ -44,6 +46,7 @@ impl<'a> BuildContext<'a> {
             store,
             target,
             prune: None,
+            lora: None,
             precision: WeightPrecision::Source,
             tokenizer: None,
             seed: 0,
@@ -136,6 +139,9 @@ pub trait ModelSpec {
     }
     fn pruning(&self) -> Pruning {
         Pruning::Listed(Vec::new())
+    }
+    fn lora(&self) -> Option<&LoraSpec> {
+        None
     }
     fn drafting(&self) -> Drafting {
         Drafting::default()

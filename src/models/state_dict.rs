@@ -24,6 +24,20 @@ pub struct StateDict<'a> {
     pub source: &'a Source,
 }
 
+/// What a model with `[lora]` hands to the export of its adapter.
+pub struct AdapterDict<'a> {
+    pub rank: usize,
+    pub alpha: f64,
+    /// Each module's name in `transformers`, and its A and B.
+    pub modules: Vec<(String, [Tensor; 2])>,
+    /// Whether those modules hold their weights as `[in, out]`.
+    pub is_transposed: bool,
+    pub has_audio: bool,
+    pub source: &'a Source,
+    /// The frozen model, if it is not that source as it is.
+    pub own_base: Option<StateDict<'a>>,
+}
+
 pub fn pending<'a>(name: &str, param: &'a Param, dtype: DType) -> Pending<'a> {
     let produce = Box::new(move || narrowed(param.name(), param.unrounded()?, dtype));
     Pending { name: name.into(), shape: param.spec().shape.clone(), dtype, produce }

@@ -7,7 +7,7 @@ use candle_core::{DType, Tensor};
 
 use super::decoding::{CausalLm, Drafter, HiddenLayer};
 use super::head::Head;
-use super::state_dict::StateDict;
+use super::state_dict::{AdapterDict, StateDict};
 use crate::data::{Batch, Draws, Rows, Sample};
 use crate::error::Result;
 use crate::flow::NamedOutput;
@@ -150,4 +150,8 @@ pub trait Model {
     }
     /// In the source's type, unless `dtype` says otherwise.
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>>;
+    /// Its LoRA adapter, if it has one. `state_dict` has that merged in.
+    fn adapter(&self) -> Result<Option<AdapterDict<'_>>> {
+        Ok(None)
+    }
 }

@@ -117,6 +117,16 @@ impl LayerSpec {
             .collect()
     }
 
+    /// Its linear layers, but for a router.
+    pub fn projections(&self) -> Vec<&LinearSpec> {
+        let router = self.moe().map(|moe| &moe.router.linear.name);
+        self.0
+            .iter()
+            .flat_map(|sublayer| sublayer.tensors().linears)
+            .filter(|linear| Some(&linear.name) != router)
+            .collect()
+    }
+
     pub fn attention(&self) -> Option<&AttentionSpec> {
         self.0
             .iter()

@@ -25,7 +25,7 @@ pub use dropout::Dropout;
 pub use kv_cache::{CacheLayout, HeldTokens, KvCache, common_prefix};
 pub use layer::{Layer, LayerSpec, LayerState, SublayerSpec};
 pub use mlp::{Mlp, MlpSpec};
-pub use modules::{LinearSpec, NormKind, NormSpec, Params};
+pub use modules::{Adapters, LinearSpec, NormKind, NormSpec, Params};
 pub use moe::{MoeSpec, RouterSpec, SharedExpertSpec};
 pub use per_layer::PerLayerInputSpec;
 pub use positions::{Mask, Positions};

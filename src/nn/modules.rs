@@ -2,28 +2,36 @@
 
 use std::collections::HashMap;
 
-use crate::ops::{Linear, Norm, Param, ParamSpec, Role};
+use crate::ops::{Linear, Lora, Norm, Param, ParamSpec, Role};
+
+/// By the names of their linear layers, such as `layers.3.mlp.up_proj`.
+pub type Adapters = HashMap<String, Lora>;
 
 /// A model's parameters by name, under a prefix such as `layers.3.`.
 #[derive(Clone)]
 pub struct Params<'a> {
     by_name: std::rc::Rc<HashMap<&'a str, &'a Param>>,
+    adapters: Option<&'a Adapters>,
     prefix: String,
 }
 
 impl<'a> Params<'a> {
     pub fn new(params: &'a [Param]) -> Self {
         let by_name: HashMap<_, _> = params.iter().map(|param| (param.name(), param)).collect();
-        Self { by_name: by_name.into(), prefix: String::new() }
+        Self { by_name: by_name.into(), adapters: None, prefix: String::new() }
+    }
+
+    pub fn adapted_by(self, adapters: Option<&'a Adapters>) -> Self {
+        Self { adapters, ..self }
     }
 
     pub fn under(&self, prefix: &str) -> Self {
-        Self { by_name: self.by_name.clone(), prefix: format!("{}{prefix}", self.prefix) }
+        Self { prefix: format!("{}{prefix}", self.prefix), ..self.clone() }
     }
 
     /// Those of the whole model.
     pub fn root(&self) -> Self {
-        Self { by_name: self.by_name.clone(), prefix: String::new() }
+        Self { prefix: String::new(), ..self.clone() }
     }
 
     pub fn find(&self, name: &str) -> Option<Param> {
@@ -35,7 +43,11 @@ impl<'a> Params<'a> {
     }
 
     pub fn linear(&self, module: &str) -> Linear {
-        Linear { weight: self.get(&format!("{module}.weight")), bias: self.find(&format!("{module}.bias")) }
+        Linear {
+            weight: self.get(&format!("{module}.weight")),
+            bias: self.find(&format!("{module}.bias")),
+            lora: self.adapters.and_then(|all| all.get(&format!("{}{module}", self.prefix))).cloned(),
+        }
     }
 }
 
@@ -107,7 +119,7 @@ impl NormSpec {
     }
 
     pub fn build(&self, params: &Params) -> Norm {
-        let Linear { weight, bias } = params.linear(&self.name);
+        let Linear { weight, bias, .. } = params.linear(&self.name);
         let norm = Norm::new(weight, bias, self.eps, matches!(self.kind, NormKind::LayerNorm { .. }));
         Norm { offset: f32::from(self.kind == NormKind::ZeroCentered), ..norm }
     }

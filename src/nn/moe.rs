@@ -93,8 +93,7 @@ impl MoeSpec {
     }
 
     pub(super) fn build(&self, params: &Params) -> Moe {
-        let [gate_up, down] =
-            self.stacks().map(|stack| Linear { weight: params.get(&stack.name), bias: None });
+        let [gate_up, down] = self.stacks().map(|stack| Linear::new(params.get(&stack.name), None));
         let scales = self.router_scales().map(|specs| specs.map(|spec| params.get(&spec.name)));
         Moe {
             spec: self.clone(),

@@ -15,11 +15,26 @@ pub struct Linear {
     /// `[out, in]`
     pub weight: Param,
     pub bias: Option<Param>,
+    pub lora: Option<Lora>,
+}
+
+/// It adds `scale·x·Aᵀ·Bᵀ` to a linear layer's output.
+#[derive(Clone)]
+pub struct Lora {
+    /// `[rank, in]` and `[out, rank]`
+    pub a: Param,
+    pub b: Param,
+    pub scale: f32,
 }
 
 impl Linear {
+    pub fn new(weight: Param, bias: Option<Param>) -> Self {
+        Self { weight, bias, lora: None }
+    }
+
     pub fn params(&self) -> impl Iterator<Item = &Param> {
-        [&self.weight].into_iter().chain(&self.bias)
+        let adapter = self.lora.iter().flat_map(|lora| [&lora.a, &lora.b]);
+        [&self.weight].into_iter().chain(&self.bias).chain(adapter)
     }
 }
 

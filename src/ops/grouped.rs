@@ -68,7 +68,7 @@ impl Groups {
     }
 
     fn forward(&self, x: &[f32]) -> Result<Tensor> {
-        let Self { stack: Linear { weight, bias }, outs, .. } = self;
+        let Self { stack: Linear { weight, bias, .. }, outs, .. } = self;
         let bias = bias.as_ref().map(|bias| bias.stored().to_dtype(DType::F32)).transpose()?;
         let bias = bias.as_ref().map(read::<f32>).transpose()?;
         let bias = bias.as_deref();
@@ -77,7 +77,7 @@ impl Groups {
 
     /// Adds to the parameters' gradients, and gives the input's.
     fn backward(&self, x: &[f32], grad: &[f32]) -> Result<Tensor> {
-        let Self { stack: Linear { weight, bias }, outs, ins, .. } = self;
+        let Self { stack: Linear { weight, bias, .. }, outs, ins, .. } = self;
         let each_group = |param: &Param, add: &(dyn Fn(&Range<usize>, &mut [f32]) + Sync)| {
             write(&param.gradient()?, |total| {
                 let mut own = Vec::from_iter(

@@ -27,7 +27,35 @@ impl Tape {
         Ok(layers.map(|_| outputs.next().expect("one output for each layer")))
     }
 
+    /// An adapter is two narrow layers beside its own, so the frozen weight gets no gradient and is never merged.
     fn project(&self, x: &Value, layers: &[&Linear], residual: Option<&Value>) -> Result<Vec<Value>> {
+        if layers.iter().all(|layer| layer.lora.is_none()) {
+            return self.project_plain(x, layers, residual);
+        }
+        let frozen = layers.iter().map(|layer| Linear::new(layer.weight.clone(), layer.bias.clone()));
+        let narrowing =
+            layers.iter().filter_map(|layer| Some(Linear::new(layer.lora.as_ref()?.a.clone(), None)));
+        let all = Vec::from_iter(frozen.chain(narrowing));
+        let all = Vec::from_iter(&all);
+        let mut outputs = match residual {
+            Some(_) => [self.project_plain(x, &all[..1], residual)?, self.project_plain(x, &all[1..], None)?]
+                .concat(),
+            None => self.project_plain(x, &all, None)?,
+        };
+        let narrow = outputs.split_off(layers.len());
+        let adapted =
+            outputs.iter_mut().zip(layers).filter_map(|(output, layer)| Some((output, layer.lora.as_ref()?)));
+        for ((output, lora), narrow) in adapted.zip(narrow) {
+            *output = self.linear_onto(
+                output,
+                &self.scale(&narrow, lora.scale)?,
+                &Linear::new(lora.b.clone(), None),
+            )?;
+        }
+        Ok(outputs)
+    }
+
+    fn project_plain(&self, x: &Value, layers: &[&Linear], residual: Option<&Value>) -> Result<Vec<Value>> {
         let inputs: Vec<&Value> = [x].into_iter().chain(residual).collect();
         layers
             .iter()

@@ -34,8 +34,8 @@ pub mod tests;
 mod update;
 
 pub use args::{
-    Activation, DeltaHeads, DeltaRule, Gelu, Heads, Levels, Linear, MuonStep, NONE, Norm, Objective, Segment,
-    Span, TeacherLogits, Truth,
+    Activation, DeltaHeads, DeltaRule, Gelu, Heads, Levels, Linear, Lora, MuonStep, NONE, Norm, Objective,
+    Segment, Span, TeacherLogits, Truth,
 };
 pub use autograd::{Tape, Value};
 pub use backend::Backend;

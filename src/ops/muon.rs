@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::cpu::math::dot;
 use super::cpu::matrix::{Matrix, Out};
 use super::cpu::simd::wide;
-use super::cpu::{GRAIN, write};
+use super::cpu::{GRAIN, bf16, write};
 use super::reference::optim::{ITERATIONS, QUINTIC, SMALLEST_NORM};
 use super::{Backend, Clipping, MuonStep, reference};
 
@@ -17,22 +17,21 @@ fn newton_schulz(backend: &Backend, now: &[f32], next: &mut [f32], rows: usize, 
     let x = Matrix::new(now, rows, cols);
     let side = rows.min(cols);
     let [a, b, c] = QUINTIC.map(|value| value as f32);
-    let gram = gemm.gram(if rows > cols { x.t() } else { x });
+    let mut gram = gemm.gram(if rows > cols { x.t() } else { x });
+    // The two terms nearly cancel, and so do their errors if both are of the same rounded G.
+    if backend.bf16 {
+        wide!(for value in &mut gram {
+            *value = bf16::round(*value);
+        });
+    }
     let mut factor = gemm.gram(Matrix::new(&gram, side, side));
     wide!(for (factor, gram) in factor.iter_mut().zip(&gram) {
         *factor = b * gram + c * *factor;
     });
-    // In f32 the matmul takes care of a·X. In bf16 it would round X, and the later steps would magnify that.
-    if backend.bf16 {
-        wide!(for (next, now) in next.iter_mut().zip(now) {
-            *next = a * now;
-        });
-    } else {
-        factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
-    }
+    factor.iter_mut().step_by(side + 1).for_each(|diagonal| *diagonal += a);
     let factor = Matrix::new(&factor, side, side);
     let (left, right) = if rows > cols { (x, factor) } else { (factor, x) };
-    gemm.parallel(Out::new(next, rows, cols), left, right, backend.bf16);
+    gemm.parallel(Out::new(next, rows, cols), left, right, false);
 }
 
 fn orthogonalise(backend: &Backend, x: &mut [f32], rows: usize, cols: usize) {

@@ -68,7 +68,7 @@ pub fn compare(
 }
 
 fn linear(weight: &Param, bias: Option<&Param>) -> Linear {
-    Linear { weight: weight.clone(), bias: bias.cloned() }
+    Linear::new(weight.clone(), bias.cloned())
 }
 
 /// Ranges that never decrease, with empty ones and jumps among them, and the keys that they need.

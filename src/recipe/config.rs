@@ -14,7 +14,7 @@ use crate::export::ExportConfig;
 use crate::io::Store;
 use crate::io::server::ServerConfig;
 use crate::loss::LossConfig;
-use crate::models::{ModelConfig, PruneConfig, TargetConfig};
+use crate::models::{LoraConfig, ModelConfig, PruneConfig, TargetConfig};
 use crate::optim::{OptimizerConfig, ScheduleConfig};
 use crate::results::Expectations;
 use crate::train::TrainConfig;
@@ -44,6 +44,7 @@ pub struct Recipe {
     #[serde(default)]
     pub model: ModelConfig,
     pub prune: Option<PruneConfig>,
+    pub lora: Option<LoraConfig>,
     pub data: DataConfig,
     #[serde(default)]
     pub loss: LossConfig,

@@ -15,6 +15,8 @@ use crate::train::{log, tensorboard};
 pub const RECIPE: &str = "recipe.toml";
 pub const MODEL: &str = "model";
 pub const AVERAGED_MODEL: &str = "model-ema";
+pub const ADAPTER: &str = "adapter";
+pub const AVERAGED_ADAPTER: &str = "adapter-ema";
 pub const TOKENIZER: &str = "tokenizer";
 
 /// The error for a folder that should hold a run.

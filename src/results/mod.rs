@@ -22,7 +22,7 @@ pub use catalog::{
 };
 pub use conclusion::Conclusion;
 pub use curves::{series, steps_taken};
-pub use folder::{AVERAGED_MODEL, MODEL, RECIPE, RunFolder, TOKENIZER, not_a_run};
+pub use folder::{ADAPTER, AVERAGED_ADAPTER, AVERAGED_MODEL, MODEL, RECIPE, RunFolder, TOKENIZER, not_a_run};
 pub use location::Location;
 pub use lock::{Lock, LockedFile, LockedModel, LockedParent, Setup};
 pub use metric_table::{Column, MetricTable, Row, TableFormat};

@@ -8,7 +8,7 @@ use candle_core::DType;
 use super::lineage;
 use super::record::pin;
 use crate::error::{Error, FileContext, Result};
-use crate::export::{self, Card, Named, huggingface};
+use crate::export::{self, Card, Named, huggingface, peft};
 use crate::graph::Models;
 use crate::io::{Source, Store, atomic};
 use crate::models::{BaseModel, BuildOptions};
@@ -25,6 +25,8 @@ pub struct ExportOptions {
     /// By default the best checkpoint if the run keeps one, and else the newest.
     pub step: Option<u64>,
     pub averaged: bool,
+    /// Whether only its LoRA adapter is written.
+    pub adapter: bool,
     pub dtype: Option<DType>,
     /// For sources that have moved.
     pub overrides: Overrides,
@@ -70,9 +72,14 @@ pub fn export(store: &Store, run: &Path, options: &ExportOptions, out: &Path) ->
     })?;
     let measured = Summary::read(run)?
         .filter(|summary| summary.exported_step == Some(step) && !averaged && dtype.is_none());
+    let apply_format =
+        |folder: &Path| models.trained_format(&recipe)?.apply(store, folder, &models.model.spec.config());
     atomic::write_folder(out, |folder| {
+        if options.adapter {
+            return peft::write(&*model, folder, out).and_then(|()| apply_format(folder));
+        }
         huggingface::write(&*model, folder, dtype)?;
-        models.trained_format(&recipe)?.apply(store, folder)?;
+        apply_format(folder)?;
         lineage::carry(run, folder)?;
         Card {
             name: recipe.name(),

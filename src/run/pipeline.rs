@@ -8,7 +8,7 @@ use crate::data::Dataset;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::{Error, FileContext, Result};
 use crate::eval::{EvalContext, Evaluator, Moment, loss, tasks, texts};
-use crate::export::{Card, huggingface};
+use crate::export::{Card, huggingface, peft};
 use crate::graph::{Environment, Plan};
 use crate::io::atomic::FolderLock;
 use crate::io::{Source, atomic};
@@ -16,8 +16,8 @@ use crate::models::{self, Model, ModelPlan};
 use crate::optim::Ema;
 use crate::redact;
 use crate::results::{
-    self, AVERAGED_MODEL, Lock, MODEL, PARAMETERS, PEAK_DEVICE_MEMORY, RECIPE, RunFolder, Status, Summary,
-    TRAINED_PARAMETERS,
+    self, ADAPTER, AVERAGED_ADAPTER, AVERAGED_MODEL, Lock, MODEL, PARAMETERS, PEAK_DEVICE_MEMORY, RECIPE,
+    RunFolder, Status, Summary, TRAINED_PARAMETERS,
 };
 use crate::stages::User;
 use crate::train::log::Log;
@@ -41,7 +41,13 @@ pub fn finished(plan: &Plan, folder: &Path) -> Result<Option<Summary>> {
 /// A folder of the user's own that has the name of one which this run writes.
 fn foreign_outputs(plan: &Plan, folder: &Path) -> Option<&'static str> {
     let eval = &plan.recipe.eval;
-    let own = [(tasks::FOLDER, !eval.tasks.is_empty()), (texts::FOLDER, eval.samples.is_some())];
+    let has_lora = plan.recipe.lora.is_some();
+    let own = [
+        (ADAPTER, has_lora),
+        (AVERAGED_ADAPTER, has_lora),
+        (tasks::FOLDER, !eval.tasks.is_empty()),
+        (texts::FOLDER, eval.samples.is_some()),
+    ];
     own.into_iter()
         .find(|(name, writes)| *writes && folder.join(name).exists() && !results::is_run(folder))
         .map(|(name, _)| name)
@@ -284,16 +290,24 @@ impl<'a> Run<'a> {
     fn export(&mut self, model: &dyn Model, step: u64, ema: Option<Ema>) -> Result<()> {
         let Plan { models, recipe, environment, .. } = self.plan;
         let format = models.trained_format(recipe)?;
-        let write = |name: &str| {
+        let config = &models.model.spec.config();
+        let write = |name: &str, adapter: &str| {
+            if recipe.lora.is_some() {
+                let adapter = &self.folder.join(adapter);
+                atomic::write_folder(adapter, |folder| {
+                    peft::write(model, folder, adapter)?;
+                    format.apply(&environment.store, folder, config)
+                })?;
+            }
             atomic::write_folder(&self.folder.join(name), |folder| {
                 huggingface::write(model, folder, None)?;
-                format.apply(&environment.store, folder)?;
+                format.apply(&environment.store, folder, config)?;
                 lineage::carry(self.folder, folder)
             })
         };
-        write(MODEL)?;
+        write(MODEL, ADAPTER)?;
         if let Some(ema) = ema {
-            ema.swapped_in(|| write(AVERAGED_MODEL))?;
+            ema.swapped_in(|| write(AVERAGED_MODEL, AVERAGED_ADAPTER))?;
             self.card(step, None).write(&self.folder.join(AVERAGED_MODEL))?;
         }
         let exported = Source::folder(&self.plan.environment.store, &self.folder.join(MODEL))?;

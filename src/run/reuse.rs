@@ -19,7 +19,8 @@ use crate::io::{Source, Store};
 use crate::models::{self, Lineage};
 use crate::recipe::Recipe;
 use crate::results::{
-    self, AVERAGED_MODEL, Lock, MODEL, PAUSES, REPORT, RESULTS, RunFolder, SplitRecord, Status, Summary,
+    self, ADAPTER, AVERAGED_ADAPTER, AVERAGED_MODEL, Lock, MODEL, PAUSES, REPORT, RESULTS, RunFolder,
+    SplitRecord, Status, Summary,
 };
 use crate::train::checkpoint::{self, CHECKPOINTS};
 use crate::train::{log, tensorboard};
@@ -132,7 +133,7 @@ impl FinishedRuns {
         // Checkpoints that are here already stay, since other runs may have gone on from them.
         let exports = [MODEL, AVERAGED_MODEL].into_iter().filter(|_| with_model);
         let whole = exports
-            .chain([tensorboard::FOLDER, tasks::FOLDER, texts::FOLDER])
+            .chain([ADAPTER, AVERAGED_ADAPTER, tensorboard::FOLDER, tasks::FOLDER, texts::FOLDER])
             .map(|name| donor.join(name))
             .filter(|own| own.exists());
         for own in whole.chain([CHECKPOINTS, PAUSES].iter().flat_map(|name| entries(&donor.join(name)))) {

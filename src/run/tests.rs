@@ -162,6 +162,30 @@ fn stored_states() {
 }
 
 #[test]
+fn lora_on_an_int8_base_that_is_its_own_target() {
+    let settings = format!("{DRAFT} loss.cross_entropy.target_label_fraction=0 prune.keep=2 lora.rank=3");
+    runs_alike(&settings);
+    // Only a CPU rounds the inputs to int8 too.
+    follows_in_bf16_and_resumes_exactly(&format!(
+        "{settings} lora.base_precision=int8 target.precision=int8"
+    ));
+}
+
+#[test]
+fn a_model_with_lora_holds_the_very_weights_of_its_target() {
+    for (settings, shares) in [
+        ("", true),
+        ("lora.base_precision=int8 target.precision=int8", true),
+        ("target.precision=int8", false),
+    ] {
+        let bench = Bench::new(&format!("{DRAFT} lora.rank=3 {settings}"));
+        let plan = bench.plan("cpu", "f32");
+        let base = plan.models.model.spec.base().unwrap();
+        assert_eq!(std::sync::Arc::ptr_eq(base, plan.models.target.as_ref().unwrap()), shares, "{settings}");
+    }
+}
+
+#[test]
 fn eagle_lite() {
     let mixing = "train.scheduled_sampling={mode='replace',token_fraction=0.5}";
     drafts_alike(&format!(

@@ -166,6 +166,9 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             "published/lambada.toml" => {
                 "model.source=target eval.tasks.lambada.path=data/piqa/valid.jsonl --unset=eval.tasks.lambada.sha256"
             }
+            "finetune/smollm_gsm8k_lora.toml" => {
+                "model.source=target eval.tasks.gsm8k.path=solutions.jsonl --unset=eval.tasks.gsm8k.sha256"
+            }
             "published/piqa.toml" => "model.source=target",
             "sweeps/pruning_on_piqa.toml" => "target.source=target sweep.grid.\"prune.keep\"=[2]",
             "chain/whole.toml" => continue,

@@ -154,10 +154,3 @@ fn going_on_from_a_finished_schedule_shows_the_jump() {
     project.run("flat", "schedule.kind=constant");
     assert!(!project.run("on", "schedule.kind=constant --from=flat train.steps=12").stderr.contains("jumps"));
 }
-
-#[test]
-fn an_adapter_beside_its_base_is_not_ignored() {
-    let project = Project::new();
-    project.write("target/adapter_config.json", "{}");
-    project.attempt("run", "").expect(2, &["adapter_config.json", "merge_and_unload"]);
-}

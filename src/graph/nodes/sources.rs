@@ -48,6 +48,8 @@ impl Models {
         let target = target.map_err(|error| error.key("target.source"))?;
         let model = recipe.model.plan(&BuildContext {
             prune: recipe.prune.as_ref(),
+            lora: recipe.lora.as_ref(),
+            precision: recipe.lora.as_ref().map(|lora| lora.base_precision).unwrap_or_default(),
             tokenizer: tokenizer.as_ref(),
             seed: recipe.seed,
             seq_len: recipe.data.sources().iter().map(|source| source.seq_len).max().flatten(),

@@ -40,16 +40,16 @@ impl Repo {
         Self { remote: remote.into(), failure, listings: Vec::new(), files: BTreeMap::new() }
     }
 
-    /// A model with its files listed. `witness` is a file that it must have if only the cache can be used.
-    pub fn open_model(store: &Store, id: &str, revision: Option<&str>, witness: &str) -> Result<Self> {
+    /// A model with its files listed. It must have one of the `witnesses` if only the cache can be used.
+    pub fn open_model(store: &Store, id: &str, revision: Option<&str>, witnesses: &[&str]) -> Result<Self> {
         let mut repo = Self::connect(RepoKind::Model, id, revision);
         repo.list(store, "", false)?;
         // Further chat templates are saved only beside this one.
         if repo.has("chat_template.jinja") {
             repo.list(store, "additional_chat_templates", false)?;
         }
-        if !repo.has(witness)
-            && let Some(error) = repo.unreachable(witness)
+        if !witnesses.iter().any(|file| repo.has(file))
+            && let Some(error) = repo.unreachable(witnesses[0])
         {
             return Err(error);
         }

@@ -6,5 +6,5 @@ mod writing;
 
 pub use quantized::{ByteFormat, Quantized, e4m3};
 pub(super) use stored::Layout;
-pub use stored::{Stored, list};
-pub use writing::{INDEX, Pending, SINGLE, write, write_model};
+pub use stored::{Stored, list, merge_lora};
+pub use writing::{INDEX, PICKLED, Pending, SINGLE, WEIGHTS, write, write_model};

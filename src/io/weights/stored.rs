@@ -45,6 +45,11 @@ pub(in crate::io) enum Layout {
     },
     /// Its numbers are those of other tensors, one after the other.
     Joined(Arc<[Stored]>),
+    /// A matrix, and the A and B of a LoRA that is merged into it.
+    Adapted {
+        matrices: Arc<[Stored; 3]>,
+        scale: f64,
+    },
 }
 
 /// The tensors of a file, from its header.
@@ -90,6 +95,12 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     Ok(each.collect())
 }
 
+/// `weight + scale·B·A`, in f32.
+pub fn merge_lora(weight: &Tensor, a: &Tensor, b: &Tensor, scale: f64) -> Result<Tensor> {
+    let change = (b.to_dtype(DType::F32)? * scale)?.matmul(&a.to_dtype(DType::F32)?)?;
+    Ok((weight.to_dtype(DType::F32)? + change)?)
+}
+
 impl Stored {
     /// The type that [`Self::read`] gives.
     pub fn dtype(&self) -> Result<DType> {
@@ -107,7 +118,7 @@ impl Stored {
 
     pub fn is_fp8(&self) -> bool {
         match &self.layout {
-            Layout::Plain => false,
+            Layout::Plain | Layout::Adapted { .. } => false,
             Layout::Scaled { .. } => true,
             Layout::Joined(parts) => parts[0].is_fp8(),
         }
@@ -126,6 +137,16 @@ impl Stored {
         }
         scales.dtype()?;
         Ok(Self { layout: Layout::Scaled { scales: scales.into(), block }, ..self })
+    }
+
+    /// It reads as `self + scale·B·A`, in f32.
+    pub fn adapted_by(self, a: Self, b: Self, scale: f64) -> Self {
+        let layout = Layout::Adapted { matrices: Arc::new([self.clone(), a, b]), scale };
+        Self { dtype: Dtype::F32, layout, ..self }
+    }
+
+    pub fn unadapted(&self) -> &Self {
+        if let Layout::Adapted { matrices, .. } = &self.layout { &matrices[0] } else { self }
     }
 
     /// One tensor of this shape, from the numbers of `parts` in turn.
@@ -152,7 +173,7 @@ impl Stored {
     /// The scales of each row's blocks, and the columns in a block.
     fn row_scales(&self) -> Result<Option<(Tensor, usize)>> {
         match &self.layout {
-            Layout::Plain => Ok(None),
+            Layout::Plain | Layout::Adapted { .. } => Ok(None),
             Layout::Scaled { .. } if self.strides.is_some() => {
                 Err(Error::input(format!("{} is not implemented in FP8", self.name))
                     .hint("use a checkpoint in bf16"))
@@ -187,7 +208,10 @@ impl Stored {
     }
 
     fn read_checked(&self, finite: bool) -> Result<Tensor> {
-        if let Some(matrices) = self.read_fp8()? {
+        if let Layout::Adapted { matrices, scale } = &self.layout {
+            let [weight, a, b] = matrices.each_ref().map(|matrix| matrix.read_checked(finite));
+            return Ok(merge_lora(&weight?, &a?, &b?, *scale)?.narrow(0, 0, self.shape[0])?);
+        } else if let Some(matrices) = self.read_fp8()? {
             return Ok(matrices.dequantize()?);
         }
         match self.dtype()? {

@@ -17,6 +17,10 @@ use crate::io::atomic;
 
 pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
+/// The weights of a model from before safetensors.
+pub const PICKLED: &str = "pytorch_model.bin";
+/// The files that a model's weights may start with, the preferred one first.
+pub const WEIGHTS: [&str; 4] = [SINGLE, INDEX, PICKLED, "pytorch_model.bin.index.json"];
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
 
 /// A tensor to write, whose numbers are produced only when its turn comes.

@@ -7,6 +7,7 @@ use candle_core::{DType, Tensor};
 use super::spec::{DecoderSpec, EMBEDDING, HEAD, POSITIONS};
 use crate::data::{Batch, Draws};
 use crate::error::Result;
+use crate::models::build::BuildOptions;
 use crate::models::decoding::HiddenLayer;
 use crate::models::head::Head;
 use crate::nn::{Dropout, EncoderStates, Layer, LayerInput, LayerState, Params, Positions};
@@ -43,8 +44,9 @@ pub struct Decoder {
 
 impl Decoder {
     /// `params` follow `spec.tensors()`.
-    pub fn new(spec: DecoderSpec, params: Vec<Param>, backend: &Backend, recompute: bool) -> Self {
-        let by_name = Params::new(&params);
+    pub fn new(spec: DecoderSpec, params: Vec<Param>, options: &BuildOptions) -> Self {
+        let &BuildOptions { backend, recompute, adapters, .. } = options;
+        let by_name = Params::new(&params).adapted_by(adapters);
         let embedding = by_name.get(EMBEDDING);
         let positions = by_name.find(POSITIONS);
         let head = Head::new(by_name.find(HEAD).unwrap_or_else(|| embedding.clone()), backend)

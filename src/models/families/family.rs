@@ -43,6 +43,16 @@ pub trait Family: Send + Sync {
         renamed(tensors, stored_name)
     }
 
+    /// Whether its layers' matrices are stored as `[in, out]`.
+    fn stores_transposed(&self) -> bool {
+        false
+    }
+
+    /// What `transformers` calls the module of a stored name, in the model that it loads for this `config.json`.
+    fn module_name(&self, stored: &str, _config: &Value) -> String {
+        stored.into()
+    }
+
     /// Raise it when the same checkpoint gives other results.
     fn revision(&self) -> u32 {
         1

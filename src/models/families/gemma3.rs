@@ -159,6 +159,10 @@ impl Family for Gemma3 {
         LayerType::write(&decoder.layers, config);
     }
 
+    fn module_name(&self, stored: &str, config: &Value) -> String {
+        super::text::module_beside_towers(stored, config)
+    }
+
     fn unpack(&self, stored: Stored, _: &DecoderSpec) -> Vec<(String, Stored)> {
         text_tensor(stored).into_iter().collect()
     }

@@ -266,6 +266,10 @@ impl Family for Gemma4 {
         }
     }
 
+    fn module_name(&self, stored: &str, config: &Value) -> String {
+        super::text::module_beside_towers(stored, config)
+    }
+
     fn unpack(&self, stored: Stored, decoder: &DecoderSpec) -> Vec<(String, Stored)> {
         let Some((name, stored)) = text_tensor(stored) else { return Vec::new() };
         let axis =

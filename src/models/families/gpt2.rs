@@ -79,7 +79,6 @@ fn parts<'a>(name: &'a str, layers: &str) -> Option<(Option<&'a str>, &'a str, &
     Some(in_layer.map_or((None, path, kind), |(layer, module)| (Some(layer), module, kind)))
 }
 
-/// Its layers' matrices are stored as `[in, out]`.
 pub struct Gpt2;
 
 impl Family for Gpt2 {
@@ -126,6 +125,10 @@ impl Family for Gpt2 {
         if let Some(fields) = config.as_object_mut() {
             fields.shift_remove("bias");
         }
+    }
+
+    fn stores_transposed(&self) -> bool {
+        true
     }
 
     fn unpack(&self, stored: Stored, _: &DecoderSpec) -> Vec<(String, Stored)> {

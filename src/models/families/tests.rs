@@ -150,7 +150,11 @@ fn the_manuals_family_builds_a_decoder_whose_cache_gives_the_same_bits() {
         .tensors()
         .into_iter()
         .map(|spec| Param::frozen(spec.clone(), init.draw(&spec).unwrap(), &Backend::CPU).unwrap());
-    let decoder = Decoder::new(spec.clone(), params.collect(), &Backend::CPU, false);
+    let decoder = Decoder::new(
+        spec.clone(),
+        params.collect(),
+        &crate::models::BuildOptions::frozen(&Backend::CPU, &[]),
+    );
     assert_eq!(decoder.params.len(), 1 + 2 * 16 + 2);
     let prompts = [Sample::unlabelled(vec![3, 1, 4, 1, 5])];
     let batch: Batch = prompts.iter().cloned().collect();

@@ -73,6 +73,12 @@ pub fn text_tensor(stored: Stored) -> Option<(String, Stored)> {
     OTHER_PARTS.iter().all(|part| !name.starts_with(part)).then(|| name.into()).map(|name| (name, stored))
 }
 
+/// The name of a module of the text model, in a model that has towers if its config does.
+pub fn module_beside_towers(stored: &str, config: &Value) -> String {
+    let is_alone = config["model_type"].as_str().is_some_and(|name| name.ends_with("_text"));
+    if is_alone { stored.into() } else { stored.replacen("model.", "model.language_model.", 1) }
+}
+
 /// The keys that all these families have.
 #[derive(Deserialize)]
 pub struct Sizes {

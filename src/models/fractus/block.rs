@@ -32,7 +32,7 @@ impl Block {
     }
 
     fn stack(&self, weight: &str, bias: Option<&str>) -> Linear {
-        Linear { weight: self.param(weight), bias: bias.map(|bias| self.param(bias)) }
+        Linear::new(self.param(weight), bias.map(|bias| self.param(bias)))
     }
 
     fn norm(&self, tape: &Tape, h: &Value, name: &str) -> Result<Value> {

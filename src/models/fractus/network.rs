@@ -51,8 +51,7 @@ impl Network {
             Tensor::from_iter(weights, &Device::Cpu)?.unsqueeze(0)?,
             build.backend,
         )?;
-        let (probe, directions) =
-            (Linear { weight: probe, bias: None }, router::directions(shape.n_experts, device)?);
+        let (probe, directions) = (Linear::new(probe, None), router::directions(shape.n_experts, device)?);
         let blocks = (0..shape.n_layers).map(|index| {
             let own = params.iter().filter(|param| param.name().starts_with(&format!("blocks.{index}.")));
             Block {

@@ -40,6 +40,12 @@ impl PretrainedConfig {
                     .key("model"));
             }
         };
-        CausalLmSpec::plan(base.in_precision(context.precision), context.prune, serde_json::Value::Null, 0.0)
+        let spec = CausalLmSpec::plan(
+            base.in_precision(context.precision),
+            context.prune,
+            serde_json::Value::Null,
+            0.0,
+        )?;
+        Ok(Box::new(spec.with_lora(context.lora, context.seed)?))
     }
 }

@@ -69,7 +69,7 @@ pub fn spec(
     let dropout = config["dropout"].take().as_f64().unwrap_or(0.0);
     tokens.complete(&mut config);
     let base = BaseModel::new(tokens.source, config, Some(init)).map_err(|error| error.key("model"))?;
-    CausalLmSpec::plan(base, None, resolved, dropout)
+    Ok(Box::new(CausalLmSpec::plan(base, None, resolved, dropout)?))
 }
 
 /// The tokens of a model from scratch.

@@ -22,7 +22,7 @@ use crate::models::build::{BuildOptions, WeightPrecision};
 use crate::models::decoder::{Decoder, DecoderSpec, EMBEDDING, HEAD};
 use crate::models::families::{Family, family_of};
 use crate::models::head::Head;
-use crate::ops::{self, Backend, Param, ParamSpec, WeakParam};
+use crate::ops::{self, Backend, Param, ParamSpec, Role, WeakParam};
 
 pub struct BaseModel {
     pub files: Arc<ModelFiles>,
@@ -136,7 +136,8 @@ impl BaseModel {
             None => weights::list(
                 &self.files,
                 self.fp8.as_ref(),
-                &|stored| self.family.unpack(stored, &self.decoder),
+                self.family,
+                &self.decoder,
                 &[self.decoder.tensors(), self.encoder_tensors()].concat(),
             ),
         })
@@ -153,7 +154,7 @@ impl BaseModel {
 
     /// The type that an export has it in.
     pub(in crate::models) fn dtype_of(&self, name: &str) -> Result<DType> {
-        match self.stored()?.get(name) {
+        match self.stored()?.get(name).map(Stored::unadapted) {
             Some(stored) if stored.is_fp8() && name == EMBEDDING => Ok(DType::BF16),
             Some(stored) if stored.is_fp8() => self.dtype_of(EMBEDDING),
             stored => stored.map_or(Ok(DType::F32), Stored::dtype),
@@ -190,6 +191,8 @@ impl BaseModel {
         };
         let each = |spec: &ParamSpec| match self.precision {
             WeightPrecision::Int8 if spec.is_out_in() => backend.int8_bytes(),
+            // It is merged in f32, as far as it reaches.
+            _ if self.files.source.is_adapter() && spec.role == Role::Matrix && !backend.bf16 => 4.0,
             _ => self.fp8.as_ref().and_then(|fp8| fp8.bytes(spec)).unwrap_or(usual.size_in_bytes() as f64),
         };
         Ok(tensors.iter().map(|spec| spec.count() as f64 * each(spec)).sum())
@@ -265,14 +268,13 @@ impl BaseModel {
             if options.leaves(&spec) {
                 return Ok(self.shared(&origin, options.backend)?.renamed(spec));
             }
-            options.param(&spec, || self.read(&origin))
+            options.param_in(self.precision, &spec, || self.read(&origin))
         };
         let by_size =
             config.tensors().into_iter().enumerate().sorted_by_key(|(_, spec)| Reverse(spec.count()));
         let params =
             by_size.map(|(index, spec)| Ok((index, load(spec)?))).collect::<Result<BTreeMap<_, _>>>()?;
-        let mut decoder =
-            Decoder::new(config, params.into_values().collect(), options.backend, options.recompute);
+        let mut decoder = Decoder::new(config, params.into_values().collect(), options);
         decoder.head = decoder.head.over(options.vocabulary)?;
         Ok(decoder)
     }

@@ -7,16 +7,12 @@ use std::sync::{Arc, OnceLock};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::adapter;
 use crate::data::tokenizer::{self, Tokenizer};
 use crate::error::{Error, Result, once};
-use crate::io::weights::{INDEX, SINGLE};
+use crate::io::weights::{INDEX, PICKLED, SINGLE, WEIGHTS};
 use crate::io::{Source, hash, text};
 use crate::models::vocabulary;
-
-/// The weights of a model from before safetensors.
-pub(super) const PICKLED: &str = "pytorch_model.bin";
-const PICKLED_INDEX: &str = "pytorch_model.bin.index.json";
-const ADAPTER: &str = "adapter_config.json";
 
 /// A folder, a hub id, a run, a sweep or a recipe.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -52,9 +48,13 @@ impl ModelFiles {
     }
 
     fn new(name: String, weight_files: BTreeSet<String>, source: Source) -> Result<Arc<Self>> {
+        let adapter_files = if weight_files.is_empty() { Vec::new() } else { adapter::files(&source)? };
         let settings =
             ["config.json", "generation_config.json", vocabulary::FILE].into_iter().chain(tokenizer::FILES);
-        let files = settings.filter(|file| source.has(file)).chain(weight_files.iter().map(String::as_str));
+        let files = settings
+            .filter(|file| source.has(file))
+            .chain(weight_files.iter().map(String::as_str))
+            .chain(adapter_files);
         let hashes = files.map(|file| Ok((file.to_owned(), source.hash(file)?))).collect::<Result<_>>()?;
         Ok(Arc::new(Self { source, name, hashes, weight_files, tokenizer: OnceLock::new() }))
     }
@@ -106,14 +106,7 @@ pub fn weight_files(source: &Source) -> Result<BTreeSet<String>> {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    if source.has(ADAPTER) {
-        return Err(Error::input(format!(
-            "{} has an {ADAPTER}, and PEFT adapters are not read",
-            source.name
-        ))
-        .hint("merge it with PEFT's `merge_and_unload`, or use a folder with only the base's files"));
-    }
-    let Some(file) = [SINGLE, INDEX, PICKLED, PICKLED_INDEX].into_iter().find(|file| source.has(file)) else {
+    let Some(file) = WEIGHTS.into_iter().find(|file| source.has(file)) else {
         return Err(Error::input(format!(
             "{} has neither {SINGLE} nor {INDEX}, and no {PICKLED}",
             source.name

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use candle_core::{DType, Tensor};
 
+use super::adapter;
 use super::base::BaseModel;
 use super::quantization::Fp8;
 use super::warm::{Mismatch, WarmStart};
@@ -130,8 +131,12 @@ impl WarmStart {
 
     /// The stored tensors by the model's names, less those of the layers that it drops.
     fn renumbered(&self, model: &Fitting) -> Result<(BTreeMap<String, Stored>, bool)> {
-        let found = Fp8::of(&self.config)
+        let mut found = Fp8::of(&self.config)
             .and_then(|fp8| weights::by_name(self.stored()?.clone(), fp8.as_ref(), model.unpack))?;
+        if let Some(folder) = self.folder().filter(|folder| folder.is_adapter()) {
+            let family = family_of(&self.config)?;
+            adapter::apply(folder, family, &family.decoder(&self.config)?, &mut found)?;
+        }
         let Some((source, kept)) = model.decoder else {
             return if model.is_strict { self.check_settings(model, &[]) } else { Ok(()) }
                 .map(|()| (found, false));

@@ -1,5 +1,6 @@
 //! From a folder or a hub id to weights in memory.
 
+mod adapter;
 mod base;
 mod files;
 mod fit;
@@ -10,6 +11,7 @@ mod quantization;
 mod warm;
 mod weights;
 
+pub use adapter::{ADAPTER_WEIGHTS, PREFIX as ADAPTER_PREFIX};
 pub use base::BaseModel;
 pub use files::{ModelFiles, SourceName, weight_files, weights_hash};
 pub use fit::{Fit, Fitting};

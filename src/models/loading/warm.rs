@@ -8,10 +8,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::files::{PICKLED, SourceName, is_safetensors, weight_files};
+use super::adapter;
+use super::files::{SourceName, is_safetensors, weight_files};
 use super::lineage::Lineage;
 use crate::error::{Error, Result, once};
-use crate::io::weights::{self, Stored};
+use crate::io::weights::{self, PICKLED, Stored};
 use crate::io::{Source, Store, hash, text, torch};
 use crate::models::vocabulary::{self, Vocabulary};
 
@@ -146,7 +147,8 @@ impl WarmConfig {
             .into_iter()
             .filter(|file| !config.is_null() && source.has(file));
         let state = checkpoint.as_ref().and_then(|origin| origin.vocabulary.as_ref()).map(|_| "state.json");
-        let all = settings.chain(state).chain(files.iter().map(String::as_str));
+        let adapter = if config.is_null() { Vec::new() } else { adapter::files(&source)? };
+        let all = settings.chain(state).chain(adapter).chain(files.iter().map(String::as_str));
         let hashes = all.map(|file| Ok((file.to_owned(), source.hash(file)?))).collect::<Result<_>>()?;
         let lineage =
             source.commit().is_none().then(|| Lineage::read(source.name.as_ref())).transpose()?.flatten();

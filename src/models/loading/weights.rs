@@ -2,20 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::adapter;
 use super::files::{ModelFiles, is_safetensors};
 use super::quantization::Fp8;
 use crate::error::{Error, Result};
 use crate::io::torch;
 use crate::io::weights::{self, Stored};
-use crate::models::decoder::{EMBEDDING, HEAD};
+use crate::models::decoder::{DecoderSpec, EMBEDDING, HEAD};
 use crate::models::experts;
+use crate::models::families::Family;
 use crate::ops::ParamSpec;
 
 /// The stored tensor of each of `expected`, by its name there.
 pub fn list(
     files: &ModelFiles,
     fp8: Option<&Fp8>,
-    unpack: &dyn Fn(Stored) -> Vec<(String, Stored)>,
+    family: &dyn Family,
+    decoder: &DecoderSpec,
     expected: &[ParamSpec],
 ) -> Result<BTreeMap<String, Stored>> {
     let mut all = Vec::new();
@@ -28,7 +31,8 @@ pub fn list(
         };
         all.extend::<Vec<_>>(listed);
     }
-    let mut found = by_name(all, fp8, unpack).map_err(|error| error.within(&files.source.name))?;
+    let mut found = by_name(all, fp8, &|stored| family.unpack(stored, decoder))
+        .map_err(|error| error.within(&files.source.name))?;
     // Old checkpoints store these, which follow from the config.
     found.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
     let is_tied = expected.iter().all(|spec| spec.name != HEAD);
@@ -37,7 +41,7 @@ pub fn list(
         check_tie(embedding, &head, &files.source.name)?;
     }
     check(&found, expected).map_err(|error| error.within(&files.source.name))?;
-    Ok(found)
+    adapter::apply(&files.source, family, decoder, &mut found).map(|()| found)
 }
 
 /// A file's tensors as a model has them: with their scales, under its names, and with its experts in stacks.

@@ -77,7 +77,7 @@ fn all(each: impl IntoIterator<Item = Result<Vec<Tensor>>>) -> Result<Vec<Tensor
 }
 
 fn layer(weight: &Param, bias: Option<&Param>) -> Linear {
-    Linear { weight: weight.clone(), bias: bias.cloned() }
+    Linear::new(weight.clone(), bias.cloned())
 }
 
 fn linear(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {

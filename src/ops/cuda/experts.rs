@@ -169,7 +169,7 @@ impl Tiles {
         let saved = stack.clone();
         tape.record(&[x], &Vec::from_iter(stack.params()), out, move |grad| {
             let gpu = &tiles.gpu;
-            let Linear { weight, bias } = &saved;
+            let Linear { weight, bias, .. } = &saved;
             let d_y = tiles.by_tile(&grad)?;
             if weight.trains() {
                 let (_, rows, cols) = matrices(weight, weight.stored())?.dims3()?;

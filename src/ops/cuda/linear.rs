@@ -56,7 +56,7 @@ impl Part {
         d_x: Option<&Tensor>,
         add: bool,
     ) -> Result<()> {
-        let Linear { weight, bias } = &self.layer;
+        let Linear { weight, bias, .. } = &self.layer;
         let grad = self.own(&gpu.operand(grad)?)?;
         if let Some(d_x) = d_x {
             gpu.matmul_into(&self.own(d_x)?, &grad, &self.weight(gpu)?, add)?;

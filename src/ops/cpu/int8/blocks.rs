@@ -3,7 +3,6 @@
 use half::bf16;
 use rayon::prelude::*;
 
-use crate::ops::cpu::matrix::Matrix;
 use crate::ops::cpu::simd::{Element, LANES, Vector, prefetch, wide};
 use crate::ops::cpu::threads::GRAIN;
 
@@ -176,15 +175,14 @@ impl Rows {
         HEADER + if is_wide { 2 * QUADS } else { QUADS }
     }
 
-    pub(super) fn quantize(a: Matrix<f32>, is_wide: bool) -> Self {
-        assert!(!a.is_transposed());
-        let (rows, width) = a.dims();
+    /// The rows lie `step` apart.
+    pub(super) fn quantize(data: &[f32], (rows, width): (usize, usize), step: usize, is_wide: bool) -> Self {
         let blocks = width.div_ceil(BLOCK);
         let size = Self::block_words(is_wide);
         let mut words = vec![0; rows * blocks * size];
         words.par_chunks_mut(blocks * size).enumerate().with_min_len(GRAIN.div_ceil(width)).for_each(
             |(row, out)| {
-                let values = &a.at(row, 0)[..width];
+                let values = &data[row * step..][..width];
                 wide!(
                     V,
                     for index in 0..blocks {

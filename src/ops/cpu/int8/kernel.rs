@@ -74,7 +74,8 @@ impl Kernel {
     }
 
     pub fn quantize(self, a: Matrix<f32>) -> Rows {
-        Rows::quantize(a, self.is_wide())
+        assert!(!a.is_transposed());
+        Rows::quantize(a.at(0, 0), a.dims(), a.strides().0, self.is_wide())
     }
 
     /// Computes the block `c` of `rows·weights`, which starts at row `top` and column `left`.

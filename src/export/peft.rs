@@ -1,0 +1,58 @@
+//! Writing a LoRA adapter as PEFT stores one.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::huggingface::{carry_files, write_state};
+use crate::error::{Error, FileContext, Result};
+use crate::io::weights::{self, Pending};
+use crate::io::{ADAPTER_CONFIG, OWN_BASE, atomic};
+use crate::models::{ADAPTER_PREFIX, ADAPTER_WEIGHTS, AdapterDict, Model};
+
+/// As PEFT opens a folder: from the working directory.
+fn as_typed(folder: &Path) -> Result<String> {
+    let whole = std::path::absolute(folder).reading(folder)?;
+    let near = std::env::current_dir().ok().and_then(|here| pathdiff::diff_paths(&whole, here));
+    Ok(near.map_or(whole, |path| Path::new(".").join(path)).to_string_lossy().into())
+}
+
+/// Fills `folder`, which is then renamed to `destination`.
+pub fn write(model: &dyn Model, folder: &Path, destination: &Path) -> Result<()> {
+    let no_adapter =
+        || Error::input("the run has no [lora], and so no adapter").hint("remove `--format peft`");
+    let AdapterDict { rank, alpha, modules, is_transposed, has_audio, source, own_base } =
+        model.adapter()?.ok_or_else(no_adapter)?;
+    let (base, revision) = match (own_base, source.commit()) {
+        (Some(state), _) => {
+            let inside = folder.join(OWN_BASE);
+            std::fs::create_dir(&inside).writing(&inside)?;
+            write_state(state, &inside)?;
+            (as_typed(&destination.join(OWN_BASE))?, None)
+        }
+        (None, Some(commit)) => (source.name.clone(), Some(commit)),
+        (None, None) => (as_typed(source.name.as_ref())?, None),
+    };
+    let config = json!({
+        "peft_type": "LORA",
+        "task_type": (!has_audio).then_some("CAUSAL_LM"),
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as u64) } else { json!(alpha) },
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": is_transposed,
+        "inference_mode": true,
+        // Whole names, since a tower or an encoder has modules that end alike.
+        "target_modules": Vec::from_iter(modules.iter().map(|(name, _)| name)),
+    });
+    atomic::write_json(&folder.join(ADAPTER_CONFIG), &config)?;
+    let tensors = modules.iter().flat_map(|(module, [a, b])| {
+        [("A", a), ("B", b)].map(|(name, matrix)| {
+            Pending::ready(format!("{ADAPTER_PREFIX}{module}.lora_{name}.weight"), matrix.clone())
+        })
+    });
+    weights::write(&folder.join(ADAPTER_WEIGHTS), &Vec::from_iter(tensors))?;
+    carry_files(source, folder)
+}

@@ -1,0 +1,159 @@
+//! Reading a PEFT adapter, which is merged into its base model's matrices as those are read.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+use crate::io::weights::{self, Stored};
+use crate::io::{ADAPTER_CONFIG, Source, torch};
+use crate::models::decoder::DecoderSpec;
+use crate::models::families::Family;
+
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+const PICKLED: &str = "adapter_model.bin";
+/// What PEFT puts before a module's name.
+pub const PREFIX: &str = "base_model.model.";
+const MEND: &str = "merge it with PEFT's `merge_and_unload`, and name the merged model";
+
+/// These change nothing that the tensors do not show. Any other key must be off.
+const HARMLESS: [&str; 21] = [
+    "auto_mapping",
+    "base_model_name_or_path",
+    "revision",
+    "task_type",
+    "inference_mode",
+    "peft_version",
+    "r",
+    "rank_pattern",
+    "target_modules",
+    "exclude_modules",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_dropout",
+    "fan_in_fan_out",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "runtime_config",
+    "ensure_weight_tying",
+    "unsloth_fixed",
+    "merge_weights",
+];
+
+#[derive(Deserialize)]
+struct Config {
+    peft_type: String,
+    lora_alpha: Option<f64>,
+    #[serde(default)]
+    use_rslora: bool,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+fn is_implemented(key: &str, value: &Value) -> bool {
+    match (key, value) {
+        _ if HARMLESS.contains(&key) => true,
+        // The other ways to start also change the base model's weights.
+        ("init_lora_weights", Value::String(way)) => {
+            ["gaussian", "eva", "orthogonal"].contains(&way.as_str())
+        }
+        ("init_lora_weights", _) => true,
+        ("bias", _) => value == "none",
+        (_, Value::Array(items)) => items.is_empty(),
+        (_, Value::Object(items)) => items.is_empty(),
+        _ => value.is_null() || value == false,
+    }
+}
+
+impl Config {
+    fn read(source: &Source) -> Result<Option<Self>> {
+        let Some(config) = source.json::<Self>(ADAPTER_CONFIG)? else { return Ok(None) };
+        let other = config.others.iter().find(|(key, value)| !is_implemented(key, value));
+        let setting = match other {
+            _ if config.peft_type != "LORA" => format!("`peft_type` = {:?}", config.peft_type),
+            Some((key, value)) => format!("`{key}` = {value}"),
+            None => return Ok(Some(config)),
+        };
+        Err(Error::input(format!(
+            "{}/{ADAPTER_CONFIG} has {setting}, and only plain LoRA and rsLoRA are implemented",
+            source.name
+        ))
+        .hint(MEND))
+    }
+}
+
+/// Its config and its weights, if the source has an adapter.
+pub fn files(source: &Source) -> Result<Vec<&'static str>> {
+    if Config::read(source)?.is_none() {
+        return Ok(Vec::new());
+    }
+    let Some(weights) = [ADAPTER_WEIGHTS, PICKLED].into_iter().find(|file| source.has(file)) else {
+        return Err(Error::input(format!(
+            "{} has an {ADAPTER_CONFIG}, and no {ADAPTER_WEIGHTS}",
+            source.name
+        ))
+        .hint("copy the adapter again"));
+    };
+    Ok(vec![ADAPTER_CONFIG, weights])
+}
+
+/// Makes the `tensors` of a model read as the source's adapter changes them, if it has one.
+pub fn apply(
+    source: &Source,
+    family: &dyn Family,
+    decoder: &DecoderSpec,
+    tensors: &mut BTreeMap<String, Stored>,
+) -> Result<()> {
+    let Some(config) = Config::read(source)? else { return Ok(()) };
+    let file = files(source)?[1];
+    let path = source.fetch(file)?;
+    let mut own = match file {
+        ADAPTER_WEIGHTS => weights::list(&path)?,
+        _ => torch::state(&path, None)?.into_iter().map(|stored| (stored.name.clone(), stored)).collect(),
+    };
+    let refuse = |problem: String, mend: &str| {
+        Err(Error::input(format!("{}/{file} {problem}", source.name)).hint(mend))
+    };
+    let modules =
+        Vec::from_iter(own.keys().filter_map(|name| name.strip_suffix(".lora_A.weight")).map(String::from));
+    for module in &modules {
+        let [a, b] = ["A", "B"].map(|matrix| own.remove(&format!("{module}.lora_{matrix}.weight")));
+        let module = module.trim_start_matches(PREFIX);
+        let Some((a, b)) = a.zip(b).filter(|(a, b)| matches!((&a.shape[..], &b.shape[..]), (&[rank, _], &[_, same]) if rank == same && rank > 0)) else {
+            return refuse(format!("has no A and B of one rank for {module}"), "copy the adapter again");
+        };
+        let rank = a.shape[0] as f64;
+        let scale = config.lora_alpha.unwrap_or(8.0) / if config.use_rslora { rank.sqrt() } else { rank };
+        // B has a row for each of the weight's, so the family cuts and renames the two alike.
+        let mut like_weight = if family.stores_transposed() { b.transposed() } else { b };
+        like_weight.name = format!("{module}.weight");
+        for (name, b) in family.unpack(like_weight, decoder) {
+            let Some(weight) = tensors.remove(&name) else {
+                return refuse(
+                    format!("adapts {module}, which is no linear layer of the base model"),
+                    "adapters of experts and of a tied head are not implemented; otherwise, check that it names its own base",
+                );
+            };
+            if weight.shape != [b.shape[0], a.shape[1]] || b.shape[1] != a.shape[0] {
+                return refuse(
+                    format!(
+                        "adapts {module} as {:?}, and the base model has {:?}",
+                        [b.shape[0], a.shape[1]],
+                        weight.shape
+                    ),
+                    "check that it names its own base model",
+                );
+            }
+            tensors.insert(name, weight.adapted_by(a.clone(), b, scale));
+        }
+    }
+    match own.keys().next() {
+        Some(name) => {
+            refuse(format!("has {name}, and only the A and B of linear layers are implemented"), MEND)
+        }
+        None if modules.is_empty() => refuse("has no tensor".into(), "save the adapter again"),
+        None => Ok(()),
+    }
+}

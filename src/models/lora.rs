@@ -1,0 +1,180 @@
+//! `[lora]`: low-rank adapters on a pretrained model's linear layers (Hu et al., 2021).
+
+use std::collections::BTreeSet;
+
+use candle_core::{DType, Device, Tensor};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::build::{BuildOptions, WeightPrecision};
+use super::decoder::DecoderSpec;
+use super::families::Family;
+use crate::error::{Error, Result, suggest};
+use crate::io::weights::Pending;
+use crate::nn::{Adapters, LinearSpec};
+use crate::ops::{Lora, Param, ParamSpec, Role};
+use crate::random::Key;
+
+/// Freezes a pretrained model, and trains two narrow matrices beside each of its projections. The run writes those to
+/// `adapter/` in PEFT's layout, and the merged weights to `model/`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct LoraConfig {
+    /// The narrow side of those matrices: PEFT's `r`.
+    #[schemars(range(min = 1, max = 4096))]
+    pub rank: usize,
+    /// Their product is multiplied by `alpha / rank`. By default it equals `rank`.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub alpha: Option<f64>,
+    /// The ends of the modules' names, as in PEFT's `target_modules`: `q_proj`, or `layers.3.mlp.up_proj`. By default
+    /// every projection of every layer. Experts and their router stay frozen.
+    #[schemars(length(min = 1))]
+    pub modules: Option<Vec<String>>,
+    /// `int8` holds the frozen matrices in 8 bits while it trains. `model/` is merged into the exact ones.
+    pub base_precision: WeightPrecision,
+}
+
+impl Default for LoraConfig {
+    fn default() -> Self {
+        Self { rank: 8, alpha: None, modules: None, base_precision: WeightPrecision::Source }
+    }
+}
+
+/// One linear module of `transformers`. GPT-2 joins several of the decoder's layers in one, and those share their A.
+#[derive(Clone)]
+pub struct AdaptedModule {
+    /// As checkpoints store it.
+    pub stored_name: String,
+    layers: Vec<LinearSpec>,
+}
+
+impl AdaptedModule {
+    fn a(&self, rank: usize) -> ParamSpec {
+        let LinearSpec { name, in_features, .. } = &self.layers[0];
+        ParamSpec::new(format!("{name}.lora_A.weight"), &[rank, *in_features], Role::Matrix)
+    }
+
+    fn is_named(&self, end: &str) -> bool {
+        let mut names = self.layers.iter().map(|layer| &layer.name).chain([&self.stored_name]);
+        names.any(|name| format!(".{name}").ends_with(&format!(".{end}")))
+    }
+}
+
+fn b(layer: &LinearSpec, rank: usize) -> ParamSpec {
+    ParamSpec::new(format!("{}.lora_B.weight", layer.name), &[layer.out_features, rank], Role::Matrix)
+}
+
+/// The module that a family stores a linear layer's weight in.
+fn stored_module(family: &dyn Family, layer: &LinearSpec) -> Option<String> {
+    let weight = Pending {
+        name: format!("{}.weight", layer.name),
+        shape: vec![layer.out_features, layer.in_features],
+        dtype: DType::F32,
+        produce: Box::new(|| Err(Error::failed("only its name is wanted"))),
+    };
+    family.pack(vec![weight]).iter().find_map(|stored| Some(stored.name.strip_suffix(".weight")?.into()))
+}
+
+#[derive(Clone)]
+pub struct LoraSpec {
+    pub rank: usize,
+    pub alpha: f64,
+    pub modules: Vec<AdaptedModule>,
+    pub seed: u64,
+}
+
+impl LoraConfig {
+    pub(super) fn plan(&self, family: &dyn Family, decoder: &DecoderSpec, seed: u64) -> Result<LoraSpec> {
+        let mut modules: Vec<AdaptedModule> = Vec::new();
+        for (index, layer) in decoder.layers.iter().enumerate() {
+            for linear in layer.projections() {
+                let linear = LinearSpec { name: format!("layers.{index}.{}", linear.name), ..linear.clone() };
+                // Gemma 4 stores one projection for all the layers together.
+                let own = stored_module(family, &linear).filter(|name| name.contains(&format!(".{index}.")));
+                match (own, modules.last_mut()) {
+                    (Some(name), Some(last)) if last.stored_name == name => last.layers.push(linear),
+                    (Some(stored_name), _) => {
+                        modules.push(AdaptedModule { stored_name, layers: vec![linear] })
+                    }
+                    (None, _) => {}
+                }
+            }
+        }
+        if let Some(ends) = &self.modules {
+            if let Some(end) = ends.iter().find(|end| !modules.iter().any(|module| module.is_named(end))) {
+                let known = BTreeSet::from_iter(
+                    modules.iter().filter_map(|module| module.stored_name.rsplit('.').next()),
+                );
+                let hint = format!(
+                    "{}; without `modules`, all of them are adapted",
+                    suggest(end, known).trim_end_matches('?')
+                );
+                return Err(Error::input(format!("`{end}` names no projection that LoRA can adapt"))
+                    .hint(hint)
+                    .key("lora.modules"));
+            }
+            modules.retain(|module| ends.iter().any(|end| module.is_named(end)));
+        }
+        if modules.is_empty() {
+            return Err(Error::input("the model has no layer to adapt")
+                .hint("keep a layer, or remove [lora]")
+                .key("lora"));
+        }
+        Ok(LoraSpec { rank: self.rank, alpha: self.alpha.unwrap_or(self.rank as f64), modules, seed })
+    }
+}
+
+impl LoraSpec {
+    pub fn tensors(&self) -> Vec<ParamSpec> {
+        let each = self.modules.iter().map(|module| {
+            [module.a(self.rank)].into_iter().chain(module.layers.iter().map(|layer| b(layer, self.rank)))
+        });
+        each.flatten().collect()
+    }
+
+    /// As in PEFT, A starts evenly within ±1/√in and B at zero, so that the model starts as its base.
+    fn initial_a(&self, spec: &ParamSpec, source_layers: &[usize]) -> Result<Tensor> {
+        let key = Key::new(self.seed)
+            .purpose("init")
+            .purpose(&DecoderSpec::name_in_source(&spec.name, source_layers));
+        let bound = (spec.shape[1] as f64).sqrt().recip();
+        let values = (0..spec.count()).map(|index| (bound * (2.0 * key.with(index).uniform() - 1.0)) as f32);
+        Ok(Tensor::from_vec(values.collect(), spec.shape.as_slice(), &Device::Cpu)?)
+    }
+
+    pub(super) fn build(&self, options: &BuildOptions) -> Result<LoraWeights> {
+        let mut weights = LoraWeights { spec: self.clone(), params: Vec::new(), adapters: Adapters::new() };
+        for module in &self.modules {
+            let spec = module.a(self.rank);
+            let a = options.param(&spec, || self.initial_a(&spec, options.layers))?;
+            weights.params.push(a.clone());
+            for layer in &module.layers {
+                let spec = b(layer, self.rank);
+                let b = options
+                    .param(&spec, || Ok(Tensor::zeros(spec.shape.as_slice(), DType::F32, &Device::Cpu)?))?;
+                weights.params.push(b.clone());
+                weights.adapters.insert(
+                    layer.name.clone(),
+                    Lora { a: a.clone(), b, scale: (self.alpha / self.rank as f64) as f32 },
+                );
+            }
+        }
+        Ok(weights)
+    }
+}
+
+pub struct LoraWeights {
+    pub spec: LoraSpec,
+    /// They follow its spec's tensors.
+    pub(super) params: Vec<Param>,
+    pub(super) adapters: Adapters,
+}
+
+impl LoraWeights {
+    /// A and B of one of its modules, on the host.
+    pub fn matrices(&self, module: &AdaptedModule) -> Result<[Tensor; 2]> {
+        let each = Vec::from_iter(module.layers.iter().map(|layer| &self.adapters[&layer.name]));
+        let parts = each.iter().map(|lora| lora.b.unrounded()).collect::<Result<Vec<_>>>()?;
+        Ok([each[0].a.unrounded()?, Tensor::cat(&parts, 0)?])
+    }
+}
