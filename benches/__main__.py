@@ -101,7 +101,7 @@ def measure(
         )
     workload = WORKLOADS[name][SHAPES.index(args.shapes)]
     workload = tiny(workload) if args.tiny else workload
-    workload = replace(workload, steps=args.steps or workload.steps, precision=args.precision)
+    workload = replace(workload, steps=args.steps or workload.steps).in_precision(args.precision)
     train = {"device": args.device, "threads": args.threads}
     recipe = write_inputs(workload, folder, args.runner, train, scratch)
     rounds = args.rounds or (2 if args.device == "cpu" else 1)

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from benches.harness.files import Table, read_json, write_recipe
 from benches.harness.process import module, run_child, smollm2
-from benches.harness.workloads import Workload
+from benches.harness.workloads import DRAFTS, Workload
 
 SEED = 0
-DRAFTS = ("eagle_lite", "eagle3", "dflash", "dspark")
 
 
 def write_rows(path: Path, rows: int, length: int, answer: int, vocab: int) -> None:

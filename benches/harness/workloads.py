@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from benches.harness.files import Table
 
 SHAPES = ("usual", "other")
+DRAFTS = ("eagle_lite", "eagle3", "dflash", "dspark")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Workload:
 
     def having(self, tables: dict[str, Table]) -> "Workload":
         return replace(self, tables=self.tables | tables)
+
+    def in_precision(self, precision: str) -> "Workload":
+        """A new draft's first steps overshoot. In bf16 not even PyTorch's two sides then agree."""
+        is_draft = self.tables["model"]["kind"] in DRAFTS
+        calmer = adamw(1e-5) if is_draft and precision == "bf16" else {}
+        return replace(self.having(calmer), precision=precision)
 
     def describe(self) -> str:
         partly = self.answer is not None and self.answer < self.length - 1
@@ -176,8 +183,7 @@ DFLASH = Workload(
             "slot_decay_gamma": 4.0,
             "target_layers": [1, 14, 27],
         },
-        # At 1e-3 the first steps overshoot, and in bf16 not even PyTorch's two sides agree.
-        **adamw(1e-4),
+        **adamw(1e-3),
     },
     batch=2,
     length=160,

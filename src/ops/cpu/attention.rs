@@ -8,11 +8,14 @@ use super::gemm::Gemm;
 use super::math::{dot, exp_shifted, max};
 use super::matrix::{Matrix, Out};
 use super::memory::{assume_init, filled, row, uninit};
-use super::simd::{LANES, wide};
+use super::simd::{LANES, prefetch, wide};
 use crate::ops::Heads;
 
 /// Rows in a tile: queries times the heads that share a key head.
 const TILE: usize = 96;
+
+/// A tile of so few queries spends its time waiting for the cache of keys and values.
+const DECODED: usize = 8;
 
 pub struct Keys<'a> {
     pub keys: &'a [f32],
@@ -54,6 +57,9 @@ impl Attention<'_> {
         let logsumexp_view = Out::uninit(&mut logsumexp, count, heads);
         let tiles: Vec<Tile> = self.tasks().into_iter().flatten().collect();
         tiles.into_par_iter().for_each(|tile| {
+            if tile.queries.len() <= DECODED {
+                self.request_values(&tile);
+            }
             let (_, mut weights) = self.scores(&tile);
             let mut log_totals = Vec::with_capacity(tile.queries.len() * group);
             let mut totals = Vec::with_capacity(tile.queries.len() * group);
@@ -186,6 +192,16 @@ impl Attention<'_> {
         }
         scores[done..].fill(0.0);
         total
+    }
+
+    /// So that they arrive while the keys are read. They lie too far apart for the processor to foresee.
+    fn request_values(&self, tile: &Tile) {
+        for (values, _) in self.seen(tile, |segment| segment.values) {
+            for key in 0..values.dims().0 {
+                let start = values.at(key, 0).as_ptr();
+                (0..self.heads.dim).step_by(LANES).for_each(|column| prefetch(start.wrapping_add(column)));
+            }
+        }
     }
 
     /// The tile's scaled queries, and their dot products with its keys.

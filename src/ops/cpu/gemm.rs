@@ -1,9 +1,8 @@
-//! The matmul `C (+)= A·B`: its blocking for the caches, and its split over threads.
+//! The matmul `C (+)= A·B`, and its blocking for the caches.
 //!
 //! A is f32 and row-major, or the transpose of such a matrix. B may be any [`Matrix`].
 
 use std::cell::RefCell;
-use std::ops::Range;
 
 use candle_core::DType;
 use rayon::prelude::*;
@@ -13,26 +12,29 @@ use super::kernel::{STRIP, Strip};
 use super::matrix::{Matrix, Out, Tile};
 use super::memory::{assume_init, uninit};
 use super::pack::Operands;
-use super::simd::{Element, LANES, Level, level};
+use super::simd::{Element, LANES};
+use super::tasks::{HEIGHT, Tasks, split};
 
-/// Rows of A that are packed at a time: whole strips and whole tiles.
-const HEIGHT: usize = 48;
 /// Up to this many rows, B is read where it lies, since a packed copy would hardly be reused.
 const FEW_ROWS: usize = 4 * STRIP;
 /// Panels are also read where they lie while A has no more words than this, and so stays in the L2 cache.
 const SMALL_A: usize = 112 << 10;
-/// Rows that are worth packing B once more for.
-const TASK_ROWS: usize = 192;
-/// Multiply-adds that are worth a second thread.
-const WORTH_SPLITTING: usize = 1 << 16;
+/// Beside AVX-512 they are for any number of rows, in groups of about so many words, unless k has more than this.
+const GROUP_WORDS: usize = 64 << 10;
+const LONGEST_IN_PLACE: usize = 3072;
 
-/// The most rows and columns of a packed block of B, which stays in the L2 cache. That is larger beside AVX-512.
-fn block_size() -> (usize, usize) {
-    match level() {
-        #[cfg(target_arch = "x86_64")]
-        Level::Avx512 => (384, 384),
-        _ => (288, 288),
+/// Whether the processor has AVX-512, and with it a larger L2 cache.
+fn is_wide() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if super::simd::level() == super::simd::Level::Avx512 {
+        return true;
     }
+    false
+}
+
+/// The most rows and columns of a packed block of B, which stays in the L2 cache.
+fn block_size() -> (usize, usize) {
+    if is_wide() { (384, 384) } else { (288, 288) }
 }
 
 /// One way to multiply.
@@ -56,13 +58,27 @@ impl Gemm {
 
     /// Writes every element of C, on all threads. It reads C only with `add`.
     pub fn parallel<E: Element>(self, c: Out, a: Matrix<f32>, b: Matrix<E>, add: bool) {
-        let dims = checked_dims(&c, &a, &b, add);
+        let dims @ (m, _, k) = checked_dims(&c, &a, &b, add);
+        let words = k / self.operands.per_word();
+        let width = block_size().1;
         if let Some(weights) = b.int8() {
             let kernel = (self.int8)();
             let rows = kernel.quantize(a);
-            return in_tasks(c, dims, true, |c, corner| kernel.multiply(c, &rows, weights, corner, add));
+            Tasks::by_columns(dims, width, true)
+                .run(c, |c, corner| kernel.multiply(c, &rows, weights, corner, add));
+        } else if is_wide()
+            && m >= 2 * HEIGHT
+            && words <= LONGEST_IN_PLACE
+            && !a.is_transposed()
+            && b.strides().0 == LANES
+            && self.reads_in_place(&b, 1)
+        {
+            Tasks::by_rows(dims, (GROUP_WORDS / words).max(HEIGHT))
+                .run(c, |c, corner| self.block_in_place(c, a, b, corner, add));
+        } else {
+            Tasks::by_columns(dims, width, !a.is_transposed())
+                .run(c, |c, corner| self.block(c, a, b, corner, add, false));
         }
-        in_tasks(c, dims, !a.is_transposed(), |c, corner| self.block(c, a, b, corner, add, false));
     }
 
     /// The same on this thread.
@@ -253,34 +269,6 @@ fn unit(width: usize) -> usize {
     if width.is_multiple_of(4 * LANES) { 4 * LANES } else { LANES }
 }
 
-/// Shares out C, of a matmul with these sizes. `work` gets a part of it, and that part's first row and column.
-fn in_tasks(
-    c: Out,
-    (m, n, k): (usize, usize, usize),
-    splits_rows: bool,
-    work: impl Fn(Out, (usize, usize)) + Sync,
-) {
-    let threads = rayon::current_num_threads();
-    if threads == 1 || m * n * k < WORTH_SPLITTING {
-        return work(c, (0, 0));
-    }
-    // Each task packs its own columns of B, so columns are split first. Rows are split to have several tasks
-    // for each thread, since shared cores do not run equally fast.
-    let width = block_size().1;
-    let column_tasks = n.div_ceil(width);
-    let wanted = if splits_rows { 8 * threads } else { threads };
-    let row_tasks = wanted.div_ceil(column_tasks).min(m / TASK_ROWS).max(1);
-    let column_tasks = (column_tasks * row_tasks).next_multiple_of(threads).div_ceil(row_tasks);
-    let rows = split(0..m, row_tasks, HEIGHT);
-    let cols = split(0..n, column_tasks, LANES);
-    let tasks: Vec<_> = rows.flat_map(|rows| cols.clone().map(move |cols| (rows.clone(), cols))).collect();
-    tasks.into_par_iter().with_max_len(1).for_each(|(rows, cols)| {
-        let corner = (rows.start, cols.start);
-        // SAFETY: the tasks tile C without overlap.
-        work(unsafe { c.part(rows, cols) }, corner);
-    });
-}
-
 /// Copies what lies above the diagonal of a square matrix to below it.
 ///
 /// # Safety
@@ -316,15 +304,6 @@ fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) 
     assert_eq!(a.strides().1, LANES, "the left operand cannot be in panels");
     assert!(!add || c.is_initialised(), "a matmul cannot add to uninitialised memory");
     (m, n, k)
-}
-
-/// At most `parts` nearly equal pieces of `range`, each starting at a multiple of `unit` from its start.
-fn split(range: Range<usize>, parts: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let units = range.len().div_ceil(unit);
-    let Range { start, end } = range;
-    let parts = parts.min(units);
-    let edge = move |part: usize| end.min(start + units * part / parts * unit);
-    (0..parts).map(move |part| edge(part)..edge(part + 1))
 }
 
 /// Lends so many of this thread's floats, from the start of a cache line.

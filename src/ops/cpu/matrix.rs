@@ -129,7 +129,7 @@ impl<'a, E: Element> Matrix<'a, E> {
         Self { rows, cols, ..self }
     }
 
-    /// Writes 16 × 16 values of the stored form from (r, c) on, which are multiples of 16. Outside it they are 0.
+    /// Writes 16 × 16 values of the stored form from (r, c) on, which in panels are multiples of 16. Outside it they are 0.
     ///
     /// # Safety
     /// As for [`Vector`].

@@ -14,6 +14,7 @@ mod memory;
 mod pack;
 pub mod paths;
 pub mod simd;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod threads;

@@ -75,7 +75,11 @@ struct Block {
 impl Block {
     #[inline(never)]
     fn copy<E: Element>(self, operands: Operands, matrix: Matrix<E>, out: &mut [f32]) {
-        assert!(self.corner.iter().all(|at| at.is_multiple_of(LANES)) && !self.tiles.contains(&0));
+        // Panels can be read only from the start of a vector.
+        let is_aligned = self.corner.iter().all(|at| at.is_multiple_of(LANES));
+        assert!(
+            (is_aligned || matrix.strides().1 == LANES && !matrix.is_scaled()) && !self.tiles.contains(&0)
+        );
         assert!(
             (LANES * self.tiles[0] - 1) * self.line + (self.tiles[1] - 1) * self.jump + LANES <= out.len()
         );

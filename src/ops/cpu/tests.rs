@@ -117,6 +117,7 @@ proptest! {
 #[test]
 fn a_matmul_of_several_blocks_is_the_same_chain() {
     assert_matmul_is_the_scalar_chain::<bf16>(53, 401, 803);
+    assert_matmul_is_the_scalar_chain::<bf16>(151, 70, 34);
 }
 
 #[test]

@@ -17,20 +17,22 @@ pub(super) const OFFSET: u8 = 128;
 fn largest(values: &[f32; BLOCK]) -> f32 {
     let mut bits = 0;
     for value in values {
-        bits = bits.max(value.to_bits() & 0x7fff_ffff);
+        let size = value.to_bits() & 0x7fff_ffff;
+        bits = if size > bits { size } else { bits };
     }
     f32::from_bits(bits)
 }
 
 /// The nearest multiples of `scale`, which is at least a 127th of the largest.
 #[inline(always)]
-fn multiples(values: &[f32; BLOCK], scale: f32) -> [i8; BLOCK] {
+#[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+fn multiples(values: &[f32; BLOCK], scale: f32) -> [i32; BLOCK] {
     // Adding 1.5·2²³ rounds to a whole number, and leaves it in the low bits.
     const ROUND: f32 = 12_582_912.0;
     let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
     let mut out = [0; BLOCK];
-    for (index, value) in values.iter().enumerate() {
-        out[index] = (value * inverse + ROUND).to_bits() as i8;
+    for at in 0..BLOCK {
+        out[at] = ((values[at] * inverse + ROUND).to_bits() as i8).into();
     }
     out
 }
@@ -180,35 +182,50 @@ impl Rows {
         let blocks = width.div_ceil(BLOCK);
         let size = Self::block_words(is_wide);
         let mut words = vec![0; rows * blocks * size];
-        words.par_chunks_mut(blocks * size).enumerate().with_min_len(GRAIN.div_ceil(width)).for_each(
-            |(row, out)| {
-                let values = &data[row * step..][..width];
-                wide!(
-                    V,
-                    for index in 0..blocks {
-                        // SAFETY: `wide!` chose instructions that the processor has.
-                        let values = unsafe { widened::<V, f32>(&values[index * BLOCK..]) };
-                        let scale = largest(&values) / 127.0;
-                        let stored = multiples(&values, scale);
-                        let mut sum = 0;
-                        for value in &stored {
-                            sum += i32::from(*value);
-                        }
-                        let (header, numbers) = out[index * size..][..size].split_at_mut(HEADER);
-                        header.copy_from_slice(&[-i32::from(OFFSET) * sum, bytemuck::cast(scale)]);
-                        if is_wide {
-                            let mut pairs = [0i16; BLOCK];
-                            for (at, value) in pairs.iter_mut().enumerate() {
-                                *value = stored[at / 4 * 4 + [0, 2, 1, 3][at % 4]].into();
-                            }
-                            numbers.copy_from_slice(&bytemuck::cast::<_, [i32; 2 * QUADS]>(pairs));
-                        } else {
-                            numbers.copy_from_slice(&bytemuck::cast::<_, [i32; QUADS]>(stored));
-                        }
-                    }
-                )
-            },
-        );
+        let each = words.par_chunks_mut(blocks * size).enumerate().with_min_len(GRAIN.div_ceil(width));
+        each.for_each(|(row, out)| {
+            let values = &data[row * step..][..width];
+            // SAFETY: `wide!` chose instructions that the processor has.
+            wide!(
+                V,
+                for index in 0..blocks {
+                    write_block(
+                        &unsafe { widened::<V, f32>(&values[index * BLOCK..]) },
+                        is_wide,
+                        &mut out[index * size..],
+                    );
+                }
+            )
+        });
         Self { words, blocks, is_wide }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+fn write_block(values: &[f32; BLOCK], is_wide: bool, out: &mut [i32]) {
+    let scale = largest(values) / 127.0;
+    let whole = multiples(values, scale);
+    let mut sum = 0;
+    let mut bytes = [0i8; BLOCK];
+    for at in 0..BLOCK {
+        sum += whole[at];
+        bytes[at] = whole[at] as i8;
+    }
+    out[0] = -i32::from(OFFSET) * sum;
+    out[1] = scale.to_bits() as i32;
+    if is_wide {
+        let mut pairs = [0i16; BLOCK];
+        for at in (0..QUADS).map(|quad| 4 * quad) {
+            [pairs[at], pairs[at + 1], pairs[at + 2], pairs[at + 3]] =
+                [whole[at] as i16, whole[at + 2] as i16, whole[at + 1] as i16, whole[at + 3] as i16];
+        }
+        // SAFETY: any bits are numbers of both types.
+        *out[HEADER..].first_chunk_mut().expect("a block has room") =
+            unsafe { std::mem::transmute::<[i16; BLOCK], [i32; 2 * QUADS]>(pairs) };
+    } else {
+        // SAFETY: the same.
+        *out[HEADER..].first_chunk_mut().expect("a block has room") =
+            unsafe { std::mem::transmute::<[i8; BLOCK], [i32; QUADS]>(bytes) };
     }
 }
