@@ -93,7 +93,8 @@ impl Gemm {
         let mut c = uninit(side * side);
         let whole = Out::uninit(&mut c, side, side);
         checked_dims(&whole, &a, &a.t(), false);
-        let tasks = Vec::from_iter(split(0..side, side.div_ceil(block_size().1), 4 * LANES));
+        let width = block_size().1;
+        let tasks = Vec::from_iter(split(0..side, side.div_ceil(width), unit(width)));
         tasks.into_par_iter().rev().with_max_len(1).for_each(|cols| {
             // SAFETY: the tasks have different columns.
             self.block(
@@ -163,6 +164,7 @@ impl Gemm {
                         } else {
                             0
                         };
+                        assert!(skipped < cols.len(), "a task of a Gram matrix is wider than a block");
                         let strip = Strip {
                             rows: STRIP.min(m - row),
                             cols: cols.len() - skipped,

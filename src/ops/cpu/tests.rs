@@ -161,7 +161,8 @@ fn bf16_ops_give_the_same_bits_on_every_instruction_set() {
 
 #[test]
 fn a_gram_matrix_has_the_bits_of_the_whole_matmul() {
-    for (rows, cols) in [(1, 1), (37, 300), (421, 19)] {
+    // 576 and 768 are two whole blocks, of AVX2 and of AVX-512.
+    for (rows, cols) in [(1, 1), (37, 300), (421, 19), (576, 3), (768, 2), (850, 2)] {
         let data = values(&random(1, &[rows, cols]));
         let a = Matrix::new(&data, rows, cols);
         for level in Level::supported() {
