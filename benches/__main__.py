@@ -15,10 +15,10 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 
-from benches.harness.console import parse_with_runner, progress
-from benches.harness.files import Table
 from benches.harness import inference as exact
 from benches.harness import int8
+from benches.harness.console import parse_with_runner, progress
+from benches.harness.files import Table
 from benches.harness.inference import Inference, Job
 from benches.harness.inputs import write_inputs
 from benches.harness.report import geometric_means, print_report

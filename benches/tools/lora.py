@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benches.harness.console import MIB, parse_with_runner, print_table, progress
-from benches.harness.files import write_recipe
+from benches.harness.files import Table, write_recipe
 from benches.harness.inputs import write_rows
 from benches.harness.process import Command, module, run_child, smollm2
 from benches.harness.training import LOSS_TOLERANCE, Side, run_side
@@ -24,7 +24,7 @@ def write_inputs(folder: Path, size: str, precision: str, steps: int, threads: i
     write_rows(folder / "data.jsonl", steps, LENGTH, LENGTH - 1, 49152)
     train = {"steps": steps, "batch_size": 1, "clip_norm": 1.0, "precision": precision}
     data = {"kind": "tokenized", "path": "data.jsonl", "seq_len": LENGTH, "order": "sequential"}
-    tables = {
+    tables: dict[str, Table] = {
         "model": {"source": str(smollm2(size))},
         "lora": {"rank": 16, "alpha": 32},
         "data": data,
