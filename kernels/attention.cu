@@ -5,6 +5,9 @@
 // own in `after`, or in `out` if it is the last. The queries' and the keys' gradients have a kernel
 // each, so every number has one writer.
 //
+// In the forward pass, so many `splits` may share out each tile's keys, as in Flash-Decoding (Dao and others, 2023).
+// Each leaves an `after` and a `logsumexp` of its own, and `attention_merge` joins those.
+//
 // `bounds` has each query's first key and the one past its last; neither decreases. `logsumexp` and
 // `means` are `[key heads, rows]`: log₂ of the softmax's denominator, and the row's gradient · its output.
 #include "tiles.cuh"
@@ -39,18 +42,23 @@ struct View {
 
 // A block's rows, from `tiles[i]` to `tiles[i + 1]`, and the keys that they see.
 struct Asking {
-    int first, end, first_key, end_key;
+    int first, end, first_key, end_key, split;
     // The keys that all of them see.
     int first_common, end_common;
     // Of the lane's two rows.
     int row[2], low[2], high[2];
 
-    __device__ Asking(const View& view, const u32* tiles, const u32* bounds) {
+    __device__ Asking(const View& view, const u32* tiles, const u32* bounds, int splits = 1) {
         // In causal attention the last tiles take longest, so they start first.
-        int tile = (gridDim.x - 1 - blockIdx.x) / view.kv_heads;
+        int tile = (gridDim.x - 1 - blockIdx.x) / view.kv_heads / splits;
+        split = blockIdx.x / view.kv_heads % splits;
         first = at(tiles, tile), end = at(tiles, tile + 1);
         first_key = at(bounds, 2 * view.query(first)), end_common = at(bounds, 2 * view.query(first) + 1);
         first_common = at(bounds, 2 * view.query(end - 1)), end_key = at(bounds, 2 * view.query(end - 1) + 1);
+        // Whole steps, so that none reaches into the next split's keys.
+        int share = (end_key - first_key + splits * STEP - 1) / (splits * STEP) * STEP;
+        first_key += split * share;
+        if (first_key + share < end_key) end_key = first_key + share;
         UNROLL for (int half = 0; half < 2; half++) {
             row[half] = first + threadIdx.x / 32 * 16 + entry_row(2 * half);
             low[half] = row[half] < end ? at(bounds, 2 * view.query(row[half])) : 0;
@@ -89,10 +97,12 @@ __device__ inline void overlap(bool is_last, Load load, Work work) {
 
 extern "C" __global__ void __launch_bounds__(2 * ROWS)
     attention_forward(const real* queries, const real* keys, const real* values, const u32* bounds, const u32* tiles,
-                      const float* before, float* after, real* out, float* logsumexp, i64 count, i64 kv_heads,
-                      i64 group, float scale) {
+                      const float* before, float* after, real* out, float* logsumexp, i64 splits, i64 count,
+                      i64 kv_heads, i64 group, float scale) {
     View view(count, kv_heads, group);
-    Asking own(view, tiles, bounds);
+    Asking own(view, tiles, bounds, splits);
+    if (after) after += own.split * count * kv_heads * group * DIM;
+    logsumexp += own.split * count * kv_heads * group;
     real *query_tile = (real*)dynamic_shared(), *buffers = query_tile + ROWS * PITCH;
     auto start = [&](int turn, int key) {
         view.start_keys<STEP>(buffer(buffers, turn, 0), keys, key, own.end_key);
@@ -143,6 +153,33 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
     }
 }
 
+// Of the head with this number among those of all queries, the place in `logsumexp` and `means`.
+__device__ inline i64 statistic_of(i64 head, i64 count, i64 kv_heads, i64 group) {
+    return (head / group % kv_heads * count + head / (kv_heads * group)) * group + head % group;
+}
+
+// A thread for each pack of each query and head.
+extern "C" __global__ void attention_merge(const float* parts, const float* part_logsumexp, float* after, real* out,
+                                           float* logsumexp, i64 splits, i64 count, i64 kv_heads, i64 group) {
+    i64 heads = count * kv_heads * group;
+    Place place(heads, DIM);
+    if (place.left == 0) return;
+    i64 statistic = statistic_of(place.row, count, kv_heads, group);
+    float top = EMPTY, total = 0.0f;
+    for (i64 split = 0; split < splits; split++) top = fmaxf(top, at(part_logsumexp, split * heads + statistic));
+    Pack sum = {};
+    for (i64 split = 0; split < splits; split++) {
+        float weight = exp2f(at(part_logsumexp, split * heads + statistic) - top);
+        Pack part = place.read(parts + split * heads * DIM);
+        EACH(i) sum[i] += weight * part[i];
+        total += weight;
+    }
+    EACH(i) sum[i] /= total;
+    if (after) place.write(after, sum);
+    else place.write(out, sum);
+    if (place.column == 0) at(logsumexp, statistic) = top == EMPTY ? EMPTY : top + log2f(total);
+}
+
 // Eight lanes for each query and head.
 extern "C" __global__ void attention_means(const real* outputs, const real* grads, float* means, i64 count,
                                            i64 kv_heads, i64 group) {
@@ -154,7 +191,7 @@ extern "C" __global__ void attention_means(const real* outputs, const real* grad
         EACH(i) sum += output[i] * grad[i];
     }
     sum = over_warp<8>(sum, Sum());
-    if (query < count && lane() % 8 == 0) at(means, (head / group % kv_heads * count + query) * group + head % group) = sum;
+    if (query < count && lane() % 8 == 0) at(means, statistic_of(head, count, kv_heads, group)) = sum;
 }
 
 extern "C" __global__ void __launch_bounds__(2 * ROWS)

@@ -1,37 +1,11 @@
 // What is computed from a chunk of f32 logits, with a block for each row: all loss terms with their
-// joint gradient, argmaxes and probabilities. Below, z are the model's logits and q its distribution,
-// and t and p are the target's.
-#include "common.cuh"
-
-#define ALONG_ROW(column, width) for (i64 column = threadIdx.x * PACK; column < width; column += blockDim.x * PACK)
+// joint gradient, and argmaxes. Below, z are the model's logits and q its distribution, and t and p are the target's.
+#include "softmax.cuh"
 
 enum Kind { LABEL_ENTROPY, TARGET_ENTROPY, FORWARD_KL, REVERSE_KL, TOTAL_VARIATION, HYBRID_LK, LOG_LK };
 constexpr int MOST_OBJECTIVES = 8;
 // As in src/ops/args.rs.
 constexpr float LK_DECAY = 3.0f, LK_FLOOR = 1e-5f;
-
-// A row's softmax at some temperature, from one pass over it.
-struct Softmax {
-    float top, inv_temperature, log_total;
-    u32 argmax;
-
-    __device__ static Softmax of(const float* logits, i64 width, float temperature) {
-        float top = LOWEST, total = 0.0f, inv_temperature = 1.0f / temperature;
-        u32 argmax = 0;
-        ALONG_ROW(column, width) {
-            Pack z = load(logits + column, width - column, LOWEST);
-            float before = top;
-            EACH(i) if (z[i] > top) top = z[i], argmax = column + i;
-            total *= expf((before - top) * inv_temperature);
-            EACH(i) total += column + i < width ? expf((z[i] - top) * inv_temperature) : 0.0f;
-        }
-        float highest = over_block(top, Max());
-        total = over_block(total * expf((top - highest) * inv_temperature), Sum());
-        return {highest, inv_temperature, logf(total), over_block(top == highest ? argmax : NONE, Min())};
-    }
-    __device__ float log_prob(float logit) const { return (logit - top) * inv_temperature - log_total; }
-    __device__ float prob(float logit) const { return expf(log_prob(logit)); }
-};
 
 __device__ inline float sign_of(float q, float p) { return (float)(q > p) - (float)(q < p); }
 
@@ -91,11 +65,11 @@ __device__ inline float compare(Term& term, const float* logits, const float* ta
 extern "C" __global__ void __launch_bounds__(512)
     score(const float* logits, const float* target, const u32* labels, const u32* target_labels,
           const float* objectives, const float* scales, float* losses, u32* argmax, real* gradient, i64 count,
-          i64 width, i64 target_width) {
+          i64 width, i64 target_width, i64 pitch, i64 target_pitch, i64 gradient_pitch) {
     __shared__ Term terms[MOST_OBJECTIVES];
     i64 row = blockIdx.x, shared = width < target_width ? width : target_width;
-    logits += row * width;
-    target += row * target_width;
+    logits += row * pitch;
+    target += row * target_pitch;
     Softmax whole = Softmax::of(logits, width, 1.0f);
     if (threadIdx.x == 0) at(argmax, row) = whole.argmax;
     for (int index = 0; index < count; index++) {
@@ -129,22 +103,14 @@ extern "C" __global__ void __launch_bounds__(512)
                 total[i] += term.factor * (term.kind == FORWARD_KL ? q - p : q * (pull - term.mean));
             }
         }
-        store(gradient + row * width + column, width - column, total);
+        store(gradient + row * gradient_pitch + column, width - column, total);
     }
 }
 
-// Of each row's first `limit` logits: the first largest, and the softmax. Either may be null.
-extern "C" __global__ void __launch_bounds__(512)
-    distribution(const float* logits, u32* argmax, float* probabilities, i64 width, i64 limit, float temperature) {
-    i64 row = blockIdx.x;
-    Softmax own = Softmax::of(logits + row * width, limit, temperature);
-    if (argmax && threadIdx.x == 0) at(argmax, row) = own.argmax;
-    if (!probabilities) return;
-    ALONG_ROW(column, limit) {
-        Pack z = load(logits + row * width + column, limit - column);
-        EACH(i) z[i] = own.prob(z[i]);
-        store(probabilities + row * limit + column, limit - column, z);
-    }
+// The first largest of each row's first `limit` logits.
+extern "C" __global__ void __launch_bounds__(512) row_argmax(const float* logits, u32* argmax, i64 limit, i64 pitch) {
+    Softmax own = Softmax::of(logits + blockIdx.x * pitch, limit, 1.0f);
+    if (threadIdx.x == 0) at(argmax, blockIdx.x) = own.argmax;
 }
 
 // Each row's mean smooth-L1 distance; and with `scales`, its gradient times those.

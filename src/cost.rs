@@ -11,6 +11,8 @@ pub const LOGIT_FLOPS: f64 = 100.0;
 pub const BYTE_FLOPS: f64 = 6.0;
 /// What the allocator keeps beyond the activations that are alive.
 pub const ALLOCATOR_SLACK: f64 = 1.3;
+/// The CUDA context, cuBLAS's workspace and the kernels. It is a usual figure, and has not been measured.
+pub const CONTEXT_BYTES: f64 = 6e8;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Cost {
@@ -47,6 +49,8 @@ pub struct ModelCost {
     pub weight_bytes: f64,
     /// The peak while its frozen weights are read.
     pub loading_bytes: f64,
+    /// What a GPU takes for copies of its weights, during one layer.
+    pub workspace_bytes: f64,
     /// Of a forward pass over one sample.
     pub flops: f64,
     /// Of one sequence's decoding state.

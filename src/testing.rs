@@ -48,6 +48,6 @@ pub fn cross_entropy(head: &Head, tape: Tape, batch: &Batch, predictions: &Predi
     let (scores, seeds) =
         Losses::new(&terms, Key::new(0)).score(head, predictions, &pass, None, Some(&step)).unwrap();
     tape.backward(seeds, &[]).unwrap();
-    let tally = scores.read().unwrap();
+    let tally = scores.read(&head.backend).unwrap();
     terms.iter().map(|(name, term)| term.weight() * tally.loss(name)).sum()
 }

@@ -28,8 +28,7 @@ impl DoctorArguments {
         let cpu = format!("{} with {}, {threads} threads", std::env::consts::ARCH, ops::instructions());
         let (bf16_path, int8_path) = (ops::bf16_path(), ops::int8_path());
         let checked = backend.open_unchecked(store)?.unwrap_or("CPU".into());
-        let [f32, bf16] =
-            [false, true].map(|bf16| check::run(&backend.in_precision(bf16), true, &store.monitor));
+        let [f32, bf16] = [false, true].map(|bf16| check::run(&backend.in_precision(bf16), &store.monitor));
         let findings = Vec::from_iter(f32?.into_iter().chain(bf16?).chain(check::twins()));
         let wrong = findings.iter().filter(|finding| !finding.agrees()).count();
         let ending = if wrong == 0 { Ending::Done } else { Ending::Failed };

@@ -173,7 +173,7 @@ fn score(context: &EvalContext, model: &dyn Model) -> Result<(Tally, Option<f64>
         let (scores, _) =
             losses.score(model.head(), &predictions, &pass, theirs.predictions.as_ref(), None)?;
         state = predictions.state;
-        Ok((scores.read()?, bytes, rows.predicted.len()))
+        Ok((scores.read(backend)?, bytes, rows.predicted.len()))
     };
     let sharing = if setup.is_recurrent { &Ranks::single() } else { ranks };
     let mut tally = Tally::default();

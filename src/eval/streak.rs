@@ -5,7 +5,7 @@ use super::evaluation::{EvalContext, EvalSetup, Evaluation, Workload};
 use crate::cost::Cost;
 use crate::error::Result;
 use crate::flow::Flow;
-use crate::generate::Distribution;
+use crate::generate::likeliest_tokens;
 use crate::metric::Basis::{HeldOutSamples, Labels, Predictions, Target};
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::{DraftRequest, Feed, Model};
@@ -85,7 +85,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
             committed: text.len(),
             outputs: text.len() - first,
         }])?;
-        let likeliest = Distribution::argmax(target.head(), &states)?;
+        let likeliest = likeliest_tokens(target.head(), &states)?;
         let mut drafter = model.drafter(&samples, &[text.len() + drafting.slots])?;
         for anchor in anchors {
             let (tokens, expected) =
@@ -96,7 +96,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
                     &[DraftRequest { sequence: 0, tokens: &tokens, count, min_confidence: 0.0 }],
                     &|spans| session.features(spans),
                     &mut |head, states, _| {
-                        Distribution::argmax(head, states)
+                        likeliest_tokens(head, states)
                             .inspect(|chosen| drafted.extend(chosen.iter().copied()))
                     },
                 )?;

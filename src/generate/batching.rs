@@ -21,14 +21,25 @@ fn largest_batch(backend: &Backend) -> usize {
     if backend.is_gpu() { 256 } else { 64 }
 }
 
-/// The most decoding state that a batch may fill, counted in f32, where so much of the host's memory is `free`. A GPU's
-/// sums depend on the batch, so there it follows from the card alone.
-fn state_budget(backend: &Backend, free: Option<u64>) -> usize {
-    let budget = match backend.device_info() {
-        Ok(Some(device)) => Some(device.memory_bytes / 8),
-        _ => machine::total_memory().zip(free).map(|(total, free)| (total / 4).min(free / 2)),
+/// Of a CPU, where so much of the host's memory is `free`.
+fn host_budget(free: Option<u64>) -> u64 {
+    machine::total_memory().zip(free).map_or(1 << 30, |(total, free)| (total / 4).min(free / 2))
+}
+
+/// Three quarters of what is free, in whole sixteenths of the card. A GPU's sums depend on the batch, so a few bytes
+/// more or less must not change that.
+fn card_budget(total: u64, free: u64) -> u64 {
+    let unit = total / 16;
+    (free / 4 * 3 / unit * unit).max(free.min(unit) / 2)
+}
+
+/// The most decoding state that a batch may fill now, where so many ranks share the host.
+pub(super) fn state_budget(backend: &Backend, local_ranks: usize) -> usize {
+    let bytes = match backend.device_memory() {
+        Some(memory) => card_budget(memory.total_bytes, memory.free_bytes),
+        None => host_budget(machine::available_memory().map(|bytes| bytes / local_ranks as u64)),
     };
-    budget.map_or(1 << 30, |bytes| bytes as usize)
+    bytes as usize
 }
 
 /// Sampling with a draft holds a distribution for each proposal and for each verdict on one. This gives how many
@@ -42,10 +53,13 @@ pub fn sampling_limit(backend: &Backend, vocab: usize, draft_tokens: usize) -> (
 
 /// The decoding state of one batch, out of so many sequences that each have `one` f32 bytes of it, beside the weights.
 pub fn batch_state_bytes(backend: &Backend, one: f64, sequences: f64, weight_bytes: f64) -> f64 {
-    let free = machine::total_memory().map(|total| total.saturating_sub(weight_bytes as u64));
-    let share = if backend.is_gpu() && backend.bf16 { 0.5 } else { 1.0 };
-    let all = sequences.min(largest_batch(backend) as f64) * one;
-    all.min(state_budget(backend, free) as f64).max(one) * share
+    let left = |total: u64| total.saturating_sub(weight_bytes as u64);
+    let budget = match backend.device_info() {
+        Ok(Some(device)) => card_budget(device.memory_bytes, left(device.memory_bytes)),
+        _ => host_budget(machine::total_memory().map(left)),
+    };
+    let one = one * backend.dtype().size_in_bytes() as f64 / 4.0;
+    (sequences.min(largest_batch(backend) as f64) * one).min(budget as f64).max(one)
 }
 
 /// Prompts that follow each other in the dataset.
@@ -66,16 +80,20 @@ impl Generator<'_> {
     }
 
     /// How many of these prompts fit in `budget` together.
-    fn batch_size(&self, prompts: &[Sample], budget: usize) -> usize {
+    pub(super) fn batch_size(&self, prompts: &[Sample], budget: usize) -> usize {
         let draft = self.draft.and_then(|(draft, _)| draft.causal_lm());
         let read =
             self.draft.map_or(self.kept_layers.len(), |(draft, _)| draft.drafting().target_layers.len());
         let kept_width = read * self.target.head().weight().spec().shape[1];
-        let sizes = Vec::from_iter(prompts.iter().map(|prompt| {
-            let length = self.capacity_of(prompt);
+        let in_f32 = |length: usize| {
             let of_draft = draft.as_ref().map_or(0, |draft| draft.state_bytes(length));
             self.target.state_bytes(length) + of_draft + length * kept_width * size_of::<f32>()
-        }));
+        };
+        // What grows with the length has the activations' type, and a recurrent state is always f32.
+        let backend = &self.target.head().backend;
+        let halves = if backend.is_gpu() && backend.bf16 { 2 } else { 1 };
+        let bytes = |prompt: &Sample| in_f32(0) + (in_f32(self.capacity_of(prompt)) - in_f32(0)) / halves;
+        let sizes = Vec::from_iter(prompts.iter().map(bytes));
         // Where prompts take each other's places, each place has room for the longest.
         let fit = match sizes.iter().sum::<usize>() <= budget && prompts.len() <= self.most_sequences() {
             true => prompts.len(),
@@ -110,8 +128,7 @@ impl Generator<'_> {
         mut take: impl FnMut(Vec<Sample>, Vec<Completion>) -> Result<()>,
     ) -> Result<()> {
         let backend = &self.target.head().backend;
-        let free = machine::available_memory().map(|bytes| bytes / ranks.local_world_size as u64);
-        let budget = state_budget(backend, free);
+        let budget = state_budget(backend, ranks.local_world_size);
         let most = (WINDOW_BATCHES * self.most_sequences()).min(samples.len().div_ceil(ranks.world_size));
         let mut windows = std::iter::from_fn(|| {
             let window = (first < samples.len()).then(|| self.read_window(samples, first, most))?;
@@ -165,4 +182,11 @@ impl Generator<'_> {
         }
         outcome
     }
+}
+
+#[cfg(test)]
+#[test]
+fn a_card_gives_most_of_what_is_free_in_coarse_steps() {
+    let of_80_gb = |free_gb: u64| card_budget(80_000_000_000, free_gb * 1_000_000_000) as f64 / 1e9;
+    assert_eq!([63, 61, 20, 4].map(of_80_gb), [45.0, 45.0, 15.0, 2.0]);
 }

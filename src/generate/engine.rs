@@ -8,15 +8,16 @@ use candle_core::Tensor;
 
 use super::lookup::look_up;
 use super::processors::{self, History};
-use super::sampling::Distribution;
+use super::sampling::Sampler;
 use super::sequence::{Completion, KnownAnswer, Sequence};
-use super::verify::{Proposal, verify};
+use super::verify;
 use crate::data::{Batch, Sample};
 use crate::error::{Error, Result};
 use crate::models::{
-    CausalLm, Decoding, DraftRequest, Drafter, Feed, Head, HiddenLayer, LogitsSettings, Model, is_finite,
+    CausalLm, Decoding, DraftRequest, Drafter, Feed, FiniteCheck, Head, HiddenLayer, LogitsSettings, Model,
 };
 use crate::monitor::Monitor;
+use crate::ops::{Draw, NONE, Proposal, Sampling};
 use crate::random::Key;
 
 /// A model that generates, as its generation config says.
@@ -140,9 +141,9 @@ impl<'a> Generator<'a> {
         let histories = Vec::from_iter(
             (prompt_length..=text.len()).map(|end| History { tokens: &text[..end], prompt_length }),
         );
-        let own =
-            Self { temperature: 0.0, ..*self }.distributions(self.target.head(), &states, &histories)?;
-        Ok(own.iter().zip(answer).filter(|(own, token)| own.draw(self.key) != **token).count())
+        let greedy = Self { temperature: 0.0, ..*self };
+        let own = greedy.choose(self.target.head(), &states, &histories, &[], None, &mut drop)?;
+        Ok(own.iter().zip(answer).filter(|(own, token)| own != token).count())
     }
 
     fn draft_tokens(&self) -> usize {
@@ -204,8 +205,8 @@ impl<'a> Generator<'a> {
         while !open.is_empty() {
             self.monitor.proceed()?;
             if !open.iter().any(Sequence::has_ended) {
-                self.propose(drafter.as_deref_mut(), &*session, &mut open)?;
-                let verdicts = self.verdicts(&mut *session, &mut open, prompts)?;
+                let drafts = self.propose(drafter.as_deref_mut(), &*session, &mut open)?;
+                let verdicts = self.verdicts(&mut *session, &mut open, drafts.as_ref(), prompts)?;
                 for (sequence, tokens) in open.iter_mut().zip(verdicts) {
                     sequence.commit(tokens, self.stop_tokens);
                     sequence.completion.times.push(start.elapsed().as_secs_f64());
@@ -238,30 +239,32 @@ impl<'a> Generator<'a> {
         Ok(())
     }
 
-    fn distributions(
+    /// As [`Sampler::choose`], under the target's settings.
+    fn choose(
         &self,
         head: &Head,
         states: &Tensor,
         histories: &[History],
-    ) -> Result<Vec<Distribution>> {
-        let process = |logits: &Tensor, rows: Range<usize>| {
+        draws: &[Draw],
+        drafts: Option<&Tensor>,
+        keep: &mut dyn FnMut(Tensor),
+    ) -> Result<Vec<u32>> {
+        let process = &|logits: &Tensor, rows: Range<usize>| {
             processors::process(self.logits, self.stop_tokens, head, logits, &histories[rows])
         };
-        let mut all = Distribution::read(head, states, self.target.vocab_size(), self.temperature, &process)?;
-        for distribution in &mut all {
-            if let Distribution::Spread(probabilities) = distribution {
-                processors::truncate(self.logits, probabilities);
-            }
-        }
-        Ok(all)
+        let &LogitsSettings { top_k, top_p, min_p, .. } = self.logits;
+        let sampling = Sampling { temperature: self.temperature, top_k, top_p, min_p };
+        Sampler { head, limit: self.target.vocab_size(), sampling, process, drafts }
+            .choose(states, draws, keep)
     }
 
+    /// Gives the sequences their proposals. If those were sampled, it returns the probabilities that they came from.
     fn propose(
         &self,
         drafter: Option<&mut (dyn Drafter + '_)>,
         target: &dyn Decoding,
         open: &mut [Sequence],
-    ) -> Result<()> {
+    ) -> Result<Option<Tensor>> {
         let most = self.draft_tokens();
         let room = |sequence: &Sequence| {
             let end = if self.whole_rounds { self.max_length } else { sequence.end };
@@ -275,12 +278,12 @@ impl<'a> Generator<'a> {
         let Some(drafter) = drafter.filter(|_| !open.is_empty()) else {
             for sequence in open {
                 let found = look_up(&sequence.tokens, room(sequence)).iter();
-                sequence.proposals = found
-                    .map(|&token| Proposal { token, distribution: Distribution::Certain(token) })
-                    .collect();
+                sequence.proposals = found.map(|&token| Proposal { token, row: NONE }).collect();
             }
-            return Ok(());
+            return Ok(None);
         };
+        let mut drafts = Vec::new();
+        let mut proposed = 0;
         let mut proposals: Vec<Vec<Proposal>> = open.iter().map(|_| Vec::new()).collect();
         let requests = open.iter().map(|sequence| DraftRequest {
             sequence: sequence.place,
@@ -304,22 +307,26 @@ impl<'a> Generator<'a> {
             let histories = owners
                 .iter()
                 .map(|&owner| History { tokens: &texts[owner], prompt_length: open[owner].prompt_length });
-            let distributions = self.distributions(head, states, &Vec::from_iter(histories))?;
-            let chosen = distributions.into_iter().zip(owners).map(|(distribution, &owner)| {
+            let mut slots = Vec::from_iter(proposals.iter().map(Vec::len));
+            let draws = Vec::from_iter(owners.iter().map(|&owner| {
                 // A fresh draw for each round and slot, so that a rejected one is never met again.
-                let key = open[owner]
-                    .key
-                    .purpose("propose")
-                    .with(open[owner].tokens.len())
-                    .with(proposals[owner].len());
-                let token = distribution.draw(key);
-                proposals[owner].push(Proposal { token, distribution });
-                token
-            });
-            Ok(chosen.collect())
+                let key =
+                    open[owner].key.purpose("propose").with(open[owner].tokens.len()).with(slots[owner]);
+                slots[owner] += 1;
+                Draw { point: key.uniform(), against: None }
+            }));
+            let chosen = self.choose(head, states, &Vec::from_iter(histories), &draws, None, &mut |own| {
+                drafts.push(own)
+            })?;
+            for (&owner, &token) in owners.iter().zip(&chosen) {
+                proposals[owner]
+                    .push(Proposal { token, row: if drafts.is_empty() { NONE } else { proposed } });
+                proposed += 1;
+            }
+            Ok(chosen)
         })?;
         open.into_iter().zip(proposals).for_each(|(sequence, proposals)| sequence.proposals = proposals);
-        Ok(())
+        Ok((!drafts.is_empty()).then(|| Tensor::cat(&drafts, 0)).transpose()?)
     }
 
     /// For each sequence, the accepted proposals and one token more.
@@ -327,11 +334,13 @@ impl<'a> Generator<'a> {
         &self,
         session: &mut dyn Decoding,
         open: &mut [Sequence],
+        drafts: Option<&Tensor>,
         prompts: &[Sample],
     ) -> Result<Vec<Vec<u32>>> {
         let known = Vec::from_iter(open.iter_mut().map(Sequence::known_verdict));
         let unknown = Vec::from_iter(open.iter().filter(|sequence| sequence.known.is_none()));
-        let verified = if unknown.is_empty() { Vec::new() } else { self.verify(session, &unknown, prompts)? };
+        let verified =
+            if unknown.is_empty() { Vec::new() } else { self.verify(session, &unknown, drafts, prompts)? };
         let mut verified = verified.into_iter();
         Ok(known.into_iter().filter_map(|verdict| verdict.or_else(|| verified.next())).collect())
     }
@@ -341,6 +350,7 @@ impl<'a> Generator<'a> {
         &self,
         session: &mut dyn Decoding,
         open: &[&Sequence],
+        drafts: Option<&Tensor>,
         prompts: &[Sample],
     ) -> Result<Vec<Vec<u32>>> {
         let texts = Vec::from_iter(open.iter().map(|sequence| sequence.text(&sequence.proposals)));
@@ -351,25 +361,36 @@ impl<'a> Generator<'a> {
             outputs: sequence.proposals.len() + 1,
         });
         let states = session.advance(&feeds.collect::<Vec<_>>())?;
-        if !is_finite(&states)? {
+        let head = self.target.head();
+        let finite = FiniteCheck::start(&head.backend, &states)?;
+        let histories = open.iter().zip(&texts).flat_map(|(sequence, text)| {
+            let prompt_length = sequence.prompt_length;
+            (sequence.tokens.len()..=text.len())
+                .map(move |end| History { tokens: &text[..end], prompt_length })
+        });
+        let draws = open.iter().flat_map(|sequence| {
+            verify::draws(&sequence.proposals, sequence.key.purpose("verify").with(sequence.tokens.len()))
+        });
+        let chosen = self.choose(
+            head,
+            &states,
+            &Vec::from_iter(histories),
+            &Vec::from_iter(draws),
+            drafts,
+            &mut drop,
+        )?;
+        if !finite.passes(&head.backend)? {
             let read = open.iter().zip(texts).map(|(sequence, text)| {
                 let prompt = prompts[sequence.index].clone();
                 Sample { labelled: vec![false; text.len()], tokens: text, ..prompt }
             });
             return Err(self.target.explain_overflow(&Batch::from_iter(read)));
         }
-        let histories = open.iter().zip(&texts).flat_map(|(sequence, text)| {
-            let prompt_length = sequence.prompt_length;
-            (sequence.tokens.len()..=text.len())
-                .map(move |end| History { tokens: &text[..end], prompt_length })
-        });
-        let distributions = self.distributions(self.target.head(), &states, &Vec::from_iter(histories))?;
-        let mut rest = distributions.as_slice();
+        let mut rest = chosen.as_slice();
         let verdicts = open.iter().map(|sequence| {
             let own;
-            let proposals = &sequence.proposals;
-            (own, rest) = rest.split_at(proposals.len() + 1);
-            verify(proposals, own, sequence.key.purpose("verify").with(sequence.tokens.len()))
+            (own, rest) = rest.split_at(sequence.proposals.len() + 1);
+            verify::committed(&sequence.proposals, own).expect("the target chose one token more")
         });
         Ok(verdicts.collect())
     }

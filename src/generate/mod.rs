@@ -14,5 +14,5 @@ mod verify;
 pub use batching::{batch_state_bytes, sampling_limit};
 pub use engine::{Engine, Generator};
 pub use remote::{RemoteRequest, RemoteTarget, check_remote_settings};
-pub use sampling::Distribution;
+pub use sampling::{Sampler, likeliest_tokens};
 pub use sequence::Completion;

@@ -1,14 +1,11 @@
 //! Logits processors, as `transformers` defines them. They act alike on a target's logits and on its draft's,
 //! so drafting stays lossless.
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 
 use crate::error::Result;
 use crate::models::{Head, LogitsSettings};
-use crate::ops::NONE;
-
-/// Far enough below any logit to get no probability, at any temperature.
-const SUPPRESSED: f32 = -1e30;
+use crate::ops::{self, NONE, Penalty};
 
 /// What has come before the token that a row of logits is for.
 #[derive(Debug, Clone, Copy)]
@@ -27,9 +24,7 @@ pub fn process(
     rows: &[History],
 ) -> Result<()> {
     let width = logits.dim(1)? as u32;
-    let flat = logits.flatten_all()?;
-    let send = |tensor: Tensor| head.backend.send(tensor);
-    let indices_of = |tokens_of: &dyn Fn(&History) -> Vec<u32>| {
+    let penalise = |penalty: Penalty, tokens_of: &dyn Fn(&History) -> Vec<u32>| {
         let mut indices = Vec::new();
         for (row, history) in (0..).zip(rows) {
             let columns = tokens_of(history).into_iter().map(|token| head.column(token));
@@ -39,21 +34,13 @@ pub fn process(
         }
         indices.sort_unstable();
         indices.dedup();
-        (!indices.is_empty()).then(|| send(Tensor::new(indices, &Device::Cpu)?)).transpose()
+        ops::penalise(&head.backend, logits, &indices, penalty)
     };
-    let penalty = settings.repetition_penalty as f32;
-    if penalty != 1.0
-        && let Some(seen) = indices_of(&|history| history.tokens.into())?
-    {
-        let values = flat.index_select(&seen, 0)?.to_vec1::<f32>()?.into_iter();
-        let lowered = values.map(|logit| if logit < 0.0 { logit * penalty } else { logit / penalty });
-        flat.scatter_set(&seen, &send(Tensor::from_iter(lowered, &Device::Cpu)?)?, 0)?;
+    let factor = settings.repetition_penalty as f32;
+    if factor != 1.0 {
+        penalise(Penalty::Repetition(factor), &|history| history.tokens.into())?;
     }
-    if let Some(banned) = indices_of(&|history| banned_tokens(settings, stop_tokens, history))? {
-        let values = Tensor::new(vec![SUPPRESSED; banned.elem_count()], &Device::Cpu)?;
-        flat.scatter_set(&banned, &send(values)?, 0)?;
-    }
-    Ok(())
+    Ok(penalise(Penalty::Ban, &|history| banned_tokens(settings, stop_tokens, history))?)
 }
 
 fn banned_tokens(settings: &LogitsSettings, stop_tokens: &[u32], history: &History) -> Vec<u32> {
@@ -77,35 +64,4 @@ fn banned_tokens(settings: &LogitsSettings, stop_tokens: &[u32], history: &Histo
         banned.extend(tokens.windows(settings.no_repeat_ngram_size).filter_map(last_of));
     }
     banned
-}
-
-/// Applies `top_k`, `top_p` and `min_p` to probabilities, in that order.
-pub fn truncate(settings: &LogitsSettings, probabilities: &mut [f32]) {
-    let &LogitsSettings { top_k, top_p, min_p, .. } = settings;
-    if top_k == 0 && top_p >= 1.0 && min_p <= 0.0 {
-        return;
-    }
-    let falling = |a: &f32, b: &f32| b.total_cmp(a);
-    let mut kept = probabilities.to_vec();
-    let mut least = 0.0;
-    if (1..kept.len()).contains(&top_k) {
-        least = *kept.select_nth_unstable_by(top_k - 1, falling).1;
-        kept.retain(|&probability| probability >= least);
-    }
-    if top_p < 1.0 {
-        kept.sort_unstable_by(falling);
-        let enough = top_p * kept.iter().copied().map(f64::from).sum::<f64>();
-        let mut total = 0.0;
-        let last = kept.iter().find(|&&probability| {
-            total += f64::from(probability);
-            total >= enough
-        });
-        least = last.copied().unwrap_or(least);
-    }
-    least = least.max(min_p as f32 * kept.iter().copied().fold(0.0, f32::max));
-    let total: f64 =
-        probabilities.iter().filter(|&&probability| probability >= least).copied().map(f64::from).sum();
-    for probability in probabilities {
-        *probability = if *probability >= least { (f64::from(*probability) / total) as f32 } else { 0.0 };
-    }
 }

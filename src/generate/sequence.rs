@@ -3,7 +3,8 @@
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::verify::Proposal;
+use super::verify::committed;
+use crate::ops::Proposal;
 use crate::random::Key;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -65,10 +66,7 @@ impl Sequence {
     /// The accepted proposals and one token more, if the known answer reaches that far. If not, it is forgotten.
     pub fn known_verdict(&mut self) -> Option<Vec<u32>> {
         let known = self.known.take()?;
-        let expected = known.tokens.get(self.tokens.len()..)?;
-        let pairs = self.proposals.iter().zip(expected);
-        let accepted = pairs.take_while(|(proposal, token)| proposal.token == **token).count();
-        let verdict = expected.get(..=accepted)?.to_vec();
+        let verdict = committed(&self.proposals, known.tokens.get(self.tokens.len()..)?)?;
         self.known = Some(known);
         Some(verdict)
     }

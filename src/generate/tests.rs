@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Tensor};
 
 use super::*;
 use crate::data::{Batch, Dataset, Sample};
@@ -12,11 +12,11 @@ use crate::error::Result;
 use crate::io::Store;
 use crate::models::{
     BuildContext, BuildOptions, Choose, Decoder, DraftRequest, Drafter, Features, Head, HiddenLayer,
-    LogitsSettings, Model, ModelConfig, Pass, Predictions, StateDict, StatesRequest,
+    LogitsSettings, Model, ModelConfig, Pass, Predictions, StateDict, StatesRequest, Vocabulary,
 };
 use crate::monitor::Monitor;
-use crate::ops::tests::assert_close;
-use crate::ops::{Backend, Param, Tape};
+use crate::ops::tests::{assert_close, values};
+use crate::ops::{self, Backend, Param, Sampling, Tape};
 use crate::random::Key;
 use crate::testing::{base_model, fixture, open, pruned};
 
@@ -167,9 +167,15 @@ fn sampling_with_dspark_keeps_the_targets_distribution_where_it_stops_early_too(
 fn truncation_matches_transformers() {
     let expected: serde_json::Value = crate::io::text::read_json(&fixture("generation.json")).unwrap();
     let numbers = |list: &serde_json::Value| serde_json::from_value::<Vec<f32>>(list.clone()).unwrap();
-    for case in expected["sampled"].as_array().unwrap() {
-        let mut probabilities = numbers(&expected["probabilities"]);
-        processors::truncate(&serde_json::from_value(case["config"].clone()).unwrap(), &mut probabilities);
+    let backends = [Backend::CPU, Backend::on_host(usize::MAX)];
+    for (backend, case) in itertools::iproduct!(&backends, expected["sampled"].as_array().unwrap()) {
+        let LogitsSettings { top_k, top_p, min_p, .. } =
+            serde_json::from_value(case["config"].clone()).unwrap();
+        let logits =
+            Tensor::new(vec![numbers(&expected["probabilities"])], &Device::Cpu).unwrap().log().unwrap();
+        let sampling = Sampling { temperature: 1.0, top_k, top_p, min_p };
+        let probabilities =
+            values(&ops::probabilities(backend, &logits, logits.elem_count(), None, sampling).unwrap());
         let near =
             probabilities.iter().zip(numbers(&case["probabilities"])).all(|(a, b)| (a - b).abs() < 1e-6);
         assert!(near, "{}: {probabilities:?}", case["config"]);
@@ -244,4 +250,79 @@ fn known_answers_give_the_rounds_of_real_decoding_whether_they_are_too_short_or_
             assert_eq!(outcome(replayed), outcome(answer_all(real, &prompts)));
         }
     }
+}
+
+fn on_device(backend: &Backend, layers: &[usize], vocabulary: Option<&Vocabulary>) -> Box<dyn Model> {
+    let base = base_model("llama");
+    let plan =
+        ModelConfig::default().plan(&BuildContext::new(&base.files.source.store, Some(&base))).unwrap();
+    plan.spec.build(&BuildOptions { vocabulary, ..BuildOptions::frozen(backend, layers) }).unwrap()
+}
+
+#[test]
+fn the_kernels_sample_the_cpus_tokens_after_long_and_short_prompts() {
+    let monitor = Monitor::silent();
+    let logits = &LogitsSettings {
+        repetition_penalty: 1.3,
+        no_repeat_ngram_size: 2,
+        top_k: 50,
+        top_p: 0.9,
+        ..PLAIN.clone()
+    };
+    let prompts = [3, 530].map(|length| Sample::unlabelled((0..length).map(|at| at * at % 311).collect()));
+    let vocabulary = Vocabulary::from(Vec::from_iter((0..300).filter(|token| token % 7 != 0)));
+    let [cpu, kernels] = [Backend::CPU, Backend::on_host(usize::MAX)].map(|backend| {
+        let target = base_model("llama").load_first(2, &backend).unwrap();
+        let draft = on_device(&backend, &[0], Some(&vocabulary));
+        let sampled =
+            Generator { temperature: 0.9, logits, max_length: 600, ..generator(&target, &monitor, 10) };
+        let each = [
+            (sampled, &prompts[..]),
+            (Generator { draft: Some((&*draft, 3)), ..sampled }, &prompts[..1]),
+            (Generator { lookup_tokens: 3, logits: &PLAIN, temperature: 0.1, ..sampled }, &prompts[..1]),
+        ];
+        let answers = each.into_iter().flat_map(|(own, prompts)| run(own, prompts));
+        let answers = Vec::from_iter(answers.map(|done| (done.ids, done.rounds)));
+        // As a server's answers are checked.
+        (sampled.disagreements(&prompts[0], &answers[0].0).unwrap(), answers)
+    });
+    assert_eq!(kernels, cpu);
+}
+
+#[test]
+fn a_decoded_token_waits_once_and_reads_a_few_bytes() {
+    let backend = Backend::choose("host", Some(true)).unwrap();
+    let (target, monitor) = (base_model("llama").load(&backend).unwrap(), Monitor::silent());
+    let draft = Contrary(on_device(&backend, &[0], None));
+    let logits = &LogitsSettings { repetition_penalty: 1.2, top_k: 20, top_p: 0.8, ..PLAIN.clone() };
+    let greedy = generator(&target, &monitor, 0);
+    let sampled = Generator { temperature: 0.7, logits, ..greedy };
+    let drafted = Generator { draft: Some((&draft, 2)), whole_rounds: true, ..greedy };
+    let each =
+        [("greedy", greedy), ("sampled", sampled), ("a round of 2 proposals", drafted)].map(|(name, own)| {
+            let [short, long] = [2, 4].map(|max_new_tokens| {
+                run(Generator { max_new_tokens, ..own }, &[Sample::unlabelled(vec![5, 6, 7])]);
+                backend.take_traffic().unwrap()
+            });
+            let traffic = long.beyond(short, 2);
+            assert_eq!(traffic.waits, if own.draft.is_some() { 3 } else { 1 }, "{name}");
+            format!("{name}: {traffic:?}\n")
+        });
+    insta::assert_snapshot!(each.concat());
+}
+
+#[test]
+fn a_gpus_batch_follows_its_free_memory_and_its_precision() {
+    let monitor = Monitor::silent();
+    let prompts = vec![Sample::unlabelled(vec![5]); 256];
+    let batch_size = |bf16: bool, taken_bytes: usize| {
+        let backend = Backend::choose("host", Some(bf16)).unwrap();
+        let target = base_model("llama").load(&backend).unwrap();
+        let taken = Tensor::zeros((1, taken_bytes / 4), DType::F32, &Device::Cpu).unwrap();
+        ops::argmax(&backend, &taken, 1).unwrap();
+        let long = Generator { max_length: 2048, ..generator(&target, &monitor, 2048) };
+        long.batch_size(&prompts, batching::state_budget(&backend, 1))
+    };
+    // A sequence takes 1 MiB in f32, and the shim's card has 64.
+    assert_eq!([batch_size(false, 4), batch_size(true, 4), batch_size(false, 40 << 20)], [44, 88, 16]);
 }

@@ -1,27 +1,21 @@
 //! Accepting proposals so that the target's distribution is kept exactly (Leviathan, Kalman and Matias, 2023;
-//! Chen et al., 2023).
+//! Chen et al., 2023). The target chooses a token for every place at once, and a proposal is accepted if it is that token.
 
-use super::sampling::Distribution;
+use crate::ops::{Draw, Proposal};
 use crate::random::Key;
 
-/// A draft's token, and what it was drawn from.
-pub struct Proposal {
-    pub token: u32,
-    pub distribution: Distribution,
+/// One for each proposal's place, and for the one after. Only the first rejection counts, so all share one point.
+pub fn draws(proposals: &[Proposal], key: Key) -> impl Iterator<Item = Draw> {
+    let point = key.purpose("redraw").uniform();
+    let coins = (0..).map(move |slot| key.purpose("accept").with(slot).uniform());
+    let checks =
+        proposals.iter().copied().zip(coins).map(move |against| Draw { point, against: Some(against) });
+    checks.chain([Draw { point: key.uniform(), against: None }])
 }
 
-/// The tokens to commit. `target` has a distribution for each proposal's place, and for the one after.
-pub fn verify(proposals: &[Proposal], target: &[Distribution], key: Key) -> Vec<u32> {
-    let mut committed = Vec::new();
-    for (slot, (Proposal { token, distribution }, target)) in proposals.iter().zip(target).enumerate() {
-        let (coin, redraw) = (key.purpose("accept").with(slot).uniform(), key.purpose("redraw"));
-        if coin * distribution.probability(*token as usize) >= target.probability(*token as usize) {
-            committed
-                .push(target.draw_beyond(Some(distribution), redraw).unwrap_or_else(|| target.draw(redraw)));
-            return committed;
-        }
-        committed.push(*token);
-    }
-    committed.push(target[proposals.len()].draw(key));
-    committed
+/// The accepted proposals and one token more, if the target's `chosen` tokens reach that far.
+pub fn committed(proposals: &[Proposal], chosen: &[u32]) -> Option<Vec<u32>> {
+    let accepted =
+        proposals.iter().zip(chosen).take_while(|(proposal, token)| proposal.token == **token).count();
+    chosen.get(..=accepted).map(<[u32]>::to_vec)
 }

@@ -10,12 +10,12 @@ use serde::Serialize;
 use super::nodes::Input;
 use super::nodes::sources::TARGET;
 use super::plan::Plan;
-use crate::cost::{ALLOCATOR_SLACK, Cost, ModelCost, SampleShape};
+use crate::cost::{ALLOCATOR_SLACK, CONTEXT_BYTES, Cost, ModelCost, SampleShape};
 use crate::data::{DataConfig, tokenizer};
 use crate::error::{Error, Result};
 use crate::eval::Workload;
 use crate::io::machine;
-use crate::models::logits_bytes;
+use crate::models::scored_logits_bytes;
 use crate::ops;
 use crate::stages::SampleCounts;
 
@@ -39,6 +39,7 @@ static BF16_RATE: LazyLock<f64> = LazyLock::new(|| 3.0 / (2.0 / ops::matmul_rate
 pub struct Estimate {
     /// Unknown for `epochs` until the data has been read.
     pub steps: Option<u64>,
+    /// The GPU's, if it runs on one.
     pub memory_bytes: u64,
     /// While the samples' lengths are guessed, the memory if all of them fill `seq_len`.
     pub memory_bound_bytes: Option<u64>,
@@ -196,18 +197,28 @@ impl<'a> Costs<'a> {
         let tokens = self.shape.tokens + (self.shape.longest - self.shape.tokens) / batch_size.sqrt();
         let mut footprint = models.model.spec.footprint(SampleShape { tokens, ..self.shape });
         footprint.layers = footprint.layers.saturating_sub(models.model.untouched_layers()).max(1);
+        if backend.is_gpu() {
+            footprint.saved_per_layer +=
+                models.model.spec.gpu_surplus((batch_size * tokens) as usize) / batch_size;
+        }
         let activations =
             backend.dtype().size_in_bytes() as f64 * batch_size * footprint.activations(train.recompute);
-        let logits =
-            logits_bytes(backend, batch_size * footprint.outputs, self.model.vocab_size, teacher.vocab_size);
+        let logits = scored_logits_bytes(
+            backend,
+            batch_size * footprint.outputs,
+            self.model.vocab_size,
+            teacher.vocab_size,
+        );
 
         let passes = if train.recompute { 3.0 } else { 2.0 } + models.model.trained_share();
         let sample = train.policy().passes() * passes * self.model.flops + teacher.flops;
         let update =
             groups.iter().flat_map(|group| group.specs.iter().map(|spec| group.optimizer.flops(spec)));
+        let of_passes = activations + logits + self.model.workspace_bytes.max(teacher.workspace_bytes);
+        let of_update = groups.iter().map(|group| group.optimizer.workspace_bytes(backend, &group.specs));
         Cost {
             flops: train.samples_per_step(1) as f64 * sample + update.sum::<f64>(),
-            memory: self.fixed_bytes() + ALLOCATOR_SLACK * (activations + logits),
+            memory: self.fixed_bytes() + ALLOCATOR_SLACK * of_update.fold(of_passes, f64::max),
             disk: 0.0,
         }
     }
@@ -276,7 +287,9 @@ impl<'a> Costs<'a> {
             Cost { memory: self.model.loading_bytes.max(self.target.loading_bytes), ..Cost::default() };
         let phases: Cost =
             [loading, self.stages()?, self.step(), self.evaluations(held_out, 1)].into_iter().sum();
-        Ok(BASE_BYTES + TOKEN_BYTES * tokens as f64 + phases.memory)
+        let base =
+            if self.plan.backend.is_gpu() { CONTEXT_BYTES } else { BASE_BYTES + TOKEN_BYTES * tokens as f64 };
+        Ok(base + phases.memory)
     }
 }
 

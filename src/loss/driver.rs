@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::dpace;
@@ -74,8 +74,9 @@ type Gradients = Vec<(Option<&'static str>, Tensor)>;
 struct Scoring<'a> {
     head: &'a Head,
     predictions: &'a Predictions,
-    /// Of each row.
-    weights: &'a [f32],
+    /// Of each row; and in training, each row's share of the step's.
+    weights: &'a Tensor,
+    shares: Option<&'a Tensor>,
     pass: &'a Pass<'a>,
     teacher: Option<&'a TeacherPredictions<'a>>,
     /// Set in training.
@@ -129,9 +130,12 @@ impl Losses {
             SlotWeighting::Dpace if step.is_some() => {
                 &dpace::weights(head, &predictions.hidden_states.detach(), pass)?
             }
-            _ => &pass.rows.weights,
+            _ => &head.backend.send(Tensor::new(&pass.rows.weights[..], &Device::Cpu)?)?,
         };
-        let scoring = Scoring { head, predictions, weights, pass, teacher, step };
+        let shares = step
+            .map(|step| (weights.to_dtype(DType::F64)? / step.weight)?.to_dtype(DType::F32))
+            .transpose()?;
+        let scoring = Scoring { head, predictions, weights, shares: shares.as_ref(), pass, teacher, step };
         let mut scores = Scores {
             normalisers: self
                 .0
@@ -184,15 +188,9 @@ impl Losses {
         let backend = &head.backend;
         let predicted = pass.rows.predicted[rows.clone()].iter();
         let labels = Vec::from_iter(predicted.map(|&at| head.column(pass.batch.tokens[at as usize])));
-        let weights = &scoring.weights[rows.clone()];
-        let scales = |factor: f32| {
-            let share = |weight: f32, step: &Normalisers| (f64::from(weight) / step.weight) as f32;
-            step.map(|step| Vec::from_iter(weights.iter().map(|&weight| share(weight, step) * factor)))
-        };
-        let sent_scales = |term: &ActiveTerm| {
-            scales(term.row_weight(step))
-                .map(|scales| backend.send(Tensor::new(scales, &Device::Cpu)?))
-                .transpose()
+        let shares = scoring.shares.map(|all| all.narrow(0, rows.start, rows.len())).transpose()?;
+        let scales = |term: &ActiveTerm| {
+            shares.as_ref().map(|shares| shares * f64::from(term.row_weight(step))).transpose()
         };
         let teacher = self.teacher_for_logits(scoring);
         let teacher_logits =
@@ -214,10 +212,9 @@ impl Losses {
                     fused_names.push(term.name);
                 }
                 Form::FusedHiddenStates(op) => {
-                    let scales = scales(term.row_weight(step));
                     let states = head.final_states(&tape, &input)?;
                     let (loss, gradient) =
-                        op(backend, &states.detach(), &teacher_states()?, scales.as_deref())?;
+                        op(backend, &states.detach(), &teacher_states()?, scales(term)?.as_ref())?;
                     seeds.extend(gradient.map(|gradient| (states, gradient)));
                     losses.push((vec![term.name], loss));
                 }
@@ -229,7 +226,7 @@ impl Losses {
                     let states = head.final_states(&tape, &input)?;
                     let plain =
                         PlainRows::new(backend, [&logits.detach(), &states.detach()], teacher, &labels)?;
-                    let (loss, [of_logits, of_states]) = plain.score(&**function, sent_scales(term)?)?;
+                    let (loss, [of_logits, of_states]) = plain.score(&**function, scales(term)?)?;
                     seeds.extend(of_logits.map(|gradient| (logits.clone(), gradient)));
                     seeds.extend(of_states.map(|gradient| (states, gradient)));
                     losses.push((vec![term.name], loss));
@@ -248,7 +245,7 @@ impl Losses {
             objectives.push((Objective::CrossEntropy { target_labels: false }, 0.0));
         }
         let truth = Truth { labels: &labels, target: teacher_logits.as_ref() };
-        let scored = ops::score(backend, logits.detach(), &truth, &objectives, scales(1.0).as_deref())?;
+        let scored = ops::score(backend, logits.detach(), &truth, &objectives, shares.as_ref())?;
         seeds.extend(scored.gradient.map(|gradient| (logits, gradient)));
         let mut gradients =
             Vec::from_iter(tape.backward(seeds, &[input])?.pop().flatten().map(|own| (None, own)));
@@ -258,15 +255,14 @@ impl Losses {
             let (column, theirs) = known.expect("the graph supplies what a term needs");
             let evidence = [&scored.losses.get_on_dim(1, column)?, &theirs.argmax];
             let values = own_rows(&predictions.outputs[output.name])?;
-            let (loss, gradient) =
-                score_acceptance(backend, &**function, &values, evidence, sent_scales(term)?)?;
+            let (loss, gradient) = score_acceptance(backend, &**function, &values, evidence, scales(term)?)?;
             gradients.extend(gradient.map(|gradient| (Some(output.name), gradient)));
             losses.push((vec![term.name], loss));
         }
         losses.push((fused_names, scored.losses));
         let chunk = Chunk {
             slots: pass.rows.slots[rows.clone()].into(),
-            weights: weights.into(),
+            weights: scoring.weights.narrow(0, rows.start, rows.len())?,
             labels,
             losses,
             argmax: scored.argmax,

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::tally::Tally;
 use crate::error::Result;
-use crate::ops::NONE;
+use crate::ops::{Backend, NONE};
 
 #[derive(Default)]
 pub struct Scores {
@@ -20,7 +20,7 @@ pub struct Scores {
 
 pub(super) struct Chunk {
     pub slots: Vec<u32>,
-    pub weights: Vec<f32>,
+    pub weights: Tensor,
     pub labels: Vec<u32>,
     /// Tensors with a row for each prediction and first a column for each of the terms named beside them.
     pub losses: Vec<(Vec<&'static str>, Tensor)>,
@@ -29,18 +29,19 @@ pub(super) struct Chunk {
 }
 
 impl Scores {
-    pub fn read(&self) -> Result<Tally> {
+    pub fn read(&self, backend: &Backend) -> Result<Tally> {
         let mut tally = Tally::default();
         for Chunk { slots, weights, labels, losses, argmax, teacher_argmax } in &self.chunks {
+            let weights: Vec<f32> = backend.read(weights)?;
             for (names, losses) in losses {
-                let losses: Vec<f32> = losses.flatten_all()?.to_vec1()?;
+                let losses: Vec<f32> = backend.read(losses)?;
                 for (column, name) in names.iter().enumerate() {
                     let own = losses[column..].iter().step_by(losses.len() / weights.len());
                     tally.add_losses(name, own.copied().zip(weights.iter().copied()));
                 }
             }
-            let guesses: Vec<u32> = argmax.to_vec1()?;
-            let theirs: Vec<u32> = teacher_argmax.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1)?;
+            let guesses: Vec<u32> = backend.read(argmax)?;
+            let theirs: Vec<u32> = teacher_argmax.as_ref().map_or(Ok(Vec::new()), |own| backend.read(own))?;
             for (row, guess) in guesses.iter().enumerate() {
                 let agreed = theirs.get(row) == Some(guess);
                 let correct = if self.teacher_labels { agreed } else { *guess == labels[row] };
@@ -48,14 +49,13 @@ impl Scores {
             }
         }
         for (name, loss) in &self.batch_losses {
-            tally.add_losses(name, loss.to_vec1()?.into_iter().map(|loss| (loss, 1.0)));
+            tally.add_losses(name, backend.read(loss)?.into_iter().map(|loss| (loss, 1.0)));
         }
         for (name, normaliser) in &self.normalisers {
             tally.add_normaliser(name, *normaliser);
         }
-        if !self.expert_counts.is_empty() {
-            tally.add_expert_counts(&Tensor::stack(&self.expert_counts, 0)?.to_vec2()?);
-        }
+        let counts = self.expert_counts.iter().map(|counts| backend.read(counts));
+        tally.add_expert_counts(&counts.collect::<Result<Vec<_>, _>>()?);
         Ok(tally)
     }
 }

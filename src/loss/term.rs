@@ -39,7 +39,7 @@ type Plain<T> = Rc<dyn Fn(&T) -> candle_core::Result<Tensor>>;
 /// Takes the model's hidden states, the target's, and in training a scale for each row. It gives each row's
 /// loss, and the gradient times those scales.
 type HiddenStatesOp =
-    fn(&Backend, &Tensor, &Tensor, Option<&[f32]>) -> candle_core::Result<(Tensor, Option<Tensor>)>;
+    fn(&Backend, &Tensor, &Tensor, Option<&Tensor>) -> candle_core::Result<(Tensor, Option<Tensor>)>;
 
 /// The plain forms are differentiated by candle, so they must avoid its fused norms and softmax, which have
 /// no backward pass. The fused forms are faster.

@@ -38,7 +38,7 @@ fn score(terms: &[NamedTerm], device: &str, hidden_states: Tensor) -> (f64, Tens
     let step = Normalisers::of(terms, &rows);
     let losses = Losses::new(terms, Key::new(0));
     let (scores, mut seeds) = losses.score(&head, &predictions, &pass, Some(&teacher), Some(&step)).unwrap();
-    let tally = scores.read().unwrap();
+    let tally = scores.read(&backend).unwrap();
     (terms.iter().map(|(name, term)| term.weight() * tally.loss(name)).sum(), seeds.remove(0).1)
 }
 

@@ -20,7 +20,7 @@ use crate::data::Sample;
 use crate::error::Result;
 use crate::io::weights::{Pending, Stored, merge_lora};
 use crate::nn::{Adapters, LayerSpec};
-use crate::ops::{Lora, Param, ParamSpec, Tape};
+use crate::ops::{Lora, Param, ParamSpec, Tape, padding_rows};
 
 pub struct CausalLmSpec {
     base: Arc<BaseModel>,
@@ -120,6 +120,14 @@ impl ModelSpec for CausalLmSpec {
 
     fn footprint(&self, sample: SampleShape) -> Footprint {
         self.decoder.footprint(sample)
+    }
+
+    fn gpu_surplus(&self, tokens: usize) -> f64 {
+        let each = self.decoder.layers.iter().filter_map(|layer| layer.moe()).map(|moe| {
+            let padding = padding_rows(tokens * moe.router.top_k, moe.router.linear.out_features);
+            padding * (2 * self.decoder.hidden_size + 3 * moe.intermediate_size)
+        });
+        each.max().unwrap_or(0) as f64
     }
 
     fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {

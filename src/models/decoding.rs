@@ -7,6 +7,7 @@ use candle_core::Tensor;
 use super::head::Head;
 use crate::data::{Batch, Sample};
 use crate::error::{Error, Result};
+use crate::ops::Backend;
 
 /// A place in a target whose hidden states a draft reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,10 +29,23 @@ impl HiddenLayer {
     }
 }
 
-/// It waits for the device.
-pub fn is_finite(states: &Tensor) -> Result<bool> {
-    let host = states.to_device(&candle_core::Device::Cpu)?.to_dtype(candle_core::DType::F32)?;
-    Ok(host.flatten_all()?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()))
+/// Whether some hidden states are all finite. It can be asked later, when the host has had to wait anyway.
+pub struct FiniteCheck(Tensor);
+
+impl FiniteCheck {
+    pub fn start(backend: &Backend, states: &Tensor) -> Result<Self> {
+        // Zero times a number is zero only if that is finite.
+        Ok(Self((backend.widen(states)? * 0.0)?.sum(1)?))
+    }
+
+    pub fn passes(&self, backend: &Backend) -> Result<bool> {
+        Ok(backend.read::<f32>(&self.0)?.iter().all(|&sum| sum == 0.0))
+    }
+}
+
+/// The same at once, which waits for the device.
+pub fn is_finite(backend: &Backend, states: &Tensor) -> Result<bool> {
+    FiniteCheck::start(backend, states)?.passes(backend)
 }
 
 /// A model that predicts the next token from the tokens alone.

@@ -19,6 +19,13 @@ pub fn logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: u
     4.0 * rows.min(chunk_rows(backend, vocab.max(teacher_vocab)) as f64) * (vocab + teacher_vocab) as f64
 }
 
+/// The same in training. A CPU writes the gradient over the logits, and a GPU beside them.
+pub fn scored_logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: usize) -> f64 {
+    let gradient = if backend.is_gpu() { backend.dtype().size_in_bytes() * vocab } else { 0 };
+    logits_bytes(backend, rows, vocab, teacher_vocab)
+        * (1.0 + gradient as f64 / (4 * (vocab + teacher_vocab)) as f64)
+}
+
 #[derive(Clone)]
 pub struct Head {
     linear: Linear,
@@ -31,6 +38,8 @@ pub struct Head {
     pub vocabulary: Option<Vocabulary>,
     /// On the device, the column of each of a target's tokens.
     lookup: Arc<OnceLock<Tensor>>,
+    /// The same, as far as its own last token.
+    own_lookup: Arc<OnceLock<Tensor>>,
     /// Its teacher's head, cut down to its own vocabulary.
     of_teacher: Arc<OnceLock<Head>>,
     /// Logits stay f32 in every precision.
@@ -46,6 +55,7 @@ impl Head {
             known: None,
             vocabulary: None,
             lookup: Arc::default(),
+            own_lookup: Arc::default(),
             of_teacher: Arc::default(),
             backend: backend.exact(),
         }
@@ -133,8 +143,18 @@ impl Head {
         if self.vocabulary.is_none() {
             return Ok(tokens);
         }
-        let table = || Tensor::from_iter((0..limit as u32).map(|token| self.column(token)), &Device::Cpu);
-        Ok(once(&self.lookup, || Ok(self.backend.send(table()?)?))?.index_select(&tokens, 0)?)
+        Ok(once(&self.lookup, || self.column_table(limit))?.index_select(&tokens, 0)?)
+    }
+
+    fn column_table(&self, tokens: usize) -> Result<Tensor> {
+        let columns = Tensor::from_iter((0..tokens as u32).map(|token| self.column(token)), &Device::Cpu)?;
+        Ok(self.backend.send(columns)?)
+    }
+
+    /// If it has a vocabulary: on the device, the column of each token up to its last.
+    pub fn columns(&self) -> Result<Option<&Tensor>> {
+        let last = self.vocabulary.as_ref().and_then(|vocabulary| vocabulary.ids().last());
+        last.map(|&last| once(&self.own_lookup, || self.column_table(last as usize + 1))).transpose()
     }
 
     /// Splits `rows` into nearly equal chunks.

@@ -26,14 +26,14 @@ pub use audio::{AudioProcessor, AudioPrompt, AudioSpec};
 pub use build::{BuildOptions, WeightPrecision};
 pub use config::{ModelConfig, StatesMode, TargetConfig};
 pub use decoder::{Decoder, HiddenStates, StatesRequest};
-pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, HiddenLayer, is_finite};
+pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, FiniteCheck, HiddenLayer, is_finite};
 #[cfg(test)]
 pub use decoding::{Choose, Features};
 pub use drafts::is_draft_config;
-pub use head::{Head, logits_bytes};
+pub use head::{Head, logits_bytes, scored_logits_bytes};
 pub use loading::{
     ADAPTER_PREFIX, ADAPTER_WEIGHTS, BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles,
-    weight_files, weights_hash,
+    random_decoder, weight_files, weights_hash,
 };
 pub use lora::LoraConfig;
 pub use plan::{ModelPlan, select};

@@ -21,6 +21,7 @@ use crate::cost::{ModelCost, SampleShape};
 use crate::error::{Error, Result, once, suggest};
 use crate::io::weights::{Pending, Stored};
 use crate::io::{Source, Store};
+use crate::monitor::Monitor;
 use crate::ops::{Backend, ParamSpec, Role};
 
 pub struct ModelPlan {
@@ -162,12 +163,17 @@ impl ModelPlan {
         let kind =
             ModelKind::Pretrained(PretrainedConfig { source: Some(SourceName(name.into())), revision: None });
         let mut config = ModelConfig { kind, ..ModelConfig::default() };
-        if let Some(own) = config.as_own_kind(store)? {
+        let mut store = store.clone();
+        if let Some(own) = config.as_own_kind(&store)? {
             let kind =
                 trained_as.filter(|kind| std::mem::discriminant(*kind) == std::mem::discriminant(&own.kind));
+            // The recipe's keys have had their warnings, and the export is no `init` that the user wrote.
+            if kind.is_some() {
+                store = store.with_monitor(Monitor::silent());
+            }
             config = ModelConfig { kind: kind.cloned().unwrap_or(own.kind), ..own };
         }
-        Ok(Self { trained: Vec::new(), ..config.plan(&BuildContext::new(store, target))? })
+        Ok(Self { trained: Vec::new(), ..config.plan(&BuildContext::new(&store, target))? })
     }
 
     /// An exported model that needs no target, with its matrices in this precision.
@@ -342,6 +348,12 @@ impl ModelPlan {
         Ok(ModelCost {
             weight_bytes: frozen_bytes + trained * if backend.bf16 && backend.is_gpu() { 6.0 } else { 4.0 },
             loading_bytes: self.spec.base().map_or(Ok(0.0), |base| base.loading_bytes(&frozen, backend))?,
+            workspace_bytes: self
+                .trained
+                .iter()
+                .map(|spec| backend.copy_bytes(spec, false, true))
+                .chain(self.spec.base().map(|base| base.workspace_bytes(&frozen, backend)))
+                .fold(0.0, f64::max),
             flops: footprint.flops(sample.tokens, vocab_size),
             state_bytes: 0.0,
             outputs: footprint.outputs,

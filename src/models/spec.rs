@@ -121,6 +121,10 @@ pub trait ModelSpec {
     fn method(&self) -> DraftMethod;
     /// Its own estimate for one sample.
     fn footprint(&self, sample: SampleShape) -> Footprint;
+    /// For a batch of so many tokens, the floats that a layer keeps on a GPU beyond that. It may be negative.
+    fn gpu_surplus(&self, _tokens: usize) -> f64 {
+        0.0
+    }
     /// What a tensor of a warm start holds, by this model's names.
     fn unpack(&self, stored: Stored) -> Vec<(String, Stored)>;
     /// Whether checkpoints of its kind may hold a tensor of this name, which it does not read.

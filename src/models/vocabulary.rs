@@ -64,13 +64,6 @@ impl Vocabulary {
         Ok(table.contiguous()?.index_select(&Tensor::new(self.ids(), table.device())?, 0)?)
     }
 
-    /// Puts a value for each of its first tokens at the token's id.
-    pub fn spread<T: Copy + Default>(&self, values: &[T]) -> Vec<T> {
-        let mut all = vec![T::default(); self.0.last().map_or(0, |&last| last as usize + 1)];
-        self.0.iter().zip(values).for_each(|(&id, &value)| all[id as usize] = value);
-        all
-    }
-
     fn checked(ids: Vec<i64>, vocab: usize, place: &Path) -> Result<Self> {
         if ids.is_empty()
             || !ids.is_sorted_by(|a, b| a < b)
@@ -93,8 +86,8 @@ impl Vocabulary {
     /// [`OFFSETS`] and [`MEMBERS`], for a target of `vocab` tokens.
     pub fn tensors(&self, vocab: usize) -> Result<[Pending<'static>; 2]> {
         let offsets = (0..).zip(self.ids()).map(|(logit, &id)| i64::from(id) - logit);
-        let mut members = self.spread(&vec![1u8; self.len()]);
-        members.resize(vocab, 0);
+        let members =
+            Vec::from_iter((0..vocab as u32).map(|token| u8::from(self.0.binary_search(&token).is_ok())));
         Ok([
             Pending::ready(OFFSETS, Tensor::from_iter(offsets, &Device::Cpu)?),
             Pending::ready(MEMBERS, Tensor::new(members, &Device::Cpu)?),

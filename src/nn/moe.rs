@@ -142,7 +142,7 @@ impl Moe {
         let [gate, up] = tape.split(&both, [*intermediate_size; 2])?;
         let mut hidden = tape.glu(&gate, &up, *activation)?;
         if let Some(scales) = &self.expert_scales {
-            hidden = dispatch.scale(tape, &hidden, &tape.plain(&[], &[scales], |t| t[0].unsqueeze(1))?)?;
+            hidden = dispatch.scale(tape, &hidden, &tape.weight(scales, 1)?)?;
         }
         let weights = dispatch.weights(tape, &logits, router.renormalise)?;
         dispatch.combine(tape, &dispatch.project(tape, &hidden, &self.down)?, &weights)

@@ -118,6 +118,18 @@ pub struct Levels {
     pub state: Tensor,
 }
 
+/// A router: one step of coupled oscillators, whose mean phase points at some experts on a circle.
+#[derive(Clone)]
+pub struct Oscillators {
+    /// The frequencies, and the coupling's two factors: `[count]`, `[count, rank]` and `[rank]`.
+    pub params: [Param; 3],
+    /// The cosines and the sines of the experts' angles, as two rows.
+    pub directions: Tensor,
+    /// Multiplies the cosine between the mean phase and an expert, which gives that expert's logit.
+    pub sharpness: f64,
+    pub top_k: usize,
+}
+
 /// The heads of a Gated DeltaNet. Each key head serves consecutive value heads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct DeltaHeads {
@@ -211,6 +223,49 @@ pub struct Scored {
     pub argmax: Tensor,
     /// Of Σ scale·weight·loss, over rows and objectives.
     pub gradient: Option<Tensor>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Penalty {
+    /// Divides a positive logit by this, and multiplies a negative one.
+    Repetition(f32),
+    Ban,
+}
+
+/// Far enough below any logit to get no probability, at any temperature.
+pub const BANNED: f32 = -1e30;
+
+/// How logits become probabilities. `top_k`, `top_p` and `min_p` apply in that order, as in `transformers`.
+#[derive(Debug, Clone, Copy)]
+pub struct Sampling {
+    pub temperature: f32,
+    /// 0 keeps all.
+    pub top_k: usize,
+    pub top_p: f64,
+    pub min_p: f64,
+}
+
+impl Sampling {
+    /// With no truncation.
+    pub fn at(temperature: f32) -> Self {
+        Self { temperature, top_k: 0, top_p: 1.0, min_p: 0.0 }
+    }
+}
+
+/// A draft's token.
+#[derive(Debug, Clone, Copy)]
+pub struct Proposal {
+    pub token: u32,
+    /// Which row of the draft's probabilities it was drawn from, or [`NONE`] if it was certain.
+    pub row: u32,
+}
+
+/// The random numbers, from 0 to 1, that choose one token.
+#[derive(Debug, Clone, Copy)]
+pub struct Draw {
+    pub point: f64,
+    /// A proposal for this place, and the coin that decides on it.
+    pub against: Option<(Proposal, f64)>,
 }
 
 /// Muon's update of one tensor. The last two axes are a matrix's, so a stack updates as its separate matrices.

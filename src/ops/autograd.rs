@@ -105,6 +105,9 @@ impl Tape {
         f: impl FnOnce(&[Tensor]) -> Result<Tensor>,
     ) -> Result<Value> {
         let backend = self.backend.clone();
+        if let Some(gpu) = &backend.gpu {
+            gpu.meter.plain_op();
+        }
         let watch = |tensor: Tensor, tracked: bool| match tracked && self.recording {
             true => Ok(Var::from_tensor(&backend.widen(&tensor)?)?.into_inner()),
             false => backend.widen(&tensor),

@@ -1,9 +1,9 @@
 //! Where and how ops compute.
 
-use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
 use super::cpu::gemm::Gemm;
-use super::cuda::{DeviceInfo, Gpu};
+use super::cuda::{DeviceInfo, DeviceMemory, Gpu, Traffic};
 use crate::error::{self, Error};
 use crate::io::Store;
 
@@ -79,9 +79,14 @@ impl Backend {
         self.gpu.as_ref().map(Gpu::device_info).transpose()
     }
 
-    /// The most memory that the GPU's allocator has held.
-    pub fn peak_device_bytes(&self) -> Option<u64> {
-        self.gpu.as_ref()?.driver().and_then(|driver| driver.peak_bytes()).ok()
+    /// Of its GPU, once that is open.
+    pub fn device_memory(&self) -> Option<DeviceMemory> {
+        self.gpu.as_ref()?.driver().and_then(|driver| driver.memory()).ok()
+    }
+
+    /// What has passed between the host and its GPU since this was last asked.
+    pub fn take_traffic(&self) -> Option<Traffic> {
+        self.gpu.as_ref().map(|gpu| gpu.meter.take())
     }
 
     pub fn device(&self) -> Result<&Device> {
@@ -125,6 +130,14 @@ impl Backend {
     /// The same for f32 values, which are then stored in the activations' type.
     pub fn send_activation(&self, tensor: Tensor) -> Result<Tensor> {
         if let Some(gpu) = &self.gpu { gpu.cast(&gpu.send(&tensor)?, self.dtype()) } else { Ok(tensor) }
+    }
+
+    /// A tensor's numbers, on the host. It waits for all the work that is queued on the device.
+    pub fn read<T: WithDType>(&self, tensor: &Tensor) -> Result<Vec<T>> {
+        if let Some(gpu) = &self.gpu {
+            gpu.meter.read(tensor);
+        }
+        tensor.flatten_all()?.to_vec1()
     }
 
     pub fn widen(&self, tensor: &Tensor) -> Result<Tensor> {

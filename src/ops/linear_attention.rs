@@ -30,19 +30,19 @@ impl Levels {
 }
 
 impl Tape {
-    /// The levels' outputs, weighted by the row `mix`; and the state after the rows.
+    /// The levels' outputs, weighted by the softmax of the row `level_logits`; and the state after the rows.
     pub fn linear_attention(
         &self,
         [q, k, v]: [&Value; 3],
-        mix: &Value,
+        level_logits: &Value,
         levels: &Levels,
     ) -> Result<(Value, Tensor)> {
-        let inputs = [q, k, v, mix];
+        let inputs = [q, k, v, level_logits];
         let (sequences, heads, count, dim, _) = levels.state.dims5()?;
         let rows = levels.spans.last().map_or(0, |span| span.end);
         let width = heads * dim;
         if [q, k, v].iter().any(|x| x.tensor.dims() != [rows, width])
-            || [levels.spans.len(), levels.offsets.len(), mix.tensor.elem_count()]
+            || [levels.spans.len(), levels.offsets.len(), level_logits.tensor.elem_count()]
                 != [sequences, count, count]
         {
             bail!("linear_attention: the state {:?} does not fit {inputs:?}", levels.state);
@@ -54,7 +54,10 @@ impl Tape {
         }
         if let Some(gpu) = &self.backend.gpu {
             return gpu.linear_attention(self, inputs, levels);
-        } else if !self.backend.fast() {
+        }
+        let mix = self.plain(&[level_logits], &[], |t| candle_nn::ops::softmax(&t[0], 1))?;
+        let inputs = [q, k, v, &mix];
+        if !self.backend.fast() {
             let mut state = levels.state.clone();
             let output = self.plain(&inputs, &[], |t| {
                 let output;

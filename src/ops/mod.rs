@@ -24,18 +24,21 @@ mod linear_attention;
 mod muon;
 mod norm;
 mod objective;
+mod oscillators;
 mod param;
 mod reference;
 mod rope;
 mod rows;
+mod sampling;
 mod storage;
 #[cfg(test)]
 pub mod tests;
 mod update;
+mod workspace;
 
 pub use args::{
-    Activation, DeltaHeads, DeltaRule, Gelu, Heads, Levels, Linear, Lora, MuonStep, NONE, Norm, Objective,
-    Segment, Span, TeacherLogits, Truth,
+    Activation, DeltaHeads, DeltaRule, Draw, Gelu, Heads, Levels, Linear, Lora, MuonStep, NONE, Norm,
+    Objective, Oscillators, Penalty, Proposal, Sampling, Segment, Span, TeacherLogits, Truth,
 };
 pub use autograd::{Tape, Value};
 pub use backend::Backend;
@@ -46,10 +49,14 @@ pub use cpu::set_threads;
 pub use cpu::simd::instructions;
 #[cfg(feature = "nccl")]
 pub use cuda::Communicator;
-pub use cuda::{DeviceInfo, devices, set_local_rank};
+#[cfg(test)]
+pub use cuda::Traffic;
+pub use cuda::{DeviceInfo, devices, padding_rows, set_local_rank};
 pub use experts::Dispatch;
-pub use objective::{argmax, probabilities, score, smooth_l1};
+pub use objective::{argmax, score, smooth_l1};
+pub use oscillators::Routes;
 pub use param::{Param, ParamSpec, Role, WeakParam};
 pub use rope::Rotation;
 pub use rows::write_rows;
+pub use sampling::{draw, penalise, probabilities};
 pub use update::{AdamWStep, Clipping, SgdStep, blend};

@@ -1,4 +1,4 @@
-//! What is computed from a chunk of logits: losses with their gradient, argmaxes and probabilities.
+//! What is computed from a chunk of logits: losses with their gradient, and argmaxes.
 
 use candle_core::{Result, Tensor, bail};
 use rayon::prelude::*;
@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::args::{LK_DECAY, LK_FLOOR, ScoreArgs, Scored};
 use super::cpu::math::{self, add_scaled, softmax, sum3};
 use super::cpu::simd::wide;
-use super::cpu::{self, map_rows, read, row, write};
+use super::cpu::{self, read, row, write};
 use super::{Backend, NONE, Objective, Truth, reference};
 
 /// Scores `logits` under weighted objectives. With `scales`, one for each row, it also gives the
@@ -16,7 +16,7 @@ pub fn score(
     logits: Tensor,
     truth: &Truth,
     objectives: &[(Objective, f32)],
-    scales: Option<&[f32]>,
+    scales: Option<&Tensor>,
 ) -> Result<Scored> {
     let (rows, width) = logits.dims2()?;
     let shared = truth.target.map_or(Ok(width), |target| target.logits.dim(1))?.min(width);
@@ -31,6 +31,8 @@ pub fn score(
     if let Some(gpu) = &backend.gpu {
         return gpu.score(&logits, truth, objectives, scales);
     }
+    let scales: Option<Vec<f32>> = scales.map(Tensor::to_vec1).transpose()?;
+    let scales = scales.as_deref();
     let target_argmax = truth.target.map_or(Ok(Vec::new()), |target| target.argmax.to_vec1())?;
     let chunk = ScoreArgs { truth, target_argmax, objectives, shared };
     if backend.fast() {
@@ -46,7 +48,7 @@ pub fn smooth_l1(
     backend: &Backend,
     states: &Tensor,
     target: &Tensor,
-    scales: Option<&[f32]>,
+    scales: Option<&Tensor>,
 ) -> Result<(Tensor, Option<Tensor>)> {
     if states.dims() != target.dims() {
         bail!("smooth_l1: {states:?} does not fit {target:?}");
@@ -59,7 +61,7 @@ pub fn smooth_l1(
 /// Each row's first largest logit among its first `limit`.
 pub fn argmax(backend: &Backend, logits: &Tensor, limit: usize) -> Result<Tensor> {
     if let Some(gpu) = &backend.gpu {
-        return gpu.distribution(logits, limit, None);
+        return gpu.argmax(logits, limit);
     } else if !backend.fast() {
         return logits.narrow(1, 0, limit)?.argmax(1);
     }
@@ -68,20 +70,6 @@ pub fn argmax(backend: &Backend, logits: &Tensor, limit: usize) -> Result<Tensor
         .map(|logits| math::argmax(&logits[..limit]))
         .collect();
     Tensor::new(best, logits.device())
-}
-
-/// Each row's softmax over its first `limit` logits.
-pub fn probabilities(backend: &Backend, logits: &Tensor, limit: usize, temperature: f32) -> Result<Tensor> {
-    if let Some(gpu) = &backend.gpu {
-        return gpu.distribution(logits, limit, Some(temperature));
-    } else if !backend.fast() {
-        return reference::objective::probabilities(logits, limit, temperature);
-    }
-    let (rows, width) = logits.dims2()?;
-    let data = &*read::<f32>(logits)?;
-    map_rows(rows, limit, |index, out| {
-        softmax(&row(data, index, width)[..limit], temperature, out);
-    })
 }
 
 impl ScoreArgs<'_> {

@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::cpu::math::add_scaled;
 use super::cpu::{self, map_rows, read, row, write};
 use super::storage::with_matrix;
-use super::{Backend, Param, Tape, Value, reference};
+use super::{Backend, Param, Tape, Value, blend, reference};
 
 fn check(op: &str, indices: &[u32], rows: usize) -> Result<()> {
     match indices.iter().find(|&&index| index as usize >= rows) {
@@ -39,6 +39,17 @@ impl Tape {
         self.record(&[], &[table], output, move |grad| {
             write(&owner.gradient()?, |total| scatter_add(total, &ids, &grad))?;
             Ok(Vec::new())
+        })
+    }
+
+    /// A small weight as an activation, in rows of this width.
+    pub fn weight(&self, param: &Param, width: usize) -> Result<Value> {
+        let value = param.value()?.to_dtype(self.backend.dtype())?.reshape(((), width))?;
+        let backend = self.backend.clone();
+        let owner = param.clone();
+        self.record(&[], &[param], value, move |grad| {
+            let grad = backend.widen(&grad)?.reshape(owner.spec().shape.as_slice())?;
+            blend(&backend, &owner.gradient()?, 1.0, &grad, 1.0).map(|()| Vec::new())
         })
     }
 

@@ -177,12 +177,12 @@ proptest! {
         let target = (random(2, &[rows, width.saturating_add_signed(padding)]) * 4.0).unwrap();
         let tokens = |step: usize, gap: usize| Vec::from_iter((0..rows).map(|row| if row % gap == 1 { NONE } else { (row * step % width) as u32 }));
         let labels = tokens(37, 4);
-        let scales = values(&random(3, &[rows]));
+        let scales = random(3, &[rows]);
         let teacher_logits = TeacherLogits { logits: target.clone(), argmax: Tensor::new(tokens(11, 3), &Device::Cpu).unwrap() };
         let truth = Truth { labels: &labels, target: Some(&teacher_logits) };
         let run = |backend: &Backend| {
             let scored = score(backend, (random(1, &[rows, width]) * 4.0).unwrap(), &truth, &objectives, Some(&scales)).unwrap();
-            [scored.argmax, scored.losses, scored.gradient.unwrap(), probabilities(backend, &target, width - 1, 0.8).unwrap()]
+            [scored.argmax, scored.losses, scored.gradient.unwrap(), probabilities(backend, &target, width - 1, None, Sampling::at(0.8)).unwrap()]
         };
         let slow = run(&REFERENCE);
         for (path, results) in on_every_fast_path(run) {
@@ -337,7 +337,7 @@ fn adamw_and_the_norm_match() {
         for count in 1..4 {
             param.add_gradient(&random(count + 1, &shape)).unwrap();
             let clipping = Clipping::new(backend, &[param.gradient().unwrap()], Some(57.0)).unwrap();
-            squares += clipping.norm().unwrap().powi(2);
+            squares += clipping.norm(&Backend::CPU).unwrap().powi(2);
             let step = AdamWStep { lr: 0.1, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.2, count };
             step.apply(backend, &clipping, &param, [&moments[0], &moments[1]]).unwrap();
         }

@@ -25,8 +25,8 @@ impl Clipping {
     }
 
     /// Waits for the device.
-    pub fn norm(&self) -> Result<f64> {
-        Ok(self.0.to_vec1()?[0])
+    pub fn norm(&self, backend: &Backend) -> Result<f64> {
+        Ok(backend.read(&self.0)?[0])
     }
 
     /// Clips one of the tensors in place, without waiting for the device. The fused updates do that themselves.

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::ops::{MuonStep, ParamSpec, Role};
+use crate::ops::{Backend, MuonStep, ParamSpec, Role};
 use crate::optim::{Optimizer, ParamState, Update};
 
 /// Orthogonalised momentum, for hidden matrices. Another optimizer takes embeddings, heads, norms and biases.
@@ -65,6 +65,10 @@ impl Optimizer for Muon {
         let (outs, ins) = spec.outs_and_ins();
         let (short, long) = (outs.min(ins) as f64, outs.max(ins) as f64);
         spec.count() as f64 * (200.0 + 10.0 * short * (2.0 + short / long))
+    }
+
+    fn workspace_bytes(&self, backend: &Backend, specs: &[ParamSpec]) -> f64 {
+        backend.muon_bytes(specs)
     }
 
     fn is_fused(&self) -> bool {

@@ -55,6 +55,11 @@ pub trait Optimizer {
         self.state(spec).iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
     }
 
+    /// The memory that an update of these weights takes beside their state.
+    fn workspace_bytes(&self, _backend: &Backend, _specs: &[ParamSpec]) -> f64 {
+        0.0
+    }
+
     /// The time of one weight's update, as the FLOPs of a matmul that takes as long.
     fn flops(&self, spec: &ParamSpec) -> f64 {
         // It waits for memory: the weight, the gradient twice, and the state.

@@ -350,9 +350,9 @@ impl<'a> Run<'a> {
     fn conclude(mut self, outcome: Result<()>) -> Result<Summary> {
         let Self { plan, folder, .. } = self;
         let summary = &mut self.summary;
-        summary
-            .metrics
-            .extend(plan.backend.peak_device_bytes().map(|bytes| PEAK_DEVICE_MEMORY.is(bytes as f64)));
+        summary.metrics.extend(
+            plan.backend.device_memory().map(|memory| PEAK_DEVICE_MEMORY.is(memory.peak_bytes as f64)),
+        );
         let (total, trained) = plan.parameters();
         summary.metrics.extend([PARAMETERS.is(total as f64), TRAINED_PARAMETERS.is(trained as f64)]);
         summary.absorb(&self.log.overview);

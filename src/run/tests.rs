@@ -3,10 +3,12 @@
 use std::fs;
 
 use super::run;
+use crate::cost::CONTEXT_BYTES;
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::graph::{self, Environment, Plan};
 use crate::io::Store;
+use crate::ops::Traffic;
 use crate::recipe::{Layered, Overrides};
 use crate::testing::fixture;
 
@@ -14,6 +16,9 @@ const BASE: &str = "optimizer.adamw.lr = 3e-3\ntrain = { steps = 4, batch_size =
 const DRAFT: &str = "target.source=@fixtures/models/llama data={kind='tokenized',path='@fixtures/training/samples.jsonl',seq_len=32} \
      loss={cross_entropy={target_label_fraction=0.5},kl={},total_variation={},feature={}}";
 const WINDOWS: &str = "data={kind='tokens',path='@fixtures/fractus/shard.npy',seq_len=8,holdout=2}";
+const DEVICES: [(&str, &str); 3] = [("cpu", "f32"), ("host", "f32"), ("host", "bf16")];
+const FRACTUS: &str = "model={kind='fractus',vocab_size=61,d_model=16,n_layers=2,n_heads=2,d_head=8,n_oscillators=4,\
+     coupling_rank=2,n_experts=8,expert_d_ff=24,siren_rank=4} loss={cross_entropy={},load_balance={weight=0.02}}";
 
 struct Bench {
     store: Store,
@@ -104,13 +109,12 @@ fn drafts_alike(settings: &str) {
     let decoding =
         "train.steps=0 data.holdout=2 eval.speculative={draft_tokens=2,max_new_tokens=5,timed_prompts=0}";
     let bench = Bench::new(&format!("{settings} {decoding}"));
-    let [cpu, kernels, rounded] =
-        [("cpu", "f32"), ("host", "f32"), ("host", "bf16")].map(|(device, precision)| {
-            let folder = bench.folder.path().join(format!("{device} {precision}"));
-            let mut metrics = run(&bench.plan(device, precision), &folder, None).unwrap().metrics;
-            metrics.retain(|name, _| name.starts_with("eval."));
-            metrics
-        });
+    let [cpu, kernels, rounded] = DEVICES.map(|(device, precision)| {
+        let folder = bench.folder.path().join(format!("{device} {precision}"));
+        let mut metrics = run(&bench.plan(device, precision), &folder, None).unwrap().metrics;
+        metrics.retain(|name, _| name.starts_with("eval."));
+        metrics
+    });
     assert_follows(&Vec::from_iter(kernels.into_values()), &Vec::from_iter(cpu.values().copied()), 1e-4);
     assert_follows(&[rounded["eval.loss"]], &[cpu["eval.loss"]], 2e-2);
 }
@@ -132,6 +136,32 @@ fn experts_recurrences_shared_keys_and_fp8() {
             "{DRAFT} {labels} target.source=@fixtures/models/{family} prune.keep_layers={kept}"
         ));
     }
+}
+
+#[test]
+fn the_other_families() {
+    for family in ["llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "gemma3"] {
+        let model = format!("model.source=@fixtures/models/{family} train.steps=2");
+        let bench = Bench::new(&format!("{WINDOWS} {model}"));
+        let [cpu, kernels, rounded] = DEVICES.map(|(device, precision)| {
+            bench.run(&format!("{device} {precision}"), device, precision, None).unwrap()
+        });
+        assert_follows(&kernels, &cpu, 1e-4);
+        assert_follows(&rounded, &cpu, 2e-2);
+    }
+}
+
+#[test]
+fn a_target_that_answers_prompts() {
+    let data = "data={kind='prompts',path='@recipes/data/email_prompts.jsonl',limit=4,max_new_tokens=4}";
+    let [cpu, kernels, rounded] = DEVICES.map(|(device, precision)| {
+        let bench =
+            Bench::new(&format!("target.source=@fixtures/models/llama prune.keep=1 loss.kl={{}} {data}"));
+        bench.run("run", device, precision, None).unwrap()
+    });
+    assert_follows(&kernels, &cpu, 1e-4);
+    // Rounding can change an answer, and then the losses are of other text.
+    assert_follows(&rounded, &cpu, 0.2);
 }
 
 #[test]
@@ -211,28 +241,29 @@ fn tasks() {
     let rows = "path='@fixtures/tasks/rows.jsonl',limit=3,prompt='question',answer='reply'";
     let bench = Bench::new(&format!(
         "model.source=@fixtures/models/llama train.steps=0 eval.tasks.score={{kind='loglikelihood',{rows}}} \
-         eval.tasks.write={{kind='generate',max_new_tokens=3,{rows}}}"
+         eval.tasks.write={{kind='generate',max_new_tokens=3,{rows}}} \
+         eval.tasks.pick={{kind='multiple_choice',choices=['{{{{reply}}}}','{{{{question}}}}'],{rows}}}"
     ));
-    let [cpu, kernels] = ["cpu", "host"].map(|device| {
-        let folder = bench.folder.path().join(device);
-        let metrics = run(&bench.plan(device, "f32"), &folder, None).unwrap().metrics;
-        (metrics["eval.score.perplexity"], fs::read_to_string(folder.join("tasks/write.jsonl")).unwrap())
+    let [cpu, kernels, rounded] = DEVICES.map(|(device, precision)| {
+        let folder = bench.folder.path().join(format!("{device} {precision}"));
+        let metrics = run(&bench.plan(device, precision), &folder, None).unwrap().metrics;
+        let figures = [metrics["eval.score.perplexity"].ln(), metrics["eval.pick.accuracy_norm"]];
+        (figures, fs::read_to_string(folder.join("tasks/write.jsonl")).unwrap())
     });
-    assert_follows(&[kernels.0], &[cpu.0], 1e-3);
+    assert_follows(&kernels.0, &cpu.0, 1e-5);
+    assert_follows(&rounded.0, &cpu.0, 2e-2);
     assert_eq!(kernels.1, cpu.1);
 }
 
 #[test]
 fn fractus() {
-    let model = "model={kind='fractus',vocab_size=61,d_model=16,n_layers=2,n_heads=2,d_head=8,n_oscillators=4,\
-                 coupling_rank=2,n_experts=8,expert_d_ff=24,siren_rank=4}";
-    runs_alike(&format!("{WINDOWS} {model} loss={{cross_entropy={{}},load_balance={{weight=0.02}}}}"));
+    runs_alike(&format!("{WINDOWS} {FRACTUS}"));
 }
 
 /// The kernels encode and transcribe the clips too.
 fn trains_alike_from_clips(target: &str) {
     let data = "data={kind='audio',path='@recipes/data/voxtral_smoke/clips',max_new_tokens=4,limit=2}";
-    let losses = [("cpu", "f32"), ("host", "f32"), ("host", "bf16")].map(|(device, precision)| {
+    let losses = DEVICES.map(|(device, precision)| {
         // A store of its own, so that no run reads another's transcripts.
         let bench = Bench::new(&format!("{data} prune.keep=1 {target}"));
         bench.run("run", device, precision, None).unwrap()
@@ -272,4 +303,66 @@ fn running_out_of_device_memory_names_the_keys_to_change() {
     let error = run(&bench.plan("host:50", "f32"), &bench.folder.path().join("run"), None).unwrap_err();
     assert_eq!(error.to_string(), "the GPU ran out of memory");
     assert!(error.0.hint.unwrap().contains("`train.batch_size`"));
+}
+
+/// Each method, with the data left to the caller.
+fn methods() -> Vec<(&'static str, String)> {
+    let target = "target={source='@fixtures/models/llama',states='live'} loss.kl={}";
+    let block = "num_hidden_layers=1,block_size=4,anchors=12,target_layers=[0,2]";
+    let scratch = "model={kind='gpt2',vocab_size=61,n_embd=32,n_layer=2,n_head=2,n_positions=64}";
+    vec![
+        ("pruned", format!("{target} prune.keep=2")),
+        (
+            "EAGLE-lite",
+            format!("{target} model={{kind='eagle_lite',chain=4,anchors=12,window=3,window_rank=4}}"),
+        ),
+        ("EAGLE-3", format!("{target} model={{kind='eagle3',depth=3,target_layers=[0,1,2]}}")),
+        ("DFlash with D-PACE", format!("{target} model={{kind='dflash',slot_weighting='dpace',{block}}}")),
+        ("DSpark", format!("{target} loss.confidence={{}} model={{kind='dspark',markov_rank=6,{block}}}")),
+        ("LoRA on int8", "model.source=@fixtures/models/llama lora={rank=4,base_precision='int8'}".into()),
+        ("experts", "model.source=@fixtures/models/qwen3_moe".into()),
+        ("Gated DeltaNet", "model.source=@fixtures/models/qwen3_5".into()),
+        ("GPT-2", scratch.into()),
+        ("Muon, recomputing", format!("{scratch} optimizer.muon.lr=0.02 train.recompute=true")),
+        ("Fractus", FRACTUS.into()),
+    ]
+}
+
+/// Of a run in bf16 with no evaluation: what the shim saw, and what `plan` says beside the CUDA context.
+fn observe(settings: &str) -> (Traffic, [f64; 2]) {
+    let bench = Bench::new(&format!("{settings} train.checkpoint_every=9"));
+    let plan = bench.plan("host", "bf16");
+    let summary = run(&plan, &bench.folder.path().join("run"), None).unwrap();
+    let planned = graph::estimate(&plan).unwrap().memory_bytes as f64 - CONTEXT_BYTES;
+    (plan.backend.take_traffic().unwrap(), [summary.metrics["perf.peak_device_memory_bytes"], planned])
+}
+
+#[test]
+fn a_step_waits_once_and_makes_so_many_launches_and_copies() {
+    let sampling = (
+        "scheduled sampling",
+        format!("{FRACTUS} train.scheduled_sampling={{mode='replace',token_fraction=0.5}}"),
+    );
+    let each = methods().into_iter().chain([sampling]).map(|(name, settings)| {
+        let data = "data={kind='tokens',path='@fixtures/fractus/shard.npy',seq_len=8} train={batch_size=1,accumulate=2}";
+        let [short, long] = [1, 2].map(|steps| observe(&format!("{settings} {data} train.steps={steps}")).0);
+        let traffic = long.beyond(short, 1);
+        // Its guesses become the tokens of each micro-batch, which the host holds.
+        assert_eq!(traffic.waits, if name == "scheduled sampling" { 3 } else { 1 }, "{name}");
+        format!("{name}: {traffic:?}\n")
+    });
+    insta::assert_snapshot!(String::from_iter(each));
+}
+
+#[test]
+fn the_planned_memory_covers_what_the_shim_sees() {
+    let each = methods().into_iter().map(|(name, settings)| {
+        let data =
+            "data={kind='tokens',path='@fixtures/fractus/shard.npy',seq_len=32} train={batch_size=4,steps=2}";
+        let [seen, planned] = observe(&format!("{settings} {data}")).1;
+        (name, seen, planned / seen)
+    });
+    let all = Vec::from_iter(each);
+    // The estimate has an allowance for gaps between allocations, which the shim does not count.
+    assert!(all.iter().all(|(.., ratio)| (1.0..1.5).contains(ratio)), "{all:#?}");
 }

@@ -77,7 +77,11 @@ impl Agreement {
             let states = decoder.forward(&Tape::new(&self.backend, false), &batch, &wanted, None)?.detach();
             for rows in decoder.head.chunks(wanted.len()) {
                 let logits = decoder.head.logits(&states, rows)?;
-                choices.extend(ops::argmax(&self.backend, &logits, decoder.head.rows())?.to_vec1::<u32>()?);
+                choices.extend(self.backend.read::<u32>(&ops::argmax(
+                    &self.backend,
+                    &logits,
+                    decoder.head.rows(),
+                )?)?);
             }
             task.advance(choices.len() as u64);
         }

@@ -244,7 +244,7 @@ impl States {
         let layers = &self.spec.hidden_layers();
         let request = StatesRequest { tokens: &Vec::from_iter(before_labels), last: false, layers };
         let states = decoder.hidden_states(&batch, request)?.features.expect("some layer is stored");
-        if !is_finite(&states)? {
+        if !is_finite(&decoder.backend, &states)? {
             return Err(decoder.explain_overflow(&batch).within("the target"));
         }
         let each = batch.samples().zip(samples).map(|(span, sample)| {

@@ -47,7 +47,7 @@ impl<'a> TeacherOutputs<'a> {
     /// Two models that give only NaN would agree on everything. It waits for the device.
     pub fn check_finite(&self, teacher: Option<&dyn Teacher>, batch: &Batch) -> Result<()> {
         match self.predictions.as_ref().zip(teacher) {
-            Some((predictions, teacher)) if !is_finite(&predictions.states)? => {
+            Some((predictions, teacher)) if !is_finite(&predictions.head.backend, &predictions.states)? => {
                 Err(teacher.explain_overflow(batch))
             }
             _ => Ok(()),

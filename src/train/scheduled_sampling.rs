@@ -2,14 +2,14 @@
 //! waits for the device.
 
 use candle_core::Tensor;
-use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::step::{MicroBatches, PassOptions, Step, StepPolicy};
 use crate::error::{Error, Result};
-use crate::generate::Distribution;
+use crate::generate::Sampler;
 use crate::models::Head;
+use crate::ops::{Draw, Tape, Value};
 use crate::random::Key;
 
 /// Makes some of the model's inputs its own predictions. The labels stay as they are.
@@ -80,18 +80,14 @@ impl ScheduledSampling {
     fn guesses(&self, head: &Head, states: &Tensor, keys: &[Key]) -> Result<Vec<(usize, u32)>> {
         let chosen =
             (0..keys.len()).filter(|&row| keys[row].purpose("replace").uniform() < self.token_fraction);
-        let mut guesses = Vec::new();
         let chosen = Vec::from_iter(chosen);
-        for rows in head.chunks(chosen.len()).map(|chunk| &chosen[chunk]) {
-            let states = states
-                .index_select(&Tensor::from_iter(rows.iter().map(|&row| row as u32), states.device())?, 0)?;
-            let each =
-                Distribution::read(head, &states, usize::MAX, self.temperature as f32, &|_, _| Ok(()))?;
-            guesses.par_extend(
-                rows.par_iter().zip(each).map(|(&row, distribution)| (row, distribution.draw(keys[row]))),
-            );
-        }
-        Ok(guesses)
+        let rows = Vec::from_iter(chosen.iter().map(|&row| row as u32));
+        let states =
+            Tape::new(&head.backend, false).select_rows(&Value::constant(states.clone()), &rows)?.detach();
+        let draws =
+            Vec::from_iter(chosen.iter().map(|&row| Draw { point: keys[row].uniform(), against: None }));
+        let tokens = Sampler::new(head, self.temperature as f32).choose(&states, &draws, &mut drop)?;
+        Ok(chosen.into_iter().zip(tokens).collect())
     }
 }
 

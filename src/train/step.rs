@@ -303,7 +303,7 @@ impl<'a, 'b> Step<'a, 'b> {
 
     fn read_scores(&mut self) -> Result<()> {
         for (name, scores) in self.scores.drain(..) {
-            self.tallies.entry(name.map(String::from)).or_default().add(&scores.read()?);
+            self.tallies.entry(name.map(String::from)).or_default().add(&scores.read(self.context.backend)?);
         }
         self.held_rows = 0;
         Ok(())
@@ -330,7 +330,8 @@ impl<'a, 'b> Step<'a, 'b> {
             total += loss;
         }
         let main = &tallies[&None];
-        let norms: Vec<f64> = self.updates.iter().map(Clipping::norm).collect::<Result<_, _>>()?;
+        let norms: Vec<f64> =
+            self.updates.iter().map(|update| update.norm(self.context.backend)).collect::<Result<_, _>>()?;
         metrics.extend([ACCURACY.is(main.accuracy()), GRAD_NORM.is(norms[0])]);
         metrics.extend(terms.iter().map(|(name, _)| (TERM.of(name), main.loss(name))));
         metrics.extend(main.accuracy_by_slot().map(|(slot, share)| (SLOT_ACCURACY.of_slot(slot), share)));

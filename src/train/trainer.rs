@@ -328,9 +328,10 @@ impl Trainer<'_> {
             return Ok(());
         }
 
+        let backend = self.training.context.backend;
         for param in self.params.iter().filter(|param| param.trains()) {
-            if !Clipping::new(self.training.context.backend, std::slice::from_ref(param.master()?), None)?
-                .norm()?
+            if !Clipping::new(backend, std::slice::from_ref(param.master()?), None)?
+                .norm(backend)?
                 .is_finite()
             {
                 return Err(diverged(

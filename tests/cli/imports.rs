@@ -142,3 +142,19 @@ fn a_cycle_through_a_re_export_is_found() {
     let modules = files.map(|(path, source)| (path.split('/').map(String::from).collect(), parse(source)));
     assert_eq!(tangled(imports(&modules.into())), ["a/b -> a/c", "a/c -> a/b"]);
 }
+
+/// Otherwise a step or a decoded token could wait for a GPU without being counted.
+#[test]
+fn steps_and_decoding_read_from_the_device_only_through_the_backend() {
+    let reads = Regex::new(r"\.to_(vec[0-3]|scalar)\b|::to_vec[0-3]\b|to_device\(&Device::Cpu\)").unwrap();
+    let folders = "train loss optim teacher generate eval nn models/decoder models/drafts models/fractus";
+    for folder in folders.split(' ') {
+        let files = glob::glob(&format!("{}/src/{folder}/**/*.rs", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let files = Vec::from_iter(files.map(Result::unwrap).filter(|file| !file.ends_with("tests.rs")));
+        assert!(!files.is_empty(), "{folder}");
+        for file in files {
+            let source = fs::read_to_string(&file).unwrap();
+            assert!(!reads.is_match(source.split("#[cfg(test)]").next().unwrap()), "{}", file.display());
+        }
+    }
+}

@@ -48,8 +48,8 @@ fn read_labels(model: &dyn CausalLm, states: &Tensor, labels: &[u32]) -> Result<
         let truth = Truth { labels: &labels[rows.clone()], target: None };
         let objective = [(Objective::CrossEntropy { target_labels: false }, 1.0)];
         let scored = ops::score(&head.backend, head.logits(states, rows)?, &truth, &objective, None)?;
-        let (losses, best) =
-            (scored.losses.flatten_all()?.to_vec1::<f32>()?, scored.argmax.to_vec1::<u32>()?);
+        let losses: Vec<f32> = head.backend.read(&scored.losses)?;
+        let best: Vec<u32> = head.backend.read(&scored.argmax)?;
         all.extend(
             losses
                 .iter()

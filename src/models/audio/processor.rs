@@ -91,7 +91,7 @@ fn likeliest(model: &dyn CausalLm, prompt: &Sample, candidates: &[u32]) -> Resul
     let feed = Feed { sequence: 0, tokens: &prompt.tokens, committed: prompt.tokens.len(), outputs: 1 };
     let state =
         model.start_decoding(std::slice::from_ref(prompt), &[prompt.tokens.len()], &[])?.advance(&[feed])?;
-    let logits: Vec<f32> = model.head().logits(&state, 0..1)?.flatten_all()?.to_vec1()?;
+    let logits: Vec<f32> = model.head().backend.read(&model.head().logits(&state, 0..1)?)?;
     Ok(candidates
         .iter()
         .copied()

@@ -47,7 +47,7 @@ impl CausalLm for Decoder {
                 .hint("its weights are so large that they overflow; check the checkpoint")
         };
         let traced = self.trace(batch, |layer, _, output| {
-            if is_finite(output)? { Ok(()) } else { Err(failure(format!("layer {layer}"))) }
+            if is_finite(&self.backend, output)? { Ok(()) } else { Err(failure(format!("layer {layer}"))) }
         });
         traced.err().unwrap_or_else(|| failure("the final norm".into()))
     }

@@ -221,7 +221,7 @@ impl DsparkDrafter<'_> {
                     self.network.confidence(draft, &tape, [&tape.select_rows(states, &rows)?, &previous])?;
                 let chances =
                     draft.backend.widen(&tape.activate(&confidence, Activation::Sigmoid)?.detach())?;
-                let mut chances = chances.flatten_all()?.to_vec1::<f32>()?.into_iter();
+                let mut chances = draft.backend.read::<f32>(&chances)?.into_iter();
                 walks.retain(|walk| chances.next().is_some_and(|chance| chance >= walk.min_confidence));
                 if walks.is_empty() {
                     break;

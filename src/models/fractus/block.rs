@@ -3,8 +3,8 @@
 use candle_core::{Result, Tensor};
 
 use super::config::{Routing, Shape};
-use super::router::{Router, Routes};
-use crate::ops::{Activation, Gelu, Levels, Linear, Norm, Param, Tape, Value};
+use super::router::SHARPNESS;
+use crate::ops::{Activation, Gelu, Levels, Linear, Norm, Oscillators, Param, Routes, Tape, Value};
 
 const EPS: f32 = 1e-5;
 
@@ -47,10 +47,9 @@ impl Block {
         let part = |only: usize| {
             tape.grouped(&x, &qkv, &(0..3).map(|part| if part == only { rows } else { 0 }).collect())
         };
-        let mix = tape.plain(&[], &[&self.param("attn.level_logits")], |t| {
-            candle_nn::ops::softmax(&t[0].unsqueeze(0)?, 1)
-        })?;
-        let (mixed, state) = tape.linear_attention([&part(0)?, &part(1)?, &part(2)?], &mix, levels)?;
+        let level_logits = tape.weight(&self.param("attn.level_logits"), self.shape.n_levels)?;
+        let (mixed, state) =
+            tape.linear_attention([&part(0)?, &part(1)?, &part(2)?], &level_logits, levels)?;
         let h = tape
             .add(h, &tape.grouped(&mixed, &self.stack("attn.w_out", Some("attn.b_out")), &[rows].into())?)?;
 
@@ -66,12 +65,14 @@ impl Block {
         };
         let params =
             ["omega", "coupling_u", "coupling_lambda"].map(|name| self.param(&format!("kuramoto.{name}")));
-        let router = Router { shape: self.shape, params, directions: self.directions.clone() };
-        let routes = router.route(
-            tape,
-            &tape.linear(&self.norm(tape, &deciding, "norm_kur")?, &self.probe)?,
-            &deciders,
-        )?;
+        let oscillators = Oscillators {
+            params,
+            directions: self.directions.clone(),
+            sharpness: SHARPNESS / self.shape.gate_temperature,
+            top_k: self.shape.top_k,
+        };
+        let signal = tape.linear(&self.norm(tape, &deciding, "norm_kur")?, &self.probe)?;
+        let routes = tape.route_by_phase(&signal, &oscillators, &deciders)?;
         let added = self.experts(tape, &self.norm(tape, &h, "norm_moe")?, &routes)?;
         Ok(([tape.add(&h, &added)?, routes.balance], Trace { state, counts: routes.dispatch.counts }))
     }
@@ -82,7 +83,7 @@ impl Block {
             if self.shape.siren_rank == 0 {
                 return dispatch.project(tape, x, &self.stack(&name("w"), Some(&bias)));
             }
-            let scales = tape.plain(&[], &[&self.param(&name("scale"))], |t| t[0].flatten_from(1))?;
+            let scales = tape.weight(&self.param(&name("scale")), 1)?;
             let narrow = dispatch.project(tape, x, &self.stack(&name("V"), None))?;
             dispatch.project(
                 tape,

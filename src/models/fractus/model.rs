@@ -23,7 +23,7 @@ use crate::models::loading::{BaseModel, GenerationConfig, Init, ModelFiles};
 use crate::models::spec::{BuildContext, Dimensions, DraftMethod, ModelSpec};
 use crate::models::state_dict::{StateDict, pending};
 use crate::models::traits::{Model, Pass, Predictions, ROUTER_STATISTICS};
-use crate::ops::{Param, ParamSpec, Role, Tape};
+use crate::ops::{Param, ParamSpec, Role, Tape, padding_rows};
 
 const PUBLISHED_CHUNK: usize = 128;
 /// What the original stores beside its weights: carried state, logs, and what follows from the sizes.
@@ -46,6 +46,16 @@ struct FractusSpec {
     generation: GenerationConfig,
     init: Init,
     chunk: usize,
+}
+
+/// What an expert keeps of one token for the backward pass.
+fn expert_floats(shape: Shape) -> usize {
+    2 * shape.d_model + 2 * shape.expert_d_ff + 4 * shape.siren_rank
+}
+
+/// The same of the router, on a CPU.
+fn router_floats(shape: Shape) -> usize {
+    100 * shape.n_oscillators + 10 * shape.n_experts
 }
 
 impl FractusConfig {
@@ -135,8 +145,7 @@ impl ModelSpec for FractusSpec {
         let Shape { d_model: width, n_layers, n_heads, n_levels, n_oscillators, top_k, n_experts, .. } =
             self.shape;
         let states = 3 * n_levels * width * (self.shape.d_head + 1) / self.chunk;
-        let experts = top_k * (2 * width + 2 * self.shape.expert_d_ff + 4 * self.shape.siren_rank);
-        let saved = 7 * width + experts + states + 100 * n_oscillators + 10 * n_experts;
+        let saved = 7 * width + top_k * expert_floats(self.shape) + states + router_floats(self.shape);
         let matrices = self.tensors().into_iter().filter(|spec| spec.role == Role::Matrix);
         let share = |spec: &ParamSpec| {
             if spec.name.contains(".moe.") { top_k as f64 / n_experts as f64 } else { 1.0 }
@@ -152,6 +161,13 @@ impl ModelSpec for FractusSpec {
             multiply_adds: tokens * (weights + n_layers as f64 * small),
             saved_per_layer: tokens * saved as f64,
         }
+    }
+
+    fn gpu_surplus(&self, tokens: usize) -> f64 {
+        let padding = padding_rows(tokens * self.shape.top_k, self.shape.n_experts);
+        // The fused router keeps only its gates, in f32.
+        let saving = router_floats(self.shape) - 2 * self.shape.n_experts;
+        (padding * expert_floats(self.shape)) as f64 - (tokens * saving) as f64
     }
 
     fn unpack(&self, stored: Stored) -> Vec<(String, Stored)> {

@@ -123,8 +123,10 @@ fn the_causal_dense_form_has_the_gradients_of_finite_differences() {
     for param in model.params().iter().filter(|param| param.name().starts_with("blocks.1.")) {
         loss();
         let gradient = param.gradient().unwrap();
-        let slope =
-            Clipping::new(&Backend::CPU, std::slice::from_ref(&gradient), None).unwrap().norm().unwrap();
+        let slope = Clipping::new(&Backend::CPU, std::slice::from_ref(&gradient), None)
+            .unwrap()
+            .norm(&Backend::CPU)
+            .unwrap();
         let [up, down, _] = [1.0, -2.0, 1.0].map(|step| {
             blend(&Backend::CPU, param.master().unwrap(), 1.0, &gradient, 2e-3 * step / slope).unwrap();
             loss()

@@ -214,12 +214,22 @@ impl BaseModel {
         Ok(peak)
     }
 
+    /// What a GPU takes for copies of some of its tensors, frozen.
+    pub fn workspace_bytes(&self, tensors: &[ParamSpec], backend: &Backend) -> f64 {
+        let is_quantized = |spec: &ParamSpec| {
+            self.precision == WeightPrecision::Int8
+                || self.fp8.as_ref().is_some_and(|fp8| fp8.bytes(spec).is_some())
+        };
+        tensors.iter().map(|spec| backend.copy_bytes(spec, is_quantized(spec), false)).fold(0.0, f64::max)
+    }
+
     /// Of its whole decoder, frozen.
     pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
         let share = if self.precision == WeightPrecision::Int8 { ops::int8_time_share() } else { 1.0 };
         Ok(ModelCost {
             weight_bytes: self.frozen_bytes(&self.decoder.tensors(), backend)?,
             loading_bytes: self.loading_bytes(&self.decoder.tensors(), backend)?,
+            workspace_bytes: self.workspace_bytes(&self.decoder.tensors(), backend),
             flops: share * self.decoder.footprint(sample).flops(sample.tokens, self.decoder.vocab_size),
             state_bytes: self.decoder.state_bytes(sample.tokens as usize) as f64,
             outputs: sample.labels,
@@ -233,7 +243,8 @@ impl BaseModel {
         let flops = whole.outputs * (2.0 * own + self.decoder.vocab_size as f64 * LOGIT_FLOPS);
         // The whole's cost has read the weights' type, so that cannot fail now.
         let weight_bytes = self.frozen_bytes(&[self.decoder.table(HEAD)], backend).unwrap_or_default();
-        ModelCost { weight_bytes, flops, ..whole }
+        let workspace_bytes = self.workspace_bytes(&[self.decoder.table(HEAD)], backend);
+        ModelCost { weight_bytes, workspace_bytes, flops, ..whole }
     }
 
     /// Of its audio encoder, if it has one, on one window.

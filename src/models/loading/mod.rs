@@ -8,6 +8,7 @@ mod generation;
 mod init;
 mod lineage;
 mod quantization;
+mod random;
 mod warm;
 mod weights;
 
@@ -18,4 +19,5 @@ pub use fit::{Fit, Fitting};
 pub use generation::{GenerationConfig, LogitsSettings};
 pub use init::Init;
 pub use lineage::Lineage;
+pub use random::random_decoder;
 pub use warm::{Mismatch, WarmConfig, WarmStart};

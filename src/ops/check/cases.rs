@@ -6,29 +6,32 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::io::weights::{ByteFormat, Quantized};
+use crate::ops::cuda::Op;
 use crate::ops::{
-    self, Activation, AdamWStep, Backend, Clipping, DeltaHeads, DeltaRule, Dispatch, Gelu, Heads, Levels,
-    Linear, MuonStep, NONE, Norm, Objective, Param, ParamSpec, Role, Rotation, Segment, SgdStep, Span, Tape,
-    TeacherLogits, Truth, Value,
+    self, Activation, AdamWStep, Backend, Clipping, DeltaHeads, DeltaRule, Dispatch, Draw, Gelu, Heads,
+    Levels, Linear, MuonStep, NONE, Norm, Objective, Oscillators, Param, ParamSpec, Penalty, Proposal, Role,
+    Rotation, Sampling, Segment, SgdStep, Span, Tape, TeacherLogits, Truth, Value,
 };
 
-type Case = fn(&Backend, usize) -> Result<Vec<Tensor>>;
+pub type Case = fn(&Backend, usize) -> Result<Vec<Tensor>>;
 
-pub const ALL: &[(&str, Case)] = &[
-    ("linear", linear),
-    ("FP8 weights", fp8),
-    ("int8 weights", int8),
-    ("norms", norms),
-    ("activations", activations),
-    ("RoPE", rope),
-    ("embedding and rows", rows),
-    ("attention", attention),
-    ("head and losses", losses),
-    ("experts", experts),
-    ("Gated DeltaNet", delta_net),
-    ("linear attention", linear_attention),
-    ("clipping, AdamW, SGD and EMA", updates),
-    ("Muon", muon),
+pub const ALL: &[(Op, &str, Case)] = &[
+    (Op::Linear, "linear", linear),
+    (Op::Fp8, "FP8 weights", fp8),
+    (Op::Int8, "int8 weights", int8),
+    (Op::Norms, "norms", norms),
+    (Op::Activations, "activations", activations),
+    (Op::Rope, "RoPE", rope),
+    (Op::Rows, "embedding and rows", rows),
+    (Op::Attention, "attention", attention),
+    (Op::Losses, "head and losses", losses),
+    (Op::Sampling, "sampling", sampling),
+    (Op::Experts, "experts", experts),
+    (Op::DeltaNet, "Gated DeltaNet", delta_net),
+    (Op::LinearAttention, "linear attention", linear_attention),
+    (Op::Oscillators, "Fractus's router", oscillators),
+    (Op::Updates, "clipping, AdamW, SGD and EMA", updates),
+    (Op::Muon, "Muon", muon),
 ];
 
 /// Evenly from −1 to 1, on the host.
@@ -90,7 +93,23 @@ fn linear(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     })
 }
 
-/// As a linear layer, an embedding and a stack of experts.
+/// The sum of a linear layer and of two among three experts, which `gate_rows` choose.
+fn through_matrix_and_stack(
+    tape: &Tape,
+    x: &Value,
+    matrix: &Param,
+    stack: Option<&Param>,
+    gate_rows: &[u32],
+) -> Result<Value> {
+    let Some(stack) = stack else { return tape.linear(x, &layer(matrix, None)) };
+    let backend = tape.backend();
+    let dispatch = Dispatch::new(backend, &backend.send(random(6, &[3, 3])?)?, gate_rows, 2)?;
+    let routed = dispatch.project(tape, &dispatch.spread(tape, x)?, &layer(stack, None))?;
+    let weights = Value::constant(activation(backend, 2, &[gate_rows.len(), 2])?);
+    tape.linear_onto(&dispatch.combine(tape, &routed, &weights)?, x, &layer(matrix, None))
+}
+
+/// As a linear layer and an embedding; and in the larger size, as a stack of experts.
 fn fp8(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let [m, n, k, block] = [[7, 37, 43, 10], [75, 144, 320, 128]][size];
     let frozen = |shape: &[usize]| {
@@ -105,11 +124,9 @@ fn fp8(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     };
     let (matrix, stack) = (frozen(&[n, k])?, frozen(&[3, n, k])?);
     let ids = Vec::from_iter((0..m as u32).map(|row| row * 5 % 3));
-    let dispatch = Dispatch::new(backend, &backend.send(random(6, &[3, 3])?)?, &ids, 2)?;
-    let results = differentiate(backend, &[&[m, k], &[m, 2]], &[], |tape, x, _| {
+    let results = differentiate(backend, &[&[m, k]], &[], |tape, x, _| {
         let input = tape.add(&x[0], &tape.embedding(&matrix, &ids)?)?;
-        let routed = dispatch.project(tape, &dispatch.spread(tape, &input)?, &layer(&stack, None))?;
-        tape.linear_onto(&dispatch.combine(tape, &routed, &x[1])?, &input, &layer(&matrix, None))
+        through_matrix_and_stack(tape, &input, &matrix, (size > 0).then_some(&stack), &ids)
     })?;
     Ok([results, vec![stack.value()?]].concat())
 }
@@ -123,12 +140,9 @@ fn int8(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let (matrix, stack) = (frozen(&[n, k])?, frozen(&[3, n, k])?);
     let whole = (0..m * k).map(|at| if at % k % 32 == 0 { 127.0 } else { (at * at % 255) as f32 - 127.0 });
     let ids = Vec::from_iter((0..m as u32).map(|row| row * 5 % 3));
-    let dispatch = Dispatch::new(backend, &backend.send(random(6, &[3, 3])?)?, &ids, 2)?;
     let tape = Tape::new(backend, true);
     let x = tape.leaf(backend.send_activation(Tensor::from_iter(whole, &Device::Cpu)?.reshape((m, k))?)?);
-    let routed = dispatch.project(&tape, &dispatch.spread(&tape, &x)?, &layer(&stack, None))?;
-    let mixed = dispatch.combine(&tape, &routed, &Value::constant(activation(backend, 2, &[m, 2])?))?;
-    let output = tape.linear_onto(&mixed, &x, &layer(&matrix, None))?;
+    let output = through_matrix_and_stack(&tape, &x, &matrix, (size > 0).then_some(&stack), &ids)?;
     let results = [output.detach(), tape.embedding(&matrix, &ids)?.detach(), stack.value()?];
     let gradient = tape.backward(vec![(output, activation(backend, 3, &[m, n])?)], &[x])?;
     Ok(results.into_iter().chain(gradient.into_iter().flatten()).collect())
@@ -191,7 +205,8 @@ fn rows(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     })
 }
 
-/// Packed causal samples; and a context with gaps, beside blocks that see only themselves.
+/// Packed causal samples; a context with gaps, beside blocks that see only themselves; and a few queries after a long
+/// context, alone and with such a block.
 fn attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let shapes: &[[usize; 3]] =
         [&[[2, 3, 64], [1, 2, 128]][..], &[[3, 1, 6], [1, 1, 80], [1, 1, 256], [1, 1, 512]]][size];
@@ -199,13 +214,15 @@ fn attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let causal = (0..count).map(|query| if query < 9 { 0..query + 1 } else { 9..query + 1 });
     let context = (0..count).map(|query| query / 40 * 50..query / 40 * 50 + query % 40 / 4 * 5);
     let blocks = (0..count).map(|query| query / 4 * 4..query / 4 * 4 + 4 * u32::from(query >= 4));
-    let masks: [Vec<Arc<[Range<u32>]>>; 2] =
-        [vec![causal.collect()], vec![context.collect(), blocks.collect()]];
+    let long: Arc<[Range<u32>]> = [0..0, 0..70, 3..519, 3..520].into();
+    let decoding = if size == 0 { vec![long] } else { vec![long, vec![0..4; 4].into()] };
+    let masks: [Vec<Arc<[Range<u32>]>>; 3] =
+        [vec![causal.collect()], vec![context.collect(), blocks.collect()], decoding];
     all(shapes.iter().flat_map(|shape| masks.iter().map(move |mask| (shape, mask))).map(
         |(&[kv, group, dim], mask)| {
             let keys =
                 mask.iter().flat_map(|bounds| [[bounds[bounds.len() - 1].end as usize + 3, kv * dim]; 2]);
-            let shapes = Vec::from_iter([[count as usize, kv * group * dim]].into_iter().chain(keys));
+            let shapes = Vec::from_iter([[mask[0].len(), kv * group * dim]].into_iter().chain(keys));
             differentiate(
                 backend,
                 &Vec::from_iter(shapes.iter().map(|shape| &shape[..])),
@@ -244,7 +261,7 @@ fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
         argmax: exact.send(Tensor::from_iter(tokens(11, 3), &Device::Cpu)?)?,
     };
     let truth = Truth { labels: &Vec::from_iter(tokens(37, 4)), target: Some(&target) };
-    let scales = random(3, &[rows])?.to_vec1()?;
+    let scales = exact.send(random(3, &[rows])?)?;
     let mut results = Vec::new();
     for objectives in objectives.chunks(1).chain([&objectives[..]]) {
         let scored = ops::score(&exact, logits(1, width)?, &truth, objectives, Some(&scales))?;
@@ -252,11 +269,50 @@ fn losses(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     }
     let [states, wanted] = [4, 5].map(|seed| activation(backend, seed, &[rows, 43]));
     let (distances, slopes) = ops::smooth_l1(&exact, &states?, &wanted?, Some(&scales))?;
-    let read = [
-        ops::argmax(&exact, &target.logits, width - 9)?,
-        ops::probabilities(&exact, &target.logits, width - 9, 0.8)?,
+    let argmax = ops::argmax(&exact, &target.logits, width - 9)?;
+
+    // From a head, whose logits a GPU pads.
+    let tape = Tape::new(&exact, true);
+    let states = tape.leaf(activation(backend, 6, &[rows, 8])?);
+    let head = layer(&trained(backend, 7, &[width, 8])?, None);
+    let logits = tape.linear(&states, &head)?;
+    let scored = ops::score(&exact, logits.detach(), &truth, &objectives[..3], Some(&scales))?;
+    let seeds = Vec::from_iter(scored.gradient.map(|gradient| (logits, gradient)));
+    results.extend(tape.backward(seeds, &[states])?.into_iter().flatten());
+    results.extend([scored.losses, head.weight.gradient()?, distances, argmax]);
+    Ok(results.into_iter().chain(slopes).collect())
+}
+
+/// A target's draws, against proposals that were certain, and against those of a draft with fewer tokens.
+fn sampling(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
+    let [rows, width] = [[9, 301], [6, 5003]][size];
+    let logits = backend.send((random(1, &[rows, width])? * 6.0)?)?;
+    let places = |step: usize| Vec::from_iter((0..(rows * width) as u32).step_by(step));
+    ops::penalise(backend, &logits, &places(5), Penalty::Repetition(1.3))?;
+    ops::penalise(backend, &logits, &places(7), Penalty::Ban)?;
+    let columns = (0..width as u32 - 20).map(|token| if token % 4 == 3 { NONE } else { token });
+    let columns = backend.send(Tensor::from_iter(columns, &Device::Cpu)?)?;
+    let drafts = ops::probabilities(backend, &logits, width - 40, Some(&columns), Sampling::at(0.7))?;
+    let proposed: Vec<u32> = backend.read(&ops::argmax(backend, &drafts, width - 20)?)?;
+    let points: Vec<f32> = random(2, &[rows])?.abs()?.to_vec1()?;
+    let draws = Vec::from_iter((0..rows).map(|index| {
+        let proposal =
+            Proposal { token: proposed[index], row: if index % 3 == 1 { NONE } else { index as u32 } };
+        let coin = points[rows - 1 - index].into();
+        Draw { point: points[index].into(), against: (index % 3 > 0).then_some((proposal, coin)) }
+    }));
+    let plain = Sampling::at(0.8);
+    let settings = [
+        plain,
+        Sampling { top_k: 40, top_p: 0.8, ..plain },
+        Sampling { top_p: 0.0, ..plain },
+        Sampling { min_p: 0.3, ..plain },
     ];
-    Ok(results.into_iter().chain([distances]).chain(slopes).chain(read).collect())
+    let each = settings.map(|sampling| {
+        let probabilities = ops::probabilities(backend, &logits, width - 9, None, sampling)?;
+        Ok(vec![ops::draw(backend, &probabilities, Some(&drafts), &draws)?, probabilities])
+    });
+    Ok([all(each)?, vec![drafts]].concat())
 }
 
 fn experts(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
@@ -321,10 +377,10 @@ fn delta_net(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
 }
 
 fn linear_attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
-    let long = [9, 141][size];
-    let state = backend.send(random(9, &[3, 2, 2, 5, 6])?.abs()?)?;
+    let [long, dim] = [[9, 5], [141, 33]][size];
+    let state = backend.send(random(9, &[3, 2, 2, dim, dim + 1])?.abs()?)?;
     let levels = Levels { offsets: [1.0, -0.4].into(), spans: [0..1, 1..long, long..long + 7].into(), state };
-    let shape: &[usize] = &[long + 7, 10];
+    let shape: &[usize] = &[long + 7, 2 * dim];
     let after = std::cell::Cell::new(None);
     let results = differentiate(backend, &[shape, shape, shape, &[1, 2]], &[], |tape, x, _| {
         let (output, state) = tape.linear_attention([&x[0], &x[1], &x[2]], &x[3], &levels)?;
@@ -332,6 +388,29 @@ fn linear_attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
         Ok(output)
     })?;
     Ok(results.into_iter().chain(after.take()).collect())
+}
+
+/// Several tokens share a row of gates.
+fn oscillators(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
+    let [rows, count, rank, experts] = [[9, 5, 3, 7], [21, 37, 2, 40]][size];
+    let angle = |index: usize, of: usize| std::f32::consts::TAU * index as f32 / of as f32;
+    let (sines, cosines): (Vec<f32>, Vec<f32>) =
+        (0..experts).map(|expert| angle(expert, experts).sin_cos()).unzip();
+    let directions = backend.send(Tensor::new(vec![cosines, sines], &Device::Cpu)?)?;
+    let gate_rows: Arc<[u32]> = (0..2 * rows as u32).map(|token| token * token % rows as u32).collect();
+    let left = std::cell::Cell::new(Vec::new());
+    let results =
+        differentiate(backend, &[&[rows, 1]], &[&[count], &[count, rank], &[rank]], |tape, x, p| {
+            // These frequencies gather the phases. The mean of evenly spread ones is mostly rounding.
+            p[0].set(&Tensor::from_iter((0..count).map(|index| -6.0 * angle(index, count)), &Device::Cpu)?)?;
+            let params = [p[0].clone(), p[1].clone(), p[2].clone()];
+            let oscillators =
+                Oscillators { params, directions: directions.clone(), sharpness: 4.0, top_k: 3 };
+            let routes = tape.route_by_phase(&x[0], &oscillators, &gate_rows)?;
+            left.set(vec![routes.dispatch.choices]);
+            tape.join(&[&tape.reshape(&routes.weights, 1)?, &routes.balance], 0)
+        })?;
+    Ok([results, left.take()].concat())
 }
 
 /// Two updates of weights of these shapes, each with two tensors of state. It gives how the weights and

@@ -1,16 +1,18 @@
 //! Runs the cases on a backend and on the reference forms, and measures how far apart they are.
 
+use std::path::Path;
 use std::time::Instant;
 
 use candle_core::{DType, Device, Result, Tensor};
 use serde::Serialize;
 
-use super::cases;
-use crate::error::{self, Error, FileContext};
+use super::cases::{self, Case};
+use crate::error::{self, FileContext};
 use crate::io::{Store, atomic, hash};
 use crate::monitor::{Monitor, Unit};
 use crate::ops::Backend;
 use crate::ops::cpu::paths;
+use crate::ops::cuda::{Gpu, Op};
 
 /// How far a result may lie from its reference, as a share of the reference's largest number. That of
 /// bf16 is four units in its last place.
@@ -50,24 +52,28 @@ fn distance(found: &Tensor, expected: &Tensor) -> Result<f64> {
 }
 
 /// `thorough` adds larger sizes, and more sizes of attention heads.
-pub fn run(backend: &Backend, thorough: bool, monitor: &Monitor) -> error::Result<Vec<Finding>> {
+fn finding(backend: &Backend, op: &str, case: Case, thorough: bool) -> Finding {
     let (precision, tolerance) = if backend.bf16 { ("bf16", BF16_TOLERANCE) } else { ("f32", F32_TOLERANCE) };
+    let reference = Backend::REFERENCE.in_precision(backend.bf16);
+    let worst = (0..=usize::from(thorough)).try_fold(0.0, |worst: f64, size| {
+        let found = case(backend, size)?;
+        let expected = case(&reference, size)?;
+        found.iter().zip(&expected).try_fold(worst, |worst, (a, b)| Result::Ok(worst.max(distance(a, b)?)))
+    });
+    let failure = worst.as_ref().err().map(ToString::to_string);
+    Finding { op: op.into(), precision, error: worst.ok(), failure, tolerance }
+}
+
+/// The thorough check of every op.
+pub fn run(backend: &Backend, monitor: &Monitor) -> error::Result<Vec<Finding>> {
+    let precision = if backend.bf16 { "bf16" } else { "f32" };
     let task =
         monitor.task(format!("check the {precision} kernels"), Unit::Items, 0, cases::ALL.len() as u64);
-    let reference = Backend::REFERENCE.in_precision(backend.bf16);
-    let each = (1..).zip(cases::ALL).map(|(done, &(op, case))| {
+    let each = (1..).zip(cases::ALL).map(|(done, &(_, op, case))| {
         monitor.proceed()?;
-        let worst = (0..=usize::from(thorough)).try_fold(0.0, |worst: f64, size| {
-            let found = case(backend, size)?;
-            let expected = case(&reference, size)?;
-            found
-                .iter()
-                .zip(&expected)
-                .try_fold(worst, |worst, (a, b)| Result::Ok(worst.max(distance(a, b)?)))
-        });
+        let finding = finding(backend, op, case, true);
         task.advance(done);
-        let failure = worst.as_ref().err().map(ToString::to_string);
-        Ok(Finding { op: op.into(), precision, error: worst.ok(), failure, tolerance })
+        Ok(finding)
     });
     each.collect()
 }
@@ -85,33 +91,36 @@ pub fn twins() -> Vec<Finding> {
 }
 
 impl Backend {
-    /// Takes the GPU, if it has one. A build's first use of a GPU checks the kernels on it.
+    /// Takes the GPU, if it has one. Each op is then checked on it before its first use.
     pub fn open(&self, store: &Store) -> error::Result<()> {
-        match self.open_unchecked(store)? {
-            Some(device) => once(self, &device, store),
-            None => Ok(()),
-        }
+        let Some((device, gpu)) = self.open_unchecked(store)?.zip(self.gpu.as_ref()) else { return Ok(()) };
+        let program = store.hash(&std::env::current_exe().reading("this program".as_ref())?)?;
+        let marks = store.kernels().join(&hash::of_json(&serde_json::json!([program, device]))[..24]);
+        gpu.check_ops_with(Box::new(move |gpu, op| check_once(gpu, op, &device, &marks)));
+        Ok(())
     }
 }
 
-/// Refuses a backend on which any op disagrees. A pass is remembered for this program, GPU and precision.
-fn once(backend: &Backend, device: &str, store: &Store) -> error::Result<()> {
-    let program = store.hash(&std::env::current_exe().reading("this program".as_ref())?)?;
-    let identity = hash::of_json(&serde_json::json!([program, device, backend.bf16]));
-    let mark = store.kernels().join(format!("{}.checked", &identity[..24]));
+/// A pass is remembered in a file whose name starts as `marks` does.
+fn check_once(gpu: &Gpu, op: Op, device: &str, marks: &Path) -> Result<()> {
+    let mark = marks.with_extension(format!("{op:?}.{}.checked", gpu.real.as_str()));
     if mark.exists() {
         return Ok(());
     }
-    let Some(wrong) = run(backend, false, &store.monitor)?.into_iter().find(|finding| !finding.agrees())
-    else {
-        return atomic::write(&mark, device);
-    };
-    let how = wrong.failure.unwrap_or(format!("it is off by {:.1e}", wrong.error.unwrap_or(0.0)));
-    Err(Error::failed(format!(
-        "the {} kernel for {} fails its check on the {device}: {how}",
-        wrong.precision, wrong.op
-    ))
-    .hint("nothing was trained; `runner doctor` shows every kernel, and `device = \"cpu\"` needs none"))
+    let backend = Backend { gpu: Some(gpu.clone()), bf16: gpu.real == DType::BF16, ..Backend::CPU };
+    let &(_, name, case) = cases::ALL.iter().find(|(own, ..)| *own == op).expect("every op has a case");
+    let finding = finding(&backend, name, case, false);
+    if finding.agrees() {
+        // Without the mark, the next run only checks again.
+        _ = atomic::write(&mark, device);
+        return Ok(());
+    }
+    let how = finding.failure.unwrap_or(format!("it is off by {:.1e}", finding.error.unwrap_or(0.0)));
+    Err(candle_core::Error::Msg(format!(
+        "the {} kernel for {name} fails its check on the {device}: {how}. Runs that do not use it are not affected, \
+         `device = \"cpu\"` needs no kernel, and `runner selftest` writes a report that you can send us",
+        finding.precision
+    )))
 }
 
 /// The backend's large matmul, in FLOP/s.
@@ -153,23 +162,40 @@ mod tests {
     }
 
     fn agrees(device: &str, bf16: bool) {
-        let findings = run(&Backend::choose(device, Some(bf16)).unwrap(), true, &Monitor::silent()).unwrap();
-        for finding in findings {
-            assert!(finding.agrees(), "{finding:?} on {device} with {}", crate::ops::instructions());
-        }
+        let findings = run(&Backend::choose(device, Some(bf16)).unwrap(), &Monitor::silent()).unwrap();
+        let wrong = Vec::from_iter(findings.iter().filter(|finding| !finding.agrees()));
+        assert!(wrong.is_empty(), "{wrong:?} on {device} with {}", crate::ops::instructions());
     }
 
     #[test]
-    fn a_failed_check_refuses_the_gpu_and_a_passed_one_is_not_repeated() {
-        let (store, _folder) = Store::temporary();
-        let check = |allocations| once(&Backend::on_host(allocations), "GPU", &store);
-        assert!(
-            check(0)
-                .unwrap_err()
-                .to_string()
-                .starts_with("the f32 kernel for linear fails its check on the GPU")
-        );
-        check(usize::MAX).and_then(|()| check(0)).unwrap();
+    fn a_failed_check_says_which_and_a_passed_one_is_not_repeated() {
+        let folder = tempfile::tempdir().unwrap();
+        let check = |allocations, op| {
+            check_once(&Backend::on_host(allocations).gpu.unwrap(), op, "GPU", &folder.path().join("marks"))
+        };
+        let refusal = check(0, Op::Norms).unwrap_err().to_string();
+        assert!(refusal.starts_with("the f32 kernel for norms fails its check on the GPU"), "{refusal}");
+        check(usize::MAX, Op::Norms).and_then(|()| check(0, Op::Norms)).unwrap();
+        assert!(check(0, Op::Rope).is_err());
+    }
+
+    /// Nearly every case needs these two, so their failure stops the others too.
+    #[test]
+    fn an_op_is_checked_before_its_first_use_and_its_failure_stops_no_other() {
+        let basic = [Op::Linear, Op::Rows];
+        for &(op, name, case) in cases::ALL {
+            let backend = Backend::on_host(usize::MAX);
+            let asked = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+            let seen = asked.clone();
+            backend.gpu.as_ref().unwrap().check_ops_with(Box::new(move |_, own| {
+                seen.lock().unwrap().push(own);
+                if own == op { Err(candle_core::Error::Msg("wrong".into())) } else { Ok(()) }
+            }));
+            assert_eq!(case(&backend, 0).unwrap_err().to_string(), "wrong", "{name}");
+            let &(.., linear) = &cases::ALL[0];
+            assert_eq!(linear(&backend, 0).is_ok(), !basic.contains(&op), "{name}");
+            assert!(asked.lock().unwrap().iter().filter(|own| **own == Op::Linear).count() <= 2);
+        }
     }
 
     #[test]

@@ -150,7 +150,7 @@ fn narrow_matmuls_pass_on_what_is_not_finite() {
 
 #[test]
 fn bf16_ops_give_the_same_bits_on_every_instruction_set() {
-    for &(op, case) in cases::ALL.iter().filter(|(op, _)| *op != "linear attention") {
+    for &(_, op, case) in cases::ALL.iter().filter(|(_, op, _)| *op != "linear attention") {
         let each = Level::supported().into_iter().map(|level| {
             let tensors = level.run(2, || case(&Backend::CPU.in_precision(true), 0).unwrap());
             Vec::from_iter(tensors.iter().map(|tensor| bits(&values(tensor))))
@@ -184,9 +184,17 @@ fn a_matmul_refuses_to_read_uninitialised_memory() {
 /// Only matmuls use the multiply-add, so the other ops agree even where it is not fused.
 #[test]
 fn ops_give_the_same_bits_on_any_threads_and_on_instruction_sets_that_round_alike() {
-    const WITH_MATMULS: [&str; 7] =
-        ["linear", "FP8 weights", "int8 weights", "attention", "experts", "linear attention", "Muon"];
-    for &(op, case) in cases::ALL {
+    const WITH_MATMULS: [&str; 8] = [
+        "linear",
+        "head and losses",
+        "FP8 weights",
+        "int8 weights",
+        "attention",
+        "experts",
+        "linear attention",
+        "Muon",
+    ];
+    for &(_, op, case) in cases::ALL {
         let results = |level: Level, threads| {
             let tensors =
                 level.run(threads, || [0, 1].map(|size| case(&Backend::CPU, size).unwrap()).concat());

@@ -9,6 +9,10 @@ use super::gpu::Gpu;
 use crate::ops::{Heads, Segment, Tape, Value};
 
 const LARGEST_HEAD: usize = 512;
+/// So many blocks keep a large card busy.
+const ENOUGH_BLOCKS: usize = 256;
+/// Fewer keys are not worth a block of their own.
+const SPLIT_KEYS: usize = 256;
 
 struct Tiling {
     /// The rows that a block owns, and that it takes in at a time.
@@ -57,6 +61,12 @@ fn tiles(bounds: &[Range<u32>], group: usize, size: usize) -> Vec<u32> {
     starts.into_iter().chain([bounds.len() * group]).map(|row| row as u32).collect()
 }
 
+/// Among how many blocks the keys of each of so many `blocks` are shared out. Decoding has few queries and many keys.
+fn splits(bounds: &[Range<u32>], blocks: usize) -> usize {
+    let longest = bounds.iter().map(Range::len).max().unwrap_or(0);
+    (longest / SPLIT_KEYS).min(ENOUGH_BLOCKS / blocks).max(1)
+}
+
 /// A [`Segment`] as the kernels take it.
 struct DeviceSegment {
     keys: Tensor,
@@ -73,6 +83,9 @@ struct Attention {
     logsumexp: Tensor,
 }
 
+/// Of a sum over segments: the f32 results before and after one of them, and where the last one's goes.
+type Sums<'a> = (Option<&'a Tensor>, Option<&'a Tensor>, &'a Tensor);
+
 impl Attention {
     /// For a kernel with so many blocks for each key head, which holds `owned` tiles of its own rows.
     fn launch(&self, name: &'static str, blocks: usize, owned: usize, own: &[Argument]) -> Result<()> {
@@ -85,19 +98,53 @@ impl Attention {
         gpu.launch(source(heads.dim, gpu.real), name, grid, &all)
     }
 
-    /// Runs a kernel that sums over the segments, which takes `more` after the sum's tensors.
-    fn over_segments(&self, name: &'static str, owned: usize, more: &[Argument]) -> Result<Tensor> {
+    /// `add` adds each segment to the sum.
+    fn over_segments(&self, add: impl Fn(&DeviceSegment, Sums) -> Result<()>) -> Result<Tensor> {
         let out = self.gpu.like(&self.queries)?;
         let last = self.segments.len() - 1;
         let partial = (last > 0).then(|| self.gpu.empty(out.shape(), DType::F32)).transpose()?;
-        for (index, DeviceSegment { keys, values, bounds, tiles }) in self.segments.iter().enumerate() {
+        for (index, segment) in self.segments.iter().enumerate() {
             let before = partial.as_ref().filter(|_| index > 0);
             let after = partial.as_ref().filter(|_| index < last);
-            let own =
-                arguments![&self.queries, keys, values, bounds, tiles, before, after, &out, &self.logsumexp];
-            self.launch(name, tiles.elem_count() - 1, owned, &[own, more].concat())?;
+            add(segment, (before, after, &out))?;
         }
         Ok(out)
+    }
+
+    /// The first segment, which is the context, is taken in so many `splits`.
+    fn forward(&self, splits: usize) -> Result<Tensor> {
+        let Self { gpu, heads, queries, logsumexp, .. } = self;
+        self.over_segments(|DeviceSegment { keys, values, bounds, tiles }, (before, after, out)| {
+            let launch = |after: Option<&Tensor>, logsumexp: &Tensor, splits: usize| {
+                let own =
+                    arguments![queries, keys, values, bounds, tiles, before, after, out, logsumexp, splits];
+                self.launch("attention_forward", (tiles.elem_count() - 1) * splits, 1, own)
+            };
+            if before.is_some() || splits == 1 {
+                return launch(after, logsumexp, 1);
+            }
+            let parts = gpu.empty(splits * out.elem_count(), DType::F32)?;
+            let part_logsumexp = gpu.empty(splits * logsumexp.elem_count(), DType::F32)?;
+            launch(Some(&parts), &part_logsumexp, splits)?;
+            let count = queries.dim(0)?;
+            let own = arguments![
+                &parts,
+                &part_logsumexp,
+                after,
+                out,
+                logsumexp,
+                splits,
+                count,
+                heads.kv,
+                heads.group()
+            ];
+            gpu.launch(
+                source(heads.dim, gpu.real),
+                "attention_merge",
+                Grid::packs(count * heads.query, heads.dim),
+                own,
+            )
+        })
     }
 
     fn backward(&self, output: &Tensor, grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
@@ -112,8 +159,14 @@ impl Attention {
             Grid::threads(count * heads.query * 8),
             arguments,
         )?;
-        let mut all =
-            vec![Some(self.over_segments("attention_queries_backward", 2, arguments![&means, &grad])?)];
+        let d_queries =
+            self.over_segments(|DeviceSegment { keys, values, bounds, tiles }, (before, after, out)| {
+                let own = arguments![
+                    queries, keys, values, bounds, tiles, before, after, out, logsumexp, &means, &grad
+                ];
+                self.launch("attention_queries_backward", tiles.elem_count() - 1, 2, own)
+            })?;
+        let mut all = vec![Some(d_queries)];
         for DeviceSegment { keys, values, bounds, .. } in &self.segments {
             let d_keys = gpu.like(keys)?;
             let d_values = gpu.like(keys)?;
@@ -152,10 +205,11 @@ impl Gpu {
                 tiles: self.list(&tiles(bounds, heads.group(), tiling(heads.dim, self.real).rows))?,
             })
         });
-        let segments = seen.collect::<Result<_>>()?;
+        let seen: Vec<DeviceSegment> = seen.collect::<Result<_>>()?;
+        let splits = splits(&segments[0].bounds, (seen[0].tiles.elem_count() - 1) * heads.kv);
         let logsumexp = self.empty(count * heads.query, DType::F32)?;
-        let attention = Attention { gpu: self.clone(), heads, queries, segments, logsumexp };
-        let output = attention.over_segments("attention_forward", 1, &[])?;
+        let attention = Attention { gpu: self.clone(), heads, queries, segments: seen, logsumexp };
+        let output = attention.forward(splits)?;
         tape.record(inputs, &[], output.clone(), move |grad| attention.backward(&output, &grad))
     }
 }
@@ -165,4 +219,11 @@ impl Gpu {
 fn tiles_part_decoded_sequences_and_join_short_ranges() {
     assert_eq!(tiles(&[0..90, 100..190, 100..191], 3, 64), [0, 3, 9]);
     assert_eq!(tiles(&Vec::from_iter((0..50).map(|key| key..key + 1)), 3, 64), [0, 64, 128, 150]);
+}
+
+#[cfg(test)]
+#[test]
+fn a_long_context_is_split_until_the_card_is_busy() {
+    let of = |keys: u32, blocks: usize| splits(&[0..1, 0..keys], blocks);
+    assert_eq!([of(300, 8), of(2048, 8), of(32_768, 8), of(32_768, 2048)], [1, 8, 32, 1]);
 }

@@ -2,15 +2,10 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::driver::{Argument, Grid, SHARED_BYTES, Source, arguments};
+use super::driver::{Argument, Grid, LONGEST_LINE, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::cpu::delta_rule::RESTART;
 use crate::ops::{DeltaHeads, DeltaRule, Param, Span, Tape, Value};
-
-/// The shared memory of a warp whose threads each hold so many numbers.
-fn line_bytes(length: usize) -> usize {
-    32 * length * size_of::<f32>()
-}
 
 struct Scan {
     gpu: Gpu,
@@ -39,8 +34,7 @@ impl Scan {
 
     /// With a thread for each of a state's `lines`, of this `length`.
     fn grid(&self, lines: usize, length: usize) -> Result<Grid> {
-        let blocks = self.spans.dim(0)? * self.rule.heads.value * lines.div_ceil(32);
-        Ok(Grid { blocks, threads: 32, shared_bytes: line_bytes(length) })
+        Ok(Grid::lines(self.spans.dim(0)? * self.rule.heads.value, lines, length))
     }
 
     fn backward(&self, errors: &Tensor, grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
@@ -102,12 +96,8 @@ impl Gpu {
         states: Option<&Tensor>,
     ) -> Result<Value> {
         let DeltaHeads { key_dim, value_dim, .. } = rule.heads;
-        if line_bytes(key_dim.max(value_dim)) > SHARED_BYTES {
-            bail!(
-                "delta_rule: a GPU takes heads of up to {}, and not {:?}",
-                SHARED_BYTES / line_bytes(1),
-                rule.heads
-            );
+        if key_dim.max(value_dim) > LONGEST_LINE {
+            bail!("delta_rule: a GPU takes heads of up to {LONGEST_LINE}, and not {:?}", rule.heads);
         }
         let numbers = spans.iter().flat_map(|span| [span.rows.start, span.rows.end, span.state, span.kept]);
         let scan = Scan {

@@ -18,7 +18,37 @@ pub trait Driver: Send + Sync {
     fn send(&self, tensor: &Tensor) -> Result<Tensor>;
     fn launch(&self, module: Module, name: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()>;
     fn gemm(&self, gemm: &Gemm) -> Result<()>;
-    fn peak_bytes(&self) -> Result<u64>;
+    fn memory(&self) -> Result<DeviceMemory>;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct DeviceMemory {
+    pub total_bytes: u64,
+    /// With what the allocator holds and nothing uses.
+    pub free_bytes: u64,
+    /// The most that the allocator has held.
+    pub peak_bytes: u64,
+}
+
+/// What is checked against its reference as one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Op {
+    Linear,
+    Fp8,
+    Int8,
+    Norms,
+    Activations,
+    Rope,
+    Rows,
+    Attention,
+    Losses,
+    Sampling,
+    Experts,
+    DeltaNet,
+    LinearAttention,
+    Oscillators,
+    Updates,
+    Muon,
 }
 
 /// A file of `kernels/`.
@@ -34,11 +64,37 @@ pub enum Source {
     },
     DeltaNet,
     Experts,
+    LinearAttention,
     Norm,
     Objective,
+    /// With so many of them in each lane of a warp.
+    Oscillators {
+        held: usize,
+    },
     Rope,
     Rows,
+    Sampling,
     Update,
+}
+
+impl Source {
+    /// The op whose check covers its kernels. Those of quantised weights and of Muon have further ones.
+    pub fn op(self) -> Op {
+        match self {
+            Self::Activation => Op::Activations,
+            Self::Attention { .. } => Op::Attention,
+            Self::DeltaNet => Op::DeltaNet,
+            Self::Experts => Op::Experts,
+            Self::LinearAttention => Op::LinearAttention,
+            Self::Norm => Op::Norms,
+            Self::Objective => Op::Losses,
+            Self::Oscillators { .. } => Op::Oscillators,
+            Self::Rope => Op::Rope,
+            Self::Rows => Op::Rows,
+            Self::Sampling => Op::Sampling,
+            Self::Update => Op::Updates,
+        }
+    }
 }
 
 macro_rules! file {
@@ -47,7 +103,8 @@ macro_rules! file {
     };
 }
 
-pub const HEADERS: [(&str, &str); 3] = [file!("common.cuh"), file!("intrinsics.cuh"), file!("tiles.cuh")];
+pub const HEADERS: [(&str, &str); 4] =
+    [file!("common.cuh"), file!("intrinsics.cuh"), file!("softmax.cuh"), file!("tiles.cuh")];
 
 /// What is compiled as one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -68,6 +125,9 @@ impl Module {
             Source::Objective => file!("objective.cu"),
             Source::Rope => file!("rope.cu"),
             Source::Rows => file!("rows.cu"),
+            Source::LinearAttention => file!("linear_attention.cu"),
+            Source::Oscillators { .. } => file!("oscillators.cu"),
+            Source::Sampling => file!("sampling.cu"),
             Source::Update => file!("update.cu"),
         }
     }
@@ -78,6 +138,8 @@ impl Module {
         if let Source::Attention { dim, rows, step, buffers } = self.source {
             let sizes = [("DIM", dim), ("ROWS", rows), ("STEP", step), ("BUFFERS", buffers)];
             options.extend(sizes.map(|(name, size)| format!("-D{name}={size}")));
+        } else if let Source::Oscillators { held } = self.source {
+            options.push(format!("-DHELD={held}"));
         }
         options
     }
@@ -93,7 +155,9 @@ pub struct Grid {
 /// The numbers that a thread moves at once, as in `common.cuh`.
 pub const PACK: usize = 8;
 /// The shared memory that a block may have on every GPU.
-pub const SHARED_BYTES: usize = 99 << 10;
+const SHARED_BYTES: usize = 99 << 10;
+/// The most numbers that each thread of a warp can keep in that.
+pub const LONGEST_LINE: usize = SHARED_BYTES / (32 * size_of::<f32>());
 const BLOCK: usize = 256;
 
 impl Grid {
@@ -119,6 +183,15 @@ impl Grid {
         Self::blocks(groups * width.div_ceil(32 * PACK))
     }
 
+    /// For a scan: a thread for each of the `lines` of each state, which keeps its `length` numbers in shared memory.
+    pub fn lines(states: usize, lines: usize, length: usize) -> Self {
+        Self {
+            blocks: states * lines.div_ceil(32),
+            threads: 32,
+            shared_bytes: 32 * length * size_of::<f32>(),
+        }
+    }
+
     /// A block for each row, no larger than the row can feed.
     pub fn rows(rows: usize, width: usize) -> Self {
         Self { threads: width.div_ceil(4 * PACK).next_multiple_of(32).min(512), ..Self::blocks(rows) }
@@ -129,8 +202,18 @@ impl Grid {
 pub enum Argument<'a> {
     /// Contiguous, or a null pointer. A kernel may write to it, and then every clone of it sees that.
     Tensor(Option<&'a Tensor>),
+    /// The same for a matrix whose rows may be padded. The kernel is told their [`pitch`].
+    Padded(Option<&'a Tensor>),
     Integer(i64),
     Float(f32),
+}
+
+/// The distance between a matrix's rows.
+pub fn pitch(matrix: &Tensor) -> Result<usize> {
+    match (matrix.dims(), matrix.stride()) {
+        (&[_, width], &[rows, columns]) if columns == 1 || width == 1 => Ok(rows.max(width)),
+        _ => bail!("the rows of {matrix:?} are not contiguous"),
+    }
 }
 
 macro_rules! convert {
@@ -163,26 +246,35 @@ pub(super) use arguments;
 pub struct Gemm {
     pub a: Operand,
     pub b: Operand,
-    pub c: Tensor,
+    pub c: Operand,
     pub sizes: [usize; 3],
     pub batch: usize,
     pub add: bool,
 }
 
 pub struct Operand {
-    /// Contiguous.
+    /// A view, which starts at the first number.
     pub memory: Tensor,
     pub transposed: bool,
-    /// The distance between the stored matrix's columns.
+    /// The distance between the stored matrix's columns, and between the matrices of a batch.
     pub leading: usize,
+    pub stride: usize,
 }
 
 impl Operand {
     /// Read by columns, a row-major matrix is its own transpose.
     fn transpose_of(matrix: &Tensor) -> Result<Self> {
-        let transposed = !matrix.is_contiguous();
-        let memory = if transposed { matrix.t()? } else { matrix.clone() };
-        Ok(Self { leading: memory.dim(memory.rank() - 1)?, memory, transposed })
+        let (&[.., rows, columns], &[.., down, across]) = (matrix.dims(), matrix.stride()) else {
+            bail!("matmul: {matrix:?} is no matrix")
+        };
+        let transposed = columns > 1 && across != 1;
+        let (leading, lines, length) =
+            if transposed { (across, columns, rows) } else { (down, rows, columns) };
+        if (transposed && rows > 1 && down != 1) || (lines > 1 && leading < length) {
+            bail!("matmul: neither the rows nor the columns of {matrix:?} are contiguous");
+        }
+        let stride = if matrix.rank() == 3 { matrix.stride()[0] } else { 0 };
+        Ok(Self { memory: matrix.clone(), transposed, leading: leading.max(length), stride })
     }
 }
 
@@ -205,6 +297,10 @@ impl Gemm {
         }
         let a = Operand::transpose_of(right)?;
         let b = Operand::transpose_of(left)?;
-        Ok(Some(Self { a, b, c: out.clone(), sizes: [columns, rows, depth], batch, add }))
+        let c = Operand::transpose_of(out)?;
+        if c.transposed {
+            bail!("matmul: the rows of {out:?} are not contiguous");
+        }
+        Ok(Some(Self { a, b, c, sizes: [columns, rows, depth], batch, add }))
     }
 }

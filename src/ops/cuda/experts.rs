@@ -21,14 +21,25 @@ pub struct Tiles {
     places: Tensor,
 }
 
+/// How many tiles hold so many choices however those fall, and the rows of one.
+fn tiling(choices: usize, experts: usize) -> (usize, usize) {
+    let size = (choices / experts).next_power_of_two().clamp(16, 1024);
+    (choices / size + experts.min(choices), size)
+}
+
+/// The rows of those tiles that hold no token.
+pub fn padding_rows(choices: usize, experts: usize) -> usize {
+    let (count, size) = tiling(choices, experts);
+    count * size - choices
+}
+
 impl Gpu {
     /// The choices, each expert's count of them, and their tiles.
     pub fn dispatch(&self, gates: &Tensor, gate_rows: &[u32], k: usize) -> Result<(Tensor, Tensor, Tiles)> {
         let tokens = gate_rows.len();
         let total = gate_rows.len() * k;
         let experts = gates.dim(1)?;
-        let size = (total / experts).next_power_of_two().clamp(16, 1024);
-        let count = total / size + experts.min(total);
+        let (count, size) = tiling(total, experts);
         let list = |length: usize| self.empty(length, DType::U32);
         let choices = list(total)?.reshape((tokens, k))?;
         let counts = list(experts)?;

@@ -1,32 +1,63 @@
 //! A handle to one GPU: its memory, its launches and its matmuls.
 
-use std::sync::{Arc, OnceLock};
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
 use super::devices::{not_built, select};
-use super::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Source, arguments};
+use super::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Op, PACK, Source, arguments};
+use super::traffic::Meter;
 use crate::error;
 use crate::io::Store;
+
+/// Fails if an op disagrees with its reference on this GPU.
+type Check = dyn Fn(&Gpu, Op) -> Result<()> + Send + Sync;
+
+#[derive(Default)]
+struct Checks {
+    check: OnceLock<Box<Check>>,
+    passed: Mutex<HashSet<(Op, DType)>>,
+}
 
 #[derive(Clone)]
 pub struct Gpu {
     ordinal: Option<usize>,
     driver: Arc<OnceLock<Box<dyn Driver>>>,
+    checks: Arc<Checks>,
+    pub meter: Meter,
     /// The type of activations and of the weights that matmuls read.
     pub real: DType,
 }
 
 impl Gpu {
     pub fn new(ordinal: Option<usize>) -> error::Result<Self> {
-        cfg!(feature = "cuda")
-            .then(|| Self { ordinal, driver: Arc::default(), real: DType::F32 })
-            .ok_or_else(not_built)
+        cfg!(feature = "cuda").then(|| Self::unchecked(ordinal, Arc::default())).ok_or_else(not_built)
+    }
+
+    fn unchecked(ordinal: Option<usize>, driver: Arc<OnceLock<Box<dyn Driver>>>) -> Self {
+        Self { ordinal, driver, checks: Arc::default(), meter: Meter::default(), real: DType::F32 }
     }
 
     #[cfg(test)]
     pub(super) fn with_driver(driver: Box<dyn Driver>) -> Self {
-        Self { ordinal: None, driver: Arc::new(driver.into()), real: DType::F32 }
+        Self::unchecked(None, Arc::new(driver.into()))
+    }
+
+    /// From now on, each op must pass `check` before its first use in each precision. An op that a run does not use is
+    /// never launched, so it cannot stop that run.
+    pub fn check_ops_with(&self, check: Box<Check>) {
+        _ = self.checks.check.set(check);
+    }
+
+    pub(super) fn require(&self, op: Op) -> Result<()> {
+        let Some(check) = self.checks.check.get() else { return Ok(()) };
+        let mut passed = self.checks.passed.lock().expect("no holder of this lock panics");
+        if !passed.contains(&(op, self.real)) {
+            check(&Self::unchecked(self.ordinal, self.driver.clone()).of(self.real), op)?;
+            passed.insert((op, self.real));
+        }
+        Ok(())
     }
 
     pub fn of(&self, real: DType) -> Self {
@@ -60,16 +91,26 @@ impl Gpu {
         self.driver()?.empty(shape.into(), dtype)
     }
 
+    /// A matrix whose rows are padded to whole packs. cuBLAS's fast kernels need that, and vocabularies are of any size.
+    pub(super) fn padded(&self, rows: usize, width: usize, dtype: DType) -> Result<Tensor> {
+        self.empty((rows, width.next_multiple_of(PACK)), dtype)?.narrow(1, 0, width)
+    }
+
     pub(super) fn like(&self, tensor: &Tensor) -> Result<Tensor> {
         self.empty(tensor.shape(), tensor.dtype())
     }
 
     pub(super) fn zeros(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        self.meter.launch();
         Tensor::zeros(shape, dtype, self.driver()?.device())
     }
 
     pub fn send(&self, tensor: &Tensor) -> Result<Tensor> {
-        if tensor.device().is_cpu() { self.driver()?.send(&tensor.contiguous()?) } else { Ok(tensor.clone()) }
+        if !tensor.device().is_cpu() {
+            return Ok(tensor.clone());
+        }
+        self.meter.send(tensor);
+        self.driver()?.send(&tensor.contiguous()?)
     }
 
     pub fn list<T: candle_core::WithDType>(&self, items: &[T]) -> Result<Tensor> {
@@ -108,6 +149,8 @@ impl Gpu {
         if grid.blocks == 0 {
             return Ok(());
         }
+        self.require(source.op())?;
+        self.meter.launch();
         self.driver()?.launch(Module { source, real: self.real }, name, grid, arguments)
     }
 
@@ -130,9 +173,12 @@ impl Gpu {
         self.of(out.dtype()).launch(Source::Rows, "add_rows", Grid::packs(rows, width), arguments)
     }
 
-    /// `out (+)= left · right`, for matrices or stacks of them. An operand may be a transposed view.
+    /// `out (+)= left · right`, for matrices or stacks of them. An operand may be a transposed view, and any of the three padded.
     pub fn matmul_into(&self, out: &Tensor, left: &Tensor, right: &Tensor, add: bool) -> Result<()> {
-        Gemm::new(out, left, right, add)?.map_or(Ok(()), |gemm| self.driver()?.gemm(&gemm))
+        let Some(gemm) = Gemm::new(out, left, right, add)? else { return Ok(()) };
+        self.require(Op::Linear)?;
+        self.meter.launch();
+        self.driver()?.gemm(&gemm)
     }
 
     /// `left · right` as a new tensor, in the operands' type.

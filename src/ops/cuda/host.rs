@@ -8,16 +8,20 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Result, Shape, Storage, Tensor, WithDType, bail};
 use half::bf16;
 use libloading::Library;
 
-use super::driver::{Argument, Driver, Gemm, Grid, HEADERS, Module, Operand};
+use super::driver::{Argument, DeviceMemory, Driver, Gemm, Grid, HEADERS, Module, Operand};
 use super::gpu::Gpu;
+use super::host_memory;
 use crate::io::hash;
-use crate::ops::cpu::read;
+
+/// Of the card that it stands in for.
+const MEMORY_BYTES: u64 = 64 << 20;
 
 pub fn gpu(allocations: usize) -> Gpu {
+    host_memory::watch();
     Gpu::with_driver(Box::new(HostDriver { allocations: allocations.into() }))
 }
 
@@ -73,15 +77,84 @@ fn library(module: Module) -> &'static Library {
     })
 }
 
+/// From a view's first number to its last. Its memory counts as the device's from now on.
+fn view(tensor: &Tensor) -> Result<Word> {
+    fn extent<T: WithDType>(storage: &Storage, kind: char) -> Result<(usize, usize, char)> {
+        let Storage::Cpu(storage) = storage else { unreachable!("it has no other device") };
+        T::cpu_storage_as_slice(storage).map(|all| (all.as_ptr() as usize, size_of_val(all), kind))
+    }
+    let (storage, layout) = tensor.storage_and_layout();
+    let (start, bytes, kind) = match tensor.dtype() {
+        DType::U8 => extent::<u8>(&storage, 'c'),
+        DType::U32 => extent::<u32>(&storage, 'u'),
+        DType::BF16 => extent::<bf16>(&storage, 'b'),
+        DType::F64 => extent::<f64>(&storage, 'd'),
+        _ => extent::<f32>(&storage, 's'),
+    }?;
+    host_memory::hold(start, bytes);
+    let last =
+        || tensor.dims().iter().zip(tensor.stride()).map(|(size, stride)| (size - 1) * stride).sum::<usize>();
+    let count = if tensor.elem_count() == 0 { 0 } else { last() + 1 };
+    let size = tensor.dtype().size_in_bytes();
+    Ok(Word((start + layout.start_offset() * size) as u64, (count * size) as u64, kind as u64))
+}
+
 fn word(tensor: &Tensor) -> Result<Word> {
-    let (start, kind) = match tensor.dtype() {
-        DType::U8 => (read::<u8>(tensor)?.as_ptr() as u64, 'c'),
-        DType::U32 => (read::<u32>(tensor)?.as_ptr() as u64, 'u'),
-        DType::BF16 => (read::<bf16>(tensor)?.as_ptr() as u64, 'b'),
-        DType::F64 => (read::<f64>(tensor)?.as_ptr() as u64, 'd'),
-        _ => (read::<f32>(tensor)?.as_ptr() as u64, 's'),
-    };
-    Ok(Word(start, (tensor.elem_count() * tensor.dtype().size_in_bytes()) as u64, kind as u64))
+    if !tensor.is_contiguous() {
+        bail!("expected a contiguous tensor, found {tensor:?}");
+    }
+    view(tensor)
+}
+
+/// An operand by BLAS's definition: element (row, column) of a stored matrix lies at `row + column · leading`.
+struct Blas<'a> {
+    operand: &'a Operand,
+    memory: Word,
+    /// Of the batch, and of each matrix as the matmul reads it.
+    shape: [usize; 3],
+}
+
+impl<'a> Blas<'a> {
+    fn new(operand: &'a Operand, shape: [usize; 3]) -> Result<Self> {
+        assert!(operand.leading >= shape[if operand.transposed { 2 } else { 1 }]);
+        Ok(Self { operand, memory: view(&operand.memory)?, shape })
+    }
+
+    fn addresses(&self) -> impl Iterator<Item = u64> {
+        let &Operand { ref memory, transposed, leading, stride } = self.operand;
+        let [down, across] = if transposed { [leading, 1] } else { [1, leading] };
+        let size = memory.dtype().size_in_bytes();
+        let [batch, rows, columns] = self.shape;
+        itertools::iproduct!(0..batch, 0..rows, 0..columns).map(move |(matrix, row, column)| {
+            let offset = ((matrix * stride + row * down + column * across) * size) as u64;
+            assert!(offset < self.memory.1, "a matmul leaves its tensor");
+            self.memory.0 + offset
+        })
+    }
+
+    fn read(&self) -> Result<Tensor> {
+        // SAFETY: each address lies inside the tensor, which has this type.
+        let number = |address: u64| unsafe {
+            match self.operand.memory.dtype() {
+                DType::BF16 => (*(address as *const bf16)).to_f32(),
+                _ => *(address as *const f32),
+            }
+        };
+        Tensor::from_vec(self.addresses().map(number).collect(), &self.shape[..], &Device::Cpu)
+    }
+
+    fn write(&self, numbers: &Tensor) -> Result<()> {
+        for (address, number) in self.addresses().zip(numbers.flatten_all()?.to_vec1::<f32>()?) {
+            // SAFETY: as in `read`; and nothing else runs meanwhile, as on a stream.
+            unsafe {
+                match self.operand.memory.dtype() {
+                    DType::BF16 => *(address as *mut bf16) = bf16::from_f32(number),
+                    _ => *(address as *mut f32) = number,
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Driver for HostDriver {
@@ -106,6 +179,7 @@ impl Driver for HostDriver {
     fn launch(&self, module: Module, name: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
         let words = arguments.iter().map(|argument| match *argument {
             Argument::Tensor(tensor) => tensor.map_or(Ok(Word(0, 0, '0' as u64)), word),
+            Argument::Padded(tensor) => tensor.map_or(Ok(Word(0, 0, '0' as u64)), view),
             Argument::Integer(value) => Ok(Word(value as u64, 0, 'i' as u64)),
             Argument::Float(value) => Ok(Word(value.to_bits().into(), 0, 'f' as u64)),
         });
@@ -126,24 +200,19 @@ impl Driver for HostDriver {
         Ok(())
     }
 
-    /// By BLAS's definition: element (row, column) of a stored matrix lies at `row + column · leading`.
     fn gemm(&self, &Gemm { ref a, ref b, ref c, sizes: [m, n, k], batch, add }: &Gemm) -> Result<()> {
-        assert!(c.dtype() == DType::F32 || c.dtype() == a.memory.dtype(), "cuBLAS has no such matmul");
-        let operand = |Operand { memory, transposed, leading }: &Operand, rows: usize, columns: usize| {
-            assert!(memory.is_contiguous() && *leading >= if *transposed { columns } else { rows });
-            let by_column = memory.to_dtype(DType::F32)?.reshape((batch, (), *leading))?;
-            (if *transposed { by_column } else { by_column.t()? }).narrow(1, 0, rows)?.narrow(2, 0, columns)
-        };
-        let result = operand(a, m, k)?
-            .contiguous()?
-            .matmul(&operand(b, k, n)?.contiguous()?)?
-            .t()?
-            .reshape(c.shape())?;
-        let total = if add { (result + c.to_dtype(DType::F32)?)? } else { result };
-        c.slice_set(&total.to_dtype(c.dtype())?.contiguous()?, 0, 0)
+        assert!([DType::F32, a.memory.dtype()].contains(&c.memory.dtype()), "cuBLAS has no such matmul");
+        let product = Blas::new(a, [batch, m, k])?.read()?.matmul(&Blas::new(b, [batch, k, n])?.read()?)?;
+        let out = Blas::new(c, [batch, m, n])?;
+        out.write(&if add { (product + out.read()?)? } else { product })
     }
 
-    fn peak_bytes(&self) -> Result<u64> {
-        bail!("the host keeps no count")
+    fn memory(&self) -> Result<DeviceMemory> {
+        let [live, peak] = host_memory::live_and_peak().map(|bytes| bytes as u64);
+        Ok(DeviceMemory {
+            total_bytes: MEMORY_BYTES,
+            free_bytes: MEMORY_BYTES.saturating_sub(live),
+            peak_bytes: peak,
+        })
     }
 }

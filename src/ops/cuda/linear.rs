@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
+use super::driver::{PACK, pitch};
 use super::gpu::Gpu;
 use crate::ops::{Linear, Param, Tape, Value};
 
@@ -20,6 +21,18 @@ pub(super) fn matrices(weight: &Param, tensor: &Tensor) -> Result<Tensor> {
     tensor.reshape(((), shape[shape.len() - 2], shape[shape.len() - 1]))
 }
 
+/// The columns of padded rows, in the parts that matmuls take: the few after the last whole pack, and then the rest. So
+/// nearly all the work has aligned sizes. The few come first, since a sum in bf16 is rounded after each part.
+fn aligned_parts(matrix: &Tensor) -> Result<impl Iterator<Item = Range<usize>>> {
+    let width = matrix.dim(1)?;
+    let whole = if pitch(matrix)? > width { width - width % PACK } else { width };
+    Ok([whole..width, 0..whole].into_iter().filter(|part| !part.is_empty()))
+}
+
+fn narrow(tensor: &Tensor, axis: usize, part: &Range<usize>) -> Result<Tensor> {
+    tensor.narrow(axis, part.start, part.len())
+}
+
 impl Part {
     fn matrix(&self, whole: &Tensor) -> Result<Tensor> {
         matrices(&self.layer.weight, whole)?.get(self.index)
@@ -34,7 +47,7 @@ impl Part {
     }
 
     fn own(&self, all: &Tensor) -> Result<Tensor> {
-        all.narrow(0, self.rows.start, self.rows.len())
+        narrow(all, 0, &self.rows)
     }
 
     fn forward(&self, gpu: &Gpu, x: &Tensor, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
@@ -44,7 +57,10 @@ impl Part {
         if add {
             gpu.add_rows(&out, [residual, None], bias.as_ref(), None)?;
         }
-        gpu.matmul_into(&out, &self.own(x)?, &self.weight(gpu)?.t()?, add)
+        let weight = self.weight(gpu)?;
+        aligned_parts(&out)?.try_for_each(|outs| {
+            gpu.matmul_into(&narrow(&out, 1, &outs)?, &self.own(x)?, &narrow(&weight, 0, &outs)?.t()?, add)
+        })
     }
 
     /// Adds to the trained parameters' gradients, and writes `d_x` or with `add` adds to it.
@@ -57,15 +73,28 @@ impl Part {
         add: bool,
     ) -> Result<()> {
         let Linear { weight, bias, .. } = &self.layer;
-        let grad = self.own(&gpu.operand(grad)?)?;
+        let is_ready = grad.dtype() == gpu.real && pitch(grad).is_ok();
+        let grad = self.own(&if is_ready { grad.clone() } else { gpu.operand(grad)? })?;
         if let Some(d_x) = d_x {
-            gpu.matmul_into(&self.own(d_x)?, &grad, &self.weight(gpu)?, add)?;
+            let matrix = self.weight(gpu)?;
+            for (index, outs) in aligned_parts(&grad)?.enumerate() {
+                gpu.matmul_into(
+                    &self.own(d_x)?,
+                    &narrow(&grad, 1, &outs)?,
+                    &narrow(&matrix, 0, &outs)?,
+                    add || index > 0,
+                )?;
+            }
         }
         if let Some(x) = x.filter(|_| weight.trains()) {
-            gpu.weight_gradient(weight, &self.matrix(&weight.gradient()?)?, [&self.own(x)?, &grad], true)?;
+            let total = self.matrix(&weight.gradient()?)?;
+            for outs in aligned_parts(&grad)? {
+                let total = narrow(&total, usize::from(weight.spec().inputs_first), &outs)?;
+                gpu.weight_gradient(weight, &total, [&self.own(x)?, &narrow(&grad, 1, &outs)?], true)?;
+            }
         }
         if let Some(bias) = bias.as_ref().filter(|bias| bias.trains()) {
-            gpu.add_columns(&self.vector(&bias.gradient()?)?, &grad)?;
+            gpu.add_columns(&self.vector(&bias.gradient()?)?, &grad.contiguous()?)?;
         }
         Ok(())
     }
@@ -127,8 +156,13 @@ impl Gpu {
         let shape = input.dims2()?;
         let start = residual.map(|residual| self.cast(&residual.tensor, tape.backend.dtype())).transpose()?;
         let results = outputs.iter().map(|parts| {
-            let out =
-                self.empty((shape.0, parts[0].layer.weight.spec().outs_and_ins().0), tape.backend.dtype())?;
+            let Linear { weight, bias, .. } = &parts[0].layer;
+            let outs = weight.spec().outs_and_ins().0;
+            let is_head = tape.backend.exact && bias.is_none() && residual.is_none();
+            let out = match is_head {
+                true => self.padded(shape.0, outs, DType::F32)?,
+                false => self.empty((shape.0, outs), tape.backend.dtype())?,
+            };
             parts.iter().try_for_each(|part| part.forward(self, &input, start.as_ref(), &out)).map(|()| out)
         });
         let results = results.collect::<Result<_>>()?;
@@ -147,4 +181,25 @@ impl Gpu {
             Ok(vec![d_x, grads.into_iter().next()])
         })
     }
+}
+
+#[cfg(test)]
+#[test]
+fn all_but_one_logit_of_gpt2_come_from_an_aligned_matmul() -> Result<()> {
+    use super::driver::Gemm;
+
+    let gpu = super::host::gpu(usize::MAX);
+    let logits = gpu.padded(3, 50_257, DType::F32)?;
+    let [states, head] = [gpu.empty((3, 16), DType::F32)?, gpu.empty((50_257, 16), DType::F32)?];
+    let parts = Vec::from_iter(aligned_parts(&logits)?);
+    assert_eq!(parts, [50_256..50_257, 0..50_256]);
+    let [logits, head] = [narrow(&logits, 1, &parts[1])?, narrow(&head, 0, &parts[1])?];
+    for gemm in
+        [Gemm::new(&logits, &states, &head.t()?, false)?, Gemm::new(&head, &logits.t()?, &states, true)?]
+    {
+        let Gemm { a, b, c, sizes, .. } = gemm.unwrap();
+        assert!([a.leading, b.leading, c.leading].iter().all(|leading| leading.is_multiple_of(PACK)));
+        assert!(sizes.contains(&50_256));
+    }
+    Ok(())
 }

@@ -1,74 +1,130 @@
-//! Linear attention: all sequences, padded to whole blocks, in one batch of matmuls.
+//! Linear attention. `kernels/linear_attention.cu` explains the arguments.
 
-use std::ops::Range;
+use candle_core::{DType, Result, Tensor, bail};
 
-use candle_core::{DType, Device, Result, Tensor};
-
+use super::driver::{Argument, Grid, LONGEST_LINE, Source, arguments};
 use super::gpu::Gpu;
-use crate::ops::reference::linear_attention::{feature_map, normalise};
-use crate::ops::{Levels, NONE, Tape, Value};
+use crate::ops::{Levels, Tape, Value};
 
-/// The rows of a block.
-const BLOCK: usize = 64;
+/// Where a scan starts, and which way it goes.
+#[derive(Clone, Copy, PartialEq)]
+enum Sweep {
+    FromState,
+    FromTransposedState,
+    Reverse,
+}
+
+struct Attention {
+    gpu: Gpu,
+    /// The queries, keys and values.
+    inputs: [Tensor; 3],
+    level_logits: Tensor,
+    offsets: Tensor,
+    starts: Tensor,
+    state: Tensor,
+    /// The rows times the heads.
+    count: usize,
+    levels: usize,
+    dim: usize,
+}
+
+impl Attention {
+    fn launch(&self, name: &'static str, grid: Grid, tensors: &[&Tensor]) -> Result<()> {
+        let sizes = [self.count, self.levels, self.dim].map(Argument::from);
+        let all = Vec::from_iter(tensors.iter().copied().map(Argument::from).chain(sizes));
+        self.gpu.launch(Source::LinearAttention, name, grid, &all)
+    }
+
+    fn lines(&self, width: usize) -> Result<Tensor> {
+        self.gpu.empty((self.count * self.levels, width), DType::F32)
+    }
+
+    /// Each level's queries, keys and values. They are made again in the backward pass, rather than kept.
+    fn features(&self) -> Result<[Tensor; 3]> {
+        let [queries, keys, values] = &self.inputs;
+        let [q, k, v] = [self.lines(self.dim)?, self.lines(self.dim)?, self.lines(self.dim + 1)?];
+        self.launch(
+            "level_features",
+            Grid::threads(v.elem_count()),
+            &[queries, keys, values, &self.offsets, &q, &k, &v],
+        )?;
+        Ok([q, k, v])
+    }
+
+    fn scan(&self, [a, b, c]: [&Tensor; 3], sweep: Sweep, after: Option<&Tensor>) -> Result<Tensor> {
+        let (sequences, heads, ..) = self.state.dims5()?;
+        let lines = heads * self.levels;
+        let inner = a.dim(1)?;
+        let width = c.dim(1)?;
+        let out = self.lines(width)?;
+        let before = (sweep != Sweep::Reverse).then_some(&self.state);
+        let tensors = arguments![a, b, c, &self.starts, before, after, &out];
+        let rest =
+            arguments![lines, inner, width, sweep == Sweep::FromTransposedState, sweep == Sweep::Reverse];
+        let grid = Grid::lines(sequences * lines, width, inner);
+        self.gpu.launch(Source::LinearAttention, "linear_scan", grid, &[&tensors[..], rest].concat())?;
+        Ok(out)
+    }
+
+    fn forward(&self) -> Result<(Tensor, Tensor)> {
+        let after = self.gpu.like(&self.state)?;
+        let sums = self.scan(self.features()?.each_ref(), Sweep::FromState, Some(&after))?;
+        let out = self.gpu.like(&self.inputs[0])?;
+        self.launch("mix_levels", Grid::threads(out.elem_count()), &[&sums, &self.level_logits, &out])?;
+        Ok((out, after))
+    }
+
+    fn backward(&self, grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
+        let gpu = &self.gpu;
+        let grad = gpu.operand(grad)?;
+        let [q, k, v] = &self.features()?;
+        let d_sums = self.lines(self.dim + 1)?;
+        let shares = gpu.empty((self.count, self.levels), DType::F32)?;
+        let sums = self.scan([q, k, v], Sweep::FromState, None)?;
+        self.launch(
+            "mix_levels_backward",
+            Grid::warps(self.count),
+            &[&sums, &self.level_logits, &grad, &d_sums, &shares],
+        )?;
+        drop(sums);
+        let d_logits = gpu.zeros((1, self.levels), DType::F32)?;
+        gpu.add_columns(&d_logits, &shares)?;
+        let d_q = self.scan([&d_sums, v, k], Sweep::FromTransposedState, None)?;
+        let d_k = self.scan([v, &d_sums, q], Sweep::Reverse, None)?;
+        let d_v = self.scan([k, q, &d_sums], Sweep::Reverse, None)?;
+        let [d_queries, d_keys, d_values] = [gpu.like(&grad)?, gpu.like(&grad)?, gpu.like(&grad)?];
+        let tensors = [q, k, &d_q, &d_k, &d_v, &d_queries, &d_keys, &d_values];
+        self.launch("level_features_backward", Grid::threads(grad.elem_count()), &tensors)?;
+        Ok([d_queries, d_keys, d_values, d_logits].map(Some).into())
+    }
+}
 
 impl Gpu {
     /// The output, and the state after it.
     pub fn linear_attention(
         &self,
         tape: &Tape,
-        [q, k, v, mix]: [&Value; 4],
+        inputs: [&Value; 4],
         Levels { offsets, spans, state }: &Levels,
     ) -> Result<(Value, Tensor)> {
-        let (sequences, heads, levels, dim, _) = state.dims5()?;
-        let longest = spans.iter().map(Range::len).max().unwrap_or(1);
-        let size = longest.min(BLOCK);
-        let blocks = longest.div_ceil(BLOCK);
-        let padded = |span: &Range<usize>| {
-            span.clone().map(|row| row as u32).chain(std::iter::repeat(NONE)).take(blocks * size)
+        let (_, heads, levels, dim, _) = state.dims5()?;
+        if dim >= LONGEST_LINE {
+            bail!("linear_attention: a GPU takes heads of under {LONGEST_LINE}, and not {dim}");
+        }
+        let [queries, keys, values, level_logits] = inputs.map(|input| self.operand(&input.tensor));
+        let starts = [0].into_iter().chain(spans.iter().map(|span| span.end as u32));
+        let attention = Attention {
+            gpu: self.clone(),
+            inputs: [queries?, keys?, values?],
+            level_logits: level_logits?,
+            offsets: self.list(offsets)?,
+            starts: self.list(&Vec::from_iter(starts))?,
+            state: state.contiguous()?,
+            count: inputs[0].tensor.dim(0)? * heads,
+            levels,
+            dim,
         };
-        let sources = Vec::from_iter(spans.iter().flat_map(padded));
-        // With 0 in the denominator's column too, a padding row adds nothing.
-        let present =
-            self.send(&Tensor::from_iter(sources.iter().map(|&row| f32::from(row != NONE)), &Device::Cpu)?)?;
-        let offsets = self.send(&Tensor::new(&**offsets, &Device::Cpu)?)?.reshape(((), 1, 1))?;
-        let [q, k, v] = [q, k, v].map(|x| self.select_rows(tape, x, &sources));
-        let mut after = state.clone();
-        let output = tape.plain(&[&q?, &k?, &v?, mix], &[], |t| {
-            let by_head = |x: &Tensor, heads| {
-                x.reshape((sequences, blocks * size, heads, 1, ()))?.permute((0, 2, 3, 1, 4))
-            };
-            let by_block = |x: Tensor| x.reshape((sequences * heads * levels * blocks, size, ()));
-            let features = |x: &Tensor| by_block(feature_map(&by_head(x, heads)?.broadcast_add(&offsets)?)?);
-            let spread = |x: Tensor, width| {
-                by_block(x.broadcast_as((sequences, heads, levels, blocks * size, width))?)
-            };
-            let q = features(&t[0])?;
-            let k = features(&t[1])?;
-            let v =
-                Tensor::cat(&[spread(by_head(&t[2], heads)?, dim)?, spread(by_head(&present, 1)?, 1)?], 2)?
-                    .contiguous()?;
-            let added = k.t()?.matmul(&v)?.reshape(((), blocks, dim * (dim + 1)))?;
-            let triangle = |side| Tensor::tril2(side, DType::F32, q.device());
-            let earlier = (triangle(blocks)? - Tensor::eye(blocks, DType::F32, q.device())?)?
-                .broadcast_left(added.dim(0)?)?;
-            let states = earlier.contiguous()?.matmul(&added)?.broadcast_add(&state.reshape((
-                (),
-                1,
-                dim * (dim + 1),
-            ))?)?;
-            after = (state + added.detach().sum(1)?.reshape(state.shape())?)?;
-            let within = q.matmul(&k.t()?)?.broadcast_mul(&triangle(size)?)?.matmul(&v)?;
-            let sums = normalise(&(within + q.matmul(&states.reshape(((), dim, dim + 1))?)?)?)?;
-            // With a weight for each row, the long sum of the weights' gradient has many blocks to share it.
-            let mix = t[3]
-                .reshape(((), 1, 1))?
-                .broadcast_as((sequences, heads, levels, blocks * size, 1))?
-                .contiguous()?;
-            let mixed = sums.reshape((sequences, heads, levels, (), dim))?.broadcast_mul(&mix)?;
-            mixed.sum(2)?.transpose(1, 2)?.reshape(((), heads * dim))
-        })?;
-        let kept =
-            Vec::from_iter((0..).zip(&sources).filter(|(_, row)| **row != NONE).map(|(place, _)| place));
-        Ok((self.select_rows(tape, &output, &kept)?, after))
+        let (output, after) = attention.forward()?;
+        Ok((tape.record(&inputs, &[], output, move |grad| attention.backward(&grad))?, after))
     }
 }

@@ -13,18 +13,25 @@ mod experts;
 mod gpu;
 #[cfg(test)]
 pub mod host;
+#[cfg(test)]
+mod host_memory;
 mod linear;
 mod linear_attention;
 #[cfg(feature = "cuda")]
 mod nvidia;
 mod objective;
+mod oscillators;
 mod pointwise;
 mod rows;
+mod sampling;
+mod traffic;
 mod update;
 
 pub use devices::{devices, set_local_rank};
-pub use driver::DeviceInfo;
-pub use experts::Tiles;
+pub use driver::{DeviceInfo, DeviceMemory, Op};
+pub use experts::{Tiles, padding_rows};
 pub use gpu::Gpu;
 #[cfg(feature = "nccl")]
 pub use nvidia::Communicator;
+pub use traffic::Traffic;
+pub use update::muon_workspace_bytes;

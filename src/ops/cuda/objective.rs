@@ -1,8 +1,8 @@
-//! Losses, argmaxes and probabilities. Logits are f32, and their gradient has the matmuls' type.
+//! Losses and argmaxes. Logits are f32, and their gradient has the matmuls' type. Both may be padded.
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::driver::{Grid, Source, arguments};
+use super::driver::{Argument::Padded, Grid, Source, arguments, pitch};
 use super::gpu::Gpu;
 use crate::ops::args::Scored;
 use crate::ops::{Objective, Truth};
@@ -16,7 +16,7 @@ impl Gpu {
         logits: &Tensor,
         truth: &Truth,
         objectives: &[(Objective, f32)],
-        scales: Option<&[f32]>,
+        scales: Option<&Tensor>,
     ) -> Result<Scored> {
         let (rows, width) = logits.dims2()?;
         let count = objectives.len();
@@ -31,58 +31,52 @@ impl Gpu {
         });
         let table = self.list(&Vec::from_iter(table))?;
         let labels = self.list(truth.labels)?;
-        let gradient = scales.map(|_| self.empty((rows, width), self.real)).transpose()?;
-        let scales = scales.map(|scales| self.list(scales)).transpose()?;
+        let is_padded = pitch(logits)? > width;
+        let like_logits = || {
+            if is_padded { self.padded(rows, width, self.real) } else { self.empty((rows, width), self.real) }
+        };
+        let gradient = scales.map(|_| like_logits()).transpose()?;
         let losses = self.empty((rows, count), DType::F32)?;
         let argmax = self.empty(rows, DType::U32)?;
         let (target, tokens) = truth.target.map(|target| (&target.logits, &target.argmax)).unzip();
         let target_width = target.map_or(Ok(0), |target| target.dim(1))?;
-        let arguments = arguments![
-            logits,
-            target,
+        let tensors = arguments![
+            Padded(Some(logits)),
+            Padded(target),
             &labels,
             tokens,
             &table,
-            &scales,
+            scales,
             &losses,
             &argmax,
-            &gradient,
-            count,
-            width,
-            target_width
+            Padded(gradient.as_ref())
         ];
+        let [target_pitch, gradient_pitch] = [target, gradient.as_ref()].map(|own| own.map_or(Ok(0), pitch));
+        let sizes = arguments![count, width, target_width, pitch(logits)?, target_pitch?, gradient_pitch?];
+        let arguments = &[&tensors[..], sizes].concat();
         self.launch(Source::Objective, "score", Grid::rows(rows, width), arguments)?;
         Ok(Scored { losses, argmax, gradient })
     }
 
-    /// At a temperature, the probabilities; else the argmaxes.
-    pub fn distribution(&self, logits: &Tensor, limit: usize, temperature: Option<f32>) -> Result<Tensor> {
-        let (rows, width) = logits.dims2()?;
-        let out = if temperature.is_some() {
-            self.empty((rows, limit), DType::F32)
-        } else {
-            self.empty(rows, DType::U32)
-        }?;
-        let argmax = temperature.is_none().then_some(&out);
-        let probabilities = temperature.map(|_| &out);
-        let arguments = arguments![logits, argmax, probabilities, width, limit, temperature.unwrap_or(1.0)];
-        self.launch(Source::Objective, "distribution", Grid::rows(rows, limit), arguments)?;
-        Ok(out)
+    pub fn argmax(&self, logits: &Tensor, limit: usize) -> Result<Tensor> {
+        let rows = logits.dim(0)?;
+        let out = self.empty(rows, DType::U32)?;
+        let arguments = arguments![Padded(Some(logits)), &out, limit, pitch(logits)?];
+        self.launch(Source::Objective, "row_argmax", Grid::rows(rows, limit), arguments).map(|()| out)
     }
 
     pub fn smooth_l1(
         &self,
         states: &Tensor,
         target: &Tensor,
-        scales: Option<&[f32]>,
+        scales: Option<&Tensor>,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let (rows, width) = states.dims2()?;
         let states = self.operand(states)?;
         let target = self.operand(target)?;
         let losses = self.empty(rows, DType::F32)?;
         let gradient = scales.map(|_| self.like(&states)).transpose()?;
-        let scales = scales.map(|scales| self.list(scales)).transpose()?;
-        let arguments = arguments![&states, &target, &scales, &losses, &gradient, width];
+        let arguments = arguments![&states, &target, scales, &losses, &gradient, width];
         self.launch(Source::Objective, "smooth_l1", Grid::rows(rows, width), arguments)?;
         Ok((losses, gradient))
     }

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::driver::{Grid, Source, arguments};
+use super::driver::{Grid, Op, Source, arguments};
 use super::gpu::Gpu;
 use crate::io::weights::ByteFormat;
 use crate::ops::param::Quantization;
@@ -40,7 +40,8 @@ impl Gpu {
         };
         let count = owners.map_or(stack.dim(0)?, Tensor::elem_count);
         let (out, rows) = (self.empty((count, height, width), self.real)?, count * height);
-        let is_int8 = usize::from(*format == ByteFormat::Int8);
+        let is_int8 = *format == ByteFormat::Int8;
+        self.require(if is_int8 { Op::Int8 } else { Op::Fp8 })?;
         let arguments = arguments![stored, scales, owners, &out, rows, height, width, *block, is_int8];
         self.launch(Source::Rows, "dequantize", Grid::packs(rows, width), arguments).map(|()| out)
     }
@@ -56,7 +57,8 @@ impl Gpu {
     pub(super) fn sum_rows(&self, totals: &Tensor, x: &Tensor, groups: Groups) -> Result<()> {
         let Groups { count, unit, order, starts, targets } = groups;
         let width = x.dims()[1..].iter().product();
-        let arguments = arguments![x, order, starts, targets, totals, unit, x.dim(0)?, width];
+        let entries = order.unwrap_or(x).dim(0)?;
+        let arguments = arguments![x, order, starts, targets, totals, unit, entries, width];
         self.of(x.dtype()).launch(Source::Rows, "sum_rows", Grid::columns(count, width), arguments)
     }
 
@@ -81,7 +83,7 @@ impl Gpu {
     }
 
     /// Adds row i of `x` to row `indices[i]` of `totals`. The host sorts them, so each total has one writer.
-    fn scatter_add(&self, totals: &Tensor, indices: &[u32], x: &Tensor) -> Result<()> {
+    pub(super) fn scatter_add(&self, totals: &Tensor, indices: &[u32], x: &Tensor) -> Result<()> {
         let present = (0..).zip(indices).filter(|(_, index)| **index != NONE);
         let mut pairs = Vec::from_iter(present.map(|(row, &index): (u64, _)| u64::from(index) << 32 | row));
         pairs.sort_unstable();

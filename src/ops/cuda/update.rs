@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::driver::{Argument, Grid, Source, arguments};
+use super::driver::{Argument, Grid, Op, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::reference::optim::{ITERATIONS, QUINTIC, SMALLEST_NORM};
-use crate::ops::{MuonStep, Param};
+use crate::ops::{MuonStep, Param, ParamSpec};
 
 /// The most numbers that Muon orthogonalises as one stack, unless a single tensor has more.
 const STACK: usize = 1 << 27;
@@ -15,6 +15,18 @@ const STACK: usize = 1 << 27;
 /// The blocks that share a sum of so many squares.
 fn parts(size: usize, most: usize) -> usize {
     size.div_ceil(1 << 14).min(most)
+}
+
+/// What Muon takes beside its state, for these weights: its largest stack twice, and that stack's Gram matrices.
+pub fn muon_workspace_bytes(specs: &[ParamSpec], real: DType) -> f64 {
+    let each = specs.iter().map(|spec| {
+        let alike = specs.iter().filter(|other| other.shape == spec.shape).count();
+        let numbers = alike.min((STACK / spec.count()).max(1)) * spec.count();
+        let (outs, ins) = spec.outs_and_ins();
+        let grams = numbers / outs.max(ins) * outs.min(ins);
+        (2 * numbers + grams) * real.size_in_bytes() + grams * size_of::<f32>()
+    });
+    each.max().unwrap_or(0) as f64
 }
 
 impl Gpu {
@@ -75,6 +87,7 @@ impl Gpu {
 
     /// Matrices of one shape share their matmuls.
     pub fn muon(&self, steps: &[MuonStep], clipping: &Tensor) -> Result<()> {
+        self.require(Op::Muon)?;
         let mut alike: BTreeMap<&[usize], Vec<&MuonStep>> = BTreeMap::new();
         steps.iter().for_each(|step| alike.entry(&step.param.spec().shape).or_default().push(step));
         for steps in alike.values() {

@@ -8,13 +8,13 @@ use crate::ops::Levels;
 pub const SMALLEST_SUM: f32 = 1e-10;
 
 /// The feature map ψ(u) = exp(min(u, 0)) + max(u, 0).
-pub fn feature_map(u: &Tensor) -> Result<Tensor> {
+fn feature_map(u: &Tensor) -> Result<Tensor> {
     let positive = u.gt(0f32)?;
     positive.where_cond(&(u + 1.0)?, &positive.where_cond(&u.zeros_like()?, u)?.exp()?)
 }
 
 /// Divides by the last column.
-pub fn normalise(sums: &Tensor) -> Result<Tensor> {
+fn normalise(sums: &Tensor) -> Result<Tensor> {
     let dim = sums.dim(D::Minus1)? - 1;
     let total = sums.narrow(D::Minus1, dim, 1)?;
     let counted = total.gt(SMALLEST_SUM)?;

@@ -9,3 +9,4 @@ pub mod layers;
 pub mod linear_attention;
 pub mod objective;
 pub mod optim;
+pub mod oscillators;

@@ -64,14 +64,12 @@ pub fn score(args: &ScoreArgs, logits: Tensor, scales: Option<&[f32]>) -> Result
 pub fn smooth_l1(
     states: &Tensor,
     target: &Tensor,
-    scales: Option<&[f32]>,
+    scales: Option<&Tensor>,
 ) -> Result<(Tensor, Option<Tensor>)> {
     let gap = (states - target)?;
     let slope = gap.clamp(-1f32, 1f32)?;
     let losses = (&slope * (gap - (&slope * 0.5)?)?)?.mean(1)?;
-    let scaled = |scales: &[f32]| {
-        (&slope / states.dim(1)? as f64)?.broadcast_mul(&Tensor::new(scales, states.device())?.unsqueeze(1)?)
-    };
+    let scaled = |scales: &Tensor| (&slope / states.dim(1)? as f64)?.broadcast_mul(&scales.unsqueeze(1)?);
     Ok((losses, scales.map(scaled).transpose()?))
 }
 

@@ -19,7 +19,7 @@ use super::compile;
 use super::staging::Staging;
 use crate::error::Error;
 use crate::io::Store;
-use crate::ops::cuda::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Operand};
+use crate::ops::cuda::driver::{Argument, DeviceInfo, DeviceMemory, Driver, Gemm, Grid, Module, Operand};
 
 /// It creates no context, and so takes no memory from any GPU.
 pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
@@ -48,7 +48,8 @@ pub fn devices() -> std::result::Result<Vec<DeviceInfo>, String> {
 #[derive(Default)]
 struct Loaded {
     modules: HashMap<Module, Arc<CudaModule>>,
-    functions: HashMap<(Module, &'static str), CudaFunction>,
+    /// Each with the most shared memory that it may ask for.
+    functions: HashMap<(Module, &'static str), (CudaFunction, usize)>,
 }
 
 pub struct NvidiaDriver {
@@ -97,7 +98,8 @@ impl NvidiaDriver {
 
     fn function(&self, module: Module, name: &'static str, shared_bytes: usize) -> Result<CudaFunction> {
         let Loaded { modules, functions } = &mut *self.loaded.lock().expect("no holder of this lock panics");
-        if let Some(function) = functions.get(&(module, name)) {
+        if let Some((function, _)) = functions.get(&(module, name)).filter(|(_, most)| *most >= shared_bytes)
+        {
             return Ok(function.clone());
         }
         let loaded = match modules.get(&module) {
@@ -108,11 +110,10 @@ impl NvidiaDriver {
             }
         };
         let function = loaded.load_function(name).w()?;
-        // A kernel always asks for the same amount.
         let most = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         function.set_attribute(most, shared_bytes as i32).w()?;
         modules.insert(module, loaded);
-        functions.insert((module, name), function.clone());
+        functions.insert((module, name), (function.clone(), shared_bytes));
         Ok(function)
     }
 }
@@ -125,10 +126,16 @@ fn pool(stream: &CudaStream) -> Result<sys::CUmemoryPool> {
 /// Of a contiguous tensor's first number. Memory is freed in the stream's order, so the address serves
 /// for all work that is queued while the tensor lives.
 pub(super) fn address(tensor: &Tensor) -> Result<u64> {
+    if !tensor.is_contiguous() {
+        bail!("expected a contiguous tensor, found {tensor:?}");
+    }
+    view_address(tensor)
+}
+
+/// The same, for whoever is told the strides.
+fn view_address(tensor: &Tensor) -> Result<u64> {
     let (storage, layout) = tensor.storage_and_layout();
-    let (Storage::Cuda(storage), true) = (&*storage, layout.is_contiguous()) else {
-        bail!("expected a contiguous tensor on the GPU, found {tensor:?}")
-    };
+    let Storage::Cuda(storage) = &*storage else { bail!("expected a tensor on the GPU, found {tensor:?}") };
     let start = match &storage.slice {
         CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
@@ -170,6 +177,7 @@ impl Driver for NvidiaDriver {
         // The driver reads as many of each word's low bytes as the parameter has.
         let words = arguments.iter().map(|argument| match *argument {
             Argument::Tensor(tensor) => tensor.map_or(Ok(0), address),
+            Argument::Padded(tensor) => tensor.map_or(Ok(0), view_address),
             Argument::Integer(value) => Ok(value as u64),
             Argument::Float(value) => Ok(value.to_bits().into()),
         });
@@ -195,12 +203,11 @@ impl Driver for NvidiaDriver {
             true => blas::cublasOperation_t::CUBLAS_OP_T,
             false => blas::cublasOperation_t::CUBLAS_OP_N,
         };
-        let stride = |tensor: &Tensor| (tensor.elem_count() / batch) as i64;
         let [m, n, k] = *sizes;
         let one = 1f32;
         let kept = f32::from(*add);
         self.stream.context().bind_to_thread().w()?;
-        // SAFETY: `Gemm::new` checked the shapes, and `address` the layouts.
+        // SAFETY: `Gemm::new` checked the shapes and the layouts.
         unsafe {
             cublas::result::gemm_strided_batched_ex(
                 *self.cuda.cublas_handle().handle(),
@@ -210,19 +217,19 @@ impl Driver for NvidiaDriver {
                 n.try_into()?,
                 k.try_into()?,
                 (&raw const one).cast(),
-                address(&a.memory)? as *const c_void,
+                view_address(&a.memory)? as *const c_void,
                 kind(&a.memory),
                 a.leading.try_into()?,
-                stride(&a.memory),
-                address(&b.memory)? as *const c_void,
+                a.stride.try_into()?,
+                view_address(&b.memory)? as *const c_void,
                 kind(&b.memory),
                 b.leading.try_into()?,
-                stride(&b.memory),
+                b.stride.try_into()?,
                 (&raw const kept).cast(),
-                address(c)? as *mut c_void,
-                kind(c),
-                m.try_into()?,
-                stride(c),
+                view_address(&c.memory)? as *mut c_void,
+                kind(&c.memory),
+                c.leading.try_into()?,
+                c.stride.try_into()?,
                 (*batch).try_into()?,
                 blas::cublasComputeType_t::CUBLAS_COMPUTE_32F,
                 blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
@@ -231,11 +238,24 @@ impl Driver for NvidiaDriver {
         .w()
     }
 
-    fn peak_bytes(&self) -> Result<u64> {
-        let mut bytes = 0u64;
-        let peak = CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH;
-        // SAFETY: the attribute is a u64.
-        unsafe { mem_pool::get_attribute(pool(&self.stream)?, peak, (&raw mut bytes).cast()) }.w()?;
-        Ok(bytes)
+    fn memory(&self) -> Result<DeviceMemory> {
+        let of_pool = |attribute| {
+            let mut bytes = 0u64;
+            if self.stream.context().has_async_alloc() {
+                // SAFETY: each of these attributes is a u64.
+                unsafe { mem_pool::get_attribute(pool(&self.stream)?, attribute, (&raw mut bytes).cast()) }
+                    .w()?;
+            }
+            Result::Ok(bytes)
+        };
+        self.stream.synchronize().w()?;
+        let (free, total) = cudarc::driver::result::mem_get_info().w()?;
+        let held = of_pool(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        let used = of_pool(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
+        Ok(DeviceMemory {
+            total_bytes: total as u64,
+            free_bytes: free as u64 + held.saturating_sub(used),
+            peak_bytes: of_pool(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
+        })
     }
 }
