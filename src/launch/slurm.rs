@@ -70,6 +70,19 @@ impl Job {
     }
 }
 
+fn forget_variables(command: &mut Command, is_unwanted: impl Fn(&str) -> bool) {
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_unwanted(&name.to_string_lossy())) {
+        command.env_remove(name);
+    }
+}
+
+/// A job inherits the variables of whoever submits it. Inside an allocation, those would bind its `srun` to the cores and
+/// the memory of that other job, or make it that job's rank. Only those that lead to the cluster are passed on.
+fn describes_allocation(name: &str) -> bool {
+    const OF_CLUSTER: [&str; 4] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"];
+    ["SLURM_", "PMI_", "PMIX_"].iter().any(|start| name.starts_with(start)) && !OF_CLUSTER.contains(&name)
+}
+
 /// Runs one of Slurm's commands, and gives what it printed.
 fn ask(command: &mut Command) -> Result<String> {
     let name = command.get_program().display().to_string();
@@ -151,9 +164,7 @@ impl Queue {
             &names.join(","),
         ]);
         // A user's own filters would hide jobs.
-        std::env::vars_os()
-            .filter(|(name, _)| name.to_string_lossy().starts_with("SQUEUE_"))
-            .for_each(|(name, _)| _ = squeue.env_remove(name));
+        forget_variables(&mut squeue, |name| name.starts_with("SQUEUE_"));
         let listed = if names.is_empty() { String::new() } else { ask(&mut squeue)? };
         let queued = listed.lines().filter_map(|line| {
             let [name, task, job, state, why] = Vec::from_iter(line.splitn(5, '|')).try_into().ok()?;
@@ -222,12 +233,8 @@ impl Queue {
                 let after = jobs.last().map(|job| format!("--dependency=afterany:{job}"));
                 // As arguments, the options also win over SBATCH_ variables.
                 let mut sbatch = Command::new("sbatch");
-                sbatch
-                    .arg("--parsable")
-                    .args(options)
-                    .args(after)
-                    .arg(folder.join(file))
-                    .env_remove("SBATCH_CLUSTERS");
+                sbatch.arg("--parsable").args(options).args(after).arg(folder.join(file));
+                forget_variables(&mut sbatch, |name| name == "SBATCH_CLUSTERS" || describes_allocation(name));
                 jobs.push(ask(&mut sbatch)?.trim().split(';').next().unwrap_or_default().into());
             }
             let what = if count == 1 { "1 run".into() } else { format!("{count} runs") };

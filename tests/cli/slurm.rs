@@ -172,6 +172,13 @@ fn a_run_is_submitted_once_and_then_shows_its_summary() {
     let (mut project, ranks) = (project(), if cfg!(feature = "mpi") { 2 } else { 1 });
     project.variables.push(("SBATCH_JOB_NAME", "mine".into()));
     project.run("local", "");
+    // As inside an allocation on other cores. With the two limits of memory, `srun` refuses to start.
+    let inherited = [
+        ("SLURM_CPU_BIND", "quiet,mask_cpu:0xF000"),
+        ("SLURM_MEM_PER_CPU", "100"),
+        ("SLURM_MEM_PER_NODE", "100"),
+    ];
+    project.variables.extend(inherited.map(|(name, value)| (name, value.into())));
     let settings = format!(
         "{LAUNCH} launch.ranks_per_node={ranks} train.batch_size={} launch.flags=['--hold','--comment=\"é\"#']",
         4 / ranks
