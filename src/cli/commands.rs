@@ -9,7 +9,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use super::output::Output;
 use super::{
     bundle, cache, clean, compare, data, doctor, eval, export, generate, job, list, names, new, plan,
-    reproduce, run, table, terminal,
+    reproduce, run, selftest, table, terminal,
 };
 use crate::distributed::Ranks;
 use crate::error::{Error, FileContext, Result, suggest};
@@ -75,6 +75,8 @@ enum Command {
     Cache(cache::CacheArguments),
     /// Show the devices and the cache, and check every kernel against its reference
     Doctor(doctor::DoctorArguments),
+    /// Check a device from its kernels to whole runs, time it, and write a report. Needs no network
+    Selftest(selftest::SelftestArguments),
     /// Be one trial of a sweep, whose orders come on the standard input
     #[command(hide = true)]
     Trial { folder: PathBuf },
@@ -176,6 +178,7 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
         Some(Command::Bundle(arguments)) => arguments.execute(environment),
         Some(Command::Cache(arguments)) => arguments.execute(store),
         Some(Command::Doctor(arguments)) => return arguments.execute(store, environment.commit),
+        Some(Command::Selftest(arguments)) => return arguments.execute(store, environment.commit),
         Some(Command::Trial { folder }) => job::trial(&folder, environment).map(|()| String::new()),
         Some(Command::Job { submission, task }) => {
             job::job(&submission, &task, environment).map(|()| String::new())

@@ -21,6 +21,7 @@ mod prompts;
 mod record;
 mod reproduce;
 mod run;
+mod selftest;
 mod sweep;
 mod table;
 mod terminal;

@@ -172,7 +172,7 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
             "published/piqa.toml" => "model.source=target",
             "sweeps/pruning_on_piqa.toml" => "target.source=target sweep.grid.\"prune.keep\"=[2]",
             "chain/whole.toml" => continue,
-            name if name.starts_with("chain/") => "",
+            name if name.starts_with("chain/") || name.starts_with("smoke/") => "",
             "fractus_1b.toml" => "data.path=shard.npy",
             name if name.contains("shakespeare") || name == "fractus_small.toml" || name.contains("muon") => {
                 "data.path=play.txt --unset=data.sha256"
@@ -250,5 +250,25 @@ fn the_doctor_checks_every_op_in_both_precisions() {
     assert!(checks.iter().any(|check| check["op"] == "attention" && check["precision"] == "bf16"));
     let advice = if cfg!(feature = "cuda") { "nvidia-smi" } else { "--features cuda" };
     project.command("doctor --device cuda:99").expect(2, &[advice]);
+    project.command("selftest --device cuda:99").expect(2, &[advice]);
     project.attempt("run", "train.device=cuda:99").expect(2, &[advice, "train.device"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_the_self_test_runs_every_smoke_recipe_and_leaves_only_its_report() {
+    let project = Project::new();
+    let before = project.list("");
+    project.command("selftest --device cpu --tiny --out report.json").expect(0, &["to the same weights"]);
+    assert_eq!(project.list("").len(), before.len() + 1);
+    let report = project.json("report.json");
+    let parts = report["parts"].as_array().unwrap();
+    assert!(report["complete"] == true && parts.iter().all(|part| part["passed"] == true));
+    for recipe in std::fs::read_dir(repository("recipes/smoke")).unwrap() {
+        let name = format!("smoke/{}", recipe.unwrap().file_name().display());
+        let part = parts.iter().find(|part| part["name"] == *name);
+        let losses = part.map(|part| part["details"]["bf16"]["losses"].as_array().unwrap().len());
+        assert_eq!(losses, (!name.contains("target") && !name.contains("timing")).then_some(5), "{name}");
+    }
+    assert!(parts.last().unwrap()["details"]["tokens_per_second"].as_f64().unwrap() > 0.0);
 }

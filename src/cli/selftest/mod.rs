@@ -1,0 +1,7 @@
+//! `runner selftest`
+
+mod command;
+mod decoding;
+mod runs;
+
+pub use command::SelftestArguments;
