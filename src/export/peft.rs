@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::huggingface::{carry_files, write_state};
 use crate::error::{Error, FileContext, Result};
 use crate::io::weights::{self, Pending};
-use crate::io::{ADAPTER_CONFIG, OWN_BASE, atomic};
+use crate::io::{ADAPTER_CONFIG, OWN_BASE, Source, atomic, text};
 use crate::models::{ADAPTER_PREFIX, ADAPTER_WEIGHTS, AdapterDict, Model};
 
 /// As PEFT opens a folder: from the working directory.
@@ -17,22 +17,36 @@ fn as_typed(folder: &Path) -> Result<String> {
     Ok(near.map_or(whole, |path| Path::new(".").join(path)).to_string_lossy().into())
 }
 
+/// The name and the revision of the base of the adapter in `folder`.
+fn base_of<'a>(source: &'a Source, folder: &Path, destination: &Path) -> Result<(String, Option<&'a str>)> {
+    Ok(match source.commit() {
+        _ if folder.join(OWN_BASE).exists() => (as_typed(&destination.join(OWN_BASE))?, None),
+        Some(commit) => (source.name.clone(), Some(commit)),
+        None => (as_typed(source.name.as_ref())?, None),
+    })
+}
+
+/// Makes a copy of another run's adapter name this run's base, which has the same contents.
+pub fn rename_base(source: &Source, folder: &Path, destination: &Path) -> Result<()> {
+    let path = folder.join(ADAPTER_CONFIG);
+    let mut config: Map<String, Value> = text::read_json(&path)?;
+    let (base, revision) = base_of(source, folder, destination)?;
+    config.extend([("base_model_name_or_path".into(), base.into()), ("revision".into(), revision.into())]);
+    atomic::write_json(&path, &config)
+}
+
 /// Fills `folder`, which is then renamed to `destination`.
 pub fn write(model: &dyn Model, folder: &Path, destination: &Path) -> Result<()> {
     let no_adapter =
         || Error::input("the run has no [lora], and so no adapter").hint("remove `--format peft`");
     let AdapterDict { rank, alpha, modules, is_transposed, has_audio, source, own_base } =
         model.adapter()?.ok_or_else(no_adapter)?;
-    let (base, revision) = match (own_base, source.commit()) {
-        (Some(state), _) => {
-            let inside = folder.join(OWN_BASE);
-            std::fs::create_dir(&inside).writing(&inside)?;
-            write_state(state, &inside)?;
-            (as_typed(&destination.join(OWN_BASE))?, None)
-        }
-        (None, Some(commit)) => (source.name.clone(), Some(commit)),
-        (None, None) => (as_typed(source.name.as_ref())?, None),
-    };
+    if let Some(state) = own_base {
+        let inside = folder.join(OWN_BASE);
+        std::fs::create_dir(&inside).writing(&inside)?;
+        write_state(state, &inside)?;
+    }
+    let (base, revision) = base_of(source, folder, destination)?;
     let config = json!({
         "peft_type": "LORA",
         "task_type": (!has_audio).then_some("CAUSAL_LM"),

@@ -11,7 +11,7 @@ use crate::export::check_served;
 use crate::flow::Flow;
 use crate::generate::check_remote_settings;
 use crate::io::Source;
-use crate::models::{Dimensions, Pruning};
+use crate::models::{Dimensions, Pruning, WeightPrecision};
 use crate::monitor::Monitor;
 use crate::recipe::Recipe;
 use crate::results::{self, metric};
@@ -24,6 +24,13 @@ pub(super) fn check(plan: &Plan) -> Result<()> {
     check_position(plan)?;
     check_from(plan)?;
     check_expectations(plan)?;
+    if plan.evaluates()
+        && plan.recipe.lora.as_ref().is_some_and(|lora| lora.base_precision == WeightPrecision::Int8)
+    {
+        plan.environment.store.monitor.warn(
+            "the last evaluation is of the exact merged model, and the earlier ones read the int8 base, so part of their gap is rounding",
+        );
+    }
     if let Some(steps) = plan.recipe.train.steps {
         warn_of_lr_jump(plan, steps);
     }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -81,12 +82,16 @@ impl Source {
         let Some(name) = config["base_model_name_or_path"].as_str().filter(|name| !name.is_empty()) else {
             return Err(Error::input(format!("{place} names no base model")).hint(mend));
         };
-        let base = match self.local_base(name) {
-            Some(folder) => Self::folder_alone(&self.store, &folder),
-            None if Self::could_be_hub_id(name) => {
+        let base = match &self.local_bases(name)[..] {
+            [folder] => Self::folder_alone(&self.store, folder),
+            [] if Self::could_be_hub_id(name) => {
                 Self::open_alone(&self.store, name, config["revision"].as_str())
             }
-            None => Err(Error::input(format!("{name} is no folder with a config.json")).hint(mend)),
+            [] => Err(Error::input(format!("{name} is no folder with a config.json")).hint(mend)),
+            [first, second, ..] => {
+                Err(Error::input(format!("{name} may be {} or {}", first.display(), second.display()))
+                    .hint("set `base_model_name_or_path` there to the base model's absolute path"))
+            }
         };
         let base = base.map_err(|error| error.within(format!("the base model of {place}")))?;
         if base.is_adapter() {
@@ -96,13 +101,25 @@ impl Source {
         Ok(Self { base: Some(base.into()), ..self })
     }
 
-    /// PEFT records a folder as it was typed, and not from where. The nearest one around the adapter is taken.
-    fn local_base(&self, name: &str) -> Option<PathBuf> {
-        let own = std::path::absolute(&self.name).ok().filter(|_| self.repo.is_none())?;
-        let inside = name.ends_with(&format!("/{OWN_BASE}")).then(|| own.join(OWN_BASE));
+    /// PEFT records a folder as it was typed, and not from where. So it is looked for from the working directory and from each
+    /// folder around the adapter. A run's own merged model is never its adapter's base.
+    fn local_bases(&self, name: &str) -> Vec<PathBuf> {
+        let Some(own) = std::path::absolute(&self.name).ok().filter(|_| self.repo.is_none()) else {
+            return Vec::new();
+        };
+        let is_model = |folder: &Path| folder.join("config.json").is_file() && !same_folder(folder, &own);
+        if name.ends_with(&format!("/{OWN_BASE}")) && is_model(&own.join(OWN_BASE)) {
+            return vec![own.join(OWN_BASE)];
+        }
+        let is_merged = |folder: &Path| {
+            same_folder(&folder.join(".."), &own.join(".."))
+                && own.with_file_name("lock.json").is_file()
+                && folder.join("lineage.json").is_file()
+        };
         let starts = own.ancestors().map(PathBuf::from).chain(std::env::current_dir().ok());
-        let mut folders = inside.into_iter().chain(starts.map(|start| start.join(name)));
-        folders.find(|folder| folder.join("config.json").is_file() && !same_folder(folder, &own))
+        let folders =
+            starts.map(|start| start.join(name)).filter(|folder| is_model(folder) && !is_merged(folder));
+        folders.unique_by(|folder| folder.canonicalize().ok()).collect()
     }
 
     /// The base model, if the file is to come from there. A tokenizer comes whole from one of the two.

@@ -11,11 +11,11 @@ use super::pipeline::finished;
 use super::record;
 use crate::error::{FileContext, Result};
 use crate::eval::{tasks, texts};
-use crate::export::Card;
+use crate::export::{Card, peft};
 use crate::graph::{Estimate, Plan};
 use crate::io::atomic::{self, FolderLock};
 use crate::io::folder::{entries, name};
-use crate::io::{Source, Store};
+use crate::io::{ADAPTER_CONFIG, Source, Store};
 use crate::models::{self, Lineage};
 use crate::recipe::Recipe;
 use crate::results::{
@@ -140,7 +140,14 @@ impl FinishedRuns {
             if let Some(inside) =
                 own.strip_prefix(&donor).ok().filter(|_| own.is_dir() && !name(&own).starts_with('.'))
             {
-                atomic::write_folder(&folder.join(inside), |new| copy_inside(&own, new))?;
+                let destination = folder.join(inside);
+                atomic::write_folder(&destination, |new| {
+                    copy_inside(&own, new)?;
+                    match models.model.spec.base().filter(|_| new.join(ADAPTER_CONFIG).exists()) {
+                        Some(base) => peft::rename_base(&base.files.source, new, &destination),
+                        None => Ok(()),
+                    }
+                })?;
             }
         }
         let summary = Summary { name: recipe.name().into(), without_model: !with_model, ..summary };

@@ -208,7 +208,7 @@ impl Checkpoint {
         let stored: BTreeSet<String> = weights::list(&self.folder.join(WEIGHTS))?.into_keys().collect();
         let wanted: BTreeSet<String> = trained.iter().map(|spec| spec.name.clone()).collect();
         let problem = if ours.source != origin.source {
-            format!("{folder} was trained from other source files or sizes than these")
+            format!("{folder} was trained from other source files, sizes or [lora] settings than these")
         } else if ours
             .tokenizer
             .as_ref()

@@ -91,6 +91,27 @@ fn an_adapter_is_a_source_beside_its_base_a_start_a_target_and_a_base_for_anothe
 }
 
 #[test]
+fn an_adapter_finds_its_own_base_and_never_another_model_of_that_name() {
+    let project = as_in_peft("llama");
+    copy(&project.path("models/llama"), &project.path("model"));
+    project.run("results/first", "model.source=model");
+    let expected = first_loss(&project, "merged", "model.source=results/first lora=false");
+    let found = first_loss(&project, "adapted", "model.source=results/first/adapter lora=false");
+    assert_near(&[found], &[expected], 1e-4);
+
+    project.run("reused", "model.source=models/llama").expect(0, &["reusing"]);
+    assert_eq!(
+        project.json("reused/adapter/adapter_config.json")["base_model_name_or_path"],
+        "./models/llama"
+    );
+
+    copy(&project.path("results/first/model"), &project.path("results/model"));
+    project
+        .attempt("ambiguous", "model.source=results/first/adapter")
+        .expect(2, &["may be", "absolute path"]);
+}
+
+#[test]
 fn checkpoints_hold_only_the_adapter_and_resume_exactly() {
     let project = Project::new();
     let settings = &format!(
@@ -156,6 +177,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("init_lora_weights", json!("pissa")),
         ("alpha_pattern", json!({ "q_proj": 4 })),
         ("a_later_variant", json!(1)),
+        ("r", json!(8)),
     ];
     for (key, value) in changes {
         project.edit_json("peft/adapter_config.json", |config| config[key] = value);

@@ -125,6 +125,16 @@ pub fn apply(
             return refuse(format!("has no A and B of one rank for {module}"), "copy the adapter again");
         };
         let rank = a.shape[0] as f64;
+        let has_one_rank =
+            config.others.get("rank_pattern").and_then(Value::as_object).is_none_or(Map::is_empty);
+        if let Some(declared) =
+            config.others.get("r").and_then(Value::as_f64).filter(|r| has_one_rank && *r != rank)
+        {
+            return refuse(
+                format!("has the rank {rank} for {module}, and {ADAPTER_CONFIG} has `r` = {declared}"),
+                "copy both files from the same run",
+            );
+        }
         let scale = config.lora_alpha.unwrap_or(8.0) / if config.use_rslora { rank.sqrt() } else { rank };
         // B has a row for each of the weight's, so the family cuts and renames the two alike.
         let mut like_weight = if family.stores_transposed() { b.transposed() } else { b };
