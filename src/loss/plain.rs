@@ -27,7 +27,7 @@ impl PlainRows {
             logits: variable(own[0])?,
             hidden_states: variable(own[1])?,
             labels: backend.send(Tensor::from_iter(columns, &Device::Cpu)?)?,
-            teacher_logits: teacher.as_ref().map(|[logits, _]| logits.clone()),
+            teacher_logits: teacher.as_ref().map(|[logits, _]| logits.contiguous()).transpose()?,
             teacher_hidden_states: teacher.map(|[_, states]| backend.widen(&states)).transpose()?,
         };
         Ok(Self { inputs, counted: backend.send(Tensor::from_iter(counted, &Device::Cpu)?)? })

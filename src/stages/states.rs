@@ -247,6 +247,8 @@ impl States {
         if !is_finite(&decoder.backend, &states)? {
             return Err(decoder.explain_overflow(&batch).within("the target"));
         }
+        // A copy of a view would bring all of the batch each time.
+        let states = states.to_device(&Device::Cpu)?;
         let each = batch.samples().zip(samples).map(|(span, sample)| {
             self.spec.encode(&sample.labelled, &states.narrow(0, span.start as usize, span.len())?)
         });
