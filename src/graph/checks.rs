@@ -193,7 +193,7 @@ pub fn warn_of_lr_jump(plan: &Plan, steps: u64) {
     let rate = |step: u64| group.optimizer.lr() * plan.recipe.schedule.lr_multiplier(step, steps);
     if !(0.8 * before..=1.25 * before).contains(&rate(step - 1)) {
         plan.environment.store.monitor.warn(format!(
-            "the learning rate jumps from {before:.2e} at step {step} to {:.2e} at step {}; docs/runs.md shows how to \
+            "the learning rate jumps from {before:.2e} at step {step} to {:.2e} at step {}; docs/reference/runs.md shows how to \
              train longer",
             rate(step),
             step + 1

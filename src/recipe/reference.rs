@@ -1,4 +1,4 @@
-//! Generates `docs/keys.md` and `schemas/recipe.json`, and fails when they are stale.
+//! Generates `docs/reference/keys.md` and `schemas/recipe.json`, and fails when they are stale.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -44,7 +44,7 @@ fn generated_files_are_current() {
     let command = "RUNNER_UPDATE=1 cargo test --lib recipe";
     let mut page = format!("# Recipe keys\n\nGenerated from the config structs by `{command}`.\n");
     section(&mut page, Node::root(), "");
-    for (file, text) in [("docs/keys.md", page), ("schemas/recipe.json", published())] {
+    for (file, text) in [("docs/reference/keys.md", page), ("schemas/recipe.json", published())] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(file);
         if std::env::var_os("RUNNER_UPDATE").is_some() {
             crate::io::atomic::write(&path, &text).unwrap();

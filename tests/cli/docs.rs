@@ -100,13 +100,13 @@ fn the_examples_work() {
 
 #[test]
 fn each_compiled_example_is_quoted_whole() {
-    let page = fs::read_to_string(repository("docs/extending.md")).unwrap();
+    let page = fs::read_to_string(repository("docs/contributing/extending.md")).unwrap();
     // A block inside a list is indented.
     let lines = |text: &str| Vec::from_iter(text.trim().lines().map(|line| line.trim().to_owned()));
     let quoted = Vec::from_iter(blocks(&page).into_iter().map(|(_, text, _)| lines(text)));
     for example in files("docs/examples/*") {
         let text = fs::read_to_string(&example).unwrap();
-        assert!(quoted.contains(&lines(&text)), "docs/extending.md does not quote {}", example.display());
+        assert!(quoted.contains(&lines(&text)), "docs/contributing/extending.md does not quote {}", example.display());
     }
 }
 

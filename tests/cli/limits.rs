@@ -1,4 +1,4 @@
-//! Past each limit of docs/limits.md, the refusal comes within 4 GB of address space and 20 s of CPU time.
+//! Past each limit of docs/reference/limits.md, the refusal comes within 4 GB of address space and 20 s of CPU time.
 
 use std::io::Write;
 
