@@ -23,7 +23,7 @@ use crate::ops::{self, Backend};
 use crate::random::Key;
 use crate::redact;
 
-/// What `--draft` calls prompt lookup.
+/// The `--draft` value that selects prompt lookup (n-gram) decoding.
 const NGRAM: &str = "ngram";
 const LOOKUP_TOKENS: usize = 4;
 
@@ -33,67 +33,67 @@ fn up_to(most: u64) -> RangedU64ValueParser<usize> {
 
 #[derive(Args)]
 pub struct EvalArguments {
-    /// The target: a model folder, a hub id, a run or a recipe
+    /// The target model: a model folder, a Hugging Face Hub id, a run or a recipe
     #[arg(required_unless_present = "server")]
     target: Option<String>,
-    /// A draft's folder, hub id or run; or `ngram` for prompt lookup, which needs no training. Give it once for each
+    /// A draft model (folder, Hub id or run), or `ngram` for prompt lookup. Repeat it to compare drafts
     #[arg(long, value_name = "DIR", default_value = NGRAM)]
     draft: Vec<String>,
-    /// Sets of prompts: `.txt` files with one on each line, or rows in any format that recipes read
+    /// Prompt files, measured separately: `.txt` with one prompt per line, or JSONL, CSV, Parquet, etc.
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     prompts: Vec<PathBuf>,
-    /// The column of those rows that holds the text or the messages
+    /// The column that holds the prompt, as text or as chat messages
     #[arg(long, value_name = "C", default_value = "prompt")]
     prompt_column: String,
-    /// Read only the first so many prompts of each set
+    /// Use only the first N prompts of each file
     #[arg(long, value_name = "N", value_parser = up_to(u32::MAX.into()))]
     limit: Option<usize>,
-    /// Continue the prompts as they are, without the chat template
+    /// Do not apply the chat template
     #[arg(long)]
     raw: bool,
-    /// The tokens that a draft proposes in a round [default: 4, or a whole DFlash block]
+    /// Draft tokens per verification step; each value is measured [default: 4, or a whole DFlash block]
     #[arg(long, value_name = "K,...", value_delimiter = ',', value_parser = up_to(256))]
     draft_tokens: Vec<usize>,
-    /// DSpark drafts stop proposing at the first token whose confidence is below this
+    /// A DSpark draft stops at the first token whose confidence is below this
     #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = prompts::fraction)]
     min_confidence: f32,
-    /// How many prompts are decoded together
+    /// The batch sizes to measure
     #[arg(long, value_name = "B,...", value_delimiter = ',', default_value = "1", value_parser = up_to(1024))]
     batch_sizes: Vec<usize>,
-    /// The most tokens in an answer
+    /// The maximum number of tokens to generate per prompt
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = up_to(1 << 20))]
     max_new_tokens: usize,
-    /// 0 is greedy
+    /// The sampling temperature; 0 is greedy decoding
     #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = prompts::temperature)]
     temperature: f32,
-    /// Decides the draws when sampling
+    /// The random seed for sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Decode without the penalties, banned tokens and cut-offs of the target's generation_config.json
+    /// Ignore the penalties, suppressed tokens, top-k and top-p in the target's generation_config.json
     #[arg(long)]
     no_generation_config: bool,
-    /// `int8` rounds the target's matrices to 8 bits, which about doubles a CPU's speed and changes a few tokens
+    /// `int8` quantizes the target's weights: about twice as fast on a CPU, but a few tokens change
     #[arg(long, value_enum, default_value_t)]
     precision: WeightPrecision,
     /// `auto`, `cpu`, `cuda` or `cuda:N`. A GPU computes in bf16
     #[arg(long, default_value = "auto")]
     device: String,
-    /// Measure a running vLLM or llama.cpp that has a draft, such as http://127.0.0.1:8080
+    /// Instead, measure a vLLM or llama.cpp server that runs with a draft, such as http://127.0.0.1:8080
     #[arg(long, value_name = "URL", conflicts_with_all = ["target", "draft", "draft_tokens", "batch_sizes", "device", "precision", "min_confidence", "no_generation_config"])]
     server: Option<String>,
-    /// The same server without the draft, for the speed-up
+    /// A server with the same model and no draft, to measure the speed-up against
     #[arg(long, value_name = "URL", conflicts_with = "target")]
     baseline: Option<String>,
-    /// How many requests are open at a time
+    /// With --server, the numbers of concurrent requests to measure
     #[arg(long, value_name = "C,...", value_delimiter = ',', default_value = "1", value_parser = up_to(1024), conflicts_with = "target")]
     concurrency: Vec<usize>,
-    /// The environment variable that holds the key of --server
+    /// The environment variable that holds the API key for --server
     #[arg(long, value_name = "NAME", conflicts_with = "target")]
     api_key_env: Option<String>,
-    /// The one that holds the key of --baseline
+    /// The environment variable that holds the API key for --baseline
     #[arg(long, value_name = "NAME", requires = "baseline")]
     baseline_api_key_env: Option<String>,
-    /// Print the rows as JSON
+    /// Print the results as JSON
     #[arg(long)]
     json: bool,
 }
@@ -104,6 +104,8 @@ struct Row {
     prompts: String,
     draft_tokens: Option<usize>,
     batch_size: usize,
+    /// That of the target's weights. Unknown for a server.
+    precision: Option<WeightPrecision>,
     #[serde(flatten)]
     gain: Gain,
 }
@@ -112,7 +114,7 @@ impl Row {
     fn cells(&self) -> Vec<String> {
         let Gain { acceptance_length, acceptance_length_error, speedup, speedup_error, tokens_per_second } =
             self.gain;
-        let figure = |value: Option<f64>, error: Option<f64>| {
+        let with_error = |value: Option<f64>, error: Option<f64>| {
             let error = error.map(|error| format!(" ± {error:.2}")).unwrap_or_default();
             value.map_or("-".into(), |value| format!("{value:.2}{error}"))
         };
@@ -121,14 +123,14 @@ impl Row {
             self.prompts.clone(),
             self.draft_tokens.map_or("-".into(), |count| count.to_string()),
             self.batch_size.to_string(),
-            figure(acceptance_length, acceptance_length_error),
-            figure(speedup, speedup_error),
+            with_error(acceptance_length, acceptance_length_error),
+            with_error(speedup, speedup_error),
             tokens_per_second.map_or("-".into(), |rate| format!("{rate:.1}")),
         ]
     }
 }
 
-/// A file's name, and its prompts with their places.
+/// A file's name, and its prompts, each with its location in the file for error messages.
 type PromptSet = (String, Vec<(String, Conversation)>);
 
 impl EvalArguments {
@@ -146,7 +148,7 @@ impl EvalArguments {
             )?;
             if let Some(size) = sizes.iter().find(|&&size| size > own.len()) {
                 monitor.warn(format!(
-                    "{} gives {} prompts, which do not fill a batch of {size}",
+                    "{} has only {} prompts, which do not fill a batch of {size}",
                     file.display(),
                     own.len()
                 ));
@@ -162,21 +164,14 @@ impl EvalArguments {
         if self.json {
             return Ok(format!("{:#}\n", json!(rows)));
         }
-        let header = [
-            "draft",
-            "prompts",
-            "draft tokens",
-            "batch size",
-            "acceptance length",
-            "speed-up",
-            "tokens a second",
-        ];
+        let header =
+            ["draft", "prompts", "draft tokens", "batch size", "acceptance length", "speed-up", "tokens/s"];
         let advice = match &self.server {
             Some(_) if self.baseline.is_none() => {
                 " The speed-up needs --baseline, a server without the draft."
             }
             None if !self.draft.iter().any(|name| name == NGRAM) => {
-                " Add `--draft ngram` for prompt lookup, which is free, and so the baseline to beat."
+                " Add `--draft ngram` to compare with prompt lookup, which needs no training."
             }
             _ => "",
         };
@@ -186,7 +181,7 @@ impl EvalArguments {
         ))
     }
 
-    /// The numbers of proposals to try, as far as the draft can make them.
+    /// The values of `--draft-tokens` to measure, each capped at what the draft supports.
     fn counts(&self, draft: Option<&dyn Model>, monitor: &Monitor) -> Vec<usize> {
         let asked = if self.draft_tokens.is_empty() {
             vec![None]
@@ -211,8 +206,9 @@ impl EvalArguments {
         let (name, _kept) = names::model(target, environment)?;
         let plan = ModelPlan::for_decoding(store, &name, self.precision)?;
         let base = plan.spec.base().filter(|_| !plan.spec.has_cross_attention()).ok_or_else(|| {
-            Error::input(format!("{target} does not verify drafts of text"))
-                .hint("use a decoder that reads text; a speech draft is measured by its recipe's [eval.speculative]")
+            Error::input(format!("{target} cannot be the target of `runner eval`")).hint(
+                "use a decoder-only text model; measure a speech draft with [eval.speculative] in its recipe",
+            )
         })?;
         let open = |name: &String| {
             let (folder, kept) = names::model(name, environment)?;
@@ -221,10 +217,10 @@ impl EvalArguments {
         let named = Vec::from_iter(self.draft.iter().unique());
         let drafts = named.iter().map(|name| (*name != NGRAM).then(|| open(name)).transpose());
         let drafts: Vec<Option<(ModelPlan, _)>> = drafts.collect::<Result<_>>()?;
-        let is_confident = |number: usize| {
+        let has_confidence_head = |number: usize| {
             drafts[number].as_ref().is_some_and(|(plan, _)| plan.spec.outputs().contains(&CONFIDENCE))
         };
-        if self.min_confidence > 0.0 && !(0..drafts.len()).any(is_confident) {
+        if self.min_confidence > 0.0 && !(0..drafts.len()).any(has_confidence_head) {
             return Err(Error::input("no draft has a confidence head").hint("remove --min-confidence"));
         }
         let tokenize = |(place, own): &(String, Conversation)| {
@@ -255,7 +251,7 @@ impl EvalArguments {
                 drafted.push(Generator {
                     draft: model.as_deref().map(|own| (own, count)),
                     lookup_tokens: count,
-                    min_confidence: if is_confident(number) { self.min_confidence } else { 0.0 },
+                    min_confidence: if has_confidence_head(number) { self.min_confidence } else { 0.0 },
                     ..plain
                 });
             }
@@ -268,14 +264,21 @@ impl EvalArguments {
                 let (draft, prompts) = (redact::shown(named[number]), sets[set].0.clone());
                 rows.push((
                     (number, set, count),
-                    Row { draft, prompts, draft_tokens: Some(count), batch_size, gain },
+                    Row {
+                        draft,
+                        prompts,
+                        draft_tokens: Some(count),
+                        batch_size,
+                        precision: Some(self.precision),
+                        gain,
+                    },
                 ));
             }
         }
         Ok(rows.into_iter().sorted_by_key(|(order, _)| *order).map(|(_, row)| row).collect())
     }
 
-    /// The server puts it in its own chat template.
+    /// The request body for one prompt. The server applies its own chat template.
     fn request(&self, number: usize, conversation: &Conversation) -> Value {
         let mut request = match self.raw {
             true => json!({ "prompt": prompts::raw_text(conversation) }),
@@ -320,6 +323,7 @@ impl EvalArguments {
                 prompts: name.clone(),
                 draft_tokens,
                 batch_size,
+                precision: None,
                 gain,
             })
         });
