@@ -1,5 +1,6 @@
-//! Checking values against the schema, with errors that name the key and the mend.
+//! Checking values against the schema, with errors that name the key and the fix.
 
+use itertools::Itertools;
 use toml::{Table, Value};
 
 use super::schema::Node;
@@ -14,7 +15,8 @@ pub fn kind_of(table: &Table) -> Option<&str> {
     table.get("kind")?.as_str().filter(|kind| !is_template(kind))
 }
 
-/// A template fits every key until it has been worked out.
+/// Whether a value is valid for a key. A `${...}` template is valid for every key until it has been
+/// evaluated.
 pub fn fits(node: Node, value: &Value) -> bool {
     if value.as_str().is_some_and(is_template) {
         return true;
@@ -48,7 +50,7 @@ pub fn fits(node: Node, value: &Value) -> bool {
     }
 }
 
-fn misfit(node: Node, key: &str, value: &Value) -> Error {
+fn invalid_value(node: Node, key: &str, value: &Value) -> Error {
     let error = Error::input(format!("`{key}` must be {}", node.expects())).key(key);
     let unquoted = value.as_str().and_then(|text| text.parse::<Value>().ok());
     match value {
@@ -69,12 +71,38 @@ fn misfit(node: Node, key: &str, value: &Value) -> Error {
     }
 }
 
-/// Every dotted key under a table.
-fn dotted_keys(node: Node, path: &str) -> Vec<String> {
-    let each = node
-        .keys(None)
-        .flat_map(|(name, key)| [join(path, name)].into_iter().chain(dotted_keys(key, &join(path, name))));
-    each.collect()
+/// Every table under `node`, itself included, with its dotted path.
+fn all_tables(node: Node, path: &str) -> Vec<(String, Node)> {
+    let mut tables = vec![(path.to_owned(), node)];
+    for (name, child) in node.keys(None).filter(|(_, child)| child.is_table()) {
+        tables.extend(all_tables(child, &join(path, name)));
+    }
+    tables
+}
+
+/// The hint for an unknown key: another table that has it, a similar key of this table, or this table's keys.
+fn unknown_key_hint(table: Node, path: &str, name: &str) -> String {
+    let has_key = |node: Node, kind| node.keys(kind).any(|(other, _)| other == name);
+    let mut owners = all_tables(Node::root(), "");
+    owners.retain(|(_, owner)| has_key(*owner, None));
+    let own_keys = Vec::from_iter(table.keys(None).map(|(name, _)| name).sorted().dedup());
+    if owners.is_empty() {
+        return suggest(name, own_keys);
+    }
+    // A key of only some kinds, such as GPT-2's `dropout`, may not apply to this recipe, so it is not offered as the
+    // fix. At the top level, though, the table's heading has most likely been forgotten.
+    let kinds_with_key = |owner: Node| {
+        Vec::from_iter(owner.kinds().map(|(kind, _)| kind).filter(|&kind| has_key(owner, Some(kind))))
+    };
+    let is_in_some_kinds = |owner: Node| kinds_with_key(owner).len() < owner.kinds().count();
+    if path.is_empty() || !owners.iter().all(|(_, owner)| is_in_some_kinds(*owner)) {
+        let keys = owners.iter().map(|(owner, _)| join(owner, name)).dedup().join("` or `");
+        return format!("did you mean `{keys}`? Each key belongs to the [table] above it");
+    }
+    let elsewhere = owners.iter().map(|(owner_path, owner)| {
+        format!("`{owner_path}.{name}` exists only for the kind `{}`", kinds_with_key(*owner).join("` or `"))
+    });
+    [suggest(name, own_keys)].into_iter().chain(elsewhere).join("\n")
 }
 
 fn unknown(table: Node, path: &str, name: &str) -> Error {
@@ -92,16 +120,7 @@ fn unknown(table: Node, path: &str, name: &str) -> Error {
             ))
             .key(join(path, name));
     }
-    let mut homes = dotted_keys(Node::root(), "");
-    homes.retain(|key| key.rsplit('.').next() == Some(name));
-    homes.dedup();
-    let mut neighbours: Vec<&str> = table.keys(None).map(|(name, _)| name).collect();
-    neighbours.sort_unstable();
-    neighbours.dedup();
-    let hint = match homes.is_empty() {
-        true => suggest(name, neighbours),
-        false => format!("did you mean `{}`? Each key belongs to the [table] above it", homes.join("` or `")),
-    };
+    let hint = unknown_key_hint(table, path, name);
     Error::input(format!("unknown key `{}`", join(path, name))).hint(hint).key(join(path, name))
 }
 
@@ -149,7 +168,7 @@ pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
                 }
             }
             _ if node.keys(None).filter(|(other, _)| other == name).any(|(_, other)| fits(other, value)) => {}
-            _ => return Err(misfit(child, &key, value)),
+            _ => return Err(invalid_value(child, &key, value)),
         }
         if let Some(rival) =
             child.list("x-displaces").map(Node::text).find(|rival| table.contains_key(*rival))

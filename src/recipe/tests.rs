@@ -119,6 +119,7 @@ fn mistakes_are_underlined_and_mended() {
         ("[optimizer.adamw]\nweight_dekay = 1", "", "weight_dekay = 1", "did you mean `weight_decay`?"),
         ("[trian]\nsteps = 1", "", "trian", "did you mean `train`?"),
         ("[train]\nlr = 1", "", "lr = 1", "`optimizer.adamw.lr`"),
+        ("[lora]\ndropout = 0.1", "", "dropout = 0.1", "`model.dropout` exists only for the kind"),
         ("[train]\nsteps = '7'", "", "steps = '7'", "remove the quotes"),
         ("[train]\nsteps = 1\nepochs = 1", "", "steps = 1", "exclude each other"),
         ("[train]\nbatch_size = 0", "", "batch_size = 0", "a whole number ≥ 1"),
