@@ -5,13 +5,14 @@
 
 use std::iter::Sum;
 
-/// The time of an activation in one direction, of a logit, and of a weight's byte that one row alone reads.
+/// The FLOP-equivalent time of one activation in a forward or a backward pass, of one logit, and of reading
+/// one byte of weights at batch size 1.
 pub const ACTIVATION_FLOPS: f64 = 60.0;
 pub const LOGIT_FLOPS: f64 = 100.0;
 pub const BYTE_FLOPS: f64 = 6.0;
-/// What the allocator keeps beyond the activations that are alive.
+/// A factor on the live activations, for the memory that the allocator holds beyond them.
 pub const ALLOCATOR_SLACK: f64 = 1.3;
-/// The CUDA context, cuBLAS's workspace and the kernels. It is a usual figure, and has not been measured.
+/// The CUDA context, cuBLAS's workspace and the kernels. This is a typical value, not a measured one.
 pub const CONTEXT_BYTES: f64 = 6e8;
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -19,11 +20,11 @@ pub struct Cost {
     pub flops: f64,
     /// Bytes, at the peak.
     pub memory: f64,
-    /// Bytes that stay.
+    /// Bytes left on disk.
     pub disk: f64,
 }
 
-/// Of parts that run one after the other.
+/// The cost of parts that run one after the other: time and disk add up, and memory is the peak.
 impl Sum for Cost {
     fn sum<I: Iterator<Item = Self>>(costs: I) -> Self {
         costs.fold(Self::default(), |all, next| Self {
@@ -37,23 +38,23 @@ impl Sum for Cost {
 /// The lengths of a dataset's samples, in tokens.
 #[derive(Debug, Clone, Copy)]
 pub struct SampleShape {
-    /// The means.
+    /// The mean numbers of tokens and of labelled tokens.
     pub tokens: f64,
     pub labels: f64,
     pub longest: f64,
 }
 
-/// What it takes to run a model on samples of one shape. It is all zeros for a target that is not there.
+/// The cost of running a model on samples of one shape. All zeros if there is no such model.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct ModelCost {
     pub weight_bytes: f64,
-    /// The peak while its frozen weights are read.
+    /// The peak memory while its frozen weights are loaded.
     pub loading_bytes: f64,
-    /// What a GPU takes for copies of its weights, during one layer.
+    /// GPU memory for temporary copies of one layer's weights.
     pub workspace_bytes: f64,
-    /// Of a forward pass over one sample.
+    /// The FLOPs of a forward pass over one sample.
     pub flops: f64,
-    /// Of one sequence's decoding state.
+    /// The size of one sequence's KV cache or recurrent state.
     pub state_bytes: f64,
     /// The rows of logits for one sample, and their width.
     pub outputs: f64,
@@ -68,14 +69,14 @@ pub struct Footprint {
     pub outputs: f64,
     pub layers: usize,
     pub hidden_size: usize,
-    /// Of the weights of all its layers.
+    /// The multiply-adds with the weights of all its layers.
     pub multiply_adds: f64,
     /// The floats that one layer keeps for the backward pass.
     pub saved_per_layer: f64,
 }
 
 impl Footprint {
-    /// Of a forward pass, where each row attends to a sample of so many `tokens`.
+    /// The FLOPs of a forward pass in which each row attends to `tokens` tokens.
     pub fn flops(&self, tokens: f64, vocab_size: usize) -> f64 {
         let width = self.hidden_size as f64;
         let layer = 2.0 * self.rows * width * tokens + self.saved_per_layer * ACTIVATION_FLOPS;

@@ -1,4 +1,4 @@
-//! The one error type: what failed, where, and how to mend it.
+//! The one error type: what failed, where, and how to fix it.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Whose fault it is, which decides the exit code.
+/// The kind of failure, which decides the exit code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     /// The run failed.
@@ -45,7 +45,7 @@ pub struct Details {
     /// The dotted recipe key to blame. Parts name keys; only the recipe knows where they were written.
     pub key: Option<String>,
     pub place: Option<Place>,
-    /// Whether every rank has met it at the same point.
+    /// Whether every rank hit this error at the same point.
     pub is_collective: bool,
 }
 
@@ -81,11 +81,17 @@ impl Error {
         self.hint(format!("{own}{hint}"))
     }
 
-    /// Blames a recipe key for bad input, unless a more exact one is blamed already.
+    /// Attributes an input error to a recipe key, unless a more specific key is already set.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         if self.0.kind == Kind::Input && self.0.key.is_none() {
             self.0.key = Some(key.into());
         }
+        self
+    }
+
+    /// Attributes the error to this key, in place of any that is already set.
+    pub fn replace_key(mut self, key: impl Into<String>) -> Self {
+        self.0.key = Some(key.into());
         self
     }
 
@@ -119,15 +125,15 @@ impl From<candle_core::Error> for Error {
             .any(|code| message.contains(code))
         {
             return Self::failed("the GPU ran out of memory").hint(
-                "lower `train.batch_size` and raise `train.accumulate`, or set `train.recompute = true`, and the \
-                 same command resumes; or lower `eval.batch_size` or `data.seq_len`, or narrow `model.trainable`",
+                "lower `train.batch_size` and raise `train.accumulate`, or set `train.recompute = true`; the same \
+                 command then resumes. Otherwise lower `eval.batch_size` or `data.seq_len`, or narrow `model.trainable`",
             );
         }
         Self::failed(message)
     }
 }
 
-/// Names the file that a foreign error is about.
+/// Converts another library's error, adding the path of the file that it is about.
 pub trait FileContext<T> {
     fn reading(self, path: &Path) -> Result<T>;
     fn writing(self, path: &Path) -> Result<T>;
@@ -161,7 +167,7 @@ pub fn suggest<S: AsRef<str>>(name: &str, known: impl IntoIterator<Item = S>) ->
     }
 }
 
-/// The value of a cell, which `make` gives the first time that it succeeds.
+/// A fallible `get_or_init`: calls `make` until it has succeeded once.
 pub fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     match cell.get() {
         Some(value) => Ok(value),

@@ -5,6 +5,15 @@ use std::collections::BTreeMap;
 /// Values by their metrics' dotted names.
 pub type Metrics = BTreeMap<String, f64>;
 
+/// Whether a task or a mixture's source may have this name, which becomes part of metric names such as
+/// `eval.NAME.loss`. `ema` and `slot_...` are taken by the averaged weights and the draft positions.
+pub fn is_valid_scope(name: &str) -> bool {
+    (1..=64).contains(&name.len())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+        && name != "ema"
+        && !name.starts_with("slot_")
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Unit {
     Number,
@@ -20,11 +29,11 @@ pub enum Better {
     Higher,
 }
 
-/// Something that two runs must share for their values of a metric to compare.
+/// Something that two runs must share for their values of a metric to be comparable.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Basis {
     HeldOutSamples,
-    /// Their labels: where they are cut, and how the target wrote them.
+    /// The samples' labels: where they are truncated, and how the target generated them.
     Labels,
     TrainingSamples,
     Tokenizer,
@@ -33,10 +42,11 @@ pub enum Basis {
     Predictions,
     /// Whether the model sees the tokens that it predicts.
     Causality,
-    /// The loss terms with their weights; and only the term that the metric is named after, without its weight.
+    /// All the loss terms with their weights.
     Objective,
+    /// Only the loss term that the metric is named after, without its weight.
     OwnTerm,
-    /// The weights of the slots in training, and what is mixed into the inputs.
+    /// The loss weights of the draft positions, and scheduled sampling.
     SlotWeights,
     Target,
     /// How a draft proposes and its target answers.
@@ -47,18 +57,18 @@ pub enum Basis {
 }
 
 impl Basis {
-    /// What runs that differ in it do, after "they".
+    /// Completes the sentence "the runs ..." for runs that differ in this.
     pub fn difference(self) -> &'static str {
         match self {
             Self::HeldOutSamples => "hold out different samples",
-            Self::Labels => "cut or answer their samples differently",
+            Self::Labels => "truncate their samples or generate their answers differently",
             Self::TrainingSamples => "train on different samples",
             Self::Tokenizer => "have different tokenizers",
             Self::DraftVocabulary => "have different draft vocabularies",
-            Self::Predictions => "predict different draft slots",
+            Self::Predictions => "predict different draft positions",
             Self::Causality => "are not all causal",
             Self::Objective | Self::OwnTerm => "have different loss terms",
-            Self::SlotWeights => "weigh their slots or mix their inputs differently",
+            Self::SlotWeights => "differ in their draft positions' weights or in scheduled sampling",
             Self::Target => "have different targets",
             Self::Decoding => "decode differently",
             Self::Task => "ask different questions in that task",
@@ -69,11 +79,11 @@ impl Basis {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Metric {
-    /// A `*` stands for a draft slot's number, or for the name of a loss term or an optimizer.
+    /// A `*` stands for a draft position, or for the name of a loss term or an optimizer.
     pub name: &'static str,
     pub unit: Unit,
     pub better: Option<Better>,
-    /// It differs from one run to the next, so no verdict reads it.
+    /// Whether it is a timing. Timings vary between identical runs, so verdicts ignore them.
     pub is_timing: bool,
     pub depends_on: &'static [Basis],
     /// The title of the report's chart that shows it.
@@ -117,7 +127,7 @@ impl Metric {
         self.name.replace('*', part)
     }
 
-    /// Its name for one draft slot, counted from 0, such as `eval.slot_01.accuracy`.
+    /// Its name for one draft position, counted from 0. Position 0 gives `eval.slot_01.accuracy`.
     pub fn of_slot(&self, slot: usize) -> String {
         self.of(&format!("{:02}", slot + 1))
     }
@@ -129,7 +139,7 @@ impl Metric {
         }
     }
 
-    /// A value, for people.
+    /// Formats a value for display.
     pub fn show(&self, value: f64) -> String {
         match self.unit {
             Unit::Bytes => indicatif::DecimalBytes(value as u64).to_string(),

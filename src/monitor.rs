@@ -1,4 +1,4 @@
-//! The line between the work and whoever watches it: events go out, and a request to stop comes in.
+//! Progress reporting and cancellation: events go out to a listener, and a request to stop comes in.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -49,12 +49,12 @@ impl Monitor {
         Self::new(|_| {}, Arc::default())
     }
 
-    /// The same, but no signal reaches it.
+    /// A monitor with the same listener that ignores signals.
     pub fn unstoppable(&self) -> Self {
         Self { signal: Arc::default(), ..self.clone() }
     }
 
-    /// The same, but each note and warning is passed on only once.
+    /// A monitor that passes on each distinct note and warning only once.
     pub fn without_repeats(&self) -> Self {
         let (inner, said) = (self.listener.clone(), Mutex::new(HashSet::new()));
         let listener = move |event: Event| match &event {

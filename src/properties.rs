@@ -144,11 +144,12 @@ proptest! {
     fn a_damaged_table_is_read_or_refused_by_name(bytes in damaged(b"[{\"q\": \"1,2\"},\n{\"q\": [3]}]\n".into(), 99)) {
         for name in ["a.json", "a.csv"] {
             // `rows` holds an error to naming the file. What is read has no more in it than the file has.
- let cells = rows(name, &bytes).unwrap_or_default().into_iter().filter_map(|row| row["q"].as_str().map(String::from));
- let text = String::from_utf8_lossy(&bytes).replace('"', "");
- for cell in cells.filter(|_| !bytes.contains(&b'\\')) {
- assert!(text.replace("\r\n", "\n").contains(&cell.replace('"', "")), "{cell:?} is not in {text:?}");
- }
+            let read = rows(name, &bytes).unwrap_or_default();
+            let cells = read.iter().filter_map(|row| row["q"].as_str());
+            let text = String::from_utf8_lossy(&bytes).replace('"', "");
+            for cell in cells.filter(|_| !bytes.contains(&b'\\')) {
+                assert!(text.replace("\r\n", "\n").contains(&cell.replace('"', "")), "{cell:?} is not in {text:?}");
+            }
         }
     }
 

@@ -29,7 +29,8 @@ pub fn without_secrets(text: &str) -> String {
     URL.replace_all(text, |found: &Captures| url(&found[0])).into()
 }
 
-/// The same, with paths as the user would type them: from the working folder, or else from `~`.
+/// Removes secrets, and shortens paths as the user would type them: from the working folder, or else from
+/// `~`.
 pub fn private(text: &str) -> String {
     let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
     let mut text = without_secrets(text);
@@ -69,7 +70,7 @@ pub fn printable(text: &str) -> String {
     escaped
 }
 
-/// All of these at once.
+/// Text for the terminal: [`private`] and then [`printable`].
 pub fn shown(text: &str) -> String {
     printable(&private(text))
 }

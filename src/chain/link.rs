@@ -66,7 +66,7 @@ impl Link {
         }
     }
 
-    /// Takes it to its end; or says how far it is, if it is left to Slurm.
+    /// Runs it to completion. If it is still queued or running on Slurm, returns a progress message.
     pub(super) fn run(&self, wait: bool, finished: &FinishedRuns) -> Result<Option<String>> {
         let folder = &self.folder;
         match &self.work {
@@ -75,8 +75,8 @@ impl Link {
                 finished.reuse(plan, folder)?;
                 match plan.recipe.launch.slurm() {
                     _ if run::finished(plan, folder)?.is_some() => Ok(None),
-                    Some(slurm) => single::attend(plan, slurm, folder, wait),
-                    None => single::run_apart(plan, folder).map(|()| None),
+                    Some(slurm) => single::submit_or_poll(plan, slurm, folder, wait),
+                    None => single::run_in_subprocess(plan, folder).map(|()| None),
                 }
             }
             Work::Sweep(sweep) => match sweep.run(folder, wait, finished)? {

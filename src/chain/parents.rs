@@ -1,4 +1,4 @@
-//! Putting models in the place of the recipes, runs and sweeps that a recipe names.
+//! Resolving the recipes, runs and sweeps that a recipe names as models into model folders.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -17,33 +17,40 @@ use crate::sweep::{Check, Sweep};
 
 const MAX_DEPTH: usize = 32;
 
-/// The recipes that some work builds on, as far as they have come. One that has yet to run has a stand-in for its
-/// model, so that those after it can be checked and costed.
+/// The parent recipes of a run or a sweep, and their progress. A parent that has not run yet gets a stand-in
+/// model (a config and a tokenizer, with no weights), so that its children can be checked and estimated.
 pub struct Parents<'a> {
-    /// Each after its own parents.
+    /// In dependency order: each comes after its own parents.
     pub links: Vec<Link>,
     pub finished: FinishedRuns,
     environment: &'a Environment,
     check: Check<'a>,
-    /// What each name stands for.
+    /// The model folder or hub id that each name resolved to.
     models: HashMap<String, String>,
-    /// The recipes that are being planned, the child first.
+    /// The stack of recipes being planned, to detect cycles.
     open: Vec<PathBuf>,
 }
 
 pub enum Outcome<T> {
     Ready(T),
-    /// How far the parents on Slurm have come.
+    /// A progress message about the parents that are still on Slurm.
     Queued(String),
 }
 
 impl<'a> Parents<'a> {
     pub fn new(environment: &'a Environment, check: Check<'a>) -> Self {
-        let (links, models, open) = Default::default();
-        Self { links, finished: FinishedRuns::find(), environment, check, models, open }
+        Self {
+            links: Vec::new(),
+            finished: FinishedRuns::find(),
+            environment,
+            check,
+            models: HashMap::new(),
+            open: Vec::new(),
+        }
     }
 
-    /// Runs the parents that `plan` meets, and gives what it makes once they have all finished.
+    /// Calls `plan`, runs the parents that it refers to, and repeats until all have finished. Returns the
+    /// last result.
     pub fn complete<T>(
         environment: &'a Environment,
         check: Check<'a>,
@@ -72,7 +79,8 @@ impl<'a> Parents<'a> {
             }
             if !queued.is_empty() {
                 return Ok(Outcome::Queued(
-                    queued + "What builds on it starts when the same command finds it finished.\n",
+                    queued
+                        + "Run the same command again once the parent has finished, to start what builds on it.\n",
                 ));
             }
         }
@@ -98,7 +106,7 @@ impl<'a> Parents<'a> {
         })
     }
 
-    /// Builds the graphs of a recipe's run or sweep. A single run comes with what its templates gave.
+    /// Plans a recipe's run or sweep. For a single run, also returns the values of its `${...}` expressions.
     pub fn plan(&mut self, layered: &Layered, environment: &Environment) -> Result<(Work, Vec<Computed>)> {
         if layered.sweep.is_some() {
             let sweep = Sweep::plan(layered, environment, self.check, &mut |recipe| self.resolve(recipe))?;
@@ -131,7 +139,7 @@ impl<'a> Parents<'a> {
         Ok(model)
     }
 
-    /// `None` if it has a stand-in.
+    /// The model folder of a parent recipe, or `None` if it has not run yet and has a stand-in.
     fn model_of_recipe(&mut self, file: &Path) -> Result<Option<PathBuf>> {
         let full = file.canonicalize().reading(file)?;
         if let Some(start) = self.open.iter().position(|other| *other == full) {
@@ -160,8 +168,9 @@ impl<'a> Parents<'a> {
         let (mut plan, folder) = match work {
             Work::Run(plan) => (*plan, folder),
             Work::Sweep(sweep) if !sweep.goal.ranks => {
-                let error = Error::input("this sweep has no winner to build on")
-                    .hint("let it rank, or name one of its trials");
+                let error =
+                    Error::input("this sweep does not rank its trials, so it has no winner to build on")
+                        .hint("set `sweep.rank = true`, or name one of its trials");
                 return Err(locate(error.key("sweep.rank")));
             }
             Work::Sweep(sweep) => {
@@ -201,7 +210,7 @@ impl<'a> Parents<'a> {
     }
 }
 
-/// Its key is one of the parent's, which must not be looked for in the child.
+/// Attributes an error to a parent. Its key is dropped, so that it is not underlined in the child's recipe.
 fn blame(mut error: Error, parent: &Path) -> Error {
     error.0.key = None;
     if error.is_stop() { error } else { error.within(format!("the parent {}", parent.display())) }

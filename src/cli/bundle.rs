@@ -1,4 +1,5 @@
-//! `runner bundle`: a record, its parents' and their local inputs, in a folder that needs nothing outside it.
+//! `runner bundle`: copies a run's records, its parents' records and their local inputs into one
+//! self-contained folder.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Component, Path, PathBuf};
@@ -28,10 +29,10 @@ const INDEXES: [&str; 4] =
 
 #[derive(Args)]
 pub struct BundleArguments {
-    /// A finished run or sweep
+    /// A finished run or sweep: its folder, the start of its id, or its recipe
     #[arg(value_name = "RUN_OR_SWEEP")]
     source: PathBuf,
-    /// A new or empty folder
+    /// The folder to write the bundle to. It must be new or empty
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
 }
@@ -43,26 +44,32 @@ impl BundleArguments {
         if standings.is_none() {
             Record::finished(&source)?;
         }
-        let (source, mut parents) = (source.canonicalize().reading(&source)?, 0);
+        let source = source.canonicalize().reading(&source)?;
+        let mut parents = 0;
         atomic::write_folder(&run::vacant(&self.out)?, |root| {
             let root = root.canonicalize().writing(root)?;
-            let (store, places, copied, checked) =
-                (&environment.store, BTreeMap::new(), HashSet::new(), HashSet::new());
-            let mut bundle = Bundle { root: root.clone(), store, parents: places, copied, checked };
+            let mut bundle = Bundle {
+                root: root.clone(),
+                store: &environment.store,
+                parents: BTreeMap::new(),
+                copied: HashSet::new(),
+                checked: HashSet::new(),
+            };
             match &standings {
                 Some(standings) => bundle.add_sweep(&source, standings)?,
                 None => bundle.add_run(&source, &root)?,
             }
             parents = entries(&root.join("parents")).len();
-            let text = "# A bundle of runner\n\n`runner reproduce THIS_FOLDER` trains it again, the runs in `parents/` first, \
-                        and compares the results with these records. `inputs/` has the local files that they read.\n";
+            let text = "# A runner bundle\n\n`runner reproduce THIS_FOLDER` trains it again, starting with \
+                        the runs in `parents/`, and compares the results with these records. \
+                        `inputs/` has the local files that they read.\n";
             atomic::write(&root.join("README.md"), text)
         })?;
         let out = self.out.display();
         let parents = if parents == 0 {
             String::new()
         } else {
-            format!(", with the records of its parents ({parents})")
+            format!(", including the records of its parent runs ({parents})")
         };
         Ok(format!(
             "wrote {} to {out}{parents}\n`runner reproduce {out}` runs it again anywhere\n",
@@ -74,15 +81,15 @@ impl BundleArguments {
 struct Bundle<'a> {
     root: PathBuf,
     store: &'a Store,
-    /// Each parent's export, and the folder of its record in the bundle.
+    /// Maps each parent's exported model to the folder of its record in the bundle.
     parents: BTreeMap<PathBuf, PathBuf>,
     copied: HashSet<PathBuf>,
-    /// The data that has been copied and read back, which a sweep's trials mostly share.
+    /// Data settings whose files are already copied and verified. A sweep's trials mostly share them.
     checked: HashSet<String>,
 }
 
 fn changed(path: &Path) -> Error {
-    Error::input(format!("{} is not what the run read", path.display()))
+    Error::input(format!("{} has changed since the run read it", path.display()))
         .hint("put the original back, or run the recipe again and bundle that")
 }
 
@@ -102,11 +109,17 @@ fn data_files(recipe: &Recipe, store: &Store) -> Result<Vec<DataFile>> {
 }
 
 impl Bundle<'_> {
-    /// Inputs keep their places among each other, so that globs and manifests hold.
+    /// Where an input goes in the bundle. Inputs keep their relative layout, so globs and manifests still
+    /// work.
     fn place(&self, path: &Path) -> PathBuf {
         let mut plain = PathBuf::new();
-        path.components()
-            .for_each(|part| if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) });
+        for part in path.components() {
+            if part == Component::ParentDir {
+                plain.pop();
+            } else {
+                plain.push(part);
+            }
+        }
         if let Some(record) = self.parents.get(&plain) {
             return record.join(name(&plain));
         }
@@ -121,7 +134,7 @@ impl Bundle<'_> {
         places.next().unwrap_or(plain)
     }
 
-    /// How a file in `folder` of the bundle names a path, a URL or a hub id.
+    /// How a file in the bundle's `folder` refers to an input. URLs and hub ids are unchanged.
     fn named_from(&self, folder: &Path, text: &str) -> String {
         match pathdiff::diff_paths(self.place(text.as_ref()), folder).filter(|_| text.starts_with('/')) {
             Some(path) if path.starts_with("..") => path.to_string_lossy().into(),
@@ -139,7 +152,8 @@ impl Bundle<'_> {
         }
     }
 
-    /// A parent's export is trained again, and any other model is copied.
+    /// A model that a parent run exported is bundled as that run's record, to be retrained. Other models are
+    /// copied.
     fn add_model(&mut self, source: &Path, files: &BTreeMap<String, String>, lock: &Lock) -> Result<()> {
         let found = results::lost_export(source, std::slice::from_ref(lock)).unwrap_or(source.into());
         if !found.exists() && results::exporter_of(&found).is_none() {
@@ -189,7 +203,7 @@ impl Bundle<'_> {
             if !recorded.contains(hash) {
                 return Err(changed(name.as_ref()));
             }
-            // Megatron and datatrove keep the type of their ids beside them.
+            // Megatron and datatrove store the token ids' dtype in a file beside the data.
             let beside = [Path::new(name).with_extension("idx"), format!("{name}.metadata").into()];
             [name.into()].iter().chain(&beside).try_for_each(|file| self.copy(file))?;
         }
@@ -208,8 +222,11 @@ impl Bundle<'_> {
         }
         if let Some(from) = recipe.train.from.as_deref().map(Path::new) {
             if !from.exists() {
-                return Err(Error::input(format!("the run went on from {}, which is gone", from.display()))
-                    .hint("put it back"));
+                return Err(Error::input(format!(
+                    "the run started from the checkpoint {}, which is gone",
+                    from.display()
+                ))
+                .hint("put it back"));
             }
             entries(from).iter().try_for_each(|file| self.copy(file))?;
         }
@@ -239,7 +256,7 @@ impl Bundle<'_> {
         {
             return Ok(());
         }
-        Err(Error::input("a copy of the data would not give the same files in another place").hint(
+        Err(Error::input("the data cannot be bundled: its copy does not resolve to the same files").hint(
             "if a manifest names its clips by absolute paths, make them relative, and run the recipe again",
         ))
     }
@@ -279,7 +296,7 @@ impl Bundle<'_> {
     }
 }
 
-/// The entries of its data's paths that are no URLs, and its chat template.
+/// The recipe's local data paths (not URLs) and chat templates.
 fn local_paths(recipe: &Recipe) -> Vec<String> {
     let mut eval = recipe.eval.clone();
     let paths = recipe

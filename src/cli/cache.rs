@@ -20,9 +20,9 @@ pub struct CacheArguments {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Remove the stages that no run is using. A run that needs one makes it again
+    /// Delete cached stages, except those in use. A run recomputes any that it needs
     Clear {
-        /// The beginnings of their names, such as `tokenize` [default: all]
+        /// Delete only the stages whose names start with this, such as `tokenize` [default: all]
         #[arg(value_name = "STAGE")]
         stages: Vec<String>,
     },
@@ -34,14 +34,14 @@ pub fn stages(store: &Store) -> Vec<PathBuf> {
     stages
 }
 
-/// Gives the bytes that it had, unless it is in use and stays.
+/// Deletes a stage and returns the bytes freed, or `None` if it is in use.
 pub fn remove_stage(store: &Store, stage: &Path) -> Result<Option<u64>> {
     let Some(_lease) = store.reclaim(stage) else {
-        store.monitor.warn(format!("{} is in use, and stays", name(stage)));
+        store.monitor.warn(format!("{} is in use, so it was not removed", name(stage)));
         return Ok(None);
     };
     let Some(_lock) = FolderLock::try_take(stage)? else {
-        store.monitor.warn(format!("{} is being written, and stays", name(stage)));
+        store.monitor.warn(format!("{} is being written, so it was not removed", name(stage)));
         return Ok(None);
     };
     let bytes = size(stage);
@@ -62,7 +62,7 @@ impl CacheArguments {
                 table(["stage", "size", "changed"].map(String::from), rows)
             };
             let totals = format!(
-                "{} stages of {}, and {} of downloads, hashes and kernels",
+                "{} stages ({}), and {} of downloads, hashes and kernels",
                 stages.len(),
                 DecimalBytes(own),
                 DecimalBytes(all.saturating_sub(own))
@@ -84,6 +84,6 @@ impl CacheArguments {
                 (count, freed) = (count + 1, freed + bytes);
             }
         }
-        Ok(format!("removed {count} stages of {}\n", DecimalBytes(freed)))
+        Ok(format!("removed {count} stages ({})\n", DecimalBytes(freed)))
     }
 }

@@ -21,23 +21,23 @@ use crate::{run, sweep};
 
 #[derive(Args)]
 pub struct CleanArguments {
-    /// Runs, sweeps, or folders of them [default: results]
+    /// The runs or sweeps to clean, or folders that contain them [default: results]
     #[arg(value_name = "RUN_OR_FOLDER")]
     places: Vec<PathBuf>,
-    /// Remove what would be shown
+    /// Really delete. Without this flag, the command only lists what it would delete
     #[arg(long)]
     yes: bool,
 }
 
-/// What the runs and sweeps that can be seen from here still read.
+/// What the runs and sweeps that can be found from here still depend on.
 #[derive(Default)]
 struct Needs {
     ids: HashSet<String>,
-    /// The hashes of their inputs, which know a checkpoint wherever it lies.
+    /// The hashes of their inputs, which identify a checkpoint even if it has moved.
     hashes: HashSet<String>,
-    /// What the trials that have yet to begin will start from.
+    /// The models and checkpoints that pending trials will start from.
     paths: BTreeSet<PathBuf>,
-    /// The ids of the sweeps' best trials, whose weights are wanted even where the others' are not.
+    /// The ids of the sweeps' best trials. Their weights are kept even with `export.model = false`.
     winners: HashSet<String>,
 }
 
@@ -67,7 +67,7 @@ impl Needs {
         for folder in folders {
             needs.add_sweep(folder, environment).map_err(|error| {
                 error
-                    .within(format!("what {} needs is not known", folder.display()))
+                    .within(format!("cannot tell which files {} still needs", folder.display()))
                     .also("let that sweep finish, or remove it")
             })?;
             let Some(lock) = Lock::read(folder)? else { continue };
@@ -78,7 +78,7 @@ impl Needs {
         Ok(needs)
     }
 
-    fn spare_checkpoints(&self, run: &Path) -> Result<Vec<PathBuf>> {
+    fn unused_checkpoints(&self, run: &Path) -> Result<Vec<PathBuf>> {
         let Some(summary) = Summary::read(run)?.filter(|own| own.status == Status::Finished) else {
             return Ok(Vec::new());
         };
@@ -92,7 +92,7 @@ impl Needs {
             let is_named = self.paths.iter().any(|path| path.starts_with(&full) || full.starts_with(path));
             !hashes.is_empty() && !is_named && !hashes.iter().any(|hash| self.hashes.contains(hash))
         });
-        // A run whose first checkpoint is gone is recognised by its own newest.
+        // If the `train.from` checkpoint is gone, the run needs its own last checkpoint to recover its id.
         let recipe = Lock::read(run)?
             .and_then(|lock| lock.from)
             .map(|_| Recipe::of_run(run, &Overrides::default()))
@@ -103,7 +103,8 @@ impl Needs {
         Ok(spare)
     }
 
-    /// A run that left no word in the cache is planned again, to learn its stages.
+    /// Cached stages that no run uses. A run that is not registered in the cache is planned again to find its
+    /// stages.
     fn unused_stages(&self, folders: &[PathBuf], environment: &Environment) -> Result<Vec<PathBuf>> {
         let store = &environment.store;
         let stages = Vec::from_iter(
@@ -113,9 +114,10 @@ impl Needs {
             HashSet::<&String>::from_iter(stages.iter().flat_map(|(users, _)| users).map(|user| &user.id));
         let is_using = |user: &User, stage: &Path| {
             // Hidden states are large, and a run that has finished does not read them again.
-            let has_done = name(stage).starts_with(States::STAGE)
+            let has_finished = name(stage).starts_with(States::STAGE)
                 && matches!(RunFolder::finished(&user.folder, &user.id), Ok(Some(_)));
-            !user.has_folder || !has_done && (self.ids.contains(&user.id) || results::is_run(&user.folder))
+            !user.has_folder
+                || !has_finished && (self.ids.contains(&user.id) || results::is_run(&user.folder))
         };
         let mut unused = Vec::from_iter(
             stages.iter().filter(|(users, stage)| !users.iter().any(|user| is_using(user, stage))),
@@ -129,7 +131,7 @@ impl Needs {
                 !registered.contains(&lock.id) && unused.iter().any(|(users, _)| users.is_empty())
             };
             let Some(lock) = Lock::read(folder)?.filter(is_unknown) else { continue };
-            // A record has no stages here.
+            // A folder with only the records of a run, such as a bundle, has not used this cache.
             if !folder.join(CHECKPOINTS).exists()
                 && !folder.join(MODEL).exists()
                 && !folder.join(crate::train::tensorboard::FOLDER).exists()
@@ -141,9 +143,10 @@ impl Needs {
                 graph::plan(recipe, &Environment { out: Some(folder.clone()), ..quiet.clone() })
             });
             if let Err(error) = planned {
-                store
-                    .monitor
-                    .warn(format!("the stages that {} may use stay, since {error}", folder.display()));
+                store.monitor.warn(format!(
+                    "keeping the stages that {} may use, since it cannot be planned: {error}",
+                    folder.display()
+                ));
                 unused.retain(|(users, _)| !users.is_empty());
             }
         }
@@ -165,7 +168,9 @@ impl CleanArguments {
             return Err(Error::input(format!("{} is not a folder", missing.display()))
                 .hint("name a run, a sweep or a folder of them"));
         }
-        places.extend(places.is_empty().then(|| RESULTS.into()));
+        if places.is_empty() {
+            places.push(RESULTS.into());
+        }
         let find = |roots: &[PathBuf]| {
             Vec::from_iter(
                 roots
@@ -174,7 +179,7 @@ impl CleanArguments {
                     .unique_by(|folder| folder.canonicalize().ok()),
             )
         };
-        // Children may lie anywhere in the project, or beside what is named.
+        // Runs that depend on these may be anywhere in the project, or next to the named folders.
         let beside = places
             .iter()
             .flat_map(|place| entries(&place.join("..")))
@@ -184,7 +189,7 @@ impl CleanArguments {
 
         let (mut rows, mut total) = (Vec::new(), 0);
         for run in find(&places) {
-            let spare = needs.spare_checkpoints(&run)?;
+            let spare = needs.unused_checkpoints(&run)?;
             if spare.is_empty() {
                 continue;
             }

@@ -6,24 +6,55 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use super::output::Output;
+use super::output::{Output, check_stdout};
 use super::{
     bundle, cache, clean, compare, data, doctor, eval, export, generate, job, list, names, new, plan,
     reproduce, run, selftest, table, terminal,
 };
 use crate::distributed::Ranks;
-use crate::error::{Error, FileContext, Result, suggest};
+use crate::error::{Error, Result, suggest};
 use crate::graph::Environment;
 use crate::io::Store;
 use crate::results::{self, REPORT, Standings, State, TRIALS};
 use crate::{ops, recipe, redact};
 
-/// Runs a TOML recipe: trains a speculative-decoding draft or a small language model, and measures it.
+const EXAMPLES: &str = "\
+Examples:
+  runner new draft.toml                    Write a starter recipe
+  runner plan draft.toml                   Check it, and estimate its memory and time
+  runner draft.toml                        Train, evaluate and export to results/draft/ID
+  runner draft.toml --set train.epochs=4   The same, with one key changed
+
+Wherever a command takes a run or a sweep, the start of its id works too.
+Use `runner COMMAND --help` for a command's options.";
+
+const GENERATE_EXAMPLES: &str = "\
+Examples:
+  runner generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Write a haiku'
+  runner generate MODEL --draft results/NAME/ID --prompts prompts.txt --json";
+
+const EVAL_EXAMPLES: &str = "\
+Examples:
+  runner eval MODEL --draft results/NAME/ID --draft ngram --prompts prompts.txt --draft-tokens 2,4
+  runner eval --server http://127.0.0.1:8080 --baseline http://127.0.0.1:8081 --prompts prompts.txt";
+
+const EXPORT_EXAMPLES: &str = "\
+Examples:
+  runner export results/NAME/ID --step 200 --dtype bf16 --out my-model
+  runner export results/NAME/ID --format gguf --dtype q8_0 --out my-model.gguf";
+
+const LIST_EXAMPLES: &str = "\
+Examples:
+  runner list --sort eval.loss
+  runner list --where status=finished --where 'optimizer.adamw.lr>=1e-3'";
+
+/// Train and evaluate speculative-decoding drafts and small language models from a TOML recipe.
 ///
-/// The same command resumes an interrupted run, and prints the summary of a finished one.
+/// `runner RECIPE` starts a run or a sweep. Repeat the command to resume an interrupted run, or to print
+/// the summary of a finished one.
 #[derive(Parser)]
 #[command(name = "runner", version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
-#[command(arg_required_else_help = true)]
+#[command(arg_required_else_help = true, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -35,66 +66,71 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Check a recipe, and show its graph and costs. Downloads no weights
+    /// Write a commented starter recipe, or the example recipes
+    New(new::NewArguments),
+    /// Check a recipe, show what it will do, and estimate its memory, disk and time. Downloads no weights
     Plan(plan::PlanArguments),
-    /// Prepare the training data, and show its samples with the trained tokens marked
+    /// Prepare a recipe's training data, and show samples with the tokens that count in the loss marked
     Data(data::DataArguments),
-    /// Decode with a model, and with a draft if one is given
+    /// Generate text with a model, optionally with a draft for speculative decoding
+    #[command(after_help = GENERATE_EXAMPLES)]
     Generate(generate::GenerateArguments),
-    /// Measure what drafts gain, here or in a running server, with no recipe
+    /// Measure drafts' acceptance length and speed-up, locally or in a running server. Needs no recipe
+    #[command(after_help = EVAL_EXAMPLES)]
     Eval(eval::EvalArguments),
-    /// Run again from a record or a recipe, and give a verdict on each figure
+    /// Train a run again, and check its metrics against the recorded or expected ones
     Reproduce(reproduce::ReproduceArguments),
-    /// Write a kept checkpoint as a model folder, or a model or a draft as a GGUF file for llama.cpp
+    /// Export a checkpoint as a Hugging Face folder, a GGUF file for llama.cpp, or a PEFT adapter
+    #[command(after_help = EXPORT_EXAMPLES)]
     Export(export::ExportArguments),
-    /// Average the weights of runs that started from the same ones into a model folder
+    /// Average the weights of runs that began from the same initial weights
     Merge {
-        /// Runs, sweeps, recipes or model folders
+        /// Runs, sweeps (for their best trial), recipes or model folders
         #[arg(value_name = "RUN", required = true)]
         runs: Vec<PathBuf>,
-        /// A new or empty folder
+        /// The folder to write the merged model to. It must be new or empty
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
-    /// Show the keys in which runs differ, and their metrics, side by side
+    /// Compare runs side by side: the settings that differ, and their metrics
     Compare(compare::CompareArguments),
-    /// Give the metrics of sweeps and runs over their seeds, as text, Markdown, CSV, LaTeX or JSON
+    /// Print a table of metrics averaged over seeds, as text, Markdown, CSV, LaTeX or JSON
     Table(table::TableArguments),
-    /// Write the report of a run or a sweep again, also while it is going
+    /// Regenerate the HTML report of a run or a sweep, even one in progress
     Report {
+        /// A run or a sweep: its folder, the start of its id, or its recipe
         #[arg(value_name = "RUN_OR_SWEEP")]
         source: PathBuf,
     },
-    /// List the runs and sweeps in a folder
+    /// List, filter and sort the runs and sweeps in a folder
+    #[command(after_help = LIST_EXAMPLES)]
     List(list::ListArguments),
-    /// Show the checkpoints and the cached stages that nothing needs, or remove them
+    /// List the checkpoints and cached stages that are no longer needed; delete them with --yes
     Clean(clean::CleanArguments),
-    /// Put a record, its parents' and their local inputs in one folder, which `reproduce` takes anywhere
+    /// Pack a run's records and local inputs into one folder, to `reproduce` it on another machine
     Bundle(bundle::BundleArguments),
-    /// Show the cached stages, or clear them
+    /// Show or clear the cached stages: tokenized data, the target's answers and hidden states, etc.
     Cache(cache::CacheArguments),
-    /// Show the devices and the cache, and check every kernel against its reference
+    /// Show the devices and the cache, and check every kernel against its reference implementation
     Doctor(doctor::DoctorArguments),
-    /// Check a device from its kernels to whole runs, time it, and write a report. Needs no network
+    /// Test and benchmark a device, from kernels to whole runs, and write a report. Needs no network
     Selftest(selftest::SelftestArguments),
-    /// Be one trial of a sweep, whose orders come on the standard input
+    /// Internal: run one trial of a sweep, whose settings come on stdin
     #[command(hide = true)]
     Trial { folder: PathBuf },
-    /// Be one job of a submission to Slurm
+    /// Internal: run one job of a Slurm submission
     #[command(hide = true)]
     Job { submission: PathBuf, task: String },
-    /// Print the JSON Schema of recipes
+    /// Print the JSON Schema of recipes, which describes every key
     Schema,
-    /// Print a commented starter recipe
-    New(new::NewArguments),
     /// Print a shell's completion script
     Completions {
-        /// [default: from $SHELL, or bash]
+        /// The shell [default: from $SHELL, or bash]
         shell: Option<clap_complete::Shell>,
     },
 }
 
-/// A first word that is no file, and more likely one of the commands.
+/// An error if the first argument is neither a command nor a file, and looks like a misspelt command.
 fn misspelt_command() -> Option<Error> {
     let word = PathBuf::from(std::env::args_os().nth(1)?);
     let name = word.to_string_lossy();
@@ -126,13 +162,10 @@ pub fn main(commit: Option<&'static str>) -> ExitCode {
     });
     let outcome = outcome
         .map(|own| if is_verbatim { own } else { Output { text: redact::printable(&own.text), ..own } });
-    let printed =
-        outcome.and_then(|Output { text, ending }| match std::io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                Err(error).writing("the standard output".as_ref())
-            }
-            _ => Ok(ending),
-        });
+    let printed = outcome.and_then(|Output { text, ending }| {
+        check_stdout(std::io::stdout().write_all(text.as_bytes()))?;
+        Ok(ending)
+    });
     ranks.leave(printed.as_ref().err(), terminal::report);
     ExitCode::from(printed.map_or_else(|error| error.0.kind.exit_code(), |ending| ending as u8))
 }
@@ -150,6 +183,20 @@ fn report(folder: &Path, environment: &Environment) -> Result<String> {
     Ok(format!("report: {}\n", folder.join(REPORT).display()))
 }
 
+fn merge(runs: &[PathBuf], out: &Path, environment: &Environment) -> Result<String> {
+    ops::set_threads(None);
+    let folder = |name: &PathBuf| {
+        if name.is_file() {
+            names::model(&name.to_string_lossy(), environment).map(|(folder, _)| folder.into())
+        } else {
+            results::best_run(&names::stored(name, environment)?)
+        }
+    };
+    let runs: Vec<PathBuf> = runs.iter().map(folder).collect::<Result<_>>()?;
+    crate::run::merge(&environment.store, &runs, out)?;
+    Ok(format!("wrote the mean of {} models to {}\n", runs.len(), out.display()))
+}
+
 fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
     let store = &environment.store;
     let text = match cli.command {
@@ -160,16 +207,7 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
         Some(Command::Generate(arguments)) => arguments.execute(environment),
         Some(Command::Eval(arguments)) => arguments.execute(environment),
         Some(Command::Export(arguments)) => arguments.execute(environment),
-        Some(Command::Merge { runs, out }) => {
-            ops::set_threads(None);
-            let folder = |name: &PathBuf| match name.is_file() {
-                true => names::model(&name.to_string_lossy(), environment).map(|(folder, _)| folder.into()),
-                false => results::best_run(&names::stored(name, environment)?),
-            };
-            let runs: Vec<PathBuf> = runs.iter().map(folder).collect::<Result<_>>()?;
-            crate::run::merge(store, &runs, &out)
-                .map(|()| format!("wrote the mean of {} models to {}\n", runs.len(), out.display()))
-        }
+        Some(Command::Merge { runs, out }) => merge(&runs, &out, environment),
         Some(Command::Compare(arguments)) => arguments.execute(environment),
         Some(Command::Table(arguments)) => arguments.execute(environment),
         Some(Command::Report { source }) => report(&names::stored(&source, environment)?, environment),
@@ -186,10 +224,8 @@ fn dispatch(cli: Cli, environment: &Environment) -> Result<Output> {
         Some(Command::Schema) => Ok(recipe::json_schema()),
         Some(Command::New(arguments)) => arguments.execute(),
         Some(Command::Completions { shell }) => {
-            let (shell, mut script) = (
-                shell.or_else(clap_complete::Shell::from_env).unwrap_or(clap_complete::Shell::Bash),
-                Vec::new(),
-            );
+            let shell = shell.or_else(clap_complete::Shell::from_env).unwrap_or(clap_complete::Shell::Bash);
+            let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "runner", &mut script);
             Ok(String::from_utf8_lossy(&script).into())
         }

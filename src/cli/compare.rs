@@ -18,13 +18,15 @@ use crate::results::{Standings, headline_metrics, metric, show, stored_name};
 const SIDE_BY_SIDE: usize = 4;
 /// With more keys than this, a row lists them in one cell.
 const KEY_COLUMNS: usize = 5;
+/// How many metrics are shown by default when each run is a row.
+const MAIN_METRICS: usize = 4;
 
 #[derive(Args)]
 pub struct CompareArguments {
-    /// Runs, or sweeps, which stand for their trials
+    /// Two or more runs, or a sweep to compare its trials
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<PathBuf>,
-    /// The metrics to show [default: all, or for more than four runs the main ones]
+    /// The metrics to show [default: all; with more than four runs, the main ones]
     #[arg(long, value_name = "M,...", value_delimiter = ',')]
     metrics: Vec<String>,
 }
@@ -49,19 +51,18 @@ impl CompareArguments {
             }
         }
         if runs.len() < 2 {
-            return Err(
-                Error::input("there are not two runs to compare").hint("name two runs or more, or a sweep")
-            );
+            return Err(Error::input("there are fewer than two runs to compare")
+                .hint("name two runs or more, or a sweep"));
         }
         let known = || runs.iter().flat_map(|run| run.summary.metrics.keys());
         check_metrics(&self.metrics, known())?;
         let shown = Vec::from_iter(known().sorted().dedup().filter(|name| match runs.len() {
             _ if !self.metrics.is_empty() => self.metrics.contains(name),
             ..=SIDE_BY_SIDE => !metric(name).is_detail,
-            _ => headline_metrics(known()).iter().take(4).any(|own| own == name),
+            _ => headline_metrics(known()).iter().take(MAIN_METRICS).any(|own| own == name),
         }));
 
-        // A metric that does not compare is marked, and the reason is given below the table.
+        // A metric that is not comparable gets a `*`, and the reason is given below the table.
         let meanings = Vec::from_iter(runs.iter().map(Record::meaning));
         let mut reasons: BTreeMap<&str, Vec<&String>> = BTreeMap::new();
         let mut lines: Vec<Line> = vec![
@@ -71,7 +72,9 @@ impl CompareArguments {
         for name in shown {
             let having = runs.iter().zip(&meanings).filter(|(run, _)| run.summary.metrics.contains_key(name));
             let basis = Meaning::difference(name, &Vec::from_iter(having.map(|(_, meaning)| meaning)));
-            basis.into_iter().for_each(|basis| reasons.entry(basis.difference()).or_default().push(name));
+            if let Some(basis) = basis {
+                reasons.entry(basis.difference()).or_default().push(name);
+            }
             let values = runs.iter().map(|run| run.summary.metrics.get(name).map(|&value| show(name, value)));
             lines.push((
                 format!("{name}{}", basis.map_or("", |_| " *")),
@@ -101,7 +104,7 @@ impl CompareArguments {
     }
 }
 
-/// If the runs are the trials of one sweep, its axes and their seeds.
+/// If all the runs are trials of one sweep: their values on each axis, and their seeds.
 fn axes(runs: &[Record]) -> Option<Vec<Line>> {
     let sweep =
         Standings::read(runs.iter().map(|run| run.folder.ancestors().nth(2)).all_equal_value().ok()??)
@@ -132,7 +135,7 @@ fn side_by_side(runs: &[Record], keys: Vec<Line>, metrics: Vec<Line>) -> String 
 
 fn row_by_row(runs: &[Record], mut keys: Vec<Line>, mut metrics: Vec<Line>) -> String {
     if keys.len() > KEY_COLUMNS {
-        // Each run lists where it departs from most.
+        // Too many columns: each run lists only the keys in which it differs from the most common value.
         let usual = |values: &[String]| {
             values
                 .iter()
@@ -150,7 +153,7 @@ fn row_by_row(runs: &[Record], mut keys: Vec<Line>, mut metrics: Vec<Line>) -> S
             own.map(|((key, values), _)| setting(key, &values[run])).join("\n")
         });
         let title = format!(
-            "where it departs from the usual:\n{}",
+            "differences from the most common settings:\n{}",
             keys.iter().zip(&usual).map(|((key, _), usual)| setting(key, usual)).join("\n")
         );
         keys = vec![(title, departures.collect())];

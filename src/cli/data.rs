@@ -6,27 +6,27 @@ use clap::Args;
 use indicatif::HumanCount;
 use serde_json::json;
 
-use super::output::table;
+use super::output::{check_stdout, table};
 use super::run::RunArguments;
 use crate::chain::{Parents, Work};
 use crate::data::tokenizer::Tokenizer;
 use crate::data::{Dataset, Sample, Split};
-use crate::error::{FileContext, Result};
+use crate::error::Result;
 use crate::graph::{self, Environment, Plan};
 use crate::{redact, run};
 
 const SHOWN_SAMPLES: usize = 3;
-/// A token that stands so often in a row, as a clip's do, is shown once with its count.
+/// A special token repeated this often, such as an audio placeholder, is shown once with its count.
 const LONG_RUN: usize = 8;
 
 #[derive(Args)]
 pub struct DataArguments {
     #[command(flatten)]
     run: RunArguments,
-    /// How many samples of each source to show [default: 3, or with --json all]
+    /// How many samples to show from each data source [default: 3; with --json, all]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
-    /// Print a line of JSON for each training sample, and nothing else
+    /// Print only JSON Lines: `ids`, `loss_mask` and `text` for each training sample
     #[arg(long)]
     json: bool,
 }
@@ -52,7 +52,7 @@ impl DataArguments {
                 environment
                     .store
                     .monitor
-                    .note("this is the data of the sweep's first trial; --set chooses another");
+                    .note("showing the data of the sweep's first trial; use --set to choose another");
                 graph::plan(sweep.trials[0].recipe.clone(), environment).and_then(|plan| show(&plan))
             }
         };
@@ -67,7 +67,7 @@ struct View<'a> {
 }
 
 impl View<'_> {
-    /// The lines are not kept, since they may not fit in memory.
+    /// Streams to stdout, since the output may not fit in memory.
     fn print_json(&self, limit: usize) -> Result<String> {
         let mut out = BufWriter::new(std::io::stdout().lock());
         let mut written = Ok(());
@@ -85,15 +85,12 @@ impl View<'_> {
                 break;
             }
         }
-        match written.and_then(|()| out.flush()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                Err(error).writing("the standard output".as_ref())
-            }
-            _ => Ok(String::new()),
-        }
+        check_stdout(written.and_then(|()| out.flush()))?;
+        Ok(String::new())
     }
 
-    /// Its text, or without a tokenizer its ids, with the trained tokens in brackets.
+    /// The sample's text (its ids if there is no tokenizer), with the tokens that count in the loss in
+    /// brackets.
     fn marked(&self, sample: &Sample) -> Result<String> {
         let decode = |ids: &[u32]| match self.tokenizer {
             Some(tokenizer) => tokenizer.decode_all(ids),
@@ -102,7 +99,8 @@ impl View<'_> {
         let mut text = String::new();
         let mut start = 0;
         for part in sample.labelled.chunk_by(|a, b| a == b) {
-            // A decoder drops the space before a text's first token, so the token before comes along.
+            // Tokenizers drop a leading space when decoding, so the previous token is decoded too and then
+            // cut off.
             let before = &sample.tokens[start.max(1) - 1..start];
             let mut ids = before.to_vec();
             let mut runs = Vec::new();
@@ -124,7 +122,7 @@ impl View<'_> {
         Ok(text)
     }
 
-    /// The answers that ended without the target's end token.
+    /// Counts the answers that ended without one of the target's EOS tokens.
     fn unfinished(&self, samples: &Dataset) -> Result<usize> {
         let stop_tokens =
             self.plan.models.target.as_ref().map_or(&[][..], |target| &target.generation.stop_tokens);
@@ -148,12 +146,12 @@ impl View<'_> {
             ("rows", of_rows(counts.rows)),
             ("skipped: no label", of_rows(counts.unlabelled)),
             ("skipped: the prompt fills seq_len", of_rows(counts.too_long)),
-            ("left out: repeats held-out data", count(split.left_out)),
+            ("left out: duplicates of held-out data", count(split.left_out)),
             ("held-out samples", count(split.held_out.as_ref().map_or(0, Dataset::len))),
             ("training samples", count(split.training.len())),
-            ("tokens in a sample, mean", mean(counts.tokens)),
-            ("tokens in a sample, most", count(counts.longest)),
-            ("trained tokens in a sample, mean", mean(counts.labels)),
+            ("tokens per sample, mean", mean(counts.tokens)),
+            ("tokens per sample, max", count(counts.longest)),
+            ("trained tokens per sample, mean", mean(counts.labels)),
             ("answers cut off", of_rows(cut)),
             (
                 "share of the samples",

@@ -18,38 +18,38 @@ use crate::run::{self, ExportOptions};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
-    /// A Hugging Face folder, which transformers, vLLM and SGLang read
+    /// A Hugging Face model folder, for transformers, vLLM and SGLang
     Huggingface,
-    /// One file for llama.cpp
+    /// A single GGUF file, for llama.cpp
     Gguf,
-    /// Only the adapter of a run with [lora], in f32
+    /// Only the LoRA adapter of a run with [lora], in PEFT's format and f32
     Peft,
 }
 
 #[derive(Args)]
 pub struct ExportArguments {
-    /// A run, or a sweep, which stands for its best trial. For GGUF also a model folder or a hub id
+    /// A run, or a sweep to export its best trial. For GGUF, also a model folder or a Hub id
     #[arg(value_name = "RUN_OR_MODEL")]
     run: PathBuf,
-    /// What to write
+    /// The output format
     #[arg(long, default_value = "huggingface")]
     format: Format,
-    /// The checkpoint's step [default: the best, or else the newest]
+    /// The step of the checkpoint to export [default: the best checkpoint, or else the latest]
     #[arg(long, value_name = "N")]
     step: Option<u64>,
-    /// Export the running average of the weights
+    /// Export the exponential moving average (EMA) of the weights
     #[arg(long)]
     ema: bool,
-    /// The weights' type [default: the source's]
+    /// The dtype of the exported weights [default: that of the source model]
     #[arg(long)]
     dtype: Option<ExportType>,
-    /// For GGUF, the target of a draft's folder. A run knows its own
+    /// For GGUF, the target model of a draft. Not needed when exporting a run
     #[arg(long, value_name = "MODEL")]
     target: Option<String>,
-    /// Name a source that has moved, such as target.source=DIR
+    /// Give the new path of an input that has moved, such as target.source=DIR
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// A new or empty folder, or a new GGUF file
+    /// Where to write: a new or empty folder, or a new file for GGUF
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
 }
@@ -105,7 +105,7 @@ impl ExportArguments {
             Some(run) => names::model(&run.to_string_lossy(), environment)?,
             None if picks_weights || !self.set.is_empty() => {
                 return Err(Error::input(format!(
-                    "--step, --ema and --set need a run, and {} is none",
+                    "--step, --ema and --set need a run, and {} is not one",
                     self.run.display()
                 )));
             }
@@ -117,7 +117,7 @@ impl ExportArguments {
         if !self.set.is_empty() && target.is_none() && scratch.is_none() {
             store.monitor.warn("--set changes nothing here, since the run's model/ needs no other source");
         }
-        // A pruned draft is a whole model, and is only checked against its target.
+        // A pruned draft is a complete model and needs no target, so `--target` is only checked against it.
         if let Some(name) = self.target.as_ref().filter(|_| target.is_none()) {
             let (own, _kept) = self
                 .open_target(None, environment)
@@ -133,7 +133,8 @@ impl ExportArguments {
         Ok(format!("wrote {}\n", self.out.display()))
     }
 
-    /// With the folder that holds it, if that is a temporary one.
+    /// Also returns the temporary folder that holds the target, if there is one. Keep it alive while using
+    /// the target.
     fn open_target(
         &self,
         run: Option<&Path>,
@@ -147,7 +148,7 @@ impl ExportArguments {
         let own = run.map(|run| run::target_of(store, run, &self.options().overrides)).transpose()?.flatten();
         let missing = || {
             Error::input(format!(
-                "{} is a draft, and its file needs its target's tokenizer",
+                "{} is a draft, and its GGUF file needs its target's tokenizer",
                 self.run.display()
             ))
         };

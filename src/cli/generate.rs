@@ -22,68 +22,68 @@ use crate::random::Key;
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true))]
 pub struct GenerateArguments {
-    /// A model folder, a hub id, a sweep, a recipe, a checkpoint, or a run, which may still be going
+    /// A model folder, a Hugging Face Hub id, a run (even one in progress), a checkpoint, a sweep or a recipe
     model: String,
-    /// A draft for speculative decoding, which leaves the output as it is
+    /// A draft model for speculative decoding. It changes the speed, not the output distribution
     #[arg(long, value_name = "DIR")]
     draft: Option<String>,
-    /// The tokens that the draft proposes in a round [default: 4, or a whole block]
+    /// Draft tokens per verification step [default: 4, or a whole DFlash block]
     #[arg(long, value_name = "K", requires = "draft", value_parser = clap::value_parser!(u16).range(1..=256))]
     draft_tokens: Option<u16>,
-    /// A DSpark draft stops proposing at the first token whose confidence is below this
+    /// A DSpark draft stops at the first token whose confidence is below this
     #[arg(long, value_name = "P", requires = "draft", default_value_t = 0.0, value_parser = prompts::fraction)]
     min_confidence: f32,
-    /// A user's message, put in the model's chat template if it has one
+    /// A user message. The model's chat template is applied, if it has one
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Many prompts: a `.txt` file with one on each line, or rows in any format that recipes read
+    /// A file of prompts: `.txt` with one prompt per line, or JSONL, CSV, Parquet, etc.
     #[arg(long, value_name = "FILE", group = "input")]
     prompts: Option<PathBuf>,
-    /// The column of those rows that holds the prompt
+    /// The column of --prompts that holds the prompt, as text or as chat messages
     #[arg(long, value_name = "C", default_value = "prompt", requires = "prompts")]
     prompt_column: String,
-    /// Continue the prompt as it is, without the chat template
+    /// Do not apply the chat template
     #[arg(long, conflicts_with_all = ["ids", "audio"])]
     raw: bool,
-    /// A WAV, FLAC, MP3 or Ogg clip for a Whisper or a Voxtral to transcribe
+    /// An audio file, such as WAV, FLAC, MP3 or Ogg, to transcribe with a Whisper or Voxtral model
     #[arg(long, value_name = "FILE", group = "input")]
     audio: Option<PathBuf>,
-    /// The clip's language, or `auto`
+    /// The language of --audio, or `auto`
     #[arg(long, value_name = "CODE", default_value = "en", conflicts_with_all = ["prompt", "prompts", "ids"])]
     language: String,
-    /// Token ids, such as 1,2,3
+    /// The prompt as token ids, such as 1,2,3
     #[arg(long, group = "input", value_delimiter = ',', value_parser = |id: &str| id.trim().parse::<u32>())]
     ids: Option<Vec<u32>>,
-    /// The most tokens to write
+    /// The maximum number of tokens to generate
     #[arg(long, value_name = "N", default_value_t = 128)]
     max_new_tokens: usize,
-    /// 0 is greedy
+    /// The sampling temperature; 0 is greedy decoding
     #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = prompts::temperature)]
     temperature: f32,
-    /// Sample among the likeliest tokens whose probabilities add up to this [default: the model's own]
-    #[arg(long, value_name = "P", value_parser = share)]
+    /// Top-p (nucleus) sampling [default: from the model's generation_config.json]
+    #[arg(long, value_name = "P", value_parser = top_p)]
     top_p: Option<f64>,
-    /// Sample among so many of the likeliest tokens, or with 0 among all [default: the model's own]
+    /// Top-k sampling; 0 turns it off [default: from the model's generation_config.json]
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
-    /// Decode without the penalties, banned tokens and cut-offs of the model's generation_config.json
+    /// Ignore the penalties, suppressed tokens, top-k and top-p in the model's generation_config.json
     #[arg(long)]
     no_generation_config: bool,
-    /// Decides the draws when sampling
+    /// The random seed for sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// `int8` rounds the model's matrices to 8 bits, which about doubles a CPU's speed and changes a few tokens
+    /// `int8` quantizes the model's weights: about twice as fast on a CPU, but a few tokens change
     #[arg(long, value_enum, default_value_t)]
     precision: WeightPrecision,
     /// `auto`, `cpu`, `cuda` or `cuda:N`. A GPU computes in bf16
     #[arg(long, default_value = "auto")]
     device: String,
-    /// Print `prompt_ids`, `ids`, `text` and, with a draft, `rounds`, as a line of JSON for each prompt
+    /// Print one line of JSON per prompt: `prompt_ids`, `ids`, `text` and, with a draft, `rounds`
     #[arg(long)]
     json: bool,
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+fn top_p(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&value| value > 0.0 && value <= 1.0).ok_or("it must be a number > 0 and ≤ 1")
 }
 
@@ -113,6 +113,11 @@ impl GenerateArguments {
         if self.temperature == 0.0 && (self.top_p.is_some() || self.top_k.is_some()) {
             store.monitor.warn("--top-p and --top-k do nothing in greedy decoding: set --temperature");
         }
+        if self.min_confidence > 0.0
+            && draft.as_ref().is_none_or(|draft| !draft.spec.outputs().contains(&CONFIDENCE))
+        {
+            return Err(Error::input("the draft has no confidence head").hint("remove --min-confidence"));
+        }
         let backend = Backend::choose(&self.device, None)?;
         backend.open(store)?;
         let model = plan
@@ -127,11 +132,6 @@ impl GenerateArguments {
                 vec![AudioProcessor::load(model, &backend)?.prompt(&prompt, &samples, &*engine.model)?]
             }
         };
-        if self.min_confidence > 0.0
-            && draft.as_ref().is_none_or(|draft| !draft.spec.outputs().contains(&CONFIDENCE))
-        {
-            return Err(Error::input("the draft has no confidence head").hint("remove --min-confidence"));
-        }
         let drafter = draft.as_ref().map(|draft| draft.load(&backend)).transpose()?;
         let asked = self.draft_tokens.map(Into::into);
         let generator = Generator {
@@ -143,7 +143,11 @@ impl GenerateArguments {
         let mut printed = Vec::new();
         let task =
             (prompts.len() > 1).then(|| store.monitor.task("answer", Unit::Items, 0, prompts.len() as u64));
-        let progress = |done| task.iter().for_each(|task| task.advance(done));
+        let progress = |done| {
+            if let Some(task) = &task {
+                task.advance(done);
+            }
+        };
         generator.answer_all(
             &environment.ranks,
             &Dataset::new(prompts),
@@ -151,7 +155,7 @@ impl GenerateArguments {
             &progress,
             |prompts, completions| {
                 for (prompt, completion) in prompts.iter().zip(completions) {
-                    printed.push(self.present(&plan, &generator, prompt, completion)?);
+                    printed.push(self.format_completion(&plan, &generator, prompt, completion)?);
                 }
                 Ok(())
             },
@@ -159,7 +163,7 @@ impl GenerateArguments {
         Ok(printed.join(if self.json { "" } else { "\n" }))
     }
 
-    fn present(
+    fn format_completion(
         &self,
         plan: &ModelPlan,
         generator: &Generator,
@@ -169,16 +173,18 @@ impl GenerateArguments {
         let (Completion { ids, rounds, times, .. }, draft) = (completion, generator.draft);
         let (monitor, generation) = (generator.monitor, plan.spec.generation());
         if prompt.tokens.len() + ids.len() == generator.max_length && ids.len() < self.max_new_tokens {
-            monitor
-                .warn(format!("the answer ends at the model's context of {} tokens", generator.max_length));
+            monitor.warn(format!(
+                "the answer was cut off at the model's context of {} tokens",
+                generator.max_length
+            ));
         }
         if let ([first, .., last], None) = (&times[..], &self.prompts) {
             let rate = (ids.len() - 1) as f64 / (last - first);
             let acceptance = draft
                 .as_ref()
-                .map(|_| format!(", {:.2} a round", (ids.len() - 1) as f64 / rounds.len() as f64));
+                .map(|_| format!(", acceptance length {:.2}", (ids.len() - 1) as f64 / rounds.len() as f64));
             monitor.note(format!(
-                "{} tokens, {rate:.1} a second after the prefill{}",
+                "{} tokens, {rate:.1} tokens/s after the prefill{}",
                 ids.len(),
                 acceptance.unwrap_or_default()
             ));
@@ -190,22 +196,17 @@ impl GenerateArguments {
                 text.unwrap_or_else(|| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",")) + "\n"
             );
         }
-        let fields = [
-            ("prompt_ids", Some(json!(prompt.tokens))),
-            ("ids", Some(json!(ids))),
-            ("text", text.map(Into::into)),
-            ("rounds", draft.map(|_| json!(rounds))),
-        ];
-        Ok(format!(
-            "{}\n",
-            fields
-                .into_iter()
-                .filter_map(|(name, value)| Some((name, value?)))
-                .collect::<serde_json::Value>()
-        ))
+        let mut line = json!({ "prompt_ids": prompt.tokens, "ids": ids });
+        if let Some(text) = text {
+            line["text"] = text.into();
+        }
+        if draft.is_some() {
+            line["rounds"] = json!(rounds);
+        }
+        Ok(format!("{line}\n"))
     }
 
-    /// Finds what is wrong with the prompt before any weights are read.
+    /// Reads and validates the prompt, before any weights are loaded.
     fn input<'a>(&self, plan: &'a ModelPlan, draft: Option<&ModelPlan>) -> Result<Input<'a>> {
         if let Some(clip) = &self.audio {
             let model = plan.spec.base().ok_or_else(|| Error::input("a recurrent model takes no audio"))?;
@@ -217,8 +218,8 @@ impl GenerateArguments {
             }
             return Ok(Input::Clip { model, prompt, samples });
         } else if [plan].into_iter().chain(draft).any(|plan| plan.spec.has_cross_attention()) {
-            return Err(Error::input("a Whisper attends to a clip, and takes no text")
-                .hint("give it one with --audio"));
+            return Err(Error::input("a Whisper model needs audio, and takes no text prompt")
+                .hint("pass an audio file with --audio"));
         }
         let tokens = |conversation: &Conversation| prompts::tokens(plan, conversation, self.raw);
         let each = match (&self.prompts, &self.prompt) {

@@ -1,4 +1,4 @@
-//! Runs that another process ordered.
+//! The hidden commands `trial` and `job`, which run what a sweep, a chain or a Slurm submission hands them.
 
 use std::path::Path;
 
@@ -15,7 +15,8 @@ use crate::recipe::Recipe;
 use crate::results::Status;
 use crate::{ops, run};
 
-/// No run goes under the id that other inputs gave.
+/// Plans the run again in this process. Fails if its inputs have changed, so that it no longer has the
+/// expected `id`.
 fn plan_of(orders: &Orders, id: Option<&str>, folder: &Path, environment: &Environment) -> Result<Plan> {
     let recipe = Recipe::from_text(&orders.recipe)?;
     ops::set_local_rank(orders.local_rank);
@@ -25,35 +26,37 @@ fn plan_of(orders: &Orders, id: Option<&str>, folder: &Path, environment: &Envir
         graph::plan(recipe, &Environment { out: Some(folder.into()), sharing_runs, ..environment.clone() })?;
     if id.is_some_and(|id| id != plan.id) {
         return Err(Error::input("the run's inputs have changed since it was planned")
-            .hint("put them back, or start it again as another run"));
+            .hint("restore the inputs, or start a new run with the changed ones"));
     }
     Ok(plan)
 }
 
-fn obey(plan: &Plan, folder: &Path, pause: Option<u64>) -> Result<()> {
+fn run_and_check(plan: &Plan, folder: &Path, pause: Option<u64>) -> Result<()> {
     let is_main = plan.environment.ranks.is_main();
-    // The process that had the folder may take a moment to go.
-    is_main.then(|| FolderLock::take_soon(folder)).transpose()?;
+    // The previous process may still hold the folder's lock for a moment while it exits.
+    if is_main {
+        FolderLock::take_soon(folder)?;
+    }
     let summary = run::run(plan, folder, pause)?;
-    (is_main && summary.status == Status::Finished)
-        .then(|| judge(plan, &summary, folder))
-        .transpose()
-        .map(drop)
+    if is_main && summary.status == Status::Finished {
+        judge(plan, &summary, folder)?;
+    }
+    Ok(())
 }
 
 /// What a local sweep starts for each of its trials.
 pub fn trial(folder: &Path, environment: &Environment) -> Result<()> {
     let orders = Orders::receive(&environment.store.monitor)?;
-    obey(&plan_of(&orders, orders.id.as_deref(), folder, environment)?, folder, orders.pause)
+    run_and_check(&plan_of(&orders, orders.id.as_deref(), folder, environment)?, folder, orders.pause)
 }
 
-/// What a job script runs: one of a submission's tasks, or their stages.
+/// What a job script runs: one task of a submission, or the stages that its tasks share.
 pub fn job(submission: &Path, which: &str, environment: &Environment) -> Result<()> {
     let Environment { store, ranks, .. } = environment;
     let tasks = slurm::tasks(submission)?;
     let planned = |task: &Task| plan_of(&task.orders, Some(&task.id), &task.folder, environment);
     let outcome = match which.parse().ok().and_then(|index: usize| tasks.get(index)) {
-        Some(task) => planned(task).and_then(|plan| obey(&plan, &task.folder, task.orders.pause)),
+        Some(task) => planned(task).and_then(|plan| run_and_check(&plan, &task.folder, task.orders.pause)),
         None if which == STAGES => tasks
             .iter()
             .filter(|task| task.prepares)

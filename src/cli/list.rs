@@ -27,15 +27,15 @@ use crate::results::{
 
 #[derive(Args)]
 pub struct ListArguments {
-    /// [default: results]
+    /// The folder to search [default: results]
     folder: Option<PathBuf>,
-    /// Keep the runs with this value of a key, an axis, a metric, `name`, `id` or `status`; also != < <= > >=
+    /// Filter by a recipe key, a sweep axis, a metric, `name`, `id` or `status`, with = != < <= > or >=
     #[arg(long = "where", value_name = "KEY=VALUE")]
     conditions: Vec<String>,
-    /// Put the best in this metric first; or by `date` or `size`, the newest or the largest
+    /// Sort by a metric (best first), by `date` (newest first) or by `size` (largest first)
     #[arg(long, value_name = "METRIC")]
     sort: Option<String>,
-    /// Print a list of objects
+    /// Print the list as JSON
     #[arg(long)]
     json: bool,
 }
@@ -49,7 +49,7 @@ struct Item {
     status: String,
     steps: Option<u64>,
     trials: Option<usize>,
-    /// A sweep has only its goal, with the winner's mean.
+    /// For a sweep, only the metric that it ranks by, with the winner's mean.
     metrics: Metrics,
     date: Option<Timestamp>,
     bytes: u64,
@@ -57,8 +57,8 @@ struct Item {
     meaning: Option<Meaning>,
     /// For a trial, its sweep's axes.
     axes: BTreeMap<String, Value>,
-    /// What sets it apart from its namesakes.
-    apart: Vec<(String, Value)>,
+    /// The settings that distinguish it from other items of the same name.
+    distinguishing: Vec<(String, Value)>,
 }
 
 fn sweep_status(sweep: &Standings, folder: &Path) -> String {
@@ -127,7 +127,7 @@ impl Item {
         }))
     }
 
-    /// With `by_trial`, a sweep stands for its trials.
+    /// With `by_trial`, a sweep gives one item for each of its trials.
     fn read(folder: &Path, by_trial: bool) -> Vec<Self> {
         let read = Standings::read(folder).and_then(|sweep| match sweep {
             Some(sweep) if by_trial => {
@@ -138,15 +138,15 @@ impl Item {
                 trials.iter_mut().for_each(|trial| trial.axes = axes.remove(&trial.id).unwrap_or_default());
                 Ok(trials)
             }
-            Some(sweep) => Ok(vec![Self::of_sweep(sweep, folder).placed(folder)]),
-            None => Ok(Vec::from_iter(Self::of_run(folder, by_trial)?.map(|run| run.placed(folder)))),
+            Some(sweep) => Ok(vec![Self::of_sweep(sweep, folder).in_folder(folder)]),
+            None => Ok(Vec::from_iter(Self::of_run(folder, by_trial)?.map(|run| run.in_folder(folder)))),
         });
         read.unwrap_or_else(|error| {
-            vec![Self { status: error.to_string(), ..Self::default() }.placed(folder)]
+            vec![Self { status: error.to_string(), ..Self::default() }.in_folder(folder)]
         })
     }
 
-    fn placed(self, place: &Path) -> Self {
+    fn in_folder(self, place: &Path) -> Self {
         let files = ["summary.json", "sweep.json"]
             .into_iter()
             .filter_map(|name| place.join(name).metadata().ok()?.modified().ok());
@@ -183,7 +183,7 @@ struct Condition<'a> {
 impl<'a> Condition<'a> {
     fn parse(whole: &'a str) -> Result<Self> {
         let refuse = || {
-            Error::input(format!("--where {whole} compares nothing"))
+            Error::input(format!("--where {whole} is not a comparison"))
                 .hint("write KEY=VALUE, such as optimizer.adamw.lr=1e-3")
         };
         let (key, rest) = whole.split_at(whole.find(['=', '!', '<', '>']).ok_or_else(refuse)?);
@@ -203,7 +203,8 @@ impl<'a> Condition<'a> {
     /// Numbers compare as numbers, however they are written.
     fn holds(&self, item: &Item) -> bool {
         let Some(value) = item.value(self.key) else {
-            return !self.accepts.contains(&Ordering::Equal) && self.accepts.len() == 2;
+            // A run that lacks the key passes only `!=`.
+            return self.accepts == [Ordering::Less, Ordering::Greater];
         };
         let wanted = self.text.parse::<toml::Value>().ok();
         let is_same = toml::Value::try_from(&value)
@@ -219,21 +220,22 @@ impl<'a> Condition<'a> {
     }
 }
 
-/// A trial is told by its axes, and anything else by its settings.
-fn set_apart(items: &mut [Item]) {
-    let namesakes = (0..items.len())
+/// Fills in `distinguishing`: a trial's axes, or else the settings that differ among items of the same name.
+fn find_distinguishing_settings(items: &mut [Item]) {
+    let by_name = (0..items.len())
         .into_group_map_by(|&index| (items[index].name.clone(), items[index].trials.is_some()));
-    for members in namesakes.into_values() {
+    for members in by_name.into_values() {
         let keys =
             Settings::distinguishing(&Vec::from_iter(members.iter().map(|&index| &items[index].settings)));
         for index in members {
             let item = &mut items[index];
-            let mut apart = Vec::from_iter(
+            let mut distinguishing = Vec::from_iter(
                 item.axes.clone().into_iter().filter(|(axis, value)| axis != "seed" && !value.is_null()),
             );
             let others = keys.iter().filter(|key| item.axes.is_empty() || *key == "seed");
-            apart.extend(others.filter_map(|key| Some((key.clone(), item.settings.0.get(key)?.clone()))));
-            item.apart = apart;
+            distinguishing
+                .extend(others.filter_map(|key| Some((key.clone(), item.settings.0.get(key)?.clone()))));
+            item.distinguishing = distinguishing;
         }
     }
 }
@@ -252,7 +254,7 @@ fn sort(items: &mut [Item], by: &String, store: &Store) {
                 .filter_map(|item| item.meaning.as_ref());
             if let Some(basis) = Meaning::difference(by, &Vec::from_iter(having)) {
                 store.monitor.warn(format!(
-                    "`{by}` does not compare between all of these, since they {}",
+                    "`{by}` is not comparable across all of these runs, since they {}",
                     basis.difference()
                 ));
             }
@@ -291,7 +293,7 @@ impl ListArguments {
             }
             check_metrics(by_metric.as_slice(), items.iter().flat_map(|item| item.metrics.keys()))?;
         }
-        set_apart(&mut items);
+        find_distinguishing_settings(&mut items);
         items.retain(|item| conditions.iter().all(|condition| condition.holds(item)));
         if let Some(by) = &self.sort {
             sort(&mut items, by, store);
@@ -317,7 +319,7 @@ fn as_json(item: &Item) -> Value {
     json!({
         "folder": item.folder.to_string_lossy(), "name": item.name, "id": item.id, "status": item.status, "steps": item.steps,
         "trials": item.trials, "date": item.date.map(|date| format!("{date:.0}")), "bytes": item.bytes,
-        "settings": Value::from_iter(item.apart.clone()), "metrics": item.metrics,
+        "settings": Value::from_iter(item.distinguishing.clone()), "metrics": item.metrics,
     })
 }
 
@@ -337,9 +339,9 @@ fn as_row(item: &Item, by_metric: Option<&str>) -> Vec<String> {
         .date
         .map(|date| date.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %R").to_string());
     let settings =
-        item.apart.iter().take(SHOWN_SETTINGS).map(|(key, value)| format!("{key}={}", label(value)));
-    let more = (item.apart.len() > SHOWN_SETTINGS)
-        .then(|| format!("and {} more", item.apart.len() - SHOWN_SETTINGS));
+        item.distinguishing.iter().take(SHOWN_SETTINGS).map(|(key, value)| format!("{key}={}", label(value)));
+    let more = (item.distinguishing.len() > SHOWN_SETTINGS)
+        .then(|| format!("and {} more", item.distinguishing.len() - SHOWN_SETTINGS));
     let [length, result, date] = [length, result, date].map(Option::unwrap_or_default);
     let size = DecimalBytes(item.bytes).to_string();
     vec![

@@ -1,4 +1,4 @@
-//! What the names of runs and models on a command line stand for.
+//! Resolving the run and model names that are given on the command line.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ use crate::results::{self, MODEL, Standings, TRIALS};
 use crate::run::{self, ExportOptions};
 use crate::train::checkpoint::{self, CHECKPOINTS, Checkpoint};
 
-/// The folder of a run or a sweep, given that, the start of its id, or its recipe.
+/// The folder of a run or a sweep, given the folder itself, the start of its id, or its recipe.
 pub fn stored(name: &Path, environment: &Environment) -> Result<PathBuf> {
     if !name.is_file() || name.extension().is_none_or(|end| end != "toml") {
         return Ok(results::with_id(name)?.unwrap_or(name.into()));
@@ -21,20 +21,23 @@ pub fn stored(name: &Path, environment: &Environment) -> Result<PathBuf> {
     let layered = Layered::load(name, &Overrides { environment: true, ..Overrides::default() })?;
     let folder = Parents::new(environment, &|_, _| Ok(())).plan(&layered, environment)?.0.default_folder();
     if !folder.exists() {
-        return Err(Error::input(format!("{} has not run as it is now", name.display()))
-            .hint("run it; or, if it ran with --set or --out, name its folder"));
+        return Err(Error::input(format!(
+            "{} has not run with its current settings and inputs",
+            name.display()
+        ))
+        .hint("run it; or, if it ran with --set or --out, name its folder"));
     }
     Ok(folder)
 }
 
-/// The runs that a folder stands for: a sweep's trials that have begun, the best first, or else itself.
+/// For a sweep, the folders of the trials that have started, best first. For a run, its own folder.
 pub fn runs_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let Some(sweep) = Standings::read(folder)? else { return Ok(vec![folder.into()]) };
     let trials = sweep.ranked_trials().into_iter().map(|entry| folder.join(TRIALS).join(&entry.id));
     Ok(trials.filter(|trial| results::is_run(trial)).collect())
 }
 
-/// Gives what `resolve` makes once the recipes that it meets have run.
+/// Runs any parent recipes that `resolve` refers to, and then returns its result.
 pub fn with_parents<T>(
     environment: &Environment,
     resolve: impl FnMut(&mut Parents) -> Result<T>,
@@ -48,8 +51,8 @@ pub fn with_parents<T>(
     }
 }
 
-/// A model's absolute folder or its hub id. A checkpoint, or a run that has no `model/` yet, is exported into a folder
-/// that lasts as long as the second result.
+/// Resolves a model name to an absolute folder or a hub id. A checkpoint, or a run with no `model/` yet, is
+/// exported to a temporary folder, which is deleted when the returned `TempDir` is dropped.
 pub fn model(name: &str, environment: &Environment) -> Result<(String, Option<TempDir>)> {
     let name = locate_source(name, &std::env::current_dir().reading(Path::new("the working folder"))?);
     let folder = results::with_id(name.as_ref())?.unwrap_or(name.clone().into());
@@ -65,6 +68,6 @@ pub fn model(name: &str, environment: &Environment) -> Result<(String, Option<Te
     let out = scratch.path().join("checkpoint");
     let step =
         run::export(&environment.store, &run, &ExportOptions { step, ..ExportOptions::default() }, &out)?;
-    environment.store.monitor.note(format!("this is step {step} of {}", run.display()));
+    environment.store.monitor.note(format!("using the checkpoint at step {step} of {}", run.display()));
     Ok((out.to_string_lossy().into(), Some(scratch)))
 }

@@ -1,4 +1,4 @@
-//! What a finished draft gains, and the commands that follow from it.
+//! The closing lines of a draft's run: its speed-up, and commands to try next.
 
 use std::path::Path;
 
@@ -10,14 +10,14 @@ fn quoted(word: &str) -> String {
     shlex::try_quote(word).map_or(word.into(), Into::into)
 }
 
-/// The program as the user can start it again, which after `cargo run` is not by its name alone.
+/// The command that starts this program again. After `cargo run`, that is a path rather than `runner`.
 fn program() -> String {
     let own = std::env::args_os().next().unwrap_or("runner".into());
     let here = std::env::current_dir().unwrap_or_default();
     quoted(&Path::new(&own).strip_prefix(here).unwrap_or(own.as_ref()).to_string_lossy())
 }
 
-/// For a draft whose speed was measured.
+/// `None` unless the run exported a draft and measured its speed-up.
 pub fn next_steps(plan: &Plan, summary: &Summary, folder: &Path) -> Option<String> {
     let target = plan.models.target.as_ref().filter(|_| folder.join(MODEL).exists())?;
     let [speedup, low, count] =
@@ -25,7 +25,9 @@ pub fn next_steps(plan: &Plan, summary: &Summary, folder: &Path) -> Option<Strin
     let speedup = speedup?;
     let gain = match low.unwrap_or(speedup) > 1.0 {
         true => format!("The draft makes decoding {speedup:.2}× as fast on held-out prompts."),
-        false => "The draft brings no certain gain here yet. More prompts and more steps help most.".into(),
+        false => {
+            "The draft gives no clear speed-up yet. More prompts and more training steps help most.".into()
+        }
     };
     let input = if target.audio.is_some() { "--audio CLIP" } else { "--prompt \"YOUR PROMPT\"" };
     let program = program();
@@ -35,7 +37,7 @@ pub fn next_steps(plan: &Plan, summary: &Summary, folder: &Path) -> Option<Strin
         vec![("Try it", format!("generate {source} --draft {draft} --draft-tokens {} {input}", count?))];
     if target.audio.is_none() {
         let command = format!("eval {source} --draft {draft} --draft ngram --prompts FILE");
-        steps.push(("Measure it on your own prompts, beside prompt lookup", command));
+        steps.push(("Measure it on your own prompts, and compare it with prompt lookup", command));
     }
     steps.push(("Start a recipe for another model or other prompts", "new my_draft.toml".into()));
     let steps = steps.into_iter().map(|(purpose, command)| format!("{purpose}:\n  {program} {command}\n"));

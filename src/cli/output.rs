@@ -6,25 +6,33 @@ use std::time::Duration;
 use comfy_table::{Table, presets};
 use indicatif::{DecimalBytes, HumanDuration};
 
-use crate::error::Result;
+use crate::error::{FileContext, Result};
 use crate::graph::{Estimate, Plan};
 use crate::redact;
 use crate::results::{Summary, Verdict};
 
-/// What a command has to say.
+/// What a command prints on stdout, and its exit code.
 pub struct Output {
     pub text: String,
     pub ending: Ending,
 }
 
-/// Its exit code.
+/// The exit code of a command that ran to its end.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     Done = 0,
-    /// Some of a sweep's trials did, or a kernel's check.
+    /// A trial of a sweep failed, or a kernel's check did.
     Failed = 1,
-    /// A run finished, but missed an expected figure.
+    /// A run finished, but a metric was outside its expected range.
     Missed = 3,
+}
+
+/// Reports a failed write to stdout. A closed pipe, as with `| head`, is not an error.
+pub fn check_stdout(written: std::io::Result<()>) -> Result<()> {
+    match written {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        other => other.writing("the standard output".as_ref()),
+    }
 }
 
 /// How long ago a folder's entries last changed.
@@ -45,7 +53,7 @@ pub fn table(
     format!("{table}\n")
 }
 
-/// A setting for people: text without its quotes.
+/// A setting's value for display. Strings have no quotes.
 pub fn label(value: &serde_json::Value) -> String {
     match value {
         serde_json::Value::Null => String::new(),
@@ -59,7 +67,8 @@ impl From<String> for Output {
     }
 }
 
-/// Holds a finished run to the recipe's `[expect]`, if it has one.
+/// Checks a finished run's metrics against the recipe's `[expect]` table, if it has one, and writes the
+/// verdict.
 pub fn judge(plan: &Plan, summary: &Summary, folder: &Path) -> Result<Output> {
     if plan.recipe.expect.is_empty() {
         return Ok(String::new().into());
@@ -68,7 +77,7 @@ pub fn judge(plan: &Plan, summary: &Summary, folder: &Path) -> Result<Output> {
     verdict.write(folder)?;
     let (count, misses, mut table) = (verdict.len(), verdict.misses(), verdict.table(str::to_owned));
     let tally = format!(
-        "verdict: {}, with {} of {count} expected figures met",
+        "verdict: {}, with {} of {count} expected metrics met",
         if misses == 0 { "pass" } else { "MISS" },
         count - misses
     );
@@ -78,7 +87,7 @@ pub fn judge(plan: &Plan, summary: &Summary, folder: &Path) -> Result<Output> {
     })
 }
 
-pub const PENDING: &str = "pending until the data is read";
+pub const PENDING: &str = "unknown until the data is read";
 
 pub fn bytes(count: Option<u64>) -> String {
     if count == Some(0) {

@@ -72,11 +72,9 @@ impl PlanArguments {
             "format": 1, "name": work.name(), "id": work.id(), "folder": is_known.then(|| folder.to_string_lossy()),
             "estimate": left, "parents": Vec::from_iter(links), "total": total,
         });
-        whole
-            .as_object_mut()
-            .zip(json.as_object_mut())
-            .into_iter()
-            .for_each(|(whole, own)| whole.append(own));
+        if let (Some(whole), Some(own)) = (whole.as_object_mut(), json.as_object_mut()) {
+            whole.append(own);
+        }
         Ok(format!("{whole:#}\n"))
     }
 }
@@ -94,7 +92,8 @@ fn with_parents(links: &[Link], left: &[Estimate], own: &str, total: &Estimate) 
         [link.file.display().to_string(), state.into(), folder].into_iter().chain(costs).collect()
     });
     format!(
-        "The recipes that it builds on, in the order in which they run:\n{}\n{own}\nThe whole chain:\nmemory: {}\ndisk:   {}\ntime:   {}\n",
+        "Parent recipes, in the order in which they run:\n{}\n{own}\nTotal, including the \
+         parents:\nmemory: {}\ndisk:   {}\ntime:   {}\n",
         table(["parent", "state", "folder", "steps left", "memory", "disk", "time"].map(String::from), rows),
         memory(total),
         bytes(total.disk_bytes),
@@ -132,7 +131,9 @@ fn as_text(
 ) -> String {
     let mut table = Table::new();
     table.load_style(presets::UTF8_FULL).set_content_arrangement(ContentArrangement::Dynamic);
-    table.set_header(["part", "what", "reads", "gives"]).add_rows(plan.nodes().iter().map(row));
+    table
+        .set_header(["part", "description", "inputs from", "outputs"])
+        .add_rows(plan.nodes().iter().map(row));
     let (total, trained) = plan.parameters();
     let mut text = format!("{} runs in {}\n{table}\n", plan.recipe.name(), folder.display());
     for own in computed {
@@ -148,12 +149,16 @@ fn as_text(
         );
     }
     match progress {
-        Progress::Finished => return text + "It has finished, so nothing is left to run.\n",
+        Progress::Finished => return text + "This run has finished, so nothing is left to run.\n",
         Progress::Elsewhere { folder, .. } => {
-            return text + &format!("It has finished in {}, and is taken from there.\n", folder.display());
+            return text
+                + &format!(
+                    "The same run has finished in {}, and will be copied from there.\n",
+                    folder.display()
+                );
         }
         Progress::Steps(0) => {}
-        Progress::Steps(done) => text += &format!("It goes on from step {done}, and this is what is left:\n"),
+        Progress::Steps(done) => text += &format!("This run resumes from step {done}. What is left:\n"),
     }
     text += &format!(
         "steps:  {}\nmemory: {}\ndisk:   {}\ntime:   {}\n",
@@ -162,11 +167,10 @@ fn as_text(
         bytes(estimate.disk_bytes),
         duration(estimate)
     );
-    text + if estimate.data_known {
-        ""
-    } else {
-        "The data has not been read yet, so these guess the samples' lengths.\n"
+    if !estimate.data_known {
+        text += "The data has not been read yet, so these estimates assume typical sample lengths.\n";
     }
+    text
 }
 
 fn row(node: &Node) -> [String; 4] {
@@ -176,7 +180,7 @@ fn row(node: &Node) -> [String; 4] {
     [node.name.clone(), redact::shown(&format!("{}{state}", node.detail)), reads.join("\n"), gives.join("\n")]
 }
 
-/// The group's tensors, with those that differ only in their layer's number as one entry.
+/// The group's tensor names. Names that differ only in a layer index are shown once, as `layers.*.weight ×N`.
 fn tensors(group: &ParamGroup) -> Vec<String> {
     let mut entries: Vec<(String, &str, usize)> = Vec::new();
     for spec in &group.specs {

@@ -15,8 +15,8 @@ pub fn temperature(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("it must be a number ≥ 0")
 }
 
-/// The first so many of a `.txt` file with one on each line, or of rows that hold text or messages in `column`.
-/// Each comes with its place in the file.
+/// Reads up to `limit` prompts from a `.txt` file with one per line, or from rows with text or messages in
+/// `column`. Each comes with its location in the file, for error messages.
 pub fn read(store: &Store, file: &Path, column: &str, limit: usize) -> Result<Vec<(String, Conversation)>> {
     let mut prompts = Vec::new();
     if file.extension().is_some_and(|end| end.eq_ignore_ascii_case("txt")) {
@@ -29,7 +29,8 @@ pub fn read(store: &Store, file: &Path, column: &str, limit: usize) -> Result<Ve
         let path = absolute(&file.to_string_lossy(), &std::env::current_dir().unwrap_or_default());
         let reader = Prompts::in_column(column);
         read_rows(store, &row_files(store, &DataPath::One(path), None)?, &reader.columns(), &mut |row| {
-            let blame = |error: Error| error.within(&row.place).also("--prompt-column names another column");
+            let blame =
+                |error: Error| error.within(&row.place).also("use --prompt-column to choose another column");
             let conversation = reader.conversation(&row).map_err(blame)?;
             prompts.push((row.place, conversation));
             Ok(if prompts.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
@@ -41,12 +42,12 @@ pub fn read(store: &Store, file: &Path, column: &str, limit: usize) -> Result<Ve
     Ok(prompts)
 }
 
-/// The text of its last message, for a model to continue.
+/// The text of the conversation's last message, for `--raw`.
 pub fn raw_text(conversation: &Conversation) -> String {
     conversation.messages.last().map(Conversation::text_of).unwrap_or_default()
 }
 
-/// In the model's chat template if it has one, unless it is `raw`.
+/// Tokenizes a prompt. Unless `raw` is set, the model's chat template is applied, if it has one.
 pub fn tokens(model: &ModelPlan, conversation: &Conversation, raw: bool) -> Result<Vec<u32>> {
     let files = model.spec.files();
     let no_tokenizer = || {
@@ -60,13 +61,15 @@ pub fn tokens(model: &ModelPlan, conversation: &Conversation, raw: bool) -> Resu
     )
 }
 
-/// Refuses tokens that the model cannot continue.
+/// Fails if the prompt is empty, is too long, or has an id outside the vocabulary.
 pub fn checked(model: &ModelPlan, tokens: Vec<u32>) -> Result<Vec<u32>> {
     let vocab = model.spec.dimensions().vocab_size;
     let context = model.spec.base().map_or(usize::MAX, |base| base.decoder.max_positions);
     if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {
-        return Err(Error::input(format!("the id {id} lies outside the model's vocabulary of {vocab}")));
-    } else if !(1..context).contains(&tokens.len()) {
+        return Err(Error::input(format!("the token id {id} is outside the model's vocabulary of {vocab}")));
+    } else if tokens.is_empty() {
+        return Err(Error::input("the prompt has 0 tokens, and the model needs at least 1"));
+    } else if tokens.len() >= context {
         return Err(Error::input(format!(
             "the prompt has {} tokens, and the model takes 1 to {}",
             tokens.len(),

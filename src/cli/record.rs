@@ -1,4 +1,4 @@
-//! What an earlier run left, and how a new one compares with it.
+//! The stored records of a run (its lock, summary and recipe), and how a rerun compares with them.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ pub struct Record {
     pub recipe: Recipe,
 }
 
-/// From the best to the worst.
+/// How closely a rerun matches its record, from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Likeness {
     Identical,
@@ -32,7 +32,7 @@ impl Likeness {
         }
     }
 
-    /// What it is, before "the record".
+    /// The words that come before "the record" in a verdict.
     pub fn words(self) -> &'static str {
         match self {
             Self::Identical => "bit-identical to",
@@ -70,23 +70,22 @@ impl Record {
         Meaning::of(&self.recipe, &self.lock)
     }
 
-    /// What another run of it has otherwise.
+    /// Describes how a rerun with this `recipe` and `lock` differs from the record.
     pub fn changes(&self, recipe: &Recipe, lock: &Lock) -> Vec<String> {
         let [now, then] = [(recipe, lock), (&self.recipe, &self.lock)].map(|(recipe, lock)| {
             let mut settings = Settings::of_json(recipe.identity());
-            settings.0.insert(
-                "the samples of a step".into(),
-                recipe.train.samples_per_step(lock.setup.ranks).into(),
-            );
+            settings
+                .0
+                .insert("samples per step".into(), recipe.train.samples_per_step(lock.setup.ranks).into());
             settings
         });
         let keys = Settings::differing(&[&now, &then]);
         let settings = (!keys.is_empty())
-            .then(|| format!("the recipe's settings are not the recorded ones: {}", keys.iter().join(", ")));
+            .then(|| format!("these settings differ from the record: {}", keys.iter().join(", ")));
         settings.into_iter().chain(lock.differences(&self.lock)).collect()
     }
 
-    /// The lines that follow a verdict on the run `again`. Short of bit-identical, there is always one.
+    /// Lines that explain the verdict on the rerun `again`. There is at least one unless it is bit-identical.
     pub fn causes(&self, again: &Self, likeness: Likeness) -> Vec<String> {
         let changes = self.changes(&again.recipe, &again.lock);
         if changes.is_empty() && likeness != Likeness::Identical {

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::names;
 use super::output::{Ending, Output, judge, table};
 use super::record::{Likeness, Record};
-use super::run::{Edits, check_name, warn_if_unevaluated};
+use super::run::{Edits, check_utf8_path, warn_if_unevaluated};
 use super::threads::set_threads;
 use crate::error::{Error, FileContext, Result};
 use crate::graph::{self, Environment, Plan};
@@ -35,7 +35,7 @@ pub struct ReproduceArguments {
 
 impl ReproduceArguments {
     pub fn execute(self, environment: &Environment) -> Result<Output> {
-        self.out.as_deref().map_or(Ok(()), check_name)?;
+        self.out.as_deref().map_or(Ok(()), check_utf8_path)?;
         let overrides = Overrides { environment: false, unset: self.edits.unset, set: self.edits.set };
         let source = results::with_id(&self.source)?.unwrap_or(self.source);
         let mut reproduction = Reproduction {
@@ -54,9 +54,9 @@ impl ReproduceArguments {
 
 struct Reproduction<'a> {
     environment: &'a Environment,
-    /// What the user has typed after --set.
+    /// The values of `--set`.
     set: &'a [String],
-    /// Where each recorded parent has run again. One that is still at it has no folder.
+    /// The folder in which each recorded parent was retrained; `None` while that is in progress.
     parents: HashMap<PathBuf, Option<PathBuf>>,
     output: Output,
 }
@@ -70,15 +70,19 @@ fn again(first: &Path) -> impl Iterator<Item = PathBuf> {
     )
 }
 
-/// A record may be someone else's, and must not choose which of the user's secrets goes to which address.
-fn check_key_is_offered(recipe: &Recipe, set: &[String]) -> Result<()> {
+/// A record may come from someone else, so it must not decide on its own which of the user's API keys is sent
+/// where.
+fn check_api_key_is_allowed(recipe: &Recipe, set: &[String]) -> Result<()> {
     let Some(ServerConfig { url, api_key_env: Some(name), .. }) = recipe.server() else { return Ok(()) };
     let named = set.iter().filter_map(|own| own.strip_prefix("target.server.api_key_env="));
     if named.map(|own| own.trim_matches(['"', '\''])).any(|own| own == name) {
         return Ok(());
     }
-    Err(Error::input(format!("this would send your variable {name} to {url}"))
-        .hint(format!("allow that with --set target.server.api_key_env={name}, or have the target answer here with --unset target.server"))
+    Err(Error::input(format!("this would send your environment variable {name} to {url}"))
+        .hint(format!(
+            "allow that with --set target.server.api_key_env={name}, or generate the \
+             answers locally with --unset target.server"
+        ))
         .key("target.server.api_key_env"))
 }
 
@@ -87,36 +91,39 @@ fn already_done(folder: &Path, what: &str) -> Error {
         .hint("choose another --out")
 }
 
-/// A run that was split among `then` ranks cannot always be split anew.
+/// Fails if the run was recorded on `then` ranks, and its result depends on the number of ranks.
 fn check_ranks(plan: &Plan, then: Option<usize>) -> Result<()> {
     let now = plan.world_size;
-    then.filter(|&then| then != now && plan.split_matters()).map_or(Ok(()), |then| {
-        Err(Error::input(format!("this ran on {then} ranks, and would be another experiment on {now}")).hint(format!(
-            "launch it as {then}, since a recurrent state and a second pass belong to each rank's own batches"
-        )))
-    })
+    let Some(then) = then.filter(|&then| then != now && plan.split_matters()) else { return Ok(()) };
+    let hint = format!(
+        "launch it on {then} ranks: recurrent state and scheduled sampling's second pass depend on \
+         each rank's own batches"
+    );
+    Err(Error::input(format!("this ran on {then} ranks, and would give different results on {now}"))
+        .hint(hint))
 }
 
 impl Reproduction<'_> {
-    /// Has the recipe run here, on the samples of a step that so many ranks had, and with its parents' models.
+    /// Adapts a recorded recipe to run locally: keeps the global batch size that it had on `then` ranks, and
+    /// resolves its parents' models.
     fn localize(&mut self, recipe: &mut Recipe, then: Option<usize>) -> Result<()> {
-        check_key_is_offered(recipe, self.set)?;
+        check_api_key_is_allowed(recipe, self.set)?;
         let now = self.environment.ranks.world_size;
         let micro_batches = recipe.train.accumulate * then.unwrap_or(now);
         if micro_batches.is_multiple_of(now) {
             recipe.train.accumulate = micro_batches / now;
         }
         recipe.launch = Launch::Local;
-        let mut is_plain = true;
+        let mut are_model_folders = true;
         for (key, name) in recipe.models_mut() {
             let model = PathBuf::from(&*name);
             if let Some((parent, _)) = results::exporter_of(&model).filter(|_| !model.exists()) {
                 let again = self.parent(parent).map_err(|error| error.key(key))?;
                 *name = again.join(model.file_name().unwrap_or_default()).to_string_lossy().into();
             }
-            is_plain &= Path::new(name).join("config.json").exists();
+            are_model_folders &= Path::new(name).join("config.json").exists();
         }
-        if !is_plain {
+        if !are_model_folders {
             *recipe = names::with_parents(self.environment, |parents| {
                 let mut resolved = recipe.clone();
                 parents.resolve(&mut resolved).map(|()| resolved)
@@ -125,7 +132,7 @@ impl Reproduction<'_> {
         Ok(())
     }
 
-    /// Trains a parent of which there is only the record.
+    /// Retrains a parent whose model is gone and of which only the record is left.
     fn parent(&mut self, record: &Path) -> Result<PathBuf> {
         if let Some(known) = self.parents.get(record) {
             return known
@@ -146,7 +153,7 @@ impl Reproduction<'_> {
         Ok(folder)
     }
 
-    /// Gives the new run's folder.
+    /// Returns the new run's folder.
     fn run(&mut self, source: &Path, overrides: &Overrides, out: Option<PathBuf>) -> Result<PathBuf> {
         let record = source.is_dir().then(|| Record::finished(source)).transpose()?;
         let (mut recipe, origins) = match record {
@@ -156,7 +163,7 @@ impl Reproduction<'_> {
         match &record {
             Some(record) => run::pin(&mut recipe, std::slice::from_ref(&record.lock)),
             None if recipe.expect.is_empty() => {
-                return Err(Error::input(format!("{} expects no figure", source.display()))
+                return Err(Error::input(format!("{} has no expected metrics to check", source.display()))
                     .hint("add an [expect] table, or name a finished run's folder"));
             }
             None => {}
@@ -234,7 +241,8 @@ impl Reproduction<'_> {
         set_threads(None, &self.environment.ranks);
         let layered = Layered::load(&file, overrides)?;
         if layered.sweep.is_none() {
-            return Err(Error::input("with these flags it is no sweep").hint("name one of its trials/ID"));
+            return Err(Error::input("with these flags the recipe is no longer a sweep")
+                .hint("name one of its trials/ID"));
         }
         let locks = recorded
             .trials
@@ -254,10 +262,10 @@ impl Reproduction<'_> {
         if sweep.trials.len() != recorded.trials.len() {
             let counts =
                 format!("{} trials, and the record has {}", sweep.trials.len(), recorded.trials.len());
-            return Err(Error::input(format!("this would be {counts}"))
+            return Err(Error::input(format!("the sweep would now have {counts}"))
                 .hint("leave the axes as they are, or name one trial"));
         }
-        // The usual folder may hold trials that were reused, so it is never taken.
+        // The default folder may hold trials that were copied rather than trained, so it is never used.
         let is_free =
             |folder: &PathBuf| !Standings::read(folder).ok().flatten().is_some_and(|own| own.is_over());
         let folder = out.or_else(|| again(&sweep.default_folder()).skip(1).find(is_free)).unwrap_or_default();
@@ -276,7 +284,7 @@ impl Reproduction<'_> {
         Ok(())
     }
 
-    /// The trials of both are in the order in which they were planned.
+    /// Both sweeps list their trials in the same, planned order.
     fn compare_sweeps(&mut self, sweep: &Sweep, both: [(&Standings, &Path); 2]) -> Result<()> {
         let [(recorded, _), (measured, _)] = both;
         let metric = &recorded.goal.metric;
@@ -299,27 +307,31 @@ impl Reproduction<'_> {
             causes.extend(match records {
                 Some((old, new)) => old.causes(new, likeness),
                 None if likeness == Likeness::Identical => Vec::new(),
-                None if then.id != now.id => vec!["changed: a trial has another id, so its settings, its inputs or a mended part differ\n".into()],
-                None => vec!["cause: with no lock of a trial to compare, the version, the device or the vector instructions may differ\n".into()],
+                None if then.id != now.id => vec![
+                    "changed: a trial has another id, so its settings, \
+                     its inputs or the revision of a part differ\n"
+                        .into(),
+                ],
+                None => vec![
+                    "cause: unknown without the trial's lock.json; the version, the device \
+                     or the SIMD instructions may differ\n"
+                        .into(),
+                ],
             });
             worst = worst.max(likeness);
-            let figure = |entry: &Entry| {
+            let score = |entry: &Entry| {
                 entry.metrics.get(metric).map_or(stored_name(&entry.status), |&own| show(metric, own))
             };
-            let rest = [
-                then.seed.to_string(),
-                figure(then),
-                figure(now),
-                format!("{} the record", likeness.words()),
-            ];
+            let rest =
+                [then.seed.to_string(), score(then), score(now), format!("{} the record", likeness.words())];
             rows.push([then.id.clone()].into_iter().chain(then.labels.clone()).chain(rest).collect());
         }
-        let figures = ["seed".into(), format!("recorded {metric}"), "measured".into(), "verdict".into()];
+        let columns = ["seed".into(), format!("recorded {metric}"), "measured".into(), "verdict".into()];
         self.output.text +=
-            &table(["trial".into()].into_iter().chain(recorded.axes.clone()).chain(figures), rows);
+            &table(["trial".into()].into_iter().chain(recorded.axes.clone()).chain(columns), rows);
         if recorded.best() != measured.best() {
             worst = Likeness::Different;
-            self.output.text += "The winner is not the recorded one.\n";
+            self.output.text += "The winner differs from the recorded one.\n";
         } else if recorded.best().is_some() {
             self.output.text += "The winner is the recorded one.\n";
         }

@@ -20,10 +20,10 @@ use crate::run::{self, FinishedRuns};
 
 #[derive(Args)]
 pub struct Edits {
-    /// Set a dotted key to a value of its type, which pins a sweep's axis of that key
+    /// Override a recipe key, such as train.steps=100. In a sweep, this fixes that key's axis
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
-    /// Drop a dotted key, before any --set
+    /// Remove a recipe key, such as eval.path. Applied before any --set
     #[arg(long, value_name = "KEY")]
     pub unset: Vec<String>,
 }
@@ -38,17 +38,17 @@ pub struct RunArguments {
     /// The run's folder [default: results/NAME/ID]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Start from another run's weights, optimizer state and data position
+    /// Continue from another run or checkpoint: its weights, optimizer state and data position
     #[arg(long, value_name = "CHECKPOINT")]
     from: Option<String>,
-    /// Start even if the run seems not to fit in memory
+    /// Start even if the run is estimated not to fit in memory
     #[arg(long)]
     force: bool,
 }
 
 #[derive(Args, Clone, Copy)]
 pub struct JobArguments {
-    /// On Slurm, stay until the jobs have ended
+    /// On Slurm, wait until the jobs have ended
     #[arg(long)]
     wait: bool,
     /// On Slurm, print the job scripts and submit nothing
@@ -59,13 +59,13 @@ pub struct JobArguments {
 pub fn warn_if_unevaluated(plan: &Plan) {
     if !plan.evaluates() {
         let warning =
-            "there is no held-out data, so there is no evaluation; `data.holdout` or `eval.path` gives some";
+            "there is no held-out data, so there is no evaluation; set `data.holdout` or `eval.path`";
         plan.environment.store.monitor.warn(warning);
     }
 }
 
-/// A run's records hold its paths as text.
-pub fn check_name(folder: &Path) -> Result<()> {
+/// The folder's path must be UTF-8, since a run's records store paths as text.
+pub fn check_utf8_path(folder: &Path) -> Result<()> {
     match std::path::absolute(folder).ok().filter(|full| full.to_str().is_none()) {
         Some(full) => {
             Err(Error::input(format!("the name of {} is not UTF-8", full.display()))
@@ -107,10 +107,10 @@ impl Request {
 
 impl RunArguments {
     pub fn load(self, environment: &Environment) -> Result<Request> {
-        self.out.as_deref().map_or(Ok(()), check_name)?;
+        self.out.as_deref().map_or(Ok(()), check_utf8_path)?;
         let path = self.recipe.unwrap_or_default();
         if !path.exists() && shipped::has(&path) {
-            return Err(Error::input(format!("{} is not here", path.display()))
+            return Err(Error::input(format!("{} does not exist", path.display()))
                 .hint("`runner new --shipped` writes the recipes that come with runner"));
         }
         let from = self.from.map(|from| {
@@ -136,7 +136,8 @@ impl RunArguments {
         let request = self.load(environment)?;
         let environment = &request.environment;
         let locate = |error| request.origins().locate(error);
-        // The first check spares a download, and the second knows the samples' lengths.
+        // The first launch check can save a download. The second is more exact, since it knows the samples'
+        // lengths.
         let check = |plan: &Plan, copies| {
             check_launch(plan, copies)?;
             if jobs.dry_run {
@@ -152,7 +153,7 @@ impl RunArguments {
         }
         let outcome = Parents::complete(environment, &check, jobs.wait, |parents| {
             let planned = request.plan(parents)?;
-            // What is wrong with it is found before its parents train.
+            // Check the run now, so that it does not fail only after its parents have trained.
             if let (Work::Run(plan), None) = (&planned.work, planned.work.id()) {
                 check(plan, environment.ranks.local_world_size).map_err(locate)?;
             }
@@ -170,7 +171,7 @@ impl RunArguments {
     }
 }
 
-/// Refuses a run that cannot start where it is meant to.
+/// Fails if the run cannot start: its Slurm settings are invalid, or `copies` of it do not fit in memory.
 fn check_launch(plan: &Plan, copies: usize) -> Result<()> {
     match plan.recipe.launch.slurm() {
         Some(_) if plan.environment.ranks.world_size > 1 => {
@@ -184,7 +185,7 @@ fn check_launch(plan: &Plan, copies: usize) -> Result<()> {
     }
 }
 
-/// The scripts of what would be submitted now: its own, or those of the parents that it waits for.
+/// The job scripts that would be submitted now: the recipe's own, or those of the parents that it waits for.
 fn dry_run(Planned { work, folder, .. }: &Planned, parents: &Parents) -> Result<String> {
     if work.id().is_none() {
         let scripts = parents.next()?.into_iter().map(|link| {
@@ -202,8 +203,8 @@ fn dry_run(Planned { work, folder, .. }: &Planned, parents: &Parents) -> Result<
             check_launch(plan, 1).and_then(|()| single::dry_run(plan, slurm, folder))
         }
         Work::Sweep(sweep) if sweep.is_on_slurm() => sweep.dry_run(folder),
-        _ => Err(Error::input("--dry-run prints job scripts, and this recipe runs here")
-            .hint("`runner plan` checks it; or set `launch.kind = \"slurm\"`")),
+        _ => Err(Error::input("--dry-run prints job scripts, and this recipe runs locally")
+            .hint("use `runner plan` to check it, or set `launch.kind = \"slurm\"`")),
     }
 }
 
@@ -218,7 +219,7 @@ fn run_one(plan: &Plan, folder: &Path, wait: bool, finished: &FinishedRuns) -> R
     }
     store.monitor.note(format!("{} runs in {}", plan.recipe.name(), folder.display()));
     if let Some(slurm) = plan.recipe.launch.slurm()
-        && let Some(progress) = single::attend(plan, slurm, folder, wait)?
+        && let Some(progress) = single::submit_or_poll(plan, slurm, folder, wait)?
     {
         return Ok(progress.into());
     }
@@ -230,13 +231,12 @@ fn run_one(plan: &Plan, folder: &Path, wait: bool, finished: &FinishedRuns) -> R
     let mut text = format!("{}\n{}\n", summary.headline(), table.load_style(presets::UTF8_FULL_CONDENSED));
     text.extend(summary.remarks().into_iter().map(|remark| remark + "\n"));
     text += &format!("{}results: {}\n", judged.text, folder.display());
-    text.extend(
-        folder.join(REPORT).exists().then(|| format!("report:  {}\n", folder.join(REPORT).display())),
-    );
-    text.extend(folder.join(MODEL).exists().then(|| format!("model:   {}\n", folder.join(MODEL).display())));
-    text.extend(
-        folder.join(ADAPTER).exists().then(|| format!("adapter: {}\n", folder.join(ADAPTER).display())),
-    );
+    for (label, name) in [("report:", REPORT), ("model:", MODEL), ("adapter:", ADAPTER)] {
+        let path = folder.join(name);
+        if path.exists() {
+            text += &format!("{label:<8} {}\n", path.display());
+        }
+    }
     text.extend(next_steps(plan, &summary, folder));
     Ok(Output { text, ..judged })
 }

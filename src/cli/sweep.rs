@@ -41,7 +41,8 @@ pub fn run(
             .map(|sentence| sentence + "\n"),
     );
     if standings.count(State::Pending) + standings.count(State::Running) > 0 {
-        text += "The same command shows the progress, and submits what has failed again; --wait waits for the end.\n";
+        text += "Run the same command again to see the progress and resubmit failed trials, or add \
+                 --wait to wait for them.\n";
     }
     text += &format!("results: {}\nreport:  {}\n", folder.display(), folder.join(REPORT).display());
     text.extend(standings.best().map(|_| format!("best:    {}\n", folder.join(BEST_RECIPE).display())));
@@ -57,7 +58,7 @@ pub fn computed_json(computed: &[Computed]) -> Value {
     computed.iter().map(|own| (&own.key, json!(own.shown()))).collect()
 }
 
-/// What the templates give, with a row for each different result of each.
+/// A table of the recipe's `${...}` expressions, and the distinct values that each takes across the trials.
 fn computed_table(trials: &[Trial]) -> String {
     const SHOWN: usize = 8;
     let all = trials.iter().flat_map(|trial| &trial.computed);
@@ -80,7 +81,8 @@ fn computed_table(trials: &[Trial]) -> String {
     }
 }
 
-/// As JSON and as text, and the cost of all that is `left` of its trials.
+/// Returns the sweep's plan as JSON and as text, and its total estimate. `left` has, for each trial, whether
+/// it has finished and the estimate of its remaining work.
 pub fn plan(sweep: &Sweep, folder: &Path, left: &[(bool, Estimate)]) -> (Value, String, Estimate) {
     let trials = &sweep.trials;
     let total = Estimate::total(&Vec::from_iter(left.iter().map(|(_, own)| own.clone())), sweep.at_once());
@@ -126,7 +128,7 @@ pub fn plan(sweep: &Sweep, folder: &Path, left: &[(bool, Estimate)]) -> (Value, 
         sweep.at_once(),
         bytes(total.disk_bytes),
         duration(&total),
-        if sweep.config.halving.is_some() { ", less what halving saves" } else { "" },
+        if sweep.config.halving.is_some() { ", or less with successive halving" } else { "" },
     );
     (json, text, total)
 }

@@ -22,26 +22,27 @@ use crate::results::{
 
 #[derive(Args)]
 pub struct TableArguments {
-    /// Sweeps and runs, by folder, id or recipe
+    /// Sweeps and runs, each given by its folder, the start of its id, or its recipe
     #[arg(value_name = "SWEEP_OR_RUN", required = true)]
     sources: Vec<PathBuf>,
-    /// [default: a sweep's goal, or a run's main metric]
+    /// The metrics to show [default: the one that a sweep ranks by, or a run's main metric]
     #[arg(long, value_name = "M,...", value_delimiter = ',')]
     metrics: Vec<String>,
-    /// Keep only these axes, and average over the others
+    /// Group by these axes, and average over the others
     #[arg(long, value_name = "AXIS,...", value_delimiter = ',')]
     by: Vec<String>,
+    /// The output format
     #[arg(long, value_enum, default_value = "text")]
     format: TableFormat,
 }
 
 struct Run {
     id: String,
-    /// Its sweep's axes, each with its value and the same for people.
+    /// Its sweep's axes, each with its value and its label for display.
     axes: Vec<(String, (Value, String))>,
-    /// Only if it has finished.
+    /// `None` unless it has finished.
     metrics: Option<Metrics>,
-    /// Unless only its sweep's tables are left.
+    /// `None` if the trial's folder is gone, and only the sweep's own records are left.
     settings: Option<Settings>,
     meaning: Option<Meaning>,
 }
@@ -165,7 +166,7 @@ impl TableArguments {
         let known = || runs.iter().filter_map(|run| run.metrics.as_ref()).flat_map(Metrics::keys);
         if known().next().is_none() {
             return Err(
-                Error::input("no run has finished yet").hint("`runner report` shows those that are going")
+                Error::input("no run has finished yet").hint("`runner report` shows runs in progress")
             );
         }
         check_metrics(&self.metrics, known())?;
@@ -176,7 +177,9 @@ impl TableArguments {
             self.metrics
         };
         let headline = headline_metrics(known()).into_iter().next();
-        metrics.extend(headline.filter(|_| metrics.is_empty()).map(String::from));
+        if metrics.is_empty() {
+            metrics.extend(headline.map(String::from));
+        }
         let metrics = Vec::from_iter(metrics.into_iter().unique());
 
         let key = |run: &Run| Vec::from_iter(axes.iter().map(|axis| run.value(axis).1));
@@ -188,14 +191,13 @@ impl TableArguments {
             .map(|own| own.into_iter().unique_by(|run| &run.id).collect_vec());
         let rows: Vec<Row> = groups.map(|own| row(&own, &axes, &metrics)).collect::<Result<_>>()?;
         if rows.iter().any(|row| row.finished < row.runs) {
-            monitor
-                .warn("some runs have failed, been stopped or not finished, and the means leave those out");
+            monitor.warn("the means leave out runs that have failed, been stopped or not finished");
         }
         let columns = metrics.into_iter().map(|name| {
             let why = difference(&name, &runs);
-            why.into_iter().for_each(|why| {
-                monitor.warn(format!("`{name}` does not compare between the rows, since the runs {why}"))
-            });
+            if let Some(why) = why {
+                monitor.warn(format!("`{name}` is not comparable between the rows, since the runs {why}"));
+            }
             let goal = goals.iter().find(|goal| goal.metric == name);
             let asked = goal
                 .map(|goal| goal.ranks.then_some(if goal.maximize { Better::Higher } else { Better::Lower }));

@@ -14,10 +14,10 @@ use crate::error::{Error, Place, Result};
 use crate::monitor::{Event, Monitor, Unit};
 use crate::redact;
 
-/// The longest silence of a task in a plain log.
+/// When stderr is not a terminal, a task prints a progress line about this often.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(15);
 
-/// As under `nohup`. Where the system does not tell, a process that has left its terminal is taken to.
+/// Whether SIGHUP is ignored, as under `nohup`. Without `/proc`, assume so if stdout is not a terminal.
 fn ignores_hangups() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask =
@@ -29,20 +29,24 @@ fn ignores_hangups() -> bool {
 pub fn monitor() -> Result<Monitor> {
     let (signal, asked) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
     for number in [SIGINT, SIGTERM, SIGUSR1].into_iter().chain((!ignores_hangups()).then_some(SIGHUP)) {
-        // Only Ctrl-C insists. Schedulers and wrappers may send SIGTERM more than once.
-        let insist = (number == SIGINT)
+        // Only a second Ctrl-C exits at once. Schedulers and wrappers may send SIGTERM more than once.
+        let force_exit = (number == SIGINT)
             .then(|| flag::register_conditional_shutdown(number, 128 + number, asked.clone()));
         let record = [
             flag::register(number, asked.clone()),
             flag::register_usize(number, signal.clone(), number as usize),
         ];
-        if let Some(Err(error)) = insist.into_iter().chain(record).find(std::io::Result::is_err) {
+        if let Some(Err(error)) = force_exit.into_iter().chain(record).find(std::io::Result::is_err) {
             return Err(Error::failed(format!("cannot handle signal {number}: {error}")));
         }
     }
     let screen = Mutex::new(Screen { bars: MultiProgress::new(), tasks: Vec::new() });
     Ok(Monitor::new(
-        move |event| screen.lock().into_iter().for_each(|mut screen| screen.show(&event)),
+        move |event| {
+            if let Ok(mut screen) = screen.lock() {
+                screen.show(&event);
+            }
+        },
         signal,
     ))
 }
@@ -120,10 +124,13 @@ impl Running {
             if self.unit == Unit::Bytes { DecimalBytes(count).to_string() } else { count.to_string() }
         };
         let mut line = format!("{} {}", self.bar.prefix(), amount(done));
-        line.extend((total > 0).then(|| format!("/{}", amount(total))));
-        line.extend(
-            Some(self.bar.message()).filter(|detail| !detail.is_empty()).map(|detail| format!(", {detail}")),
-        );
+        if total > 0 {
+            line += &format!("/{}", amount(total));
+        }
+        let detail = self.bar.message();
+        if !detail.is_empty() {
+            line += &format!(", {detail}");
+        }
         if (self.first + 1..total).contains(&done) {
             let left = self.bar.elapsed().as_secs_f64() * (total - done) as f64 / (done - self.first) as f64;
             line += &format!(", {:#} left", HumanDuration(Duration::from_secs(left.min(1e12) as u64)));

@@ -3,7 +3,8 @@
 use crate::distributed::Ranks;
 use crate::ops;
 
-/// By default a process takes the cores that it may run on, and a rank no more than its share of its machine's.
+/// By default a process uses all the cores available to it, and ranks on one machine divide the cores among
+/// them.
 pub fn set_threads(asked: Option<usize>, ranks: &Ranks) {
     let neighbours = Some(ranks.local_world_size).filter(|&count| count > 1);
     let share = neighbours.map(|count| {

@@ -21,7 +21,7 @@ use crate::stages::{Request, open_tokenizer};
 
 const MAX_SAMPLES_PER_STEP: usize = 10_000_000;
 
-/// It reads configs and hashes, and no weights.
+/// Builds and checks the graph of a recipe. It reads configs and hashes files, but loads no weights.
 pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
     let Environment { store, ranks, .. } = environment;
     if recipe.train.steps.is_none() && recipe.train.epochs.is_none() {
@@ -43,13 +43,13 @@ pub fn plan(mut recipe: Recipe, environment: &Environment) -> Result<Plan> {
     recipe.train.from = from.as_ref().map(|from| from.path.to_string_lossy().into());
     let (mut training, [held_out, test]) =
         Files::find(&recipe, store).map_err(|error| point_to_alternatives(error, &recipe))?;
-    split::settle(&mut recipe, &mut training, [held_out.as_ref(), test.as_ref()], &store.monitor)?;
+    split::resolve_defaults(&mut recipe, &mut training, [held_out.as_ref(), test.as_ref()], &store.monitor)?;
     let corpora =
         training.iter().zip(recipe.data.sources()).filter_map(|(files, source)| files.corpus(source));
     let tokenizer = open_tokenizer(store, &Vec::from_iter(corpora))?;
     let models =
         Models::open(&recipe, store, tokenizer).map_err(|error| point_to_alternatives(error, &recipe))?;
-    models.settle(&mut recipe);
+    models.resolve_defaults(&mut recipe);
     let logits = models.logits(&recipe)?;
 
     let mut graph = Graph::default();

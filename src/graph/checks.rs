@@ -28,7 +28,8 @@ pub(super) fn check(plan: &Plan) -> Result<()> {
         && plan.recipe.lora.as_ref().is_some_and(|lora| lora.base_precision == WeightPrecision::Int8)
     {
         plan.environment.store.monitor.warn(
-            "the last evaluation is of the exact merged model, and the earlier ones read the int8 base, so part of their gap is rounding",
+            "the final evaluation uses the unquantized merged model and earlier ones use the int8 \
+             base, so part of the difference is quantization error",
         );
     }
     if let Some(steps) = plan.recipe.train.steps {
@@ -37,7 +38,7 @@ pub(super) fn check(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// Checks the data, and only then downloads the weights, unless some have yet to be trained.
+/// Checks the data, and only then downloads the weights. Nothing is downloaded while a parent has yet to run.
 pub fn check_inputs(plan: &Plan) -> Result<()> {
     check_data(plan)?;
     let download = !plan.recipe.awaits_parent(&plan.environment.store);
@@ -47,14 +48,15 @@ pub fn check_inputs(plan: &Plan) -> Result<()> {
 /// Finds all that can be wrong with the data before the slow stages.
 pub fn check_data(plan: &Plan) -> Result<()> {
     let check = || {
-        plan.foresee_sampler(&plan.training.iter().map(Input::check).collect::<Result<Vec<_>>>()?)?;
+        plan.expected_sampler(&plan.training.iter().map(Input::check).collect::<Result<Vec<_>>>()?)?;
         plan.held_out.iter().chain(&plan.test).try_for_each(|input| input.check().map(drop))?;
         plan.evaluations.tasks.read().map(drop)
     };
     check().map_err(|error| point_to_alternatives(error, &plan.recipe))
 }
 
-/// Where the hub refuses a speech recipe's model or clips, says what runs without them.
+/// If a speech recipe's model or audio cannot be downloaded, adds a hint about recipes that work without
+/// them.
 pub(super) fn point_to_alternatives(error: Error, recipe: &Recipe) -> Error {
     let paths = match &recipe.data.path {
         Some(DataPath::One(path)) => std::slice::from_ref(path),
@@ -75,7 +77,8 @@ pub(super) fn point_to_alternatives(error: Error, recipe: &Recipe) -> Error {
     )
 }
 
-/// Refuses what the sources of a mixture cannot each have their own way, and what a mixture has no place for.
+/// Refuses keys that differ between a mixture's sources but must be shared, and settings that a mixture does
+/// not support.
 pub(super) fn check_mixture(data: &DataConfig) -> Result<()> {
     const SHARED: [&str; 8] = [
         "tokenizer",
@@ -89,8 +92,8 @@ pub(super) fn check_mixture(data: &DataConfig) -> Result<()> {
     ];
     let sources = Vec::from_iter(data.mix.iter().map(|entry| json!(entry.data)));
     for (index, source) in data.mix.iter().map(|entry| &entry.data).enumerate() {
-        let refuse = |key: &str, problem: &str, mend: &str| {
-            Err(Error::input(problem).hint(mend).key(format!("{}.{key}", data.table(index))))
+        let refuse = |key: &str, problem: &str, hint: &str| {
+            Err(Error::input(problem).hint(hint).key(format!("{}.{key}", data.table(index))))
         };
         let differs = |key: &&str| {
             sources
@@ -103,7 +106,7 @@ pub(super) fn check_mixture(data: &DataConfig) -> Result<()> {
         } else if source.order == Order::Streams {
             return refuse("order", "a mixture cannot be read in `streams`", "choose another `order`");
         } else if source.kind.windows().is_some_and(|windows| windows.start_token.is_some()) {
-            return refuse("start_token", "a mixture has no one token to start at", "remove `start_token`");
+            return refuse("start_token", "a mixture cannot have a `start_token`", "remove `start_token`");
         } else if let Some(key) = SHARED.iter().copied().find(differs) {
             return refuse(
                 key,
@@ -144,7 +147,7 @@ fn check_target_is_used(plan: &Plan) -> Result<()> {
         return Ok(());
     }
     Err(Error::input("nothing uses the [target]")
-        .hint("remove it, or add what reads it: [loss.kl], data of `kind = \"prompts\"`, or held-out data")
+        .hint("remove it, or add something that uses it: [loss.kl], data of `kind = \"prompts\"`, or held-out data")
         .key(TARGET))
 }
 
@@ -174,7 +177,7 @@ pub(super) fn check_context(recipe: &Recipe, models: &Models, monitor: &Monitor)
             format!("`seq_len` is {seq_len}, and the {whose} was made for {} positions", size.max_positions);
         if size.learned_positions {
             return Err(Error::input(message)
-                .hint("lower it, since the positions are learned")
+                .hint("lower it: learned position embeddings cannot be extended")
                 .key("data.seq_len"));
         }
         monitor.warn(message);
@@ -182,7 +185,8 @@ pub(super) fn check_context(recipe: &Recipe, models: &Models, monitor: &Monitor)
     Ok(())
 }
 
-/// A schedule spans the whole run, so with more steps it is at another point than the one where the parent stopped.
+/// Warns if the learning rate jumps at the `train.from` checkpoint. A schedule spans the whole run, so
+/// changing the number of steps moves it.
 pub fn warn_of_lr_jump(plan: &Plan, steps: u64) {
     let Some((from, group)) = plan.from.as_ref().zip(plan.groups.first()) else { return };
     let step = from.checkpoint.state.progress.step;
@@ -201,7 +205,7 @@ pub fn warn_of_lr_jump(plan: &Plan, steps: u64) {
     }
 }
 
-/// As far as that is known before the stages.
+/// Checks that the `train.from` checkpoint fits the model, as far as that is known before the stages run.
 fn check_from(plan: &Plan) -> Result<()> {
     let (Some(from), Pruning::Listed(layers)) = (&plan.from, plan.models.model.spec.pruning()) else {
         return Ok(());
@@ -221,7 +225,7 @@ fn check_position(plan: &Plan) -> Result<()> {
     if data.kind.windows().is_some_and(|windows| windows.start_token.is_some())
         && data.order != Order::Sequential
     {
-        return Err(Error::input("`start_token` means nothing in this order")
+        return Err(Error::input("`start_token` works only with sequential order")
             .hint("set `order = \"sequential\"`")
             .key("data.start_token"));
     } else if data.kind.is_endless() && data.limit.is_none() && train.epochs.is_some() {
@@ -237,11 +241,11 @@ fn check_expectations(plan: &Plan) -> Result<()> {
     let known = Vec::from_iter(plan.metrics().into_iter().filter(|name| !metric(name).is_timing));
     plan.recipe.expect.keys().find(|name| !known.contains(name)).map_or(Ok(()), |name| {
         let hint = if metric(name).is_timing {
-            "timings are left out of verdicts".into()
+            "timings vary between runs, so [expect] cannot check them".into()
         } else {
             suggest(name, &known)
         };
-        Err(Error::input(format!("this run gives no `{name}` to expect"))
+        Err(Error::input(format!("this run does not report the metric `{name}`"))
             .hint(hint)
             .key(format!("expect.{name}")))
     })

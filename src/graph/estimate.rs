@@ -19,35 +19,35 @@ use crate::models::scored_logits_bytes;
 use crate::ops;
 use crate::stages::SampleCounts;
 
-/// The program; and a tokenizer, for each of its tokens.
+/// The memory of the program itself, and of a tokenizer for each token of its vocabulary.
 const BASE_BYTES: f64 = 32e6;
 const TOKEN_BYTES: f64 = 1200.0;
-/// The share of a pure matmul's rate that those of a pass reach.
+/// The fraction of the benchmarked matmul rate that a forward or backward pass reaches.
 const EFFICIENCY: f64 = 0.8;
 const START_SECONDS: f64 = 0.4;
-/// Of writing, syncing and hashing checkpoints and the export.
+/// The speed of writing, syncing and hashing checkpoints and the exported model.
 const BYTES_PER_SECOND: f64 = 3e8;
-/// What is assumed of samples that have not been read, as far as `seq_len` allows.
+/// The assumed lengths of a sample and of a prompt before the data is read, capped at `seq_len`.
 const GUESSED_TOKENS: usize = 512;
 const GUESSED_PROMPT: usize = 80;
 
 static F32_RATE: LazyLock<f64> = LazyLock::new(|| ops::matmul_rate(false));
-/// About a third of a pass is no matmul, and gains nothing from bf16.
+/// About a third of a pass is not matmuls, and gains nothing from bf16.
 static BF16_RATE: LazyLock<f64> = LazyLock::new(|| 3.0 / (2.0 / ops::matmul_rate(true) + 1.0 / *F32_RATE));
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Estimate {
     /// Unknown for `epochs` until the data has been read.
     pub steps: Option<u64>,
-    /// The GPU's, if it runs on one.
+    /// Peak memory: the GPU's, if the run uses one.
     pub memory_bytes: u64,
     /// While the samples' lengths are guessed, the memory if all of them fill `seq_len`.
     pub memory_bound_bytes: Option<u64>,
     /// With downloads, and with stages that are not cached yet.
     pub disk_bytes: Option<u64>,
-    /// Unknown on a GPU too.
+    /// Unknown while `steps` is, and on a GPU.
     pub seconds: Option<f64>,
-    /// The parts of `seconds` and of `disk_bytes` that runs with the same key spend only once between them.
+    /// Stages and downloads as (key, seconds, disk bytes). Runs that share a key pay that cost only once.
     #[serde(skip)]
     pub shared: Vec<(String, f64, u64)>,
     /// Whether the samples' lengths are known from a cached stage, rather than guessed.
@@ -59,7 +59,7 @@ impl Estimate {
         Self { steps: Some(0), disk_bytes: Some(0), seconds: Some(0.0), data_known: true, ..Self::default() }
     }
 
-    /// What is left after so many steps.
+    /// What is left after `done` steps.
     pub fn after(&self, done: u64) -> Self {
         let Some(steps) = self.steps.filter(|&steps| steps > 0 && done > 0) else { return self.clone() };
         let left = steps.saturating_sub(done);
@@ -68,7 +68,8 @@ impl Estimate {
         Self { steps: Some(left), seconds, ..self.clone() }
     }
 
-    /// Of several runs, so many at once. They share the cores, and each stage and download happens once.
+    /// The total of several runs, `at_once` of them in parallel. They share the cores, and each stage and
+    /// download happens once.
     pub fn total(all: &[Self], at_once: usize) -> Self {
         let each = || all.iter();
         let mut seen = BTreeSet::new();
@@ -223,7 +224,7 @@ impl<'a> Costs<'a> {
         }
     }
 
-    /// All the evaluations of a run of so many steps.
+    /// The cost of all the evaluations in a run of `steps` steps.
     fn evaluations(&self, samples: f64, steps: u64) -> Cost {
         let Plan { recipe, models, evaluations, backend, .. } = self.plan;
         if !self.plan.evaluates() {
@@ -313,7 +314,7 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
     let train = &plan.recipe.train;
     let known = forecast(plan);
     let costs = Costs::new(plan, known.unwrap_or_else(|| guess(plan)))?;
-    let sampler = sample_counts(plan).map(|samples| plan.foresee_sampler(&samples)).transpose()?;
+    let sampler = sample_counts(plan).map(|samples| plan.expected_sampler(&samples)).transpose()?;
     let steps = train.total_steps(sampler.as_ref().map(|sampler| sampler.steps_per_epoch()));
     let held_out = held_out_samples(plan)?.unwrap_or(32) as f64;
 
@@ -362,8 +363,9 @@ pub fn estimate(plan: &Plan) -> Result<Estimate> {
     })
 }
 
-/// Refuses a run of which `copies` at once exceed the memory of this machine, or of its GPUs. Lengths that are
-/// only guessed may be far too long, so then the weights and their state must not fit alone.
+/// Fails if `copies` of the run would not fit in the memory of this machine or its GPUs. Guessed sample
+/// lengths may be far too long, so until the data is read only the weights and the optimizer state are
+/// counted.
 pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
     let train = &plan.recipe.train;
     let known = forecast(plan).or(has_windows(plan).then(|| guess(plan)));
@@ -379,7 +381,7 @@ pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
         return Ok(());
     }
     let fixed = costs.fixed_bytes();
-    let mends = [
+    let hints = [
         (
             copies > 1,
             if plan.world_size > 1 { "start fewer ranks on each machine" } else { "lower `sweep.parallel`" },
@@ -390,12 +392,12 @@ pub fn check_memory(plan: &Plan, copies: usize) -> Result<()> {
         (fixed < held, "lower `data.seq_len`"),
         (fixed >= held, "narrow `model.trainable`, or choose a smaller [model] or [target]"),
     ];
-    let mends = Vec::from_iter(mends.into_iter().filter(|(helps, _)| *helps).map(|(_, mend)| mend));
+    let hints = Vec::from_iter(hints.into_iter().filter(|(helps, _)| *helps).map(|(_, hint)| hint));
     Err(Error::input(format!(
         "this needs about {} of memory, and the {holder} has {}",
         DecimalBytes(needed as u64),
         DecimalBytes(held as u64)
     ))
-    .hint(format!("{}; or insist with --force", mends.join("; or ")))
+    .hint(format!("{}; or pass --force to start anyway", hints.join("; or ")))
     .key(if fixed < held { "train.batch_size" } else { "model" }))
 }

@@ -9,10 +9,11 @@ use crate::results::{Location, Lock, RESULTS, TRIALS};
 use crate::train::checkpoint::Checkpoint;
 
 pub struct Parent {
-    /// Where it is or was, and what identifies it.
+    /// The checkpoint's path and checksum. They are kept even if it has been deleted.
     pub path: PathBuf,
     pub checksum: String,
-    /// Itself; or once it is gone, a checkpoint of a run that went on from it, which belongs to the same model.
+    /// The checkpoint itself. If it is gone, a checkpoint of a run that continued from it, and so has the
+    /// same model.
     pub checkpoint: Checkpoint,
     pub is_gone: bool,
 }
@@ -46,7 +47,7 @@ impl Parent {
         Some(Self { path, checksum: recorded.hash, checkpoint, is_gone: true })
     }
 
-    /// The folder of its run, if it is still there, and still in that.
+    /// The run folder that the checkpoint belongs to, if it still exists and is still inside that folder.
     pub fn run(&self) -> Option<&Path> {
         let is_own = |run: &&Path| {
             Lock::read(run).ok().flatten().is_some_and(|lock| lock.id == self.checkpoint.state.origin.run)

@@ -34,7 +34,7 @@ use crate::train::checkpoint::Origin;
 use crate::train::step;
 use crate::train::trainer::SMOOTHED_LOSS;
 
-/// What a process brings to every recipe.
+/// The process-wide context in which recipes are planned and run.
 #[derive(Clone)]
 pub struct Environment {
     pub store: Store,
@@ -79,7 +79,7 @@ pub struct Plan {
     pub evaluations: Evaluations,
     pub agreement: Option<AgreementNode>,
     pub from: Option<Parent>,
-    /// Of storing the target's states, as far as that has yet to be done.
+    /// The remaining cost of storing the target's hidden states.
     pub(super) states_cost: Cell<Cost>,
 }
 
@@ -110,7 +110,7 @@ impl Plan {
         (count(&self.models.model.spec.tensors()), count(&self.models.model.trained))
     }
 
-    /// The instructions of a CPU's matmuls, for each narrow type that the run uses.
+    /// The CPU instructions that matmuls use, for each low-precision dtype of the run.
     pub fn matmul_paths(&self) -> BTreeMap<String, String> {
         let mut paths = BTreeMap::new();
         let mut bases = self.models.target.iter().chain(self.models.model.spec.base());
@@ -132,17 +132,17 @@ impl Plan {
         self.inputs().filter_map(|input| Some(&input.states.as_ref()?.0))
     }
 
-    /// Whether its steps read all of those from the cache.
+    /// Whether training reads all the target's hidden states from the cache.
     pub fn stores_states(&self) -> bool {
         self.states().next().is_some() && self.states().all(|states| states.is_on.get())
     }
 
-    /// Whether each label is the likeliest token of the states that a step reads.
+    /// Whether each label is the argmax of the teacher's logits in training.
     pub fn labels_are_argmax(&self) -> bool {
         self.recipe.has_greedy_answers() && self.logits.in_effect(0.0).is_none()
     }
 
-    /// The target, as deep as a step reads it.
+    /// The teacher for training steps, with only as many layers as they read.
     pub fn step_teacher(&self) -> Option<Output<Rc<dyn Teacher>>> {
         let teachers = [&self.sources.teacher, &self.sources.features].into_iter().flatten();
         teachers.filter_map(|teacher| self.graph.read_in(Phase::Step, teacher)).next()
@@ -170,7 +170,7 @@ impl Plan {
         self.recipe.train.policy().depends_on_split() || self.models.model.spec.is_recurrent()
     }
 
-    /// Over so many training samples.
+    /// The sampler over `count` training samples.
     pub fn sampler(&self, count: usize) -> Result<Sampler> {
         let Recipe { data, train, .. } = &self.recipe;
         // With no data it is never asked for a sample.
@@ -185,8 +185,9 @@ impl Plan {
         Ok(if is_recurrent { sampler.in_streams(train.batch_size * self.world_size) } else { sampler })
     }
 
-    /// The sampler that so many samples of each source would give, once the holdouts are taken off them.
-    pub fn foresee_sampler(&self, samples: &[usize]) -> Result<Sampler> {
+    /// The sampler that the run will have, given each source's number of samples before its holdout is
+    /// removed.
+    pub fn expected_sampler(&self, samples: &[usize]) -> Result<Sampler> {
         let data = &self.recipe.data;
         let drawn = data
             .sources()
@@ -246,7 +247,7 @@ impl Plan {
             .collect()
     }
 
-    /// The keys that the recipe leaves to be worked out, with the values that they get.
+    /// The keys that the recipe leaves unset and whose defaults are derived, with their derived values.
     pub fn resolved(&self) -> BTreeMap<String, Value> {
         // A recipe with an earlier release's defaults is stored as that release stored it.
         if !self.recipe.released_defaults().is_empty() {
@@ -278,8 +279,8 @@ impl Plan {
         self.recipe.left_open(each.collect())
     }
 
-    /// For a stored recipe whose inputs are unchanged, its id. A mended evaluation changes no weight, so the run
-    /// goes on, unless that chooses its best checkpoint.
+    /// The recorded id of a stored recipe whose inputs are unchanged. A newer revision of an evaluation
+    /// changes no weights, so the run keeps its id, unless that evaluation chooses the best checkpoint.
     pub(super) fn recorded_id(&self) -> Option<String> {
         let (id, settings) = self.recipe.recorded_identity()?;
         let mut of_training = self.revisions();
@@ -300,7 +301,8 @@ impl Plan {
         let eval_batch_size = self.recipe.eval_batch_size();
         let labelling = data.prompts().map(|prompts| prompts.temperature).fold(0.0, f64::max);
         let mut sources = self.training.iter().zip(data.kinds()).map(|(input, kind)| input.identity(kind));
-        let hottest = eval.speculative.as_ref().map_or(labelling, |own| own.temperature.max(labelling));
+        let max_temperature =
+            eval.speculative.as_ref().map_or(labelling, |own| own.temperature.max(labelling));
         let mut identity = json!({
             "recipe": settings,
             "samples_per_step": self.samples_per_step(),
@@ -318,9 +320,9 @@ impl Plan {
             "tasks": (!eval.tasks.is_empty()).then(|| Value::from_iter(self.evaluations.tasks.files.values().map(|own| own.identity()))),
             "from": self.from.as_ref().map(|from| &from.checksum),
             "revisions": Some(revisions).filter(|raised| !raised.is_empty()),
-            "logits": self.logits.in_effect(hottest),
+            "logits": self.logits.in_effect(max_temperature),
         });
-        // What a run does not use leaves no trace, so that new kinds of input keep earlier ids.
+        // Unused fields are dropped, so that adding a new kind of input does not change existing ids.
         if let Some(fields) = identity.as_object_mut() {
             fields.retain(|_, value| !value.is_null());
         }

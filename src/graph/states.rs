@@ -1,4 +1,5 @@
-//! Choosing between stored states and a live target, and running the stage that stores them.
+//! Choosing whether to store the target's hidden states on disk or to run the target in every step ("live"),
+//! and running the stage that stores them.
 
 use std::sync::Arc;
 
@@ -20,23 +21,24 @@ use crate::teacher::StoredSource;
 
 const NODE: &str = "target states";
 /// The time of writing or reading a byte, in FLOPs of a CPU and of a GPU.
-const DISK_FLOPS: [f64; 2] = [200.0, 2e5];
+const DISK_FLOPS_CPU: f64 = 200.0;
+const DISK_FLOPS_GPU: f64 = 2e5;
 /// Storing has to save at least this, which is about a second of a CPU.
-const LEAST_GAIN: f64 = 1e11;
+const MIN_GAIN: f64 = 1e11;
 
-/// What storing the states would take.
+/// The estimated cost and benefit of storing the hidden states.
 #[derive(Default)]
-struct Outlook {
-    /// All of their bytes, and those that have yet to be written.
+struct StorageEstimate {
+    /// Their total size, and the part that has yet to be written.
     bytes: u64,
     missing_bytes: u64,
-    /// Of the passes that would compute those.
+    /// The FLOPs of the forward passes that would compute the missing part.
     flops: f64,
     /// The time that it would save over the whole run, or with its sweep.
     gain: f64,
 }
 
-/// Of the layers that have to run, on one sample.
+/// The FLOPs of the target's layers that have to run, on one sample.
 fn pass_flops(spec: &StatesSpec, counts: SampleCounts) -> f64 {
     let [tokens, labels] =
         [counts.tokens, counts.labels].map(|all| all as f64 / counts.samples.max(1) as f64);
@@ -44,10 +46,10 @@ fn pass_flops(spec: &StatesSpec, counts: SampleCounts) -> f64 {
     layers.footprint(SampleShape { tokens, labels, longest: tokens }).flops(tokens, 0)
 }
 
-/// Unless the number of samples is unknown.
-fn outlook(plan: &Plan, spec: &StatesSpec) -> Option<Outlook> {
-    let disk_flops = DISK_FLOPS[usize::from(plan.backend.is_gpu())];
-    let mut outlook = Outlook::default();
+/// `None` if the number of samples is not known yet.
+fn estimate_storage(plan: &Plan, spec: &StatesSpec) -> Option<StorageEstimate> {
+    let disk_flops = if plan.backend.is_gpu() { DISK_FLOPS_GPU } else { DISK_FLOPS_CPU };
+    let mut storage = StorageEstimate::default();
     let (mut samples, mut saved_by_epoch) = (Vec::new(), 0.0);
     for (number, input) in plan.inputs().enumerate() {
         let Some((states, _)) = &input.states else { continue };
@@ -59,59 +61,65 @@ fn outlook(plan: &Plan, spec: &StatesSpec) -> Option<Outlook> {
         let [bytes, missing] = states.bytes(counts);
         let all_passes = counts.samples as f64 * pass_flops(spec, counts);
         if !(spec.records_answers() && input.awaits_answers() && plan.recipe.server().is_none()) {
-            outlook.flops += all_passes * missing as f64 / bytes.max(1) as f64;
+            storage.flops += all_passes * missing as f64 / bytes.max(1) as f64;
         }
-        outlook.bytes = outlook.bytes.saturating_add(bytes);
-        outlook.missing_bytes = outlook.missing_bytes.saturating_add(missing);
+        storage.bytes = storage.bytes.saturating_add(bytes);
+        storage.missing_bytes = storage.missing_bytes.saturating_add(missing);
         if number < plan.training.len() {
             samples.push(counts.samples);
             saved_by_epoch += all_passes - bytes as f64 * disk_flops;
         }
     }
     let steps =
-        plan.recipe.train.total_steps(Some(plan.foresee_sampler(&samples).ok()?.steps_per_epoch()))?;
+        plan.recipe.train.total_steps(Some(plan.expected_sampler(&samples).ok()?.steps_per_epoch()))?;
     let draws = steps as f64 * plan.samples_per_step() as f64 * plan.environment.sharing_runs as f64;
     let epochs = draws / samples.iter().sum::<usize>().max(1) as f64;
-    outlook.gain = epochs * saved_by_epoch - outlook.flops - outlook.missing_bytes as f64 * disk_flops;
-    Some(outlook)
+    storage.gain = epochs * saved_by_epoch - storage.flops - storage.missing_bytes as f64 * disk_flops;
+    Some(storage)
 }
 
 /// Why `auto` leaves the target live, if it does. A run that has begun keeps its `earlier` choice where it can.
-fn reason_against(plan: &Plan, outlook: &Outlook, earlier: Option<StatesMode>) -> Option<&'static str> {
+fn reason_against(
+    plan: &Plan,
+    storage: &StorageEstimate,
+    earlier: Option<StatesMode>,
+) -> Option<&'static str> {
     let has_room = || {
         let others = estimate(plan).ok().and_then(|own| own.disk_bytes).unwrap_or(0);
         let free = machine::free_disk(&plan.environment.store.stages());
-        free.is_some_and(|free| outlook.missing_bytes <= free.saturating_sub(others) / 2)
+        free.is_some_and(|free| storage.missing_bytes <= free.saturating_sub(others) / 2)
     };
     if earlier == Some(StatesMode::Live) {
-        Some("the run began so")
+        Some("the run began that way")
     } else if plan.states().all(|states| states.is_cached()) {
         None
-    } else if earlier.is_none() && outlook.gain < LEAST_GAIN {
+    } else if earlier.is_none() && storage.gain < MIN_GAIN {
         Some("storing them would save no time")
     } else {
         (!has_room()).then_some("they would take more than half of the free disk")
     }
 }
 
-/// Turns the plan's states on or off, from what is known of the data now, and says why.
+/// Turns storing on or off from what is known of the data now, and returns a description of the choice for
+/// `plan`.
 fn choose(plan: &Plan, spec: &StatesSpec, earlier: Option<StatesMode>) -> String {
     let switch = |cost: Option<Cost>| {
         plan.states().for_each(|states| states.is_on.set(cost.is_some()));
         plan.states_cost.set(cost.unwrap_or_default());
     };
     switch(None);
-    let Some(outlook) = outlook(plan, spec) else {
+    let Some(storage) = estimate_storage(plan, spec) else {
         switch(spec.is_required.then(Cost::default));
         let size = DecimalBytes((spec.layers.len() * spec.row_bytes()) as u64);
-        let choice = if spec.is_required { "stored" } else { "chosen once the data has been read" };
-        return format!("{choice}, up to {size} a token");
+        let choice =
+            if spec.is_required { "stored" } else { "stored or live, decided once the data is read" };
+        return format!("{choice}, up to {size} per token");
     };
-    let size = DecimalBytes(outlook.bytes);
-    if let Some(reason) = (!spec.is_required).then(|| reason_against(plan, &outlook, earlier)).flatten() {
+    let size = DecimalBytes(storage.bytes);
+    if let Some(reason) = (!spec.is_required).then(|| reason_against(plan, &storage, earlier)).flatten() {
         return format!("live, since {reason} ({size})");
     }
-    switch(Some(Cost { flops: outlook.flops, memory: 0.0, disk: outlook.missing_bytes as f64 }));
+    switch(Some(Cost { flops: storage.flops, memory: 0.0, disk: storage.missing_bytes as f64 }));
     let names = spec.layers.iter().map(|rows| match rows.layer {
         HiddenLayer::After(layer) => layer.to_string(),
         HiddenLayer::Final => "final".into(),
@@ -147,7 +155,7 @@ pub(super) fn add_to(plan: &mut Plan) {
 }
 
 /// Makes the final choice, once the data has been checked and before the target answers. All ranks call it together.
-pub fn settle_states(plan: &Plan, earlier: Option<StatesMode>) -> Result<()> {
+pub fn choose_states_mode(plan: &Plan, earlier: Option<StatesMode>) -> Result<()> {
     let Some(spec) = plan.states().next().map(|states| &states.spec) else { return Ok(()) };
     choose(plan, spec, earlier);
     let is_on = spec.ranks.broadcast(plan.stores_states())?;
@@ -157,7 +165,7 @@ pub fn settle_states(plan: &Plan, earlier: Option<StatesMode>) -> Result<()> {
     let (needed, folder) = (plan.states_cost.get().disk as u64, spec.store.stages());
     match machine::free_disk(&folder).filter(|&free| free < needed && is_sure) {
         Some(free) => Err(Error::input(format!(
-            "the target's states need about {}, and {} has {} free",
+            "the target's hidden states need about {}, and {} has {} free",
             DecimalBytes(needed),
             folder.display(),
             DecimalBytes(free)
@@ -174,7 +182,7 @@ pub struct Teachers {
     pub evaluation: Option<LoadTeacher>,
 }
 
-/// Stores what is missing of the states, if they are on. All ranks call it together.
+/// If storing is on, computes and stores the missing hidden states. All ranks call it together.
 pub fn prepare_teachers(plan: &Plan) -> Result<Teachers> {
     let mut sources = Vec::new();
     let ranks = &plan.environment.ranks;

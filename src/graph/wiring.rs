@@ -29,7 +29,7 @@ impl fmt::Display for Port {
         let sizes = [("width", self.width), ("vocabulary", self.vocab)];
         let sizes: Vec<String> =
             sizes.iter().filter_map(|(name, size)| Some(format!("{name} {}", (*size)?))).collect();
-        f.write_str(self.flow.words().0)?;
+        f.write_str(self.flow.description_and_hint().0)?;
         if sizes.is_empty() { Ok(()) } else { write!(f, " ({})", sizes.join(", ")) }
     }
 }
@@ -70,7 +70,7 @@ impl<T> Output<T> {
     }
 }
 
-/// Work that is done once. Models are not wrapped in it, so that their memory goes with their last user.
+/// Memoizes `work`. Models are not wrapped in this, so that they are freed when their last user drops them.
 pub fn once<T: Clone + 'static>(work: impl Fn() -> Result<T> + 'static) -> Rc<dyn Fn() -> Result<T>> {
     let cell = OnceCell::new();
     Rc::new(move || match cell.get() {
@@ -81,7 +81,8 @@ pub fn once<T: Clone + 'static>(work: impl Fn() -> Result<T> + 'static) -> Rc<dy
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Node {
-    /// The recipe's table that it comes from, and after a space what it does there.
+    /// The recipe table that it comes from, optionally followed by a space and what it does, as in `data
+    /// tokenize`.
     pub name: String,
     pub phase: Phase,
     pub detail: String,
@@ -93,30 +94,33 @@ pub struct Node {
     /// For a stage, what identifies its output.
     #[serde(skip)]
     pub key: Option<String>,
-    /// It enters the run's id once it has been raised.
+    /// The revision of the node's code. It is part of the run's id once it is above 1.
     #[serde(skip)]
     pub revision: u32,
 }
 
 /// The error for a table that needs what no part gives.
 pub fn missing(table: &str, flow: Flow) -> Error {
-    let (what, mend) = flow.words();
-    Error::input(format!("[{table}] needs {what}, which no part of the recipe gives")).hint(mend).key(table)
+    let (what, hint) = flow.description_and_hint();
+    Error::input(format!("[{table}] needs {what}, which nothing in the recipe provides"))
+        .hint(hint)
+        .key(table)
 }
 
 impl Node {
-    /// Makes an output one of its inputs, for its work to ask.
+    /// Adds an edge from `output` to this node, and returns a handle with which the node's work can get the
+    /// value.
     pub fn reads<T>(&mut self, output: &Output<T>) -> Output<T> {
         self.needs.push(output.edge.clone());
         output.clone()
     }
 
-    /// The same, where the recipe may lack the part that gives it.
+    /// Like `reads`, but fails with a hint if the recipe has no part that gives the output.
     pub fn requires<T>(&mut self, output: Option<&Output<T>>, flow: Flow) -> Result<Output<T>> {
         output.map(|output| self.reads(output)).ok_or_else(|| missing(self.table(), flow))
     }
 
-    /// For a part that names its needs: takes each from all of the `offers` that give it.
+    /// Adds an edge from every offer of each of the `flows`. Fails if nothing offers one of them.
     pub fn requires_all(&mut self, flows: &[Flow], offers: &[Edge]) -> Result<()> {
         for &flow in flows {
             let before = self.needs.len();
@@ -133,7 +137,7 @@ impl Node {
         Output { edge: self.offers(port), port, work }
     }
 
-    /// For what exists only inside a step, such as gradients.
+    /// Declares an output with no work attached, for values that exist only inside a step, such as gradients.
     pub fn offers(&mut self, port: impl Into<Port>) -> Edge {
         Edge { flow: self.gives.push_mut(port.into()).flow, from: self.name.clone() }
     }
@@ -153,14 +157,13 @@ pub struct Graph(pub Vec<Node>);
 
 impl Graph {
     pub fn add(&mut self, name: impl Into<String>, phase: Phase, detail: String) -> &mut Node {
-        let (needs, gives) = (Vec::new(), Vec::new());
         self.0.push_mut(Node {
             name: name.into(),
             phase,
             detail,
             cached: None,
-            needs,
-            gives,
+            needs: Vec::new(),
+            gives: Vec::new(),
             key: None,
             revision: 1,
         })

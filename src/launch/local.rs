@@ -1,5 +1,5 @@
-//! A trial's process. It reads its orders from a pipe, stops at the next line on it, and ends when
-//! the pipe does, so that it never outlives its sweep.
+//! Running a trial in a subprocess. It reads what to run from stdin, saves and stops at the next line there,
+//! and exits when stdin closes, so that it never outlives its sweep.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -16,32 +16,33 @@ use crate::monitor::Monitor;
 use crate::recipe::Recipe;
 use crate::results::TRIAL_LOG;
 
-/// How often whoever waits for news looks for a signal.
+/// How often a process that waits for its subprocesses checks for a signal.
 pub const POLL: Duration = Duration::from_millis(100);
 
+/// What another process needs to start a run.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Orders {
-    /// Resolved, with absolute paths.
+    /// The resolved recipe as TOML, with absolute paths.
     pub recipe: String,
     /// The id that its inputs gave when it was planned.
     #[serde(default)]
     pub id: Option<String>,
     /// The step to pause at.
     pub pause: Option<u64>,
-    /// Unless the recipe says.
+    /// Used unless the recipe sets `train.threads`.
     pub threads: Option<usize>,
     /// No other running trial has this number, which chooses its GPU.
     #[serde(rename = "seat")]
     pub local_rank: usize,
-    /// How many trials its sweep has, if it is one.
+    /// The number of trials in its sweep, if it is part of one.
     #[serde(default)]
     pub trials: Option<usize>,
 }
 
 pub enum News {
-    /// A line of its progress.
+    /// A line of its stderr.
     Said(String),
-    /// Why it failed, if it did.
+    /// It has exited. If it failed, this has the reason.
     Ended(Option<String>),
 }
 
@@ -59,8 +60,13 @@ fn own_binary() -> std::io::Result<PathBuf> {
 pub struct Process(ChildStdin);
 
 impl Process {
-    /// `news` hears from it under `number`.
-    pub fn start(orders: &Orders, folder: &Path, number: usize, news: Sender<(usize, News)>) -> Result<Self> {
+    /// Starts the subprocess. Its events are sent to `events`, tagged with `number`.
+    pub fn start(
+        orders: &Orders,
+        folder: &Path,
+        number: usize,
+        events: Sender<(usize, News)>,
+    ) -> Result<Self> {
         fs::create_dir_all(folder).writing(folder)?;
         let mut log =
             File::options().create(true).append(true).open(folder.join(TRIAL_LOG)).writing(folder)?;
@@ -74,18 +80,20 @@ impl Process {
         std::thread::spawn(move || {
             let mut reason = None;
             for line in BufReader::new(output).lines().map_while(std::io::Result::ok) {
-                // The log is a convenience, and a sweep that no longer listens is ending.
+                // Errors are ignored: the log is optional, and a sweep that no longer listens is ending.
                 _ = writeln!(log, "{line}");
                 reason = self::reason(&line).map(String::from).or(reason);
-                _ = news.send((number, News::Said(line)));
+                _ = events.send((number, News::Said(line)));
             }
             let failure = match child.wait().map(|status| (status.code(), status.signal())) {
                 Ok((Some(0), _)) => None,
-                Ok((_, Some(signal))) => Some(format!("killed by signal {signal}, as when memory runs out")),
-                Ok((code, _)) => reason.or(Some(format!("ended with the code {}", code.unwrap_or(1)))),
+                Ok((_, Some(signal))) => {
+                    Some(format!("killed by signal {signal}, possibly for running out of memory"))
+                }
+                Ok((code, _)) => reason.or(Some(format!("exited with code {}", code.unwrap_or(1)))),
                 Err(error) => Some(error.to_string()),
             };
-            _ = news.send((number, News::Ended(failure)));
+            _ = events.send((number, News::Ended(failure)));
         });
         // If it has ended already, its thread says why.
         _ = writeln!(input, "{}", serde_json::json!(orders));
@@ -99,7 +107,8 @@ impl Process {
 }
 
 impl Orders {
-    /// They are stored, so they hold no secret. The data has been downloaded by then.
+    /// For a Slurm job. This is written to disk, so URLs lose their secrets; the data is already downloaded
+    /// by then.
     pub fn for_job(recipe: &Recipe, pause: Option<u64>) -> Result<Self> {
         Ok(Self {
             recipe: recipe.without_secrets().text()?,
@@ -111,10 +120,10 @@ impl Orders {
         })
     }
 
-    /// In the trial's process: reads them, and goes on listening.
+    /// In the subprocess: reads what to run from stdin, and keeps watching stdin for a request to stop.
     pub fn receive(monitor: &Monitor) -> Result<Self> {
         let (mut line, monitor) = (String::new(), monitor.clone());
-        std::io::stdin().read_line(&mut line).reading("a trial's orders".as_ref())?;
+        std::io::stdin().read_line(&mut line).reading("the trial's settings from stdin".as_ref())?;
         std::thread::spawn(move || {
             std::io::stdin()
                 .lines()
@@ -122,6 +131,6 @@ impl Orders {
                 .for_each(|_| monitor.stop(signal_hook::consts::SIGTERM));
             std::process::exit(1);
         });
-        serde_json::from_str(&line).reading("a trial's orders".as_ref())
+        serde_json::from_str(&line).reading("the trial's settings from stdin".as_ref())
     }
 }

@@ -9,7 +9,7 @@ use crate::recipe::launch::Slurm;
 /// The task of the job that fills the cache for the others.
 pub const STAGES: &str = "stages";
 
-/// Finding a job again, and resuming it, rest on these.
+/// Options that `launch.flags` may not set, since finding and resuming a job depend on them.
 const OWN_OPTIONS: [&str; 8] =
     ["job-name", "clusters", "array", "signal", "no-requeue", "nodes", "ntasks", "ntasks-per-node"];
 
@@ -17,11 +17,11 @@ pub enum Work {
     /// The stages that the runs share.
     Stages,
     Run,
-    /// So many runs, and how many of them at once.
+    /// A job array: the number of runs, and the most that may run at once.
     Array(usize, Option<usize>),
 }
 
-/// Of `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
+/// Parses a Slurm time limit: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
 fn seconds(time: &str) -> Option<u64> {
     let numbers: Vec<u64> =
         time.split(['-', ':']).map(|part| part.parse::<u32>().ok().map(u64::from)).collect::<Option<_>>()?;
@@ -35,7 +35,7 @@ fn seconds(time: &str) -> Option<u64> {
 }
 
 impl Slurm {
-    /// Finds what `sbatch` would not, or only after the wait in the queue.
+    /// Catches mistakes that `sbatch` would accept, or that would show only after waiting in the queue.
     pub fn check(&self) -> Result<()> {
         let refuse = |key: &str, message: String, hint: &str| {
             Err(Error::input(message).hint(hint).key(format!("launch.{key}")))
@@ -62,7 +62,7 @@ impl Slurm {
             } else if OWN_OPTIONS.contains(&name) {
                 return refuse(
                     "flags",
-                    format!("`--{name}` is runner's own to set"),
+                    format!("`--{name}` is set by runner, and cannot be overridden"),
                     "remove it; [launch] has keys for nodes and ranks",
                 );
             }
@@ -70,7 +70,7 @@ impl Slurm {
         match self.time.as_ref().map(|time| (time, seconds(time))) {
             Some((time, None)) => refuse(
                 "time",
-                format!("{time:?} is no time limit"),
+                format!("{time:?} is not a Slurm time limit"),
                 "write it as `\"4:00:00\"`, or as `\"1-12\"` for a day and a half",
             ),
             // Slurm may send the signal a minute early.
@@ -87,7 +87,7 @@ impl Slurm {
                 } else {
                     "gpus"
                 },
-                format!("this makes {} ranks, and this build of runner cannot join them", self.ranks()),
+                format!("this asks for {} ranks, and this build of runner has no MPI support", self.ranks()),
                 "install it with `--features mpi`, or `--features nccl` for GPUs",
             ),
             _ if self.gpus > 0 => Backend::choose("cuda", None).map(drop).or_else(|error| {

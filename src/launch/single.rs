@@ -1,4 +1,4 @@
-//! Seeing one run to its end: as a Slurm job, or in a process of its own.
+//! Launching a single run: as a Slurm job, or in a subprocess.
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -12,8 +12,9 @@ use crate::recipe::launch::Slurm;
 use crate::results::{self, TRIAL_LOG};
 use crate::run;
 
-/// Waits for another process that is at the same run.
-pub fn run_apart(plan: &Plan, folder: &Path) -> Result<()> {
+/// Runs the plan in a subprocess and relays its progress. First waits for any other process that holds the
+/// folder.
+pub fn run_in_subprocess(plan: &Plan, folder: &Path) -> Result<()> {
     let (monitor, name) = (&plan.environment.store.monitor, plan.recipe.name());
     drop(FolderLock::wait(folder, monitor)?);
     let orders = Orders {
@@ -24,13 +25,13 @@ pub fn run_apart(plan: &Plan, folder: &Path) -> Result<()> {
         local_rank: 0,
         trials: None,
     };
-    let (sender, news) = mpsc::channel();
+    let (sender, events) = mpsc::channel();
     let mut process = Process::start(&orders, folder, 0, sender)?;
     let failure = loop {
         if monitor.proceed().is_err() {
             process.stop();
         }
-        match news.recv_timeout(POLL) {
+        match events.recv_timeout(POLL) {
             Ok((_, News::Said(line))) => monitor.note(format!("{name}: {line}")),
             Ok((_, News::Ended(failure))) => break failure,
             Err(_) => {}
@@ -56,12 +57,13 @@ pub fn dry_run(plan: &Plan, config: &Slurm, folder: &Path) -> Result<String> {
     Queue::peek(folder)?.show(&[(config, task(plan, folder)?)], None)
 }
 
-/// Submits the run unless it has a job or has finished. Gives its progress, or nothing once it has finished.
-pub fn attend(plan: &Plan, config: &Slurm, folder: &Path, wait: bool) -> Result<Option<String>> {
+/// Submits the run unless it has a job or has finished. Returns a progress message, or `None` once it has
+/// finished.
+pub fn submit_or_poll(plan: &Plan, config: &Slurm, folder: &Path, wait: bool) -> Result<Option<String>> {
     if run::finished(plan, folder)?.is_some() {
         return Ok(None);
     }
-    let (monitor, mut said) = (&plan.environment.store.monitor, None);
+    let (monitor, mut last_progress) = (&plan.environment.store.monitor, None);
     let queue = Queue::open(folder, monitor)?;
     loop {
         let mut jobs = queue.jobs()?;
@@ -69,20 +71,22 @@ pub fn attend(plan: &Plan, config: &Slurm, folder: &Path, wait: bool) -> Result<
         if run::finished(plan, folder)?.is_some() {
             return Ok(None);
         } else if let Some((_, other)) = jobs.into_values().find_map(|job| job.queued) {
-            return Err(Error::input(format!("{} is for a different run, whose {other}", folder.display()))
-                .hint("choose another folder with --out"));
+            return Err(Error::input(format!(
+                "{} is in use by a different run, whose {other}",
+                folder.display()
+            ))
+            .hint("choose another folder with --out"));
         }
         let state = match job.map(|job| job.queued.clone().ok_or_else(|| job.failure())) {
             Some(Ok((_, state))) => state,
-            Some(Err(why)) if said.is_some() => {
+            Some(Err(why)) if last_progress.is_some() => {
                 return Err(Error::failed(format!("the run did not finish: {why}"))
-                    .hint("the same command submits it again"));
+                    .hint("run the same command to submit it again"));
             }
             earlier => {
-                earlier
-                    .into_iter()
-                    .filter_map(Result::err)
-                    .for_each(|why| monitor.warn(format!("the run did not finish: {why}")));
+                if let Some(Err(why)) = earlier {
+                    monitor.warn(format!("the run did not finish: {why}"));
+                }
                 graph::check_inputs(plan)?;
                 queue.submit(&[(config, task(plan, folder)?)], None, monitor)?;
                 "its job is submitted".into()
@@ -91,10 +95,9 @@ pub fn attend(plan: &Plan, config: &Slurm, folder: &Path, wait: bool) -> Result<
         let progress =
             format!("{}: {state}, after {} steps", plan.recipe.name(), results::steps_taken(folder));
         if !wait {
-            let again =
-                "The same command shows its progress, and at the end its summary; --wait waits for that.";
+            let again = "Run the same command again to see its progress or its summary, or add --wait to wait for it.";
             return Ok(Some(format!("{progress}\n{again}\nresults: {}\n", folder.display())));
-        } else if said.replace(progress.clone()).is_none_or(|before| before != progress) {
+        } else if last_progress.replace(progress.clone()).is_none_or(|before| before != progress) {
             monitor.note(progress);
         }
         queue.rest(monitor)?;

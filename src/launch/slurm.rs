@@ -1,8 +1,8 @@
 //! Runs as Slurm jobs.
 //!
-//! Each submission is a folder `slurm/N/` with its orders, scripts and logs. Its jobs carry its number in
-//! their name, and the orders are written before `sbatch` runs. So the queue itself says which runs have a
-//! job, wherever a submitting process was killed.
+//! Each submission is a folder `slurm/N/` with its `orders.json`, scripts and logs. Its jobs have N in their
+//! names, and `orders.json` is written before `sbatch` runs. So `squeue` always tells which runs have a job,
+//! even if the submitting process was killed.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -32,7 +32,7 @@ pub struct Task {
     /// Absolute.
     pub folder: PathBuf,
     pub orders: Orders,
-    /// Whether the job for the shared stages runs this one's.
+    /// Whether the job that prepares the shared stages should run this task's stages.
     pub prepares: bool,
 }
 
@@ -50,7 +50,7 @@ pub fn tasks(folder: &Path) -> Result<Vec<Task>> {
 /// A run's latest job.
 pub struct Job {
     pub pause: Option<u64>,
-    /// While it is in the queue: whether it runs, and what the queue says of it.
+    /// While it is in the queue: whether it is running, and a description of its state.
     pub queued: Option<(bool, String)>,
     log: PathBuf,
 }
@@ -70,7 +70,7 @@ impl Job {
     }
 }
 
-fn forget_variables(command: &mut Command, is_unwanted: impl Fn(&str) -> bool) {
+fn remove_env_vars(command: &mut Command, is_unwanted: impl Fn(&str) -> bool) {
     for (name, _) in std::env::vars_os().filter(|(name, _)| is_unwanted(&name.to_string_lossy())) {
         command.env_remove(name);
     }
@@ -83,8 +83,8 @@ fn describes_allocation(name: &str) -> bool {
     ["SLURM_", "PMI_", "PMIX_"].iter().any(|start| name.starts_with(start)) && !OF_CLUSTER.contains(&name)
 }
 
-/// Runs one of Slurm's commands, and gives what it printed.
-fn ask(command: &mut Command) -> Result<String> {
+/// Runs a Slurm command and returns its stdout.
+fn run_command(command: &mut Command) -> Result<String> {
     let name = command.get_program().display().to_string();
     let output = command.output().map_err(|error| {
         Error::input(format!("cannot run `{name}`: {error}"))
@@ -96,18 +96,18 @@ fn ask(command: &mut Command) -> Result<String> {
             "`{name}` failed: {}",
             String::from_utf8_lossy(&output.stderr).trim()
         ))
-        .hint("the same command goes on from here, and submits nothing twice"));
+        .hint("run the same command again to continue; nothing is submitted twice"));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-/// In a job that has saved: puts it back in the queue.
+/// Called inside a job that has saved a checkpoint, to put it back in the queue.
 pub fn requeue() -> Result<()> {
     let variable = |name: &str| std::env::var(format!("SLURM_{name}_ID")).ok();
     // One task of an array has the whole array's id as its own.
     let task =
         variable("ARRAY_JOB").zip(variable("ARRAY_TASK")).map(|(array, task)| format!("{array}_{task}"));
-    ask(Command::new("scontrol").arg("requeue").args(task.or(variable("JOB")))).map(drop)
+    run_command(Command::new("scontrol").arg("requeue").args(task.or(variable("JOB")))).map(drop)
 }
 
 /// The submissions of one run or sweep. Only one process at a time has them.
@@ -138,7 +138,7 @@ impl Queue {
         numbers
     }
 
-    /// It stays the same if the folder is reached by another path.
+    /// The job name of a submission. It is the same if the folder is reached by another path.
     fn name(number: usize, tasks: &[Task]) -> String {
         format!(
             "runner-{}-{number}",
@@ -146,7 +146,8 @@ impl Queue {
         )
     }
 
-    /// By the ids of their runs. Ask this before looking at the runs, so that none ends unseen between the two.
+    /// The latest job of each run, by run id. Call this before reading the run folders, so that a job that
+    /// ends in between is not missed.
     pub fn jobs(&self) -> Result<BTreeMap<String, Job>> {
         let submitted = self
             .numbers()
@@ -164,8 +165,8 @@ impl Queue {
             &names.join(","),
         ]);
         // A user's own filters would hide jobs.
-        forget_variables(&mut squeue, |name| name.starts_with("SQUEUE_"));
-        let listed = if names.is_empty() { String::new() } else { ask(&mut squeue)? };
+        remove_env_vars(&mut squeue, |name| name.starts_with("SQUEUE_"));
+        let listed = if names.is_empty() { String::new() } else { run_command(&mut squeue)? };
         let queued = listed.lines().filter_map(|line| {
             let [name, task, job, state, why] = Vec::from_iter(line.splitn(5, '|')).try_into().ok()?;
             let why = if why == "None" { String::new() } else { format!(" ({why})") };
@@ -179,7 +180,7 @@ impl Queue {
             for (index, Task { id, orders, .. }) in tasks.into_iter().enumerate() {
                 let log = self.folder.join(format!("{number}/{index}.log"));
                 let job = Job { pause: orders.pause, queued: queued.remove(&(name.as_str(), index)), log };
-                // An earlier job that was put back by hand still counts.
+                // An earlier job that was requeued by hand still counts.
                 if job.queued.is_some() || jobs.get(&id).is_none_or(|earlier: &Job| earlier.queued.is_none())
                 {
                     jobs.insert(id, job);
@@ -192,7 +193,11 @@ impl Queue {
     /// Each submission's number, tasks, and scripts by their files' names. `at_once` limits an array.
     fn plan(&self, runs: &[(&Slurm, Task)], at_once: Option<usize>) -> Result<Vec<Planned>> {
         let mut kinds: Vec<&Slurm> = Vec::new();
-        runs.iter().for_each(|(slurm, _)| kinds.extend((!kinds.contains(slurm)).then_some(slurm)));
+        for (slurm, _) in runs {
+            if !kinds.contains(slurm) {
+                kinds.push(slurm);
+            }
+        }
         let (mut all, first) = (Vec::new(), self.numbers().last().map_or(1, |last| last + 1));
         for slurm in kinds {
             let own = Vec::from_iter(
@@ -234,8 +239,8 @@ impl Queue {
                 // As arguments, the options also win over SBATCH_ variables.
                 let mut sbatch = Command::new("sbatch");
                 sbatch.arg("--parsable").args(options).args(after).arg(folder.join(file));
-                forget_variables(&mut sbatch, |name| name == "SBATCH_CLUSTERS" || describes_allocation(name));
-                jobs.push(ask(&mut sbatch)?.trim().split(';').next().unwrap_or_default().into());
+                remove_env_vars(&mut sbatch, |name| name == "SBATCH_CLUSTERS" || describes_allocation(name));
+                jobs.push(run_command(&mut sbatch)?.trim().split(';').next().unwrap_or_default().into());
             }
             let what = if count == 1 { "1 run".into() } else { format!("{count} runs") };
             let after = (jobs.len() > 1).then(|| format!(", after job {} for their stages", jobs[0]));
@@ -248,14 +253,14 @@ impl Queue {
         Ok(())
     }
 
-    /// Sleeps until the queue may be asked again: seldom, once the wait has been long.
+    /// Sleeps before the next `squeue`: from 1 s at first, up to 60 s after a long wait.
     pub fn rest(&self, monitor: &Monitor) -> Result<()> {
         let until = Instant::now()
             + (self.opened.elapsed() / 10).clamp(Duration::from_secs(1), Duration::from_secs(60));
         while Instant::now() < until {
-            monitor
-                .proceed()
-                .map_err(|error| error.hint("the jobs go on; the same command looks at them again"))?;
+            monitor.proceed().map_err(|error| {
+                error.hint("the jobs keep running; run the same command to check on them")
+            })?;
             std::thread::sleep(Duration::from_millis(100));
         }
         Ok(())

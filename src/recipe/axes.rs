@@ -65,7 +65,7 @@ pub fn rules_out(layer: &Table, key: &str) -> bool {
     false
 }
 
-/// Whether the `merged` recipe is as one of its layers says.
+/// Whether every value that `layer` sets is still in effect in the `merged` recipe.
 pub(super) fn holds(node: Node, merged: Option<&Table>, layer: &Table) -> bool {
     layer.iter().all(|(name, value)| {
         let found = merged.and_then(|merged| merged.get(name));
@@ -103,7 +103,8 @@ pub fn shareable(key: &str, value: &Value) -> Value {
     })
 }
 
-/// An axis that was written without quotes is a nest of tables, which `is_value` says where to stop in.
+/// Turns nested tables into dotted keys, since TOML reads an unquoted axis name as nested tables. `is_value`
+/// says which tables are values.
 fn flatten(table: Table, path: &str, is_value: &dyn Fn(&str, &Table) -> bool) -> Table {
     let each = table.into_iter().flat_map(|(name, value)| match value {
         Value::Table(inner) if !is_value(&join(path, &name), &inner) => {
@@ -115,7 +116,7 @@ fn flatten(table: Table, path: &str, is_value: &dyn Fn(&str, &Table) -> bool) ->
 }
 
 /// Checks a value as a layer of its own, and makes its paths absolute.
-fn settle_value(key: &str, value: &mut Value, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
+fn normalize_value(key: &str, value: &mut Value, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
     if ["sweep", "name", "description", "extends", "unset"].contains(&check::segments(key)[0].as_str()) {
         return Err(Error::input(format!("`{key}` cannot be an axis")));
     }
@@ -124,13 +125,14 @@ fn settle_value(key: &str, value: &mut Value, locate: &dyn Fn(&str, bool) -> Str
     Ok(())
 }
 
-/// Whether expressions give the axis itself, rather than single values of it, which each trial works out.
+/// Whether the whole axis is an expression. Expressions among its single values are evaluated by each trial
+/// instead.
 pub fn is_computed(axis: &Value) -> bool {
     let has_values = axis.is_array() || axis.get("choice").is_some_and(Value::is_array);
     !has_values && template::is_in(axis)
 }
 
-pub fn settle_axis(
+pub fn normalize_axis(
     group: &str,
     key: &str,
     axis: &mut Value,
@@ -142,7 +144,9 @@ pub fn settle_axis(
         ("random", Ok(draw @ (Draw::Uniform([low, high]) | Draw::LogUniform([low, high])))) => {
             if !(low < high && (high - low).is_finite()) || matches!(draw, Draw::LogUniform(_)) && low <= 0.0
             {
-                return Err(Error::input("the bounds must rise, and be positive for `log_uniform`"));
+                return Err(Error::input(
+                    "the lower bound must be below the upper one, and positive for `log_uniform`",
+                ));
             }
             let bounds = match whole_range(key, [low, high]) {
                 Some([first, last]) if first > last => {
@@ -153,10 +157,10 @@ pub fn settle_axis(
                 Some(whole) => whole.map(Value::from),
                 None => [low, high].map(Value::from),
             };
-            return bounds.into_iter().try_for_each(|mut bound| settle_value(key, &mut bound, locate));
+            return bounds.into_iter().try_for_each(|mut bound| normalize_value(key, &mut bound, locate));
         }
         ("random", Err(_)) => {
-            return Err(Error::input(format!("`{key}` does not say how it is drawn")).hint(
+            return Err(Error::input(format!("`{key}` needs a distribution to sample from")).hint(
                 "write { uniform = [LOW, HIGH] }, { log_uniform = [LOW, HIGH] } or { choice = [...] }",
             ));
         }
@@ -165,17 +169,12 @@ pub fn settle_axis(
     let values = values.as_array_mut().filter(|values| !values.is_empty());
     let values = values
         .ok_or_else(|| Error::input(format!("the axis `{key}` must be a list of one or more values")))?;
-    values.iter_mut().try_for_each(|value| settle_value(key, value, locate))
+    values.iter_mut().try_for_each(|value| normalize_value(key, value, locate))
 }
 
 /// Gives every axis its dotted name, checks its values, and makes their paths absolute.
-pub fn settle(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
-    let blame = |key: String| {
-        move |mut error: Error| {
-            error.0.key = Some(key);
-            error
-        }
-    };
+pub fn normalize(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
+    let blame = |key: String| move |error: Error| error.replace_key(key);
     let is_leaf = |key: &str, _: &Table| !check::dotted(key).is_ok_and(Node::has_keys);
     for group in GROUPS {
         let Some(axes) = sweep.get_mut(group).and_then(Value::as_table_mut) else { continue };
@@ -186,17 +185,17 @@ pub fn settle(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Resul
             .iter_mut()
             .filter(|(key, axis)| (group, key.as_str()) != ("random", "trials") && !is_computed(axis))
         {
-            settle_axis(group, key, axis, locate).map_err(blame(format!("sweep.{group}.{key}")))?;
+            normalize_axis(group, key, axis, locate).map_err(blame(format!("sweep.{group}.{key}")))?;
         }
     }
     for entry in sweep.get_mut("exclude").and_then(Value::as_array_mut).into_iter().flatten() {
         let not_a_table = || Error::input("each entry of `exclude` must be a table of axes and their values");
         let entry = entry.as_table_mut().filter(|entry| !entry.is_empty()).ok_or_else(not_a_table);
         for (key, value) in entry.map_err(blame("sweep.exclude".into()))? {
-            let settled = settle_value(key, value, locate);
+            let normalized = normalize_value(key, value, locate);
             // It may name a variant, which another layer may bring.
             if !value.is_str() || key.contains('.') {
-                settled.map_err(blame("sweep.exclude".into()))?;
+                normalized.map_err(blame("sweep.exclude".into()))?;
             }
         }
     }

@@ -25,18 +25,18 @@ pub struct Recipe {
     /// The run's folder under `results/`, by default the file's stem. It is not inherited.
     #[schemars(extend("x-outside-id" = true))]
     pub name: Option<String>,
-    /// A note for people.
+    /// A free-text description of the experiment.
     #[schemars(extend("x-outside-id" = true))]
     pub description: Option<String>,
-    /// Decides every random draw.
+    /// The random seed, for initialization, data order and sampling.
     #[serde(default)]
     pub seed: u64,
-    /// A recipe that this one builds on, or a list of them, the weakest first.
+    /// A recipe to inherit from, or a list of them. Later ones override earlier ones.
     extends: Option<DataPath>,
-    /// Dotted keys to drop from what is inherited.
+    /// Inherited keys to remove, such as `["eval.path"]`.
     unset: Option<Vec<String>>,
-    /// Values under names of your choosing. In any text, `${EXPRESSION}` is worked out once all layers are merged,
-    /// as in `lr = "${vars.lr}"` or `intermediate_size = "${4 * model.hidden_size}"`.
+    /// Variables with names of your choosing. In any string, `${EXPRESSION}` is evaluated after all layers
+    /// are merged, as in `lr = "${vars.lr}"` or `intermediate_size = "${4 * model.hidden_size}"`.
     #[serde(skip_serializing)]
     #[expect(dead_code)]
     vars: Option<BTreeMap<String, Any<toml::Value>>>,
@@ -57,19 +57,18 @@ pub struct Recipe {
     #[serde(default)]
     #[schemars(extend("x-outside-id" = true))]
     pub export: ExportConfig,
-    /// Figures that the finished run should give, each under its metric's name in quotes, such as
-    /// `"eval.loss" = { value = 1.88, tolerance = 0.04 }`. A miss makes the exit code 3.
+    /// Expected values of metrics, each under its name in quotes, such as `"eval.loss" = { value = 1.88,
+    /// tolerance = 0.04 }`. If the finished run misses one, the exit code is 3.
     #[serde(default, skip_serializing_if = "Expectations::is_empty")]
     #[schemars(extend("x-outside-id" = true))]
     pub expect: Expectations,
     #[serde(default, skip_serializing_if = "Launch::is_local")]
     #[schemars(extend("x-outside-id" = true))]
     pub launch: Launch,
-    /// It is taken off before a recipe is made, and is here for the schema.
+    /// Removed before a `Recipe` is built. It is here only for the schema.
     #[serde(skip_serializing)]
-    #[schemars(
-        description = "Runs the recipe once for each combination of its axes' values. An axis is a dotted key in quotes, and its value is one more layer on the recipe."
-    )]
+    #[schemars(description = "Runs the recipe once for each combination of its axes' values. An axis is a \
+                       dotted recipe key in quotes, and each trial overrides that key with one of its values.")]
     #[expect(dead_code)]
     sweep: Option<SweepConfig>,
     /// Set if it was read from a run's folder.
@@ -86,7 +85,7 @@ pub struct Record {
     pub implied: BTreeMap<String, serde_json::Value>,
 }
 
-/// A recipe on its way to another process.
+/// A recipe serialized for another process.
 #[derive(Serialize, Deserialize)]
 struct Message {
     #[serde(flatten)]

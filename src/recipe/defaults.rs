@@ -1,4 +1,4 @@
-//! The table of changed defaults, which lets a wrong default be mended without losing stored runs.
+//! The table of changed defaults, which lets a wrong default be fixed without losing stored runs.
 
 use std::sync::LazyLock;
 

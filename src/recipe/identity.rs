@@ -1,6 +1,6 @@
 //! The settings that are part of a run's id.
 //!
-//! A key is left out at its first released default, so neither a new key nor a mended default changes
+//! A key is left out at its first released default, so neither a new key nor a changed default changes
 //! the id of an earlier run.
 
 use serde_json::{Map, Value, json};
@@ -20,7 +20,7 @@ impl Node {
         self.without(value, "", &|key, kind| released(&CHANGED_DEFAULTS, key, kind))
     }
 
-    /// The same, by today's defaults.
+    /// Like `identity`, but by the current defaults.
     pub(super) fn plain_identity(self, value: &Value) -> Value {
         self.without(value, "", &|_, _| None)
     }

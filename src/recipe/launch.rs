@@ -18,50 +18,49 @@ pub enum Launch {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Slurm {
-    /// The partition, or several with commas.
+    /// The partition, or several separated by commas.
     pub partition: Option<String>,
     /// The account to charge.
     pub account: Option<String>,
-    /// The nodes of one run.
+    /// The number of nodes for each run.
     #[schemars(range(min = 1, max = 65_536))]
     pub nodes: usize,
-    /// The GPUs on each node.
+    /// The number of GPUs per node.
     #[schemars(range(max = 1024))]
     pub gpus: usize,
-    /// The ranks on each node, by default one for each GPU, or else one.
+    /// The number of ranks (processes) per node. By default one per GPU, or one if there are no GPUs.
     #[schemars(range(min = 1, max = 1024))]
     pub ranks_per_node: Option<usize>,
-    /// The cores of each rank.
+    /// The number of CPU cores per rank.
     #[schemars(range(min = 1, max = 4096))]
     pub cpus: Option<usize>,
-    /// The memory on each node, such as `"64G"`.
+    /// The memory per node, such as `"64G"`.
     pub memory: Option<String>,
-    /// The time limit in Slurm's forms, such as `"4:00:00"` or `"1-12"`.
+    /// The time limit in Slurm's format, such as `"4:00:00"` or `"1-12"`.
     pub time: Option<String>,
-    /// How long before its limit a job saves and requeues itself.
+    /// How many seconds before its time limit a job saves a checkpoint and requeues itself.
     #[schemars(range(min = 1, max = 65_535))]
     pub save_seconds: u64,
-    /// What `srun --mpi` gets when there are several ranks.
+    /// The value of `srun --mpi` when there are several ranks.
     pub mpi: String,
-    /// More options of `sbatch`, each as `"--name=value"` or `"--name"`.
+    /// Extra `sbatch` options, each as `"--name=value"` or `"--name"`.
     pub flags: Vec<String>,
 }
 
 impl Default for Slurm {
     fn default() -> Self {
-        let (partition, account, gpus, ranks_per_node, cpus, memory, time, flags) = Default::default();
         Self {
-            partition,
-            account,
+            partition: None,
+            account: None,
             nodes: 1,
-            gpus,
-            ranks_per_node,
-            cpus,
-            memory,
-            time,
+            gpus: 0,
+            ranks_per_node: None,
+            cpus: None,
+            memory: None,
+            time: None,
             save_seconds: 120,
             mpi: "pmix".into(),
-            flags,
+            flags: Vec::new(),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Reading layers from files, variables and flags, with the place of every key.
+//! Reading a recipe's layers (files, environment variables and flags), and recording where each key was
+//! written.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -22,7 +23,7 @@ const MAX_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
 const VARIABLE_PREFIX: &str = "RUNNER__";
 
-/// The layers above the file, weakest first.
+/// The layers that override the recipe file. Later fields win over earlier ones.
 #[derive(Debug, Default)]
 pub struct Overrides {
     /// Whether the `RUNNER__` variables of the environment are read.
@@ -43,7 +44,8 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// A file and all that it extends, the weakest first. Each is there once, after its own parents.
+    /// The layers of a file and of all that it extends, lowest priority first. Each appears once, after its
+    /// own parents.
     pub fn files(path: &Path) -> Result<Vec<Self>> {
         let mut layers = Vec::new();
         Self::collect(path, &mut Vec::new(), &mut layers)?;
@@ -67,7 +69,7 @@ impl Layer {
         layer.is_stored_sweep = text.starts_with(stored_sweep::HEADING);
         let former =
             (layer.record.is_some() || layer.is_stored_sweep).then(|| Location::read(folder)).flatten();
-        layer.settle(folder, former.as_deref())?;
+        layer.normalize(folder, former.as_deref())?;
         if !descendants.is_empty() {
             layer.values.remove("name");
         }
@@ -121,11 +123,12 @@ impl Layer {
         let mut layer = Self::parse(key, &format!("{key} = {value}"))?;
         // Errors are to point at the flag or variable, not at this text.
         let origins = std::mem::take(&mut layer.origins);
-        layer.settle(&std::env::current_dir().reading(Path::new("the working folder"))?, None)?;
+        layer.normalize(&std::env::current_dir().reading(Path::new("the working folder"))?, None)?;
         Ok(Self { origins, ..layer })
     }
 
-    /// Blames all of a flag or variable for what it sets, and leaves the tables around that to the file.
+    /// Makes errors about the keys that this layer sets underline the whole flag or variable. The enclosing
+    /// tables still point to the file.
     fn blaming(mut self, place: &Place) -> Self {
         let keys: Vec<String> = self.origins.0.keys().cloned().collect();
         self.origins.0.retain(|key, _| !keys.iter().any(|other| other.starts_with(&format!("{key}."))));
@@ -147,28 +150,27 @@ impl Layer {
         Ok(layer)
     }
 
-    /// Checks the keys, and makes paths absolute. Those of a template wait until it has been worked out.
-    fn settle(&mut self, base: &Path, former: Option<&Path>) -> Result<()> {
+    /// Checks the keys, and makes paths absolute. Paths with expressions are handled once those are
+    /// evaluated.
+    fn normalize(&mut self, base: &Path, former: Option<&Path>) -> Result<()> {
         check::layer(Node::root(), &self.values, "").map_err(|error| self.origins.locate(error))?;
         let templates = self.values.iter().filter(|(_, value)| template::is_in(value));
         let templates: Table = templates.map(|(name, value)| (name.clone(), value.clone())).collect();
         for (address, text) in template::all_in(&templates.into()) {
             let is_too_early = ["extends", "unset"].contains(&address[0].as_str());
             let checked = match is_too_early {
-                true => {
-                    Err(Error::input(format!("`{}` is read before any expression is worked out", address[0]))
-                        .hint("write it out; a sweep's variants can choose among settings"))
-                }
+                true => Err(Error::input(format!(
+                    "`{}` is read before expressions are evaluated, so it cannot contain one",
+                    address[0]
+                ))
+                .hint("write a plain value; to choose among settings, use [sweep.variants]")),
                 false => template::pieces(text).map(drop),
             };
             checked.map_err(|error| self.origins.locate(error.key(address.join("."))))?;
         }
         self.unset = strings(self.values.remove("unset"));
         for key in &self.unset {
-            check::dotted(key).map_err(|mut error| {
-                error.0.key = Some("unset".into());
-                self.origins.locate(error)
-            })?;
+            check::dotted(key).map_err(|error| self.origins.locate(error.replace_key("unset")))?;
         }
         let locate = |text: &str, is_source| {
             if template::is_template(text) {
@@ -178,8 +180,8 @@ impl Layer {
         };
         paths::rewrite(Node::root(), &mut self.values, &locate);
         let Some(Value::Table(sweep)) = self.values.get_mut("sweep") else { return Ok(()) };
-        let settled = axes::settle(sweep, &locate).and_then(|()| variants::settle(sweep, &locate));
-        settled.map_err(|error| self.origins.locate(error))
+        let normalized = axes::normalize(sweep, &locate).and_then(|()| variants::normalize(sweep, &locate));
+        normalized.map_err(|error| self.origins.locate(error))
     }
 
     /// One variant of a sweep, once that has been checked.
@@ -188,8 +190,8 @@ impl Layer {
     }
 }
 
-/// The first reading of a flag's text that the key takes: TOML, a number or a truth value as people type them, or
-/// the text itself.
+/// Parses a flag's value as the first of these that the key accepts: TOML, a number or a boolean as people
+/// type them (`.5`, `True`), or plain text.
 fn typed(node: Node, text: &str) -> Result<Value> {
     let parsed = text.parse::<Value>();
     let wants_text = node.0["type"] == "string";

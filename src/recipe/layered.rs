@@ -28,7 +28,8 @@ pub struct Layered {
     record: Option<Record>,
 }
 
-/// Works out what expressions say of the sweep itself, such as its seeds or a whole axis.
+/// Builds the `[sweep]` config, evaluating the expressions that define the sweep itself, such as its seeds or
+/// a whole axis.
 fn sweep_config(values: &Table, origins: &Origins) -> Result<Option<SweepConfig>> {
     let mut sweep = match values.get("sweep") {
         Some(Value::Table(sweep)) => sweep.clone(),
@@ -52,10 +53,7 @@ fn sweep_config(values: &Table, origins: &Origins) -> Result<Option<SweepConfig>
             *axis = result(&[name, key])?;
             let locate = |path: &str, is_source| paths::locate(path, is_source, &origins.folder_of(&own));
             if key != "trials" {
-                axes::settle_axis(name, key, axis, &locate).map_err(|mut error| {
-                    error.0.key = Some(own.clone());
-                    error
-                })?;
+                axes::normalize_axis(name, key, axis, &locate).map_err(|error| error.replace_key(&own))?;
             }
         }
     }
@@ -135,8 +133,8 @@ impl Layered {
         self.sweep.as_ref().is_some_and(|sweep| sweep.variants.contains_key(axis))
     }
 
-    /// With a value for each of these axes, which are then to blame for their keys. It leaves out of `point` those
-    /// that another leaves no place or no use for, so that the rest say what the recipe is.
+    /// The recipe of one trial: applies each (axis, value) of `point` as a layer. Axes that have no effect in
+    /// this trial, since another axis removes their table or their variable's use, are dropped from `point`.
     pub fn with(&self, point: &mut Vec<(String, Value)>) -> Result<Self> {
         let all = Vec::from_iter(point.iter().map(|own| self.layer_of(own).0));
         let is_ruled_out = |axis: &str, layer: &Layer| {
@@ -163,9 +161,14 @@ impl Layered {
                 } else {
                     format!("`{axis}`")
                 };
-                let error =
-                    Error::input(format!("another axis overrides {what}, so its column would not be true"))
-                        .hint("set each key, or its rival, on one axis only");
+                let error = Error::input(format!(
+                    "another axis overrides {what}, so the results would show a \
+                     value that was not used"
+                ))
+                .hint(
+                    "set each key on one axis only; keys that exclude each other, such as \
+                     `steps` and `epochs`, count as one",
+                );
                 return Err(self.origins.locate(error.key(written)));
             }
         }
@@ -178,7 +181,7 @@ impl Layered {
         seed.ok().flatten().and_then(|seed| seed.as_integer()).unwrap_or(0) as u64
     }
 
-    /// The settings that are part of a sweep's id: all that decide a run's but the `axes`.
+    /// The settings that are part of a sweep's id: those of a run's id, without the `axes`.
     pub fn identity(&self, axes: &[String]) -> serde_json::Value {
         let mut stack = Stack::of(self.values.clone());
         stack.remove(axes.iter().filter(|axis| !self.is_variant(axis)).map(|axis| check::segments(axis)));
@@ -194,7 +197,7 @@ impl Layered {
         variants.flat_map(axes::leaves).chain(templates.map(|(address, _)| address.join("."))).collect()
     }
 
-    /// For the sweep's folder, once it has been told of the trials.
+    /// The recipe to store in the sweep's folder. Call `add` on it for each trial before writing it.
     pub fn sweep_recipe(&self) -> SweepRecipe {
         let mut values = self.values.clone();
         let sweep = self.sweep.as_deref().and_then(|sweep| Value::try_from(sweep).ok());
@@ -207,7 +210,7 @@ impl Layered {
         SweepRecipe::new(values)
     }
 
-    /// The recipe, and what each of its templates gave.
+    /// Evaluates the expressions. Returns the recipe, and the value of each expression.
     pub fn evaluate(&self) -> Result<(Recipe, Vec<Computed>)> {
         let mut evaluator = Evaluator::new(self.values.clone(), &self.origins);
         let mut recipe = evaluator.recipe().and_then(Recipe::from_values).map_err(|error| {
@@ -222,7 +225,7 @@ impl Layered {
 }
 
 impl Recipe {
-    /// One that is no sweep.
+    /// Loads the recipe of a single run. Fails for a sweep.
     pub fn load(path: &Path, overrides: &Overrides) -> Result<(Self, Origins)> {
         let layered = Layered::load(path, overrides)?;
         if layered.sweep.is_some() {

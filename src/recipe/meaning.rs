@@ -1,4 +1,5 @@
-//! What a run's metrics mean: its settings and inputs, sorted by the `Basis` that metrics declare.
+//! Whether runs' metrics are comparable: groups a run's settings and inputs by the `Basis` that each metric
+//! depends on.
 
 use serde_json::{Value, json};
 
@@ -34,7 +35,7 @@ pub struct Meaning {
     /// Hashes of its inputs.
     training: Value,
     held_out: Value,
-    /// Those of the test data and of each task, by their tables.
+    /// Hashes of the test data and of each task, by table.
     others: Value,
     tokenizer: Value,
     target: Value,
@@ -79,7 +80,7 @@ impl Meaning {
         key.split('.').fold(&self.recipe, |table, name| &table[name])
     }
 
-    /// As the recipe has it, or as the run worked it out.
+    /// A key's value as the recipe sets it, or else as the run derived it.
     fn get(&self, key: &str) -> &Value {
         if self.written(key).is_null() { &self.resolved[key] } else { self.written(key) }
     }
@@ -111,7 +112,7 @@ impl Meaning {
         let read = batches
             .map(|batches| json!([batches.saturating_mul(batch_size.unwrap_or(1)), self.get("eval.order")]));
         let is_random = self.get("data.kind") == "random";
-        // A count of windows is as much text as they are long.
+        // For a token stream, a count of samples covers more text when `seq_len` is longer.
         let counts = read.is_some()
             || is_random
             || self.get("eval.limit").is_u64()
@@ -125,7 +126,7 @@ impl Meaning {
             read,
             (self.is_stream && counts).then(|| self.all(&["data.seq_len"])),
             is_random.then(|| self.get("model.vocab_size")),
-            // A row is chosen by its tokens.
+            // A holdout by hash depends on the tokens, and so on the tokenizer.
             (is_own && is_hashed).then_some(&self.tokenizer),
         ])
     }
@@ -135,7 +136,7 @@ impl Meaning {
         if slots.iter().all(|key| self.get(key).is_null()) && self.get("model.anchors").is_null() {
             return Value::Null;
         }
-        // The first revision of the held-out loss kept the slots' weights.
+        // The first revision of the held-out loss applied the draft positions' loss weights.
         let has_weights = self.get("model.depth_decay").as_f64().is_some_and(|decay| decay != 1.0)
             || self.get("model.slot_decay_gamma").is_number();
         let is_evaluated = !self.held_out.is_null() || !self.get("data.holdout").is_null();
@@ -210,7 +211,7 @@ impl Meaning {
         }
     }
 
-    /// Why these runs' values of a metric do not compare, unless they do.
+    /// Why these runs' values of a metric are not comparable, or `None` if they are.
     pub fn difference(metric: &str, runs: &[&Self]) -> Option<Basis> {
         let (first, others) = runs.split_first()?;
         let is_of_task = runs.iter().any(|run| run.task(metric).is_some());

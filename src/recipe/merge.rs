@@ -21,12 +21,12 @@ impl Provider for Layer {
     }
 }
 
-/// Layers, the weakest first.
+/// Layers, lowest priority first.
 #[derive(Clone, Default)]
 pub struct Stack(Vec<Layer>);
 
 impl Stack {
-    /// Of one layer that is merged already.
+    /// A stack of one layer that is already merged.
     pub fn of(values: Table) -> Self {
         Self(vec![Layer { values, ..Layer::default() }])
     }
@@ -36,7 +36,7 @@ impl Stack {
         for key in &layer.unset {
             self.unset_axes(&segments(key));
         }
-        // The recipe as a whole keeps the places of its keys.
+        // The layer's origins are dropped here, since `Layered` keeps them for the whole recipe.
         self.push_table(Node::root(), layer.values)
     }
 
@@ -82,7 +82,7 @@ impl Stack {
     }
 }
 
-/// One table of this schema as a layer on another.
+/// Merges `above` onto `below`, where both are tables with the schema `node`.
 pub fn overlay(node: Node, below: Table, above: Table) -> Result<Table> {
     let mut stack = Stack::of(below);
     stack.push_table(node, above)?;
@@ -127,16 +127,16 @@ pub fn remove(table: &mut Table, key: &[String]) {
         (Some(Value::Array(items)), [index, rest @ ..]) => {
             match index.parse().ok().filter(|index: &usize| *index < items.len()) {
                 Some(index) if rest.is_empty() => drop(items.remove(index)),
-                Some(index) => items[index].as_table_mut().into_iter().for_each(|inner| remove(inner, rest)),
-                None => {}
+                Some(index) if let Some(inner) = items[index].as_table_mut() => remove(inner, rest),
+                _ => {}
             }
         }
         _ => {}
     }
 }
 
-/// Finds the keys `below` that a layer displaces: those of another kind, the rivals of its own keys, and the
-/// tables that it sets to `false`.
+/// Finds the keys `below` that a layer removes: those of another kind, those that exclude one of its own
+/// keys, and the tables that it sets to `false`.
 fn displace(node: Node, below: &Table, above: &mut Table, path: &[String], displaced: &mut Vec<Vec<String>>) {
     let key = |name: &str| [path, &[name.to_owned()]].concat();
     let old_kind = kind_of(below).or(node.default_kind());

@@ -9,23 +9,14 @@ use super::check::{self, kind_of};
 use super::merge::overlay;
 use super::schema::Node;
 use crate::error::{Error, Result};
+use crate::metric::is_valid_scope;
 use crate::redact;
 
-/// What its metrics would be mistaken for under these names.
-fn is_reserved(name: &str) -> bool {
-    name == "ema" || name.starts_with("slot_")
-}
-
-fn is_name(name: &str) -> bool {
-    (1..=64).contains(&name.len())
-        && !is_reserved(name)
-        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter))
-}
-
-/// That of its one file or folder, without extensions.
+/// The name of the source's single file or folder, without extensions.
 fn name_from_path(source: &Table) -> Option<String> {
     let path = redact::url(source.get("path")?.as_str()?);
-    Some(Path::new(&path).file_name()?.to_str()?.split('.').next()?.to_owned()).filter(|name| is_name(name))
+    Some(Path::new(&path).file_name()?.to_str()?.split('.').next()?.to_owned())
+        .filter(|name| is_valid_scope(name))
 }
 
 /// Completes and checks each source. `[data]` keeps what it needs to read `eval.path`, in the first source's kind
@@ -70,7 +61,7 @@ fn name(sources: &mut [Table]) -> Result<()> {
             .filter(|_| usual.iter().filter(|other| **other == usual[index]).count() == 1);
         let name = source.entry("name").or_insert(own.unwrap_or(format!("source_{index}")).into());
         let name = name.as_str().unwrap_or_default();
-        if !is_name(name) || !taken.insert(name.to_owned()) {
+        if !is_valid_scope(name) || !taken.insert(name.to_owned()) {
             return Err(Error::input(format!("{name:?} cannot name this source"))
                 .hint(
                     "give each its own `name`, of letters, digits, `_` and `-`, and not `ema` or `slot_...`",

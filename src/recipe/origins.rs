@@ -12,7 +12,7 @@ use crate::results::RECIPE;
 pub struct Origins(pub(super) HashMap<String, Place>);
 
 impl Origins {
-    /// That of a key, or else of the nearest table around it.
+    /// Where a key was written, or else the nearest table that contains it.
     fn place(&self, key: Option<&str>) -> Option<&Place> {
         std::iter::successors(key, |key| Some(key.rsplit_once('.')?.0)).find_map(|key| self.0.get(key))
     }

@@ -40,7 +40,8 @@ pub fn locate(text: &str, is_source: bool, base: &Path) -> String {
     if is_source { locate_source(text, base) } else { absolute(text, base) }
 }
 
-/// The same; or, in a run that has moved away from its inputs, from its `former` folder.
+/// Like `locate`. If the run has moved away from its inputs, resolves the path from its `former` folder
+/// instead.
 pub fn locate_after_move(text: &str, is_source: bool, base: &Path, former: Option<&Path>) -> String {
     let here = locate(text, is_source, base);
     let there = former.map(|former| locate(text, is_source, former));
@@ -70,14 +71,14 @@ pub fn locate_source(text: &str, base: &Path) -> String {
     }
 }
 
-/// Whether an absolute path or a glob stands for anything.
+/// Whether an absolute path exists, or for a glob the folder before its first wildcard.
 pub fn exists(path: &str) -> bool {
     let is_literal = |part: &&Path| !part.to_string_lossy().contains(['*', '?', '[']);
     Path::new(path).exists() || Path::new(path).ancestors().find(is_literal).is_some_and(Path::exists)
 }
 
-/// An absolute path as seen from `folder`, starting with a dot so that it cannot pass for a hub id. The way
-/// into the home folder from outside would spell out its name, so that is `~`.
+/// An absolute path relative to `folder`, starting with a dot so that it cannot be mistaken for a hub id. A
+/// path into the home folder from outside it starts with `~`, to hide the user's name.
 pub fn relative(text: &str, folder: &Path) -> String {
     let home = redact::home().filter(|home| !folder.starts_with(home));
     if let Some(inside) = home.and_then(|home| Path::new(text).strip_prefix(home).ok()) {

@@ -1,4 +1,5 @@
-//! A flag or a variable that sets the key of a sweep's axis pins that axis. It wins over variants too.
+//! A flag or an environment variable that sets the key of a sweep's axis fixes that axis at one value. It
+//! overrides variants too.
 
 use toml::{Table, Value};
 
@@ -13,7 +14,7 @@ fn find<'a>(values: &'a Table, key: &[String]) -> Option<&'a Value> {
     rest.iter().try_fold(values.get(first)?, |outer, name| outer.get(name))
 }
 
-/// Whether the layer drops the axis's key, or sets a rival of it.
+/// Whether the layer removes the axis's key, or sets a key that excludes it.
 fn removes(layer: &Layer, axis: &str) -> bool {
     let key = segments(axis);
     let rivals = check::dotted(axis).into_iter().flat_map(|node| node.list("x-displaces")).map(Node::text);

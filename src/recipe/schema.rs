@@ -26,9 +26,9 @@ fn add_mixture(data: &mut Value) {
     let mut source = data.clone();
     source["properties"]["weight"] = json!({ "type": "number", "minimum": 0, "maximum": 1e15 });
     source["properties"]["name"] = json!({ "type": "string" });
-    let description = "Several sources to draw from, each a `[[data.mix]]` table with any of these keys; it inherits the \
-                       rest. Its `weight`, by default 1, sets its share of the samples. Its `name`, by default its path's, \
-                       stands in its metrics.";
+    let description = "Several data sources to mix, each a `[[data.mix]]` table with any of these keys; it inherits the \
+                       rest. Its `weight`, by default 1, sets its share of the samples. Its `name`, by default its file's, \
+                       appears in the names of its metrics.";
     data["properties"]["mix"] = json!({ "description": description, "type": "array", "minItems": 1, "maxItems": 256, "items": source });
 }
 

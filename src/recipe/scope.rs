@@ -20,9 +20,9 @@ pub fn find<'a>(root: &'a Value, address: &[String]) -> Option<&'a Value> {
 
 #[derive(Default)]
 pub struct Progress {
-    /// The templates that have been worked out.
+    /// The values of the templates that have been evaluated.
     pub results: HashMap<Address, Value>,
-    /// The first one that the latest expression read too early.
+    /// The first template that the current expression read before it was evaluated.
     pub awaited: Option<Address>,
     /// The last key that it did not find.
     pub missing: Option<Address>,
@@ -30,7 +30,7 @@ pub struct Progress {
     pub read: BTreeSet<Address>,
 }
 
-/// A merged recipe whose templates are being worked out.
+/// A merged recipe whose templates are being evaluated.
 pub struct Scope {
     pub values: Value,
     progress: Mutex<Progress>,

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::io::hash;
 use crate::results::Lock;
 
-/// With the hashes of its inputs, under names such as `(data contents)`.
+/// A run's settings by dotted key, and the hashes of its inputs under names such as `(data contents)`.
 #[derive(Clone, Default)]
 pub struct Settings(pub BTreeMap<String, Value>);
 
@@ -87,8 +87,9 @@ impl Settings {
             .collect()
     }
 
-    /// Enough of those to tell the runs apart: none that changes no result, no default of a table that only some
-    /// have, and a hash only where the others leave a doubt.
+    /// A small set of keys that tells the runs apart. It skips keys that cannot change a result. Input
+    /// hashes, and defaults of a table that only some runs have, are added only if the other keys are not
+    /// enough.
     pub fn distinguishing(runs: &[&Self]) -> Vec<String> {
         let is_telling = |key: &String| {
             let Ok(node) = check::dotted(key) else { return !key.starts_with('(') };
@@ -104,7 +105,9 @@ impl Settings {
                 let others = Vec::from_iter(chosen.iter().map(|other| run.0.get(other)));
                 *seen.entry(others).or_insert(run.0.get(&key)) != run.0.get(&key)
             });
-            chosen.extend(adds.then_some(key));
+            if adds {
+                chosen.push(key);
+            }
         }
         chosen
     }

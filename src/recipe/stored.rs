@@ -99,7 +99,7 @@ impl Recipe {
         recipe
     }
 
-    /// Those of `values`, by dotted key, that this recipe leaves to be worked out.
+    /// Keeps the entries of `values` whose dotted keys this recipe leaves unset.
     pub fn left_open(&self, mut values: BTreeMap<String, Json>) -> BTreeMap<String, Json> {
         let mut own = Table::try_from(self).unwrap_or_default();
         values.retain(|key, value| fill(&mut own, key, value));

@@ -18,7 +18,7 @@ use crate::io::text::read_text;
 use crate::redact;
 use crate::results::RECIPE;
 
-/// It tells the file from a user's own of the same name.
+/// The first line of the stored file, which distinguishes it from a user's own file of the same name.
 pub(super) const HEADING: &str = "# The recipe of this sweep, as runner stored it.\n";
 /// The variable that holds the results of the templates of paths.
 const TABLES: &str = "stored_paths";
@@ -53,14 +53,14 @@ impl SweepRecipe {
         Self { values, results: BTreeMap::new() }
     }
 
-    /// Takes note of a trial.
+    /// Records the paths that one trial's expressions gave.
     pub fn add(&mut self, computed: &[Computed]) {
         for own in computed.iter().filter(|own| own.node.is_some_and(paths::may_be_in)) {
             self.results.entry(own.template.clone()).or_default().push(own.clone());
         }
     }
 
-    /// Where the sweep in `folder` keeps it, or is to.
+    /// The path of the stored recipe of the sweep in `folder`, whether or not it exists yet.
     pub fn file(folder: &Path) -> PathBuf {
         let usual = folder.join(RECIPE);
         let is_foreign =
@@ -99,8 +99,8 @@ impl SweepRecipe {
         atomic::write(&Self::file(folder), HEADING.to_owned() + &toml::to_string(&values).writing(folder)?)
     }
 
-    /// A template of paths may spell out secrets, and would give other files from another folder. So the stored one
-    /// looks its results up, by those of the values that it read which differ between the trials.
+    /// A path expression may contain secrets, and would give other files from another folder. So it is stored
+    /// as a lookup table of its results, indexed by those of its inputs that differ between the trials.
     fn as_table_of_results(&self, text: &str, place: &dyn Fn(&str) -> String, tables: &mut Table) -> String {
         // No trial reads it.
         let Some(trials) = self.results.get(text) else { return ".".into() };
@@ -132,7 +132,7 @@ impl SweepRecipe {
     }
 }
 
-/// Says whether it dropped any.
+/// Removes the variables that are not in `read`, and returns whether it removed any.
 fn drop_unread(variables: &mut Table, path: &str, read: &[String]) -> bool {
     let mut has_dropped = false;
     variables.retain(|name, value| {

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-/// A value that only the key which it is meant for can judge.
+/// A value that the schema accepts as it is, and that is checked later against the key which it sets.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Any<T>(pub T);
 
@@ -21,22 +21,24 @@ impl<T> JsonSchema for Any<T> {
     }
 }
 
-/// Runs the recipe once for each combination of its axes' values. An axis is a dotted key in quotes,
-/// and its value is one more layer on the recipe.
+/// Runs the recipe once for each combination of its axes' values. An axis is a dotted recipe key in quotes,
+/// and each trial overrides that key with one of its values.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SweepConfig {
-    /// The metric that ranks the trials, if lower is better. By default the first that means the same in all trials of:
-    /// `eval.acceptance_length` and `eval.accuracy` for drafts; `eval.loss` and `eval.bits_per_byte` for other models;
-    /// and with no held-out data, `train.loss_smoothed` and `train.accuracy`.
+    /// The metric that ranks the trials, if lower is better. The default is the first of these that is
+    /// comparable across all trials: `eval.acceptance_length` and `eval.accuracy` for drafts; `eval.loss` and
+    /// `eval.bits_per_byte` for other models; and with no held-out data, `train.loss_smoothed` and
+    /// `train.accuracy`.
     #[schemars(extend("x-displaces" = ["maximize"]))]
     pub minimize: Option<String>,
-    /// The same, if higher is better.
+    /// The metric that ranks the trials, if higher is better.
     #[schemars(extend("x-displaces" = ["minimize"]))]
     pub maximize: Option<String>,
-    /// `false` only lists the trials, with no winner, for axes that change what every metric means.
+    /// `false` lists the trials without choosing a winner. Use it when no metric is comparable across them.
     pub rank: bool,
-    /// Repeats every combination with these seeds, or with so many from the recipe's own.
+    /// Repeats every combination with several seeds: a list of seeds, or a count that starts at the recipe's
+    /// `seed`.
     pub seeds: Option<Seeds>,
     /// How many trials run at once, each with its share of the cores and the next GPU. By default one, or
     /// on Slurm as many as the cluster starts.
@@ -44,35 +46,35 @@ pub struct SweepConfig {
     pub parallel: Option<usize>,
     /// Combinations to leave out, each a table of some axes and their values.
     pub exclude: Vec<Any<Table>>,
-    /// Axes with a list of values each, in every combination: `"optimizer.adamw.lr" = [1e-3, 3e-3]`.
+    /// Grid search: every combination of these lists of values is tried, as in `"optimizer.adamw.lr" = [1e-3,
+    /// 3e-3]`.
     pub grid: BTreeMap<String, Any<Vec<Value>>>,
-    /// Axes with lists of one length, which move together.
+    /// Axes whose lists have the same length and advance together, like Python's `zip`.
     pub zip: BTreeMap<String, Any<Vec<Value>>>,
-    /// Axes whose values have names. Under `[sweep.variants.AXIS]`, each is a name with a table of keys, which is one more
-    /// layer: `muon = { "optimizer.muon.lr" = 0.02 }`.
+    /// Axes whose values are named sets of overrides. Under `[sweep.variants.AXIS]`, give each a name and a
+    /// table of keys: `muon = { "optimizer.muon.lr" = 0.02 }`.
     pub variants: BTreeMap<String, Any<Table>>,
     pub random: Option<RandomConfig>,
     pub halving: Option<HalvingConfig>,
-    /// Whether a flag has taken values from an axis, which an exclusion may then no longer meet.
+    /// Whether a flag has fixed an axis, so that an `exclude` entry may no longer match any trial.
     #[serde(skip)]
     pub is_pinned: bool,
 }
 
 impl Default for SweepConfig {
     fn default() -> Self {
-        let (minimize, maximize, seeds, exclude, grid, zip, random, halving) = Default::default();
         Self {
-            minimize,
-            maximize,
+            minimize: None,
+            maximize: None,
             rank: true,
-            seeds,
+            seeds: None,
             parallel: None,
-            exclude,
-            grid,
-            zip,
+            exclude: Vec::new(),
+            grid: BTreeMap::new(),
+            zip: BTreeMap::new(),
             variants: BTreeMap::new(),
-            random,
-            halving,
+            random: None,
+            halving: None,
             is_pinned: false,
         }
     }
@@ -85,11 +87,11 @@ pub enum Seeds {
     Listed(#[schemars(length(min = 1))] Vec<u64>),
 }
 
-/// Axes that are drawn together: `"KEY" = { uniform = [LOW, HIGH] }`, `{ log_uniform = [LOW, HIGH] }`
-/// or `{ choice = [...] }`. The recipe's seed decides the draws.
+/// Random search: `"KEY" = { uniform = [LOW, HIGH] }`, `{ log_uniform = [LOW, HIGH] }` or `{ choice = [...]
+/// }`. All axes are sampled together, from the recipe's `seed`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RandomConfig {
-    /// How many different combinations are drawn. Raising it keeps the earlier draws.
+    /// How many distinct combinations to sample. Raising it keeps the earlier ones.
     #[serde(default = "trials")]
     #[schemars(range(min = 1))]
     pub trials: usize,
@@ -112,13 +114,13 @@ pub enum Draw {
     Choice(Vec<Value>),
 }
 
-/// Successive halving: pauses the trials at rising steps, and each time lets only the best go on.
+/// Successive halving: pauses the trials at increasing step counts, and each time continues only the best.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct HalvingConfig {
     /// The step of the first pause.
     #[schemars(range(min = 1))]
     pub min_steps: u64,
-    /// One combination in so many goes on, to so many times the steps.
+    /// At each pause, the best 1/`factor` of the combinations continue, to `factor` times as many steps.
     #[serde(default = "factor")]
     #[schemars(range(min = 2))]
     pub factor: u64,

@@ -25,12 +25,12 @@ pub enum Piece<'a> {
     Expression(&'a str, Box<Expression<'static, 'static>>),
 }
 
-/// Whether the text means something else than it says.
+/// Whether the text contains `${`, and so needs evaluating.
 pub fn is_template(text: &str) -> bool {
     text.contains(OPENING)
 }
 
-/// Whether there is one anywhere in a value.
+/// Whether there is a template anywhere in a value.
 pub fn is_in(value: &Value) -> bool {
     match value {
         Value::String(text) => is_template(text),
@@ -40,7 +40,7 @@ pub fn is_in(value: &Value) -> bool {
     }
 }
 
-/// The template that gives this text.
+/// Escapes `${`, so that the text evaluates to itself.
 pub fn escape(text: &str) -> String {
     text.replace(OPENING, "$${")
 }

@@ -36,7 +36,8 @@ fn swept(sweep: &Value) -> Vec<(String, String)> {
     found
 }
 
-/// A variable may lose its uses to a stronger layer, as when a flag sets the key that read it.
+/// Fails for a variable that nothing uses. It is fine if a later layer removed its use, as when a flag sets
+/// the key that read it.
 pub fn check(layers: &[Layer], merged: &Table) -> Result<()> {
     if !merged.contains_key("vars") && !merged.contains_key("sweep") {
         return Ok(());
@@ -64,7 +65,7 @@ pub fn check(layers: &[Layer], merged: &Table) -> Result<()> {
     Err(Error::input(format!("nothing uses the variable `{variable}`")).hint(hint).key(key))
 }
 
-/// Whether the recipe's keys read a variable, at first hand or through others.
+/// Whether the recipe's keys read a variable, directly or through other variables.
 pub fn is_read(merged: &Table, variable: &str) -> bool {
     let mut read =
         Vec::from_iter(merged.iter().filter(|(name, _)| *name != "vars").flat_map(|(_, value)| names(value)));

@@ -1,4 +1,4 @@
-//! Working out the `${...}` of a merged recipe.
+//! Evaluating the `${...}` expressions of a merged recipe.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -15,19 +15,19 @@ use super::{check, paths};
 use crate::error::{Error, Result, suggest};
 use crate::results::Location;
 
-/// How many expressions may wait for each other.
+/// The longest chain of expressions that depend on each other.
 const MAX_DEPTH: usize = 64;
-/// Of all results together, with one for each number.
+/// The limit on the total size of all results. A number counts as one byte.
 const MAX_BYTES: usize = 1 << 20;
 
-/// What one template gave.
+/// The result of evaluating one template.
 #[derive(Clone)]
 pub struct Computed {
     pub key: String,
     pub template: String,
     pub value: Value,
     pub(super) node: Option<Node>,
-    /// The plain values that it has read, at first hand or through other templates, and the recipe that has them.
+    /// The plain values that it has read, directly or through other templates, and the recipe that has them.
     pub(super) roots: BTreeSet<Address>,
     pub(super) scope: Arc<Scope>,
 }
@@ -51,7 +51,7 @@ impl Computed {
 pub struct Evaluator<'a> {
     scope: Arc<Scope>,
     origins: &'a Origins,
-    /// The templates that wait for another, the first one first.
+    /// The stack of templates being evaluated, to detect cycles.
     open: Vec<Address>,
     bytes_left: usize,
     roots: HashMap<Address, BTreeSet<Address>>,
@@ -70,7 +70,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// The value at an address, with all its templates worked out.
+    /// The value at an address, with all its templates evaluated.
     pub fn value(&mut self, address: &[String]) -> Result<Option<Value>> {
         let scope = self.scope.clone();
         find(&scope.values, address).map(|value| self.filled(value, address.into())).transpose()
@@ -88,7 +88,7 @@ impl<'a> Evaluator<'a> {
         Ok(values)
     }
 
-    /// Says what the template of the key that an error blames has given.
+    /// If the error's key came from a template, adds the value that it evaluated to.
     pub fn explain(&self, mut error: Error) -> Error {
         let key = error.0.key.clone().unwrap_or_default();
         let Some(own) = self.computed.iter().find(|own| template::overlap(&own.key, &key)) else {
@@ -99,8 +99,10 @@ impl<'a> Evaluator<'a> {
             Value::Float(_) if error.0.message.contains("whole") => {
                 error.hint("`//` divides whole numbers, and `| round | int` makes one")
             }
-            Value::String(_) if error.0.message.contains("number") => error
-                .hint("a text takes another type only if it is one expression alone, and that has the type"),
+            Value::String(_) if error.0.message.contains("number") => error.hint(
+                "to get a number, the string must be a single expression that gives one, with \
+                 no text around it",
+            ),
             _ => error,
         }
     }
@@ -138,7 +140,7 @@ impl<'a> Evaluator<'a> {
                 .key(key));
         } else if self.open.len() >= MAX_DEPTH {
             return Err(Error::input(format!(
-                "more than the limit of {MAX_DEPTH} expressions wait for each other"
+                "more than the limit of {MAX_DEPTH} expressions depend on each other in a chain"
             ))
             .key(key));
         }
@@ -172,7 +174,8 @@ impl<'a> Evaluator<'a> {
         Ok(value)
     }
 
-    /// A path starts at the file that has its beginning: a variable's, if that is a whole name in it.
+    /// The folder that a relative path is resolved from: that of the file which defines the variable that the
+    /// path begins with, or else that of the key's own file.
     fn start_of_paths(&self, key: &str, pieces: &[Piece]) -> PathBuf {
         let variable = match pieces {
             [Piece::Expression(source, _)] => Some(source.trim()),
@@ -204,7 +207,7 @@ impl<'a> Evaluator<'a> {
         Ok(whole.into())
     }
 
-    /// Tries again for as long as the expression reads another that has yet to be worked out.
+    /// Tries again for as long as the expression reads another that has yet to be evaluated.
     fn evaluate(&mut self, source: &str, compiled: &minijinja::Expression) -> Result<(Value, String)> {
         loop {
             let bytes_left = self.bytes_left;
@@ -251,7 +254,7 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-/// Fails with nothing for an undefined value.
+/// Fails with `None` for an undefined value, and otherwise with a message.
 fn to_toml(value: &minijinja::Value, bytes_left: &mut usize, depth: usize) -> Result<Value, Option<String>> {
     let size = value.as_str().map_or(0, str::len) + 1;
     *bytes_left = bytes_left
@@ -277,8 +280,8 @@ fn to_toml(value: &minijinja::Value, bytes_left: &mut usize, depth: usize) -> Re
     }
 }
 
-/// Gives a result the type that its key asks for where nothing is lost: 32.0 becomes 32, and a number text.
-/// Says whether it stays, which a table that is `false` does not.
+/// Converts a result to its key's type where that loses nothing: 32.0 becomes 32, and a number a string.
+/// Returns whether to keep it, which is false for a table set to `false`.
 pub fn conform(node: Option<Node>, value: &mut Value) -> bool {
     let Some(node) = node.filter(|node| !node.is_any()) else { return true };
     match value {

@@ -19,7 +19,7 @@ fn merge_into(table: &mut Table, more: Table) -> Result<()> {
 }
 
 /// Nests its dotted keys, checks it, and makes its paths absolute.
-fn settle_variant(variant: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
+fn normalize_variant(variant: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
     for (key, value) in std::mem::take(variant) {
         merge_into(variant, axes::nest(&key, value))?;
     }
@@ -34,8 +34,8 @@ fn settle_variant(variant: &mut Table, locate: &dyn Fn(&str, bool) -> String) ->
     Ok(())
 }
 
-/// Checks those of one layer.
-pub fn settle(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
+/// Checks the variants of one layer, and makes their paths absolute.
+pub fn normalize(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Result<()> {
     for (axis, variants) in sweep.get_mut("variants").and_then(Value::as_table_mut).into_iter().flatten() {
         let key = format!("sweep.variants.{axis}");
         let misshapen = |key: String| {
@@ -50,12 +50,11 @@ pub fn settle(sweep: &mut Table, locate: &dyn Fn(&str, bool) -> String) -> Resul
         };
         for (name, variant) in variants {
             match variant {
-                Value::Table(variant) if !name.trim().is_empty() => {
-                    settle_variant(variant, locate).map_err(|mut error| {
+                Value::Table(variant) if !name.trim().is_empty() => normalize_variant(variant, locate)
+                    .map_err(|mut error| {
                         error.0.key = Some(format!("{key}.{name}.{}", error.0.key.unwrap_or_default()));
                         error
-                    })?
-                }
+                    })?,
                 Value::Boolean(false) => {}
                 _ => return Err(misshapen(format!("{key}.{name}"))),
             }

@@ -1,4 +1,5 @@
-//! Model folders from runs: a kept checkpoint, or the mean of several. They need the runs' sources, but not their data.
+//! Exporting a run's checkpoint, or the mean of several runs, as a model folder. This needs the runs' source
+//! models, but not their data.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::results::{Lock, MODEL, Summary, TOKENIZER, code, not_a_run};
 use crate::train::checkpoint::{self, BEST, CHECKPOINTS, Checkpoint, Origin};
 
 /// A live run may replace its checkpoint while it is being read, and then the newer one is taken.
-const MOST_TRIES: usize = 200;
+const MAX_TRIES: usize = 200;
 
 #[derive(Default)]
 pub struct ExportOptions {
@@ -32,11 +33,11 @@ pub struct ExportOptions {
     pub overrides: Overrides,
 }
 
-/// Gives `read` a checkpoint, and another for as long as the run removes it meanwhile.
+/// Calls `read` on a checkpoint, and retries if the running process replaced it meanwhile.
 fn read_checkpoint<T>(run: &Path, step: Option<u64>, read: impl Fn(&Checkpoint) -> Result<T>) -> Result<T> {
     let best = run.join(CHECKPOINTS).join(BEST);
     let state = || (checkpoint::steps(run), best.metadata().and_then(|best| best.modified()).ok());
-    for _ in 1..MOST_TRIES {
+    for _ in 1..MAX_TRIES {
         let before = state();
         match find(run, step).map(|found| (read(&found), found.is_current())) {
             Ok((outcome, true)) => return outcome,
@@ -48,7 +49,7 @@ fn read_checkpoint<T>(run: &Path, step: Option<u64>, read: impl Fn(&Checkpoint) 
         .hint("export it once it has stopped"))
 }
 
-/// Returns the step that it took.
+/// Returns the step of the checkpoint that it exported.
 pub fn export(store: &Store, run: &Path, options: &ExportOptions, out: &Path) -> Result<u64> {
     let &ExportOptions { step, averaged, dtype, .. } = options;
     let lock = Lock::read(run)?.ok_or_else(|| not_a_run(run, "run folder"))?;
@@ -102,7 +103,8 @@ pub fn target_of(store: &Store, run: &Path, overrides: &Overrides) -> Result<Opt
     target.map_err(|error| origins.locate(error.key("target.source")))
 }
 
-/// A run stands for its `model/`, or while it has none for the checkpoint that `export` takes.
+/// Averages the runs' `model/` folders. A run that has none contributes the checkpoint that `export` would
+/// choose.
 pub fn merge(store: &Store, runs: &[PathBuf], out: &Path) -> Result<()> {
     atomic::write_folder(&vacant(out)?, |folder| {
         let (scratch, mut models) = (tempfile::tempdir_in(folder).writing(folder)?, Vec::new());
@@ -111,9 +113,10 @@ pub fn merge(store: &Store, runs: &[PathBuf], out: &Path) -> Result<()> {
             if !model.join("config.json").exists() {
                 model = scratch.path().join(index.to_string());
                 let step = export(store, run, &ExportOptions::default(), &model)?;
-                store
-                    .monitor
-                    .note(format!("{} has not finished, so its step {step} is taken", run.display()));
+                store.monitor.note(format!(
+                    "{} has no model/ folder, so its checkpoint at step {step} is used",
+                    run.display()
+                ));
             }
             let around = model.ends_with(MODEL).then(|| model.join(".."));
             let lineage = lineage::of(&model)?
@@ -143,13 +146,13 @@ fn shareable_name(folder: &Path) -> String {
     }
 }
 
-/// The folder to write a new one as. Fails if that would replace anything.
+/// The path to write a new folder at. Fails if it is a file or a folder that is not empty.
 pub fn vacant(out: &Path) -> Result<PathBuf> {
     if out.is_file() || out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::input(format!("{} exists and is not an empty folder", out.display()))
             .hint("choose another --out"));
     }
-    // An existing folder is replaced, which must not be done to a link to it or to `.`.
+    // Writing replaces the folder, so symlinks and `.` are resolved first.
     Ok(out.canonicalize().unwrap_or(out.into()))
 }
 
@@ -164,7 +167,7 @@ fn find(run: &Path, step: Option<u64>) -> Result<Checkpoint> {
         Some(step) => {
             kept.reverse();
             Err(Error::input(format!("{} has no checkpoint of step {step}", run.display()))
-                .hint(format!("it has the steps {kept:?}")))
+                .hint(format!("it has checkpoints of the steps {kept:?}")))
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Recording what a run's weights have been trained on, and refusing to hold that out later.
+//! Guards against data leakage: records what a run trained on, and stops a run that continues from it from
+//! evaluating on that.
 
 use std::path::Path;
 
@@ -13,7 +14,7 @@ fn hashes(input: &Input) -> Vec<String> {
     input.files.iter().map(|file| file.hash.clone()).collect()
 }
 
-/// What the run in `folder` has trained on. One that kept no record held out the end of its data.
+/// What the run in `folder` has trained on. A run with no stored split held out the end of its data.
 fn record_of(folder: &Path, plan: &Plan) -> Result<SplitRecord> {
     let lock = match (SplitRecord::read(folder)?, Lock::read(folder)?) {
         (None, Some(lock)) => lock,
@@ -32,7 +33,7 @@ fn record_of(folder: &Path, plan: &Plan) -> Result<SplitRecord> {
     })
 }
 
-/// What of the held-out data an earlier run has trained on, in words.
+/// Describes the held-out data that an earlier run has trained on, if there is any.
 fn seen(earlier: &SplitRecord, plan: &Plan, splits: &[Split]) -> Option<String> {
     plan.training.iter().zip(splits).find_map(|(input, split)| seen_of(earlier, plan, input, split))
 }
@@ -56,7 +57,8 @@ fn seen_of(earlier: &SplitRecord, plan: &Plan, input: &Input, split: &Split) -> 
     earlier.streams.iter().any(overlaps).then(|| "data that is held out here".into())
 }
 
-/// The run's own record, once it is clear that the weights it goes on from have not seen its held-out data.
+/// Checks that the `train.from` checkpoint was not trained on this run's held-out data, and returns this
+/// run's split record.
 pub fn check(plan: &Plan, splits: &[Split]) -> Result<SplitRecord> {
     check_tasks(plan)?;
     let parent = plan.from.as_ref().and_then(|from| from.run());
@@ -71,7 +73,7 @@ pub fn check(plan: &Plan, splits: &[Split]) -> Result<SplitRecord> {
             )
             .key("train.from"));
     }
-    warn_of_first_weights(plan, splits)?;
+    warn_if_initial_weights_leak(plan, splits)?;
     record.training_samples = splits.iter().map(|split| split.training.len()).sum();
     record.left_out = splits.iter().map(|split| split.left_out).sum();
     // Every source has all of `eval.path` as its held-out samples.
@@ -93,13 +95,14 @@ pub fn check(plan: &Plan, splits: &[Split]) -> Result<SplitRecord> {
     Ok(record)
 }
 
-/// What a model was trained on is known only where it still lies in its run.
-fn warn_of_first_weights(plan: &Plan, splits: &[Split]) -> Result<()> {
+/// Warns if the initial weights were trained on the held-out data. That is known only for a model that is
+/// still in its run's folder.
+fn warn_if_initial_weights_leak(plan: &Plan, splits: &[Split]) -> Result<()> {
     let model = &plan.models.model;
-    let is_drawn = model.spec.seed().is_some();
+    let is_random_init = model.spec.seed().is_some();
     let named = [
         ("init", model.warm.as_ref().map(|warm| &warm.source)),
-        ("source", (!is_drawn).then(|| &model.spec.files().source)),
+        ("source", (!is_random_init).then(|| &model.spec.files().source)),
     ];
     for (key, source) in named
         .into_iter()
@@ -120,7 +123,7 @@ fn warn_of_first_weights(plan: &Plan, splits: &[Split]) -> Result<()> {
     Ok(())
 }
 
-/// A run goes on only with the samples that it began with.
+/// Writes the split record. A resumed run must have the same samples that it began with.
 pub fn write(record: SplitRecord, folder: &Path) -> Result<()> {
     match SplitRecord::read(folder)?.filter(|_| !checkpoint::steps(folder).is_empty()) {
         Some(then)
@@ -129,19 +132,22 @@ pub fn write(record: SplitRecord, folder: &Path) -> Result<()> {
             Ok(())
         }
         Some(then) => Err(Error::input(format!(
-            "{} began with {} training and {} held-out samples, and these are {} and {} others",
+            "{} began with {} training and {} held-out samples, and now has a different split, of {} and {}",
             folder.display(),
             then.training_samples,
             then.held_out.len(),
             record.training_samples,
             record.held_out.len()
         ))
-        .hint("some file could be read only then or only now; mend it, or start again in another folder")),
+        .hint(
+            "a data file was unreadable then or is unreadable now; fix it, or start again with another --out",
+        )),
         None => record.write(folder),
     }
 }
 
-/// A task's rows are not samples, so the split cannot leave them out.
+/// Refuses a task whose file is training data too. A task's rows are not samples, so the split cannot exclude
+/// them.
 fn check_tasks(plan: &Plan) -> Result<()> {
     if plan.recipe.train.steps == Some(0) || plan.recipe.eval.overlap == Some(Overlap::Allow) {
         return Ok(());

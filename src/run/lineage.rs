@@ -1,4 +1,4 @@
-//! Which weights a run began with.
+//! A run's lineage: which initial weights it began with. Only runs that share them can be merged.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use crate::models::Lineage;
 use crate::recipe::{self, Overrides, Recipe};
 use crate::results::{Lock, Summary};
 
-/// That of a run or of an export, unless it has none. A run that kept no record of it still has its lock.
+/// The lineage of a run or an exported model. For a run that did not store one, it is derived from the lock.
 pub fn of(folder: &Path) -> Result<Option<Lineage>> {
     let lock = match (Lineage::read(folder)?, Lock::read(folder)?) {
         (None, Some(lock)) => lock,
@@ -28,8 +28,9 @@ pub fn of(folder: &Path) -> Result<Option<Lineage>> {
             let model = json!(recipe.model);
             let files = ["model", "init"].map(|table| lock.models.get(table).map(|own| &own.files));
             let has_init = files[1].is_some();
-            let is_whole = model["kind"] == "pretrained" || has_init && model["init_mismatch"] == "error";
-            let drawn = (!is_whole).then(|| {
+            let is_fully_loaded =
+                model["kind"] == "pretrained" || has_init && model["init_mismatch"] == "error";
+            let random_init = (!is_fully_loaded).then(|| {
                 json!([
                     recipe.seed,
                     model["initializer_range"],
@@ -37,13 +38,13 @@ pub fn of(folder: &Path) -> Result<Option<Lineage>> {
                     model["head_from_target"]
                 ])
             });
-            hash::of_json(&json!([files, layers, drawn, model["init_key"], model["init_rename"]]))
+            hash::of_json(&json!([files, layers, random_init, model["init_key"], model["init_rename"]]))
         }
     };
     Ok(Some(Lineage::new(start, if recipe.prune.is_some() { layers } else { Vec::new() })))
 }
 
-/// Gives an export of the run in `folder` its lineage.
+/// Writes the lineage of the run in `folder` into its exported model.
 pub fn carry(folder: &Path, export: &Path) -> Result<()> {
     of(folder)?.map_or(Ok(()), |lineage| lineage.write(export))
 }

@@ -1,4 +1,4 @@
-//! Running a plan in a folder, and making models of what earlier runs left.
+//! Running a plan in a folder, and exporting or merging the models of earlier runs.
 
 mod export;
 mod leaks;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::prepare::{Prepared, prepare, writing};
+use super::prepare::{Prepared, generation_settings, prepare};
 use super::{leaks, lineage, record};
 use crate::data::Dataset;
 use crate::data::tokenizer::Tokenizer;
@@ -29,7 +29,7 @@ pub fn finished(plan: &Plan, folder: &Path) -> Result<Option<Summary>> {
     match Lock::read(folder)?.filter(|lock| lock.id != plan.id) {
         Some(earlier) => Err(another_run(plan, folder, &earlier)),
         None if let Some(taken) = foreign_outputs(plan, folder) => Err(Error::input(format!(
-            "{} is no run folder, and a run would write into its {taken}",
+            "{} is not a run folder, and a run would write into its {taken}",
             folder.display()
         ))
         .hint("choose another folder with --out")),
@@ -38,7 +38,7 @@ pub fn finished(plan: &Plan, folder: &Path) -> Result<Option<Summary>> {
     }
 }
 
-/// A folder of the user's own that has the name of one which this run writes.
+/// The name of a subfolder that this run would overwrite, if `folder` is the user's own and not a run folder.
 fn foreign_outputs(plan: &Plan, folder: &Path) -> Option<&'static str> {
     let eval = &plan.recipe.eval;
     let has_lora = plan.recipe.lora.is_some();
@@ -53,20 +53,22 @@ fn foreign_outputs(plan: &Plan, folder: &Path) -> Option<&'static str> {
         .map(|(name, _)| name)
 }
 
-/// If the run has finished and its `model/` is gone, has the next start write that again.
+/// If the run has finished and its `model/` is gone, marks the summary so that the next start exports it
+/// again.
 pub fn forget_lost_model(plan: &Plan, folder: &Path) -> Result<()> {
     let lost = finished(plan, folder)?.filter(|_| !folder.join(MODEL).exists());
     lost.map_or(Ok(()), |summary| Summary { without_model: true, ..summary }.write(folder))
 }
 
-/// Says why the run in `folder` is not this one, and how to go on with it.
+/// The error for a folder that holds a different run: why it differs, and how to continue it.
 fn another_run(plan: &Plan, folder: &Path, earlier: &Lock) -> Error {
     let place = folder.display();
     let then = earlier.setup.ranks;
     if then != plan.world_size {
         let hint = if plan.split_matters() {
             format!(
-                "use {then} again: a recurrent state and a second pass belong to each rank's own batches, so they cannot be split anew"
+                "use {then} again: recurrent state and scheduled sampling's second pass depend on \
+                 each rank's own batches"
             )
         } else {
             "to resume it, keep `batch_size` × `accumulate` × ranks, and the rest of the recipe, as they were"
@@ -82,7 +84,7 @@ fn another_run(plan: &Plan, folder: &Path, earlier: &Lock) -> Error {
     let elsewhere =
         "choose another folder with --out, or move this one away; --from continues from its weights";
     let hint = if let Some(part) = now.revised_since(earlier).find(|part| !part.starts_with("eval")) {
-        format!("{part} has been mended since, and computes something else; {elsewhere}")
+        format!("{part} has changed in this version of runner, and gives different results; {elsewhere}")
     } else if now.changed_inputs(earlier).is_empty() {
         let quote = |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
         let command = format!("runner {} --out {}", quote(&folder.join(RECIPE)), quote(folder));
@@ -95,8 +97,8 @@ fn another_run(plan: &Plan, folder: &Path, earlier: &Lock) -> Error {
     Error::input(format!("{place} holds a different run: {}, not {}", earlier.id, plan.id)).hint(hint)
 }
 
-/// Runs or resumes in `path`, as far as the step to `pause` at; or returns the summary if the run has
-/// finished there.
+/// Starts or resumes the run in `path`, stopping early at the step `pause` if that is set. If the run has
+/// already finished there, returns its summary.
 pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
     let Environment { store, ranks, .. } = &plan.environment;
     let monitor = &store.monitor;
@@ -112,7 +114,8 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
         return Ok(summary);
     }
 
-    // Bad data must not leave a folder behind that the mended recipe could not use.
+    // A new folder is created only after the data is prepared, so that bad data leaves no folder to block the
+    // corrected recipe.
     let claim = || ranks.is_main().then(|| RunFolder::claim(path)).transpose();
     let early = if path.exists() { claim()? } else { None };
     User::register(store, &plan.id, path, false);
@@ -139,8 +142,10 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
     let from = plan.from.as_ref().filter(|from| !from.is_gone).map(|from| &from.checkpoint);
     let start = Start::find(path, &plan.id, from, prepared.position, monitor)?;
     if plan.from.is_some() && from.is_none() && !start.resumes() {
-        return Err(Error::input("the checkpoint that it began from is gone, and none of its own is whole")
-            .key("train.from"));
+        return Err(Error::input(
+            "the checkpoint that this run began from is gone, and none of its own is intact",
+        )
+        .key("train.from"));
     }
     ranks.agree("checkpoints", (start.progress.step, start.progress.best.is_some()))?;
     let mut summary = Summary::new(
@@ -152,16 +157,16 @@ pub fn run(plan: &Plan, path: &Path, pause: Option<u64>) -> Result<Summary> {
     summary.matmul_paths = plan.matmul_paths();
     let mut run = Run { plan, prepared: &prepared, folder: path, pause, log: Log::default(), summary };
     if !ranks.is_main() {
-        return run.produce(start).map(|()| run.summary);
+        return run.train_and_export(start).map(|()| run.summary);
     }
     run.log = Log::open(path, start.progress.log_lines)?;
     if run.log.overview.lines < start.progress.log_lines {
-        monitor.warn("metrics.jsonl has lost lines that the checkpoint had seen, and goes on without them");
+        monitor.warn("metrics.jsonl has lost lines since the checkpoint was saved; resuming without them");
     }
     run.log.overview.step = start.progress.step;
     run.summary.write(path)?;
-    let outcome = run.produce(start);
-    run.conclude(outcome)
+    let outcome = run.train_and_export(start);
+    run.finish(outcome)
 }
 
 struct Run<'a> {
@@ -175,14 +180,14 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Trains, exports, and evaluates the export.
-    fn produce(&mut self, start: Start) -> Result<()> {
+    fn train_and_export(&mut self, start: Start) -> Result<()> {
         let Self { plan, prepared, folder, pause, .. } = *self;
         let Environment { store, ranks, .. } = &plan.environment;
         let config = &plan.recipe.train;
         let has_tokenizer = plan.evaluates() && plan.evaluations.setup.has_tokenizer;
-        let writes = !prepared.tasks.is_empty() || plan.recipe.eval.samples.is_some();
-        let (tokenizer, settings) = match writes {
-            true => (Some(plan.models.writing_tokenizer(&plan.recipe)?), writing(plan)?),
+        let generates = !prepared.tasks.is_empty() || plan.recipe.eval.samples.is_some();
+        let (tokenizer, settings) = match generates {
+            true => (Some(plan.models.generation_tokenizer(&plan.recipe)?), generation_settings(plan)?),
             false => (
                 has_tokenizer.then(|| plan.models.open_tokenizer()).transpose()?.flatten(),
                 Default::default(),
@@ -316,7 +321,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// What is reported is what users get: the export, rounded to its type and loaded back.
+    /// Evaluates the model as users will get it: exported, rounded to its dtype and loaded back.
     fn evaluate_export(&mut self, evaluator: &Evaluator, step: u64) -> Result<()> {
         let Plan { recipe, models, environment, backend, .. } = self.plan;
         let folder = std::path::absolute(self.folder).reading(self.folder)?;
@@ -346,8 +351,8 @@ impl<'a> Run<'a> {
         self.log.show_texts()
     }
 
-    /// Writes down how it went.
-    fn conclude(mut self, outcome: Result<()>) -> Result<Summary> {
+    /// Writes the summary, the model card and the report, whether the run finished, paused or failed.
+    fn finish(mut self, outcome: Result<()>) -> Result<Summary> {
         let Self { plan, folder, .. } = self;
         let summary = &mut self.summary;
         summary.metrics.extend(
@@ -366,7 +371,7 @@ impl<'a> Run<'a> {
         if let Some(step) = self.pause.filter(|_| summary.status == Status::Paused) {
             summary.write(&Summary::pause_folder(folder, step))?;
         } else if !plan.recipe.export.model {
-            // It was written only to be evaluated.
+            // The model was exported only to be evaluated.
             (summary.status, summary.without_model) = (Status::Finished, true);
             let exports = [MODEL, AVERAGED_MODEL].map(|name| folder.join(name));
             exports

@@ -1,4 +1,5 @@
-//! Running a plan's stages, and what follows from their results.
+//! Running a plan's stages (the cached preparation before training), and deriving the sampler and the number
+//! of steps from them.
 
 use std::fs::File;
 use std::path::Path;
@@ -12,8 +13,8 @@ use crate::error::{Error, Result};
 use crate::eval::tasks::Task;
 use crate::export::huggingface::carried_files;
 use crate::graph::{
-    Environment, Plan, Teachers, check_data, check_inputs, check_memory, prepare_teachers, settle_states,
-    warn_of_lr_jump,
+    Environment, Plan, Teachers, check_data, check_inputs, check_memory, choose_states_mode,
+    prepare_teachers, warn_of_lr_jump,
 };
 use crate::metric::Metrics;
 use crate::models::{GenerationConfig, LogitsSettings};
@@ -22,33 +23,33 @@ use crate::results::{Lock, SplitRecord};
 use crate::stages::{AGREEMENT, TargetScores, User};
 use crate::train::checkpoint::Origin;
 
-/// What the stages give.
+/// Everything that training and evaluation need from the stages.
 pub struct Prepared {
     pub training: Dataset,
     pub held_out: Option<Dataset>,
-    /// Of a mixture's sources that hold some out.
+    /// The held-out samples of each mixture source that has a `holdout`.
     pub held_out_by_source: Vec<Dataset>,
     pub test: Option<Dataset>,
     pub tasks: Vec<Arc<Task>>,
-    /// The target's scores on those, and its agreement with its exact self.
+    /// The target's scores on the tasks, and for an int8 target its agreement with the unquantized model.
     pub target_scores: Metrics,
     pub teachers: Teachers,
     pub sampler: Sampler,
-    /// Where the first step reads.
+    /// The position in the data at which the first step reads.
     pub position: Position,
     pub origin: Origin,
     pub steps: u64,
-    /// They keep its stages in the cache.
+    /// Locks that stop the run's stages from being deleted from the cache.
     _leases: Vec<File>,
 }
 
-/// Fills the cache for it.
+/// Runs only the plan's stages, which fills the cache.
 pub fn run_stages(plan: &Plan, folder: &Path) -> Result<()> {
     User::register(&plan.environment.store, &plan.id, folder, false);
     prepare(plan, folder).map(drop)
 }
 
-/// The split of each source, for a look at the samples. Weights are read only if the target writes the answers.
+/// The split of each source, for `runner data`. Weights are loaded only if the target generates the answers.
 pub fn prepare_data(plan: &Plan) -> Result<Rc<[Split]>> {
     plan.backend.open(&plan.environment.store)?;
     check_data(plan)?;
@@ -56,23 +57,23 @@ pub fn prepare_data(plan: &Plan) -> Result<Rc<[Split]>> {
     (plan.split.splits)()
 }
 
-/// For a run in `folder`, which may have begun there.
+/// Runs the stages for a run in `folder`, which may be resuming.
 pub fn prepare(plan: &Plan, folder: &Path) -> Result<(Prepared, SplitRecord)> {
     let Environment { store, ranks, .. } = &plan.environment;
     if ranks.world_size != plan.world_size {
         let message =
-            format!("[launch] makes {} ranks, and {} were started", plan.world_size, ranks.world_size);
+            format!("[launch] asks for {} ranks, and {} were started", plan.world_size, ranks.world_size);
         return Err(Error::input(message).hint("leave the number of tasks to [launch]").key("launch"));
     }
     ranks.agree("recipe and inputs", (plan.id.clone(), plan.backend.arithmetic()))?;
     plan.backend.open(store)?;
     let leases = plan.stage_folders().iter().filter_map(|folder| store.lease(folder)).collect();
     check_inputs(plan)?;
-    settle_states(plan, Lock::read(folder)?.and_then(|lock| lock.setup.states))?;
+    choose_states_mode(plan, Lock::read(folder)?.and_then(|lock| lock.setup.states))?;
     if plan.environment.checks_memory {
         check_memory(plan, ranks.local_world_size)?;
     }
-    // The hub may be away by the time of the export.
+    // Download the files that the export copies now, since the hub may be unreachable by then.
     carried_files(&plan.models.model.spec.files().source)?;
 
     let splits = (plan.split.splits)()?;
@@ -137,17 +138,19 @@ pub fn prepare(plan: &Plan, folder: &Path) -> Result<(Prepared, SplitRecord)> {
     ))
 }
 
-/// How the model writes its own text: the tokens that end it, with those that its export will add, and what changes its logits.
-pub fn writing(plan: &Plan) -> Result<(Vec<u32>, LogitsSettings)> {
+/// How the trained model generates text: its stop tokens, including those that the export adds, and its
+/// logits processors.
+pub fn generation_settings(plan: &Plan) -> Result<(Vec<u32>, LogitsSettings)> {
     let own = plan.models.model.spec.generation();
     let stop_tokens =
         [own.stop_tokens.clone(), plan.models.trained_format(&plan.recipe)?.stop_tokens].concat();
-    Ok((stop_tokens, writing_logits(&plan.recipe, own)?))
+    Ok((stop_tokens, logits_settings(&plan.recipe, own)?))
 }
 
-fn writing_logits(recipe: &Recipe, generation: &GenerationConfig) -> Result<LogitsSettings> {
-    let writes = recipe.eval.samples.is_some() || recipe.eval.tasks.values().any(|task| task.kind.writes());
-    match writes && recipe.target.as_ref().is_none_or(|target| target.generation_config != Some(false)) {
+fn logits_settings(recipe: &Recipe, generation: &GenerationConfig) -> Result<LogitsSettings> {
+    let generates =
+        recipe.eval.samples.is_some() || recipe.eval.tasks.values().any(|task| task.kind.writes());
+    match generates && recipe.target.as_ref().is_none_or(|target| target.generation_config != Some(false)) {
         true => generation.logits_settings("a copy of the model that lacks it"),
         false => Ok(LogitsSettings::default()),
     }
@@ -159,13 +162,13 @@ fn target_scores(plan: &Plan, tasks: &[Arc<Task>]) -> Result<Metrics> {
     };
     let Environment { store, ranks, .. } = &plan.environment;
     let (tokenizer, stop_tokens) =
-        (&*plan.models.writing_tokenizer(&plan.recipe)?, &target.generation.stop_tokens);
-    let logits = &writing_logits(&plan.recipe, &target.generation)?;
+        (&*plan.models.generation_tokenizer(&plan.recipe)?, &target.generation.stop_tokens);
+    let logits = &logits_settings(&plan.recipe, &target.generation)?;
     let stage = TargetScores { target, tokenizer, stop_tokens, logits, backend: &plan.backend, ranks, store };
     Ok(tasks.iter().map(|task| stage.run(task)).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
-/// The steps of the first pass that `start_token` leaves out.
+/// The steps of the first epoch that `start_token` skips.
 fn skipped_steps(plan: &Plan, sampler: &Sampler) -> Result<usize> {
     let Some(Windows { stride, start_token: Some(start) }) = plan.recipe.data.kind.windows() else {
         return Ok(0);

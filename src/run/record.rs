@@ -1,4 +1,5 @@
-//! Writing down what a run reads (`lock.json`, `recipe.toml`, and a tokenizer that only the run has), and how it went.
+//! Writing a run's records: `lock.json`, `recipe.toml`, a tokenizer that only the run has, the summary and
+//! the report.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -18,8 +19,7 @@ use crate::results::{
 use crate::stages::User;
 use crate::train::{checkpoint, log};
 
-/// Holds the recipe's hub sources to the revisions that a run, or the trials of a sweep, recorded, and finds its
-/// parents by their ids.
+/// Pins the recipe's hub sources to the revisions in `locks`, and finds parents that have moved by their ids.
 pub fn pin(recipe: &mut Recipe, locks: &[Lock]) {
     let revision = |table: &str, source: &str| {
         let mut recorded = locks.iter().filter_map(|lock| lock.models.get(table));
@@ -40,7 +40,7 @@ pub fn pin(recipe: &mut Recipe, locks: &[Lock]) {
     }
 }
 
-/// Its paths start at the folder `here`.
+/// The lock of a plan, with paths relative to the folder `here`.
 pub fn lock(plan: &Plan, here: &Path) -> Lock {
     let file = |name: &str, hash: &str| LockedFile { path: relative(name, here), hash: hash.into() };
     let locked = |source: &Source, files: &BTreeMap<String, String>| LockedModel {
@@ -113,7 +113,7 @@ fn parts(plan: &Plan) -> Vec<Part> {
     each.collect()
 }
 
-/// The summary comes last, since it marks the run as finished.
+/// Writes the report and the summary. The summary comes last, since it marks the run as finished.
 pub fn publish(plan: &Plan, summary: &Summary, folder: &Path) -> Result<()> {
     report::write_run(
         folder,
@@ -145,7 +145,8 @@ pub fn report_again(folder: &Path, environment: &Environment) -> Result<()> {
     report::write_run(folder, &summary, &graph, &read_text(&folder.join(RECIPE), 1 << 26)?)
 }
 
-/// A run that `donor` has trained keeps what that ran on.
+/// Writes the lock and the recipe. A run that is copied from the `donor` keeps the donor's hardware and
+/// version.
 pub fn write(plan: &Plan, folder: &RunFolder, donor: Option<Lock>) -> Result<()> {
     let here = folder.path.canonicalize().writing(&folder.path)?;
     let mut lock = lock(plan, &here);
@@ -155,7 +156,7 @@ pub fn write(plan: &Plan, folder: &RunFolder, donor: Option<Lock>) -> Result<()>
         let changes = lock.setup.changes(&earlier.setup);
         if !changes.is_empty() {
             plan.environment.store.monitor.warn(format!(
-                "the last bits may differ from an unbroken run's, since {}",
+                "the last bits may differ from an uninterrupted run's, since {}",
                 changes.join(", and ")
             ));
         }

@@ -28,7 +28,8 @@ use crate::train::{log, tensorboard};
 /// How far a run has come.
 pub enum Progress {
     Finished,
-    /// In another folder; perhaps with a last checkpoint in place of the model that is wanted.
+    /// Finished in another folder. With `needs_export`, that has only the last checkpoint and no usable
+    /// `model/`.
     Elsewhere {
         folder: PathBuf,
         needs_export: bool,
@@ -50,7 +51,7 @@ impl Progress {
     }
 }
 
-/// By id. The default has none, so that everything trains again.
+/// The finished runs under `results/`, by id. The default is empty, so that nothing is reused.
 #[derive(Default)]
 pub struct FinishedRuns(HashMap<String, Vec<(PathBuf, Summary)>>);
 
@@ -83,7 +84,7 @@ impl FinishedRuns {
         Self(read.collect::<Vec<_>>().into_iter().into_group_map())
     }
 
-    /// Of the run with this id and recipe that belongs in `folder`.
+    /// The progress of the run with this id and recipe, whose own folder is `folder`.
     pub fn progress(&self, id: &str, recipe: &Recipe, folder: &Path, store: &Store) -> Progress {
         let own = RunFolder::finished(folder, id);
         if let Ok(Some(summary)) = &own
@@ -91,7 +92,8 @@ impl FinishedRuns {
         {
             return Progress::Finished;
         }
-        // A record has no report and no events.
+        // A folder with only the records of a run, such as a bundle, has no report or TensorBoard events, and
+        // cannot be reused.
         let others = self.0.get(id).into_iter().flatten().filter(|(run, _)| {
             [log::FILE, REPORT, tensorboard::FOLDER].iter().all(|name| run.join(name).exists())
                 && Lock::read(run).ok().flatten().is_some_and(|lock| lock.id == id)
@@ -110,7 +112,7 @@ impl FinishedRuns {
         }
     }
 
-    /// Gives `folder` the plan's run, if that has finished elsewhere and no process is at work here.
+    /// Copies the plan's run into `folder`, if it has finished elsewhere and no process is using `folder`.
     pub fn reuse(&self, plan: &Plan, folder: &Path) -> Result<()> {
         let Plan { id, recipe, models, environment, .. } = plan;
         finished(plan, folder)?;
@@ -125,12 +127,12 @@ impl FinishedRuns {
         let claimed = RunFolder::claim(folder)?;
         record::write(plan, &claimed, Lock::read(&donor)?)?;
         let with_model = recipe.export.model && !needs_export;
-        // The log comes before the checkpoints, which count on its lines.
+        // The log is copied before the checkpoints, which refer to its lines.
         let files = [log::FILE, Lineage::FILE].into_iter().chain(SplitRecord::FILES);
         for name in files.filter(|name| donor.join(name).exists()) {
             atomic::copy(&donor.join(name), &folder.join(name))?;
         }
-        // Checkpoints that are here already stay, since other runs may have gone on from them.
+        // Checkpoints that are already here stay, since other runs may have started from them.
         let exports = [MODEL, AVERAGED_MODEL].into_iter().filter(|_| with_model);
         let whole = exports
             .chain([ADAPTER, AVERAGED_ADAPTER, tensorboard::FOLDER, tasks::FOLDER, texts::FOLDER])

@@ -328,7 +328,8 @@ fn methods() -> Vec<(&'static str, String)> {
     ]
 }
 
-/// Of a run in bf16 with no evaluation: what the shim saw, and what `plan` says beside the CUDA context.
+/// For a bf16 run with no evaluation: the shim's traffic, its peak memory, and the planned memory without the
+/// CUDA context.
 fn observe(settings: &str) -> (Traffic, [f64; 2]) {
     let bench = Bench::new(&format!("{settings} train.checkpoint_every=9"));
     let plan = bench.plan("host", "bf16");
@@ -347,7 +348,7 @@ fn a_step_waits_once_and_makes_so_many_launches_and_copies() {
         let data = "data={kind='tokens',path='@fixtures/fractus/shard.npy',seq_len=8} train={batch_size=1,accumulate=2}";
         let [short, long] = [1, 2].map(|steps| observe(&format!("{settings} {data} train.steps={steps}")).0);
         let traffic = long.beyond(short, 1);
-        // Its guesses become the tokens of each micro-batch, which the host holds.
+        // Scheduled sampling copies its predictions to the host, as the tokens of each micro-batch.
         assert_eq!(traffic.waits, if name == "scheduled sampling" { 3 } else { 1 }, "{name}");
         format!("{name}: {traffic:?}\n")
     });

@@ -1,4 +1,4 @@
-//! The node that compares an int8 target with the exact one.
+//! The node that measures how often an int8 target agrees with the unquantized one.
 
 use serde_json::Value;
 
@@ -30,7 +30,8 @@ impl AgreementNode {
             .clone()
             .filter(|target| target.precision == WeightPrecision::Int8 && graph.is_read(TARGET))?;
         let stage = Agreement { target, data, backend: backend.clone() };
-        let node = graph.add("target agreement", Phase::Stage, "of int8 with the exact weights".into());
+        let node =
+            graph.add("target agreement", Phase::Stage, "of the int8 target with the unquantized one".into());
         node.cached = Some(stage.is_cached());
         node.key = Some(stage.entry().key);
         node.revision = Agreement::REVISION;
@@ -41,7 +42,7 @@ impl AgreementNode {
         self.stage.run(&self.samples.get()?)
     }
 
-    /// The exact target is in memory first, and alone.
+    /// The unquantized target is loaded first and alone, so it sets the peak memory.
     pub fn cost(&self, shape: SampleShape) -> Result<Cost> {
         if self.stage.is_cached() {
             return Ok(Cost::default());

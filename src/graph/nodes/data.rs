@@ -77,7 +77,9 @@ impl Input {
                 let server = sources.server.as_ref().map(Output::get).transpose()?;
                 let (stage, node) =
                     input.add(graph, Answer { request, config: config.clone(), prompts: key, server });
-                sources.server.iter().for_each(|server| _ = node.reads(server));
+                if let Some(server) = &sources.server {
+                    node.reads(server);
+                }
                 let prompts = node.reads(&prompts);
                 let engine = node.requires(sources.engine.as_ref(), Flow::TargetDecoding)?;
                 states = states_of(stage.key());
@@ -137,7 +139,7 @@ impl Input {
         (stage, node)
     }
 
-    /// What a run's id holds of it.
+    /// Its contribution to the run's id.
     pub fn identity(&self, kind: &DataKind) -> Value {
         let hashes = Value::from_iter(self.files.iter().map(DataFile::contents));
         match kind {
@@ -150,7 +152,7 @@ impl Input {
         }
     }
 
-    /// Those of its stages in the cache.
+    /// The cache folders of its stages.
     pub fn folders(&self) -> impl Iterator<Item = PathBuf> {
         let of_states = self.states.iter().flat_map(|(states, _)| states.folders());
         self.stages.iter().filter_map(|stage| stage.folder()).chain(of_states)
@@ -161,12 +163,12 @@ impl Input {
         self.stages.last().map(|stage| stage.key()).unwrap_or_default()
     }
 
-    /// Identifies the samples of several.
+    /// Identifies the samples of several inputs together.
     pub fn key_of(inputs: &[Self]) -> String {
         Vec::from_iter(inputs.iter().map(Self::key)).join(" ")
     }
 
-    /// What it will give, as far as that is known without running anything.
+    /// Its sample and token counts, as far as they are known without running anything.
     pub fn forecast(&self) -> Option<SampleCounts> {
         self.stages.iter().fold(None, |input, stage| stage.forecast(input))
     }
@@ -183,7 +185,7 @@ impl Input {
             .is_some_and(|stage| stage.name() == Answer::NAME && stage.is_cached() == Some(false))
     }
 
-    /// Of its stages that are not cached, and of its downloads.
+    /// The cost of its uncached stages and its downloads.
     pub fn cost(&self, shape: SampleShape) -> Result<Cost> {
         let downloads: u64 = self.files.iter().map(DataFile::download_bytes).sum();
         let mut costs = vec![Cost { disk: downloads as f64, ..Cost::default() }];
@@ -195,7 +197,7 @@ impl Input {
         Ok(costs.into_iter().sum())
     }
 
-    /// Does what is quick and finds bad input, and gives the most samples that there can be.
+    /// Runs the quick checks that find bad input, and returns an upper bound on the number of samples.
     pub fn check(&self) -> Result<usize> {
         let mut most = 0;
         for stage in &self.stages {

@@ -20,7 +20,7 @@ pub struct Evaluations {
     pub setup: EvalSetup,
     pub parts: Vec<&'static dyn Evaluation>,
     pub samples: Option<Output<Dataset>>,
-    /// The test data, and those that read it.
+    /// The test data, and the evaluations that run on it.
     pub test: Option<(Output<Dataset>, Vec<&'static dyn Evaluation>)>,
     pub tasks: Tasks,
 }
@@ -69,7 +69,7 @@ impl Evaluations {
         Self { setup, parts, samples, test: test.map(|data| (data, of_test)), tasks }
     }
 
-    /// Whether the best checkpoint is chosen by an evaluation that has been mended.
+    /// Whether the best checkpoint is chosen by an evaluation whose revision is above 1.
     pub fn chooses_by_revised(&self) -> bool {
         let Some(Ok((name, ..))) = self.setup.config.best.as_ref().map(|best| best.goal()) else {
             return false;
@@ -91,7 +91,7 @@ impl Evaluations {
         let trains_head =
             recipe.loss.parts().iter().any(|(_, term)| term.needs().contains(&Flow::Output(CONFIDENCE)));
         if stops && has_head && !trains_head && recipe.model.clone().sources_mut().next().is_none() {
-            return Err(Error::input("no loss term trains the confidence head that this reads")
+            return Err(Error::input("no loss term trains the confidence head that `min_confidence` needs")
                 .hint("add [loss.confidence]")
                 .key("eval.speculative.min_confidence"));
         }
@@ -118,9 +118,11 @@ impl Evaluations {
         let node = graph.add("eval.best", Phase::Evaluation, String::new());
         let (name, better, key) = best.goal()?;
         if name.starts_with(TEST) {
-            return Err(Error::input(format!("`{name}` is of the test data, which must choose nothing"))
-                .hint("choose by a metric of `eval.`")
-                .key(key));
+            return Err(Error::input(format!(
+                "`{name}` is measured on the test data, which must not choose the best checkpoint"
+            ))
+            .hint("use a metric that starts with `eval.`")
+            .key(key));
         } else if best.patience.is_some() && recipe.eval.every.is_none() {
             return Err(Error::input(
                 "`patience` counts evaluations, and there is none between the first step and the last",
@@ -138,11 +140,8 @@ impl Evaluations {
         if !measured.iter().any(|known| known == name) {
             let main =
                 Vec::from_iter(measured.iter().map(String::as_str).filter(|name| !metric(name).is_detail));
-            let hint = format!(
-                "{}; they measure {}",
-                suggest(name, &measured).trim_end_matches('?'),
-                main.join(", ")
-            );
+            let hint =
+                format!("{}\nthis run's evaluations measure {}", suggest(name, &measured), main.join(", "));
             return Err(Error::input(format!("this run's evaluations do not measure `{name}`"))
                 .hint(hint)
                 .key(key));

@@ -7,14 +7,14 @@ use crate::io::Store;
 use crate::recipe::Recipe;
 use crate::stages::Corpus;
 
-/// The held-out samples of data that is made up, unless `[eval]` says how many.
+/// The number of held-out samples of random data, unless `[eval]` sets it.
 const DRAWN_SAMPLES: usize = 8;
 
 #[derive(Clone)]
 pub struct Files {
     pub table: String,
     pub files: Vec<DataFile>,
-    /// The same, before the held-out ones are taken out.
+    /// `files` before the held-out ones were removed.
     all_files: Vec<DataFile>,
     pub selection: Selection,
     /// Files whose documents must stay out of its token stream.
@@ -23,7 +23,7 @@ pub struct Files {
 }
 
 impl Files {
-    /// Those of each source, and those of `eval.path` and of `[eval.test]`.
+    /// Returns the files of each training source, and those of `eval.path` and `[eval.test]`.
     pub fn find(recipe: &Recipe, store: &Store) -> Result<(Vec<Self>, [Option<Self>; 2])> {
         let key = serde_json::json!([
             "files",
@@ -88,7 +88,7 @@ impl Files {
             test.iter().flat_map(|own| &own.files).filter(|file| !file.hash.is_empty()).find(chooses)
         {
             return Err(Error::input(format!(
-                "{} is both the test data and in `eval.path`, which may choose",
+                "{} is both the test data and in `eval.path`, so the test would not be independent",
                 file.name
             ))
             .hint("name other data in one of them; `data.holdout` takes some from the training data")
@@ -117,9 +117,12 @@ fn check_holdout(source: &DataConfig, has_eval_path: bool) -> Result<()> {
             if trains_tokenizer && (matches!(holdout, Holdout::Count(_)) || source.limit.is_some()) =>
         {
             Err(Error::input(
-                "with `tokenizer = \"bpe\"`, the text is held out before it has windows to count",
+                "with `tokenizer = \"bpe\"`, the text is held out before it is tokenized, so samples \
+                 cannot be counted",
             )
-            .hint("give `holdout` as a share, such as 0.1, and no `limit`; or name the text in `eval.path`"))
+            .hint(
+                "give `holdout` as a fraction, such as 0.1, and no `limit`; or name the text in `eval.path`",
+            ))
         }
         _ => Ok(()),
     }

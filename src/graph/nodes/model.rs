@@ -64,7 +64,7 @@ impl ModelInputs<'_> {
         let attends = spec.has_cross_attention()
             || models.target.as_ref().is_some_and(|target| target.decoder.has_cross_attention());
         if attends && recipe.data.kinds().any(|kind| !kind.needs().contains(&Flow::AudioInput)) {
-            return Err(Error::input("a Whisper attends to a clip, and this kind of [data] has none")
+            return Err(Error::input("a Whisper model needs audio, and this kind of [data] has none")
                 .hint("set `kind = \"audio\"`")
                 .key("data.kind"));
         }
@@ -87,7 +87,7 @@ impl ModelInputs<'_> {
         let vocab = models.model.vocabulary_size.or(Some(spec.dimensions().vocab_size));
         let model = node.gives(Port { flow: Flow::Predictions, width, vocab }, Rc::new(build));
         let mut offers = vec![model.edge.clone()];
-        // What only some recipes read is shown only in those.
+        // Optional outputs are declared only if the recipe uses them, to keep `plan` short.
         let is_compared =
             recipe.loss.parts().iter().any(|(_, term)| term.needs().contains(&Flow::PredictedFeatures));
         if is_compared && sources.teacher.as_ref().is_some_and(|teacher| teacher.port.width == width) {
@@ -123,7 +123,7 @@ impl ModelInputs<'_> {
         Some(node.gives(Flow::KeptLayers, once(move || stage.run(&samples.get()?))))
     }
 
-    /// Weights keep the vocabulary that they were trained with, whatever the data.
+    /// The draft vocabulary. Weights from `init` or `train.from` keep the one that they were trained with.
     fn choose_vocabulary(&self, graph: &mut Graph) -> Option<Output<Vocabulary>> {
         let plan = self.models.model.clone();
         let size = plan.vocabulary_size?;
@@ -133,8 +133,11 @@ impl ModelInputs<'_> {
             plan.vocab,
         );
         let inherits = self.from.is_some() || plan.warm.is_some();
-        let detail =
-            if inherits { "that of the first weights, if they have one" } else { "the commonest labels" };
+        let detail = if inherits {
+            "that of the initial weights, if they have one"
+        } else {
+            "the most frequent label tokens"
+        };
         let node = graph.add("model vocabulary", Phase::Stage, detail.into());
         node.cached = (!inherits).then(|| stage.is_cached());
         node.key = Some(stage.entry.key.clone());

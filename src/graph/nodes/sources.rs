@@ -32,13 +32,13 @@ pub struct Models {
 /// What the target and the processor give, where the recipe has them.
 #[derive(Default)]
 pub struct Sources {
-    /// A teacher that is only as deep as the model reads it, and a whole one.
+    /// The teacher with only the layers that the draft reads, and the teacher with all layers.
     pub features: Option<Output<Rc<dyn Teacher>>>,
     pub teacher: Option<Output<Rc<dyn Teacher>>>,
     pub engine: Option<Output<Rc<Engine>>>,
     pub server: Option<Output<ServerConfig>>,
     pub audio: Option<Output<AudioSpec>>,
-    /// All of those, and the tokenizer.
+    /// The edges of all these outputs, and of the tokenizer.
     pub offers: Vec<Edge>,
 }
 
@@ -64,7 +64,7 @@ impl Models {
         Ok(models)
     }
 
-    /// A tokenizer that the data names must agree with the one that the first weights were trained with.
+    /// `data.tokenizer` must match the tokenizer that the initial weights were trained with.
     fn check_tokenizer(&self) -> Result<()> {
         let Some((source, _)) = &self.tokenizer else { return Ok(()) };
         let ModelPlan { spec, warm, .. } = &*self.model;
@@ -96,8 +96,8 @@ impl Models {
         Ok(())
     }
 
-    /// The tokenizer and the audio input of the model whose form the samples take. A draft must read its
-    /// target's prompts.
+    /// The model whose tokenizer and audio input prepare the samples. That is the target if it has them,
+    /// since a draft must read its target's prompts.
     pub fn processor(&self) -> (&Arc<ModelFiles>, Option<&AudioSpec>) {
         let spec = &self.model.spec;
         match self
@@ -121,7 +121,7 @@ impl Models {
             .collect()
     }
 
-    /// Has the tokenizer of the samples, if they have one.
+    /// The source that holds the samples' tokenizer, if they have one.
     pub fn tokenizer_source(&self) -> &Source {
         self.tokenizer.as_ref().map_or(&self.processor().0.source, |(source, _)| source)
     }
@@ -134,19 +134,20 @@ impl Models {
         }
     }
 
-    /// The template that the data teaches in place of the model's own.
+    /// The data's own chat template, which replaces the model's.
     pub fn chat_template(recipe: &Recipe) -> Option<&Path> {
         recipe.data.kinds().find_map(DataKind::chat_template)
     }
 
-    /// With that template, for a recipe whose model writes text.
-    pub fn writing_tokenizer(&self, recipe: &Recipe) -> Result<Arc<dyn tokenizer::Tokenizer>> {
+    /// The tokenizer for generating text with the trained model, with the data's chat template if there is
+    /// one.
+    pub fn generation_tokenizer(&self, recipe: &Recipe) -> Result<Arc<dyn tokenizer::Tokenizer>> {
         let own = tokenizer::open_with(self.tokenizer_source(), Self::chat_template(recipe))?;
         own.ok_or_else(|| missing("eval", Flow::Tokenizer))
     }
 
-    /// Writes out what the models decide, and a run's id would otherwise not hold.
-    pub fn settle(&self, recipe: &mut Recipe) {
+    /// Writes the defaults that depend on the models into the recipe, so that they are part of the run's id.
+    pub fn resolve_defaults(&self, recipe: &mut Recipe) {
         recipe.model.settle(&*self.model.spec);
         let is_open =
             recipe.data.seq_len.is_none() && !recipe.released_defaults().contains(&"data.seq_len".into());
@@ -156,7 +157,7 @@ impl Models {
         }
     }
 
-    /// How the target's logits are changed wherever the recipe has it decode.
+    /// The logits processors for wherever the target generates text.
     pub fn logits(&self, recipe: &Recipe) -> Result<LogitsSettings> {
         let decodes = recipe.data.needs(Flow::TargetDecoding) || recipe.eval.speculative.is_some();
         let is_on = recipe.target.as_ref().is_some_and(|target| target.generation_config != Some(false));
@@ -171,13 +172,14 @@ impl Models {
         })
     }
 
-    /// Of a mixture, the longest of its sources'.
+    /// The sequence length. For a mixture, the longest of its sources'.
     pub fn seq_len(&self, recipe: &Recipe) -> usize {
         let usual = recipe.data.seq_len.unwrap_or(self.model.spec.dimensions().max_positions);
         recipe.data.sources().iter().map(|source| source.seq_len.unwrap_or(usual)).max().unwrap_or(usual)
     }
 
-    /// How the recipe's data teaches the model to write. A draft writes as its target does.
+    /// The chat template and stop tokens that training teaches the model. A draft keeps its target's stop
+    /// tokens.
     pub fn trained_format(&self, recipe: &Recipe) -> Result<TrainedFormat> {
         let template = Self::chat_template(recipe);
         let mut format =
@@ -246,7 +248,7 @@ impl Models {
             let node = graph.add(
                 "target.server",
                 Phase::Source,
-                config.model.clone().unwrap_or("its only model".into()),
+                config.model.clone().unwrap_or("the server's only model".into()),
             );
             sources.server = Some(node.gives(Flow::ServerAnswers, Rc::new(move || Ok(config.clone()))));
         }

@@ -30,9 +30,9 @@ pub struct SplitOutputs {
     key: Option<Value>,
 }
 
-/// Writes out the keys that decide the recipe's split, so that they enter its id. It also takes the held-out
-/// files out of the training ones.
-pub fn settle(
+/// Writes the defaults that decide the split into the recipe, so that they are part of the run's id. Also
+/// removes held-out files from the training files.
+pub fn resolve_defaults(
     recipe: &mut Recipe,
     training: &mut [Files],
     held_out: [Option<&Files>; 2],
@@ -45,12 +45,12 @@ pub fn settle(
     let mut sources = data.sources_mut().into_iter().zip(training);
     sources.try_for_each(|(source, files)| {
         held_out.into_iter().try_for_each(|held_out| {
-            settle_source(source, eval, train.steps != Some(0), files, held_out, monitor)
+            resolve_source(source, eval, train.steps != Some(0), files, held_out, monitor)
         })
     })
 }
 
-fn settle_source(
+fn resolve_source(
     data: &mut DataConfig,
     eval: &mut EvalConfig,
     trains: bool,
@@ -120,8 +120,8 @@ fn describe(recipe: &Recipe) -> String {
         (None, _) => "holds out separate data".into(),
         (Some(holdout), from) => {
             let size = match holdout {
-                Holdout::Count(count) => count.to_string(),
-                Holdout::Share(share) => format!("a share of {share}"),
+                Holdout::Count(count) => format!("{count} samples"),
+                Holdout::Share(share) => format!("a fraction of {share}"),
             };
             format!(
                 "holds out {size} {}",
@@ -130,7 +130,7 @@ fn describe(recipe: &Recipe) -> String {
         }
     };
     if recipe.eval.overlap == Some(Overlap::Exclude) {
-        detail += ", and leaves what repeats it out of training";
+        detail += ", and removes duplicates of it from training";
     }
     detail
 }
@@ -238,9 +238,11 @@ fn split_each(
     let mut held_out =
         Vec::from_iter(splits.iter().flat_map(|split| split.held_out_contents.iter().copied()));
     if let count @ 1.. = splits.iter().map(|split| split.count_among(&tested)).max().unwrap_or(0) {
-        return Err(Error::input(format!("{count} held-out samples are in the test data too, so the test would not be independent of what they choose"))
-            .hint("remove them from one of the two")
-            .key("eval.test.path"));
+        return Err(Error::input(format!(
+            "{count} held-out samples are in the test data too, so the test would not be independent"
+        ))
+        .hint("remove them from one of the two")
+        .key("eval.test.path"));
     }
     held_out.extend(tested);
     splits

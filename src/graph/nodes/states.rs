@@ -28,7 +28,8 @@ fn has_random_windows(source: &DataConfig) -> bool {
     source.kind.is_endless() || source.kind.windows().is_some() && source.order == Order::Random
 }
 
-/// What the steps read of the target. There is none if they read nothing, or if it has to run in each of them.
+/// Which of the target's hidden states the steps read. `None` if they read none, or if the target has to run
+/// in every step.
 pub fn spec(
     recipe: &Recipe,
     models: &Models,
@@ -66,7 +67,7 @@ pub fn spec(
     })))
 }
 
-/// Loads a teacher that reads these `sources`, and turns to the `live` one for anything else.
+/// Loads a teacher that reads the stored `sources`, and falls back to the `live` one for anything else.
 pub fn teacher(spec: Rc<StatesSpec>, sources: Arc<[StoredSource]>, live: LoadTeacher) -> LoadTeacher {
     Rc::new(move || {
         Ok(Rc::new(StoredTeacher {

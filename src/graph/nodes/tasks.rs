@@ -1,4 +1,5 @@
-//! The nodes of `[eval.tasks]`, and the checks of what needs a model that writes on its own.
+//! The nodes of `[eval.tasks]`, and the checks for evaluations that need a model which can generate on its
+//! own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use crate::eval::tasks::{Task, TaskFiles};
 use crate::flow::Flow;
 use crate::graph::wiring::{Edge, Graph, Output, Phase, missing, once};
 use crate::io::Store;
+use crate::metric::is_valid_scope;
 use crate::recipe::Recipe;
 
 #[derive(Default)]
@@ -21,7 +23,7 @@ pub struct Tasks {
     pub questions: Vec<Output<Arc<Task>>>,
 }
 
-/// A task's errors name its keys without their table.
+/// A task's errors have keys relative to its table. This adds the table's name.
 fn in_table(table: &str) -> impl Fn(Error) -> Error + use<> {
     let table = table.to_owned();
     move |mut error| {
@@ -32,33 +34,27 @@ fn in_table(table: &str) -> impl Fn(Error) -> Error + use<> {
 
 fn check_model(table: &str, models: &Models) -> Result<()> {
     let spec = &models.model.spec;
-    let (problem, mend) = if !spec.drafting().target_layers.is_empty() {
+    let (problem, alternative) = if !spec.drafting().target_layers.is_empty() {
         (
-            "a draft that reads its target's states cannot write on its own",
+            "a draft that reads its target's hidden states cannot generate on its own",
             "measure it with [eval.speculative]",
         )
     } else if spec.has_cross_attention() {
-        ("a Whisper attends to a clip, and takes no text", "measure it on held-out clips")
+        ("a Whisper model needs audio, and takes no text prompt", "measure it on held-out clips")
     } else if models.model.vocabulary_size.is_some() {
-        ("a model with a draft vocabulary cannot write every token", "remove `model.draft_vocab_size`")
+        ("a model with a draft vocabulary cannot generate every token", "remove `model.draft_vocab_size`")
     } else if !tokenizer::exists(models.tokenizer_source()) {
         return Err(missing(table, Flow::Tokenizer));
     } else {
         return Ok(());
     };
     Err(Error::input(format!("[{table}] does not work here, since {problem}"))
-        .hint(format!("remove this table, or {mend}"))
+        .hint(format!("remove this table, or {alternative}"))
         .key(table))
 }
 
 fn check_name(name: &str, recipe: &Recipe) -> Result<()> {
-    let is_word =
-        (1..=64).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-    if is_word
-        && name != "ema"
-        && !name.starts_with("slot_")
-        && recipe.data.mix.iter().all(|entry| entry.name != name)
-    {
+    if is_valid_scope(name) && recipe.data.mix.iter().all(|entry| entry.name != name) {
         return Ok(());
     }
     Err(Error::input(format!("{name:?} cannot name a task")).hint(
@@ -73,11 +69,11 @@ fn context(models: &Models) -> usize {
     models.target.as_ref().map_or(own, |target| own.min(target.decoder.max_positions))
 }
 
-/// The prompts of `[eval.samples]` must be tokens that the model can go on from.
+/// Checks that the model can generate from each prompt of `[eval.samples]`.
 pub fn check_samples(recipe: &Recipe, models: &Models) -> Result<()> {
     let Some(config) = &recipe.eval.samples else { return Ok(()) };
     check_model("eval.samples", models)?;
-    let tokenizer = models.writing_tokenizer(recipe)?;
+    let tokenizer = models.generation_tokenizer(recipe)?;
     let check = |prompt: &String| match tokenizer.prompt(&Conversation::asking(prompt))? {
         ids if (1..context(models)).contains(&ids.len())
             && ids.iter().all(|&id| (id as usize) < models.model.vocab) =>

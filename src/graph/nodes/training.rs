@@ -44,8 +44,8 @@ pub fn add_to(
     Ok(groups)
 }
 
-/// Gives every trained tensor exactly one optimizer.
-/// Those that name their tensors choose first, then those that take only one role, and then the rest.
+/// Assigns every trained tensor to exactly one optimizer. Optimizers with `params` choose first, then those
+/// limited to one role (as Muon is to matrices), and then the rest.
 fn assign(config: Option<&OptimizerConfig>, trained: &[ParamSpec]) -> Result<Vec<ParamGroup>> {
     let optimizers = config.map(OptimizerConfig::parts).unwrap_or_default();
     let mut groups: Vec<ParamGroup> = optimizers
@@ -63,7 +63,7 @@ fn assign(config: Option<&OptimizerConfig>, trained: &[ParamSpec]) -> Result<Vec
             .map_err(|error| error.key(key))?;
         specs.retain(|spec| optimizer.only().is_none_or(|role| role == spec.role));
         if let Some(taken) = specs.iter().find(|spec| !free.contains(spec)) {
-            return Err(Error::input(format!("two optimizers name {}", taken.name))
+            return Err(Error::input(format!("two optimizers both match {}", taken.name))
                 .hint("narrow `params`, or remove it from one")
                 .key(key));
         } else if specs.is_empty() {
@@ -78,7 +78,7 @@ fn assign(config: Option<&OptimizerConfig>, trained: &[ParamSpec]) -> Result<Vec
             .hint("add [optimizer.adamw] with an `lr`")
             .key("optimizer")),
         (Some(spec), Some(key)) => {
-            Err(Error::input(format!("{} trains, and no optimizer has it", spec.name))
+            Err(Error::input(format!("{} is trainable, but no optimizer updates it", spec.name))
                 .hint("add an optimizer for the rest, widen `params`, or narrow `model.trainable`")
                 .key(key))
         }
