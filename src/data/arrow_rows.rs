@@ -15,12 +15,13 @@ use crate::io::InputFile;
 /// The rows that are turned into JSON at a time. Each may be large.
 const BATCH_ROWS: usize = 16;
 
-/// Gives each row and its place, while `give` wants more. Other columns are null, so that messages can name them.
+/// Passes each row and its location to `emit`, until that returns false. Columns that were not asked for are null, so
+/// that errors can still list them.
 pub fn read(
     file: &InputFile,
     name: &str,
     columns: &[&str],
-    mut give: impl FnMut(String, Value) -> Result<bool>,
+    mut emit: impl FnMut(String, Value) -> Result<bool>,
 ) -> Result<()> {
     let path = Path::new(name);
     let mut magic = [0; 6];
@@ -46,7 +47,7 @@ pub fn read(
                     parse_json_fields(&mut value[field.name()], field);
                 }
                 number += 1;
-                if !give(format!("{name}, row {number}"), value)? {
+                if !emit(format!("{name}, row {number}"), value)? {
                     return Ok(());
                 }
             }
@@ -55,7 +56,7 @@ pub fn read(
     Ok(())
 }
 
-/// The writer leaves out a struct's null fields, with which Arrow pads each row to the keys of all rows.
+/// Arrow pads each struct with null fields for the keys of all other rows. The JSON writer omits those.
 fn as_json(batch: &RecordBatch, path: &Path) -> Result<Vec<Value>> {
     let mut writer = arrow_json::ArrayWriter::new(Vec::new());
     writer.write(batch).and_then(|()| writer.finish()).reading(path)?;
@@ -68,12 +69,12 @@ fn parse_json_fields(value: &mut Value, field: &Field) {
             DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _),
             Value::Array(items),
         ) => {
-            items.iter_mut().for_each(|own| parse_json_fields(own, item));
+            items.iter_mut().for_each(|inner| parse_json_fields(inner, item));
         }
         (DataType::Struct(fields), value) => {
             for field in fields {
-                if let Some(own) = value.get_mut(field.name()) {
-                    parse_json_fields(own, field);
+                if let Some(inner) = value.get_mut(field.name()) {
+                    parse_json_fields(inner, field);
                 }
             }
         }

@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
-/// Embeddings that stand in for those of some tokens: a clip's, at the audio tokens of a prompt.
+/// Embeddings that replace those of some tokens: a clip's audio embeddings, at the audio tokens of a prompt.
 #[derive(Debug, Clone)]
 pub struct Overrides {
-    /// The tokens' indices, rising.
+    /// The tokens' indices, ascending.
     pub at: Vec<u32>,
     /// One row for each.
     pub embeddings: Tensor,
 }
 
-/// Which sample of which source it is, whatever split or mixture it came through.
+/// Identifies a sample by its source and index. It is preserved through splits and mixtures.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SampleId {
     pub source: u64,
@@ -22,14 +22,14 @@ pub struct SampleId {
 
 #[derive(Debug, Clone, Default)]
 pub struct Sample {
-    /// A random window of a stream has none, nor has a sample that was changed.
+    /// `None` for a random window of a stream, and for a sample that was modified.
     pub id: Option<SampleId>,
     pub tokens: Vec<u32>,
     /// Whether each token is to be predicted. The first never is.
     pub labelled: Vec<bool>,
-    /// They lie before the first label.
+    /// These are all before the first label.
     pub overrides: Option<Overrides>,
-    /// A clip's encoding, `[frames, width]`, for a model with cross-attention.
+    /// The audio encoder's output, `[frames, width]`, for a model with cross-attention.
     pub encoder_states: Option<Tensor>,
 }
 
@@ -50,7 +50,8 @@ impl Sample {
         Self { labelled: vec![false; tokens.len()], tokens, ..Self::default() }
     }
 
-    /// Puts a clip's `embeddings` at the prompt's occurrences of `token`; or without one, beside the prompt.
+    /// Puts a clip's `embeddings` at the prompt's occurrences of `token`. Without an audio token, they become the
+    /// `encoder_states`.
     pub fn with_audio(self, token: Option<u32>, embeddings: Tensor) -> Self {
         let Some(token) = token else { return Self { encoder_states: Some(embeddings), ..self } };
         let at = (0..)
@@ -60,12 +61,12 @@ impl Sample {
         Self { overrides: Some(Overrides { at: at.collect(), embeddings }), ..self }
     }
 
-    /// What an audio encoder made of its clip.
+    /// The audio encoder's output for its clip.
     pub fn audio(&self) -> Option<&Tensor> {
         self.overrides.as_ref().map(|overrides| &overrides.embeddings).or(self.encoder_states.as_ref())
     }
 
-    /// About the bytes that it takes.
+    /// Its approximate size in bytes.
     pub fn memory(&self) -> usize {
         size_of::<Self>() + 5 * self.tokens.len() + self.audio().map_or(0, bytes_of)
     }
@@ -87,7 +88,7 @@ impl Sample {
         self.labelled.iter().position(|&labelled| labelled).unwrap_or(self.tokens.len())
     }
 
-    /// What comes before the first label; or of text that is all labels, its first half.
+    /// The tokens before the first label, or the first half if every token is a label.
     pub fn into_prompt(mut self) -> Self {
         let all_labels = self.labelled.iter().skip(1).all(|&labelled| labelled);
         self.truncate(if all_labels { self.tokens.len().div_ceil(2) } else { self.prompt_len() });
@@ -95,14 +96,14 @@ impl Sample {
     }
 }
 
-/// Samples end to end, with no padding.
+/// Samples packed end to end, with no padding.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
     /// One for each sample.
     pub ids: Vec<Option<SampleId>>,
     pub tokens: Vec<u32>,
     pub labelled: Vec<bool>,
-    /// Each token's position in its own sample.
+    /// Position ids, which restart at 0 for each sample.
     pub positions: Vec<u32>,
     pub overrides: Vec<Overrides>,
     /// Each with the index of its sample's first token.
@@ -117,9 +118,9 @@ impl FromIterator<Sample> for Batch {
                 overrides.at.iter_mut().for_each(|index| *index += batch.tokens.len() as u32);
                 batch.overrides.push(overrides);
             }
-            batch
-                .encoder_states
-                .extend(sample.encoder_states.map(|states| (batch.tokens.len() as u32, states)));
+            if let Some(states) = sample.encoder_states {
+                batch.encoder_states.push((batch.tokens.len() as u32, states));
+            }
             batch.ids.push(sample.id);
             batch.positions.extend(0..sample.tokens.len() as u32);
             batch.tokens.extend(sample.tokens);
@@ -130,9 +131,9 @@ impl FromIterator<Sample> for Batch {
 }
 
 impl Batch {
-    /// About the bytes that it takes.
+    /// Its approximate size in bytes.
     pub fn memory(&self) -> usize {
-        let embeddings = self.overrides.iter().map(|own| &own.embeddings);
+        let embeddings = self.overrides.iter().map(|audio| &audio.embeddings);
         let audio = embeddings.chain(self.encoder_states.iter().map(|(_, states)| states));
         size_of::<Self>() + 9 * self.tokens.len() + audio.map(bytes_of).sum::<usize>()
     }
@@ -145,7 +146,7 @@ impl Batch {
         })
     }
 
-    /// The indices of the tokens up to the last wanted one of each sample: all that a causal model reads.
+    /// The indices of each sample's tokens up to its last `wanted` one: all that a causal model must read.
     pub fn needed(&self, wanted: &[u32]) -> Vec<u32> {
         let mut needed = vec![false; self.tokens.len()];
         wanted.iter().for_each(|&index| needed[index as usize] = true);
@@ -155,7 +156,7 @@ impl Batch {
         (0..).zip(needed).filter(|(_, needed)| *needed).map(|(index, _)| index).collect()
     }
 
-    /// Only the [`Self::needed`] tokens, and the wanted ones' new indices.
+    /// A batch of only the [`Self::needed`] tokens, and the new indices of the `wanted` ones.
     pub fn through(&self, wanted: &[u32]) -> (Self, Vec<u32>) {
         let kept = self.needed(wanted);
         let pick = |from: &[u32]| kept.iter().map(|&index| from[index as usize]).collect();
@@ -166,9 +167,9 @@ impl Batch {
         let overrides = self
             .overrides
             .iter()
-            .filter(|own| own.at.last().is_some_and(|last| kept.binary_search(last).is_ok()));
+            .filter(|audio| audio.at.last().is_some_and(|last| kept.binary_search(last).is_ok()));
         let overrides = overrides
-            .map(|own| Overrides { at: moved(&own.at), embeddings: own.embeddings.clone() })
+            .map(|audio| Overrides { at: moved(&audio.at), embeddings: audio.embeddings.clone() })
             .collect();
         let encoder_states = self
             .encoder_states

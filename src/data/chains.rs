@@ -1,4 +1,4 @@
-//! The predictions that a model makes on a batch.
+//! Which tokens of a batch a model predicts.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,8 +8,8 @@ use crate::random::Key;
 
 /// One entry for each row of a model's output, in the order of the predicted tokens.
 ///
-/// A chain starts at an anchor, the last token that is known, and its slot s predicts the token
-/// s + 1 places after it. An ordinary decoder's chains have one slot.
+/// A chain starts at an anchor, the last known token. Its slot (draft position) s predicts the token s + 1 positions
+/// after the anchor. An ordinary decoder's chains have one slot.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Rows {
     /// The index in the batch of the token that each row predicts.
@@ -25,10 +25,10 @@ pub struct Rows {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SlotWeighting {
-    // The rows' own weights.
+    // Each row keeps its fixed weight.
     #[default]
     Decay,
-    // In training, weights that follow from the predictions take their place.
+    // In training, the weights are computed from the predictions (D-PACE).
     Dpace,
 }
 
@@ -38,16 +38,20 @@ impl Rows {
         Self::chains(batch, 0..batch.tokens.len() as u32, &[1.0])
     }
 
-    /// The slots, with these weights, that predict a labelled token of their anchor's sample. A chain
-    /// with none is dropped.
+    /// One chain for each anchor, with a slot for each of `weights`. Only slots that predict a labelled token of the
+    /// anchor's sample are kept, and a chain with none is dropped.
     pub fn chains(batch: &Batch, anchors: impl IntoIterator<Item = u32>, weights: &[f32]) -> Self {
-        let (mut rows, mut found) = (Self::default(), Vec::new());
+        let mut rows = Self::default();
+        let mut found = Vec::new();
         for anchor in anchors {
             let inside = (anchor as usize + 1..batch.tokens.len()).take_while(|&at| batch.positions[at] > 0);
             let labelled = (0..weights.len() as u32).zip(inside).filter(|(_, at)| batch.labelled[*at]);
-            let (before, chain) = (found.len(), rows.anchors.len() as u32);
+            let before = found.len();
+            let chain = rows.anchors.len() as u32;
             found.extend(labelled.map(|(slot, at)| (at as u32, chain, slot)));
-            rows.anchors.extend((found.len() > before).then_some(anchor));
+            if found.len() > before {
+                rows.anchors.push(anchor);
+            }
         }
         found.sort_unstable();
         (rows.predicted, rows.chains, rows.slots) = found.into_iter().collect();
@@ -73,7 +77,7 @@ impl Rows {
         }
     }
 
-    /// The index of the token before each predicted one, whose state a decoder predicts from.
+    /// The index of the token before each predicted one. A decoder predicts from that token's hidden state.
     pub fn preceding(&self) -> Vec<u32> {
         self.predicted.iter().map(|index| index - 1).collect()
     }
@@ -91,7 +95,7 @@ impl Rows {
         self.weights.iter().copied().map(f64::from).sum()
     }
 
-    /// A key for each row, which does not depend on the other samples of the batch.
+    /// A random key for each row, which does not depend on the other samples of the batch.
     pub fn keys(&self, batch: &Batch, draws: Draws) -> Vec<Key> {
         let each = draws.samples(batch).flat_map(|(span, key)| {
             let [first, last] =
@@ -102,11 +106,11 @@ impl Rows {
     }
 }
 
-/// The random draws of a batch's samples, which do not depend on how a step is split into batches.
+/// Random keys for a batch's samples, which do not depend on how a step is split into micro-batches.
 #[derive(Debug, Clone, Copy)]
 pub struct Draws {
     pub key: Key,
-    /// The number of the batch's first sample.
+    /// The index of the batch's first sample, counted across micro-batches.
     pub first: usize,
 }
 

@@ -15,32 +15,32 @@ pub struct DataConfig {
     /// A file, a folder, a glob, an `https://` URL, an `hf://datasets/OWNER/NAME/FILE`, a `shipped://FILE`, or a
     /// list of these. Every kind but `random` needs it.
     pub path: Option<DataPath>,
-    /// The SHA-256 of the file, or one for each file. A URL needs it, and a local file is checked against it.
+    /// The SHA-256 of the file, or one for each file. It is required for a URL, and a local file is checked against it.
     pub sha256: Option<Sha256s>,
-    /// The most tokens in a sample, by default the model's context. What is cut off is no label.
-    /// In a token stream, the inputs of a window, which spans one token more.
+    /// The maximum number of tokens in a sample, by default the model's context length. Longer samples are truncated.
+    /// In a token stream, the number of inputs in a window, which spans one more token.
     #[schemars(range(min = 2))]
     pub seq_len: Option<usize>,
-    /// `shuffled` is drawn anew each epoch, `random` draws with replacement, and in `streams` each
-    /// row of the batch reads its own stretch of the data.
+    /// The order of the samples. `shuffled` reshuffles each epoch, `sequential` keeps the files' order, `random`
+    /// samples with replacement, and in `streams` each row of the batch reads its own contiguous part of the data.
     #[serde(default)]
     pub order: Order,
-    /// Reads only the first so many rows, files or windows.
+    /// Reads only this many rows, files or windows, from the start.
     #[schemars(range(min = 1), extend("x-displaces" = ["sample"]))]
     pub limit: Option<usize>,
-    /// Reads only so many rows, clips or label files, drawn from all the files by a hash of their contents.
-    /// The seed and the order of the files do not change which.
+    /// Reads only this many rows, clips or label files, chosen from all the files by a hash of their contents. The
+    /// choice does not depend on the seed or on the order of the files.
     #[schemars(range(min = 1), extend("x-displaces" = ["limit"]))]
     pub sample: Option<usize>,
-    /// A count, or a share below 1, of the samples that are kept for evaluation. In a
-    /// token stream, a share is of its tokens.
+    /// The samples to hold out for evaluation: a count, or a fraction below 1. In a token stream, a fraction is of its
+    /// tokens.
     pub holdout: Option<Holdout>,
-    /// Which rows or clips those are. `hash`, the default, chooses them by their contents, and keeps equal prompts on
-    /// one side. `end` takes the last ones, as a token stream always does.
+    /// How held-out rows or clips are chosen. `hash`, the default, chooses by their contents, and keeps samples with
+    /// the same prompt on the same side. `end` takes the last ones, as a token stream always does.
     pub holdout_from: Option<HoldoutFrom>,
-    /// Leaves out an epoch's last, short batch. By default it does, unless that is the only batch.
+    /// Drops an epoch's last batch if it is incomplete. On by default, unless that is the only batch.
     pub drop_last: Option<bool>,
-    /// Its schema refers to this table's, and is added once that is derived.
+    /// Its schema refers to this table's, so it is added after that has been derived.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(skip)]
     pub mix: Vec<MixEntry>,
@@ -78,7 +78,7 @@ impl DataConfig {
         self.mix.get(source).map_or(1.0, |entry| entry.weight)
     }
 
-    /// Of each source.
+    /// The kind of each source.
     pub fn kinds(&self) -> impl Iterator<Item = &DataKind> {
         self.sources().into_iter().map(|source| &source.kind)
     }
@@ -99,7 +99,7 @@ impl DataConfig {
             .filter_map(|kind| if let DataKind::Prompts(prompts) = kind { Some(prompts) } else { None })
     }
 
-    /// How many of so many samples are left once the holdout is taken off them.
+    /// How many of these samples are left for training after the holdout.
     pub fn remainder(&self, samples: usize) -> Result<usize> {
         self.holdout.map_or(Ok(samples), |holdout| holdout.remainder(samples))
     }

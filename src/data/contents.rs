@@ -1,4 +1,4 @@
-//! What a sample is known by, whatever file or row it came from.
+//! Content hashes, which identify a sample whatever file or row it came from.
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -36,7 +36,7 @@ impl TryFrom<String> for ContentKey {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Contents {
-    /// Of the tokens before the first label. A lone first token is no prompt, and then this is `whole`.
+    /// The hash of the tokens before the first label. If that is a single token, such as BOS, this equals `whole`.
     pub prompt: ContentKey,
     pub whole: ContentKey,
 }
@@ -48,7 +48,7 @@ impl Contents {
         Self { prompt: if prompt.len() > 1 { ContentKey::of_tokens(prompt) } else { whole }, whole }
     }
 
-    /// Of a clip, whose prompt is its audio, from its file's hash.
+    /// For a clip, whose prompt is its audio: both keys come from the file's hash.
     pub fn of_file(hash: &str) -> Self {
         let whole = ContentKey::of_bytes(hash);
         Self { prompt: whole, whole }

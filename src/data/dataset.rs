@@ -42,7 +42,7 @@ impl Samples for Vec<Sample> {
     }
 }
 
-/// One long run of token ids.
+/// One long sequence of token ids.
 pub trait Stream: Send + Sync {
     fn len(&self) -> usize;
     fn read(&self, range: Range<usize>) -> Result<Vec<u32>>;
@@ -58,7 +58,7 @@ enum Source {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Pick {
     At(usize),
-    /// Any, which in a stream may start at any token.
+    /// A random one. In a stream it may start at any token.
     Any(Key),
 }
 
@@ -68,16 +68,17 @@ impl From<usize> for Pick {
     }
 }
 
-/// A stretch of some samples or of a stream, read in windows. Among samples, a window is one of them.
+/// A range of samples, or a range of a token stream that is read in windows. For samples, the window and the stride are
+/// 1.
 #[derive(Clone)]
 pub struct Dataset {
     source: Source,
     range: Range<usize>,
     window: usize,
     stride: usize,
-    /// Where the held-out part of a stream starts, if its text has decided that.
+    /// Where a stream's held-out part starts, if that was fixed before tokenizing.
     pub holdout_start: Option<usize>,
-    /// The source that its samples' ids name, if it gives them any.
+    /// The `source` of its samples' ids, if it assigns ids.
     id: Option<u64>,
 }
 
@@ -126,7 +127,7 @@ impl Dataset {
         Ok(Sample { id: id.or(sample.id), ..sample })
     }
 
-    /// Its samples then have ids, which they keep in every part of it.
+    /// Gives its samples ids, which they keep in every subset.
     pub fn with_ids(self, source: u64) -> Self {
         Self { id: Some(source), ..self }
     }
@@ -138,24 +139,22 @@ impl Dataset {
         picks.into_iter().map(|pick| self.get(pick)).collect()
     }
 
-    /// The samples or tokens that so many windows cover.
+    /// How many samples or tokens `count` windows cover.
     pub(super) fn span(&self, count: usize) -> usize {
         (count - 1).saturating_mul(self.stride).saturating_add(self.window).min(self.range.len())
     }
 
     pub fn first(self, count: Option<usize>) -> Self {
-        count.map_or(self.clone(), |count| Self {
-            range: self.range.start..self.range.start + self.span(count),
-            ..self
-        })
+        let Some(count) = count else { return self };
+        Self { range: self.range.start..self.range.start + self.span(count), ..self }
     }
 
-    /// The samples, or the tokens of a stream.
+    /// The number of samples, or of tokens in a stream.
     pub fn extent(&self) -> usize {
         self.range.len()
     }
 
-    /// The part before so many samples or tokens, and the rest.
+    /// The first `count` samples or tokens, and the rest.
     pub(super) fn split_at(&self, count: usize) -> [Self; 2] {
         let middle = self.range.start + count;
         [self.range.start..middle, middle..self.range.end].map(|range| Self { range, ..self.clone() })
@@ -165,14 +164,14 @@ impl Dataset {
         Self::new(Subset(self.clone(), indices))
     }
 
-    /// Of each sample. A stream has none.
+    /// The content hashes of each sample. `None` for a stream.
     pub fn contents(&self, monitor: &Monitor) -> Result<Option<Vec<Contents>>> {
         let Source::Samples(samples) = &self.source else { return Ok(None) };
         let mut all = Vec::with_capacity(self.range.len());
         for start in self.range.clone().step_by(1 << 12) {
             monitor.proceed()?;
-            let some = (start..self.range.end.min(start + (1 << 12))).into_par_iter();
-            all.extend(some.map(|index| samples.contents(index)).collect::<Result<Vec<_>>>()?);
+            let indices = (start..self.range.end.min(start + (1 << 12))).into_par_iter();
+            all.extend(indices.map(|index| samples.contents(index)).collect::<Result<Vec<_>>>()?);
         }
         Ok(Some(all))
     }

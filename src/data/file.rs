@@ -1,4 +1,4 @@
-//! One file of data, known by its hash before it is downloaded.
+//! One data file, identified by its hash before it is downloaded.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ pub struct DataFile {
     /// Its path, or its URL without secrets.
     pub name: String,
     pub hash: String,
-    /// For token ids, the type that a file beside it declares.
+    /// For token ids, the type that a companion file declares.
     pub id_type: Option<IdType>,
     origin: Origin,
 }
@@ -21,22 +21,24 @@ pub struct DataFile {
 #[derive(Clone)]
 enum Origin {
     Local,
-    /// The whole URL, and its place in the cache.
+    /// The full URL, and the file's path in the cache.
     Url(String, PathBuf),
     Shipped(&'static [u8]),
     Hub(HubFile),
 }
 
-/// The extensions of packed files that are read, and of those that are not, with the command that unpacks them.
-const PACKED: [&str; 4] = ["gz", "zst", "zstd", "xz"];
-const UNREAD: [(&str, &str); 5] =
+/// The extensions of the supported compression formats.
+const COMPRESSED: [&str; 4] = ["gz", "zst", "zstd", "xz"];
+/// Those of unsupported ones, each with the command that unpacks it.
+const UNSUPPORTED: [(&str, &str); 5] =
     [("bz2", "bunzip2"), ("zip", "unzip"), ("lz4", "unlz4"), ("br", "brotli -d"), ("7z", "7z x")];
 
-/// A name's extension in lower case, and whether that of a packed file follows it.
+/// A name's extension in lower case, ignoring any compression suffix, and whether it has such a suffix.
 pub fn extension(name: &str) -> (String, bool) {
     let name = name.to_lowercase();
-    let is_packed = |last: &str| PACKED.contains(&last) || UNREAD.iter().any(|(own, _)| *own == last);
-    let inner = name.rsplit_once('.').filter(|(_, last)| is_packed(last)).map(|(inner, _)| inner);
+    let is_compressed =
+        |last: &str| COMPRESSED.contains(&last) || UNSUPPORTED.iter().any(|(suffix, _)| *suffix == last);
+    let inner = name.rsplit_once('.').filter(|(_, last)| is_compressed(last)).map(|(inner, _)| inner);
     (
         Path::new(inner.unwrap_or(&name)).extension().unwrap_or_default().to_string_lossy().into(),
         inner.is_some(),
@@ -63,7 +65,7 @@ impl DataFile {
         Self { name: url, hash: file.oid().into(), id_type: None, origin: Origin::Hub(file) }
     }
 
-    /// The file of this `name` in its folder, on disk or on the hub, if there is one. It has no hash.
+    /// The file with this `name` in the same folder, on disk or on the hub, if it exists. It is not hashed.
     pub(super) fn beside(&self, store: &Store, name: &str) -> Option<Self> {
         match self.origin {
             Origin::Local => Path::new(name).is_file().then(|| Self::local(name.as_ref(), String::new())),
@@ -77,15 +79,15 @@ impl DataFile {
         }
     }
 
-    /// The extension that tells its format, and whether it is packed.
+    /// The extension that gives its format, and whether it is compressed.
     pub fn format(&self) -> (String, bool) {
         extension(&self.name)
     }
 
-    /// The error for a file that has no `contents`, which a failed copy may have left among good ones.
+    /// The error for an empty file, such as a failed copy leaves. `contents` names what it should hold.
     pub fn empty(&self, contents: &str) -> Error {
         Error::input(format!("{} holds no {contents}", self.name))
-            .hint("check that it was saved whole, or remove it")
+            .hint("check that it was saved completely, or remove it")
     }
 
     /// What reading it depends on.
@@ -93,22 +95,24 @@ impl DataFile {
         serde_json::json!([self.contents(), self.format()])
     }
 
-    /// Its hash, with the declared type of its ids unless that is the usual one.
+    /// Its hash, with the declared type of its ids unless that is the default, u16.
     pub fn contents(&self) -> serde_json::Value {
-        let unusual = self.id_type.filter(|own| *own != IdType::U16);
-        unusual.map_or(self.hash.as_str().into(), |own| serde_json::json!([self.hash, own]))
+        match self.id_type {
+            None | Some(IdType::U16) => self.hash.as_str().into(),
+            Some(id_type) => serde_json::json!([self.hash, id_type]),
+        }
     }
 
     pub fn is_local(&self) -> bool {
         matches!(self.origin, Origin::Local)
     }
 
-    /// Its text as UTF-8, unpacked if it is packed.
+    /// Its text as UTF-8, decompressed if necessary.
     pub(super) fn open_text(&self, store: &Store) -> Result<impl BufRead + use<>> {
         if let Some((_, command)) =
-            UNREAD.iter().find(|(own, _)| self.name.to_lowercase().ends_with(&format!(".{own}")))
+            UNSUPPORTED.iter().find(|(suffix, _)| self.name.to_lowercase().ends_with(&format!(".{suffix}")))
         {
-            return Err(Error::input(format!("{} is packed in a format that is not read", self.name))
+            return Err(Error::input(format!("{} is compressed in an unsupported format", self.name))
                 .hint(format!("unpack it with `{command}`")));
         }
         let mut bytes: Box<dyn Read> = Box::new(InputFile::open(&self.fetch(store)?)?);

@@ -27,23 +27,23 @@ pub enum DataKind {
     Audio(audio::Audio),
     /// Stored labels of clips: `.pt` or safetensors files with `input_ids`, `audio_embeds` and `teacher_token_ids`.
     PseudoLabels,
-    /// A token stream from text: `.txt` files, or documents in rows.
+    /// A token stream from text: `.txt` files, or rows with one document each.
     #[schemars(extend("x-lacks" = ["sample"]))]
     Text(text::Text),
-    /// A token stream from `.bin` files, bare or as llm.c and Megatron write them, `.npy` files, and datatrove's `.ds`.
+    /// A token stream from `.bin` files (raw, llm.c or Megatron), `.npy` files, or datatrove's `.ds` files.
     #[schemars(extend("x-lacks" = ["sample"]))]
     Tokens(tokens::Tokens),
-    /// An endless stream of uniform random ids. Evaluation draws its own.
+    /// An endless stream of uniform random token ids. Evaluation uses a separate stream.
     #[schemars(extend("x-lacks" = ["path", "sha256", "holdout", "holdout_from", "sample"]))]
     Random,
-    /// No training data, for a recipe that only judges a model on tasks. Leaving `[data]` out means this.
+    /// No training data, for a recipe that only evaluates a model on tasks. It is the default without a `[data]` table.
     #[schemars(extend("x-lacks" = ["path", "sha256", "holdout", "holdout_from", "sample", "limit", "mix"]))]
     None,
 }
 
 /// The files of rows that a path names.
 pub fn row_files(store: &Store, path: &DataPath, sha256: Option<&Sha256s>) -> Result<Vec<DataFile>> {
-    path.resolve(store, sha256, &Search::all(&table::WANTED))
+    path.resolve(store, sha256, &Search::all(&table::FILE_TYPES))
 }
 
 impl DataKind {
@@ -63,7 +63,7 @@ impl DataKind {
         matches!(self, Self::None)
     }
 
-    /// Whether it makes up its samples, held-out ones included.
+    /// Whether it generates its samples, held-out ones included.
     pub fn is_endless(&self) -> bool {
         matches!(self, Self::Random)
     }
@@ -78,7 +78,7 @@ impl DataKind {
         }
     }
 
-    /// Holds a tokenizer of its own, if it has one, to a recorded revision.
+    /// Pins its tokenizer, if it names one, to a recorded revision.
     pub fn pin(&mut self, revision: impl Fn(&str) -> Option<String>) {
         if let Self::Text(text) = self {
             text.revision = text.tokenizer.as_deref().and_then(revision);
@@ -89,7 +89,7 @@ impl DataKind {
         if let Self::Text(text) = self { text.tokenizer.as_mut() } else { None }
     }
 
-    /// The file that takes the place of the model's chat template.
+    /// The file that overrides the model's chat template.
     pub fn chat_template(&self) -> Option<&Path> {
         match self {
             Self::Chat(chat::Chat { format, .. }) | Self::Prompts(Prompts { format, .. }) => {
@@ -121,11 +121,9 @@ impl DataKind {
             (Some(path), false) => path,
             (None, true) => return Ok(Vec::new()),
             (Some(_), true) => {
-                return Err(Error::input(format!(
-                    "{} reads no files",
-                    if self.is_none() { "this kind of data" } else { "random data" }
-                ))
-                .hint("drop the path with `unset` or `--unset`"));
+                let kind = if self.is_none() { "this kind of data" } else { "random data" };
+                return Err(Error::input(format!("{kind} reads no files"))
+                    .hint("drop the path with `unset` or `--unset`"));
             }
             (None, false) => {
                 return Err(Error::input("`data.path` is missing").hint("name a file, a folder or a URL"));
@@ -133,12 +131,12 @@ impl DataKind {
         };
         let all = |wanted| path.resolve(store, sha256, &Search::all(wanted));
         match self {
-            Self::Text(_) => all(&text::WANTED),
-            Self::Tokens(config) => config.declare(store, all(&tokens::WANTED)?),
+            Self::Text(_) => all(&text::FILE_TYPES),
+            Self::Tokens(config) => config.declare(store, all(&tokens::FILE_TYPES)?),
             Self::Audio(config) => audio::find_files(store, path, sha256, config, selection),
             Self::PseudoLabels => {
                 let search =
-                    Search { limit: selection.rows_to_scan(), ..Search::all(&pseudo_labels::WANTED) };
+                    Search { limit: selection.rows_to_scan(), ..Search::all(&pseudo_labels::FILE_TYPES) };
                 let mut chosen = Selector::new(selection);
                 for file in path.resolve(store, sha256, &search)? {
                     chosen.offer(Some(file.hash.clone()), file);
@@ -146,7 +144,7 @@ impl DataKind {
                 Ok(chosen.finish())
             }
             Self::Tokenized | Self::Chat(_) | Self::Prompts(_) | Self::Random | Self::None => {
-                all(&table::WANTED)
+                all(&table::FILE_TYPES)
             }
         }
     }

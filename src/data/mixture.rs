@@ -1,4 +1,4 @@
-//! Drawing from several sources by weight. Each draw is a function of its number, so a resume and all ranks agree.
+//! Sampling from several sources by weight. Each draw is a function of its index, so all ranks and a resumed run agree.
 
 use super::batch::Sample;
 use super::dataset::{Dataset, Samples};
@@ -6,7 +6,7 @@ use super::sampler::Order;
 use crate::error::Result;
 use crate::random::Key;
 
-/// Shares are counted in parts of this.
+/// The denominator of the fixed-point shares.
 const WHOLE: u128 = 1 << 48;
 
 #[derive(Clone)]
@@ -17,12 +17,12 @@ pub struct Ingredient {
 }
 
 struct Mixture {
-    /// Each with its share of the draws that those before it leave.
+    /// Each source, its share of the draws that the earlier sources leave, and its random key.
     sources: Vec<(Ingredient, u128, Key)>,
 }
 
-/// Its length is an epoch: as many draws as the sources with any weight have samples. Later numbers draw on, and
-/// each source starts a new pass whenever it has been read through.
+/// The mixture's length, one epoch, is the total number of samples in the sources with nonzero weight. Indices past
+/// that keep drawing, and each source starts a new pass when it runs out.
 pub fn mix(sources: Vec<Ingredient>, key: Key) -> Dataset {
     let weights = Vec::from_iter(sources.iter().map(|source| source.weight));
     let drawn =
@@ -53,13 +53,15 @@ impl Samples for Mixture {
     }
 }
 
-/// Each entry is a source and a sample of it.
+/// The datasets, and for each sample its dataset and its index there.
 struct Interleaved(Vec<Dataset>, Vec<(usize, usize)>);
 
 /// All their samples, one of each in turn, so that the first few cover every source.
 pub fn interleave(sources: Vec<Dataset>) -> Dataset {
-    let each =
-        sources.iter().enumerate().flat_map(|(source, own)| (0..own.len()).map(move |index| (source, index)));
+    let each = sources
+        .iter()
+        .enumerate()
+        .flat_map(|(source, dataset)| (0..dataset.len()).map(move |index| (source, index)));
     let mut order = Vec::from_iter(each);
     order.sort_by_key(|(_, index)| *index);
     Dataset::new(Interleaved(sources, order))
@@ -95,13 +97,13 @@ proptest::proptest! {
         for draw in 0..200 {
             let tokens = mixture.get(draw).unwrap().tokens;
             drawn[tokens[0] as usize].push(tokens[1]);
-            for (own, (weight, _)) in drawn.iter().zip(&sources) {
+            for (indices, (weight, _)) in drawn.iter().zip(&sources) {
                 let expected = (draw + 1) as f64 * f64::from(*weight) / f64::from(total);
-                proptest::prop_assert!((own.len() as f64 - expected).abs() < 2.0);
+                proptest::prop_assert!((indices.len() as f64 - expected).abs() < 2.0);
             }
         }
-        for (own, &(_, count)) in drawn.iter_mut().zip(&sources) {
-            for pass in own.chunks_exact_mut(count as usize) {
+        for (indices, &(_, count)) in drawn.iter_mut().zip(&sources) {
+            for pass in indices.chunks_exact_mut(count as usize) {
                 pass.sort_unstable();
                 proptest::prop_assert!(pass.iter().copied().eq(0..count));
             }

@@ -42,7 +42,7 @@ use readers::{chat, pseudo_labels};
 pub use readers::{text, tokenized, tokens};
 pub use row::Row;
 pub use sampler::{Order, Position, Sampler};
-use search::Wanted;
+use search::FileTypes;
 pub use selection::{Selection, read_selected_rows};
 pub use shard::Shard;
 pub use split::{Holdout, HoldoutFrom, Overlap, Split};

@@ -16,12 +16,13 @@ use crate::io::InputFile;
 /// The rows of a column that are decoded at a time. Each may be large.
 const BATCH_ROWS: usize = 16;
 
-/// Gives each row and its place, while `give` wants more. Other columns are null, so that messages can name them.
+/// Passes each row and its location to `emit`, until that returns false. Columns that were not asked for are null, so
+/// that errors can still list them.
 pub fn read(
     file: &InputFile,
     name: &str,
     columns: &[&str],
-    mut give: impl FnMut(String, Value) -> Result<bool>,
+    mut emit: impl FnMut(String, Value) -> Result<bool>,
 ) -> Result<()> {
     let path = Path::new(name);
     let reader = SerializedFileReader::new(file.raw()?).reading(path)?;
@@ -30,8 +31,8 @@ pub fn read(
     let mut needed = schema.get_fields().to_vec();
     needed.retain(|field| is_read(field.name(), columns));
     if needed.is_empty() {
-        // Its reader says which column it misses.
-        return give(format!("{name}, row 1"), blank).map(drop);
+        // The data kind's reader reports which column is missing.
+        return emit(format!("{name}, row 1"), blank).map(drop);
     }
     let leaves = reader.metadata().file_metadata().schema_descr().columns().iter();
     let json_leaves = leaves.filter(|leaf| leaf.converted_type() == ConvertedType::JSON);
@@ -52,7 +53,7 @@ pub fn read(
         for (column, field) in row.reading(Path::new(&place))?.get_column_iter() {
             value[column] = json(field, &inside("", column), &json_paths);
         }
-        if !give(place, value)? {
+        if !emit(place, value)? {
             break;
         }
     }
@@ -64,17 +65,17 @@ fn inside(path: &str, name: &str) -> String {
     if ["list", "element", "item"].contains(&name) { path.into() } else { format!("{path}.{name}") }
 }
 
-/// The texts at `json_paths` are parsed. A struct has the keys of all rows, so those that are null are left out.
+/// Parses the strings at `json_paths`. A struct has the keys of all rows, so its null fields are omitted.
 fn json(field: &Field, path: &str, json_paths: &[String]) -> Value {
     match field {
-        Field::Str(text) if json_paths.iter().any(|own| own == path) => {
+        Field::Str(text) if json_paths.iter().any(|json_path| json_path == path) => {
             serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into())
         }
         // Some writers store text as plain bytes, which Parquet's own conversion would give as base64.
         Field::Bytes(bytes) => bytes.as_utf8().ok().into(),
         Field::Group(row) => {
-            let own = row.get_column_iter().filter(|(_, field)| **field != Field::Null);
-            own.map(|(name, field)| (name, json(field, &inside(path, name), json_paths))).collect()
+            let present = row.get_column_iter().filter(|(_, field)| **field != Field::Null);
+            present.map(|(name, field)| (name, json(field, &inside(path, name), json_paths))).collect()
         }
         Field::ListInternal(list) => {
             list.elements().iter().map(|item| json(item, path, json_paths)).collect()

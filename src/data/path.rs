@@ -85,16 +85,16 @@ impl DataPath {
 }
 
 fn check_pins(store: &Store, files: &[DataFile], pinned: &[String]) -> Result<()> {
-    let mend = "if other data is meant, change `sha256` or drop it with `--unset`";
+    let hint = "if you meant to use other data, change `sha256` or drop it with `--unset`";
     if files.len() != pinned.len() {
         return Err(Error::input(format!("`sha256` has {} hashes for {} files", pinned.len(), files.len()))
-            .hint(mend));
+            .hint(hint));
     }
     for (file, pinned) in files.iter().zip(pinned) {
         let found = file.sha256(store, pinned)?;
         if found != *pinned {
             return Err(
-                Error::input(format!("{} has the SHA-256 {found}, not {pinned}", file.name)).hint(mend)
+                Error::input(format!("{} has the SHA-256 {found}, not {pinned}", file.name)).hint(hint)
             );
         }
     }

@@ -13,7 +13,7 @@ pub struct Row {
     pub fields: Map<String, Value>,
 }
 
-/// About the bytes that a value takes.
+/// A value's approximate size in bytes.
 pub(super) fn memory(value: &Value) -> usize {
     size_of::<Value>()
         + match value {
@@ -27,14 +27,12 @@ pub(super) fn memory(value: &Value) -> usize {
 /// Whether a file's column is one of `columns`, or the start of a dotted one.
 pub(super) fn is_read(name: &str, columns: &[&str]) -> bool {
     columns.iter().any(|column| {
-        [Some(*column), column.split('.').next()]
-            .into_iter()
-            .flatten()
-            .any(|own| own.eq_ignore_ascii_case(name))
+        let root = column.split_once('.').map_or(*column, |(root, _)| root);
+        column.eq_ignore_ascii_case(name) || root.eq_ignore_ascii_case(name)
     })
 }
 
-/// What lies at a dotted path in a value. On the way, JSON in a text is parsed, and a number picks from a list.
+/// The value at a dotted path. Strings along the path are parsed as JSON, and a number indexes a list.
 fn at_path(value: &Value, path: &str) -> Option<Value> {
     let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
     let inner = match value {
@@ -46,8 +44,8 @@ fn at_path(value: &Value, path: &str) -> Option<Value> {
 }
 
 impl Row {
-    /// Makes a column of each of these that is a dotted path into another.
-    pub(super) fn lift(&mut self, columns: &[&str]) {
+    /// For each of `columns` that is a dotted path into another column, adds that nested value as a column.
+    pub(super) fn add_nested_columns(&mut self, columns: &[&str]) {
         for column in columns {
             let dotted = column.split_once('.').filter(|_| self.cell(column).is_none());
             if let Some(value) = dotted.and_then(|(name, path)| at_path(self.cell(name)?, path)) {
@@ -56,7 +54,7 @@ impl Row {
         }
     }
 
-    /// About the bytes that it takes.
+    /// Its approximate size in bytes.
     pub fn memory(&self) -> usize {
         self.place.len() + self.fields.values().map(memory).sum::<usize>()
     }

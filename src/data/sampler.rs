@@ -18,7 +18,7 @@ pub enum Order {
 }
 
 impl Order {
-    /// The sample at `place` in one pass over `count` of them, which is drawn with `key`.
+    /// The sample at `place` in one pass over `count` samples. `key` seeds the pass.
     pub(super) fn pick(self, key: Key, place: usize, count: usize) -> Pick {
         match self {
             Self::Shuffled => Pick::At(key.permute(place, count)),
@@ -39,10 +39,10 @@ pub struct Sampler {
     order: Order,
     pub count: usize,
     batch: usize,
-    /// The stretches that [`Order::Streams`] reads side by side.
+    /// How many contiguous parts of the data [`Order::Streams`] reads in parallel.
     streams: usize,
     drop_last: bool,
-    /// Whether the data has an order of its own, and is told only the number of each draw.
+    /// Set if the dataset orders its own samples, and takes only the running index of each draw.
     numbers_draws: bool,
     key: Key,
 }
@@ -52,7 +52,7 @@ impl Sampler {
     pub fn new(order: Order, count: usize, batch: usize, drop_last: Option<bool>, key: Key) -> Result<Self> {
         if drop_last == Some(true) && count < batch && order != Order::Random {
             return Err(Error::input(format!(
-                "the {count} samples are less than one batch of {batch}, which would be dropped"
+                "the {count} samples do not fill one batch of {batch}, so `drop_last` would drop them all"
             ))
             .hint("lower `train.batch_size`, or set `drop_last = false`")
             .key("data.drop_last"));
@@ -92,11 +92,11 @@ impl Sampler {
             if order == Order::Random { position.offset + batch } else { count.min(position.offset + batch) };
         let key = self.key.with(position.epoch);
         let per_epoch = count.min(self.steps_per_epoch() * batch);
-        let stretch = count / streams;
+        let stream_len = count / streams;
         let indices = (position.offset..end).map(|place| match order {
             _ if self.numbers_draws => Pick::At(position.epoch * per_epoch + place),
-            Order::Streams if place < stretch * streams => {
-                Pick::At(place % streams * stretch + place / streams)
+            Order::Streams if place < stream_len * streams => {
+                Pick::At(place % streams * stream_len + place / streams)
             }
             _ => order.pick(key, place, count),
         });

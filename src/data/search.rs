@@ -9,23 +9,23 @@ use super::walk;
 use crate::error::{Error, FileContext, Result, suggest};
 use crate::io::{DatasetUrl, Repo, Store};
 
-/// The files that a kind of data takes from a folder.
-pub struct Wanted {
+/// The file types that a kind of data reads from a folder.
+pub struct FileTypes {
     pub extensions: &'static [&'static str],
-    /// What to do when there are none.
+    /// The hint for when there are none.
     pub advice: &'static str,
 }
 
 pub struct Search<'a> {
-    pub wanted: &'a Wanted,
+    pub wanted: &'a FileTypes,
     /// The extension to take from a folder that has none of the wanted ones.
     pub fallback: Option<&'static str>,
-    /// Only so many files are needed, counted from the first.
+    /// Only this many files are needed, counted from the first.
     pub limit: usize,
 }
 
 impl<'a> Search<'a> {
-    pub fn all(wanted: &'a Wanted) -> Self {
+    pub fn all(wanted: &'a FileTypes) -> Self {
         Self { wanted, fallback: None, limit: usize::MAX }
     }
 
@@ -33,7 +33,7 @@ impl<'a> Search<'a> {
         if path.is_file() {
             return Ok(vec![path.into()]);
         }
-        // What exists is taken literally, whatever characters its name has. The rest is a glob.
+        // The part of the path that exists is taken literally, whatever characters it has. The rest is a glob.
         let root = path.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(Path::new(""));
         let is_folder = root == path;
         let rest = if is_folder { Path::new("**/*") } else { path.strip_prefix(root).unwrap_or(path) };
@@ -45,7 +45,7 @@ impl<'a> Search<'a> {
         if files.is_empty() {
             let problem = if is_folder { "holds no data files" } else { "matches no file" };
             let hint = format!(
-                "{}; a relative path starts at its recipe, or in --set at the working folder",
+                "{}; a path in a recipe is relative to that recipe, and one in --set to the working directory",
                 self.wanted.advice
             );
             return Err(Error::input(format!("{} {problem}", path.display())).hint(hint));
@@ -58,7 +58,7 @@ impl<'a> Search<'a> {
     pub fn on_hub(&self, store: &Store, repo: &mut Repo, url: &DatasetUrl) -> Result<Vec<DataFile>> {
         let name = url.of(&url.path);
         let path = Path::new(&url.path);
-        // The deepest folder that is spelled out in full.
+        // The deepest folder that has no glob characters.
         let is_literal = |folder: &&Path| !folder.to_string_lossy().contains(['*', '?', '[']);
         let root = path.ancestors().find(is_literal).unwrap_or(Path::new(""));
         let parent = path.parent().unwrap_or(path);
@@ -82,7 +82,7 @@ impl<'a> Search<'a> {
             // The files that happen to be cached may be only a part of the data.
             if !complete && !is_file {
                 return Err(Error::input(format!(
-                    "the hub is away, and the cache may hold only a part of {name}"
+                    "the hub is unreachable, and the cache may hold only a part of {name}"
                 ))
                 .hint("run once with the network, or name each cached file"));
             }
@@ -143,7 +143,7 @@ impl<'a> Search<'a> {
         let is_metadata = |file: &Path| file.file_stem().is_some_and(|stem| stem == "metadata");
         if let Some(other) = files.iter().find(|file| !self.is_wanted(file) && !is_metadata(file)) {
             store.monitor.warn(format!(
-                "{folder} holds loose files, so {} and any like it are left out; to read both, list both in `path`",
+                "{folder} holds individual audio files, so {} and any like it are left out; to read both, list both in `path`",
                 other.display()
             ));
         }
@@ -151,7 +151,7 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Drops what `datasets` keeps beside the rows in a folder of `save_to_disk`, and refuses one with several splits.
+/// Drops the metadata and cache files in a `save_to_disk` folder of `datasets`, and rejects one with several splits.
 fn drop_bookkeeping(files: &mut Vec<PathBuf>) -> Result<()> {
     let folders_with = |name: &str| {
         Vec::from_iter(

@@ -11,7 +11,7 @@ use super::table::{Visit, read_rows};
 use crate::error::Result;
 use crate::io::{Store, hash};
 
-/// Whichever items are selected stay in the order of the files.
+/// The selected items stay in the order of the files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Selection {
@@ -27,7 +27,7 @@ impl Selection {
         limit.map_or(Self::All, Self::First)
     }
 
-    /// The most items that it takes.
+    /// The maximum number of items that it selects.
     pub fn count(self) -> Option<usize> {
         match self {
             Self::All => None,
@@ -58,7 +58,7 @@ enum Rank<H> {
     /// Only its position counts.
     Unranked,
     Hash(H),
-    /// It has no contents, and is drawn only when nothing else is left.
+    /// An item without contents, which is selected only when nothing else is left.
     Missing,
 }
 
@@ -87,7 +87,7 @@ impl<H: Ord, T> Selector<H, T> {
         self.offered >= self.selection.rows_to_scan()
     }
 
-    /// How many items without contents a sample has passed over.
+    /// How many items without contents a sample has skipped.
     pub fn missing_left_out(&self) -> usize {
         self.missing_left_out
     }
@@ -100,7 +100,7 @@ impl<H: Ord, T> Selector<H, T> {
     }
 }
 
-/// Shows `visit` each selected row, until it breaks off. A sample reads the files twice.
+/// Calls `visit` with each selected row, until it breaks. `Selection::Sample` reads the files twice.
 pub fn read_selected_rows(
     store: &Store,
     files: &[DataFile],
@@ -126,7 +126,7 @@ pub fn read_selected_rows(
     }
 }
 
-/// Visits the rows at these rising positions, and reads nothing after the last of them.
+/// Visits the rows at these ascending positions, and reads nothing after the last of them.
 fn read_rows_at(
     store: &Store,
     files: &[DataFile],

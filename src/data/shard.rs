@@ -1,4 +1,4 @@
-//! One file of token ids: where they lie in it, and of what type they are.
+//! One file of token ids: its header, its integer type, and reading from it.
 
 use std::io::Read;
 use std::ops::Range;
@@ -11,13 +11,13 @@ use super::id_type::IdType;
 use crate::error::{Error, FileContext, Result};
 use crate::io::InputFile;
 
-/// llm.c starts a file with 256 numbers: a magic one, a version, and the count of ids.
+/// An llm.c file starts with 256 int32 values: a magic number, a version, the number of ids, and padding.
 const LLMC_HEADER_BYTES: usize = 1024;
 const LLMC_KINDS: [(u32, u32, IdType); 2] = [(20_240_520, 1, IdType::U16), (20_240_801, 7, IdType::U32)];
-/// The starts of files that are not bare ids, what they are, and how to get the ids out.
+/// The magic bytes of files that are not raw token ids, each with a description and a hint.
 const FOREIGN: [(&[u8], &str, &str); 6] = [
     (b"\x1f\x8b\x08", "is gzipped", "unpack it with `gunzip`"),
-    (b"\x28\xb5\x2f\xfd", "is packed with zstd", "unpack it with `unzstd`"),
+    (b"\x28\xb5\x2f\xfd", "is compressed with zstd", "unpack it with `unzstd`"),
     (
         b"PK\x03\x04",
         "is a zip archive, as `torch.save` and `numpy.savez` write",
@@ -28,8 +28,8 @@ const FOREIGN: [(&[u8], &str, &str); 6] = [
     (b"LITPKDS", "has lit-gpt's header", "`tail -c +25 FILE > ids.bin` drops it"),
 ];
 const HEAD_BYTES: u64 = 1 << 16;
-/// Fewer ids than this say nothing of their type.
-const FEWEST_IDS: usize = 16;
+/// Fewer ids than this are too few to guess their type from.
+const MIN_IDS: usize = 16;
 
 pub struct Shard {
     pub path: PathBuf,
@@ -66,10 +66,10 @@ impl Layout {
     }
 
     fn of_npy(head: &[u8], path: &Path) -> Result<Self> {
-        let mend = "save the ids as an array of little-endian whole numbers, in row order";
+        let hint = "save the ids as an array of little-endian integers, in C (row-major) order";
         let mut rest = &head[..head.len().min(4096)];
         let length = rest.len();
-        let header = NpyHeader::from_reader(&mut rest).reading(path).map_err(|error| error.hint(mend))?;
+        let header = NpyHeader::from_reader(&mut rest).reading(path).map_err(|error| error.hint(hint))?;
         let is_in_rows = header.order() == npyz::Order::C || header.shape().len() < 2;
         match header.dtype() {
             DType::Plain(kind)
@@ -86,34 +86,34 @@ impl Layout {
                 other.descr(),
                 header.order()
             ))
-            .hint(mend)),
+            .hint(hint)),
         }
     }
 }
 
-fn number(bytes: &[u8]) -> i64 {
+fn from_le_bytes(bytes: &[u8]) -> i64 {
     bytes.iter().rev().fold(0, |id: i64, &byte| id << 8 | i64::from(byte))
 }
 
-/// Refuses a file without a header that would give ids, but most likely not the ones that were written.
-fn check_bare(head: &[u8], dtype: Option<IdType>, vocab: usize, path: &Path) -> Result<()> {
+/// Rejects a headerless file that could be read as ids, but most likely not as the ones that were written.
+fn check_headerless(head: &[u8], dtype: Option<IdType>, vocab: usize, path: &Path) -> Result<()> {
     let refuse =
-        |what: String, mend: &str| Err(Error::input(format!("{} {what}", path.display())).hint(mend));
+        |what: String, hint: &str| Err(Error::input(format!("{} {what}", path.display())).hint(hint));
     let width = dtype.unwrap_or(IdType::U16).width();
     let is_text = |text: &str| text.chars().all(|letter| !letter.is_control() || letter.is_whitespace());
-    // With a small vocabulary, a wider number is below it only if its high half is 0.
+    // With a small vocabulary, a wider integer is a valid id only if its upper half is 0.
     let holds_ids = |wider: &usize| {
-        head.len() >= FEWEST_IDS * wider
-            && head.chunks_exact(*wider).all(|id| (0..vocab as i64).contains(&number(id)))
+        head.len() >= MIN_IDS * wider
+            && head.chunks_exact(*wider).all(|id| (0..vocab as i64).contains(&from_le_bytes(id)))
     };
-    if let Some((_, what, mend)) = FOREIGN.iter().find(|(start, ..)| head.starts_with(start)) {
-        refuse((*what).into(), mend)
+    if let Some((_, what, hint)) = FOREIGN.iter().find(|(start, ..)| head.starts_with(start)) {
+        refuse((*what).into(), hint)
     } else if path.with_file_name("index.json").exists() && path.to_string_lossy().contains("chunk-") {
         refuse(
             "is a chunk of litdata, which starts with a header of offsets".into(),
             "read it with litdata, and save the ids with `numpy.save`",
         )
-    } else if head.len() >= 4 * FEWEST_IDS
+    } else if head.len() >= 4 * MIN_IDS
         && head
             .utf8_chunks()
             .next()
@@ -124,7 +124,7 @@ fn check_bare(head: &[u8], dtype: Option<IdType>, vocab: usize, path: &Path) -> 
         let name = if wider == 8 { "i64" } else { "u32" };
         refuse(
             format!("has no header, and seems to hold ids of {wider} bytes, not {width}"),
-            &format!("set `dtype = \"{name}\"`; a .npy file says its own type"),
+            &format!("set `dtype = \"{name}\"`; or use a .npy file, which records its type"),
         )
     } else if dtype.is_none() && vocab > 1 << 16 {
         refuse(
@@ -137,16 +137,16 @@ fn check_bare(head: &[u8], dtype: Option<IdType>, vocab: usize, path: &Path) -> 
 }
 
 impl Shard {
-    /// A file that says its type in a header, or else is of `dtype`, for a vocabulary of `vocab`.
+    /// Opens a file whose header gives its type, or else one of raw `dtype` ids. `vocab` is used to detect a wrong
+    /// type.
     pub fn open(path: &Path, dtype: Option<IdType>, vocab: usize) -> Result<Self> {
         let mut head = Vec::new();
         InputFile::open(path)?.take(HEAD_BYTES).read_to_end(&mut head).reading(path)?;
         let layout = match Layout::of_llmc(&head) {
             Some(layout) => layout,
             None if head.starts_with(b"\x93NUMPY") => Layout::of_npy(&head, path)?,
-            None => {
-                check_bare(&head, dtype, vocab, path).map(|()| Layout::bare(dtype.unwrap_or(IdType::U16)))?
-            }
+            None => check_headerless(&head, dtype, vocab, path)
+                .map(|()| Layout::bare(dtype.unwrap_or(IdType::U16)))?,
         };
         if dtype.is_some_and(|dtype| dtype.width() != layout.width) {
             return Err(Error::input(format!(
@@ -168,12 +168,13 @@ impl Shard {
     fn new(path: &Path, Layout { start, width, signed, count }: Layout) -> Result<Self> {
         let bytes = InputFile::open(path)?.stamp.size.saturating_sub(start as u64) as usize;
         if !bytes.is_multiple_of(width) || count.is_some_and(|count| count != bytes / width) {
-            let expected = count.map_or("a whole number of".into(), |count| format!("its header's {count}"));
+            let expected =
+                count.map_or("a whole number of".into(), |count| format!("its header's {count}"));
             return Err(Error::input(format!(
                 "{} has {bytes} bytes of ids, which is not {expected} ids of {width} bytes",
                 path.display()
             ))
-            .hint("the file may be cut short, or `dtype` may be wrong"));
+            .hint("the file may be truncated, or `dtype` may be wrong"));
         }
         Ok(Self { path: path.into(), start: start as u64, width, signed, count: bytes / width })
     }
@@ -182,8 +183,8 @@ impl Shard {
         let mut bytes = vec![0; range.len() * self.width];
         InputFile::open(&self.path)?
             .read_exact_at(&mut bytes, self.start + (range.start * self.width) as u64)?;
-        let spare = if self.signed { 64 - 8 * self.width } else { 0 };
-        Ok(bytes.chunks_exact(self.width).map(|id| number(id) << spare >> spare).collect())
+        let sign_shift = if self.signed { 64 - 8 * self.width } else { 0 };
+        Ok(bytes.chunks_exact(self.width).map(|id| from_le_bytes(id) << sign_shift >> sign_shift).collect())
     }
 }
 

@@ -9,8 +9,9 @@ use super::{ContentKey, Contents, Dataset};
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 
-/// A prompt that more than so many different samples share, and more than a tenth of all, is only a prefix.
-const MOST_ANSWERS: usize = 16;
+/// A prompt that is shared by more than this many distinct samples, and by more than a tenth of all, is treated as a
+/// common prefix. It does not group samples.
+const MAX_SAMPLES_PER_PROMPT: usize = 16;
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
@@ -44,7 +45,9 @@ impl Holdout {
         let rest = match self {
             Self::Count(count) => total.saturating_sub(count),
             // The margin keeps 0.9 × 10 from rounding down to 8.
-            Self::Share(share) => (((1.0 - share) * total as f64 + 1e-9) as usize).min(total - 1),
+            Self::Share(share) => {
+                (((1.0 - share) * total as f64 + 1e-9) as usize).min(total.saturating_sub(1))
+            }
         };
         if rest == 0 {
             return Err(Error::input(format!("the holdout leaves none of the {total} samples to train on"))
@@ -66,10 +69,10 @@ impl Holdout {
 pub struct Split {
     pub training: Dataset,
     pub held_out: Option<Dataset>,
-    /// The contents of each side's samples, in their order. A stream has none.
+    /// The content hashes of each side's samples, in order. Empty for a stream.
     pub trained_contents: Vec<Contents>,
     pub held_out_contents: Vec<Contents>,
-    /// The samples that would train, but repeat held-out ones.
+    /// How many training samples were dropped because they duplicate held-out ones.
     pub left_out: usize,
     /// The prompts that are too common to tell samples apart.
     prefixes: HashSet<ContentKey>,
@@ -79,7 +82,7 @@ fn prefixes(contents: &[Contents]) -> HashSet<ContentKey> {
     let mut distinct = contents.to_vec();
     distinct.sort_unstable();
     distinct.dedup();
-    let most = MOST_ANSWERS.max(distinct.len() / 10);
+    let most = MAX_SAMPLES_PER_PROMPT.max(distinct.len() / 10);
     let groups = distinct.chunk_by(|a, b| a.prompt == b.prompt);
     groups
         .filter(|group| group.len() > most || group.len() == distinct.len())
@@ -101,7 +104,7 @@ impl Split {
         })
     }
 
-    /// Samples with one key belong on one side.
+    /// Samples with the same key must be on the same side of the split.
     pub fn key(&self, contents: &Contents) -> ContentKey {
         if self.prefixes.contains(&contents.prompt) { contents.whole } else { contents.prompt }
     }
@@ -129,17 +132,20 @@ impl Split {
                 held_out.extent(),
                 self.training.span(1)
             );
-            return Err(Error::input(message).hint("change it, or lower `seq_len`").key("data.holdout"));
+            return Err(Error::input(message)
+                .hint("change `holdout`, or lower `seq_len`")
+                .key("data.holdout"));
         }
         let held_out_contents = self.trained_contents.split_off(kept.min(self.trained_contents.len()));
         Ok(Self { training, held_out: Some(held_out), held_out_contents, ..self })
     }
 
-    /// Takes whole groups of one key, the smallest keys first, until there are enough samples.
+    /// Holds out whole groups of samples with the same key, smallest keys first, until there are enough.
     fn hold_out_by_hash(mut self, holdout: Holdout) -> Result<Self> {
         let total = self.trained_contents.len();
         let wanted = total - holdout.remainder(total)?;
-        let mut keyed = Vec::from_iter(self.trained_contents.iter().map(|own| self.key(own)).zip(0usize..));
+        let mut keyed =
+            Vec::from_iter(self.trained_contents.iter().map(|sample| self.key(sample)).zip(0usize..));
         keyed.sort_unstable();
         // A group that is larger than the whole holdout would swamp it, so those come last.
         let groups = |large: bool| {
@@ -162,9 +168,9 @@ impl Split {
         Ok(Self { left_out: 0, ..self.without(&self.held_out_contents).expect("a group is left") })
     }
 
-    /// Leaves out the training samples that repeat one of `held_out` or its prompt. `None` if those are all.
+    /// Drops the training samples that duplicate one of `held_out` or its prompt. `None` if no sample would be left.
     pub fn without(&self, held_out: &[Contents]) -> Option<Self> {
-        let held_out: HashSet<ContentKey> = held_out.iter().map(|own| self.key(own)).collect();
+        let held_out: HashSet<ContentKey> = held_out.iter().map(|sample| self.key(sample)).collect();
         let contents = &self.trained_contents;
         let kept =
             Vec::from_iter((0..contents.len()).filter(|&at| !held_out.contains(&self.key(&contents[at]))));
@@ -183,11 +189,12 @@ impl Split {
     pub fn count_among(&self, trained: &[Contents]) -> usize {
         let common = prefixes(trained);
         let mut held_out: HashMap<ContentKey, usize> = HashMap::new();
-        let key = |own: &Contents| if common.contains(&own.prompt) { own.whole } else { self.key(own) };
-        for own in &self.held_out_contents {
-            *held_out.entry(key(own)).or_default() += 1;
+        let key =
+            |sample: &Contents| if common.contains(&sample.prompt) { sample.whole } else { self.key(sample) };
+        for sample in &self.held_out_contents {
+            *held_out.entry(key(sample)).or_default() += 1;
         }
-        trained.iter().filter_map(|own| held_out.remove(&key(own))).sum()
+        trained.iter().filter_map(|sample| held_out.remove(&key(sample))).sum()
     }
 }
 

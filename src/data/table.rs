@@ -9,15 +9,15 @@ use std::path::Path;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::quotes::Strict;
+use super::quotes::QuoteChecker;
 use super::row::is_read;
-use super::{DataFile, Row, Wanted, arrow_rows, parquet_rows};
+use super::{DataFile, FileTypes, Row, arrow_rows, parquet_rows};
 use crate::error::{Error, FileContext, Result};
 use crate::io::text::{MAX_JSON_VALUES, count_values};
 use crate::io::{InputFile, Store};
 
 pub const EXTENSIONS: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "arrow"];
-pub const WANTED: Wanted = Wanted {
+pub const FILE_TYPES: FileTypes = FileTypes {
     extensions: &EXTENSIONS,
     advice: "name a JSONL, JSON, CSV, TSV, Parquet or Arrow file, or a folder of them",
 };
@@ -27,13 +27,13 @@ const BUFFER_BYTES: usize = 1 << 16;
 
 pub type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 
-/// Shows `visit` each row of each file, until it breaks off. Only the `columns` are sure to have their values.
+/// Calls `visit` with each row of each file, until it breaks. Only `columns` are guaranteed to have their values.
 pub fn read_rows(store: &Store, files: &[DataFile], columns: &[&str], visit: &mut Visit) -> Result<()> {
     read(store, files, columns, false, visit)
 }
 
-/// The same for a list of clips. Where tabs or bars part its cells, it has no quoting, as Common Voice's and LJ
-/// Speech's have none. With bars it may have no header, and then its first cell is the first of the `columns`.
+/// The same for a manifest of clips. One that is delimited by tabs or `|` has no quoting, like Common Voice's and LJ
+/// Speech's. With `|` it may have no header, and then its first cell is the first of `columns`.
 pub fn read_manifest(store: &Store, file: &DataFile, columns: &[&str], visit: &mut Visit) -> Result<()> {
     read(store, std::slice::from_ref(file), columns, true, visit)
 }
@@ -47,14 +47,14 @@ fn read(
 ) -> Result<()> {
     for file in files {
         let since_row = &Cell::new(Size::default());
-        // Its start comes in one piece, since that shows how the rows are laid out.
+        // The first buffer is filled completely, since the layout is detected from it.
         let text = || {
             let mut rest = file.open_text(store)?;
             let mut start = Vec::new();
             rest.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut start).reading(file.name.as_ref())?;
             Ok::<_, Error>(BufReader::with_capacity(
                 BUFFER_BYTES,
-                Metered { text: Cursor::new(start).chain(rest), since_row },
+                RowSizeLimit { text: Cursor::new(start).chain(rest), since_row },
             ))
         };
         let binary = || InputFile::open(&file.fetch(store)?);
@@ -63,10 +63,10 @@ fn read(
             "jsonl" | "ndjson" | "json" => table.json(text()?)?,
             "csv" | "tsv" => table.csv(text()?, is_manifest)?,
             "parquet" => parquet_rows::read(&binary()?, &file.name, columns, |place, row| {
-                table.give_typed(place, row)
+                table.emit_binary(place, row)
             })?,
             "arrow" => {
-                arrow_rows::read(&binary()?, &file.name, columns, |place, row| table.give_typed(place, row))?
+                arrow_rows::read(&binary()?, &file.name, columns, |place, row| table.emit_binary(place, row))?
             }
             _ => {
                 return Err(Error::input(format!("the format of {} is not known", file.name))
@@ -86,13 +86,13 @@ struct Size {
     values: usize,
 }
 
-/// Fails once too much has been read since the last row, whatever the format.
-struct Metered<'a, R> {
+/// A reader that fails once too much has been read since the last row.
+struct RowSizeLimit<'a, R> {
     text: R,
     since_row: &'a Cell<Size>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for RowSizeLimit<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         let Size { bytes, values } = self.since_row.get();
         if bytes > MAX_ROW_BYTES {
@@ -111,7 +111,7 @@ struct Table<'a, 'b> {
     columns: &'a [&'a str],
     since_row: &'a Cell<Size>,
     visit: &'a mut Visit<'b>,
-    /// What `visit` said of the last row.
+    /// What `visit` returned for the last row.
     flow: Option<ControlFlow<()>>,
 }
 
@@ -120,19 +120,19 @@ impl Table<'_, '_> {
         Path::new(self.name)
     }
 
-    /// Passes a row on, and says whether more are wanted.
-    fn give(&mut self, place: String, value: Value) -> Result<bool> {
+    /// Passes a row to `visit`, and returns whether to continue.
+    fn emit(&mut self, place: String, value: Value) -> Result<bool> {
         let Value::Object(fields) = value else {
             return Err(Error::input(format!("{place}: the row is not an object"))
                 .hint(r#"a row looks like {"column": ...}"#));
         };
         self.since_row.take();
         let mut row = Row { place, fields };
-        row.lift(self.columns);
+        row.add_nested_columns(self.columns);
         Ok(self.flow.insert((self.visit)(row)?).is_continue())
     }
 
-    /// One array, or one object on each line: both go by both extensions.
+    /// Reads one JSON array, or one object per line. Either may have either extension.
     fn json(&mut self, mut text: impl BufRead) -> Result<()> {
         if text.fill_buf().reading(self.path())?.trim_ascii_start().starts_with(b"[") {
             return self.json_array(text);
@@ -150,7 +150,7 @@ impl Table<'_, '_> {
                 Error::input(format!("{place}: {}", error.to_string().replace(" at line 1 ", " at ")))
                     .hint("each line must be one JSON object in UTF-8, or the whole file one array of them")
             })?;
-            if !self.give(place, value)? {
+            if !self.emit(place, value)? {
                 break;
             }
         }
@@ -182,7 +182,7 @@ impl Table<'_, '_> {
         let mut parser = serde_json::Deserializer::from_reader(text);
         let mut more = Ok(true);
         let parsed = parser.deserialize_seq(Each(|number, item| {
-            more = self.give(format!("{}, row {number}", self.name), item);
+            more = self.emit(format!("{}, row {number}", self.name), item);
             matches!(more, Ok(true))
         }));
         if more? { parsed.and_then(|()| parser.end()).reading(self.path()) } else { Ok(()) }
@@ -205,7 +205,7 @@ impl Table<'_, '_> {
         // A space after each delimiter is then no part of the cells.
         let spaced = header.windows(2).any(|pair| pair == [delimiter, b' ']);
         let text: Box<dyn Read> =
-            if has_quoting { Box::new(Strict::new(text, delimiter)) } else { Box::new(text) };
+            if has_quoting { Box::new(QuoteChecker::new(text, delimiter)) } else { Box::new(text) };
         let mut reader = csv::ReaderBuilder::new()
             .delimiter(delimiter)
             .trim(csv::Trim::Headers)
@@ -257,20 +257,20 @@ impl Table<'_, '_> {
                 .enumerate()
                 .map(|(index, cell)| cell.strip_prefix(' ').filter(|_| spaced && index > 0).unwrap_or(cell))
                 .map(|cell| bare(cell).replace("\r\n", "\n"));
-            if !self.give(place, columns.iter().zip(cells).collect())? {
+            if !self.emit(place, columns.iter().zip(cells).collect())? {
                 break;
             }
         }
         Ok(())
     }
 
-    /// For a format that is not read as text, and so not metered.
-    fn give_typed(&mut self, place: String, row: Value) -> Result<bool> {
+    /// For Parquet and Arrow rows, which do not pass through `RowSizeLimit`.
+    fn emit_binary(&mut self, place: String, row: Value) -> Result<bool> {
         let is_long = |cell: &Value| cell.as_str().is_some_and(|text| text.len() > MAX_ROW_BYTES);
         if row.as_object().is_some_and(|cells| cells.values().any(is_long)) {
             return Err(Error::input(format!("{place}: {TOO_LONG}")));
         }
-        self.give(place, row)
+        self.emit(place, row)
     }
 }
 
@@ -289,7 +289,7 @@ mod tests {
         let store = Store::temporary().0;
         let mut rows = Vec::new();
         let files =
-            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&WANTED))?;
+            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&FILE_TYPES))?;
         read_rows(&store, &files, &COLUMNS, &mut |row| {
             rows.push(row.fields.into());
             Ok(ControlFlow::Continue(()))
@@ -355,7 +355,7 @@ mod tests {
             ("a.json", b"[{},\n{}", "line 2"),
             ("a.csv", b"q,a\n1,2\n1,2,3\n", "a.csv:3"),
             ("a.csv", b"q,a\n1,\"2\n3,4\n", "a.csv: line 2: a quote is never closed"),
-            ("a.tsv", b"q\ta\n1\t2\n\"Hello\" she said\t3\n", "a.tsv: line 3: a cell goes on"),
+            ("a.tsv", b"q\ta\n1\t2\n\"Hello\" she said\t3\n", "a.tsv: line 3: a cell continues"),
             ("a.csv", b"q,a,q\n1,2,3\n", "two columns are named `q`"),
             ("a.csv", b"q, a\n1, \"2\"\n", "a.csv:2: a quote follows a space"),
             ("a.parquet", b"not parquet", "a.parquet"),

@@ -9,7 +9,7 @@ use glob::Pattern;
 use crate::error::{Error, FileContext, Result};
 use crate::monitor::Monitor;
 
-/// The files below `root` that `pattern` matches and that are `wanted`. Hidden files and runs are no data.
+/// The files below `root` that match `pattern` and are `wanted`. Hidden files and run folders are skipped.
 pub fn files(
     root: &Path,
     pattern: &Path,
@@ -70,11 +70,11 @@ fn entries(folder: &Path, monitor: &Monitor) -> Result<Vec<PathBuf>> {
 
 fn real(path: &Path) -> Result<PathBuf> {
     Path::new(".").join(path).canonicalize().map_err(|error| {
-        Error::input(format!("{} is a broken link: {error}", path.display())).hint("mend it, or remove it")
+        Error::input(format!("{} is a broken link: {error}", path.display())).hint("fix or remove the link")
     })
 }
 
-/// Of the names that one file has, the first that is no link.
+/// Keeps one path for each real file: the first that is not a symlink, if there is one.
 fn distinct(mut paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
     paths.sort_by_cached_key(|path| path.is_symlink());
     let mut seen = HashSet::new();
@@ -87,7 +87,7 @@ fn distinct(mut paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
     Ok(kept)
 }
 
-/// Links are followed last, so a folder goes by its own name where it has one.
+/// Symlinks are followed last, so that a folder is found under its real name if possible.
 fn with_subfolders(mut waiting: Vec<PathBuf>, monitor: &Monitor) -> Result<Vec<PathBuf>> {
     let mut seen = HashSet::new();
     let mut links = Vec::new();
@@ -99,7 +99,11 @@ fn with_subfolders(mut waiting: Vec<PathBuf>, monitor: &Monitor) -> Result<Vec<P
         for path in entries(&folder, monitor)? {
             // A broken link without an extension may have been a folder of data.
             if is_data_folder(&path) || path.extension().is_none() && !path.exists() {
-                if path.is_symlink() { &mut links } else { &mut waiting }.push(path);
+                if path.is_symlink() {
+                    links.push(path);
+                } else {
+                    waiting.push(path);
+                }
             }
         }
         folders.push(folder);

@@ -1,4 +1,4 @@
-//! Writes that a crash leaves either whole or absent, and locks.
+//! Atomic writes, which a crash leaves either complete or absent, and folder locks.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -11,7 +11,7 @@ use super::input;
 use crate::error::{Error, FileContext, Result};
 use crate::monitor::Monitor;
 
-/// Ends the name of everything that is still being written.
+/// The suffix of files and folders that are still being written.
 const PARTIAL: &str = ".partial";
 
 fn parent(path: &Path) -> &Path {
@@ -43,13 +43,13 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, serde_json::to_string_pretty(value).writing(path)? + "\n")
 }
 
-/// Not `fs::copy`, which would carry a read-only mode along.
+/// Unlike `fs::copy`, it does not copy a read-only mode.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut input = input::InputFile::open(from)?;
     write_with(to, |output| std::io::copy(&mut input, output).map(drop).writing(to))
 }
 
-/// Creates or replaces a folder with the files that `fill` puts in the folder that it is given.
+/// Creates or replaces a folder. `fill` writes its files into a temporary folder, which is then renamed.
 pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     fs::create_dir_all(parent(path)).writing(path)?;
     let staged = tempfile::Builder::new().suffix(PARTIAL).tempdir_in(parent(path)).writing(path)?;
@@ -69,19 +69,22 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     sync(parent(path))
 }
 
-/// Removes a folder so that a crash leaves no half of it under its name.
+/// Removes a folder, so that a crash never leaves part of it under its name.
 pub fn remove_folder(path: &Path) -> Result<()> {
-    let bin = tempfile::Builder::new().suffix(PARTIAL).tempdir_in(parent(path)).writing(path)?;
-    fs::rename(path, bin.path().join("old")).writing(path)
+    let trash = tempfile::Builder::new().suffix(PARTIAL).tempdir_in(parent(path)).writing(path)?;
+    fs::rename(path, trash.path().join("old")).writing(path)
 }
 
-/// Makes what another machine has just put in a folder visible. NFS remembers for up to a minute that a name was
-/// missing, unless the folder around it is opened.
+/// Makes files that another machine has just written visible. NFS caches a failed lookup for up to a minute, unless the
+/// parent folder is opened.
 pub fn refresh(folder: &Path) {
-    Vec::from_iter(folder.ancestors().take(4)).into_iter().rev().for_each(|folder| _ = fs::read_dir(folder));
+    let ancestors = Vec::from_iter(folder.ancestors().take(4));
+    for ancestor in ancestors.into_iter().rev() {
+        _ = fs::read_dir(ancestor);
+    }
 }
 
-/// Removes what killed writers left in a folder. The caller holds the folder's lock.
+/// Removes the temporary files that killed writers left in a folder. The caller must hold the folder's lock.
 pub fn sweep(folder: &Path) {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     for entry in entries {
@@ -93,7 +96,7 @@ pub fn sweep(folder: &Path) {
     }
 }
 
-/// A process's exclusive claim on a folder. The system releases it however the process ends.
+/// An exclusive lock on a folder. The OS releases it however the process ends.
 pub struct FolderLock {
     _file: File,
 }
@@ -107,7 +110,11 @@ impl FolderLock {
         match file.try_lock() {
             Ok(()) => Ok(Some(Self { _file: file })),
             Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(Error::failed(format!("cannot lock {}: {error}", path.display())).hint("use a file system with locks: NFS has them unless mounted `nolock`, and Lustre if mounted `flock`")),
+            Err(TryLockError::Error(error)) => {
+                Err(Error::failed(format!("cannot lock {}: {error}", path.display())).hint(
+                    "use a file system with locks: NFS has them unless mounted `nolock`, and Lustre if mounted `flock`",
+                ))
+            }
         }
     }
 
@@ -122,7 +129,7 @@ impl FolderLock {
         })
     }
 
-    /// Gives a process that is ending five seconds to let go.
+    /// Waits up to five seconds for an exiting process to release the lock.
     pub fn take_soon(folder: &Path) -> Result<Self> {
         for _ in 0..100 {
             if let Some(lock) = Self::try_take(folder)? {
@@ -145,7 +152,8 @@ impl FolderLock {
             if let Some(lock) = Self::try_take(folder)? {
                 return Ok(lock);
             }
-            if !std::mem::replace(&mut announced, true) {
+            if !announced {
+                announced = true;
                 monitor.note(format!("waiting for another process that is writing {}", folder.display()));
             }
             monitor.proceed()?;

@@ -20,21 +20,21 @@ pub struct Store {
     memory: Arc<Mutex<Memory>>,
 }
 
-/// What lasts only as long as the process.
+/// State that lasts only as long as the process.
 #[derive(Default)]
 struct Memory {
     stand_ins: HashMap<String, TempDir>,
     stage_keys: BTreeSet<String>,
-    /// Only while many runs are planned together.
+    /// The memo of [`Store::shared`]. It exists only while many runs are planned together.
     shared: Option<HashMap<String, Box<dyn Any + Send>>>,
 }
 
 impl Store {
     /// `RUNNER_CACHE`, or else `runner` in the user's cache folder.
     pub fn from_env(monitor: Monitor) -> Self {
-        let own = std::env::var_os("RUNNER_CACHE").filter(|value| !value.is_empty()).map(PathBuf::from);
+        let chosen = std::env::var_os("RUNNER_CACHE").filter(|value| !value.is_empty()).map(PathBuf::from);
         let user = || etcetera::choose_base_strategy().map_or(".cache".into(), |folders| folders.cache_dir());
-        Self { cache: own.unwrap_or_else(|| user().join("runner")), monitor, memory: Arc::default() }
+        Self { cache: chosen.unwrap_or_else(|| user().join("runner")), monitor, memory: Arc::default() }
     }
 
     pub fn with_monitor(&self, monitor: Monitor) -> Self {
@@ -45,16 +45,18 @@ impl Store {
         self.memory.lock().expect("no holder of this lock panics")
     }
 
-    /// During `work`, what goes through [`Self::shared`] is found once. A sweep's trials mostly read the same inputs.
+    /// Runs `work` with [`Self::shared`] memoizing its results, since a sweep's trials mostly read the same inputs.
     pub fn sharing<T>(&self, work: impl FnOnce() -> T) -> T {
         let outer = self.memory().shared.replace(HashMap::new());
         let result = work();
-        let own = std::mem::replace(&mut self.memory().shared, outer);
-        drop(own);
+        // Dropped only after the lock is released.
+        let memo = std::mem::replace(&mut self.memory().shared, outer);
+        drop(memo);
         result
     }
 
-    /// `key` has all that the result depends on.
+    /// Calls `find`, memoized under `key` inside [`Self::sharing`]. `key` must hold everything that the result depends
+    /// on.
     pub fn shared<T: Clone + Send + 'static>(
         &self,
         key: serde_json::Value,
@@ -72,7 +74,7 @@ impl Store {
         Ok(found)
     }
 
-    /// Lets `name`, a recipe that has yet to run, open as a model: `folder` has all but the weights.
+    /// Lets `name`, a recipe that has not run yet, be opened as a model. `folder` has all its files except the weights.
     pub fn add_stand_in(&self, name: &str, folder: TempDir) {
         self.memory().stand_ins.insert(name.into(), folder);
     }
@@ -94,24 +96,25 @@ impl Store {
         self.cache.join("stages")
     }
 
-    /// The file whose shared locks say that a stage is in use. It outlives the stage.
+    /// A shared lock on this file marks a stage as in use. The file outlives the stage.
     fn lease_file(&self, stage: &Path) -> Option<File> {
         let folder = self.cache.join("in-use");
         fs::create_dir_all(&folder).ok()?;
         File::options().create(true).read(true).append(true).open(folder.join(stage.file_name()?)).ok()
     }
 
-    /// Keeps `runner cache clear` from a stage until the file is dropped. Nobody clears a read-only cache.
+    /// Stops `runner cache clear` from removing a stage until the file is dropped. `None` in a read-only cache, which
+    /// cannot be cleared anyway.
     pub fn lease(&self, stage: &Path) -> Option<File> {
         self.lease_file(stage).filter(|file| file.lock_shared().is_ok())
     }
 
-    /// Keeps runs from a stage until the file is dropped, unless one of them has it already.
+    /// Stops runs from using a stage until the file is dropped. `None` if a run is already using it.
     pub fn reclaim(&self, stage: &Path) -> Option<File> {
         self.lease_file(stage).filter(|file| file.try_lock().is_ok())
     }
 
-    /// Compiled kernels, and the marks of passed checks.
+    /// The folder of compiled kernels, and of the markers for checks that have passed.
     pub fn kernels(&self) -> PathBuf {
         self.cache.join("kernels-v1")
     }

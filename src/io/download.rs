@@ -13,14 +13,14 @@ use crate::monitor::{Task, Unit};
 use crate::redact;
 
 /// How long a server may stay silent.
-pub(super) fn patience() -> Duration {
+pub(super) fn download_timeout() -> Duration {
     let seconds =
         std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse::<u32>().ok());
     Duration::from_secs(seconds.unwrap_or(60).max(1).into())
 }
 
-/// Whether a variable of Hugging Face's tools is switched on.
-pub(super) fn is_on(variable: &str) -> bool {
+/// Whether a boolean environment variable is true, by the rules of `huggingface_hub`.
+pub(super) fn env_flag(variable: &str) -> bool {
     ["1", "on", "yes", "true"].contains(&std::env::var(variable).unwrap_or_default().to_lowercase().as_str())
 }
 
@@ -36,7 +36,7 @@ impl Store {
         self.cache.join("downloads-v1").join(sha256)
     }
 
-    /// Gives a shipped file a place among the downloads.
+    /// Writes a file that is embedded in the binary into the download cache.
     pub fn keep(&self, contents: &[u8], sha256: &str) -> Result<PathBuf> {
         let path = self.download_path(sha256);
         if self.hash(&path).ok().is_none_or(|found| found != sha256) {
@@ -53,11 +53,11 @@ impl Store {
         let name = redact::url(url);
         let failed = |why: String| {
             Error::input(format!("cannot download {name}: {}", redact::without_secrets(&why))).hint(
-                "check the network, or set the path to a local copy, which the hash still checks; a stored recipe \
-                 has lost its URL's password and query",
+                "check the network, or set the path to a local copy, which is still checked against the hash; note \
+                 that a stored recipe does not keep its URL's password and query",
             )
         };
-        let client = reqwest::blocking::Client::builder().timeout(patience()).build();
+        let client = reqwest::blocking::Client::builder().timeout(download_timeout()).build();
         let response = client.and_then(|client| client.get(url).send()?.error_for_status());
         let response = response.map_err(|error| failed(cause(&error)))?;
         let task = self.monitor.task(
@@ -74,7 +74,7 @@ impl Store {
         Ok(path)
     }
 
-    /// Copies a response into the file for `path`, and gives its SHA-256.
+    /// Streams a response into `file` and returns its SHA-256. `path` is for error messages.
     pub(super) fn receive(
         &self,
         mut response: impl Read,

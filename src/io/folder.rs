@@ -1,8 +1,8 @@
-//! Looking into folders.
+//! Listing and measuring folders.
 
 use std::path::{Path, PathBuf};
 
-/// What is in a folder, by name. One that cannot be read has nothing.
+/// A folder's entries, sorted by name. Empty if it cannot be read.
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
     let mut paths =
         Vec::from_iter(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
@@ -10,7 +10,7 @@ pub fn entries(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// The bytes of all that is in a folder. Links are not followed.
+/// The total size of a folder's files, recursively. Symlinks are not followed.
 pub fn size(folder: &Path) -> u64 {
     let each = folder.read_dir().into_iter().flatten().flatten().map(|entry| match entry.file_type() {
         Ok(kind) if kind.is_dir() => size(&entry.path()),

@@ -12,9 +12,9 @@ use super::weights::Pending;
 use crate::error::{Error, FileContext, Result};
 
 const ALIGNMENT: u64 = 32;
-/// The numbers in a block of Q8_0, which has a byte for each and an f16 scale.
+/// The values in one Q8_0 block, which has a byte for each and one f16 scale.
 pub const Q8_BLOCK: usize = 32;
-/// So many numbers are converted at a time.
+/// How many values are converted at a time.
 const PIECE: usize = 1 << 20;
 
 #[derive(Debug, Clone)]
@@ -75,7 +75,7 @@ impl Value {
 
 pub type Metadata = Vec<(String, Value)>;
 
-/// With ggml's number for each.
+/// The discriminants are ggml's type ids.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum TensorType {
     F32 = 0,

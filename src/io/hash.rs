@@ -18,7 +18,7 @@ pub fn of_json(value: &Value) -> String {
 }
 
 /// Feeds a whole file to a hasher.
-pub fn absorb<D: Digest>(mut hasher: D, path: &Path) -> Result<D> {
+pub fn update_from_file<D: Digest>(mut hasher: D, path: &Path) -> Result<D> {
     let mut file = File::open(path).reading(path)?;
     let mut buffer = vec![0; 1 << 18];
     loop {
@@ -30,22 +30,22 @@ pub fn absorb<D: Digest>(mut hasher: D, path: &Path) -> Result<D> {
 }
 
 pub fn of_file(path: &Path) -> Result<String> {
-    Ok(hex::encode(absorb(Sha256::new(), path)?.finalize()))
+    Ok(hex::encode(update_from_file(Sha256::new(), path)?.finalize()))
 }
 
 impl Store {
     /// A file's SHA-256.
     pub fn hash(&self, path: &Path) -> Result<String> {
-        self.remembered_hash(&InputFile::unchecked(path)?, path)
+        self.cached_hash(&InputFile::unchecked(path)?, path)
     }
 
-    /// The same for an input. From here on, reading it fails if its contents have changed.
+    /// Hashes an input file and pins it: from now on, reading it fails if its contents have changed.
     pub fn pin(&self, path: &Path) -> Result<String> {
-        input::pin(path, |file| self.remembered_hash(file, path))
+        input::pin(path, |file| self.cached_hash(file, path))
     }
 
-    fn remembered_hash(&self, file: &InputFile, path: &Path) -> Result<String> {
-        // A small file is hashed faster than remembered.
+    fn cached_hash(&self, file: &InputFile, path: &Path) -> Result<String> {
+        // Hashing a small file is faster than looking it up.
         if file.stamp.size < 1 << 20 || !file.stamp.is_settled() {
             return file.sha256();
         }

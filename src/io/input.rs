@@ -1,4 +1,5 @@
-//! An input is what was hashed: once a file is pinned, reading it gives those bytes or an error.
+//! Input files that cannot change unnoticed: once a file is pinned to its hash, reading it gives those bytes or an
+//! error.
 
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
@@ -13,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, FileContext, Result};
 
-/// What changes whenever a file's contents do. A copy can keep the size and the time, but not the rest.
+/// File metadata that changes whenever the contents do. A copy can preserve the size and mtime, but not the rest.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Stamp {
     pub size: u64,
@@ -32,7 +33,8 @@ impl Stamp {
         }
     }
 
-    /// A fresh file could change again within one tick of the file system's clock, and keep its stamp.
+    /// Whether the stamp is old enough to trust. A fresh file could change again within one tick of the file system's
+    /// clock, and keep its stamp.
     pub fn is_settled(&self) -> bool {
         let (seconds, nanoseconds) = self.changed;
         let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 20 });
@@ -48,13 +50,13 @@ struct Pin {
     sha256: String,
 }
 
-/// They are the process's, so that every reader of a path honours them, however it came by the path.
+/// Pins are global to the process, so that every reader of a path honours them.
 fn pins() -> MutexGuard<'static, HashMap<PathBuf, Pin>> {
     static PINS: LazyLock<Mutex<HashMap<PathBuf, Pin>>> = LazyLock::new(Mutex::default);
     PINS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Holds later reads of `path` to its contents now, and gives their hash. `hash` is asked only if that is not known.
+/// Pins `path` to its current contents and returns their hash. `hash` is called only if that is not already known.
 pub fn pin(path: &Path, hash: impl FnOnce(&InputFile) -> Result<String>) -> Result<String> {
     let file = InputFile::unchecked(path)?;
     let known = pins().get(path).filter(|pin| pin.was_settled && pin.stamp == file.stamp).cloned();
@@ -67,7 +69,7 @@ pub fn pin(path: &Path, hash: impl FnOnce(&InputFile) -> Result<String>) -> Resu
     Ok(sha256)
 }
 
-/// For a file that this process has itself replaced.
+/// Removes the pin of a file that this process has itself replaced.
 pub fn unpin(path: &Path) {
     pins().remove(path);
 }
@@ -85,7 +87,7 @@ impl InputFile {
         Ok(Self { stamp: Stamp::of(&file.metadata().reading(path)?), file, path: path.into() })
     }
 
-    /// A pinned file that was only touched, or put back, still opens.
+    /// Fails if the file is pinned and its contents differ. One that was only touched, or was restored, still opens.
     pub fn open(path: &Path) -> Result<Self> {
         let file = Self::unchecked(path)?;
         file.refuse_pointer()?;
@@ -115,17 +117,17 @@ impl InputFile {
 
     fn changed(&self) -> Error {
         Error::failed(format!("{} has changed since it was hashed", self.path.display())).hint(
-            "put the original back, and the same command goes on; with the new contents it is another run",
+            "restore the original and run the same command to resume; the new contents would start a different run",
         )
     }
 
-    /// Whether all that has been read so far is what the file held when it was opened.
+    /// Fails if the file has changed since it was opened.
     pub fn check(&self) -> Result<()> {
         let now = Stamp::of(&self.file.metadata().reading(&self.path)?);
         if now == self.stamp { Ok(()) } else { Err(self.changed()) }
     }
 
-    /// For a library that needs a `File`. What it has read counts only after a `check`.
+    /// For a library that needs a `File`. Call `check` before trusting what was read from it.
     pub fn raw(&self) -> Result<File> {
         self.file.try_clone().reading(&self.path)
     }

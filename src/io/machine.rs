@@ -1,4 +1,4 @@
-//! What this machine has: memory, and room on its disks.
+//! This machine's memory and free disk space.
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -9,7 +9,7 @@ fn memory() -> Option<sysinfo::System> {
     Some(system)
 }
 
-/// Its memory in bytes, or its container's limit.
+/// The total memory in bytes, or the container's limit.
 pub fn total_memory() -> Option<u64> {
     static BYTES: LazyLock<Option<u64>> = LazyLock::new(|| {
         let system = memory()?;
@@ -18,7 +18,7 @@ pub fn total_memory() -> Option<u64> {
     BYTES.filter(|&bytes| bytes > 0)
 }
 
-/// How much of that can be had now.
+/// How much of that is available now.
 pub fn available_memory() -> Option<u64> {
     let system = memory()?;
     let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
@@ -27,6 +27,9 @@ pub fn available_memory() -> Option<u64> {
 
 /// The bytes that can be written in a folder, which need not exist yet.
 pub fn free_disk(folder: &Path) -> Option<u64> {
-    let disk = std::path::absolute(folder).ok()?.ancestors().find_map(|own| rustix::fs::statvfs(own).ok())?;
+    let disk = std::path::absolute(folder)
+        .ok()?
+        .ancestors()
+        .find_map(|ancestor| rustix::fs::statvfs(ancestor).ok())?;
     Some(disk.f_bavail * disk.f_frsize)
 }

@@ -1,23 +1,23 @@
-//! Python's pickle format, read as data. Nothing is imported or called: a call is only written down.
+//! Python's pickle format, read as data. Nothing is imported or called: calls are only recorded.
 
 use std::ops::Range;
 
-/// An object's place in the list of all objects, which keeps any nesting flat.
+/// An index into the list of all objects. A flat list avoids recursion, however deep the nesting.
 pub type Id = usize;
 
 #[derive(Debug)]
 pub enum Object {
     Integer(i64),
     Boolean(bool),
-    /// With where its UTF-8 lies in the pickle.
+    /// A string, and the byte range of its UTF-8 in the pickle.
     Text(String, Range<usize>),
-    /// Where they lie in the pickle.
+    /// The byte range in the pickle.
     Bytes(Range<usize>),
     /// A tuple, a list or a set.
     Items(Vec<Id>),
     /// `module.name`
     Global(String),
-    /// A dict, whose keys and values alternate; or the result of a call, and what was then set in it.
+    /// A dict, or the result of a call, with the items that were then set on it. Keys and values alternate in `pairs`.
     Built {
         call: Option<(Id, Id)>,
         pairs: Vec<Id>,
@@ -26,7 +26,7 @@ pub enum Object {
     },
     /// A reference to something outside the pickle.
     Persistent(Id),
-    /// Anything that is of no use here.
+    /// Anything that runner does not need.
     Other,
 }
 
@@ -42,7 +42,7 @@ struct Machine<'a> {
     memo: std::collections::HashMap<u64, Id>,
 }
 
-/// All the objects and the outermost one, or else the offset at which the pickle stops making sense.
+/// Returns all objects and the id of the root, or the byte offset at which parsing failed.
 pub fn parse(input: &[u8]) -> Result<(Vec<Object>, Id), usize> {
     let mut machine = Machine { input, size: input.len(), ..Machine::default() };
     loop {
@@ -67,7 +67,7 @@ impl<'a> Machine<'a> {
         Some(self.take(bytes)?.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
     }
 
-    /// Bytes that follow their own length.
+    /// Reads bytes that are prefixed by their length, which takes `prefix` bytes.
     fn counted(&mut self, prefix: usize) -> Option<&'a [u8]> {
         let count = self.number(prefix)?;
         self.take(count.try_into().ok()?)
@@ -107,7 +107,7 @@ impl<'a> Machine<'a> {
         Some(())
     }
 
-    /// Gives the object below the top of the stack the top as its state.
+    /// Pops the top of the stack, and makes it the state of the object below.
     fn build(&mut self) -> Option<()> {
         let given = self.stack.pop()?;
         if let Object::Built { state, .. } = &mut self.objects[*self.stack.last()?] {

@@ -1,4 +1,4 @@
-//! A running server with OpenAI's API: its address and key, requests that are retried, and many of them at once.
+//! A client for a server with an OpenAI-compatible API, with retries.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -16,65 +16,68 @@ use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 use crate::redact;
 
-/// The wait before the first retry, which doubles up to the longest.
+/// The wait before the first retry. It doubles each time, up to `LONGEST_WAIT`.
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(50);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
-/// Requests run ahead of the oldest open one by at most so many times the concurrency.
-const MOST_AHEAD: usize = 16;
+/// Jobs start at most this many times the concurrency ahead of the oldest unfinished one.
+const MAX_AHEAD: usize = 16;
 
-/// A running vLLM, SGLang or llama.cpp that serves the target, and writes the answers to prompts in its place.
+/// A running vLLM, SGLang or llama.cpp server that serves the target. It generates the answers to prompts instead of
+/// the local copy.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ServerConfig {
-    /// The base of its OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`.
+    /// The base URL of its OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`.
     #[schemars(extend("x-outside-id" = true))]
     pub url: String,
-    /// The name that it serves the target under, by default the only one that it lists.
+    /// The target's model name on the server. By default, the only model that the server lists.
     pub model: Option<String>,
-    /// How many requests are open at a time.
-    #[serde(default = "usual_concurrency")]
+    /// How many requests are in flight at a time.
+    #[serde(default = "default_concurrency")]
     #[schemars(range(min = 1, max = 1024), extend("x-outside-id" = true))]
     pub concurrency: usize,
     /// The name of the environment variable that holds its API key.
     #[schemars(extend("x-outside-id" = true))]
     pub api_key_env: Option<String>,
-    /// The seconds that one request may take.
-    #[serde(default = "usual_timeout")]
+    /// The timeout of one request, in seconds.
+    #[serde(default = "default_timeout")]
     #[schemars(range(min = 0.1, max = 86_400), extend("x-outside-id" = true))]
     pub timeout: f64,
-    /// How often a request is sent again after a 429, a 5xx, a timeout or a lost connection.
-    #[serde(default = "usual_retries")]
+    /// How many times a request is retried after a 429, a 5xx, a timeout or a lost connection.
+    #[serde(default = "default_retries")]
     #[schemars(range(max = 1000), extend("x-outside-id" = true))]
     pub max_retries: u32,
 }
 
-fn usual_concurrency() -> usize {
+fn default_concurrency() -> usize {
     16
 }
 
-fn usual_timeout() -> f64 {
+fn default_timeout() -> f64 {
     600.0
 }
 
-fn usual_retries() -> u32 {
+fn default_retries() -> u32 {
     8
 }
 
 impl ServerConfig {
     pub fn at(url: &str, api_key_env: Option<String>) -> Self {
-        let (concurrency, timeout, max_retries) = (usual_concurrency(), usual_timeout(), usual_retries());
+        let (concurrency, timeout, max_retries) =
+            (default_concurrency(), default_timeout(), default_retries());
         Self { url: url.into(), model: None, concurrency, api_key_env, timeout, max_retries }
     }
 
-    /// Checks what can be without the server, and gives the API's base. An address with no path means its `/v1`.
+    /// Validates the settings without contacting the server, and returns the API's base URL. A URL with no path gets
+    /// `/v1`.
     pub fn base(&self) -> Result<Url> {
-        // Many keys are spelt as names may be, but with small letters. The recipe goes into records.
+        // The recipe is stored in run records, so reject an API key pasted in place of a name. Keys often look like
+        // variable names, but have lowercase letters.
         let is_name = |name: &String| {
-            let is_usual =
-                name.chars().all(|own| own.is_ascii_uppercase() || own.is_ascii_digit() || own == '_');
-            !name.is_empty() && (is_usual || std::env::vars_os().any(|(known, _)| known == name.as_str()))
+            let is_uppercase = name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
+            !name.is_empty() && (is_uppercase || std::env::vars_os().any(|(known, _)| known == name.as_str()))
         };
         if !self.api_key_env.iter().all(is_name) {
             return Err(Error::input("`api_key_env` is not the name of an environment variable")
@@ -100,20 +103,20 @@ pub struct Server {
     api_key: Option<String>,
     pub max_retries: u32,
     monitor: Monitor,
-    /// Its address, without any secret.
+    /// Its URL without secrets, for messages.
     pub name: String,
 }
 
-/// Why a request gave no reply that can be used.
+/// Why a request gave no usable response.
 pub struct Failure {
     pub status: Option<StatusCode>,
     pub error: Error,
-    /// Set if it may succeed later: how long the server asks to be left alone.
+    /// Set if a retry may succeed: how long the server asks the client to wait.
     retry_after: Option<Duration>,
 }
 
 impl Failure {
-    /// Whether the server did not understand the request as it was.
+    /// Whether the server rejected the request as malformed.
     pub fn is_bad_request(&self) -> bool {
         self.status.is_some_and(|status| [400, 422].contains(&status.as_u16()))
     }
@@ -131,11 +134,11 @@ impl Server {
         let api_key = config.api_key_env.as_ref().map(|name| {
             let key = std::env::var(name).ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
             key.ok_or_else(|| {
-                Error::input("the variable that should hold the server's key is not set")
-                    .hint("export the one that `api_key_env` names")
+                Error::input("the environment variable for the server's API key is not set")
+                    .hint("export the variable that `api_key_env` names")
             })
         });
-        // The key goes to no other host: not by a redirect, and not in the clear through a proxy.
+        // The API key must reach no other host, either by a redirect or unencrypted through a proxy.
         let mut client = Client::builder()
             .timeout(Duration::from_secs_f64(config.timeout))
             .redirect(redirect::Policy::none());
@@ -158,7 +161,7 @@ impl Server {
         url
     }
 
-    /// What the server says may repeat the key.
+    /// Redacts and shortens text from the server, which may echo the API key.
     fn shown(&self, text: &str) -> String {
         let text = self.api_key.as_ref().map_or(text.into(), |key| text.replace(key, "[the key]"));
         redact::shown(text.trim()).chars().take(400).collect()
@@ -174,7 +177,7 @@ impl Server {
         let request = if let Some(key) = &self.api_key { request.bearer_auth(key) } else { request };
         let response = request.send().map_err(|error| lost(&cause(&error)))?;
         let status = response.status();
-        let asked =
+        let requested_seconds =
             response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let mut body = String::new();
         response.take(MAX_REPLY_BYTES).read_to_string(&mut body).map_err(|error| lost(&error.to_string()))?;
@@ -182,26 +185,27 @@ impl Server {
             return Ok(body);
         }
         let reply: Value = body.parse().unwrap_or_default();
-        let said = reply["error"]["message"].as_str().or(reply["message"].as_str()).unwrap_or(&body);
-        let message = format!("{} answered {status}: {}", self.name, self.shown(said));
-        let may_pass = [408, 429].contains(&status.as_u16())
+        let reason = reply["error"]["message"].as_str().or(reply["message"].as_str()).unwrap_or(&body);
+        let message = format!("{} answered {status}: {}", self.name, self.shown(reason));
+        let is_transient = [408, 429].contains(&status.as_u16())
             || status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
         let error = match status.as_u16() {
-            _ if may_pass => {
-                Error::failed(message).hint("once the server is well, run the same command again")
+            _ if is_transient => {
+                Error::failed(message).hint("once the server has recovered, run the same command again")
             }
-            401 | 403 => Error::input(message)
-                .hint("name the variable that holds its key, in `api_key_env` or --api-key-env"),
-            300..=399 => {
-                Error::input(message).hint("redirects are not followed; give the address that it leads to")
-            }
+            401 | 403 => Error::input(message).hint(
+                "name the environment variable that holds the API key in `api_key_env` or --api-key-env",
+            ),
+            300..=399 => Error::input(message)
+                .hint("redirects are not followed; use the URL that the server redirects to"),
             _ => Error::input(message),
         };
-        let retry_after = may_pass.then(|| Duration::from_secs(asked.unwrap_or(0)).min(LONGEST_RETRY_AFTER));
+        let retry_after = is_transient
+            .then(|| Duration::from_secs(requested_seconds.unwrap_or(0)).min(LONGEST_RETRY_AFTER));
         Err(Failure { status: Some(status), error, retry_after })
     }
 
-    /// A reply that `read` makes nothing of, such as an aborted one, is retried too.
+    /// Sends a request, with retries. A response that `read` cannot parse, such as an aborted one, is retried too.
     fn send<T>(
         &self,
         request: impl Fn() -> RequestBuilder,
@@ -214,7 +218,7 @@ impl Server {
                 Ok((None, body)) => Failure {
                     status: None,
                     error: Error::failed(format!(
-                        "{} sent no whole answer, but: {}",
+                        "{} sent an incomplete or unexpected response: {}",
                         self.name,
                         self.shown(&body)
                     ))
@@ -223,11 +227,12 @@ impl Server {
                 },
                 Err(failure) => failure,
             };
-            let Some(asked) = failure.retry_after.filter(|_| retries < self.max_retries) else {
+            let Some(requested_wait) = failure.retry_after.filter(|_| retries < self.max_retries) else {
                 return Err(failure);
             };
             self.monitor.warn(format!("{}; trying again", failure.error));
-            let until = Instant::now() + asked.max(LONGEST_WAIT.min(FIRST_WAIT * (1 << retries.min(10))));
+            let until =
+                Instant::now() + requested_wait.max(LONGEST_WAIT.min(FIRST_WAIT * (1 << retries.min(10))));
             while Instant::now() < until {
                 self.monitor.proceed().map_err(|error| Failure { status: None, error, retry_after: None })?;
                 std::thread::sleep(POLL);
@@ -236,7 +241,7 @@ impl Server {
         }
     }
 
-    /// To a `path` below the API's base.
+    /// Posts to a `path` relative to the API's base URL.
     pub fn post<T>(&self, path: &str, body: &Value, read: impl Fn(Value) -> Option<T>) -> Result<T, Failure> {
         let url = self.url(format!("{}/{path}", self.base.path()));
         let request = || {
@@ -248,7 +253,7 @@ impl Server {
         self.send(request, |reply| read(reply.parse().ok()?))
     }
 
-    /// Its counters, in Prometheus's text format.
+    /// The server's metrics, in Prometheus's text format.
     pub fn metrics(&self) -> Result<String, Failure> {
         let url = self.url(format!("{}/metrics", self.base.path().trim_end_matches("/v1")));
         self.send(|| self.client.get(url.clone()), |text| Some(text.into()))
@@ -265,8 +270,8 @@ impl Server {
     }
 }
 
-/// Does the `jobs`, so many at once, and gives `take` their results in order, some at a time. After a failure it
-/// gives those that came before. A stop does not wait for the open ones.
+/// Runs up to `concurrency` of the `jobs` at once, and passes their results to `take` in order, in batches. After a
+/// failure, the results before it are still passed on. A stop signal does not wait for running jobs.
 pub fn concurrently<J: Send + 'static, R: Send + 'static>(
     concurrency: usize,
     monitor: &Monitor,
@@ -275,14 +280,17 @@ pub fn concurrently<J: Send + 'static, R: Send + 'static>(
     mut take: impl FnMut(Vec<R>) -> Result<()>,
 ) -> Result<()> {
     let (sender, results) = mpsc::channel();
-    let (work, mut jobs) = (Arc::new(work), jobs.fuse());
+    let work = Arc::new(work);
+    let mut jobs = jobs.fuse();
+    // Results that wait for an earlier job to finish.
     let mut early: BTreeMap<usize, Result<R>> = BTreeMap::new();
-    let (mut started, mut taken) = (0, 0);
+    let mut started = 0;
+    let mut taken = 0;
     loop {
         let has_failed = early.values().any(Result::is_err);
         while !has_failed
             && started - taken - early.len() < concurrency
-            && started - taken < MOST_AHEAD * concurrency
+            && started - taken < MAX_AHEAD * concurrency
         {
             let Some(job) = jobs.next().transpose()? else { break };
             let (work, sender, number) = (work.clone(), sender.clone(), started);
@@ -296,7 +304,8 @@ pub fn concurrently<J: Send + 'static, R: Send + 'static>(
             return Ok(());
         }
         early.extend(results.recv_timeout(POLL).ok().into_iter().chain(results.try_iter()));
-        let (mut ready, mut outcome) = (Vec::new(), monitor.proceed());
+        let mut ready = Vec::new();
+        let mut outcome = monitor.proceed();
         while let Some(result) = early.remove(&(taken + ready.len())) {
             match result {
                 Ok(result) => ready.push(result),

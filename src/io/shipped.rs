@@ -15,7 +15,7 @@ pub fn has(path: &Path) -> bool {
     path.strip_prefix("recipes").is_ok_and(|inside| RECIPES.contains(inside))
 }
 
-/// Writes them all as the new `folder`.
+/// Extracts all of them into a new `folder`.
 pub fn unpack(folder: &Path) -> Result<()> {
     atomic::write_folder(folder, |new| RECIPES.extract(new).writing(folder))
 }

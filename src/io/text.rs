@@ -12,15 +12,15 @@ use crate::error::{Error, FileContext, Result};
 
 /// The largest JSON file that is read whole: a config, an index or a record.
 const MAX_JSON_BYTES: u64 = 256 << 20;
-/// Parsed, a value takes about a hundred bytes, however short its text.
+/// A parsed value takes about a hundred bytes, however short its text is.
 pub const MAX_JSON_VALUES: usize = 4_000_000;
 
-/// At least as many as the values in this JSON.
+/// A cheap upper bound on the number of values in this JSON.
 pub fn count_values(json: &[u8]) -> usize {
     json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count()
 }
 
-/// A stream as UTF-8, following its byte-order mark if it has one.
+/// Decodes a stream to UTF-8, following its byte-order mark if it has one.
 pub fn decoded(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(bytes)
 }
@@ -40,7 +40,7 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     String::from_utf8(text).reading(path).map_err(|error| error.hint("save the file as UTF-8"))
 }
 
-/// Reads a value's fields, naming the one that is wrong.
+/// Deserializes a value. An error names the field that is wrong.
 pub fn from_json<T: DeserializeOwned>(value: &Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|error| Error::input(error.to_string()))
 }
@@ -59,7 +59,8 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     from_json(&value).map_err(|error| error.within(path.display()))
 }
 
-/// Fails for a stored file whose `format` is newer than this version reads. The inner result says whether it is whole.
+/// The outer error means that the file's `format` is newer than this version reads. The inner one means that the file
+/// is missing or damaged.
 pub fn read_stored<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Result<T>> {
     let value = read_json_text(path).and_then(|text| serde_json::from_str::<Value>(&text).reading(path));
     match value.as_ref().ok().and_then(|value| value.get("format")?.as_u64()) {
@@ -72,7 +73,7 @@ pub fn read_stored<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Resu
     }
 }
 
-/// The same for a file that its reader reads later.
+/// Only checks the `format`, for a file that is read later.
 pub fn check_format(path: &Path, newest: u32) -> Result<()> {
     read_stored::<serde::de::IgnoredAny>(path, newest).map(drop)
 }

@@ -1,4 +1,4 @@
-//! The stage that measures how often an int8 target chooses the token that the exact one does.
+//! The stage that measures how often an int8 target predicts the same token as the unquantized one.
 
 use std::sync::Arc;
 
@@ -18,16 +18,16 @@ pub const AGREEMENT: Metric = Metric::new("target.agreement", Unit::Fraction)
 
 pub struct Agreement {
     pub target: Arc<BaseModel>,
-    /// Identifies the training samples, of which the first are read.
+    /// Identifies the training samples. Only the first few are read.
     pub data: serde_json::Value,
     pub backend: Backend,
 }
 
 impl Agreement {
     pub const REVISION: u32 = 1;
-    /// Samples are read until they have so many labels. At 98% the standard error is then 0.3 points.
+    /// Samples are read until this many labels have been seen. At 98% agreement the standard error is then 0.3 points.
     pub const LABELS: usize = 2048;
-    /// Or until there are so many of them, since each may have a long prompt.
+    /// The most samples that are read, since each may have a long prompt.
     pub const SAMPLES: usize = 32;
 
     pub fn entry(&self) -> Entry {
@@ -46,19 +46,19 @@ impl Agreement {
 
     pub fn run(&self, data: &Dataset) -> Result<f64> {
         let measure = || {
-            let exact = self.choices(&self.target.in_precision(WeightPrecision::Source), data)?;
-            let own = self.choices(&self.target, data)?;
-            let equal = own.iter().zip(&exact).filter(|(own, exact)| own == exact).count();
-            Ok(vec![equal as f64 / own.len().max(1) as f64])
+            let exact = self.argmax_tokens(&self.target.in_precision(WeightPrecision::Source), data)?;
+            let quantized = self.argmax_tokens(&self.target, data)?;
+            let equal = quantized.iter().zip(&exact).filter(|(a, b)| a == b).count();
+            Ok(vec![equal as f64 / quantized.len().max(1) as f64])
         };
         Ok(self.entry().numbers(measure)?[0])
     }
 
-    /// The likeliest token in the place of each label.
-    fn choices(&self, target: &BaseModel, data: &Dataset) -> Result<Vec<u32>> {
+    /// The target's most likely token at each labelled position.
+    fn argmax_tokens(&self, target: &BaseModel, data: &Dataset) -> Result<Vec<u32>> {
         let (decoder, monitor) = (target.load(&self.backend)?, &target.files.source.store.monitor);
         let task = monitor.task(
-            "compare the int8 target with the exact one",
+            "compare the int8 target with the unquantized one",
             monitor::Unit::Items,
             0,
             Self::LABELS as u64,
@@ -69,19 +69,17 @@ impl Agreement {
             let mut sample = data.get(index)?;
             sample.truncate(decoder.spec.max_positions);
             let batch: Batch = [sample].into_iter().collect();
-            let mut wanted = Rows::next_token(&batch).preceding();
-            wanted.truncate(Self::LABELS - choices.len());
-            if wanted.is_empty() {
+            let mut positions = Rows::next_token(&batch).preceding();
+            positions.truncate(Self::LABELS - choices.len());
+            if positions.is_empty() {
                 continue;
             }
-            let states = decoder.forward(&Tape::new(&self.backend, false), &batch, &wanted, None)?.detach();
-            for rows in decoder.head.chunks(wanted.len()) {
+            let states =
+                decoder.forward(&Tape::new(&self.backend, false), &batch, &positions, None)?.detach();
+            for rows in decoder.head.chunks(positions.len()) {
                 let logits = decoder.head.logits(&states, rows)?;
-                choices.extend(self.backend.read::<u32>(&ops::argmax(
-                    &self.backend,
-                    &logits,
-                    decoder.head.rows(),
-                )?)?);
+                let argmax = ops::argmax(&self.backend, &logits, decoder.head.rows())?;
+                choices.extend(self.backend.read::<u32>(&argmax)?);
             }
             task.advance(choices.len() as u64);
         }

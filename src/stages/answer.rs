@@ -21,7 +21,7 @@ use crate::monitor::{Task, Unit};
 use crate::random::Key;
 
 const REVISION: u32 = 1;
-/// Of a server's answers.
+/// How often a server's answers are committed to disk.
 const COMMIT_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Answer {
@@ -29,7 +29,7 @@ pub struct Answer {
     pub config: Prompts,
     /// The key of the stage that tokenizes the prompts.
     pub prompts: String,
-    /// It writes the answers, if there is one.
+    /// If set, this server generates the answers instead of the local target.
     pub server: Option<ServerConfig>,
 }
 
@@ -52,7 +52,8 @@ impl Answer {
         Entry::new(&request.store, Self::NAME, REVISION, identity)
     }
 
-    /// The target is loaded only if some prompt has yet to be answered. If `states` are on, they are kept on the way.
+    /// Loads the target only if some prompt is still unanswered. If `states` are enabled, its hidden states are stored
+    /// during generation.
     pub fn run(
         &self,
         prompts: &Dataset,
@@ -61,17 +62,18 @@ impl Answer {
     ) -> Result<Dataset> {
         let recorded = states.filter(|states| states.spec.records_answers());
         let fill = |done, writer: Option<&mut Writer>| {
-            if let Some(states) = states.filter(|_| done == 0 && writer.is_some()) {
-                states.forget();
+            let starts_over = done == 0 && writer.is_some();
+            if starts_over && let Some(states) = states {
+                states.invalidate();
             }
             match &self.server {
-                Some(server) => self.fill_from(server, load, prompts, done, writer),
+                Some(server) => self.fill_from_server(server, load, prompts, done, writer),
                 None => self.fill(&*load()?, prompts, done, writer, recorded),
             }
         };
-        let answers = self.entry().samples_together(&self.request.ranks, fill)?;
+        let answers = self.entry().samples_on_all_ranks(&self.request.ranks, fill)?;
         if answers.counts.samples == 0 {
-            return Err(Error::input("the target's answers hold no token that the model knows"));
+            return Err(Error::input("the target's answers have no token in the model's vocabulary"));
         }
         Ok(Dataset::new(answers))
     }
@@ -85,14 +87,15 @@ impl Answer {
         self.request.store.monitor.task(name, Unit::Items, done as u64, prompts.len() as u64)
     }
 
-    /// The prompt with its answer, unless that is empty. Padding ids that only the target has mean nothing to the model.
+    /// The prompt with its answer, or `None` if the answer is empty. The answer is cut at the first id outside the
+    /// model's vocabulary, such as a padding id that only the target has.
     fn answered(&self, mut prompt: Sample, answer: &[u32]) -> Option<Sample> {
         let known = answer.iter().take_while(|&&token| (token as usize) < self.request.vocab).count();
         prompt.push_answer(&answer[..known]);
         (known > 0).then_some(prompt)
     }
 
-    fn fill_from(
+    fn fill_from_server(
         &self,
         server: &ServerConfig,
         load: &dyn Fn() -> Result<Rc<Engine>>,
@@ -116,7 +119,7 @@ impl Answer {
             }
             Ok(())
         });
-        // What came before a failure is kept too.
+        // Answers that arrived before a failure are committed too.
         outcome.and(writer.map_or(Ok(()), Writer::commit))
     }
 
@@ -149,8 +152,10 @@ impl Answer {
                 }
                 writer.push(&sample);
             }
-            // The states come first, so that a kill leaves no answer without them.
-            recorder.as_mut().map_or(Ok(()), |recorder| recorder.commit(false))?;
+            // Commit the hidden states first, so that a crash leaves no answer without them.
+            if let Some(recorder) = &mut recorder {
+                recorder.commit(false)?;
+            }
             writer.commit()
         })
     }
@@ -182,16 +187,16 @@ impl Stage for Answer {
         Some(self.entry().counts().is_some())
     }
 
-    /// Until the answers are cached, each is taken to be as long as it may be.
+    /// Until the answers are cached, each is assumed to have the maximum length.
     fn forecast(&self, prompts: Option<SampleCounts>) -> Option<SampleCounts> {
         let prompts = prompts?;
-        let room = self
+        let answer_length = self
             .request
             .seq_len
             .saturating_sub(prompts.tokens / prompts.samples)
             .min(self.config.max_new_tokens);
-        let labels = prompts.samples * room;
-        let longest = prompts.longest + room;
+        let labels = prompts.samples * answer_length;
+        let longest = prompts.longest + answer_length;
         let guess = SampleCounts { tokens: prompts.tokens + labels, labels, longest, ..prompts };
         let SampleCounts { samples, tokens, labels, longest, .. } = self.entry().counts().unwrap_or(guess);
         Some(SampleCounts {

@@ -1,4 +1,4 @@
-//! What became of a stage's rows.
+//! Counts of the samples that a stage produced, and of the rows that it cut or skipped.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,21 +6,22 @@ use crate::data::Sample;
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct SampleCounts {
-    /// The rows of input that have been dealt with.
+    /// Input rows processed so far.
     pub rows: usize,
     pub samples: usize,
     pub tokens: usize,
     pub labels: usize,
     pub longest: usize,
-    /// Samples that lost their end to `seq_len`.
+    /// Samples that were truncated to `seq_len`.
     pub cut: usize,
-    /// Rows skipped because `seq_len` leaves them no label, their longest prompt, and their longest whole.
+    /// Rows skipped because no label fits in `seq_len`. The next two are their longest prompt and their longest full
+    /// length.
     pub too_long: usize,
     pub longest_prompt: usize,
     pub longest_skipped: usize,
     /// Rows skipped because they have no label at any length.
     pub unlabelled: usize,
-    /// Documents left out because they are held out too.
+    /// Documents dropped because the held-out data has them too.
     #[serde(default)]
     pub held_out: usize,
     /// The token at which a stream's held-out text starts, if the text was cut before it was tokenized.
@@ -29,7 +30,8 @@ pub struct SampleCounts {
 }
 
 impl SampleCounts {
-    /// Cuts a sample to `seq_len`, or counts why it is skipped. An `unanswered` one needs only room for a label.
+    /// Truncates a sample to `seq_len`, or counts it as skipped. An `unanswered` prompt needs no label, only room for
+    /// one.
     pub fn fit(&mut self, mut sample: Sample, seq_len: usize, unanswered: bool) -> Option<Sample> {
         let (prompt, length) = (sample.prompt_len(), sample.tokens.len());
         if prompt == 0 || prompt == length && !unanswered {

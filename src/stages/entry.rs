@@ -14,16 +14,16 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `identity` holds the resolved value of everything that the output depends on. A setting that came after
-    /// the stage's release joins it only where it is on, so that earlier caches stay valid. The stage raises
-    /// its `revision` when the same inputs give another output.
+    /// `identity` holds the resolved value of everything that the output depends on. A setting added after the stage's
+    /// release is included only when it is enabled, so that existing caches stay valid. A stage raises its `revision`
+    /// when the same inputs start to give a different output.
     pub fn new(store: &Store, stage: &str, revision: u32, identity: Value) -> Self {
         let key = format!("{stage}-{}", &hash::of_json(&json!([revision, identity]))[..24]);
         store.note_stage(&key);
         Self { folder: store.stages().join(&key), key, store: store.clone() }
     }
 
-    /// Whether a folder of this name is a stage's, and not something that a user put there.
+    /// Whether `name` has the form of a stage's folder, as opposed to something that a user put in the cache.
     pub fn is_key(name: &str) -> bool {
         name.split_once('-').is_some_and(|(stage, hash)| {
             stage.bytes().all(|byte| byte.is_ascii_lowercase())

@@ -13,7 +13,7 @@ use crate::ops::Backend;
 
 pub struct LayerImportance {
     pub model: Arc<BaseModel>,
-    /// Identifies the training samples, of which the first `samples` are read.
+    /// Identifies the training samples. Only the first `samples` of them are read.
     pub data: serde_json::Value,
     pub samples: usize,
     pub keep: usize,
@@ -29,7 +29,7 @@ impl LayerImportance {
         Entry::new(&self.model.files.source.store, "rank", Self::REVISION, identity)
     }
 
-    /// The layers to keep, in rising order, if the stage has run.
+    /// The layers to keep, in ascending order, if the stage has run.
     pub fn cached(&self) -> Option<Vec<usize>> {
         self.entry().cached_numbers().map(|importance| self.choose(&importance))
     }
@@ -42,7 +42,7 @@ impl LayerImportance {
         most_important(&self.model.decoder, importance, self.keep)
     }
 
-    /// For each layer, 1 − the mean cosine between its input and its output.
+    /// For each layer, 1 − the mean cosine similarity of its input and its output.
     fn measure(&self, data: &Dataset) -> Result<Vec<f64>> {
         let (decoder, monitor) = (self.model.load(&self.backend)?, &self.model.files.source.store.monitor);
         let count = self.samples.min(data.len());
@@ -55,9 +55,9 @@ impl LayerImportance {
             let batch: Batch = [sample].into_iter().collect();
             tokens += batch.tokens.len();
             decoder.trace(&batch, |layer, input, output| {
-                let lengths = (input.sqr()?.sum(1)? * output.sqr()?.sum(1)?)?.sqrt()?.maximum(1e-12)?;
+                let norms = (input.sqr()?.sum(1)? * output.sqr()?.sum(1)?)?.sqrt()?.maximum(1e-12)?;
                 cosines[layer] +=
-                    f64::from(((input * output)?.sum(1)? / lengths)?.sum_all()?.to_scalar::<f32>()?);
+                    f64::from(((input * output)?.sum(1)? / norms)?.sum_all()?.to_scalar::<f32>()?);
                 Ok(())
             })?;
             task.advance(index as u64 + 1);

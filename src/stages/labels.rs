@@ -1,5 +1,5 @@
-//! The stage that checks label files and gathers their ids. What the encoder made of each clip stays in its
-//! file, and is read as a batch needs it.
+//! The stage that validates label files and collects their token ids. Each clip's audio embeddings stay in its file,
+//! and are read when a batch needs them.
 
 use std::collections::HashSet;
 
@@ -24,14 +24,15 @@ const NAMED_FILES: usize = 5;
 #[derive(Clone)]
 pub enum Label {
     File(DataFile),
-    /// A clip that was not transcribed, since its prompt of so many tokens fills `seq_len`.
+    /// A clip that was not transcribed because its prompt, of this length, fills `seq_len`.
     TooLong(usize),
 }
 
 #[derive(Clone)]
 pub struct Transcript {
-    /// The clip's name, and what it is known by.
+    /// The clip's name in messages.
     pub name: String,
+    /// The clip's content hash, which the split uses.
     pub contents: Contents,
     pub label: Label,
 }
@@ -39,15 +40,15 @@ pub struct Transcript {
 #[derive(Clone)]
 pub struct Transcripts {
     pub labels: Vec<Transcript>,
-    /// The numbers of the clips that have none, since they could not be read.
+    /// The indices of the clips that could not be read, and so have no transcript.
     pub failed: Vec<usize>,
-    /// What they were limited to, if that is known.
+    /// The limit on a transcript's length, if it is known.
     pub max_new_tokens: Option<usize>,
 }
 
 pub struct Labels {
     request: Request,
-    /// The key of the stage that writes the label files, unless they are the recipe's own.
+    /// The key of the stage that writes the label files, or `None` if the recipe names them.
     upstream: Option<String>,
 }
 
@@ -55,7 +56,7 @@ fn open(store: &Store, file: &DataFile) -> Result<LabelFile> {
     LabelFile::open(&file.fetch(store)?, &file.format().0)
 }
 
-/// Until they have been read, clips are taken to be one window of audio and a sentence or two each.
+/// An estimate for clips that have not been read yet: one window of audio and a sentence or two each.
 pub(super) fn guess_counts(request: &Request, samples: usize) -> SampleCounts {
     let labels = 40;
     let longest = request.seq_len.min(request.audio().audio_tokens(1) + labels);
@@ -85,18 +86,18 @@ impl Labels {
         )
     }
 
-    /// A clip that could not be read this time may be there the next.
+    /// If some clips could not be read, their indices join the key, since they may be readable in a later run.
     fn entry_for(&self, transcripts: &Transcripts) -> Entry {
-        let usual = self.entry();
+        let complete = self.entry();
         if transcripts.failed.is_empty()
-            && usual.counts().is_none_or(|counts| counts.rows == transcripts.labels.len())
+            && complete.counts().is_none_or(|counts| counts.rows == transcripts.labels.len())
         {
-            return usual;
+            return complete;
         }
-        Entry::new(&self.request.store, "labels", REVISION, json!([usual.key, transcripts.failed]))
+        Entry::new(&self.request.store, "labels", REVISION, json!([complete.key, transcripts.failed]))
     }
 
-    /// The recipe's own label files.
+    /// The label files that the recipe names.
     pub fn own_files(&self) -> Transcripts {
         let labels = self.request.files.iter().map(|file| Transcript {
             name: file.name.clone(),
@@ -122,18 +123,16 @@ impl Labels {
             store.monitor.task("read labels", Unit::Items, writer.counts.rows as u64, labels.len() as u64);
         for batch in labels[writer.counts.rows..].chunks(BATCH_FILES) {
             store.monitor.proceed()?;
-            let samples = batch.par_iter().map(|transcript| match &transcript.label {
-                Label::File(file) => self.read(file).map(Ok),
-                Label::TooLong(length) => Ok(Err(*length)),
-            });
-            for sample in samples.collect::<Vec<_>>() {
-                let kept = match sample? {
-                    Ok(sample) => writer.counts.fit(sample, *seq_len, false),
-                    Err(length) => {
-                        writer.counts.skip_too_long(length, length + max_new_tokens.unwrap_or(0));
-                        None
-                    }
-                };
+            let read = |transcript: &Transcript| match &transcript.label {
+                Label::File(file) => self.read(file).map(Some),
+                Label::TooLong(_) => Ok(None),
+            };
+            let samples: Vec<_> = batch.par_iter().map(read).collect();
+            for (transcript, sample) in batch.iter().zip(samples) {
+                if let Label::TooLong(length) = transcript.label {
+                    writer.counts.skip_too_long(length, length + max_new_tokens.unwrap_or(0));
+                }
+                let kept = sample?.and_then(|sample| writer.counts.fit(sample, *seq_len, false));
                 writer.push(kept.as_ref());
             }
             writer.commit()?;
@@ -142,7 +141,7 @@ impl Labels {
         Ok(())
     }
 
-    /// Says which clips are skipped, and how many transcripts did not end by themselves.
+    /// Warns about skipped clips, and about transcripts that hit `max_new_tokens`.
     fn report(&self, cache: &SampleCache, transcripts: &Transcripts) -> Result<()> {
         self.request.report(&cache.counts)?;
         let monitor = &self.request.store.monitor;
@@ -156,7 +155,9 @@ impl Labels {
         for index in 0..cache.len() {
             let sample = cache.get(index)?;
             let transcript = &sample.tokens[sample.prompt_len()..];
-            cut += usize::from(transcript.len() == limit && !stop_tokens.contains(&transcript[limit - 1]));
+            if transcript.len() == limit && !stop_tokens.contains(&transcript[limit - 1]) {
+                cut += 1;
+            }
         }
         if cut > 0 {
             let input = self.request.input();
@@ -170,7 +171,7 @@ impl Labels {
 
     pub fn run(&self, transcripts: Transcripts) -> Result<Dataset> {
         let cache = self.entry_for(&transcripts).samples(|writer| self.fill(&transcripts, writer))?;
-        // The recipe's own files were reported when they were checked.
+        // Label files that the recipe names were already reported by `check`.
         if self.upstream.is_some() {
             self.report(&cache, &transcripts)?;
         }
@@ -221,12 +222,13 @@ impl Stage for Labels {
         if self.upstream.is_some() {
             return Ok(None);
         }
-        let own = self.own_files();
-        let cache = self.entry().samples(|writer| self.fill(&own, writer))?;
-        self.report(&cache, &own).map(|()| Some(cache.len()))
+        let transcripts = self.own_files();
+        let cache = self.entry().samples(|writer| self.fill(&transcripts, writer))?;
+        self.report(&cache, &transcripts).map(|()| Some(cache.len()))
     }
 }
 
+/// Cached token ids, to which `get` adds each clip's embeddings.
 struct WithAudio {
     cache: SampleCache,
     labels: Vec<Transcript>,

@@ -1,4 +1,4 @@
-//! A stage's output that is one short list of numbers.
+//! Caching for a stage whose output is a short list of numbers.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,14 +12,16 @@ const FORMAT: u32 = 1;
 const FILE: &str = "figures.json";
 
 impl Entry {
-    /// They are there if the stage has run, and its file is whole.
+    /// `None` if the stage has not run, or its file is damaged.
     pub(super) fn cached_numbers<T: DeserializeOwned>(&self) -> Option<Vec<T>> {
         let file: Value = text::read_json(&self.folder.join(FILE)).ok()?;
-        let whole = file["format"] == FORMAT && file["checksum"] == hash::of_json(&file["figures"]);
-        whole.then(|| text::from_json(&file["figures"]).ok())?
+        if file["format"] != FORMAT || file["checksum"] != hash::of_json(&file["figures"]) {
+            return None;
+        }
+        text::from_json(&file["figures"]).ok()
     }
 
-    /// The cached ones, or else those that `measure` gives.
+    /// Returns the cached numbers, or computes them with `measure` and caches them.
     pub(super) fn numbers<T: Serialize + DeserializeOwned>(
         &self,
         measure: impl FnOnce() -> Result<Vec<T>>,

@@ -1,4 +1,4 @@
-//! What the stages of one table of data are planned from.
+//! The inputs that the stages of one data table are planned from.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::io::{Source, Store};
 use crate::models::{AudioSpec, BaseModel, LogitsSettings, ModelFiles};
 use crate::ops::Backend;
 
-/// Some files, and the models that their samples are for.
+/// Data files, and the models that their samples are for.
 #[derive(Clone)]
 pub struct Request {
     /// `data`, `data.mix.0` and so on, or `eval`.
@@ -22,27 +22,28 @@ pub struct Request {
     pub selection: Selection,
     /// Files whose documents must stay out of a token stream.
     pub held_out: Vec<DataFile>,
-    /// The byte of its text from which on it is held out, if a tokenizer is trained on the rest.
+    /// The byte offset at which the held-out text starts, if a tokenizer is trained on the text before it.
     pub holdout_start: Option<usize>,
-    /// In place of the model's own.
+    /// Overrides the model's chat template.
     pub chat_template: Option<DataFile>,
     pub seq_len: usize,
     pub vocab: usize,
     pub seed: u64,
     pub backend: Backend,
     pub ranks: Ranks,
-    /// Those of the model whose tokenizer the samples use, and its way of taking audio.
+    /// The files of the model whose tokenizer the samples use.
     pub model_files: Arc<ModelFiles>,
+    /// How that model takes audio, if it does.
     pub audio: Option<AudioSpec>,
     pub target: Option<Arc<BaseModel>>,
-    /// How the target's logits are changed when it answers.
+    /// The logits processors that apply when the target generates.
     pub logits: LogitsSettings,
     /// The tokenizer that the data names.
     pub tokenizer: Option<Source>,
 }
 
 impl Request {
-    /// The files, for people.
+    /// A short name for the files, for messages.
     pub(super) fn input(&self) -> String {
         let name = self.files.first().and_then(|file| file.name.rsplit('/').next()).unwrap_or("the data");
         if self.files.len() <= 1 { name.into() } else { format!("{name} and {} more", self.files.len() - 1) }
@@ -56,8 +57,8 @@ impl Request {
         self.target.as_ref().expect("the graph supplies what a kind of data needs")
     }
 
-    /// Of the target's answers at a temperature: with its family's revision once that has been raised, and with
-    /// whatever changes its logits.
+    /// Identifies the target's answers at this temperature. The model family's revision and the logits settings are
+    /// included only where they matter, so that existing caches stay valid.
     pub(super) fn target_identity(&self, temperature: f64) -> Value {
         let target = self.target();
         if let Some(logits) = self.logits.in_effect(temperature) {
@@ -73,30 +74,29 @@ impl Request {
         self.audio.as_ref().expect("the graph supplies what a kind of data needs")
     }
 
-    /// The number of rows or windows that it is cut to.
+    /// The recipe's `limit` on rows or windows.
     pub(super) fn limit(&self) -> Option<usize> {
         if let Selection::First(limit) = self.selection { Some(limit) } else { None }
     }
 
-    /// Warns of what was skipped or cut, and fails if nothing is left.
+    /// Warns about skipped and truncated rows, and fails if no sample is left.
     pub(super) fn report(&self, counts: &SampleCounts) -> Result<()> {
         let SampleCounts {
             rows, samples, cut, too_long, longest_prompt, longest_skipped, unlabelled, ..
         } = *counts;
         let (input, seq_len) = (self.input(), self.seq_len);
-        let mut raise = format!(
+        let mut advice = format!(
             "prompts of up to {longest_prompt} tokens need a `seq_len` of {} or more",
             longest_prompt + 1
         );
-        raise.extend(
-            (longest_skipped > longest_prompt)
-                .then(|| format!(", and {longest_skipped} keeps their answers whole")),
-        );
+        if longest_skipped > longest_prompt {
+            advice += &format!(", and {longest_skipped} keeps their answers whole");
+        }
         if samples == 0 && too_long > 0 {
             let message = format!(
                 "{input}: no label is left, since {too_long} prompts fill the whole `seq_len` of {seq_len}"
             );
-            return Err(Error::input(message).hint(raise).key("data.seq_len"));
+            return Err(Error::input(message).hint(advice).key("data.seq_len"));
         } else if samples == 0 {
             return Err(Error::input(format!("{input}: none of its {rows} rows has a label"))
                 .hint("a row needs an answer, or a 1 in its `loss_mask` after the first token"));
@@ -104,7 +104,7 @@ impl Request {
         for (count, what) in [
             (
                 too_long,
-                format!("are skipped, since their prompts fill the whole `seq_len` of {seq_len}; {raise}"),
+                format!("are skipped, since their prompts fill the whole `seq_len` of {seq_len}; {advice}"),
             ),
             (unlabelled, "are skipped, since they have no label".into()),
             (cut, format!("are cut to the `seq_len` of {seq_len}")),

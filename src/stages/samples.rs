@@ -1,8 +1,8 @@
 //! A stage's samples on disk: written a batch at a time, resumable, and read by index.
 //!
-//! `tokens.bin` has one little-endian u32 a token, whose top bit marks a label. `index.bin` has two
-//! u64 a sample: where it ends, in tokens, and the row of input that it came from. `state.json`
-//! says how much of them is committed.
+//! `tokens.bin` has one little-endian u32 per token, whose top bit marks a label. `index.bin` has two u64 per sample:
+//! its end offset in tokens, and the input row that it came from. `state.json` says how much of both files is
+//! committed.
 
 use std::fs::File;
 use std::io::Write;
@@ -29,11 +29,12 @@ struct State {
     format: u32,
     complete: bool,
     counts: SampleCounts,
-    /// Of the committed part of each file.
+    /// The hash of the committed part of each file.
     sha256: [String; 2],
 }
 
 impl SampleCounts {
+    /// The size of each of `FILES`.
     fn bytes(&self) -> [u64; 2] {
         [self.tokens as u64 * 4, self.samples as u64 * 16]
     }
@@ -48,14 +49,15 @@ impl Entry {
         text::read_json(&self.folder.join("state.json")).ok().filter(|state: &State| state.format == FORMAT)
     }
 
-    /// What the stage made, if it is complete. The files are not checked.
+    /// The stage's counts, if it is complete. The files are not verified.
     pub fn counts(&self) -> Option<SampleCounts> {
         let read =
             || self.state().filter(|state| state.complete).ok_or_else(|| Error::failed("it is not complete"));
         self.store.shared(serde_json::json!(["counts", self.key]), || read().map(|state| state.counts)).ok()
     }
 
-    fn whole(&self) -> Option<SampleCounts> {
+    /// The same, if the files also have the recorded sizes and hashes.
+    fn verified_counts(&self) -> Option<SampleCounts> {
         atomic::refresh(&self.folder);
         let state = self.state().filter(|state| state.complete)?;
         let intact =
@@ -67,37 +69,45 @@ impl Entry {
         intact.then_some(state.counts)
     }
 
-    /// The cached samples. What is missing of them, `fill` writes first, going on from `Writer::counts`.
+    /// Opens the cached samples. If they are incomplete, `fill` first writes the rest, continuing from
+    /// `Writer::counts`.
     pub(super) fn samples(&self, fill: impl FnOnce(&mut Writer) -> Result<()>) -> Result<SampleCache> {
-        let counts = match self.whole() {
+        let counts = match self.verified_counts() {
             Some(counts) => counts,
             None => {
                 let _lock = FolderLock::wait(&self.folder, &self.store.monitor)?;
                 atomic::sweep(&self.folder);
-                self.whole().map_or_else(|| Writer::resume(self)?.finish(fill), Ok)?
+                match self.verified_counts() {
+                    Some(counts) => counts,
+                    None => Writer::resume(self)?.finish(fill)?,
+                }
             }
         };
         let [tokens, index] = FILES.map(|name| File::open(self.folder.join(name)).reading(&self.folder));
         Ok(SampleCache { tokens: tokens?, index: index?, counts, folder: self.folder.clone() })
     }
 
-    /// The same, where all ranks `fill` together. They hear how many rows are done, and the main rank gets the writer.
-    pub(super) fn samples_together(
+    /// Like [`Self::samples`], but every rank calls `fill` with the number of finished rows. Only the main rank gets
+    /// the writer.
+    pub(super) fn samples_on_all_ranks(
         &self,
         ranks: &Ranks,
         fill: impl Fn(usize, Option<&mut Writer>) -> Result<()>,
     ) -> Result<SampleCache> {
-        let mut announced = false;
+        let mut has_broadcast = false;
         if ranks.is_main() {
             self.samples(|writer| {
-                announced = true;
-                ranks.broadcast(Some(writer.counts.rows)).and_then(|_| fill(writer.counts.rows, Some(writer)))
+                has_broadcast = true;
+                ranks.broadcast(Some(writer.counts.rows))?;
+                fill(writer.counts.rows, Some(writer))
             })?;
         }
-        if !announced {
-            ranks.broadcast(None)?.map_or(Ok(()), |done| fill(done, None))?;
+        // The main rank sends `None` if the stage was already complete.
+        if !has_broadcast && let Some(done) = ranks.broadcast(None)? {
+            fill(done, None)?;
         }
-        ranks.barrier().and_then(|()| ranks.agree("cached stage", self.whole().is_some()))?;
+        ranks.barrier()?;
+        ranks.agree("cached stage", self.verified_counts().is_some())?;
         self.samples(|writer| fill(writer.counts.rows, Some(writer)))
     }
 }
@@ -112,26 +122,26 @@ pub struct Writer<'a> {
 impl<'a> Writer<'a> {
     fn resume(entry: &'a Entry) -> Result<Self> {
         if let Some(state) = entry.state() {
-            let writer = Self::cut_to(entry, state.counts)?;
+            let writer = Self::truncated_to(entry, state.counts)?;
             if writer.hashes() == state.sha256 {
                 return Ok(writer);
             }
             entry
                 .store
                 .monitor
-                .warn(format!("the cached stage {} is damaged, and is made again", entry.folder.display()));
+                .warn(format!("the cached stage {} is damaged, and will be rebuilt", entry.folder.display()));
         }
-        let mut writer = Self::cut_to(entry, SampleCounts::default())?;
+        let mut writer = Self::truncated_to(entry, SampleCounts::default())?;
         writer.commit()?;
         Ok(writer)
     }
 
-    fn cut_to(entry: &'a Entry, counts: SampleCounts) -> Result<Self> {
+    fn truncated_to(entry: &'a Entry, counts: SampleCounts) -> Result<Self> {
         let files = FILES.iter().zip(counts.bytes()).map(|(name, bytes)| {
             let path = entry.folder.join(name);
             let file = File::options().create(true).append(true).open(&path).writing(&path)?;
             file.set_len(bytes.min(file.metadata().writing(&path)?.len())).writing(&path)?;
-            Ok((file, hash::absorb(Sha256::new(), &path)?))
+            Ok((file, hash::update_from_file(Sha256::new(), &path)?))
         });
         Ok(Self { entry, counts, files: files.collect::<Result<_>>()?, pending: Default::default() })
     }
@@ -140,7 +150,7 @@ impl<'a> Writer<'a> {
         [0, 1].map(|index| hex::encode(self.files[index].1.clone().finalize()))
     }
 
-    /// Deals with the next row, which gives these samples.
+    /// Records the next input row, with the samples that it produced.
     pub fn push<'b>(&mut self, samples: impl IntoIterator<Item = &'b Sample>) {
         self.counts.rows += 1;
         samples.into_iter().for_each(|sample| self.push_sample(sample));
@@ -152,18 +162,15 @@ impl<'a> Writer<'a> {
         counts.tokens += sample.tokens.len();
         counts.labels += sample.labelled.iter().filter(|&&labelled| labelled).count();
         counts.longest = counts.longest.max(sample.tokens.len());
-        let words = sample
-            .tokens
-            .iter()
-            .zip(&sample.labelled)
-            .map(|(token, &labelled)| token | (u32::from(labelled) * LABEL));
+        let tokens = sample.tokens.iter().zip(&sample.labelled);
+        let words = tokens.map(|(&token, &labelled)| if labelled { token | LABEL } else { token });
         self.pending[0].extend(words.flat_map(u32::to_le_bytes));
         self.pending[1].extend(
             [counts.tokens, counts.rows - 1].into_iter().flat_map(|number| (number as u64).to_le_bytes()),
         );
     }
 
-    /// Makes what has been pushed survive a crash.
+    /// Syncs what has been pushed to disk, so that it survives a crash.
     pub fn commit(&mut self) -> Result<()> {
         self.save(false)
     }
@@ -192,19 +199,19 @@ pub struct SampleCache {
 }
 
 impl SampleCache {
-    fn number(&self, place: usize) -> Result<u64> {
+    fn index_word(&self, position: usize) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.index.read_exact_at(&mut bytes, place as u64 * 8).reading(&self.folder)?;
+        self.index.read_exact_at(&mut bytes, position as u64 * 8).reading(&self.folder)?;
         Ok(u64::from_le_bytes(bytes))
     }
 
     fn end(&self, index: usize) -> Result<u64> {
-        self.number(2 * index)
+        self.index_word(2 * index)
     }
 
-    /// The row of input that a sample came from.
+    /// The input row that a sample came from.
     pub fn row(&self, index: usize) -> Result<usize> {
-        Ok(self.number(2 * index + 1)? as usize)
+        Ok(self.index_word(2 * index + 1)? as usize)
     }
 }
 
@@ -214,7 +221,7 @@ impl Samples for SampleCache {
     }
 
     fn get(&self, index: usize) -> Result<Sample> {
-        let start = index.checked_sub(1).map_or(Ok(0), |before| self.end(before))?;
+        let start = if index == 0 { 0 } else { self.end(index - 1)? };
         let mut bytes = vec![0; (self.end(index)? - start) as usize * 4];
         self.tokens.read_exact_at(&mut bytes, start * 4).reading(&self.folder)?;
         let words = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));

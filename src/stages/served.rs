@@ -1,4 +1,4 @@
-//! Having a server write the answers of the stage that answers prompts.
+//! Generating the answer stage's answers on a server.
 
 use std::rc::Rc;
 
@@ -9,13 +9,13 @@ use crate::generate::{Engine, RemoteRequest, RemoteTarget};
 use crate::io::server::{Server, ServerConfig, concurrently};
 use crate::random::Key;
 
-/// So many greedy answers are checked against the local target, each for so many tokens.
+/// How many greedy answers are checked against the local target, and how many tokens of each.
 const CHECKED_ANSWERS: usize = 8;
 const CHECKED_TOKENS: usize = 64;
-/// The share of those that may differ. Rounding and 8-bit weights change a few in a hundred, and another size of the
-/// same model about a fifth.
+/// The fraction of those tokens that may differ. Rounding and 8-bit weights change a few percent, while another size of
+/// the same model changes about 20%.
 const TOLERATED: f64 = 0.12;
-/// With several ranks, they look for a signal after so many times the concurrency.
+/// With several ranks, they check for a stop signal after every `ROUND` × `concurrency` prompts.
 const ROUND: usize = 64;
 
 pub struct Served<'a> {
@@ -54,7 +54,8 @@ impl Served<'_> {
         concurrently(self.server.concurrency, &self.request.store.monitor, jobs, answer, take)
     }
 
-    /// Gives greedy answers to a few prompts from `first` on, once those have shown that it serves the target.
+    /// Connects, and checks that the server's greedy answers to a few prompts from `first` on match the local target.
+    /// Returns those answers too.
     fn connect(
         &self,
         first: usize,
@@ -69,8 +70,8 @@ impl Served<'_> {
         let (target, answer) =
             RemoteTarget::connect(server, self.server.model.as_deref(), tokenizer, settings, &request)?;
         let mut answers = vec![(Sample::unlabelled(request.prompt), answer)];
-        self.ask(&target, first + 1..self.prompts.len().min(first + CHECKED_ANSWERS), 0.0, &mut |some| {
-            answers.extend(some);
+        self.ask(&target, first + 1..self.prompts.len().min(first + CHECKED_ANSWERS), 0.0, &mut |batch| {
+            answers.extend(batch);
             Ok(())
         })?;
 
@@ -86,10 +87,10 @@ impl Served<'_> {
         }
         if differing as f64 > 1.0 + TOLERATED * checked as f64 {
             return Err(Error::input(format!(
-                "{} seems to serve another model than {}: that would have chosen otherwise at {differing} of {checked} tokens",
+                "{} seems to serve a different model than {}: {differing} of {checked} greedy tokens differ",
                 target.server.name, local.files.name
             ))
-            .hint("serve the same weights as `target.source`, in 8 bits or more"));
+            .hint("serve the same weights as `target.source`, quantized to no fewer than 8 bits"));
         }
         store.monitor.note(format!(
             "the server agrees with the target at {} of {checked} tokens",
@@ -98,8 +99,8 @@ impl Served<'_> {
         Ok((target, answers))
     }
 
-    /// Gives `take` the prompts from number `first` on with their answers, in order. All ranks call it together, and
-    /// only the main one asks.
+    /// Passes the prompts from index `first` on to `take`, in order and with their answers. Every rank must call it,
+    /// but only the main rank sends requests.
     pub fn answer_all(
         &self,
         mut first: usize,

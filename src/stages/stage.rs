@@ -1,4 +1,4 @@
-//! What the graph knows of a stage that makes samples. Each also has a `run` with typed inputs of its own.
+//! The interface between the graph and a stage that produces samples. Each stage also has its own typed `run`.
 
 use std::path::PathBuf;
 
@@ -11,29 +11,29 @@ pub trait Stage {
     fn detail(&self) -> String;
     /// Identifies its output.
     fn key(&self) -> String;
-    /// Its folder in the cache, if a run goes on reading from that.
+    /// Its cache folder, if a run keeps reading from it.
     fn folder(&self) -> Option<PathBuf> {
         None
     }
-    /// It is part of the key, and once raised, of the id of every run that reads the stage.
+    /// Part of the key. Once raised above 1, it is also part of the id of every run that reads the stage.
     fn revision(&self) -> u32;
-    /// `None` if it keeps nothing.
+    /// `None` if the stage caches nothing.
     fn is_cached(&self) -> Option<bool>;
 
-    /// What it will give, as far as that is known without running anything. `input` is that of the stage before.
+    /// Its sample counts, as far as they are known without running it. `input` holds the previous stage's counts.
     fn forecast(&self, input: Option<SampleCounts>) -> Option<SampleCounts>;
 
-    /// About how many samples it will give, where it has no forecast and that is quick to find out.
+    /// A cheap estimate of the number of samples, for when there is no forecast.
     fn rough_count(&self) -> Option<usize> {
         None
     }
 
-    /// Of the work that is not cached yet, where that is worth counting.
+    /// The estimated cost of the work that is not cached yet. Zero for cheap stages.
     fn cost(&self, _input: Option<SampleCounts>, _shape: SampleShape) -> Result<Cost> {
         Ok(Cost::default())
     }
 
-    /// Does what is quick and finds bad input, before any weights are downloaded. It gives the most samples
-    /// that there can be, if that is its to say.
+    /// Does the cheap work that finds bad input, before any weights are downloaded. Returns an upper bound on the
+    /// number of samples, if this stage determines it.
     fn check(&self) -> Result<Option<usize>>;
 }

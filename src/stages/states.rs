@@ -22,16 +22,16 @@ use crate::ops::Backend;
 use crate::teacher::{LayerRows, StateFile, StateWriter, StoredSource};
 
 const REVISION: u32 = 1;
-/// A pass of the target reads samples until it has so many tokens.
+/// Samples are added to a forward pass until it has this many tokens.
 const PASS_TOKENS: usize = 1024;
 const COMMIT_EVERY: Duration = Duration::from_secs(2);
 
-/// What a run stores of its target, for every source alike.
+/// Which of the target's hidden states a run stores. It is the same for every data source.
 pub struct StatesSpec {
     pub target: Arc<BaseModel>,
     pub layers: Vec<LayerRows>,
     pub dtype: DType,
-    /// Whether it is an error that they cannot be written. If not, the run goes on without them.
+    /// Whether failing to write them is an error. If not, the run continues with the live target.
     pub is_required: bool,
     pub backend: Backend,
     pub ranks: Ranks,
@@ -39,7 +39,7 @@ pub struct StatesSpec {
 }
 
 impl StatesSpec {
-    /// Of one layer at one token.
+    /// The size of one layer's hidden state for one token.
     pub fn row_bytes(&self) -> usize {
         self.target.decoder.hidden_size * self.dtype.size_in_bytes()
     }
@@ -53,13 +53,13 @@ impl StatesSpec {
         HiddenLayer::depth(&self.hidden_layers(), self.target.decoder.layers.len())
     }
 
-    /// Whether the states of the target's own answers can be kept as it writes them. They are then those of a pass
-    /// over the whole sample, bit for bit.
+    /// Whether the hidden states can be stored while the target generates its answers. That requires them to be
+    /// bit-identical to those of a forward pass over the whole sample.
     pub fn records_answers(&self) -> bool {
         !self.backend.is_gpu() && self.ranks.world_size == 1
     }
 
-    /// For each layer, the bytes to store of a sample whose tokens have these `states`, with the layers side by side.
+    /// The bytes to store for each layer of one sample. `states` is `[tokens, layers × hidden_size]`.
     fn encode(&self, labelled: &[bool], states: &Tensor) -> Result<Vec<Vec<u8>>> {
         let states = states.to_device(&Device::Cpu)?.to_dtype(self.dtype)?;
         let mut bytes = Vec::with_capacity(states.elem_count() * self.dtype.size_in_bytes());
@@ -70,9 +70,9 @@ impl StatesSpec {
             _ => bytes.extend(bytemuck::cast_slice::<f32, u8>(&states.flatten_all()?.to_vec1()?)),
         }
         let rows = Vec::from_iter(bytes.chunks(self.row_bytes()));
-        let each = self.layers.iter().enumerate().map(|(column, own)| {
-            let own = own.positions(labelled).map(|position| rows[position * self.layers.len() + column]);
-            Vec::from_iter(own).concat()
+        let each = self.layers.iter().enumerate().map(|(column, layer)| {
+            let kept = layer.positions(labelled).map(|position| rows[position * self.layers.len() + column]);
+            Vec::from_iter(kept).concat()
         });
         Ok(each.collect())
     }
@@ -81,21 +81,21 @@ impl StatesSpec {
 /// The stored states of one source.
 pub struct States {
     pub spec: Rc<StatesSpec>,
-    /// What its samples' ids call it.
+    /// The `source` in its samples' ids.
     pub source: u64,
     /// One for each of the spec's layers.
     entries: Vec<Entry>,
-    /// Set once the run has chosen to store them, and cleared if it has to give that up.
+    /// Set once the run decides to store them, and cleared if writing fails.
     pub is_on: Cell<bool>,
     /// The folders that this process has written to.
     written: RefCell<Vec<PathBuf>>,
 }
 
 impl States {
-    /// What the names of their folders begin with.
+    /// The prefix of their folder names.
     pub const STAGE: &str = "states";
 
-    /// `samples` identifies them.
+    /// `samples` identifies the samples whose states are stored.
     pub fn new(spec: Rc<StatesSpec>, samples: &Value) -> Self {
         let entries = spec.layers.iter().map(|rows| {
             let identity = json!({
@@ -130,31 +130,33 @@ impl States {
         self.folders().all(|folder| StateFile::is_complete(&folder))
     }
 
-    /// All of their bytes for such samples, and those that have yet to be written.
+    /// Their total size for samples with these counts, and how much of it has yet to be written.
     pub fn bytes(&self, counts: SampleCounts) -> [u64; 2] {
-        let mut sums = [0; 2];
+        let mut total = 0;
+        let mut missing = 0;
         for (rows, folder) in self.spec.layers.iter().zip(self.folders()) {
             let count = if rows.all_tokens { counts.tokens - counts.samples } else { counts.labels };
             let written = StateFile::bytes(&folder);
             let expected = (count as u64).saturating_mul(self.spec.row_bytes() as u64);
-            let all = if StateFile::is_complete(&folder) { written } else { expected.max(written) };
-            sums = [sums[0] + all, sums[1] + all - written];
+            let size = if StateFile::is_complete(&folder) { written } else { expected.max(written) };
+            total += size;
+            missing += size - written;
         }
-        sums
+        [total, missing]
     }
 
-    /// Turns them off, and removes what this process wrote of them.
+    /// Disables storing, and removes what this process wrote.
     pub fn give_up(&self) {
         self.is_on.set(false);
         self.written.take().iter().for_each(|folder| StateFile::remove(folder));
     }
 
-    /// For samples that are made again, and may come out otherwise.
-    pub(super) fn forget(&self) {
-        self.folders().for_each(|folder| StateFile::forget(&folder));
+    /// Marks them as out of date, for when the samples are regenerated and may differ.
+    pub(super) fn invalidate(&self) {
+        self.folders().for_each(|folder| StateFile::invalidate(&folder));
     }
 
-    /// Writes them from the first sample that some layer lacks. There is none if they are off or complete.
+    /// A writer that starts at the first sample that some layer lacks. `None` if storing is disabled or complete.
     pub(super) fn recorder(&self) -> Result<Option<Recorder<'_>>> {
         if !self.is_on.get() || self.is_cached() {
             return Ok(None);
@@ -162,7 +164,7 @@ impl States {
         let mut recorder =
             Recorder { states: self, writers: Vec::new(), locks: Vec::new(), committed: Instant::now() };
         recorder.attempt(|recorder| {
-            // Runs that share some layers take their locks in one order.
+            // A fixed lock order avoids a deadlock between runs that share some layers.
             let mut folders = Vec::from_iter(self.folders());
             folders.sort();
             for folder in folders {
@@ -177,7 +179,7 @@ impl States {
         Ok(Some(recorder))
     }
 
-    /// Computes what is missing, and opens the files. It gives none if they are off. All ranks call it together.
+    /// Computes the missing states and opens the files. `None` if storing is disabled. Every rank must call it.
     pub fn run(&self, samples: &Dataset) -> Result<Option<StoredSource>> {
         let ranks = &self.spec.ranks;
         let mut recorder = if ranks.is_main() { self.recorder() } else { Ok(None) };
@@ -185,15 +187,17 @@ impl States {
         self.fill(samples, recorder.as_mut().ok().and_then(Option::as_mut))?;
         drop(recorder);
         self.is_on.set(ranks.broadcast(self.is_on.get())?);
+        if !self.is_on.get() {
+            return Ok(None);
+        }
         let files = self.spec.layers.iter().zip(self.folders()).map(|(rows, folder)| {
             atomic::refresh(&folder);
             Ok((*rows, StateFile::open(&folder)?))
         });
-        let open = || Ok(StoredSource { source: self.source, files: files.collect::<Result<_>>()? });
-        self.is_on.get().then(open).transpose()
+        Ok(Some(StoredSource { source: self.source, files: files.collect::<Result<_>>()? }))
     }
 
-    /// A pass depends only on where it starts, so a stage that resumes forms the same ones.
+    /// A forward pass's samples depend only on its first index, so a resumed stage forms the same batches.
     fn fill(&self, samples: &Dataset, mut recorder: Option<&mut Recorder>) -> Result<()> {
         let StatesSpec { target, backend, ranks, store, .. } = &*self.spec;
         let mut worker = None;
@@ -205,7 +209,7 @@ impl States {
                 None => worker.insert((
                     target.load_first(self.spec.depth(), backend)?,
                     store.monitor.task(
-                        "store the target's states",
+                        "store the target's hidden states",
                         Unit::Items,
                         next as u64,
                         samples.len() as u64,
@@ -213,10 +217,13 @@ impl States {
                 )),
             };
             let passes = std::iter::from_fn(|| {
-                let pass = (next < samples.len()).then(|| read_pass(samples, next))?;
-                Some(pass.map(|pass| {
+                if next >= samples.len() {
+                    return None;
+                }
+                let first = next;
+                Some(read_pass(samples, first).map(|pass| {
                     next += pass.len();
-                    (next - pass.len(), pass)
+                    (first, pass)
                 }))
             });
             let compute = |(_, pass): &(usize, Vec<Sample>)| self.compute(decoder, pass);
@@ -247,7 +254,7 @@ impl States {
         if !is_finite(&decoder.backend, &states)? {
             return Err(decoder.explain_overflow(&batch).within("the target"));
         }
-        // A copy of a view would bring all of the batch each time.
+        // Copy to the host once: copying each sample's view would transfer the whole batch every time.
         let states = states.to_device(&Device::Cpu)?;
         let each = batch.samples().zip(samples).map(|(span, sample)| {
             self.spec.encode(&sample.labelled, &states.narrow(0, span.start as usize, span.len())?)
@@ -268,7 +275,7 @@ fn read_pass(samples: &Dataset, first: usize) -> Result<Vec<Sample>> {
 
 pub(super) struct Recorder<'a> {
     states: &'a States,
-    /// None are left once it has given up.
+    /// Empty once storing has been given up.
     writers: Vec<StateWriter>,
     locks: Vec<FolderLock>,
     committed: Instant,
@@ -280,17 +287,18 @@ impl Recorder<'_> {
         self.writers.iter().map(StateWriter::samples).min()
     }
 
-    /// Does some writing. States that are not required give way to a full disk, since the checkpoints need its space.
+    /// Runs `work`, which writes. If that fails and the states are optional, they are removed, since a full disk's
+    /// space is needed for checkpoints.
     fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let StatesSpec { is_required, store, .. } = &*self.states.spec;
         match work(self) {
             Err(error) if error.is_stop() => Err(error),
             Err(error) if *is_required => {
-                Err(error.also("or set `target.states = \"live\"`, which stores none"))
+                Err(error.also("or set `target.states = \"live\"`, which stores no hidden states"))
             }
             Err(error) => {
                 store.monitor.warn(format!(
-                    "{error}; so the target's states are not stored, and it runs in every step"
+                    "{error}; the target's hidden states are not stored, so it runs in every step"
                 ));
                 self.writers.clear();
                 self.states.give_up();
@@ -308,7 +316,7 @@ impl Recorder<'_> {
         })
     }
 
-    /// Takes a sample's `states` from the generator, if it is the next one that some layer lacks.
+    /// Stores a sample's `states` from the generator, in each layer for which it is the next sample.
     pub fn push(&mut self, index: usize, sample: &Sample, states: &Tensor) -> Result<()> {
         self.write(index, sample, &self.states.spec.encode(&sample.labelled, states)?)
     }

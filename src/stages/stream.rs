@@ -1,4 +1,4 @@
-//! What the token streams share, and the two that need no tokenizer: files of ids, and random ones.
+//! Code shared by token streams, and the two streams that need no tokenizer: files of token ids, and random ids.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ use crate::monitor::Unit;
 use crate::random::Key;
 
 const REVISION: u32 = 1;
-/// Ids that are checked at a time.
+/// How many ids one thread checks at a time.
 const BLOCK: usize = 1 << 18;
 
 impl Request {
@@ -24,7 +24,7 @@ impl Request {
         let (tokens, seq_len) = (stream.len(), self.seq_len);
         if tokens <= seq_len {
             let message = format!(
-                "{} has {tokens} tokens, and one window of `seq_len` = {seq_len} takes {}",
+                "{} has {tokens} tokens, but one window of `seq_len` = {seq_len} needs {}",
                 self.input(),
                 seq_len + 1
             );
@@ -51,7 +51,7 @@ pub struct TokenFiles {
 }
 
 impl TokenFiles {
-    /// It holds no samples, and records only that every id has been checked.
+    /// The entry holds no samples. It only records that every id has been checked.
     fn entry(&self) -> Entry {
         Entry::new(
             &self.request.store,
@@ -66,11 +66,14 @@ impl TokenFiles {
     }
 
     fn shards(&self) -> Result<Vec<Shard>> {
-        if let Some(file) =
-            self.request.files.iter().find(|file| text::WANTED.extensions.contains(&file.format().0.as_str()))
+        if let Some(file) = self
+            .request
+            .files
+            .iter()
+            .find(|file| text::FILE_TYPES.extensions.contains(&file.format().0.as_str()))
         {
-            return Err(Error::input(format!("{} is no file of ids", file.name))
-                .hint("`kind = \"text\"` tokenizes text"));
+            return Err(Error::input(format!("{} is not a file of token ids", file.name))
+                .hint("to tokenize text, set `kind = \"text\"`"));
         }
         self.request
             .files
@@ -89,27 +92,24 @@ impl TokenFiles {
     fn check_ids(&self, shard: &Shard) -> Result<()> {
         let Request { store, vocab, .. } = &self.request;
         let path = shard.path.display();
+        let check_block = |start: usize| {
+            let ids = shard.read(start..shard.count.min(start + BLOCK))?;
+            let Some((at, id)) = (start..).zip(ids).find(|(_, id)| !(0..*vocab as i64).contains(id)) else {
+                return Ok(());
+            };
+            let message = format!("{path}: token {at} has the id {id}, outside the vocabulary of {vocab}");
+            Err(Error::input(message).hint(format!(
+                "raise `model.vocab_size`, or check `dtype`: each id was read from {} bytes",
+                shard.width
+            )))
+        };
         let task = store.monitor.task(format!("check {path}"), Unit::Items, 0, shard.count as u64);
         for first in (0..shard.count).step_by(16 * BLOCK) {
             store.monitor.proceed()?;
-            let blocks =
-                (first..shard.count.min(first + 16 * BLOCK)).into_par_iter().step_by(BLOCK).map(|start| {
-                    let ids = shard.read(start..shard.count.min(start + BLOCK))?;
-                    (start..).zip(ids).find(|(_, id)| !(0..*vocab as i64).contains(id)).map_or(
-                        Ok(()),
-                        |(at, id)| {
-                            Err(Error::input(format!(
-                                "{path}: token {at} has the id {id}, outside the vocabulary of {vocab}"
-                            ))
-                            .hint(format!(
-                                "raise `model.vocab_size`, or check `dtype`: each id was read from {} bytes",
-                                shard.width
-                            )))
-                        },
-                    )
-                });
+            let end = shard.count.min(first + 16 * BLOCK);
+            let blocks = (first..end).into_par_iter().step_by(BLOCK).map(check_block);
             blocks.find_first(Result::is_err).transpose()?;
-            task.advance(first as u64);
+            task.advance(end as u64);
         }
         Ok(())
     }
@@ -141,8 +141,10 @@ impl Stage for TokenFiles {
     }
 
     fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
-        let dataset = self.request.files.iter().all(|file| file.is_local()).then(|| self.run().ok())??;
-        Some(self.request.window_counts(&dataset))
+        if !self.request.files.iter().all(|file| file.is_local()) {
+            return None;
+        }
+        Some(self.request.window_counts(&self.run().ok()?))
     }
 
     fn check(&self) -> Result<Option<usize>> {
@@ -151,7 +153,7 @@ impl Stage for TokenFiles {
     }
 }
 
-/// Uniform ids, each a function of its place.
+/// Uniform random ids, each a function of the seed and its position.
 #[derive(Clone)]
 pub struct Random(pub Request);
 
@@ -162,7 +164,7 @@ impl Stream for Random {
 
     fn read(&self, range: Range<usize>) -> Result<Vec<u32>> {
         let key = Key::new(self.0.seed).purpose("random tokens").purpose(&self.0.table);
-        Ok(range.map(|place| key.with(place).below(self.0.vocab) as u32).collect())
+        Ok(range.map(|position| key.with(position).below(self.0.vocab) as u32).collect())
     }
 }
 

@@ -38,7 +38,7 @@ impl TargetScores<'_> {
         ]);
         let entry = Entry::new(store, "scores", REVISION, identity);
         let names = metric_names(&task.name, &task.kind);
-        // Trials that start together wait for the first, and the main rank decides for the others.
+        // Trials that start together wait for the first one. The main rank decides whether the scores are cached.
         let is_cached = || entry.cached_numbers::<f64>().is_some();
         let _lock = (ranks.is_main() && !is_cached())
             .then(|| FolderLock::wait(&entry.folder, &store.monitor))

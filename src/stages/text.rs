@@ -17,14 +17,14 @@ use crate::data::{DataFile, Dataset, IdType, Overlap, Sample, Shard};
 use crate::error::{Error, Result};
 use crate::monitor::Unit;
 
-/// The text that is tokenized together, and then committed.
+/// How much text is tokenized between commits.
 const BATCH_BYTES: usize = 4 << 20;
 
 pub struct TokenizeText {
     config: Text,
     request: Request,
     tokenizer: Arc<dyn Tokenizer>,
-    /// What each document starts with.
+    /// The tokens that start each document, such as BOS.
     start: Vec<u32>,
     entry: Entry,
     revision: u32,
@@ -45,7 +45,7 @@ impl TokenizeText {
         identity.extend(request.holdout_start.map(|start| json!(start)));
         let tokenizer = tokenizer::open(&source)?.expect("the graph supplies what a kind of data needs");
         let start = tokenizer.start_tokens();
-        // The first revision gave the same stream only where nothing is added to the text.
+        // Revision 1 caches stay valid if the tokenizer has no start tokens and its config adds no tokens.
         let revision = if start.is_empty() && !tokenizer::adds_tokens(&source)? { 1 } else { 2 };
         let entry = Entry::new(&request.store, "text", revision, identity.into());
         Ok(Self { config: config.clone(), request, tokenizer, start, entry, revision })
@@ -65,10 +65,8 @@ impl TokenizeText {
     fn fill(&self, writer: &mut Writer) -> Result<()> {
         let Request { store, files, .. } = &self.request;
         let first_held_out = Cell::new(None);
-        let (done, task) = (
-            writer.counts.rows,
-            store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, 0, 0),
-        );
+        let done = writer.counts.rows;
+        let task = store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, 0, 0);
         let mut flush = |pieces: Vec<Piece>| {
             let start = writer.counts.rows;
             let encode = |(index, piece): (usize, &Piece)| {
@@ -84,10 +82,14 @@ impl TokenizeText {
             writer.commit()?;
             store.monitor.proceed()
         };
-        let (mut pieces, mut seen, mut bytes) = (Vec::new(), 0, 0);
+        let mut pieces = Vec::new();
+        let mut seen = 0;
+        let mut bytes = 0;
         let held_out = self.config.document_keys(store, &self.request.held_out)?;
         let visit = |piece: Piece, is_held_out: bool| {
-            first_held_out.set(first_held_out.get().or(is_held_out.then_some(seen)));
+            if is_held_out && first_held_out.get().is_none() {
+                first_held_out.set(Some(seen));
+            }
             seen += 1;
             if seen > done {
                 bytes += piece.text.len() + piece.place.len();
@@ -102,7 +104,7 @@ impl TokenizeText {
         let left_out =
             self.config.read(store, files, &held_out, &mut holding_out(self.request.holdout_start, visit))?;
         flush(pieces)?;
-        // A document that has a start has an end too, even the last.
+        // If documents begin with start tokens, the last one gets an end token too.
         if let Some(end) = self.tokenizer.end_token().filter(|_| !self.start.is_empty() && seen > 0) {
             writer.push([&Sample::unlabelled(vec![end])]);
         }
@@ -113,8 +115,10 @@ impl TokenizeText {
     pub fn run(&self) -> Result<Dataset> {
         let counts = self.entry.samples(|writer| self.fill(writer))?.counts;
         if counts.held_out > 0 {
-            let message =
-                format!("{} documents are held out too, and are left out of training", counts.held_out);
+            let message = format!(
+                "{} documents are also in the held-out data, so they are left out of training",
+                counts.held_out
+            );
             if counts.tokens == 0 {
                 return Err(Error::input(format!("all {message}")).hint(Overlap::HINT).key("eval.path"));
             }
@@ -123,7 +127,7 @@ impl TokenizeText {
         self.windows()
     }
 
-    /// With no labels in it, the stage's file of tokens is a plain shard.
+    /// No token here has the label bit, so `tokens.bin` is a plain u32 shard.
     fn windows(&self) -> Result<Dataset> {
         let shard = Shard::of_type(&self.entry.tokens_path(), IdType::U32)?;
         let mut windows = self.request.windows(vec![shard], self.config.windows)?;

@@ -16,10 +16,10 @@ use crate::error::Result;
 use crate::flow::Flow;
 use crate::monitor::{Monitor, Unit};
 
-/// The most rows that are converted together, and then committed.
+/// The most rows that are tokenized between commits.
 const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 8 << 20;
-/// Planning counts the rows of files up to this size.
+/// Planning counts rows only if the files are at most this large in total.
 const COUNTED_BYTES: u64 = 32 << 20;
 
 pub struct Tokenize {
@@ -27,14 +27,14 @@ pub struct Tokenize {
     request: Request,
     entry: Entry,
     revision: u32,
-    /// The hashes of chat templates that the model's identity does not hold.
+    /// The hashes of the chat templates that are not already part of the model's identity.
     pub templates: Vec<String>,
 }
 
 impl Tokenize {
     pub fn new(reader: Arc<dyn Reader>, request: Request) -> Result<Self> {
         let source = &request.model_files.source;
-        // The first revision gave the same samples only with plain templates.
+        // Revision 1 caches stay valid if the chat template is a plain one.
         let is_plain =
             !reader.needs_tokenizer() || request.chat_template.is_none() && tokenizer::is_plain(source)?;
         let revision = if is_plain { 1 } else { 2 };
@@ -93,7 +93,9 @@ impl Tokenize {
             writer.commit()?;
             store.monitor.proceed()
         };
-        let (mut rows, mut seen, mut bytes) = (Vec::new(), 0, 0);
+        let mut rows = Vec::new();
+        let mut seen = 0;
+        let mut bytes = 0;
         if selection.count().is_none_or(|count| done < count) {
             read_selected_rows(store, files, &self.reader.columns(), *selection, &mut |row| {
                 seen += 1;
@@ -143,8 +145,12 @@ impl Stage for Tokenize {
 
     fn rough_count(&self) -> Option<usize> {
         let Request { store, files, selection, .. } = &self.request;
-        let size =
-            |file: &DataFile| Some(file.is_local().then(|| file.fetch(store))?.ok()?.metadata().ok()?.len());
+        let size = |file: &DataFile| {
+            if !file.is_local() {
+                return None;
+            }
+            Some(file.fetch(store).ok()?.metadata().ok()?.len())
+        };
         if files.iter().map(size).sum::<Option<u64>>().is_none_or(|bytes| bytes > COUNTED_BYTES) {
             return selection.count();
         }

@@ -1,4 +1,4 @@
-//! The tokenizer that the data names: a stored one, or one that a stage makes from the text.
+//! The tokenizer that the data names: an existing one, or one that a stage trains on the text.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::mpsc;
@@ -15,13 +15,14 @@ use crate::io::{Source, Store};
 use crate::monitor::Unit;
 
 const REVISION: u32 = 1;
-const USUAL_SIZE: usize = 8192;
+const DEFAULT_BPE_SIZE: usize = 8192;
 
 /// The text of one source.
 pub struct Corpus<'a> {
     pub config: &'a Text,
-    /// Those that train, and those with the held-out ones that the same path names.
+    /// The training files.
     pub files: &'a [DataFile],
+    /// Every file that the path names, held-out ones included.
     pub all_files: &'a [DataFile],
     /// Files whose documents stay out of training.
     pub held_out: &'a [DataFile],
@@ -37,7 +38,8 @@ impl Corpus<'_> {
         json!([identities(self.files), identities(self.held_out), self.config.text_column])
     }
 
-    /// Under a tokenizer that is trained on it, the byte at which its holdout starts. There are no tokens to count yet.
+    /// The byte offset at which the holdout starts, if the tokenizer is trained on this text. There are no tokens to
+    /// count before that.
     pub fn holdout_start(&self, store: &Store) -> Result<Option<usize>> {
         let Some(holdout) = self.holdout.filter(|_| self.config.tokenizer.as_deref() == Some(BPE)) else {
             return Ok(None);
@@ -60,11 +62,11 @@ impl Corpus<'_> {
     }
 }
 
-/// All the `corpora` name the same one. Making one takes a pass over their text, which is cached.
+/// Opens the tokenizer, which all `corpora` share. Building one takes a pass over their text, and is cached.
 pub fn open_tokenizer(store: &Store, corpora: &[Corpus]) -> Result<Option<Source>> {
     let Some(config) = corpora.first().map(|corpus| corpus.config) else { return Ok(None) };
     if config.tokenizer_size.is_some() && config.tokenizer.as_deref() != Some(BPE) {
-        return Err(Error::input("only a tokenizer that is trained has a size to choose")
+        return Err(Error::input("`tokenizer_size` applies only to a tokenizer that runner trains")
             .hint("set `tokenizer = \"bpe\"`, or remove this key")
             .key("data.tokenizer_size"));
     }
@@ -73,13 +75,18 @@ pub fn open_tokenizer(store: &Store, corpora: &[Corpus]) -> Result<Option<Source
         Some(CHARACTERS) => {
             let each = corpora
                 .iter()
-                .flat_map(|own| [json!(identities(own.all_files)), json!(own.config.text_column)]);
-            made(&Entry::new(store, "characters", REVISION, each.collect()), || of_characters(store, corpora))
+                .flat_map(|corpus| [json!(identities(corpus.all_files)), json!(corpus.config.text_column)]);
+            open_or_build(&Entry::new(store, "characters", REVISION, each.collect()), || {
+                build_from_characters(store, corpora)
+            })
         }
         Some(BPE) => {
-            let size = config.tokenizer_size.unwrap_or(USUAL_SIZE);
-            let each = Value::from_iter(corpora.iter().map(|own| json!([own.identity(), own.holdout])));
-            made(&Entry::new(store, "bpe", REVISION, json!([each, size])), || train(store, corpora, size))
+            let size = config.tokenizer_size.unwrap_or(DEFAULT_BPE_SIZE);
+            let each =
+                Value::from_iter(corpora.iter().map(|corpus| json!([corpus.identity(), corpus.holdout])));
+            open_or_build(&Entry::new(store, "bpe", REVISION, json!([each, size])), || {
+                train(store, corpora, size)
+            })
         }
         Some(name) => Source::tokenizer(store, name, config.revision.as_deref()),
     };
@@ -88,7 +95,7 @@ pub fn open_tokenizer(store: &Store, corpora: &[Corpus]) -> Result<Option<Source
 
 type Files = [(&'static str, Value); 2];
 
-fn made(entry: &Entry, make: impl FnOnce() -> Result<Files>) -> Result<Source> {
+fn open_or_build(entry: &Entry, make: impl FnOnce() -> Result<Files>) -> Result<Source> {
     let folder = std::path::absolute(&entry.folder).unwrap_or_default();
     let cached = || {
         let source = Source::tokenizer(&entry.store, &folder.to_string_lossy(), None)?;
@@ -104,7 +111,7 @@ fn made(entry: &Entry, make: impl FnOnce() -> Result<Files>) -> Result<Source> {
     })
 }
 
-fn of_characters(store: &Store, corpora: &[Corpus]) -> Result<Files> {
+fn build_from_characters(store: &Store, corpora: &[Corpus]) -> Result<Files> {
     let mut alphabet = BTreeSet::new();
     for Corpus { config, all_files, .. } in corpora {
         let mut documents = 0;
@@ -116,12 +123,15 @@ fn of_characters(store: &Store, corpora: &[Corpus]) -> Result<Files> {
         if documents == 0 {
             return Err(Error::input(format!("{} holds no text", all_files[0].name)));
         }
-        alphabet.extend((documents > 1).then_some('\n'));
+        // Documents are separated by a newline.
+        if documents > 1 {
+            alphabet.insert('\n');
+        }
     }
     Ok(tokenizer::of_characters(&alphabet))
 }
 
-/// The trainer pulls its texts, so another thread reads them.
+/// The trainer pulls texts from an iterator, so another thread reads the files.
 fn train(store: &Store, corpora: &[Corpus], size: usize) -> Result<Files> {
     let (sender, texts) = mpsc::sync_channel(64);
     let read = move || {
@@ -131,8 +141,10 @@ fn train(store: &Store, corpora: &[Corpus], size: usize) -> Result<Files> {
             let mut send = holding_out(corpus.holdout_start(store)?, |piece, is_held_out| {
                 bytes += piece.text.len() as u64;
                 task.advance(bytes);
-                // A trainer that has gone says why itself.
-                let _ = (!is_held_out).then(|| sender.send(piece.text));
+                if !is_held_out {
+                    // Sending fails only if the trainer has stopped, and it reports its own error.
+                    let _ = sender.send(piece.text);
+                }
                 store.monitor.proceed()
             });
             config.read(store, files, &config.document_keys(store, held_out)?, &mut send)?;
@@ -148,7 +160,7 @@ fn train(store: &Store, corpora: &[Corpus], size: usize) -> Result<Files> {
     if found < size {
         store
             .monitor
-            .note(format!("the training text has only enough for a tokenizer of {found} ids, not {size}"));
+            .note(format!("the training text is only enough for a vocabulary of {found} tokens, not {size}"));
     }
     Ok(files)
 }

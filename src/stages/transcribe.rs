@@ -1,7 +1,7 @@
 //! The stage in which the target encodes and transcribes clips.
 //!
-//! It writes a label file for each clip, `000000.safetensors` and so on, and after each batch of
-//! them a receipt with their hashes. A batch without a true receipt is done again.
+//! It writes one label file per clip, `000000.safetensors` and so on, and after each batch a receipt with their hashes.
+//! A batch without a valid receipt is transcribed again.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -47,12 +47,12 @@ struct Receipt {
     format: u32,
     /// For each clip, its label file's SHA-256, or `None` if it has none.
     sha256: Vec<Option<String>>,
-    /// The clips that wait for a longer `seq_len`, with their prompts' lengths. The rest without a file are unreadable.
+    /// The clips that need a larger `seq_len`, with their prompt lengths. Any other clip without a file was unreadable.
     #[serde(default)]
     postponed: BTreeMap<usize, usize>,
 }
 
-/// The first cut some MP3s short, and read the other formats as today's does.
+/// Revision 1 truncated some MP3s. Its caches of other formats stay valid.
 fn revision(request: &Request) -> u32 {
     if request.files.iter().any(|file| file.format().0 == "mp3") { 2 } else { 1 }
 }
@@ -92,7 +92,7 @@ impl Transcribe {
         Clips::open(store, files, &self.config, *selection).map(|clips| self.clips.get_or_init(|| clips))
     }
 
-    /// It opens every clip.
+    /// The first call decodes every clip.
     fn lengths(&self) -> Result<&[Result<usize>]> {
         let clips = self.clips()?;
         let target = self.request.target();
@@ -120,9 +120,10 @@ impl Transcribe {
         self.clips.get().map(Clips::len).or_else(|| Clips::count_before_download(files, *selection))
     }
 
+    /// How many clips are in batches that have yet to be transcribed.
     fn pending(&self) -> Option<usize> {
-        let waiting =
-            batches(self.count()?).filter(|batch| self.receipt(batch).is_none_or(|own| !self.suffices(&own)));
+        let waiting = batches(self.count()?)
+            .filter(|batch| self.receipt(batch).is_none_or(|receipt| !self.covers_seq_len(&receipt)));
         Some(waiting.map(|batch| batch.len()).sum())
     }
 
@@ -139,7 +140,8 @@ impl Transcribe {
         Some(receipt).filter(|receipt| receipt.format == FORMAT && receipt.sha256.len() == batch.len())
     }
 
-    fn suffices(&self, receipt: &Receipt) -> bool {
+    /// Whether every clip that the receipt postponed is still too long.
+    fn covers_seq_len(&self, receipt: &Receipt) -> bool {
         receipt.postponed.values().all(|&length| length >= self.request.seq_len)
     }
 
@@ -155,22 +157,23 @@ impl Transcribe {
         batch.clone().filter(has_failed).any(is_readable)
     }
 
-    fn true_receipt(&self, batch: &Range<usize>) -> Option<Receipt> {
+    /// The batch's receipt, if its label files have the recorded hashes.
+    fn verified_receipt(&self, batch: &Range<usize>) -> Option<Receipt> {
         let store = &self.request.store;
-        let is_whole = |(clip, sha256): (usize, &Option<String>)| {
+        let is_intact = |(clip, sha256): (usize, &Option<String>)| {
             sha256.is_none() || store.hash(&self.label_path(clip)).ok() == *sha256
         };
-        let receipt = self.receipt(batch).filter(|receipt| batch.clone().zip(&receipt.sha256).all(is_whole));
+        let receipt = self.receipt(batch).filter(|receipt| batch.clone().zip(&receipt.sha256).all(is_intact));
         let path = self.receipt_path(batch);
         if receipt.is_none() && path.exists() {
             store
                 .monitor
-                .warn(format!("the cached batch of {} is damaged, and is made again", path.display()));
+                .warn(format!("the cached batch of {} is damaged, and will be rebuilt", path.display()));
         }
         receipt
     }
 
-    /// Transcribes the clips that an `earlier` receipt has no file for, and that leave room for a label.
+    /// Transcribes the clips that have no file in an `earlier` receipt and whose prompts leave room for a label.
     fn transcribe(&self, batch: &Range<usize>, earlier: Option<Receipt>, worker: &Worker) -> Result<Receipt> {
         let Request { store, seq_len, .. } = &self.request;
         let sha256 = earlier.map_or_else(|| vec![None; batch.len()], |earlier| earlier.sha256);
@@ -217,8 +220,8 @@ impl Transcribe {
         failed as f64 > self.config.max_failed_fraction * clips as f64 + 1e-9 || failed == clips
     }
 
-    /// Names the clips that have no labels, and fails once there are too many of them.
-    fn skip(&self, failed: &[usize]) -> Result<()> {
+    /// Warns about each failed clip, and fails once there are more than `max_failed_fraction` allows.
+    fn report_failures(&self, failed: &[usize]) -> Result<()> {
         let monitor = &self.request.store.monitor;
         let clips = self.clips()?;
         for (count, &clip) in (1..).zip(failed) {
@@ -230,11 +233,11 @@ impl Transcribe {
             if self.is_too_many(count, clips.len()) {
                 let allowed = self.config.max_failed_fraction;
                 let message = format!(
-                    "{count} of {} clips cannot be used, and `max_failed_fraction` is {allowed}",
+                    "{count} of {} clips cannot be used, but `max_failed_fraction` is {allowed}",
                     clips.len()
                 );
                 return Err(Error::input(message)
-                    .hint("mend or remove the clips named above, or raise `data.max_failed_fraction`"));
+                    .hint("fix or remove the clips named above, or raise `data.max_failed_fraction`"));
             }
         }
         if !failed.is_empty() {
@@ -259,8 +262,8 @@ impl Transcribe {
         ranks.barrier()?;
         ranks.agree("cached stage", ranks.is_main() || FolderLock::is_held(&self.entry.folder))?;
         let mut worker = None;
-        let receipt = |batch: &Range<usize>| match (self.true_receipt(batch), &mut worker) {
-            (Some(receipt), _) if self.suffices(&receipt) && !self.has_recovered(batch, &receipt) => {
+        let receipt = |batch: &Range<usize>| match (self.verified_receipt(batch), &mut worker) {
+            (Some(receipt), _) if self.covers_seq_len(&receipt) && !self.has_recovered(batch, &receipt) => {
                 Ok(receipt)
             }
             (earlier, Some(worker)) => self.transcribe(batch, earlier, worker),
@@ -292,7 +295,7 @@ impl Transcribe {
             Ok(())
         })?;
         drop(worker);
-        self.skip(&failed)?;
+        self.report_failures(&failed)?;
         store.monitor.note(format!("the clips' labels are in {}", self.entry.folder.display()));
         Ok(Transcripts { labels, failed, max_new_tokens: Some(self.config.max_new_tokens) })
     }
@@ -362,7 +365,10 @@ impl Stage for Transcribe {
             return Err(Error::input(format!(
                 "even a short clip takes {shortest} tokens, so a `seq_len` of {seq_len} leaves no label"
             ))
-            .hint(format!("raise it; {} suits clips of up to 30 s", (shortest + 100).next_power_of_two()))
+            .hint(format!(
+                "raise `seq_len`; {} is enough for clips of up to 30 s",
+                (shortest + 100).next_power_of_two()
+            ))
             .key("data.seq_len"));
         }
         let clips = self.clips()?.len();
@@ -372,14 +378,12 @@ impl Stage for Transcribe {
         let lengths = self.lengths()?;
         let failed = Vec::from_iter((0..clips).filter(|&clip| lengths[clip].is_err()));
         if self.is_too_many(failed.len(), clips) {
-            self.skip(&failed)?;
+            self.report_failures(&failed)?;
         }
         let mut counts = SampleCounts { rows: clips - failed.len(), ..SampleCounts::default() };
-        lengths
-            .iter()
-            .flatten()
-            .filter(|&&length| length >= seq_len)
-            .for_each(|&length| counts.skip_too_long(length, length + self.config.max_new_tokens));
+        for &length in lengths.iter().flatten().filter(|&&length| length >= seq_len) {
+            counts.skip_too_long(length, length + self.config.max_new_tokens);
+        }
         if counts.too_long == counts.rows {
             self.request.report(&counts)?;
         }

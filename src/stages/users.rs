@@ -1,4 +1,4 @@
-//! Which runs use which stages. The cache serves many projects, so it keeps that itself.
+//! Which runs use which stages. One cache serves many projects, so the records are kept in the cache.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::io::{Store, folder, hash, text};
 
+/// A run that uses a stage.
 #[derive(Serialize, Deserialize)]
 pub struct User {
     pub id: String,
@@ -20,14 +21,15 @@ fn folder_of(store: &Store, stage: &str) -> PathBuf {
 }
 
 impl User {
-    /// Notes that a run uses the stages which this process has planned. Nobody cleans a cache that is read-only.
+    /// Records that a run uses the stages that this process has planned. Write errors are ignored, since a read-only
+    /// cache is never cleaned.
     pub fn register(store: &Store, id: &str, folder: &Path, has_folder: bool) {
         let user =
             Self { id: id.into(), folder: std::path::absolute(folder).unwrap_or_default(), has_folder };
         let name = hash::of_json(&user.folder.to_string_lossy().into());
-        for own in store.planned_stages().iter().map(|stage| folder_of(store, stage)) {
-            _ = fs::create_dir_all(&own).and_then(|()| {
-                fs::write(own.join(&name[..24]), serde_json::to_vec(&user).unwrap_or_default())
+        for records in store.planned_stages().iter().map(|stage| folder_of(store, stage)) {
+            _ = fs::create_dir_all(&records).and_then(|()| {
+                fs::write(records.join(&name[..24]), serde_json::to_vec(&user).unwrap_or_default())
             });
         }
     }
@@ -39,7 +41,7 @@ impl User {
             .collect()
     }
 
-    /// For a stage that has been removed.
+    /// Removes the records of a stage that has been deleted.
     pub fn forget(store: &Store, stage: &str) {
         _ = fs::remove_dir_all(folder_of(store, stage));
     }

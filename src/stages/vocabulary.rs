@@ -1,4 +1,4 @@
-//! The stage that counts the labels, from which a draft vocabulary is chosen.
+//! The stage that counts how often each token is a label, to choose a draft vocabulary.
 
 use serde_json::json;
 
@@ -9,8 +9,8 @@ use crate::io::Store;
 use crate::models::Vocabulary;
 use crate::monitor::Unit;
 
-/// Of more, it reads so many at even distances. Random data has no end.
-const MOST_SAMPLES: usize = 100_000;
+/// A larger dataset, such as endless random data, is subsampled evenly to this many samples.
+const MAX_SAMPLES: usize = 100_000;
 
 pub struct TokenCounts {
     pub entry: Entry,
@@ -34,7 +34,7 @@ impl TokenCounts {
         let vocabulary = Vocabulary::commonest(&counts, size);
         let covered: u64 = vocabulary.ids().iter().map(|&id| counts[id as usize]).sum();
         self.entry.store.monitor.note(format!(
-            "the draft vocabulary of {size} tokens covers {:.1}% of the labels, among which {} tokens occur",
+            "the draft vocabulary of {size} tokens covers {:.1}% of the labels, which have {} distinct tokens",
             100.0 * covered as f64 / counts.iter().sum::<u64>() as f64,
             counts.iter().filter(|&&count| count > 0).count()
         ));
@@ -43,8 +43,9 @@ impl TokenCounts {
 
     /// How often each token is a label.
     fn count(&self, data: &Dataset) -> Result<Vec<u64>> {
-        let (monitor, mut counts) = (&self.entry.store.monitor, vec![0; self.vocab]);
-        let indices = (0..data.len()).step_by(data.len().div_ceil(MOST_SAMPLES));
+        let monitor = &self.entry.store.monitor;
+        let mut counts = vec![0; self.vocab];
+        let indices = (0..data.len()).step_by(data.len().div_ceil(MAX_SAMPLES));
         let task = monitor.task("count the labels", Unit::Items, 0, indices.len() as u64);
         for (done, index) in (1..).zip(indices) {
             monitor.proceed()?;

@@ -1,4 +1,4 @@
-//! What the teacher makes of a batch.
+//! The teacher's outputs for one batch.
 
 use std::ops::Range;
 
@@ -12,14 +12,15 @@ use crate::ops::{self, Tape, TeacherLogits, Value};
 
 #[derive(Default)]
 pub struct TeacherOutputs<'a> {
-    /// For a draft: at every token, the hidden states that it reads, side by side.
+    /// For a draft: the target's hidden states at every token, with the layers concatenated.
     pub features: Option<Tensor>,
     /// For the loss terms.
     pub predictions: Option<TeacherPredictions<'a>>,
 }
 
 impl<'a> TeacherOutputs<'a> {
-    /// Asks the teacher for the hidden states of these `layers`, and perhaps for its predictions of the `rows`.
+    /// Gets the hidden states of these `layers` from the teacher, and its predictions for the `rows` if
+    /// `with_predictions` is set.
     pub fn of(
         teacher: Option<&'a dyn Teacher>,
         layers: &[HiddenLayer],
@@ -44,7 +45,8 @@ impl<'a> TeacherOutputs<'a> {
         Ok(Self { features: states.features, predictions })
     }
 
-    /// Two models that give only NaN would agree on everything. It waits for the device.
+    /// Fails if the teacher's states are not finite, since two models that output NaN would agree on everything. It
+    /// synchronizes with the device.
     pub fn check_finite(&self, teacher: Option<&dyn Teacher>, batch: &Batch) -> Result<()> {
         match self.predictions.as_ref().zip(teacher) {
             Some((predictions, teacher)) if !is_finite(&predictions.head.backend, &predictions.states)? => {
@@ -55,14 +57,15 @@ impl<'a> TeacherOutputs<'a> {
     }
 }
 
-/// The teacher's view of the predicted positions. Several draft slots may predict one position, whose
-/// logits are then computed once.
+/// The teacher's final hidden states at the predicted positions. Several draft slots may predict the same position,
+/// whose logits are then computed only once.
 pub struct TeacherPredictions<'a> {
     head: &'a Head,
     states: Tensor,
-    /// For each row, its row of `states`.
+    /// For each prediction row, its row in `states`.
     sources: Vec<u32>,
-    /// Set if it wrote the labels greedily. A student with a vocabulary then needs none of its other logits.
+    /// Set if the labels are the teacher's greedy output. A student with a reduced vocabulary then needs only the
+    /// logits of that vocabulary.
     pub labels_are_argmax: bool,
 }
 
@@ -80,21 +83,21 @@ impl<'a> TeacherPredictions<'a> {
         Ok(tape.select_rows(&Value::constant(self.states.clone()), &self.sources[rows])?.detach())
     }
 
-    /// For some rows, the target's logits and argmax, in the terms of the student's head, as their `labels` are.
+    /// The target's logits and argmax for these rows, in the student's vocabulary, as `labels` are.
     pub fn logits(&self, rows: Range<usize>, student: &Head, labels: &[u32]) -> Result<TeacherLogits> {
         let backend = &self.head.backend;
         let first = self.sources[rows.start];
         let sources: Vec<u32> = self.sources[rows].iter().map(|source| source - first).collect();
         let count = sources[sources.len() - 1] as usize + 1;
-        let own_rows = first as usize..first as usize + count;
+        let state_rows = first as usize..first as usize + count;
         let tape = Tape::new(backend, false);
         if self.labels_are_argmax && student.vocabulary.is_some() {
             let logits =
-                Value::constant(student.narrowed_teacher(self.head)?.logits(&self.states, own_rows)?);
+                Value::constant(student.narrowed_teacher(self.head)?.logits(&self.states, state_rows)?);
             let argmax = backend.send(Tensor::new(labels, &Device::Cpu)?)?;
             return Ok(TeacherLogits { logits: tape.select_rows(&logits, &sources)?.detach(), argmax });
         }
-        let logits = self.head.logits(&self.states, own_rows)?;
+        let logits = self.head.logits(&self.states, state_rows)?;
         let shared = if student.vocabulary.is_some() { usize::MAX } else { student.below(usize::MAX) };
         let mut argmax =
             student.columns_of(ops::argmax(backend, &logits, self.head.below(shared))?, self.head.rows())?;

@@ -1,8 +1,8 @@
 //! One layer's hidden states for the samples of one source, on disk: appended in order, resumable, and read by index.
 //!
-//! `states.bin` has the samples' rows one after the other, in little-endian f32 or bf16. `index.bin` has two u64 a
-//! sample: the byte at which its rows end, and a CRC-32 of its tokens and its rows. `state.json` says how many
-//! samples are committed.
+//! `states.bin` has the samples' rows back to back, in little-endian f32 or bf16. `index.bin` has two u64 per sample:
+//! the byte offset at which its rows end, and a CRC-32 of its tokens and rows. `state.json` says how many samples are
+//! committed.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -29,7 +29,7 @@ pub struct LayerRows {
 }
 
 impl LayerRows {
-    /// The positions of its rows, in a sample with these labels.
+    /// The token positions that are stored for a sample with this label mask.
     pub fn positions(self, labelled: &[bool]) -> impl Iterator<Item = usize> {
         let last_label = labelled.iter().rposition(|&is_label| is_label).unwrap_or(0);
         (0..last_label).filter(move |position| self.all_tokens || labelled[position + 1])
@@ -51,12 +51,12 @@ impl State {
 
     /// What is committed in a folder. Files that are shorter than that count as empty.
     fn of(folder: &Path) -> Self {
-        let is_whole = |state: &Self| {
+        let is_intact = |state: &Self| {
             let mut files = FILES.iter().zip(state.lengths());
             files.all(|(name, bytes)| folder.join(name).metadata().is_ok_and(|file| file.len() >= bytes))
         };
         let stored = text::read_json(&folder.join(STATE)).ok();
-        stored.filter(|state: &Self| state.format == FORMAT && is_whole(state)).unwrap_or_default()
+        stored.filter(|state: &Self| state.format == FORMAT && is_intact(state)).unwrap_or_default()
     }
 }
 
@@ -78,7 +78,7 @@ impl StateFile {
         State::of(folder).complete
     }
 
-    /// How much of it has been written.
+    /// How many bytes are committed.
     pub fn bytes(folder: &Path) -> u64 {
         State::of(folder).bytes
     }
@@ -88,7 +88,7 @@ impl StateFile {
         Ok(Self { folder: folder.into(), states: states?, index: index? })
     }
 
-    /// The `length` bytes of a sample's rows, unless they are damaged.
+    /// The `length` bytes of a sample's rows, or `None` if they are damaged.
     pub(super) fn read(&self, sample: usize, tokens: &[u32], length: usize) -> Option<Vec<u8>> {
         let mut entry = [[0; 8]; 2];
         self.index.read_exact_at(entry.as_flattened_mut(), sample as u64 * INDEX_BYTES).ok()?;
@@ -98,19 +98,19 @@ impl StateFile {
         (checksum(tokens, &rows) == expected).then_some(rows)
     }
 
-    /// Has the next writer start it anew. In a cache that is read-only it stays.
-    pub fn forget(folder: &Path) {
+    /// Makes the next writer start from scratch. It has no effect in a read-only cache.
+    pub fn invalidate(folder: &Path) {
         _ = fs::remove_file(folder.join(STATE));
     }
 
-    /// The same, and gives its space back. Whoever has it open can still read it.
+    /// Invalidates it and frees its disk space. A process that has it open can still read it.
     pub fn remove(folder: &Path) {
-        Self::forget(folder);
+        Self::invalidate(folder);
         FILES.iter().for_each(|name| _ = fs::remove_file(folder.join(name)));
     }
 }
 
-/// Its owner holds the folder's lock.
+/// The caller must hold the folder's lock.
 pub struct StateWriter {
     folder: PathBuf,
     files: Vec<File>,
@@ -118,7 +118,7 @@ pub struct StateWriter {
 }
 
 impl StateWriter {
-    /// Goes on after the last commit.
+    /// Continues after the last commit.
     pub fn resume(folder: &Path) -> Result<Self> {
         let state = State::of(folder);
         let files = FILES.iter().zip(state.lengths()).map(|(name, bytes)| {
@@ -143,7 +143,7 @@ impl StateWriter {
         Ok(())
     }
 
-    /// Makes what has been pushed survive a crash.
+    /// Syncs what has been pushed to disk, so that it survives a crash.
     pub fn commit(&mut self, complete: bool) -> Result<()> {
         self.files.iter().try_for_each(File::sync_data).writing(&self.folder)?;
         self.state = State { format: FORMAT, complete: complete || self.state.complete, ..self.state };

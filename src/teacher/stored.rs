@@ -16,7 +16,7 @@ use crate::ops::Backend;
 
 /// The files of one source of samples.
 pub struct StoredSource {
-    /// As its samples' ids name it.
+    /// The `source` in its samples' ids.
     pub source: u64,
     pub files: Vec<(LayerRows, StateFile)>,
 }
@@ -33,7 +33,7 @@ pub struct StoredTeacher {
 }
 
 /// A sample of a batch whose states are stored.
-struct Stored<'a> {
+struct StoredSample<'a> {
     index: usize,
     /// Where its tokens start in the batch.
     start: usize,
@@ -42,13 +42,13 @@ struct Stored<'a> {
     files: &'a [(LayerRows, StateFile)],
 }
 
-/// All the samples of a batch, unless one of them is not stored.
-fn find<'a>(sources: &'a [StoredSource], batch: &'a Batch) -> Option<Vec<Stored<'a>>> {
+/// Every sample of a batch, or `None` if any of them is not stored.
+fn find<'a>(sources: &'a [StoredSource], batch: &'a Batch) -> Option<Vec<StoredSample<'a>>> {
     let each = batch.samples().enumerate().map(|(number, span)| {
         let SampleId { source, index } = (*batch.ids.get(number)?)?;
-        let files = &sources.iter().find(|own| own.source == source)?.files;
+        let files = &sources.iter().find(|stored| stored.source == source)?.files;
         let span = span.start as usize..span.end as usize;
-        Some(Stored {
+        Some(StoredSample {
             index,
             start: span.start,
             tokens: &batch.tokens[span.clone()],
@@ -59,7 +59,7 @@ fn find<'a>(sources: &'a [StoredSource], batch: &'a Batch) -> Option<Vec<Stored<
     each.collect()
 }
 
-impl Stored<'_> {
+impl StoredSample<'_> {
     fn read(&self, (rows, file): &(LayerRows, StateFile), row_bytes: usize) -> Option<Vec<u8>> {
         file.read(self.index, self.tokens, rows.positions(self.labelled).count() * row_bytes)
     }
@@ -82,41 +82,41 @@ impl StoredTeacher {
         Ok(&**self.live.get_or_init(|| live))
     }
 
-    /// Shows `visit` a layer's state at each of the `wanted` tokens of the batch, with that token's place among them.
-    /// It gives nothing unless all of them are stored.
+    /// Calls `visit` with the index into `wanted` and the hidden state of each wanted token of the batch. Returns
+    /// `None` unless all of them are stored.
     fn visit_rows(
         &self,
-        samples: &[Stored],
+        samples: &[StoredSample],
         layer: HiddenLayer,
         wanted: &[u32],
         mut visit: impl FnMut(usize, &[u8]),
     ) -> Option<()> {
         let mut wanted = wanted.iter().enumerate().peekable();
         for sample in samples {
-            let own = sample.files.iter().find(|(rows, _)| rows.layer == layer)?;
-            let Some(bytes) = sample.read(own, self.row_bytes()) else {
+            let layer_file @ (rows, file) = sample.files.iter().find(|(rows, _)| rows.layer == layer)?;
+            let Some(bytes) = sample.read(layer_file, self.row_bytes()) else {
                 if self.live.get().is_none() {
                     self.monitor.warn(format!(
-                        "the stored states in {} are damaged, so the target runs in their place; the next run stores them again",
-                        own.1.folder.display()
+                        "the stored hidden states in {} are damaged, so the target runs instead; the next run stores them again",
+                        file.folder.display()
                     ));
                 }
                 // If the samples have changed, all their layers are out of date.
-                sample.files.iter().for_each(|(_, file)| StateFile::forget(&file.folder));
+                sample.files.iter().for_each(|(_, file)| StateFile::invalidate(&file.folder));
                 return None;
             };
-            for (position, row) in own.0.positions(sample.labelled).zip(bytes.chunks(self.row_bytes())) {
-                if let Some((place, _)) =
+            for (position, row) in rows.positions(sample.labelled).zip(bytes.chunks(self.row_bytes())) {
+                if let Some((index, _)) =
                     wanted.next_if(|(_, token)| **token as usize == sample.start + position)
                 {
-                    visit(place, row);
+                    visit(index, row);
                 }
             }
         }
         wanted.peek().is_none().then_some(())
     }
 
-    /// The bytes of the final states and of the features, each laid out as the live teacher's.
+    /// The bytes of the final hidden states and of the features, in the live teacher's layout.
     fn read(&self, batch: &Batch, request: StatesRequest) -> Option<[Vec<u8>; 2]> {
         let samples = find(&self.sources, batch)?;
         let (row_bytes, count) = (self.row_bytes(), request.layers.len());
@@ -127,15 +127,15 @@ impl StoredTeacher {
         let needed = batch.needed(request.tokens);
         let mut features = vec![0; batch.tokens.len() * count * row_bytes];
         for (column, &layer) in request.layers.iter().enumerate() {
-            self.visit_rows(&samples, layer, &needed, |place, row| {
-                let start = (needed[place] as usize * count + column) * row_bytes;
+            self.visit_rows(&samples, layer, &needed, |index, row| {
+                let start = (needed[index] as usize * count + column) * row_bytes;
                 features[start..start + row_bytes].copy_from_slice(row);
             })?;
         }
         Some([last, features])
     }
 
-    fn activation(&self, bytes: &[u8], layers: usize) -> Result<Tensor> {
+    fn to_tensor(&self, bytes: &[u8], layers: usize) -> Result<Tensor> {
         let shape = [bytes.len() / self.row_bytes() / layers, layers * self.width()];
         let stored = Tensor::from_raw_buffer(bytes, self.dtype, &shape, &Device::Cpu)?;
         Ok(self.backend.send(stored.to_dtype(self.backend.dtype())?)?)
@@ -153,12 +153,12 @@ impl Teacher for StoredTeacher {
         };
         let layers = request.layers.len();
         Ok(HiddenStates {
-            last: request.last.then(|| self.activation(&last, 1)).transpose()?,
-            features: (layers > 0).then(|| self.activation(&features, layers)).transpose()?,
+            last: request.last.then(|| self.to_tensor(&last, 1)).transpose()?,
+            features: (layers > 0).then(|| self.to_tensor(&features, layers)).transpose()?,
         })
     }
 
-    /// It brings the rows into the system's file cache, and holds none of them itself.
+    /// Reading the rows brings them into the OS page cache. They are not kept in memory here.
     fn read_ahead(&self) -> Option<Arc<ReadAhead>> {
         let (sources, row_bytes) = (self.sources.clone(), self.row_bytes());
         Some(Arc::new(move |batch: &Batch| {

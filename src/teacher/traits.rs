@@ -1,4 +1,4 @@
-//! What a source of a target's hidden states has to give.
+//! The interface to a target's hidden states, live or stored.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use crate::models::{Head, HiddenStates, StatesRequest};
 
 pub type ReadAhead = dyn Fn(&Batch) + Send + Sync;
 
-/// It cannot generate: that is a capability of its own, which the graph checks for.
+/// A teacher cannot generate. That takes an `Engine`, which the graph checks for separately.
 pub trait Teacher {
     fn head(&self) -> &Head;
     fn hidden_states(&self, batch: &Batch, request: StatesRequest) -> Result<HiddenStates>;
-    /// For another thread to call with each batch, a step before that is needed.
+    /// A prefetch function, which another thread calls with each batch one step ahead.
     fn read_ahead(&self) -> Option<Arc<ReadAhead>> {
         None
     }
-    /// The error for a batch on which those are not finite.
+    /// The error for a batch whose hidden states are not finite.
     fn explain_overflow(&self, batch: &Batch) -> Error;
 }

@@ -1,4 +1,4 @@
-//! An audio file as mono samples at one rate.
+//! Reading an audio file as mono samples at 16 kHz.
 
 use std::path::Path;
 
@@ -25,9 +25,9 @@ pub fn read_clip(path: &Path) -> Result<Vec<f32>> {
 }
 
 impl Encoded<'_> {
-    /// The mean of its channels, at [`SAMPLE_RATE`]. Messages call it `name`.
+    /// The mean of its channels, at [`SAMPLE_RATE`]. `name` is for error messages.
     pub fn read(self, name: &Path) -> Result<Vec<f32>> {
-        named(resample(self.decode(name)?), name)
+        with_context(resample(self.decode(name)?), name)
     }
 
     /// The number of samples that `read` gives. A header can be wrong, so the clip is decoded, but not resampled.
@@ -52,12 +52,12 @@ impl Encoded<'_> {
                 file.read_exact_at(&mut bytes, 0).map(|()| bytes.into())?
             }
         };
-        named(decode(bytes), name)
+        with_context(decode(bytes), name)
     }
 }
 
-/// A warning shows only the message, so the mend is a part of that.
-fn named<T>(result: Result<T, Problem>, name: &Path) -> Result<T> {
+/// A warning shows no hint, so the suggested fix is part of the message.
+fn with_context<T>(result: Result<T, Problem>, name: &Path) -> Result<T> {
     result
         .map_err(|problem| format!("{problem}; `ffmpeg -i CLIP CLIP.flac` converts what can be read of it"))
         .reading(name)
@@ -67,7 +67,7 @@ fn resample(Decoded { samples, rate }: Decoded) -> Result<Vec<f32>, Problem> {
     if rate == SAMPLE_RATE {
         return Ok(samples);
     }
-    // Blocks of an even number of samples on both sides make the filter's delay a whole number of them.
+    // An even block size at both rates makes the filter's delay a whole number of samples.
     let unit = (1..=rate).find(|count| (count * SAMPLE_RATE).is_multiple_of(rate)).unwrap_or(rate);
     let block = (rate / 16).next_multiple_of(2 * unit);
     let mut resampler = Fft::<f32>::new_custom(

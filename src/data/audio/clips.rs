@@ -25,7 +25,7 @@ pub struct Clips {
     store: Store,
     shards: Vec<Shard>,
     clips: Vec<Place>,
-    /// Of each clip's bytes.
+    /// The hash of each clip's bytes.
     hashes: Vec<String>,
     /// The row group that was read last.
     loaded: Mutex<Option<Loaded>>,
@@ -64,10 +64,8 @@ impl Clips {
                 break;
             }
             if !is_parquet(file) {
-                selector.offer(
-                    Some(file.hash.clone()).filter(|hash| !hash.is_empty()),
-                    (file.hash.clone(), Candidate::Loose(file)),
-                );
+                let hash = (!file.hash.is_empty()).then(|| file.hash.clone());
+                selector.offer(hash, (file.hash.clone(), Candidate::Loose(file)));
                 continue;
             }
             let shard = Shard::open(store, file, config)?;
@@ -101,8 +99,8 @@ impl Clips {
         Ok(Self { store: store.clone(), shards, clips, hashes, loaded: Mutex::new(None) })
     }
 
-    /// What the clips depend on, known without a download. Loose clips are already selected, and are known by
-    /// their hashes. Those in Parquet files depend on the column and on the selection too.
+    /// What the clips depend on, known without a download. Individual files are already selected, so their hashes are
+    /// enough. Clips in Parquet files also depend on the column and the selection.
     pub fn identity(files: &[DataFile], config: &Audio, selection: Selection) -> Value {
         let contents = Value::from_iter(files.iter().map(DataFile::identity));
         if !Self::any_in_parquet(files) {
@@ -115,8 +113,8 @@ impl Clips {
         files.iter().any(is_parquet)
     }
 
-    /// The number of clips that `open` will find. While a Parquet file has yet to be downloaded, it is the most
-    /// that `selection` takes, and `None` if that is all of them.
+    /// The number of clips that `open` will find. While a Parquet file is not downloaded yet, it is the limit of
+    /// `selection`, or `None` if that has no limit.
     pub fn count_before_download(files: &[DataFile], selection: Selection) -> Option<usize> {
         let count = |file: &DataFile| if is_parquet(file) { count_rows(&file.on_disk()?) } else { Some(1) };
         let total = files.iter().try_fold(0usize, |total, file| total.checked_add(count(file)?));
@@ -133,7 +131,7 @@ impl Clips {
         &self.hashes[index]
     }
 
-    /// What messages call the clip, such as `0000.parquet, row 17`.
+    /// The clip's name in messages, such as `0000.parquet, row 17`.
     pub fn name(&self, index: usize) -> String {
         match &self.clips[index] {
             Place::File { name, .. } => name.clone(),
@@ -141,8 +139,8 @@ impl Clips {
         }
     }
 
-    /// The mono samples of each clip, at 16 kHz. Reading in rising order reads each row group once.
-    /// After a signal, each clip's error is the stop.
+    /// The mono samples of each clip, at 16 kHz. Reading in ascending order loads each row group once. After a stop
+    /// signal, every clip gives the stop error.
     pub fn read(&self, range: Range<usize>) -> Vec<Result<Vec<f32>>> {
         self.decode_each(range, |clip, name| clip.read(name))
     }

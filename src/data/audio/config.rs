@@ -5,21 +5,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-const USUAL_COLUMNS: [&str; 8] =
+const DEFAULT_COLUMNS: [&str; 8] =
     ["audio", "audio_filepath", "audio_path", "path", "file", "file_name", "filename", "wav"];
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Audio {
-    /// The clips' language as a code such as `en`, or `auto` for the target to detect it.
+    /// The clips' language as a code such as `en`, or `auto` to let the target detect it.
     pub language: String,
-    /// The most tokens in a transcript.
+    /// The maximum number of tokens in a transcript.
     #[schemars(range(min = 1))]
     pub max_new_tokens: usize,
-    /// The share of the clips that may be unreadable, and are then skipped, before the run fails.
+    /// The fraction of the clips that may be unreadable. Those are skipped, and more than that fails the run.
     #[schemars(range(min = 0, max = 1))]
     pub max_failed_fraction: f64,
-    /// The column of a manifest's paths, which start at its folder, or of the clips inside a Parquet file. By
+    /// The column with the clips' paths (relative to the manifest's folder), or with their bytes in a Parquet file. By
     /// default the first of `audio`, `audio_filepath`, `audio_path`, `path`, `file`, `file_name`, `filename` and `wav`.
     #[schemars(extend("x-outside-id" = true))]
     pub audio_column: Option<String>,
@@ -46,14 +46,14 @@ pub fn language(text: &str) -> Result<Option<String>> {
 impl Audio {
     /// The columns of a manifest that are read.
     pub(super) fn columns(&self) -> Vec<&str> {
-        self.audio_column.as_deref().into_iter().chain(USUAL_COLUMNS).chain(["offset", "start"]).collect()
+        self.audio_column.as_deref().into_iter().chain(DEFAULT_COLUMNS).chain(["offset", "start"]).collect()
     }
 
     /// The column that holds the clips or their paths, in a table with these columns.
     pub(super) fn column<'a>(&'a self, columns: &[&'a str]) -> Result<&'a str> {
         let find = |name: &&str| columns.iter().copied().find(|column| column.eq_ignore_ascii_case(name));
-        self.audio_column.as_deref().or_else(|| USUAL_COLUMNS.iter().find_map(find)).ok_or_else(|| {
-            Error::input("no column is known to hold the clips' paths or bytes").hint(format!(
+        self.audio_column.as_deref().or_else(|| DEFAULT_COLUMNS.iter().find_map(find)).ok_or_else(|| {
+            Error::input("cannot tell which column holds the clips' paths or bytes").hint(format!(
                 "set `data.audio_column` to one of `{}`, or name the clips' folder instead",
                 columns.join("`, `")
             ))

@@ -1,4 +1,4 @@
-//! Decoding all the samples of an audio file, or failing. They start and end where ffmpeg's do.
+//! Decoding an audio file completely, or failing. The samples start and end where ffmpeg's do.
 
 use std::io::{Cursor, ErrorKind};
 
@@ -32,10 +32,10 @@ enum Decoder {
 }
 
 impl Decoder {
-    /// With the samples that come before the signal, as far as the codec's header says.
+    /// Also returns how many leading samples to skip, according to the codec's header.
     fn new(codec: &AudioCodecParameters) -> Result<(Self, usize), Problem> {
         if codec.codec != CODEC_ID_OPUS {
-            // An MP3 would be trimmed to a length that is only estimated, or that is its first piece's.
+            // Gapless mode would trim an MP3 to an estimated length, or to the length of its first concatenated part.
             let mut options = AudioDecoderOptions::default();
             options.gapless = codec.codec != CODEC_ID_MP3;
             return Ok((
@@ -47,14 +47,14 @@ impl Decoder {
         let Some(&[.., 1..=2, skip_low, skip_high, _, _, _, _, gain_low, gain_high]) =
             head.and_then(|head| head.get(..18))
         else {
-            return Err("Opus is read in mono or stereo, from Ogg or WebM".into());
+            return Err("only mono or stereo Opus in Ogg or WebM is supported".into());
         };
         let mut decoder = ropus::Decoder::new(OPUS_RATE as u32, ropus::Channels::Mono)?;
         decoder.set_gain(i16::from_le_bytes([gain_low, gain_high]).into())?;
         Ok((Self::Opus(decoder.into()), u16::from_le_bytes([skip_low, skip_high]).into()))
     }
 
-    /// Adds the packet's samples to `mono`, and gives their rate.
+    /// Appends the packet's samples to `mono`, and returns their sample rate.
     fn decode(&mut self, packet: &Packet, mono: &mut Vec<f32>) -> Result<usize, Problem> {
         match self {
             Self::Opus(decoder) => {
@@ -79,7 +79,7 @@ impl Decoder {
     }
 }
 
-/// The samples at this `rate` that the edit list of an M4A skips, which symphonia does not read.
+/// How many samples at this `rate` an M4A's edit list skips. symphonia does not read edit lists.
 fn edited_start(bytes: &[u8], rate: usize) -> Option<usize> {
     let file = re_mp4::Mp4::read_bytes(bytes).ok()?;
     let track = file.moov.traks.iter().find(|track| track.mdia.minf.smhd.is_some())?;
@@ -122,15 +122,15 @@ pub fn decode(mut bytes: Bytes) -> Result<Decoded, Problem> {
             Err(AudioError::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
             Err(error) => return Err(error.into()),
         };
-        let here = decoder.decode(&packet, &mut samples)?;
-        if *rate.get_or_insert(here) != here || !RATES.contains(&here) {
-            return Err(format!("its sample rate of {here} changes or is out of range").into());
-        } else if samples.len() > MAX_SECONDS * here {
+        let packet_rate = decoder.decode(&packet, &mut samples)?;
+        if *rate.get_or_insert(packet_rate) != packet_rate || !RATES.contains(&packet_rate) {
+            return Err(format!("its sample rate of {packet_rate} changes or is out of range").into());
+        } else if samples.len() > MAX_SECONDS * packet_rate {
             return Err("it is longer than the limit of one hour".into());
         }
     }
     if !samples.iter().all(|sample| sample.is_finite()) {
-        return Err("some of its samples are not numbers".into());
+        return Err("some of its samples are NaN or infinite".into());
     }
     let rate = rate.ok_or("it has no samples")?;
     let [delay, padding] = [track.delay, track.padding].map(|count| count.unwrap_or(0) as usize);
@@ -143,14 +143,15 @@ pub fn decode(mut bytes: Bytes) -> Result<Decoded, Problem> {
             samples.truncate(claimed);
         }
     } else if codec.codec == CODEC_ID_AAC {
-        // A bare stream's length is only estimated too.
+        // The length of a raw ADTS stream is only estimated too.
         claimed = if bytes.get(4..8) == Some(b"ftyp") { claimed } else { 0 };
         start = edited_start(&bytes, rate).unwrap_or(0);
     }
-    // Decoders pass over damage in silence. A file that was written to a pipe claims many hours.
+    // Decoders skip damaged frames silently. A length above the limit is ignored, since a file that was written to a
+    // pipe claims many hours.
     if (samples.len() + 1..=MAX_SECONDS * rate).contains(&claimed) {
         return Err(
-            format!("it is damaged or cut short, with {} of its {claimed} samples", samples.len()).into()
+            format!("it is damaged or truncated, with {} of its {claimed} samples", samples.len()).into()
         );
     }
     samples.drain(..start.min(samples.len()));

@@ -9,12 +9,12 @@ use super::Audio;
 use super::shard::{Shard, is_parquet};
 use crate::data::search::Search;
 use crate::data::selection::Selector;
-use crate::data::{DataFile, DataPath, Row, Selection, Sha256s, Wanted, table};
+use crate::data::{DataFile, DataPath, FileTypes, Row, Selection, Sha256s, table};
 use crate::error::{Error, Result};
 use crate::io::Store;
 
-/// It has formats that are not decoded too, so that such a clip is counted as unreadable, and not passed over.
-const WANTED: Wanted = Wanted {
+/// Includes formats that cannot be decoded, so that such a clip is reported as unreadable rather than ignored.
+const FILE_TYPES: FileTypes = FileTypes {
     extensions: &[
         "wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "m4b", "mp4", "aac", "webm", "mka", "aif", "aiff",
         "caf", "wma", "amr", "sph", "au", "wv", "ape", "3gp", "ac3",
@@ -25,7 +25,7 @@ const WANTED: Wanted = Wanted {
 /// Where Common Voice and LJ Speech keep the clips that their manifests name.
 const CLIP_FOLDERS: [&str; 3] = ["", "clips", "wavs"];
 
-/// The loose clips that `selection` can take, and the Parquet files that hold more. A manifest stands for the
+/// The audio files that `selection` can take, and the Parquet files that hold more clips. A manifest is replaced by the
 /// clips that it lists. No Parquet file is downloaded.
 pub fn find_files(
     store: &Store,
@@ -36,7 +36,9 @@ pub fn find_files(
 ) -> Result<Vec<DataFile>> {
     let limit = selection.rows_to_scan();
     let mut files = Vec::new();
-    for file in path.resolve(store, sha256, &Search { wanted: &WANTED, fallback: Some("parquet"), limit })? {
+    for file in
+        path.resolve(store, sha256, &Search { wanted: &FILE_TYPES, fallback: Some("parquet"), limit })?
+    {
         if is_manifest(store, &file, config)? {
             files.extend(listed_clips(store, &file, config, limit)?);
         } else {
@@ -45,7 +47,7 @@ pub fn find_files(
     }
     files.truncate(limit);
     if files.is_empty() {
-        return Err(Error::input("the manifest lists no clip").hint(WANTED.advice));
+        return Err(Error::input("the manifest lists no clip").hint(FILE_TYPES.advice));
     }
     Ok(select_loose_clips(store, files, selection))
 }
@@ -57,7 +59,8 @@ fn is_manifest(store: &Store, file: &DataFile, config: &Audio) -> Result<bool> {
     Ok(table::EXTENSIONS.contains(&file.format().0.as_str()))
 }
 
-/// A sample of all the clips can only hold loose clips that a sample of the loose ones alone holds too.
+/// Applies `selection` to the audio files alone. That is safe: a file that a sample of these leaves out is also left
+/// out of a sample of all the clips.
 fn select_loose_clips(store: &Store, files: Vec<DataFile>, selection: Selection) -> Vec<DataFile> {
     let mut loose = Selector::new(selection);
     for (index, file) in files.iter().enumerate().filter(|(_, file)| !is_parquet(file)) {
@@ -86,7 +89,7 @@ fn listed_clips(store: &Store, manifest: &DataFile, config: &Audio, limit: usize
         paths.push(places.find(|path| path.is_file()).unwrap_or_else(|| folder.join(&*name)));
         Ok(if paths.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
     })?;
-    // A clip that is missing has no hash. It is one of the unreadable ones, which the stage counts.
+    // A missing clip gets an empty hash. The transcribe stage counts it as unreadable.
     let hashed = |path: &PathBuf| {
         store.monitor.proceed()?;
         Ok(DataFile::local(path, store.pin(path).unwrap_or_default()))
@@ -101,8 +104,10 @@ fn path_in(row: &Row, config: &Audio) -> Result<String> {
     if let Some(column) =
         ["offset", "start"].into_iter().find(|column| row.find(column).is_some_and(starts_late))
     {
-        return Err(Error::input(format!("`{column}` marks a part of a file, and clips are read whole"))
-            .hint("cut the parts into files of their own"));
+        return Err(Error::input(format!(
+            "`{column}` selects a segment of a file, but clips are always read whole"
+        ))
+        .hint("save each segment as its own file"));
     }
     let column = config.column(&Vec::from_iter(row.fields.keys().map(String::as_str)))?;
     row.get(column)?["path"].as_str().map_or_else(|| row.text(column), |path| Ok(path.into()))

@@ -15,7 +15,7 @@ use crate::data::DataFile;
 use crate::error::{Error, FileContext, Result};
 use crate::io::{InputFile, Store};
 
-/// Takes a row's group, its number in the file from 0, and its clip unless that is null.
+/// Called with the row group, the row's index in the file, and its clip, or `None` if that is null.
 type Visit<'a> = dyn FnMut(usize, usize, Option<&[u8]>) -> ControlFlow<()> + 'a;
 
 /// It keeps no file open, since a dataset may have thousands of shards.
@@ -56,7 +56,7 @@ impl Shard {
     /// Whether a local file holds clips, rather than their paths. The schema alone does not tell: `datasets`
     /// leaves `bytes` null beside a real `path`, and some writers store text as plain bytes.
     pub fn holds_clips(store: &Store, file: &DataFile, config: &Audio) -> Result<bool> {
-        // A file that is no shard is read as a manifest, whose reader says what else is wrong with it.
+        // Any other file is read as a manifest, whose reader reports what is wrong with it.
         let Ok(shard) = Self::open(store, file, config) else { return Ok(false) };
         let is_text = |bytes: &[u8]| str::from_utf8(bytes).is_ok_and(|text| !text.contains('\0'));
         let flow = shard.scan(store, None, &mut |_, _, clip| match clip.is_none_or(is_text) {
@@ -66,13 +66,13 @@ impl Shard {
         Ok(flow.is_break())
     }
 
-    /// What messages call the clip in this row.
+    /// The name of the clip in this row, for messages.
     pub fn row_name(&self, row: usize) -> String {
         format!("{}, row {}", self.name, row + 1)
     }
 
-    /// Shows `visit` the rows of one row group, or of all, until it breaks off. Only a page of the clips' column
-    /// is in memory at a time.
+    /// Calls `visit` with the rows of one row group, or of all, until it breaks. Only one page of the clips' column is
+    /// in memory at a time.
     pub fn scan(
         &self,
         store: &Store,
@@ -132,7 +132,7 @@ fn is_binary(leaf: &ColumnDescPtr) -> bool {
         && leaf.max_rep_level() == 0
 }
 
-/// The leaf that is the column `name` or its field `bytes`, in this letter case or else in any.
+/// The leaf column `name` or `name.bytes`. An exact match is preferred to a case-insensitive one.
 fn binary_column(schema: &SchemaDescriptor, name: &str) -> Option<usize> {
     let names = [name.to_owned(), format!("{name}.bytes")];
     let find = |same: fn(&str, &str) -> bool| {

@@ -131,7 +131,7 @@ fn a_file_without_clips_is_refused_by_name() {
     let cut = scene.folder.path().join("cut.parquet");
     std::fs::write(&cut, &std::fs::read(fixture("audio/parquet/struct.parquet")).unwrap()[..999]).unwrap();
     for (path, column, said) in [
-        ("parquet/binary.parquet", None, "binary.parquet, row 1: no column is known"),
+        ("parquet/binary.parquet", None, "binary.parquet, row 1: cannot tell which column"),
         ("parquet/struct.parquet", Some("adio"), "struct.parquet, row 1: the row has no `adio`"),
         ("parquet/empty.parquet", None, "empty.parquet holds no rows"),
         (cut.to_str().unwrap(), None, "cut.parquet"),

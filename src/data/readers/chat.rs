@@ -12,7 +12,7 @@ use crate::data::{Reader, Row, Sample, Tokenizer};
 use crate::error::{Error, Result};
 
 const MESSAGES: [&str; 3] = ["messages", "conversations", "conversation"];
-/// Alpaca's columns, and Dolly's. Those after the first join it where a row has them.
+/// Alpaca's and Dolly's columns. The later ones are appended to the first if a row has them.
 const INSTRUCTION: [&str; 3] = ["instruction", "input", "context"];
 const RESPONSES: [&str; 3] = ["response", "completion", "output"];
 /// The columns that a row may have beside its messages.
@@ -35,13 +35,14 @@ impl Columns {
     }
 }
 
-/// How conversations are written out.
+/// How conversations are rendered.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ChatFormat {
-    /// A Jinja file to use in place of the model's own chat template. The export gets it too.
+    /// A Jinja file that overrides the model's chat template. It is also saved in the export.
     #[schemars(extend("format" = "path", "x-outside-id" = true))]
     pub chat_template: Option<String>,
-    /// Variables for the template, such as `{ enable_thinking = false }`. Those in a row's column of this name win.
+    /// Variables for the chat template, such as `{ enable_thinking = false }`. A row's `chat_template_kwargs` column
+    /// overrides them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("additionalProperties" = { "x-any": true }))]
     pub chat_template_kwargs: BTreeMap<String, Value>,
@@ -52,11 +53,11 @@ pub struct Chat {
     /// The column of OpenAI or ShareGPT messages, by default `messages`, `conversations` or `conversation`.
     #[schemars(extend("x-displaces" = ["prompt_column", "response_column"]))]
     pub messages_column: Option<String>,
-    /// The column of the user's text or of the messages so far, for rows with one answer each; or a list of columns,
-    /// joined by a blank line. By default `prompt`, or `instruction` with `input` or `context`.
+    /// For rows with one answer each: the column with the user's text or the messages so far, or a list of columns to
+    /// join with a blank line. By default `prompt`, or `instruction` with `input` or `context`.
     #[schemars(extend("x-displaces" = ["messages_column"]))]
     pub prompt_column: Option<Columns>,
-    /// The column of the answer to it, by default `response`, `completion` or `output`.
+    /// The column with the answer, by default `response`, `completion` or `output`.
     #[schemars(extend("x-displaces" = ["messages_column"]))]
     pub response_column: Option<String>,
     #[serde(flatten)]
@@ -68,7 +69,7 @@ impl Chat {
         self.prompt_column.is_some() || self.response_column.is_some()
     }
 
-    /// A prompt and its answer. Only that is labelled.
+    /// The messages of a row with a prompt and a response. Only the response is labelled.
     fn exchange(&self, row: &Row) -> Result<Vec<Value>> {
         let has = |name: &&str| row.cell(name).is_some();
         let columns = match &self.prompt_column {
@@ -80,8 +81,8 @@ impl Chat {
         all.iter_mut()
             .filter(|message| message["role"] == "assistant")
             .for_each(|message| message["weight"] = 0.into());
-        let usual = RESPONSES.into_iter().find(|name| row.find(name).is_some());
-        let column = self.response_column.as_deref().or(usual).unwrap_or(RESPONSES[0]);
+        let found = RESPONSES.into_iter().find(|name| row.find(name).is_some());
+        let column = self.response_column.as_deref().or(found).unwrap_or(RESPONSES[0]);
         if messages::are_in(row, column) {
             all.extend(messages::read(row, column)?);
         } else {
@@ -98,7 +99,11 @@ impl Reader for Chat {
 
     fn identity(&self) -> Value {
         let Self { messages_column, prompt_column, response_column, format } = self;
-        format.identify(json!({ "messages_column": messages_column, "prompt_column": prompt_column, "response_column": response_column }))
+        format.identify(json!({
+            "messages_column": messages_column,
+            "prompt_column": prompt_column,
+            "response_column": response_column,
+        }))
     }
 
     fn columns(&self) -> Vec<&str> {
@@ -121,10 +126,10 @@ impl Reader for Chat {
     fn samples(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Vec<Sample>> {
         let has_any = |names: &[&str]| names.iter().any(|name| row.cell(name).is_some());
         let is_exchange = self.is_exchange() || has_any(&["prompt", INSTRUCTION[0]]) && has_any(&RESPONSES);
-        let usual = MESSAGES
+        let found = MESSAGES
             .into_iter()
             .find(|name| row.find(name).is_some() || !is_exchange && row.cell(name).is_some());
-        let messages = match self.messages_column.as_deref().or(usual).filter(|_| !self.is_exchange()) {
+        let messages = match self.messages_column.as_deref().or(found).filter(|_| !self.is_exchange()) {
             Some(column) => messages::read(row, column)?,
             None if is_exchange => self.exchange(row)?,
             None => {
@@ -140,7 +145,8 @@ impl Reader for Chat {
     }
 }
 
-/// The messages in one column; or a user's, with the texts of these. Some of several may be empty.
+/// The messages in one column, or else one user message with the text of these columns. Empty columns are skipped,
+/// unless all are empty.
 pub fn prompt(row: &Row, columns: &[&str]) -> Result<Vec<Value>> {
     if let [only] = columns
         && messages::are_in(row, only)
@@ -159,7 +165,7 @@ pub fn prompt(row: &Row, columns: &[&str]) -> Result<Vec<Value>> {
 }
 
 impl ChatFormat {
-    /// Adds its variables to a reader's settings, if it has any.
+    /// Adds `chat_template_kwargs` to a reader's identity, if there are any.
     pub(super) fn identify(&self, settings: Value) -> Value {
         if self.chat_template_kwargs.is_empty() {
             settings
@@ -182,11 +188,11 @@ impl ChatFormat {
             .into_iter()
             .map(|function| json!({ "type": "function", "function": function }));
         let tools = Vec::from_iter(objects("tools")?.into_iter().chain(functions));
-        let own = objects("chat_template_kwargs")?
+        let row_kwargs = objects("chat_template_kwargs")?
             .into_iter()
             .filter_map(|table| table.as_object().cloned())
             .flatten();
-        let kwargs = self.chat_template_kwargs.clone().into_iter().chain(own).collect();
+        let kwargs = self.chat_template_kwargs.clone().into_iter().chain(row_kwargs).collect();
         let has_tools = !tools.is_empty() || row.find("tools").is_some_and(|tools| *tools != "");
         Ok(Conversation { messages, tools: has_tools.then_some(tools), kwargs })
     }

@@ -1,11 +1,11 @@
-//! Reading messages in the forms of OpenAI, ShareGPT and Anthropic into OpenAI's.
+//! Converting OpenAI, ShareGPT and Anthropic messages to OpenAI's format.
 
 use serde_json::{Map, Value, json};
 
 use crate::data::Row;
 use crate::error::{Error, Result};
 
-/// The names of a message's reasoning. `transformers` gives it to templates under the first two.
+/// The field names for a message's reasoning. `transformers` passes it to templates under the first two.
 const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// Whether the column holds messages, and not text.
@@ -32,7 +32,7 @@ pub fn read(row: &Row, column: &str) -> Result<Vec<Value>> {
     Ok(messages)
 }
 
-/// Objects, which may be written as JSON: one, a list, or a list of texts.
+/// A list of objects from one object, a list of them, or JSON strings of either.
 pub fn objects(value: &Value, what: &str) -> Result<Vec<Value>> {
     match value {
         Value::Object(_) => Ok(vec![value.clone()]),
@@ -58,27 +58,28 @@ fn call(id: &Value, name: &Value, arguments: &Value) -> Value {
     call
 }
 
-/// Calls that are written as `{name, arguments}`.
+/// Converts tool calls that are written as `{name, arguments}`.
 fn bare_calls(value: &Value) -> Result<Vec<Value>> {
     let arguments =
-        |own: &Value| own.get("arguments").or(own.get("parameters")).cloned().unwrap_or(json!({}));
-    let each = objects(value, "the call")?.into_iter().map(|own| match own.get("function") {
-        Some(_) => own,
-        None => call(&own["id"], &own["name"], &arguments(&own)),
+        |bare: &Value| bare.get("arguments").or(bare.get("parameters")).cloned().unwrap_or(json!({}));
+    let each = objects(value, "the call")?.into_iter().map(|bare| match bare.get("function") {
+        Some(_) => bare,
+        None => call(&bare["id"], &bare["name"], &arguments(&bare)),
     });
     Ok(each.collect())
 }
 
+/// Converts one message and appends it. It may become several messages, or be merged into the previous one.
 fn add(messages: &mut Vec<Value>, item: &Value) -> Result<()> {
     let mut fields = item.as_object().cloned().unwrap_or_default();
     fields.retain(|_, value| !value.is_null());
     let mut take = |names: [&str; 2]| names.into_iter().find_map(|name| fields.shift_remove(name));
-    let written = take(["role", "from"]).as_ref().and_then(Value::as_str).map(str::to_lowercase);
-    let written = written.ok_or_else(|| Error::input("the message has no `role` or `from`"))?;
+    let raw_role = take(["role", "from"]).as_ref().and_then(Value::as_str).map(str::to_lowercase);
+    let raw_role = raw_role.ok_or_else(|| Error::input("the message has no `role` or `from`"))?;
     let mut content = take(["content", "value"]);
     let mut calls = objects(&fields.shift_remove("tool_calls").unwrap_or_default(), "`tool_calls`")?;
     calls.extend(bare_calls(&fields.shift_remove("function_call").unwrap_or_default())?);
-    let role = match written.as_str() {
+    let role = match raw_role.as_str() {
         "user" | "human" => "user",
         "assistant" | "gpt" | "bot" | "model" => "assistant",
         "function_call" | "tool_call" => {
@@ -86,7 +87,7 @@ fn add(messages: &mut Vec<Value>, item: &Value) -> Result<()> {
             "assistant"
         }
         "tool" | "tool_response" | "function_response" => "tool",
-        own @ ("system" | "developer" | "ipython" | "function" | "observation") => own,
+        known @ ("system" | "developer" | "ipython" | "function" | "observation") => known,
         other => {
             return Err(Error::input(format!("the role `{other}` is not known"))
                 .hint("use system, user, assistant or tool"));
@@ -107,9 +108,9 @@ fn add(messages: &mut Vec<Value>, item: &Value) -> Result<()> {
     } else if calls.iter().any(|call| !call.get("function").unwrap_or(call)["name"].is_string()) {
         return Err(Error::input("a tool call has no `name`"));
     }
-    // A role of its own for each call stands for the calls of one answer.
+    // Some datasets give each tool call its own message. Those are merged into one assistant message.
     if let Some(last) =
-        messages.last_mut().filter(|last| written.ends_with("_call") && last["role"] == "assistant")
+        messages.last_mut().filter(|last| raw_role.ends_with("_call") && last["role"] == "assistant")
     {
         last["tool_calls"] = [objects(&last["tool_calls"], "`tool_calls`")?, calls].concat().into();
         return Ok(());
@@ -118,18 +119,23 @@ fn add(messages: &mut Vec<Value>, item: &Value) -> Result<()> {
         fields.entry(REASONING[1]).or_insert(reasoning.clone());
         fields.insert(REASONING[0].into(), reasoning);
     }
-    let own = [
+    let standard = [
         ("role", Some(role.into())),
         ("content", content),
         ("tool_calls", (!calls.is_empty()).then(|| calls.into())),
     ];
     messages.push(
-        own.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(fields).collect(),
+        standard
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+            .chain(fields)
+            .collect(),
     );
     Ok(())
 }
 
-/// The parts that are text. Anthropic's other blocks become the message's reasoning, its calls, and tools' `messages`.
+/// Returns the text parts. Anthropic's other blocks become the message's reasoning, its tool calls, and tool results in
+/// `messages`.
 fn text_parts(
     parts: Vec<Value>,
     fields: &mut Map<String, Value>,

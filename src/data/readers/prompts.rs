@@ -13,21 +13,24 @@ use crate::flow::Flow;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Prompts {
-    /// The column of the user's text, or of messages, whose last answer is then written anew; or a list of columns,
-    /// joined by a blank line.
+    /// The column with the user's text, or with messages, whose last answer is then regenerated; or a list of columns
+    /// to join with a blank line.
     pub prompt_column: Columns,
-    /// The most tokens in an answer.
+    /// The maximum number of tokens in an answer.
     #[schemars(range(min = 1))]
     pub max_new_tokens: usize,
     /// The target's sampling temperature. 0 is greedy.
     #[schemars(range(min = 0))]
     pub temperature: f64,
-    /// Samples among the likeliest tokens whose probabilities add up to this. By default the target's own.
+    /// Nucleus sampling: samples from the most likely tokens whose probabilities add up to this. By default, from the
+    /// target's generation config.
     #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
     pub top_p: Option<f64>,
-    /// Samples among so many of the likeliest tokens, or with 0 among all. By default the target's own.
+    /// Samples from this many of the most likely tokens, or from all with 0. By default, from the target's generation
+    /// config.
     pub top_k: Option<usize>,
-    /// Makes the tokens that the prompt or the answer already has less likely. 1 is off. By default the target's own.
+    /// Penalizes tokens that are already in the prompt or the answer. 1 turns it off. By default, from the target's
+    /// generation config.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub repetition_penalty: Option<f64>,
     #[serde(flatten)]
@@ -49,12 +52,12 @@ impl Default for Prompts {
 }
 
 impl Prompts {
-    /// Those in this column, with the other keys at their defaults.
+    /// Reads prompts from this column, with the other keys at their defaults.
     pub fn in_column(column: &str) -> Self {
         Self { prompt_column: Columns::One(column.into()), ..Self::default() }
     }
 
-    /// What a row asks, without any answer to that.
+    /// A row's conversation, without its final answer.
     pub fn conversation(&self, row: &Row) -> Result<Conversation> {
         let mut conversation =
             self.format.conversation(row, chat::prompt(row, &self.prompt_column.names())?)?;

@@ -5,12 +5,12 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::data::{Sample, Wanted};
+use crate::data::{FileTypes, Sample};
 use crate::error::{Error, Result, suggest};
 use crate::io::torch::{self, Entry};
 use crate::io::weights::{self, Pending, Stored};
 
-pub const WANTED: Wanted = Wanted {
+pub const FILE_TYPES: FileTypes = FileTypes {
     extensions: &["pt", "pth", "safetensors"],
     advice: "put one .pt or .safetensors label file for each clip there, or name your own folder with --set data.path=...",
 };
@@ -52,7 +52,7 @@ impl LabelFile {
             ids.into_iter()
                 .map(|id| {
                     u32::try_from(id)
-                        .map_err(|_| Error::input(format!("`{name}` holds {id}, which is no token id")))
+                        .map_err(|_| Error::input(format!("`{name}` holds {id}, which is not a token id")))
                 })
                 .collect()
         };
@@ -63,7 +63,7 @@ impl LabelFile {
                 stored.dtype().map(|_| Self { sample, embeddings: stored.clone() })
             }
             _ => Err(Error::input(format!(
-                "`{EMBEDDINGS}` is not a whole tensor of the shape [tokens, width]"
+                "`{EMBEDDINGS}` is not a complete tensor of the shape [tokens, width]"
             ))),
         }
     }
@@ -76,7 +76,7 @@ impl LabelFile {
                 return Ok(());
             }
             return Err(Error::input(format!(
-                "`{EMBEDDINGS}` is {shape:?}, and the model's encoder gives [{frames}, {width}]"
+                "`{EMBEDDINGS}` is {shape:?}, but the model's encoder gives [{frames}, {width}]"
             ))
             .hint("the labels must come from this target"));
         };
@@ -87,15 +87,17 @@ impl LabelFile {
         if self.embeddings.shape.ends_with(&[audio_tokens, width]) {
             return Ok(());
         }
-        Err(Error::input(format!("`{EMBEDDINGS}` is {shape:?}, and the prompt has {audio_tokens} audio tokens for a model of width {width}"))
-            .hint("the labels must come from this target"))
+        Err(Error::input(format!(
+            "`{EMBEDDINGS}` is {shape:?}, but the prompt has {audio_tokens} audio tokens for a model of width {width}"
+        ))
+        .hint("the labels must come from this target"))
     }
 
     pub fn read_embeddings(&self) -> Result<Tensor> {
         Ok(self.embeddings.read()?.flatten_to(self.embeddings.shape.len() - 2)?)
     }
 
-    /// Writes a prompt's embeddings in the type `dtype`.
+    /// Writes a label file, with the prompt's audio embeddings in `dtype`.
     pub fn write(path: &Path, prompt: &Sample, transcript: &[u32], dtype: DType) -> Result<()> {
         let ids = |ids: &[u32]| Tensor::new(ids, &Device::Cpu)?.to_dtype(DType::I64);
         let mut tensors = vec![

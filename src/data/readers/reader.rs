@@ -9,14 +9,14 @@ pub trait Reader: Send + Sync {
     fn name(&self) -> &'static str;
     /// The settings that its samples depend on.
     fn identity(&self) -> serde_json::Value;
-    /// All that it may read of a row.
+    /// Every column that it may read.
     fn columns(&self) -> Vec<&str>;
     fn needs_tokenizer(&self) -> bool;
     /// Samples, or prompts that the target has yet to answer.
     fn gives(&self) -> Flow {
         Flow::Samples
     }
-    /// `tokenizer` is there if it is needed. Labels past `seq_len` may be left out, except the first. Most
+    /// `tokenizer` is set if `needs_tokenizer` is true. Labels past `seq_len` may be omitted, except the first. Most
     /// rows give one sample.
     fn samples(&self, row: &Row, tokenizer: Option<&dyn Tokenizer>, seq_len: usize) -> Result<Vec<Sample>>;
 }

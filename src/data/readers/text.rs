@@ -1,4 +1,4 @@
-//! `kind = "text"`: plain text and columns of documents, read in pieces that can be tokenized apart.
+//! `kind = "text"`: plain text and columns of documents, read in pieces that can be tokenized separately.
 
 use std::collections::HashSet;
 use std::io::Read;
@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::tokenizer::{cut, pieces};
 use crate::data::tokens::Windows;
-use crate::data::{ContentKey, DataFile, Wanted, read_rows};
+use crate::data::{ContentKey, DataFile, FileTypes, read_rows};
 use crate::error::{Error, FileContext, Result};
 use crate::io::Store;
 
-pub const WANTED: Wanted = Wanted {
+pub const FILE_TYPES: FileTypes = FileTypes {
     extensions: &["txt", "jsonl", "ndjson", "json", "csv", "tsv", "parquet", "arrow"],
     advice: "name a .txt, JSONL or Parquet file, or a folder of them",
 };
@@ -24,36 +24,37 @@ const PIECE_BYTES: u64 = 1 << 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Text {
-    /// A folder, a hub id, a run or a recipe; `bpe`, to train a byte-level one on the training text; or `char`, for an id for each
-    /// character of the training files. By default, the model's own.
+    /// A folder, a hub id, a run or a recipe; `bpe`, to train a byte-level BPE tokenizer on the training text; or
+    /// `char`, for one token per character of the training files. By default, the model's tokenizer.
     #[schemars(extend("format" = "source", "x-outside-id" = true))]
     pub tokenizer: Option<String>,
-    /// The ids of a `bpe` tokenizer, by default 8,192. A short text may give fewer.
+    /// The vocabulary size of a `bpe` tokenizer, by default 8,192. A short text may give fewer tokens.
     #[schemars(range(min = 257, max = 4_194_304))]
     pub tokenizer_size: Option<usize>,
     /// A branch, tag or commit of a hub tokenizer.
     #[schemars(extend("x-outside-id" = true))]
     pub revision: Option<String>,
     /// The column of the documents, in files that have rows.
-    #[serde(default = "column")]
+    #[serde(default = "default_text_column")]
     pub text_column: String,
     #[serde(flatten)]
     pub windows: Windows,
 }
 
-fn column() -> String {
+fn default_text_column() -> String {
     "text".into()
 }
 
 pub struct Piece {
     /// Its lines end in `\n` alone.
     pub text: String,
+    /// Its file and line, for messages.
     pub place: String,
     pub opens_document: bool,
 }
 
 impl Piece {
-    /// Its part before about `at` bytes, cut where tokenizers split anyway, and the rest.
+    /// Splits it at or before byte `at`, at a point where tokenizers split anyway.
     fn split(mut self, at: usize) -> [Self; 2] {
         let at = if at < self.text.len() {
             cut(&self.text.as_bytes()[..self.text.floor_char_boundary(at)])
@@ -70,7 +71,7 @@ impl Piece {
 }
 
 impl Text {
-    /// Gives the documents in a file's rows, and their places. Blank ones are passed over.
+    /// Calls `visit` with each document in a file's rows and its location. Blank documents are skipped.
     fn documents(
         &self,
         store: &Store,
@@ -89,7 +90,7 @@ impl Text {
         })
     }
 
-    /// The contents of the documents in the rows of these files.
+    /// The content hashes of the documents in the rows of these files.
     pub fn document_keys(&self, store: &Store, files: &[DataFile]) -> Result<HashSet<ContentKey>> {
         let mut keys = HashSet::new();
         for file in files.iter().filter(|file| has_rows(file)) {
@@ -101,7 +102,8 @@ impl Text {
         Ok(keys)
     }
 
-    /// A document is a row, or a whole `.txt` file. It returns how many rows it left out as `held_out`.
+    /// Calls `visit` with each piece of each document, which is a row or a whole `.txt` file. Returns how many rows
+    /// were skipped for being in `held_out`.
     pub fn read(
         &self,
         store: &Store,
@@ -109,7 +111,7 @@ impl Text {
         held_out: &HashSet<ContentKey>,
         visit: &mut dyn FnMut(Piece) -> Result<()>,
     ) -> Result<usize> {
-        let mut give = |text: String, place, opens_document| {
+        let mut emit = |text: String, place, opens_document| {
             if text.is_empty() { Ok(()) } else { visit(Piece { text, place, opens_document }) }
         };
         let mut left_out = 0;
@@ -120,14 +122,14 @@ impl Text {
                         left_out += 1;
                         return Ok(());
                     }
-                    pieces(text).try_for_each(|(start, piece)| give(piece.into(), place.into(), start == 0))
+                    pieces(text).try_for_each(|(start, piece)| emit(piece.into(), place.into(), start == 0))
                 })?;
                 continue;
             }
             let mut reader = file.open_text(store)?;
             let mut buffer = Vec::new();
             let mut line = 1;
-            let mut opens = true;
+            let mut at_start = true;
             loop {
                 let more = reader
                     .by_ref()
@@ -145,13 +147,15 @@ impl Text {
                     ))
                     .hint("save the file as UTF-8")
                 })?;
-                give(text.replace("\r\n", "\n"), format!("{}, from line {line}", file.name), opens)?;
-                (line, opens, buffer) = (line + lines(&buffer), opens && buffer.is_empty(), rest);
+                emit(text.replace("\r\n", "\n"), format!("{}, from line {line}", file.name), at_start)?;
+                line += lines(&buffer);
+                at_start &= buffer.is_empty();
+                buffer = rest;
                 if !more {
                     break;
                 }
             }
-            if opens {
+            if at_start {
                 return Err(file.empty("text"));
             }
         }
@@ -159,7 +163,8 @@ impl Text {
     }
 }
 
-/// Passes each piece on with whether it is held out, cutting the one in which the byte `start` of the text lies.
+/// Passes each piece to `visit` with whether it is held out. The piece that contains byte `start` of the text is split
+/// there.
 pub fn holding_out(
     start: Option<usize>,
     mut visit: impl FnMut(Piece, bool) -> Result<()>,

@@ -13,13 +13,13 @@ pub struct Tokenized;
 fn column<T>(row: &Row, name: &str, expected: &str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>> {
     let items = row.list(name)?;
     let each = items.iter().enumerate().map(|(index, item)| {
-        read(item).ok_or_else(|| Error::input(format!("`{name}[{index}]` is {item}, and must be {expected}")))
+        read(item).ok_or_else(|| Error::input(format!("`{name}[{index}]` is {item}, but must be {expected}")))
     });
     each.collect()
 }
 
-/// Whole numbers that passed through floats count too.
-fn whole(value: &Value) -> Option<i64> {
+/// An integer, which may be written as a bool or as a float such as `1.0`.
+fn as_integer(value: &Value) -> Option<i64> {
     value
         .as_bool()
         .map(i64::from)
@@ -44,9 +44,9 @@ impl Reader for Tokenized {
     }
 
     fn samples(&self, row: &Row, _: Option<&dyn Tokenizer>, _: usize) -> Result<Vec<Sample>> {
-        let tokens = column(row, "input_ids", "a token id", |item| u32::try_from(whole(item)?).ok())?;
+        let tokens = column(row, "input_ids", "a token id", |item| u32::try_from(as_integer(item)?).ok())?;
         let mask = |name: &str, expected: &str, read: &dyn Fn(i64) -> Option<bool>| -> Result<Vec<bool>> {
-            let mask = column(row, name, expected, |item| read(whole(item)?))?;
+            let mask = column(row, name, expected, |item| read(as_integer(item)?))?;
             if mask.len() != tokens.len() {
                 return Err(Error::input(format!(
                     "`{name}` has {} entries for {} `input_ids`",
@@ -58,17 +58,17 @@ impl Reader for Tokenized {
         };
         let flags = |name: &str| mask(name, "0 or 1", &|flag| (0..=1).contains(&flag).then_some(flag == 1));
         let labelled = if row.find("loss_mask").is_none() && row.find("labels").is_some() {
-            let labels = column(row, "labels", "a token id or -100", whole)?;
+            let labels = column(row, "labels", "a token id or -100", as_integer)?;
             if let Some(at) = labels
                 .iter()
                 .zip(&tokens)
                 .position(|(&label, &token)| ![IGNORED, token.into()].contains(&label))
             {
                 return Err(Error::input(format!(
-                    "`labels[{at}]` is {}, and must be -100 or the token there, {}",
+                    "`labels[{at}]` is {}, but must be -100 or the token there, {}",
                     labels[at], tokens[at]
                 ))
-                .hint("labels are not shifted; or give a `loss_mask`"));
+                .hint("`labels` must not be shifted; or use a `loss_mask` instead"));
             }
             mask("labels", "a token id or -100", &|label| Some(label != IGNORED))?
         } else {

@@ -1,24 +1,25 @@
-//! `kind = "tokens"`: files of token ids, read where they lie.
+//! `kind = "tokens"`: files of token ids, read in place.
 
 use std::io::{BufRead, Read};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{DataFile, IdType, Wanted};
+use crate::data::{DataFile, FileTypes, IdType};
 use crate::error::{Error, FileContext, Result};
 use crate::io::{InputFile, Store};
 
-pub const WANTED: Wanted = Wanted {
+pub const FILE_TYPES: FileTypes = FileTypes {
     extensions: &["bin", "npy", "ds"],
     advice: "put a .bin or .npy file of token ids there, or name your own with --set data.path=...",
 };
-/// The endings of files that describe the one of ids beside them.
+/// The suffixes of companion files, which describe the token file beside them.
 const COMPANIONS: [&str; 3] = [".idx", ".ds.index", ".ds.metadata"];
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Tokens {
-    /// The little-endian type of a file that does not say its own. By default `u16`, unless that is in doubt.
+    /// The little-endian integer type of a file with no header. By default `u16`; it must be set if the file or the
+    /// vocabulary suggests a wider type.
     pub dtype: Option<IdType>,
     #[serde(flatten)]
     pub windows: Windows,
@@ -26,7 +27,7 @@ pub struct Tokens {
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct Windows {
-    /// The tokens from one window's start to the next one's, by default `seq_len`.
+    /// The number of tokens between the starts of consecutive windows, by default `seq_len`.
     #[schemars(range(min = 1))]
     pub stride: Option<usize>,
     /// With `order = "sequential"`, where the first pass starts, rounded down to a whole step.
@@ -34,12 +35,12 @@ pub struct Windows {
 }
 
 impl Tokens {
-    /// The files of ids among `files`, each with the type that the file beside it declares.
+    /// The token files among `files`, each with the type that its companion file declares.
     pub fn declare(&self, store: &Store, mut files: Vec<DataFile>) -> Result<Vec<DataFile>> {
         let first = files[0].name.clone();
         files.retain(|file| !COMPANIONS.iter().any(|ending| file.name.ends_with(ending)));
         if files.is_empty() {
-            return Err(Error::input(format!("{first} only describes a file of ids"))
+            return Err(Error::input(format!("{first} is only the index or metadata of a token file"))
                 .hint("name the .bin or .ds file beside it"));
         }
         for file in &mut files {
@@ -48,13 +49,13 @@ impl Tokens {
                 "ds" => datatrove_type(store, file)?,
                 _ => None,
             };
-            if let Some((own, _)) =
-                file.id_type.zip(self.dtype).filter(|(own, set)| own.width() != set.width())
+            if let Some((declared, _)) =
+                file.id_type.zip(self.dtype).filter(|(declared, set)| declared.width() != set.width())
             {
                 return Err(Error::input(format!(
                     "the file beside {} says that an id has {} bytes",
                     file.name,
-                    own.width()
+                    declared.width()
                 ))
                 .hint("remove `dtype`")
                 .key("data.dtype"));
@@ -64,7 +65,7 @@ impl Tokens {
     }
 }
 
-/// From `NAME.idx`, which starts with a magic text, a version of 8 bytes and the type's code.
+/// Reads the type from `NAME.idx`, which starts with a magic string, an 8-byte version and the dtype code.
 fn megatron_type(store: &Store, file: &DataFile) -> Result<Option<IdType>> {
     let Some(index) = file.beside(store, &format!("{}idx", &file.name[..file.name.len() - 3])) else {
         return Ok(None);
@@ -78,7 +79,7 @@ fn megatron_type(store: &Store, file: &DataFile) -> Result<Option<IdType>> {
         Some(5) => Ok(Some(IdType::I64)),
         Some(8) => Ok(Some(IdType::U16)),
         Some(code) => {
-            Err(Error::input(format!("{} names the type {code}, which is not implemented", index.name))
+            Err(Error::input(format!("{} names the type {code}, which is not supported", index.name))
                 .hint("save the ids as uint16, int32 or int64"))
         }
     }
@@ -88,7 +89,7 @@ fn megatron_type(store: &Store, file: &DataFile) -> Result<Option<IdType>> {
 fn datatrove_type(store: &Store, file: &DataFile) -> Result<Option<IdType>> {
     if let Some(mask) = file.beside(store, &format!("{}.loss", file.name)) {
         return Err(Error::input(format!(
-            "{} masks some of the labels, and in a token stream every token is one",
+            "{} masks some of the labels, but in a token stream every token is a label",
             mask.name
         ))
         .hint("remove it to train on all of them, or use rows of `kind = \"tokenized\"`"));

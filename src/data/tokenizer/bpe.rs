@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 
 const END: &str = "<|endoftext|>";
 
-/// The files of a tokenizer with at most `size` ids: the end token, each byte, and the commonest merges in `texts`.
+/// The files of a tokenizer with at most `size` ids: the end token, each byte, and the most frequent merges in `texts`.
 pub fn train(texts: impl Iterator<Item = String> + Send, size: usize) -> Result<[(&'static str, Value); 2]> {
     let bytes = ByteLevel::new(false, true, true);
     let mut tokenizer = tokenizers::Tokenizer::new(BPE::default());
@@ -24,7 +24,7 @@ pub fn train(texts: impl Iterator<Item = String> + Send, size: usize) -> Result<
         .special_tokens(vec![AddedToken::from(END, true)]);
     tokenizer
         .train(&mut TrainerWrapper::from(trainer.build()), texts)
-        .map_err(|error| Error::failed(format!("the tokenizer cannot be trained: {error}")))?;
+        .map_err(|error| Error::failed(format!("cannot train the tokenizer: {error}")))?;
     let config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false, "eos_token": END });
     Ok([(CONFIG, config), (JSON, json!(tokenizer))])
 }

@@ -24,7 +24,7 @@ pub fn open(source: &Source) -> Result<Option<Arc<dyn Tokenizer>>> {
     open_with(source, None)
 }
 
-/// With a file in place of its own chat templates.
+/// `template`, if given, overrides the tokenizer's chat templates.
 pub fn open_with(source: &Source, template: Option<&Path>) -> Result<Option<Arc<dyn Tokenizer>>> {
     source.shared(json!(["tokenizer", template.map(Path::to_string_lossy)]), || read(source, template))
 }
@@ -55,7 +55,7 @@ pub fn is_plain(source: &Source) -> Result<bool> {
     source.shared("is plain".into(), find)
 }
 
-/// The hashes of those of its files that it has.
+/// The hashes of its tokenizer files.
 pub fn hashes(source: &Source) -> Result<BTreeMap<String, String>> {
     FILES
         .into_iter()

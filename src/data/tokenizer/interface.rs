@@ -7,24 +7,25 @@ use crate::data::Sample;
 use crate::error::Result;
 
 pub trait Tokenizer: Send + Sync {
-    /// The text alone.
+    /// Encodes text without adding special tokens.
     fn encode(&self, text: &str) -> Result<Vec<u32>>;
-    /// Text to continue, after whatever a sequence begins with.
+    /// Encodes text to continue, with the special tokens that start a sequence, such as BOS.
     fn raw(&self, text: &str) -> Result<Vec<u32>>;
-    /// A conversation, ready for the model's answer.
+    /// Encodes a conversation with the generation prompt.
     fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>>;
-    /// A whole conversation, in which each answer and its end marker are labelled. Answers past `seq_len` need
-    /// not be, except the first. An answer that later turns shorten has a sample of its own before that.
+    /// Encodes a whole conversation, labelling each answer and its end marker. Answers past `seq_len` need not be
+    /// labelled, except the first. An answer that the template shortens once later turns follow gets its own sample,
+    /// before the whole one.
     fn conversation(&self, conversation: &Conversation, seq_len: usize) -> Result<Vec<Sample>>;
-    /// Leaves out special tokens.
+    /// Skips special tokens.
     fn decode(&self, ids: &[u32]) -> Result<String>;
-    /// Writes out special tokens too.
+    /// Keeps special tokens.
     fn decode_all(&self, ids: &[u32]) -> Result<String>;
     fn is_special(&self, id: u32) -> bool;
     fn token(&self, id: u32) -> Option<String>;
-    /// The bytes of UTF-8 that a token stands for. A special token counts as one.
+    /// The number of UTF-8 bytes that a token stands for. A special token counts as one.
     fn token_bytes(&self, id: u32) -> usize;
-    /// The number of ids.
+    /// The vocabulary size.
     fn size(&self) -> usize;
     /// The token that ends a document.
     fn end_token(&self) -> Option<u32>;
@@ -32,13 +33,13 @@ pub trait Tokenizer: Send + Sync {
     /// The tokens that it puts before every text.
     fn start_tokens(&self) -> Vec<u32> {
         let mut ids = self.raw("a").unwrap_or_default();
-        ids.truncate(
-            ids.iter().take_while(|&&id| self.is_special(id)).count().min(ids.len().saturating_sub(1)),
-        );
+        let leading = ids.iter().take_while(|&&id| self.is_special(id)).count();
+        // The last token is the text's own.
+        ids.truncate(leading.min(ids.len().saturating_sub(1)));
         ids
     }
 
-    /// The special tokens with which its chat format ends an answer, and a call of a tool.
+    /// The special tokens with which its chat format ends an answer or a tool call.
     fn end_markers(&self) -> Vec<u32> {
         let call = json!({ "id": "call00001", "type": "function", "function": { "name": "f", "arguments": { "x": 1 } } });
         let answers = [
@@ -55,7 +56,7 @@ pub trait Tokenizer: Send + Sync {
     }
 }
 
-/// The first id below `vocab` that both know, and read differently.
+/// Describes the first id below `vocab` that the two tokenizers map to different tokens.
 pub fn first_difference(a: &dyn Tokenizer, b: &dyn Tokenizer, vocab: usize) -> Option<String> {
     if std::ptr::addr_eq(a, b) {
         return None;

@@ -34,16 +34,16 @@ struct Encoded {
 /// The tokens of `added_tokens_decoder` that `tokenizer.json` lacks, in the order of their ids.
 pub fn added_by_config(source: &Source) -> Result<Vec<AddedToken>> {
     #[derive(Deserialize)]
-    struct Own {
+    struct TokenizerFile {
         #[serde(default)]
         added_tokens: Vec<Value>,
     }
     let config: Value = source.json(CONFIG)?.unwrap_or_default();
     let Some(listed) = config["added_tokens_decoder"].as_object() else { return Ok(Vec::new()) };
     let path = source.fetch(JSON)?;
-    let own: Own = serde_json::from_str(&text::read_json_text(&path)?).reading(&path)?;
+    let file: TokenizerFile = serde_json::from_str(&text::read_json_text(&path)?).reading(&path)?;
     let known = std::collections::HashSet::<&str>::from_iter(
-        own.added_tokens.iter().filter_map(|own| own["content"].as_str()),
+        file.added_tokens.iter().filter_map(|token| token["content"].as_str()),
     );
     let added = |(id, token): (&String, &Value)| {
         let content = token["content"].as_str().filter(|content| !known.contains(content))?;
@@ -58,14 +58,14 @@ pub fn added_by_config(source: &Source) -> Result<Vec<AddedToken>> {
 }
 
 impl Json {
-    /// The file `template` takes the place of its own.
+    /// `template`, if given, overrides the tokenizer's chat templates.
     pub fn open(source: &Source, template: Option<&Path>) -> Result<Self> {
         let path = source.fetch(JSON)?;
         let mut inner: tokenizers::Tokenizer = text::read_json_text(&path)?.parse().reading(&path)?;
         inner.with_padding(None).with_truncation(None).reading(&path)?;
         inner.add_tokens(added_by_config(source)?).reading(&path)?;
         let templates = Templates::read(source, template)?;
-        // GPT-2's files do not name theirs.
+        // GPT-2's files do not name an `eos_token`.
         let end_token =
             templates.special_tokens.get("eos_token").and_then(Value::as_str).unwrap_or("<|endoftext|>");
         let end_token = inner.token_to_id(end_token);
@@ -78,14 +78,14 @@ impl Json {
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        // A tokenizer of characters would drop those that it does not know.
+        // A character-level tokenizer would silently drop unknown characters.
         let by_characters = matches!(self.inner.get_decoder(), Some(tokenizers::DecoderWrapper::Fuse(_)));
         let unknown = |letter: &char| self.inner.token_to_id(letter.encode_utf8(&mut [0; 4])).is_none();
         if let Some(letter) = by_characters.then(|| text.chars().find(unknown)).flatten() {
             return Err(Error::input(format!(
                 "the character {letter:?} is not in the training text, and has no id"
             ))
-            .hint("remove it"));
+            .hint("remove it from the text"));
         }
         let mut ids = Vec::new();
         for (start, piece) in pieces(text) {
@@ -120,7 +120,8 @@ impl Json {
                 let is_marker = span.end > answer.text.end && self.is_special(ids[index]);
                 // Where nothing closes a turn, the model ends it with the marker of the next one.
                 labelled[index] |= span.start < answer.closed || is_marker && span.start == answer.text.end;
-                // It stops at its first marker, unless the end token follows at once. The rest is the template's.
+                // The labels end at the first special token, unless EOS follows it directly. The template writes the
+                // rest.
                 if span.start >= answer.closed || is_marker && (is_end(index) || !is_end(index + 1)) {
                     break;
                 }
@@ -139,7 +140,7 @@ impl Tokenizer for Json {
         self.ids(text, true)
     }
 
-    /// A model with no template continues a lone message.
+    /// Without a chat template, a single message is continued as raw text.
     fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
         match &conversation.messages[..] {
             [only] if self.templates.is_empty() => self.raw(&Conversation::text_of(only)),

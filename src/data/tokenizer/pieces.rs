@@ -1,9 +1,10 @@
-//! Cutting long texts into pieces that are tokenized apart. A tokenizer needs over a hundred times a text's size.
+//! Cutting long texts into pieces that are tokenized separately, since a tokenizer needs over a hundred times a text's
+//! size in memory.
 
 const MAX_PIECE_BYTES: usize = 1 << 18;
 
-/// The last place at which tokenizers would split the text anyway: before a space between two words.
-/// Text without one is cut before its last whole character that is no line break.
+/// The last offset at which tokenizers would split the text anyway: before a space between two words. Text without one
+/// is cut before its last character that is not a newline.
 pub fn cut(bytes: &[u8]) -> usize {
     let between_words =
         |three: &[u8]| three[0].is_ascii_graphic() && three[1] == b' ' && three[2].is_ascii_alphabetic();

@@ -28,11 +28,11 @@ const NAMES: [(u32, &str); 9] = [
     (25, "[BEGIN_AUDIO]"),
     (34, "[TRANSCRIBE]"),
 ];
-/// Merging takes time in the square of a word's length.
+/// Merging takes time quadratic in a word's length.
 const MAX_WORD_BYTES: usize = 1 << 14;
 
 #[derive(Deserialize)]
-struct Written {
+struct TekkenFile {
     config: Config,
     vocab: Vec<Entry>,
 }
@@ -62,7 +62,7 @@ pub struct Tekken {
 
 impl Tekken {
     pub fn read(path: &Path) -> Result<Self> {
-        let Written { config, vocab } = read_json(path)?;
+        let TekkenFile { config, vocab } = read_json(path)?;
         let specials = config.default_num_special_tokens;
         let used = vocab.iter().take(config.default_vocab_size.saturating_sub(specials as usize));
         let pieces = used.map(|entry| base64::engine::general_purpose::STANDARD.decode(&entry.token_bytes));
@@ -85,7 +85,7 @@ impl Tekken {
         })
     }
 
-    /// Joins the neighbours of the lowest rank, again and again.
+    /// BPE: repeatedly merges the adjacent pair with the lowest rank.
     fn merge(&self, word: &[u8], ids: &mut Vec<u32>) {
         let mut cuts: Vec<usize> =
             if self.ranks.contains_key(word) { vec![0, word.len()] } else { (0..=word.len()).collect() };
@@ -122,9 +122,9 @@ impl Tokenizer for Tekken {
     }
 
     fn conversation(&self, conversation: &Conversation, _: usize) -> Result<Vec<Sample>> {
-        let conversation = conversation.clone().with_usual_roles(|_| false);
+        let conversation = conversation.clone().with_standard_roles(|_| false);
         let refuse =
-            |what: &str| Err(Error::input(format!("{what} are not implemented for this Tekken tokenizer")));
+            |what: &str| Err(Error::input(format!("{what} are not supported by this Tekken tokenizer")));
         if conversation.tools.is_some()
             || conversation.messages.iter().any(|message| message.get("tool_calls").is_some())
         {
@@ -158,7 +158,7 @@ impl Tokenizer for Tekken {
         let name = |id: &u32| {
             NAMES
                 .iter()
-                .find(|(own, _)| own == id)
+                .find(|(known, _)| known == id)
                 .map_or(format!("<SPECIAL_{id}>"), |(_, name)| (*name).into())
         };
         let runs = ids.chunk_by(|&a, &b| self.is_special(a) == self.is_special(b));

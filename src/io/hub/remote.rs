@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::io::atomic::FolderLock;
-use crate::io::download::{cause, is_on, patience};
+use crate::io::download::{cause, download_timeout, env_flag};
 use crate::io::{Store, atomic};
 use crate::monitor::{Task, Unit};
 
@@ -25,7 +25,7 @@ pub enum RepoKind {
 
 /// A file in the listing of a repository.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Listed {
+pub struct ListedFile {
     pub path: String,
     /// The git hash of the file or, for a large one, of its Git LFS pointer.
     pub oid: String,
@@ -75,8 +75,9 @@ impl Remote {
     /// Asks the hub which commit the revision names now.
     pub fn connect(&self) -> Result<Self> {
         let ask = || {
-            let http =
-                reqwest::Client::builder().connect_timeout(Duration::from_secs(10)).read_timeout(patience());
+            let http = reqwest::Client::builder()
+                .connect_timeout(Duration::from_secs(10))
+                .read_timeout(download_timeout());
             let http = http.user_agent(concat!("runner/", env!("CARGO_PKG_VERSION"))).build()?;
             let client = HFClient::builder().client(http).retry_max_attempts(2).build_sync()?;
             let commit = with_api!(self, client, |api| api.info().revision(&self.revision).send()?.sha);
@@ -108,7 +109,7 @@ impl Remote {
         self.folder().join("refs").join(&self.revision)
     }
 
-    /// Records the revision's commit for offline use, which a read-only cache goes without.
+    /// Records the revision's commit for offline use. Write errors are ignored, since the cache may be read-only.
     pub fn remember_commit(&self) {
         let known = fs::read_to_string(self.reference()).is_ok_and(|commit| commit == self.commit);
         if self.revision != self.commit && !known {
@@ -117,7 +118,7 @@ impl Remote {
     }
 
     /// The files in `folder`, which is empty for the root. A folder that does not exist has none.
-    pub fn list(&self, folder: &str, recursive: bool) -> Result<Vec<Listed>> {
+    pub fn list(&self, folder: &str, recursive: bool) -> Result<Vec<ListedFile>> {
         let client = self.client.as_ref().ok_or_else(|| self.not_cached(folder))?;
         let inside = (!folder.is_empty()).then_some(folder);
         let tree = with_api!(self, client, |api| {
@@ -129,23 +130,23 @@ impl Remote {
         };
         let file = |entry| match entry {
             RepoTreeEntry::File { oid, size, path, lfs, .. } => {
-                Some(Listed { path, oid, size, pointer_size: lfs.and_then(|lfs| lfs.pointer_size) })
+                Some(ListedFile { path, oid, size, pointer_size: lfs.and_then(|lfs| lfs.pointer_size) })
             }
             RepoTreeEntry::Directory { .. } => None,
         };
         Ok(tree.into_iter().filter_map(file).collect())
     }
 
-    /// Puts the file into the snapshot. What arrives is not checked here.
+    /// Downloads the file into the snapshot, without verifying it.
     pub fn download(&self, store: &Store, name: &str, size: u64) -> Result<()> {
         let client = self.client.as_ref().ok_or_else(|| self.not_cached(name))?;
         let path = self.snapshot().join(name);
-        let _turn = FolderLock::wait(&self.folder(), &store.monitor)?;
+        let _lock = FolderLock::wait(&self.folder(), &store.monitor)?;
         while !path.exists() {
-            if is_on("HF_HUB_DISABLE_XET") {
-                return self.download_plainly(store, name, size);
+            if env_flag("HF_HUB_DISABLE_XET") {
+                return self.download_over_http(store, name, size);
             }
-            match self.download_through(client.clone(), store, name, size)? {
+            match self.download_with_hf_hub(client.clone(), store, name, size)? {
                 // Another program is fetching it, and hf-hub waits for only ten seconds.
                 Err(HFError::CacheLockTimeout { .. }) => store.monitor.proceed()?,
                 outcome => return outcome.map_err(|error| self.explain(error)),
@@ -154,8 +155,8 @@ impl Remote {
         Ok(())
     }
 
-    /// hf-hub takes the Xet route whenever the hub offers it.
-    fn download_plainly(&self, store: &Store, name: &str, size: u64) -> Result<()> {
+    /// hf-hub ignores `HF_HUB_DISABLE_XET`, and uses Xet whenever the hub offers it.
+    fn download_over_http(&self, store: &Store, name: &str, size: u64) -> Result<()> {
         let failed = |why: String| {
             Error::input(format!("cannot download {name} of {} from the hub: {why}", self.id))
                 .hint("check the network, and HF_TOKEN if it is gated or private; or name a local copy")
@@ -167,22 +168,21 @@ impl Remote {
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(parts.chain(name.split('/')));
         }
-        let response = reqwest::blocking::Client::builder().timeout(patience()).build().and_then(|client| {
-            let request = client.get(url);
-            match token() {
-                Some(token) => request.bearer_auth(token),
-                None => request,
-            }
-            .send()?
-            .error_for_status()
-        });
+        let response =
+            reqwest::blocking::Client::builder().timeout(download_timeout()).build().and_then(|client| {
+                let mut request = client.get(url);
+                if let Some(token) = token() {
+                    request = request.bearer_auth(token);
+                }
+                request.send()?.error_for_status()
+            });
         let response = response.map_err(|error| failed(cause(&error.without_url())))?;
         let task = store.monitor.task(format!("download {name}"), Unit::Bytes, 0, size);
         let path = self.snapshot().join(name);
         atomic::write_with(&path, |file| store.receive(response, file, &path, &task, &failed).map(drop))
     }
 
-    fn download_through(
+    fn download_with_hf_hub(
         &self,
         client: HFClientSync,
         store: &Store,
@@ -196,7 +196,7 @@ impl Remote {
         let (sender, receiver) = std::sync::mpsc::channel();
         let name = name.to_owned();
         let commit = self.commit.clone();
-        // hf-hub cannot be interrupted, so it works on a thread that a signal leaves behind.
+        // hf-hub cannot be interrupted, so it runs on a thread that is abandoned on a signal.
         with_api!(self, client, |api| {
             std::thread::spawn(move || {
                 sender
@@ -208,13 +208,16 @@ impl Remote {
             match receiver.recv_timeout(Duration::from_millis(100)) {
                 Ok(result) => return Ok(result.map(drop)),
                 // hf-hub first asks about the file through a client that has no timeout.
-                Err(_) if !answered.load(Ordering::Relaxed) && start.elapsed() > patience() => {
+                Err(_) if !answered.load(Ordering::Relaxed) && start.elapsed() > download_timeout() => {
                     return Err(Error::failed(format!("the hub does not answer for {}: timed out", self.id))
                         .hint("run the same command again later"));
                 }
                 Err(std::sync::mpsc::RecvTimeoutError::Timeout) => store.monitor.proceed()?,
                 Err(error) => {
-                    return Err(Error::failed(format!("the download from {} ended: {error}", self.id)));
+                    return Err(Error::failed(format!(
+                        "the download from {} stopped unexpectedly: {error}",
+                        self.id
+                    )));
                 }
             }
         }
@@ -263,11 +266,12 @@ fn token() -> Option<String> {
         fs::read_to_string(variable("HF_TOKEN_PATH").map_or(hf_hub::hf_home().join("token"), PathBuf::from))
             .ok()
     };
-    let token = variable("HF_TOKEN").or_else(stored).filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))?;
+    let token =
+        variable("HF_TOKEN").or_else(stored).filter(|_| !env_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))?;
     Some(token.trim().into())
 }
 
-/// With whether the hub has answered yet.
+/// A progress task, and a flag that is set once the hub has responded.
 struct Progress(Task, Arc<AtomicBool>);
 
 impl ProgressHandler for Progress {

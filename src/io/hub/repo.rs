@@ -7,9 +7,9 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::file::{HubFile, is_git_hash, listed_from_cache};
-use super::remote::{Listed, Remote, RepoKind};
+use super::remote::{ListedFile, Remote, RepoKind};
 use crate::error::{Error, FileContext, Result};
-use crate::io::download::is_on;
+use crate::io::download::env_flag;
 use crate::io::{Store, atomic, hash, text};
 
 pub struct Repo {
@@ -24,15 +24,15 @@ pub struct Repo {
 struct Listing {
     folder: String,
     recursive: bool,
-    /// False if it shows only what has been downloaded.
+    /// False if it has only the files that happen to be cached.
     complete: bool,
 }
 
 impl Repo {
-    /// Finds the revision's commit, and lists nothing yet.
+    /// Resolves the revision to a commit, without listing any files.
     pub fn connect(kind: RepoKind, id: &str, revision: Option<&str>) -> Self {
         let cached = Remote::cached(kind, id, revision.unwrap_or("main"));
-        let (remote, failure) = match (!is_on("HF_HUB_OFFLINE")).then(|| cached.connect()) {
+        let (remote, failure) = match (!env_flag("HF_HUB_OFFLINE")).then(|| cached.connect()) {
             Some(Ok(connected)) => (connected, None),
             Some(Err(failure)) => (cached, Some(failure)),
             None => (cached, None),
@@ -40,16 +40,21 @@ impl Repo {
         Self { remote: remote.into(), failure, listings: Vec::new(), files: BTreeMap::new() }
     }
 
-    /// A model with its files listed. It must have one of the `witnesses` if only the cache can be used.
-    pub fn open_model(store: &Store, id: &str, revision: Option<&str>, witnesses: &[&str]) -> Result<Self> {
+    /// Opens a model and lists its files. If only the cache can be used, it must have one of the `marker_files`.
+    pub fn open_model(
+        store: &Store,
+        id: &str,
+        revision: Option<&str>,
+        marker_files: &[&str],
+    ) -> Result<Self> {
         let mut repo = Self::connect(RepoKind::Model, id, revision);
         repo.list(store, "", false)?;
-        // Further chat templates are saved only beside this one.
+        // transformers saves additional chat templates only together with this file.
         if repo.has("chat_template.jinja") {
             repo.list(store, "additional_chat_templates", false)?;
         }
-        if !witnesses.iter().any(|file| repo.has(file))
-            && let Some(error) = repo.unreachable(witnesses[0])
+        if !marker_files.iter().any(|file| repo.has(file))
+            && let Some(error) = repo.unreachable(marker_files[0])
         {
             return Err(error);
         }
@@ -76,15 +81,15 @@ impl Repo {
         Ok(complete)
     }
 
-    /// The hub's listing, from now or from an earlier command. A commit's files never change. Keeping the
-    /// listing makes a folder mean the same files offline, although a run may have downloaded only some of them.
-    fn hub_listing(&mut self, store: &Store, folder: &str, recursive: bool) -> Option<Vec<Listed>> {
+    /// The hub's listing, fetched now or saved by an earlier command. A commit's files never change. With a saved
+    /// listing, a folder names the same files offline, even if only some of them were downloaded.
+    fn hub_listing(&mut self, store: &Store, folder: &str, recursive: bool) -> Option<Vec<ListedFile>> {
         let saved = self.saved_listing(store, folder, recursive);
-        // The hub may mask the hashes of a gated repository, so such a listing is only for when it is away.
-        let lasts = |files: &Vec<Listed>| {
+        // The hub may mask a gated repository's hashes, so such a listing is reused only offline.
+        let is_reusable = |files: &Vec<ListedFile>| {
             !self.remote.is_connected() || files.iter().all(|file| is_git_hash(&file.oid))
         };
-        let files = match saved.as_deref().and_then(|path| text::read_json(path).ok()).filter(lasts) {
+        let files = match saved.as_deref().and_then(|path| text::read_json(path).ok()).filter(is_reusable) {
             Some(files) => files,
             None if !self.remote.is_connected() => return None,
             None => match self.remote.list(folder, recursive) {
@@ -116,7 +121,7 @@ impl Repo {
         is_git_hash(commit).then(|| store.cache.join("listings-v1").join(name))
     }
 
-    fn cached_files(&self, store: &Store, folder: &str) -> Result<Vec<Listed>> {
+    fn cached_files(&self, store: &Store, folder: &str) -> Result<Vec<ListedFile>> {
         let root = self.remote.snapshot();
         let pattern = Path::new(&glob::Pattern::escape(&root.join(folder).to_string_lossy())).join("**/*");
         let paths = glob::glob(&pattern.to_string_lossy()).reading(&root)?.flatten();
@@ -130,13 +135,13 @@ impl Repo {
         paths.filter(|path| path.is_file()).map(listed).collect()
     }
 
-    /// Why `name` cannot be had, if only the cache can be used.
+    /// The error for a missing `name`, if only the cache can be used.
     pub fn unreachable(&self, name: &str) -> Option<Error> {
         let explain = || self.failure.clone().unwrap_or_else(|| self.remote.not_cached(name));
         (!self.remote.is_connected()).then(explain)
     }
 
-    /// Says that the cache stands in for the hub, if it does.
+    /// Warns that the cache is being used because the hub failed, if so.
     pub fn warn_of_failure(&self, store: &Store) {
         if let Some(failure) = &self.failure {
             store.monitor.warn(format!("{failure}; using the cached copy"));

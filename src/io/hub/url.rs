@@ -17,7 +17,7 @@ pub struct DatasetUrl {
 
 impl DatasetUrl {
     pub fn parse(url: &str) -> Result<Self> {
-        // Only the hub's own references may have a plain slash. Any other revision writes it as %2F.
+        // Only the hub's own refs may contain a plain slash. Any other revision writes it as %2F.
         let form =
             r"^(hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?)(?:/(.*))?$";
         let invalid = || {

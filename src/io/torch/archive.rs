@@ -26,7 +26,7 @@ pub type Dict<'a> = BTreeMap<&'a str, Id>;
 pub fn open<T>(path: &Path, then: impl for<'a> FnOnce(&mut Archive<'a>, Dict<'a>) -> Result<T>) -> Result<T> {
     let unreadable = |why: String| {
         Error::input(format!("{} is not a dict from `torch.save`: {why}", path.display()))
-            .hint("it may be cut short; a file from PyTorch before 1.6 must be loaded and saved again")
+            .hint("it may be truncated; a file from PyTorch before 1.6 must be loaded and saved again")
     };
     let mut zip =
         ZipArchive::new(InputFile::open(path)?.raw()?).map_err(|error| unreadable(error.to_string()))?;
@@ -45,14 +45,15 @@ pub fn open<T>(path: &Path, then: impl for<'a> FnOnce(&mut Archive<'a>, Dict<'a>
         )));
     }
     let (objects, outermost) =
-        pickle::parse(&bytes).map_err(|at| unreadable(format!("its pickle breaks at byte {at}")))?;
+        pickle::parse(&bytes).map_err(|at| unreadable(format!("its pickle is invalid at byte {at}")))?;
     let mut archive = Archive { path, zip, root, objects: &objects };
-    let dict = archive.dict(outermost).ok_or_else(|| unreadable("it holds something else".into()))?;
+    let dict =
+        archive.dict(outermost).ok_or_else(|| unreadable("its top-level object has another type".into()))?;
     then(&mut archive, dict)
 }
 
 impl<'a> Archive<'a> {
-    /// The entries that have text keys.
+    /// The entries that have string keys.
     pub fn dict(&self, id: Id) -> Option<Dict<'a>> {
         let Object::Built { pairs, .. } = &self.objects[id] else { return None };
         let each = pairs.as_chunks().0.iter().filter_map(|&[key, value]| Some((self.text(key)?, value)));

@@ -18,7 +18,7 @@ pub enum Entry {
     Other,
 }
 
-/// The dict's text keys. Only the values of those in `wanted` are looked at, and no tensor is read.
+/// The dict's string keys. Only the values of the `wanted` keys are inspected, and no tensor data is read.
 pub fn list(path: &Path, wanted: &[&str]) -> Result<BTreeMap<String, Entry>> {
     open(path, |archive, dict| {
         let each = dict.into_iter().map(|(name, value)| {
@@ -33,8 +33,8 @@ pub fn list(path: &Path, wanted: &[&str]) -> Result<BTreeMap<String, Entry>> {
     })
 }
 
-/// The tensors of the dict under the dotted `key`; without it, of the one under a usual key, or
-/// else of the outermost.
+/// The tensors of the dict under the dotted `key`. Without a key, those under one of `USUAL_KEYS`, or else those at the
+/// top level.
 pub fn state(path: &Path, key: Option<&str>) -> Result<Vec<Stored>> {
     open(path, |archive, mut dict| {
         let holds_dict = |name: &&str| dict.get(name).and_then(|&id| archive.dict(id)).is_some();
@@ -57,14 +57,14 @@ pub fn state(path: &Path, key: Option<&str>) -> Result<Vec<Stored>> {
             Vec::from_iter(dict.iter().filter_map(|(name, &value)| tensor::locate(archive, name, value)));
         if tensors.is_empty() {
             let keys = Vec::from_iter(dict.into_keys().take(24)).join("`, `");
-            return Err(Error::input(format!("{} has no tensor where it has `{keys}`", path.display()))
+            return Err(Error::input(format!("{} has no tensors under the keys `{keys}`", path.display()))
                 .hint("name the dict of weights in `init_key`"));
         }
         Ok(tensors)
     })
 }
 
-/// The whole number under these nested keys, if there is one.
+/// The integer under these nested keys, if there is one.
 pub fn integer(path: &Path, keys: &[&str]) -> Result<Option<i64>> {
     open(path, |archive, dict| {
         let found =

@@ -1,4 +1,4 @@
-//! Finding a tensor's elements from the call that would rebuild it. The call is read, and never made.
+//! Locating a tensor's data from the pickled call that would rebuild it. The call is only inspected, never run.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use super::archive::Archive;
 use crate::io::pickle::{Id, Object};
 use crate::io::weights::{Layout, Stored};
 
-/// More than PyTorch ever nests. A damaged pickle can make a call its own argument.
+/// Deeper than PyTorch ever nests. The limit is needed because a damaged pickle can make a call its own argument.
 const MAX_WRAPPERS: usize = 8;
 
 /// A view of a storage, in elements.
@@ -28,16 +28,16 @@ struct Storage {
     as_text: Option<Range<u64>>,
 }
 
-/// Where the tensor lies, if the object is one, and its storage holds all of it.
+/// Where the tensor's data is, if the object is a tensor that fits inside its storage.
 pub fn locate(archive: &mut Archive, name: &str, id: Id) -> Option<Stored> {
     let View { dtype, offset, shape, strides, storage } = view(archive, id)?;
     let size = dtype.bitsize() / 8;
-    let held = storage.bytes / size;
+    let capacity = storage.bytes / size;
     let count = shape.iter().try_fold(1, |count: usize, &size| count.checked_mul(size))?;
     let last = shape.iter().zip(&strides).try_fold(offset, |last, (size, &stride)| {
         last.checked_add(size.saturating_sub(1).checked_mul(stride)?)
     })?;
-    if shape.len() != strides.len() || count > held || count > 0 && last >= held {
+    if shape.len() != strides.len() || count > capacity || count > 0 && last >= capacity {
         return None;
     }
     let start = if storage.as_text.is_some() { 0 } else { storage.start };
@@ -45,7 +45,7 @@ pub fn locate(archive: &mut Archive, name: &str, id: Id) -> Option<Stored> {
         name: name.into(),
         file: archive.path.into(),
         dtype,
-        offset: start + (offset.min(held) * size) as u64,
+        offset: start + (offset.min(capacity) * size) as u64,
         strides: (strides != dense_strides(&shape, false)).then_some(strides),
         shape,
         as_text: storage.as_text,
@@ -57,7 +57,7 @@ fn view(archive: &mut Archive, id: Id) -> Option<View> {
     let mut call = archive.call(id)?;
     for _ in 0..MAX_WRAPPERS {
         call = match call {
-            // A subclass, or a tensor with attributes, which are passed over.
+            // A tensor subclass, or a tensor with attributes, which are ignored.
             (
                 "torch._tensor._rebuild_from_type" | "torch._tensor._rebuild_from_type_v2",
                 &[function, _, arguments, ..],
@@ -85,7 +85,7 @@ fn view(archive: &mut Archive, id: Id) -> Option<View> {
     None
 }
 
-/// The newer types have no storage class of their own, and come with a `dtype`.
+/// Newer dtypes have no storage class of their own, and are passed as `dtype`.
 fn storage_view(archive: &mut Archive, arguments: &[Id], dtype: Option<Id>) -> Option<View> {
     let &[storage, offset, shape, strides, ..] = arguments else { return None };
     let Object::Persistent(storage) = archive.objects[storage] else { return None };
@@ -115,7 +115,7 @@ fn storage_view(archive: &mut Archive, arguments: &[Id], dtype: Option<Id>) -> O
     })
 }
 
-/// A NumPy array, whose elements lie inside the pickle. One that stands for a bf16 tensor has its values in f32.
+/// A NumPy array, whose data is inside the pickle. One that stands for a bf16 tensor has its values in f32.
 fn numpy_view(archive: &mut Archive, array: Id) -> Option<View> {
     let (function, arguments) = archive.call(array)?;
     let (shape, dtype, column_major, data) = match function {
@@ -164,7 +164,7 @@ fn pickled_bytes(archive: &mut Archive, data: Id) -> Option<Storage> {
         return Some(Storage { start: pickle + span.start as u64, bytes: span.len(), as_text: None });
     }
     match archive.call(data)? {
-        // Protocol 2, which is PyTorch's default, has no bytes. It encodes a text as Latin-1 instead.
+        // Protocol 2, PyTorch's default, has no bytes type. It stores a string to be encoded as Latin-1 instead.
         ("_codecs.encode", &[text, encoding]) if archive.text(encoding)? == "latin1" => {
             let Object::Text(text, span) = &archive.objects[text] else { return None };
             let span = pickle + span.start as u64..pickle + span.end as u64;
@@ -175,7 +175,7 @@ fn pickled_bytes(archive: &mut Archive, data: Id) -> Option<Storage> {
     }
 }
 
-/// The strides of an array without gaps.
+/// The strides of a contiguous array.
 fn dense_strides(shape: &[usize], column_major: bool) -> Vec<usize> {
     let mut axes = Vec::from_iter(0..shape.len());
     if !column_major {

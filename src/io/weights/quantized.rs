@@ -1,10 +1,10 @@
-//! Matrices of one byte for each weight, with a scale for each block.
+//! Quantized matrices: one byte per weight, and one scale per block.
 
 use candle_core::{DType, Device, Result, Tensor};
 use half::f16;
 use rayon::prelude::*;
 
-/// The value of an E4M3 byte. Moved into an f16, its bits read as 2⁻⁸ of that, subnormal ones too.
+/// The value of an E4M3 byte. Shifted into an f16, its bits give 2⁻⁸ times that value, for subnormals too.
 #[inline(always)]
 pub fn e4m3(byte: u8) -> f32 {
     f16::from_bits(u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7).to_f32_const() * 256.0
@@ -14,7 +14,7 @@ pub fn e4m3(byte: u8) -> f32 {
 pub enum ByteFormat {
     /// E4M3
     Fp8,
-    /// The byte, less 128.
+    /// The byte minus 128.
     Int8,
 }
 

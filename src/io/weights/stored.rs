@@ -1,4 +1,4 @@
-//! Where the tensors of a file lie, and reading them one at a time.
+//! Locating the tensors in a file, and reading them one at a time.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -18,19 +18,19 @@ use crate::io::InputFile;
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
-/// Where a tensor lies in a file.
+/// A tensor in a file, whose data has not been read yet.
 #[derive(Debug, Clone)]
 pub struct Stored {
     pub name: String,
     pub file: Arc<Path>,
     pub shape: Vec<usize>,
     pub(in crate::io) dtype: Dtype,
-    /// Of its first element, in bytes.
+    /// The byte offset of its first element.
     pub(in crate::io) offset: u64,
-    /// In elements, if it is not stored row by row.
+    /// In elements. `None` if it is contiguous and row-major.
     pub(in crate::io) strides: Option<Vec<usize>>,
-    /// The part of the file that holds its bytes as text, with a character for each, as old pickles store bytes.
-    /// `offset` then counts characters of that text.
+    /// The byte range of a string that holds the data with one character per byte, as pickle protocol 2 does. `offset`
+    /// then counts characters of that string.
     pub(in crate::io) as_text: Option<Range<u64>>,
     pub(in crate::io) layout: Layout,
 }
@@ -38,12 +38,12 @@ pub struct Stored {
 #[derive(Debug, Clone)]
 pub(in crate::io) enum Layout {
     Plain,
-    /// FP8 numbers, which are multiplied by one of `scales` in each block of so many rows and columns.
+    /// FP8 values, with one of `scales` for each block of `[rows, columns]`.
     Scaled {
         scales: Arc<Stored>,
         block: [usize; 2],
     },
-    /// Its numbers are those of other tensors, one after the other.
+    /// The concatenated data of other tensors.
     Joined(Arc<[Stored]>),
     /// A matrix, and the A and B of a LoRA that is merged into it.
     Adapted {
@@ -55,7 +55,7 @@ pub(in crate::io) enum Layout {
 /// The tensors of a file, from its header.
 pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     let damaged = |why: String| {
-        Error::input(format!("{} is not a whole safetensors file: {why}", path.display()))
+        Error::input(format!("{} is not a valid safetensors file: {why}", path.display()))
             .hint("copy or download it again")
     };
     let mut file = InputFile::open(path)?;
@@ -64,7 +64,7 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     file.read_exact(&mut prefix).map_err(|_| damaged(format!("it has {size} bytes")))?;
     let header_size = u64::from_le_bytes(prefix);
     if header_size > MAX_HEADER_BYTES.min(size) {
-        return Err(damaged(format!("it has {size} bytes, and claims a header of {header_size}")));
+        return Err(damaged(format!("it has {size} bytes, but claims a header of {header_size}")));
     }
     let header = std::io::BufReader::new(file.take(header_size));
     let metadata: Metadata = serde_json::from_reader(header).map_err(|error| damaged(error.to_string()))?;
@@ -72,7 +72,7 @@ pub fn list(path: &Path) -> Result<BTreeMap<String, Stored>> {
     let file = Arc::<Path>::from(path);
     let expected = start.saturating_add(metadata.data_len() as u64);
     if size != expected {
-        return Err(damaged(format!("it has {size} bytes, and its header describes {expected}")));
+        return Err(damaged(format!("it has {size} bytes, but its header describes {expected}")));
     }
     let each = metadata.tensors().into_iter().map(|(name, info)| {
         let shape = info.shape.clone();
@@ -139,7 +139,7 @@ impl Stored {
         Ok(Self { layout: Layout::Scaled { scales: scales.into(), block }, ..self })
     }
 
-    /// It reads as `self + scale·B·A`, in f32.
+    /// Merges a LoRA on reading, which then gives `self + scale·B·A` in f32.
     pub fn adapted_by(self, a: Self, b: Self, scale: f64) -> Self {
         let layout = Layout::Adapted { matrices: Arc::new([self.clone(), a, b]), scale };
         Self { dtype: Dtype::F32, layout, ..self }
@@ -149,7 +149,7 @@ impl Stored {
         if let Layout::Adapted { matrices, .. } = &self.layout { &matrices[0] } else { self }
     }
 
-    /// One tensor of this shape, from the numbers of `parts` in turn.
+    /// One tensor of this shape, whose data is that of `parts` concatenated.
     pub fn joined(name: String, parts: Vec<Self>, shape: Vec<usize>) -> Result<Self> {
         let first = parts[0].clone();
         let form = |part: &Self| (part.shape.clone(), part.dtype, part.is_fp8());
@@ -174,17 +174,18 @@ impl Stored {
     fn row_scales(&self) -> Result<Option<(Tensor, usize)>> {
         match &self.layout {
             Layout::Plain | Layout::Adapted { .. } => Ok(None),
-            Layout::Scaled { .. } if self.strides.is_some() => {
-                Err(Error::input(format!("{} is not implemented in FP8", self.name))
-                    .hint("use a checkpoint in bf16"))
-            }
+            Layout::Scaled { .. } if self.strides.is_some() => Err(Error::input(format!(
+                "{} is transposed or sliced when loaded, which is not supported in FP8",
+                self.name
+            ))
+            .hint("use a checkpoint in bf16")),
             Layout::Scaled { scales, block } => {
                 let (grid, axis) = (scales.read_finite()?.to_dtype(DType::F32)?, self.shape.len() - 2);
-                let owners = Tensor::from_iter(
+                let block_rows = Tensor::from_iter(
                     (0..self.shape[axis]).map(|row| (row / block[0]) as u32),
                     &Device::Cpu,
                 )?;
-                Ok(Some((grid.index_select(&owners, axis)?.flatten_to(axis)?, block[1])))
+                Ok(Some((grid.index_select(&block_rows, axis)?.flatten_to(axis)?, block[1])))
             }
             Layout::Joined(parts) => {
                 let each: Option<Vec<_>> = parts.iter().map(Self::row_scales).collect::<Result<_>>()?;
@@ -198,7 +199,7 @@ impl Stored {
         }
     }
 
-    /// A NaN or an infinity is an error, since nothing that is computed from it means anything.
+    /// Fails on a NaN or an infinity, which would make everything computed from the tensor meaningless.
     pub fn read_finite(&self) -> Result<Tensor> {
         self.read_checked(true)
     }
@@ -207,17 +208,17 @@ impl Stored {
         self.read_checked(false)
     }
 
-    fn read_checked(&self, finite: bool) -> Result<Tensor> {
+    fn read_checked(&self, require_finite: bool) -> Result<Tensor> {
         if let Layout::Adapted { matrices, scale } = &self.layout {
-            let [weight, a, b] = matrices.each_ref().map(|matrix| matrix.read_checked(finite));
+            let [weight, a, b] = matrices.each_ref().map(|matrix| matrix.read_checked(require_finite));
             return Ok(merge_lora(&weight?, &a?, &b?, *scale)?.narrow(0, 0, self.shape[0])?);
         } else if let Some(matrices) = self.read_fp8()? {
             return Ok(matrices.dequantize()?);
         }
         match self.dtype()? {
-            DType::F16 => self.read_as(|value: f16| value.is_finite() | !finite),
-            DType::BF16 => self.read_as(|value: bf16| value.is_finite() | !finite),
-            _ => self.read_as(|value: f32| value.is_finite() | !finite),
+            DType::F16 => self.read_as(|value: f16| value.is_finite() | !require_finite),
+            DType::BF16 => self.read_as(|value: bf16| value.is_finite() | !require_finite),
+            _ => self.read_as(|value: f32| value.is_finite() | !require_finite),
         }
     }
 
@@ -227,13 +228,13 @@ impl Stored {
         self.strides.clone().unwrap_or_else(row_major)
     }
 
-    /// The same numbers, with the axes in reverse.
+    /// The same data, with the axes reversed.
     pub fn transposed(&self) -> Self {
         let reversed = |sizes: &[usize]| sizes.iter().rev().copied().collect();
         Self { shape: reversed(&self.shape), strides: Some(reversed(&self.strides())), ..self.clone() }
     }
 
-    /// Equal parts along the first axis; or the whole, if it does not divide.
+    /// Equal chunks along the first axis, or the whole tensor if it does not divide evenly.
     pub fn split(&self, parts: usize) -> Vec<Self> {
         let Some(size) = self
             .shape
@@ -260,7 +261,7 @@ impl Stored {
         Self { shape: [&[count], &self.shape[1..]].concat(), ..self.clone() }
     }
 
-    /// Whole numbers, flattened.
+    /// Its integer values, flattened.
     pub fn read_integers(&self) -> Result<Vec<i64>> {
         fn wide<T: Into<i64>>(values: Vec<T>) -> Vec<i64> {
             values.into_iter().map(Into::into).collect()
@@ -278,19 +279,17 @@ impl Stored {
                 };
                 self.elements::<u64>()?.into_iter().map(signed).collect()
             }
-            other => {
-                Err(Error::input(format!("{} has the type {other}, and must hold whole numbers", self.name)))
-            }
+            other => Err(Error::input(format!("{} has the type {other}, but must hold integers", self.name))),
         }
     }
 
-    fn read_as<T: WithDType + Pod>(&self, is_sound: impl Fn(T) -> bool + Sync) -> Result<Tensor> {
+    fn read_as<T: WithDType + Pod>(&self, is_valid: impl Fn(T) -> bool + Sync) -> Result<Tensor> {
         let values = self.elements::<T>()?;
         // Without an early exit, the loop is vectorised.
-        let all_sound = |values: &[T]| values.iter().fold(true, |all, &value| all & is_sound(value));
-        if !values.par_chunks(1 << 18).all(all_sound) {
+        let all_valid = |values: &[T]| values.iter().fold(true, |all, &value| all & is_valid(value));
+        if !values.par_chunks(1 << 18).all(all_valid) {
             return Err(Error::input(format!("{}: {} is not finite", self.file.display(), self.name))
-                .hint("it holds a NaN or an infinity; use a sound copy of the weights"));
+                .hint("it holds a NaN or an infinity; use an undamaged copy of the weights"));
         }
         Ok(Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu)?)
     }
@@ -319,7 +318,7 @@ impl Stored {
             return Ok(all);
         }
         let strides = self.strides.as_ref().filter(|_| count > 0);
-        // Some columns of a wide matrix are read a row at a time.
+        // A column slice of a wider matrix is read one row at a time.
         if let (Some(&[step, 1]), &[_, width], None) =
             (strides.map(Vec::as_slice), &self.shape[..], &self.as_text)
             && step > width
@@ -337,11 +336,15 @@ impl Stored {
         let mut data = vec![T::zeroed(); strides.map_or(count, span)];
         self.read_bytes(bytemuck::cast_slice_mut(&mut data))?;
         let Some(strides) = strides else { return Ok(data) };
-        let place = |index: usize| {
-            let axes = self.shape.iter().zip(strides).rev();
-            axes.fold((index, 0), |(rest, place), (size, stride)| (rest / size, place + rest % size * stride))
-                .1
+        let position = |index: usize| {
+            let mut rest = index;
+            let mut position = 0;
+            for (size, stride) in self.shape.iter().zip(strides).rev() {
+                position += rest % size * stride;
+                rest /= size;
+            }
+            position
         };
-        Ok((0..count).into_par_iter().map(|index| data[place(index)]).collect())
+        Ok((0..count).into_par_iter().map(|index| data[position(index)]).collect())
     }
 }

@@ -19,11 +19,11 @@ pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The weights of a model from before safetensors.
 pub const PICKLED: &str = "pytorch_model.bin";
-/// The files that a model's weights may start with, the preferred one first.
+/// The files that hold or index a model's weights, in order of preference.
 pub const WEIGHTS: [&str; 4] = [SINGLE, INDEX, PICKLED, "pytorch_model.bin.index.json"];
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
 
-/// A tensor to write, whose numbers are produced only when its turn comes.
+/// A tensor to write, whose data is produced only when it is written.
 pub struct Pending<'a> {
     pub name: String,
     pub shape: Vec<usize>,
@@ -39,27 +39,33 @@ impl<'a> Pending<'a> {
         Self { name: name.into(), shape, dtype, produce: Box::new(move || Ok(tensor.clone())) }
     }
 
-    /// Its numbers in equal parts of this shape, one for each name. The whole is produced once, if the parts are in order.
+    /// Splits it into equal parts of this shape, one for each name. If the parts are written in order, the whole tensor
+    /// is produced only once.
     pub fn split(self, names: Vec<String>, shape: Vec<usize>) -> Vec<Self> {
-        let (dtype, count) = (self.dtype, names.len());
+        let dtype = self.dtype;
+        let count = names.len();
         let whole = Rc::new((self.produce, RefCell::new(None::<Tensor>)));
         let part = |(index, name): (usize, String)| {
-            let (whole, own_shape) = (whole.clone(), shape.clone());
+            let whole = whole.clone();
+            let part_shape = shape.clone();
             let produce = Box::new(move || {
-                let (produce, held) = &*whole;
-                let all = held
-                    .take()
-                    .map_or_else(|| Ok::<_, crate::error::Error>(produce()?.reshape((count, ()))?), Ok)?;
-                let own = all.get(index)?.reshape(own_shape.as_slice())?;
-                held.replace((index + 1 < count).then_some(all));
-                Ok(own)
+                let (produce, cached) = &*whole;
+                let all = match cached.take() {
+                    Some(all) => all,
+                    None => produce()?.reshape((count, ()))?,
+                };
+                let part = all.get(index)?.reshape(part_shape.as_slice())?;
+                if index + 1 < count {
+                    cached.replace(Some(all));
+                }
+                Ok(part)
             });
             Self { name, shape: shape.clone(), dtype, produce }
         };
         names.into_iter().enumerate().map(part).collect()
     }
 
-    /// Matrices one below the other (`axis` 0), or side by side (1).
+    /// Concatenates matrices along `axis`.
     pub fn join(name: String, parts: Vec<Self>, axis: usize) -> Self {
         let mut shape = parts[0].shape.clone();
         shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
@@ -76,7 +82,7 @@ impl<'a> Pending<'a> {
     }
 }
 
-/// Equal tensors give equal bytes.
+/// The output is deterministic: equal tensors give equal bytes.
 pub fn write(path: &Path, tensors: &[Pending]) -> Result<()> {
     atomic::write_with(path, |file| write_into(file, path, tensors))
 }

@@ -1,5 +1,5 @@
-//! Where the answers lie in a rendered conversation. An answer is all that the model would have to write after the
-//! prompt that it would get, so a template needs no generation markers.
+//! Locating the assistant's answers in a rendered conversation. An answer is everything that the model would generate
+//! after its prompt, so a template needs no `{% generation %}` markers.
 
 use std::ops::Range;
 
@@ -9,13 +9,13 @@ use super::conversation::Conversation;
 use super::template::Template;
 use crate::error::{Error, Result};
 
-/// Stands in for an answer. No template changes it, and no text holds it.
+/// Stands in for an answer. No template changes it, and no real text contains it.
 const PLACEHOLDER: &str = "\u{10FFFD}answer\u{10FFFD}";
-/// Finding each answer takes renderings of the conversation up to it.
+/// Locating each answer renders the conversation up to it, which takes quadratic time.
 const MAX_ANSWERS: usize = 512;
 const THINK: [&str; 2] = ["<think>", "</think>"];
 
-/// Bytes of a rendered conversation.
+/// An answer's byte offsets in a rendered conversation.
 #[derive(Clone)]
 pub struct Answer {
     pub text: Range<usize>,
@@ -28,28 +28,28 @@ pub struct Rendered {
     pub answers: Vec<Answer>,
 }
 
-/// A conversation that ends with an answer.
+/// A rendered conversation that ends with an answer.
 struct Turn {
     text: String,
     answer: Answer,
-    /// Where the message's own text starts, after such as an empty think block.
+    /// Where the message's own text starts, after any prefix such as an empty think block.
     body: usize,
-    /// What the template adds to ask for an answer.
+    /// The generation prompt: what the template adds to ask for an answer.
     header: String,
 }
 
-/// The bytes that two texts have in common before they first differ.
-fn shared(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
+/// The length in bytes of the common prefix of two character sequences.
+fn common_prefix_len(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
     a.zip(b).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
 }
 
-/// Where an answer starts whose own text starts at `body`: after the nearest `header` past `earliest`.
+/// Where an answer starts: after the last `header` between `earliest` and `body`, or else at `body`.
 fn start_of(text: &str, earliest: usize, body: usize, header: &str) -> usize {
     let before = text.get(earliest..body).filter(|_| !header.trim().is_empty());
     before.and_then(|before| before.rfind(header)).map_or(body, |at| earliest + at + header.len())
 }
 
-/// A message's reasoning, and that as the model would write it after `prompt`, if its form is known.
+/// A message's reasoning, and the text in which the model would generate it after `prompt`, if that format is known.
 fn reasoning(message: &Value, prompt: &str) -> Option<(String, String)> {
     let content = Conversation::text_of(message);
     let is_open = prompt.trim_end().ends_with(THINK[0]);
@@ -68,12 +68,12 @@ fn reasoning(message: &Value, prompt: &str) -> Option<(String, String)> {
 }
 
 impl Template {
-    /// What it writes before and after the text of the message at `index`.
+    /// What the template renders before and after the text of the message at `index`.
     fn around(&self, mut conversation: Conversation, index: usize) -> Result<(String, String)> {
         let is_listed = conversation.messages[0]["content"].is_array();
         let content =
             if is_listed { json!([{ "type": "text", "text": PLACEHOLDER }]) } else { json!(PLACEHOLDER) };
-        // Some templates insist on it.
+        // Some templates require `reasoning_content`.
         let has_reasoning = conversation.messages[index]["reasoning_content"].is_string();
         let mut text = String::new();
         for content in [json!(PLACEHOLDER), content] {
@@ -95,26 +95,28 @@ impl Template {
         Ok((before.into(), after.into()))
     }
 
+    /// Renders the conversation up to the answer at `index`, and locates that answer. Reasoning that the template drops
+    /// is put back.
     fn turn(&self, conversation: &Conversation, index: usize) -> Result<Turn> {
         let message = &conversation.messages[index];
         let (history, with_answer) = (conversation.first(index), conversation.first(index + 1));
         let text = self.render(&with_answer, false)?;
         let (before, after) = self.around(with_answer, index)?;
-        let body = shared(text.chars(), before.chars());
-        let end = text.len() - shared(text[body..].chars().rev(), after.chars().rev());
+        let body = common_prefix_len(text.chars(), before.chars());
+        let end = text.len() - common_prefix_len(text[body..].chars().rev(), after.chars().rev());
         let closing = text[end..].trim_end().len();
         // The template may itself write what the answer begins with, such as `<think>`.
         let content = Conversation::text_of(message);
         let body = text[..end].strip_suffix(&content).map_or(body, |before| before.len().min(body));
 
-        // Nothing asks for a first message, and many templates fail without one.
+        // A first message has no prompt, and many templates fail on an empty conversation.
         let prompt = self.render(&history, true).ok().filter(|_| index > 0).unwrap_or_default();
         let unasked = self.render(&history, false).unwrap_or_default();
-        let header = prompt[shared(prompt.chars(), unasked.chars())..].to_owned();
+        let header = prompt[common_prefix_len(prompt.chars(), unasked.chars())..].to_owned();
         let start = if !prompt.is_empty() && prompt.len() <= end && text.starts_with(&prompt) {
             prompt.len()
         } else {
-            start_of(&text, 0, body, &header).max(shared(text.chars(), prompt.chars()).min(body))
+            start_of(&text, 0, body, &header).max(common_prefix_len(text.chars(), prompt.chars()).min(body))
         };
         let can_think = !prompt.is_empty() && !prompt.trim_end().ends_with(THINK[1]);
         let is_dropped = |thought: &str| {
@@ -135,7 +137,7 @@ impl Template {
         })
     }
 
-    /// Where the answer of `turn` lies in the `whole` text, past `earliest`, unless that has rewritten it.
+    /// Locates the answer of `turn` in the `whole` text, after `earliest`. `None` if the template rewrites it there.
     fn locate(
         &self,
         conversation: &Conversation,
@@ -144,24 +146,24 @@ impl Template {
         whole: &str,
         earliest: usize,
     ) -> Option<Answer> {
-        let Answer { text: own, closed } = &turn.answer;
+        let Answer { text: span, closed } = &turn.answer;
         let close = |text: Range<usize>, closing: &str| Answer {
-            closed: text.end + shared(whole[text.end..].chars(), closing.chars()),
+            closed: text.end + common_prefix_len(whole[text.end..].chars(), closing.chars()),
             text,
         };
-        let closing = &turn.text[own.end..*closed];
-        let same = whole.starts_with(&turn.text[..own.end]).then(|| close(own.clone(), closing));
+        let closing = &turn.text[span.end..*closed];
+        let same = whole.starts_with(&turn.text[..span.end]).then(|| close(span.clone(), closing));
         if same.as_ref().is_some_and(|same| same.closed == *closed) {
             return same;
         }
         // A later turn can move the system prompt, change an end marker, or drop an empty think block.
         let around = self.around(conversation.clone(), index).ok();
-        let body = &turn.text[turn.body..own.end];
+        let body = &turn.text[turn.body..span.end];
         let has_calls = conversation.messages[index]["tool_calls"].is_array();
         let starts = [
-            around.map(|(before, _)| shared(whole.chars(), before.chars())),
-            Some(own.start),
-            // No other kind of message is written as a call is.
+            around.map(|(before, _)| common_prefix_len(whole.chars(), before.chars())),
+            Some(span.start),
+            // A tool call's rendering is distinctive enough to search for.
             whole[earliest..]
                 .find(&turn.text[turn.body..*closed])
                 .filter(|_| has_calls)
@@ -176,8 +178,9 @@ impl Template {
         same.or_else(moved)
     }
 
-    /// The whole conversation, with its answers up to the first that starts past the byte `horizon` of it. An answer
-    /// that the template shortens once others follow comes before that, in a text that ends with it.
+    /// Renders the whole conversation, and locates its answers up to the first that starts after byte `horizon`. If the
+    /// template shortens an answer once others follow, that answer gets its own text, which ends with it. Such texts
+    /// come first.
     pub fn answers(
         &self,
         conversation: &Conversation,
@@ -198,7 +201,7 @@ impl Template {
         for (done, index) in (0..count).filter(is_trained).enumerate() {
             if done == MAX_ANSWERS {
                 return Err(Error::input(format!(
-                    "`seq_len` holds more than the limit of {MAX_ANSWERS} of its answers"
+                    "the conversation has more than the limit of {MAX_ANSWERS} answers within `seq_len`"
                 ))
                 .hint("split the conversation, or lower `seq_len`"));
             }

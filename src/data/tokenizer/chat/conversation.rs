@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-/// Roles that only some templates know, and the usual role of each.
+/// Roles that only some templates know, each with its standard equivalent.
 const RARE_ROLES: [(&str, &str); 4] =
     [("developer", "system"), ("ipython", "tool"), ("function", "tool"), ("observation", "tool")];
 
@@ -23,7 +23,7 @@ impl Conversation {
         Self::new(vec![json!({ "role": "user", "content": text })])
     }
 
-    /// With only its first so many messages.
+    /// With only its first `count` messages.
     pub fn first(&self, count: usize) -> Self {
         Self {
             messages: self.messages[..count].into(),
@@ -32,8 +32,8 @@ impl Conversation {
         }
     }
 
-    /// With the usual role in place of each rare one that is not `known`.
-    pub fn with_usual_roles(mut self, known: impl Fn(&str) -> bool) -> Self {
+    /// Replaces each rare role that is not `known` with its standard equivalent.
+    pub fn with_standard_roles(mut self, known: impl Fn(&str) -> bool) -> Self {
         for message in &mut self.messages {
             if let Some((_, usual)) =
                 RARE_ROLES.iter().find(|(rare, _)| message["role"] == *rare && !known(rare))
@@ -44,7 +44,7 @@ impl Conversation {
         self
     }
 
-    /// The text of a message, whether that is one text or a list of parts.
+    /// The text of a message, whether its content is a string or a list of parts.
     pub fn text_of(message: &Value) -> String {
         match &message["content"] {
             Value::Null => String::new(),

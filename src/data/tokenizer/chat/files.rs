@@ -18,7 +18,7 @@ const MAX_BYTES: u64 = 1 << 20;
 const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
 
-/// A template fails only where it is used, since ids and raw text need none.
+/// A template that does not compile fails only when it is used, since token ids and raw text need none.
 pub struct Templates {
     default: Option<Result<Template>>,
     /// For conversations with tools, if those have one of their own.
@@ -28,7 +28,7 @@ pub struct Templates {
     source: String,
 }
 
-/// The same as they are written.
+/// The templates' source text.
 pub struct TemplateTexts {
     pub default: Option<String>,
     pub tool_use: Option<String>,
@@ -36,7 +36,7 @@ pub struct TemplateTexts {
 }
 
 impl TemplateTexts {
-    /// The file `chosen` takes the place of all its own.
+    /// The file `chosen`, if any, overrides all of the source's templates.
     pub fn read(source: &Source, chosen: Option<&Path>) -> Result<Self> {
         let config: Value = source.json(CONFIG)?.unwrap_or_default();
         let specials: Value = source.json(SPECIALS)?.unwrap_or_default();
@@ -98,7 +98,7 @@ impl Templates {
         tool_use.or(self.default.as_ref()).ok_or_else(missing)?.as_ref().map_err(Error::clone)
     }
 
-    /// The conversation, ready for the model's answer.
+    /// Renders the conversation with the generation prompt.
     pub fn prompt(&self, conversation: &Conversation) -> Result<String> {
         let template = self.choose(conversation)?;
         template.render(&template.fit(conversation)?, true)
@@ -114,7 +114,8 @@ impl Templates {
         template.answers(&template.fit(conversation)?, horizon)
     }
 
-    /// Whether it only wraps each message's text: no tools, no reasoning, and each answer right after its prompt.
+    /// Whether the template only wraps each message's text: no tools, no reasoning, and each answer right after its
+    /// prompt.
     pub fn is_plain(&self) -> bool {
         let Some(Ok(template)) = &self.default else { return self.tool_use.is_none() };
         let exchange =

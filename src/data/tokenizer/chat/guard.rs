@@ -1,5 +1,5 @@
-//! Keeps a template from building a value that is so deep, or holds itself, that printing or dropping it would
-//! overflow the stack. Only `set` can do that, so each one is followed by a check.
+//! Stops a template from building a value that is cyclic, or so deep that printing or dropping it would overflow the
+//! stack. Only `set` can do that, so a check is inserted after each one.
 
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
@@ -9,7 +9,7 @@ use minijinja::{Error, ErrorKind, State, Value};
 pub const FUNCTION: &str = "_check_depth";
 const MAX_DEPTH: usize = 128;
 
-/// The check goes inside the tag's closing mark, so that whitespace is handled as before.
+/// Inserts the checks. Each goes before the `set` tag's closing delimiter, so that whitespace control is unchanged.
 pub fn guarded(source: &str) -> String {
     let mut guarded = String::new();
     let mut done = 0;
@@ -21,7 +21,7 @@ pub fn guarded(source: &str) -> String {
         match (&token, target) {
             (Token::Ident("set"), _) if opens_block => target = (Some(span.end_offset as usize), None),
             (Token::Assign, (Some(from), None)) => target = (Some(from), Some(start)),
-            // It is a block with a filter, which gives text.
+            // A block `set` with a filter, which only produces text.
             (Token::Pipe, (_, None)) => target = (None, None),
             (Token::BlockEnd, _) => {
                 if let (Some(from), Some(to)) = std::mem::take(&mut target) {
@@ -38,16 +38,16 @@ pub fn guarded(source: &str) -> String {
 }
 
 pub fn is_namespace(value: &Value) -> bool {
-    value.as_object().is_some_and(|own| own.type_name().ends_with("Namespace"))
+    value.as_object().is_some_and(|object| object.type_name().ends_with("Namespace"))
 }
 
 pub fn check_depth(state: &State, value: Value) -> Result<(), Error> {
-    let mut waiting = vec![(value, 0)];
-    while let Some((value, depth)) = waiting.pop() {
+    let mut stack = vec![(value, 0)];
+    while let Some((value, depth)) = stack.pop() {
         let is_inner_namespace = depth > 1 && is_namespace(&value);
         if depth > MAX_DEPTH || is_inner_namespace {
             let why = format!(
-                "a value holds itself or a namespace, or is nested deeper than the limit of {MAX_DEPTH}"
+                "a value contains itself or a namespace, or is nested deeper than the limit of {MAX_DEPTH}"
             );
             return Err(Error::new(ErrorKind::InvalidOperation, why));
         }
@@ -59,9 +59,9 @@ pub fn check_depth(state: &State, value: Value) -> Result<(), Error> {
         for item in value.try_iter().into_iter().flatten() {
             state.consume_fuel(1)?;
             if is_map {
-                waiting.push((value.get_item(&item)?, depth + 1));
+                stack.push((value.get_item(&item)?, depth + 1));
             }
-            waiting.push((item, depth + 1));
+            stack.push((item, depth + 1));
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! A minijinja environment that acts as the Jinja2 one of `transformers`.
+//! A minijinja environment that behaves like the Jinja2 environment of `transformers`.
 
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
@@ -23,7 +23,7 @@ pub fn environment(source: &str) -> Result<Environment<'static>, Error> {
     environment.add_function(guard::FUNCTION, guard::check_depth);
     environment.set_unknown_method_callback(call_method);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-    // Today's date would make the same recipe give other samples tomorrow.
+    // A fixed date, so that the same recipe gives the same samples on any day.
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, jiff::civil::date(2025, 1, 1).at(0, 0, 0, 0)).unwrap_or_default()
     });
@@ -61,7 +61,7 @@ fn with_items_as_method(source: &str) -> String {
     changed + &source[done..]
 }
 
-/// Python's methods of texts, lists and dicts.
+/// Python's methods of strings, lists and dicts.
 fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     let affix = arguments.first().and_then(Value::as_str);
     match (method, value.as_str(), affix) {
@@ -86,7 +86,7 @@ fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Valu
     }
 }
 
-/// minijinja's own drops a last line break.
+/// Jinja2's `indent`. minijinja's drops a trailing newline.
 fn indent(
     state: &State,
     text: String,
@@ -107,7 +107,7 @@ fn indent(
     Ok(Vec::from_iter(each).join("\n"))
 }
 
-/// Python's `json.dumps`, which leaves HTML alone.
+/// Python's `json.dumps`, which does not escape HTML.
 fn to_json(value: Value, ensure_ascii: Option<Value>, kwargs: Kwargs) -> Result<String, Error> {
     let option =
         |name: &str| kwargs.get::<Option<Value>>(name).ok().flatten().filter(|value| !value.is_none());
@@ -122,7 +122,7 @@ fn to_json(value: Value, ensure_ascii: Option<Value>, kwargs: Kwargs) -> Result<
         sort_keys: option("sort_keys").is_some_and(|flag| flag.is_true()),
     };
     if value.is_undefined() {
-        return Err(invalid("an undefined value has no JSON"));
+        return Err(invalid("an undefined value cannot be converted to JSON"));
     }
     Ok(python::dumps(&serde_json::to_value(&value).map_err(invalid)?, &options))
 }

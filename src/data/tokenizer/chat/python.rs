@@ -1,4 +1,4 @@
-//! Values as Python writes them. Templates print them into prompts, so every space and digit becomes a token.
+//! Formatting values as Python does. Templates print them into prompts, so every space and digit affects the tokens.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -24,8 +24,9 @@ fn float(number: f64) -> String {
     }
 }
 
-/// minijinja prints very small and very large floats otherwise than Python, in operators that cannot be replaced. So
-/// each gives way to a float that both print alike, and `replaced` gets its text by that one's.
+/// minijinja prints very small and very large floats differently from Python, in operators that cannot be overridden.
+/// So each is replaced by a placeholder float that both print alike, and `replaced` maps the placeholder's text to
+/// Python's.
 pub fn hide_floats(value: &mut Value, replaced: &mut HashMap<String, String>) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| hide_floats(item, replaced)),
@@ -74,17 +75,23 @@ fn dump(value: &Value, options: &DumpsOptions, depth: usize, text: &mut String) 
             }
             return;
         }
-        _ => return *text += &value.to_string(),
+        _ => {
+            *text += &value.to_string();
+            return;
+        }
     };
     if options.sort_keys {
         items.sort_by_key(|(name, _)| *name);
     }
-    let usual = (if options.indent.is_some() { "," } else { ", " }, ": ");
-    let (comma, colon) = options.separators.as_ref().map_or(usual, |(comma, colon)| (comma, colon));
+    let default_separators = (if options.indent.is_some() { "," } else { ", " }, ": ");
+    let (comma, colon) =
+        options.separators.as_ref().map_or(default_separators, |(comma, colon)| (comma, colon));
     let line = |depth| options.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth)));
     text.push(brackets[0]);
     for (index, (name, item)) in items.into_iter().enumerate() {
-        *text += if index > 0 { comma } else { "" };
+        if index > 0 {
+            *text += comma;
+        }
         text.extend(line(depth + 1));
         if let Some(name) = name {
             dump(&name.as_str().into(), options, 0, text);

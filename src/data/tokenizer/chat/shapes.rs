@@ -1,5 +1,5 @@
-//! Datasets and templates disagree on the shapes of tool calls and contents. A conversation goes to its template as
-//! it is written, and in another shape only if the template would fail on it, garble it or leave some of it out.
+//! Datasets and templates disagree on the format of tool calls and contents. A conversation is passed to its template
+//! as written, and is converted only if the template would fail on it, garble it or drop part of it.
 
 use serde_json::{Value, json};
 
@@ -8,10 +8,10 @@ use super::python::dumps;
 use super::template::{OUT_OF_FUEL, Template};
 use crate::error::{Error, Result};
 
-/// No text holds it, and no template escapes it.
+/// A marker that no real text contains and no template escapes.
 const MARK: &str = "mark7f3a9c";
 
-/// Each way to change a message. Later ones vary first.
+/// The conversions of a message, in groups of alternatives. Later groups are tried first.
 const CHANGES: [&[fn(&mut Value)]; 4] =
     [&[empty_content, null_content], &[content_as_text, content_as_parts], &[nest_calls], &[flip_arguments]];
 
@@ -55,7 +55,7 @@ fn nest_calls(message: &mut Value) {
     }
 }
 
-/// From JSON in a text, as OpenAI's API has it, to an object; or back.
+/// Converts arguments from a JSON string, as in OpenAI's API, to an object, or the other way round.
 fn flip_arguments(message: &mut Value) {
     for function in functions(message) {
         function["arguments"] = match function["arguments"].take() {
@@ -67,12 +67,12 @@ fn flip_arguments(message: &mut Value) {
 }
 
 impl Template {
-    /// The conversation in the first shape that this template writes whole.
+    /// The conversation in the first format that this template renders completely.
     pub fn fit(&self, conversation: &Conversation) -> Result<Conversation> {
         let names = |role: &str| {
             ['"', '\''].iter().any(|quote| self.source.contains(&format!("== {quote}{role}{quote}")))
         };
-        let written = conversation.clone().with_usual_roles(|role| role != "function" && names(role));
+        let written = conversation.clone().with_standard_roles(|role| role != "function" && names(role));
         let is_plain = |message: &Value| message["content"].is_string() && !message["tool_calls"].is_array();
         if written.messages.iter().all(is_plain) && !self.source.contains("type") {
             return Ok(written);
@@ -87,7 +87,7 @@ impl Template {
         })
     }
 
-    /// `field` is the part of a call that must be written.
+    /// `field` is the part of a tool call that the template must render.
     fn first_shape(&self, written: Conversation, field: &str) -> Result<Conversation> {
         let Err(error) = self.check(&written, field) else { return Ok(written) };
         let mut tried = vec![written];
@@ -109,7 +109,8 @@ impl Template {
         Err(error)
     }
 
-    /// Renders it with marks in the calls' `field` and in the parts of contents, and sees what becomes of those.
+    /// Renders the conversation with markers in the calls' `field` and in the contents, and checks that they come out
+    /// intact.
     fn check(&self, conversation: &Conversation, field: &str) -> Result<()> {
         let mut marked = conversation.clone();
         let mut expected = Vec::new();
@@ -124,15 +125,15 @@ impl Template {
                 };
                 expected.push((index, format!("{mark}call"), "tool call"));
             }
-            let is_asked = message["role"] == "user";
+            let is_user = message["role"] == "user";
             match message.get_mut("content") {
                 Some(Value::Array(parts)) if parts.last().is_some_and(|part| part["text"].is_string()) => {
                     parts.last_mut().expect("it has one")["text"] = format!("{mark}{MARK}").into();
                 }
-                Some(Value::String(text)) if is_asked => *text = format!("{mark}{MARK}"),
+                Some(Value::String(text)) if is_user => *text = format!("{mark}{MARK}"),
                 _ => continue,
             }
-            expected.extend(is_asked.then_some((index, mark, "text")));
+            expected.extend(is_user.then_some((index, mark, "text")));
         }
         let text = self.render(&marked, false)?;
         let refuse = |what: String| {
@@ -140,7 +141,7 @@ impl Template {
                 .hint("use a model whose template takes such messages, or name one in `data.chat_template`"))
         };
         // Some templates keep only the last exchange's calls, or only the last question.
-        let last = |kind| expected.iter().rfind(|(.., own)| *own == kind);
+        let last = |kind| expected.iter().rfind(|(.., what)| *what == kind);
         for (index, mark, what) in [last("tool call"), last("text")].into_iter().flatten() {
             let is_shown = |text: &str| text.contains(mark);
             if !is_shown(&text) && !is_shown(&self.render(&marked.first(index + 1), false)?) {

@@ -9,10 +9,11 @@ use super::{jinja, python};
 use crate::data::row::memory;
 use crate::error::{Error, Result};
 
-/// A template's budget for one conversation grows with its size. A unit pays for an instruction, or 64 bytes.
-const LEAST_FUEL: usize = 1_000_000;
-const MOST_FUEL: usize = 8_000_000;
-pub const OUT_OF_FUEL: &str = "the chat template fails: it passes the limit of its instructions and memory";
+/// A template's fuel for one conversation grows with the conversation's size. One unit pays for an instruction, or for
+/// 64 bytes.
+const MIN_FUEL: usize = 1_000_000;
+const MAX_FUEL: usize = 8_000_000;
+pub const OUT_OF_FUEL: &str = "the chat template fails: it exceeds the limit on instructions and memory";
 
 pub struct Template {
     environment: Environment<'static>,
@@ -41,7 +42,7 @@ impl Template {
         context.values_mut().for_each(|value| python::hide_floats(value, &mut floats));
         let size: usize = context.values().map(memory).sum();
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some((LEAST_FUEL + 4 * size).min(MOST_FUEL) as u64));
+        environment.set_fuel(Some((MIN_FUEL + 4 * size).min(MAX_FUEL) as u64));
         let text =
             environment.get_template(jinja::NAME).and_then(|template| template.render(Serde(&context)));
         Ok(python::restore_floats(text.map_err(failure)?, &floats))
