@@ -6,6 +6,7 @@ mod batch;
 mod chains;
 mod config;
 mod contents;
+mod csv_rows;
 mod dataset;
 mod file;
 mod id_type;

@@ -168,8 +168,7 @@ impl Shard {
     fn new(path: &Path, Layout { start, width, signed, count }: Layout) -> Result<Self> {
         let bytes = InputFile::open(path)?.stamp.size.saturating_sub(start as u64) as usize;
         if !bytes.is_multiple_of(width) || count.is_some_and(|count| count != bytes / width) {
-            let expected =
-                count.map_or("a whole number of".into(), |count| format!("its header's {count}"));
+            let expected = count.map_or("a whole number of".into(), |count| format!("its header's {count}"));
             return Err(Error::input(format!(
                 "{} has {bytes} bytes of ids, which is not {expected} ids of {width} bytes",
                 path.display()

@@ -1,7 +1,6 @@
 //! Rows of JSONL, JSON, CSV, TSV, Parquet and Arrow files, streamed.
 
 use std::cell::Cell;
-use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -9,9 +8,7 @@ use std::path::Path;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::quotes::QuoteChecker;
-use super::row::is_read;
-use super::{DataFile, FileTypes, Row, arrow_rows, parquet_rows};
+use super::{DataFile, FileTypes, Row, arrow_rows, csv_rows, parquet_rows};
 use crate::error::{Error, FileContext, Result};
 use crate::io::text::{MAX_JSON_VALUES, count_values};
 use crate::io::{InputFile, Store};
@@ -61,7 +58,9 @@ fn read(
         let mut table = Table { name: &file.name, columns, visit, since_row, flow: None };
         match file.format().0.as_str() {
             "jsonl" | "ndjson" | "json" => table.json(text()?)?,
-            "csv" | "tsv" => table.csv(text()?, is_manifest)?,
+            "csv" | "tsv" => csv_rows::read(text()?, &file.name, columns, is_manifest, |place, row| {
+                table.emit(place, row)
+            })?,
             "parquet" => parquet_rows::read(&binary()?, &file.name, columns, |place, row| {
                 table.emit_binary(place, row)
             })?,
@@ -186,82 +185,6 @@ impl Table<'_, '_> {
             matches!(more, Ok(true))
         }));
         if more? { parsed.and_then(|()| parser.end()).reading(self.path()) } else { Ok(()) }
-    }
-
-    fn csv(&mut self, mut text: impl BufRead, is_manifest: bool) -> Result<()> {
-        // Spreadsheets choose the delimiter by locale, and the header shows which they chose.
-        let start = text.fill_buf().reading(self.path())?.trim_ascii_start();
-        let header = start.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
-        let usual = if self.name.to_lowercase().contains(".tsv") { b'\t' } else { b',' };
-        let sniffed = csv_nose::Sniffer::new().sniff_bytes(header).map(|found| found.dialect.delimiter);
-        let delimiter =
-            sniffed.ok().filter(|own| b",;\t|".contains(own) && header.contains(own)).unwrap_or(usual);
-        let is_barred =
-            is_manifest && header.iter().take_while(|byte| !b",;\t".contains(byte)).any(|&byte| byte == b'|');
-        let delimiter = if is_barred { b'|' } else { delimiter };
-        let has_quoting = !is_barred && (!is_manifest || delimiter != b'\t');
-        let has_header = !is_barred
-            || String::from_utf8_lossy(header).split('|').any(|name| is_read(name.trim(), self.columns));
-        // A space after each delimiter is then no part of the cells.
-        let spaced = header.windows(2).any(|pair| pair == [delimiter, b' ']);
-        let text: Box<dyn Read> =
-            if has_quoting { Box::new(QuoteChecker::new(text, delimiter)) } else { Box::new(text) };
-        let mut reader = csv::ReaderBuilder::new()
-            .delimiter(delimiter)
-            .trim(csv::Trim::Headers)
-            .flexible(true)
-            .quoting(has_quoting)
-            .has_headers(has_header)
-            .from_reader(text);
-        let unreadable = |error: Error| error.hint("save the file as CSV in UTF-8");
-        // Some programs quote every cell, even where no cell needs it.
-        let bare = |cell: &str| {
-            cell.strip_prefix('"')
-                .and_then(|rest| rest.strip_suffix('"'))
-                .filter(|_| !has_quoting)
-                .unwrap_or(cell)
-                .to_owned()
-        };
-        let columns: csv::StringRecord = match has_header {
-            true => reader.headers().reading(self.path()).map_err(unreadable)?.iter().map(bare).collect(),
-            false => self.columns.iter().take(1).collect(),
-        };
-        let mut names = HashSet::new();
-        if let Some(twice) = columns.iter().find(|name| !name.is_empty() && !names.insert(*name)) {
-            return Err(
-                Error::input(format!("{}:1: two columns are named `{twice}`", self.name)).hint("rename one")
-            );
-        }
-        for record in reader.records() {
-            let record = record.reading(self.path()).map_err(unreadable)?;
-            let place = format!("{}:{}", self.name, record.position().map_or(0, csv::Position::line));
-            if record.iter().all(|cell| cell.trim().is_empty()) {
-                continue;
-            } else if has_quoting && spaced && record.iter().any(|cell| cell.starts_with(" \"")) {
-                return Err(Error::input(format!(
-                    "{place}: a quote follows a space, so it may or may not enclose the cell"
-                ))
-                .hint("remove the spaces after the delimiters"));
-            } else if has_header && record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
-                return Err(Error::input(format!(
-                    "{place}: {} cells under {} column names",
-                    record.len(),
-                    columns.len()
-                ))
-                .hint(
-                    "the first line must name the columns, and a cell that holds the delimiter needs quotes",
-                ));
-            }
-            let cells = record
-                .iter()
-                .enumerate()
-                .map(|(index, cell)| cell.strip_prefix(' ').filter(|_| spaced && index > 0).unwrap_or(cell))
-                .map(|cell| bare(cell).replace("\r\n", "\n"));
-            if !self.emit(place, columns.iter().zip(cells).collect())? {
-                break;
-            }
-        }
-        Ok(())
     }
 
     /// For Parquet and Arrow rows, which do not pass through `RowSizeLimit`.

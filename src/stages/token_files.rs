@@ -1,6 +1,4 @@
-//! Code shared by token streams, and the two streams that need no tokenizer: files of token ids, and random ids.
-
-use std::ops::Range;
+//! The stage that checks files of token ids, and reads them as one stream.
 
 use rayon::prelude::*;
 use serde_json::json;
@@ -9,41 +7,14 @@ use super::counts::SampleCounts;
 use super::entry::Entry;
 use super::request::Request;
 use super::stage::Stage;
-use crate::data::tokens::{Tokens, Windows};
-use crate::data::{Dataset, Shard, Stream, text};
+use crate::data::tokens::Tokens;
+use crate::data::{Dataset, Shard, text};
 use crate::error::{Error, Result};
 use crate::monitor::Unit;
-use crate::random::Key;
 
 const REVISION: u32 = 1;
 /// How many ids one thread checks at a time.
 const BLOCK: usize = 1 << 18;
-
-impl Request {
-    pub(super) fn windows(&self, stream: impl Stream + 'static, windows: Windows) -> Result<Dataset> {
-        let (tokens, seq_len) = (stream.len(), self.seq_len);
-        if tokens <= seq_len {
-            let message = format!(
-                "{} has {tokens} tokens, but one window of `seq_len` = {seq_len} needs {}",
-                self.input(),
-                seq_len + 1
-            );
-            return Err(Error::input(message).hint("lower `seq_len`").key("data.seq_len"));
-        }
-        Ok(Dataset::windows(stream, seq_len, windows.stride.unwrap_or(seq_len)).first(self.limit()))
-    }
-
-    pub(super) fn window_counts(&self, dataset: &Dataset) -> SampleCounts {
-        let (samples, longest) = (dataset.len(), self.seq_len);
-        SampleCounts {
-            samples,
-            tokens: samples * longest,
-            labels: samples * longest,
-            longest,
-            ..SampleCounts::default()
-        }
-    }
-}
 
 pub struct TokenFiles {
     pub config: Tokens,
@@ -149,57 +120,6 @@ impl Stage for TokenFiles {
 
     fn check(&self) -> Result<Option<usize>> {
         self.entry().samples(|_| self.shards()?.iter().try_for_each(|shard| self.check_ids(shard)))?;
-        Ok(Some(self.run()?.len()))
-    }
-}
-
-/// Uniform random ids, each a function of the seed and its position.
-#[derive(Clone)]
-pub struct Random(pub Request);
-
-impl Stream for Random {
-    fn len(&self) -> usize {
-        1 << 48
-    }
-
-    fn read(&self, range: Range<usize>) -> Result<Vec<u32>> {
-        let key = Key::new(self.0.seed).purpose("random tokens").purpose(&self.0.table);
-        Ok(range.map(|position| key.with(position).below(self.0.vocab) as u32).collect())
-    }
-}
-
-impl Random {
-    pub fn run(&self) -> Result<Dataset> {
-        self.0.windows(self.clone(), Windows { stride: None, start_token: None })
-    }
-}
-
-impl Stage for Random {
-    fn name(&self) -> &'static str {
-        "draw"
-    }
-
-    fn detail(&self) -> String {
-        "uniform random ids".into()
-    }
-
-    fn key(&self) -> String {
-        json!([self.0.seed, self.0.vocab, self.0.seq_len, self.0.limit()]).to_string()
-    }
-
-    fn revision(&self) -> u32 {
-        REVISION
-    }
-
-    fn is_cached(&self) -> Option<bool> {
-        None
-    }
-
-    fn forecast(&self, _: Option<SampleCounts>) -> Option<SampleCounts> {
-        Some(self.0.window_counts(&self.run().ok()?))
-    }
-
-    fn check(&self) -> Result<Option<usize>> {
         Ok(Some(self.run()?.len()))
     }
 }

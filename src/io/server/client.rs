@@ -1,18 +1,15 @@
-//! A client for a server with an OpenAI-compatible API, with retries.
+//! Requests to the server, with retries.
 
-use std::collections::BTreeMap;
 use std::io::Read;
-use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::{StatusCode, Url, header, redirect};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::download::cause;
+use super::config::ServerConfig;
 use crate::error::{Error, Result};
+use crate::io::download::cause;
 use crate::monitor::Monitor;
 use crate::redact;
 
@@ -20,81 +17,9 @@ use crate::redact;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
+/// How often a wait checks for a stop signal.
 const POLL: Duration = Duration::from_millis(50);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
-/// Jobs start at most this many times the concurrency ahead of the oldest unfinished one.
-const MAX_AHEAD: usize = 16;
-
-/// A running vLLM, SGLang or llama.cpp server that serves the target. It generates the answers to prompts instead of
-/// the local copy.
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct ServerConfig {
-    /// The base URL of its OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`.
-    #[schemars(extend("x-outside-id" = true))]
-    pub url: String,
-    /// The target's model name on the server. By default, the only model that the server lists.
-    pub model: Option<String>,
-    /// How many requests are in flight at a time.
-    #[serde(default = "default_concurrency")]
-    #[schemars(range(min = 1, max = 1024), extend("x-outside-id" = true))]
-    pub concurrency: usize,
-    /// The name of the environment variable that holds its API key.
-    #[schemars(extend("x-outside-id" = true))]
-    pub api_key_env: Option<String>,
-    /// The timeout of one request, in seconds.
-    #[serde(default = "default_timeout")]
-    #[schemars(range(min = 0.1, max = 86_400), extend("x-outside-id" = true))]
-    pub timeout: f64,
-    /// How many times a request is retried after a 429, a 5xx, a timeout or a lost connection.
-    #[serde(default = "default_retries")]
-    #[schemars(range(max = 1000), extend("x-outside-id" = true))]
-    pub max_retries: u32,
-}
-
-fn default_concurrency() -> usize {
-    16
-}
-
-fn default_timeout() -> f64 {
-    600.0
-}
-
-fn default_retries() -> u32 {
-    8
-}
-
-impl ServerConfig {
-    pub fn at(url: &str, api_key_env: Option<String>) -> Self {
-        let (concurrency, timeout, max_retries) =
-            (default_concurrency(), default_timeout(), default_retries());
-        Self { url: url.into(), model: None, concurrency, api_key_env, timeout, max_retries }
-    }
-
-    /// Validates the settings without contacting the server, and returns the API's base URL. A URL with no path gets
-    /// `/v1`.
-    pub fn base(&self) -> Result<Url> {
-        // The recipe is stored in run records, so reject an API key pasted in place of a name. Keys often look like
-        // variable names, but have lowercase letters.
-        let is_name = |name: &String| {
-            let is_uppercase = name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
-            !name.is_empty() && (is_uppercase || std::env::vars_os().any(|(known, _)| known == name.as_str()))
-        };
-        if !self.api_key_env.iter().all(is_name) {
-            return Err(Error::input("`api_key_env` is not the name of an environment variable")
-                .hint("put the key in a variable, such as VLLM_API_KEY, and write only that name here")
-                .key("target.server.api_key_env"));
-        }
-        let url = Url::parse(self.url.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let mut url = url.ok_or_else(|| {
-            Error::input("the server's address is not an http or https URL")
-                .hint("write it as in http://127.0.0.1:8000/v1")
-                .key("target.server.url")
-        })?;
-        let path = url.path().trim_end_matches('/').to_owned();
-        url.set_path(if path.is_empty() { "/v1" } else { &path });
-        Ok(url)
-    }
-}
 
 #[derive(Clone)]
 pub struct Server {
@@ -267,55 +192,5 @@ impl Server {
             reply["data"].as_array()?.iter().map(|model| Some(model["id"].as_str()?.to_owned())).collect()
         };
         Ok(self.send(|| self.client.get(url.clone()), names)?)
-    }
-}
-
-/// Runs up to `concurrency` of the `jobs` at once, and passes their results to `take` in order, in batches. After a
-/// failure, the results before it are still passed on. A stop signal does not wait for running jobs.
-pub fn concurrently<J: Send + 'static, R: Send + 'static>(
-    concurrency: usize,
-    monitor: &Monitor,
-    jobs: impl Iterator<Item = Result<J>>,
-    work: impl Fn(J) -> Result<R> + Send + Sync + 'static,
-    mut take: impl FnMut(Vec<R>) -> Result<()>,
-) -> Result<()> {
-    let (sender, results) = mpsc::channel();
-    let work = Arc::new(work);
-    let mut jobs = jobs.fuse();
-    // Results that wait for an earlier job to finish.
-    let mut early: BTreeMap<usize, Result<R>> = BTreeMap::new();
-    let mut started = 0;
-    let mut taken = 0;
-    loop {
-        let has_failed = early.values().any(Result::is_err);
-        while !has_failed
-            && started - taken - early.len() < concurrency
-            && started - taken < MAX_AHEAD * concurrency
-        {
-            let Some(job) = jobs.next().transpose()? else { break };
-            let (work, sender, number) = (work.clone(), sender.clone(), started);
-            let thread = std::thread::Builder::new().spawn(move || _ = sender.send((number, work(job))));
-            thread.map_err(|error| {
-                Error::failed(format!("cannot start a request: {error}")).hint("lower the concurrency")
-            })?;
-            started += 1;
-        }
-        if started == taken {
-            return Ok(());
-        }
-        early.extend(results.recv_timeout(POLL).ok().into_iter().chain(results.try_iter()));
-        let mut ready = Vec::new();
-        let mut outcome = monitor.proceed();
-        while let Some(result) = early.remove(&(taken + ready.len())) {
-            match result {
-                Ok(result) => ready.push(result),
-                Err(error) => outcome = Err(error),
-            }
-        }
-        taken += ready.len();
-        if !ready.is_empty() {
-            take(ready)?;
-        }
-        outcome?;
     }
 }
