@@ -1,7 +1,6 @@
 //! Rows of JSONL, JSON, CSV, TSV, Parquet and Arrow files, streamed.
 
 use std::cell::Cell;
-use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -9,15 +8,13 @@ use std::path::Path;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::quotes::Strict;
-use super::row::is_read;
-use super::{DataFile, Row, Wanted, arrow_rows, parquet_rows};
+use super::{DataFile, FileTypes, Row, arrow_rows, csv_rows, parquet_rows};
 use crate::error::{Error, FileContext, Result};
 use crate::io::text::{MAX_JSON_VALUES, count_values};
 use crate::io::{InputFile, Store};
 
 pub const EXTENSIONS: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "arrow"];
-pub const WANTED: Wanted = Wanted {
+pub const FILE_TYPES: FileTypes = FileTypes {
     extensions: &EXTENSIONS,
     advice: "name a JSONL, JSON, CSV, TSV, Parquet or Arrow file, or a folder of them",
 };
@@ -27,13 +24,13 @@ const BUFFER_BYTES: usize = 1 << 16;
 
 pub type Visit<'a> = dyn FnMut(Row) -> Result<ControlFlow<()>> + 'a;
 
-/// Shows `visit` each row of each file, until it breaks off. Only the `columns` are sure to have their values.
+/// Calls `visit` with each row of each file, until it breaks. Only `columns` are guaranteed to have their values.
 pub fn read_rows(store: &Store, files: &[DataFile], columns: &[&str], visit: &mut Visit) -> Result<()> {
     read(store, files, columns, false, visit)
 }
 
-/// The same for a list of clips. Where tabs or bars part its cells, it has no quoting, as Common Voice's and LJ
-/// Speech's have none. With bars it may have no header, and then its first cell is the first of the `columns`.
+/// The same for a manifest of clips. One that is delimited by tabs or `|` has no quoting, like Common Voice's and LJ
+/// Speech's. With `|` it may have no header, and then its first cell is the first of `columns`.
 pub fn read_manifest(store: &Store, file: &DataFile, columns: &[&str], visit: &mut Visit) -> Result<()> {
     read(store, std::slice::from_ref(file), columns, true, visit)
 }
@@ -47,26 +44,28 @@ fn read(
 ) -> Result<()> {
     for file in files {
         let since_row = &Cell::new(Size::default());
-        // Its start comes in one piece, since that shows how the rows are laid out.
+        // The first buffer is filled completely, since the layout is detected from it.
         let text = || {
             let mut rest = file.open_text(store)?;
             let mut start = Vec::new();
             rest.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut start).reading(file.name.as_ref())?;
             Ok::<_, Error>(BufReader::with_capacity(
                 BUFFER_BYTES,
-                Metered { text: Cursor::new(start).chain(rest), since_row },
+                RowSizeLimit { text: Cursor::new(start).chain(rest), since_row },
             ))
         };
         let binary = || InputFile::open(&file.fetch(store)?);
         let mut table = Table { name: &file.name, columns, visit, since_row, flow: None };
         match file.format().0.as_str() {
             "jsonl" | "ndjson" | "json" => table.json(text()?)?,
-            "csv" | "tsv" => table.csv(text()?, is_manifest)?,
+            "csv" | "tsv" => csv_rows::read(text()?, &file.name, columns, is_manifest, |place, row| {
+                table.emit(place, row)
+            })?,
             "parquet" => parquet_rows::read(&binary()?, &file.name, columns, |place, row| {
-                table.give_typed(place, row)
+                table.emit_binary(place, row)
             })?,
             "arrow" => {
-                arrow_rows::read(&binary()?, &file.name, columns, |place, row| table.give_typed(place, row))?
+                arrow_rows::read(&binary()?, &file.name, columns, |place, row| table.emit_binary(place, row))?
             }
             _ => {
                 return Err(Error::input(format!("the format of {} is not known", file.name))
@@ -86,13 +85,13 @@ struct Size {
     values: usize,
 }
 
-/// Fails once too much has been read since the last row, whatever the format.
-struct Metered<'a, R> {
+/// A reader that fails once too much has been read since the last row.
+struct RowSizeLimit<'a, R> {
     text: R,
     since_row: &'a Cell<Size>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for RowSizeLimit<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         let Size { bytes, values } = self.since_row.get();
         if bytes > MAX_ROW_BYTES {
@@ -111,7 +110,7 @@ struct Table<'a, 'b> {
     columns: &'a [&'a str],
     since_row: &'a Cell<Size>,
     visit: &'a mut Visit<'b>,
-    /// What `visit` said of the last row.
+    /// What `visit` returned for the last row.
     flow: Option<ControlFlow<()>>,
 }
 
@@ -120,19 +119,19 @@ impl Table<'_, '_> {
         Path::new(self.name)
     }
 
-    /// Passes a row on, and says whether more are wanted.
-    fn give(&mut self, place: String, value: Value) -> Result<bool> {
+    /// Passes a row to `visit`, and returns whether to continue.
+    fn emit(&mut self, place: String, value: Value) -> Result<bool> {
         let Value::Object(fields) = value else {
             return Err(Error::input(format!("{place}: the row is not an object"))
                 .hint(r#"a row looks like {"column": ...}"#));
         };
         self.since_row.take();
         let mut row = Row { place, fields };
-        row.lift(self.columns);
+        row.add_nested_columns(self.columns);
         Ok(self.flow.insert((self.visit)(row)?).is_continue())
     }
 
-    /// One array, or one object on each line: both go by both extensions.
+    /// Reads one JSON array, or one object per line. Either may have either extension.
     fn json(&mut self, mut text: impl BufRead) -> Result<()> {
         if text.fill_buf().reading(self.path())?.trim_ascii_start().starts_with(b"[") {
             return self.json_array(text);
@@ -150,7 +149,7 @@ impl Table<'_, '_> {
                 Error::input(format!("{place}: {}", error.to_string().replace(" at line 1 ", " at ")))
                     .hint("each line must be one JSON object in UTF-8, or the whole file one array of them")
             })?;
-            if !self.give(place, value)? {
+            if !self.emit(place, value)? {
                 break;
             }
         }
@@ -182,95 +181,19 @@ impl Table<'_, '_> {
         let mut parser = serde_json::Deserializer::from_reader(text);
         let mut more = Ok(true);
         let parsed = parser.deserialize_seq(Each(|number, item| {
-            more = self.give(format!("{}, row {number}", self.name), item);
+            more = self.emit(format!("{}, row {number}", self.name), item);
             matches!(more, Ok(true))
         }));
         if more? { parsed.and_then(|()| parser.end()).reading(self.path()) } else { Ok(()) }
     }
 
-    fn csv(&mut self, mut text: impl BufRead, is_manifest: bool) -> Result<()> {
-        // Spreadsheets choose the delimiter by locale, and the header shows which they chose.
-        let start = text.fill_buf().reading(self.path())?.trim_ascii_start();
-        let header = start.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
-        let usual = if self.name.to_lowercase().contains(".tsv") { b'\t' } else { b',' };
-        let sniffed = csv_nose::Sniffer::new().sniff_bytes(header).map(|found| found.dialect.delimiter);
-        let delimiter =
-            sniffed.ok().filter(|own| b",;\t|".contains(own) && header.contains(own)).unwrap_or(usual);
-        let is_barred =
-            is_manifest && header.iter().take_while(|byte| !b",;\t".contains(byte)).any(|&byte| byte == b'|');
-        let delimiter = if is_barred { b'|' } else { delimiter };
-        let has_quoting = !is_barred && (!is_manifest || delimiter != b'\t');
-        let has_header = !is_barred
-            || String::from_utf8_lossy(header).split('|').any(|name| is_read(name.trim(), self.columns));
-        // A space after each delimiter is then no part of the cells.
-        let spaced = header.windows(2).any(|pair| pair == [delimiter, b' ']);
-        let text: Box<dyn Read> =
-            if has_quoting { Box::new(Strict::new(text, delimiter)) } else { Box::new(text) };
-        let mut reader = csv::ReaderBuilder::new()
-            .delimiter(delimiter)
-            .trim(csv::Trim::Headers)
-            .flexible(true)
-            .quoting(has_quoting)
-            .has_headers(has_header)
-            .from_reader(text);
-        let unreadable = |error: Error| error.hint("save the file as CSV in UTF-8");
-        // Some programs quote every cell, even where no cell needs it.
-        let bare = |cell: &str| {
-            cell.strip_prefix('"')
-                .and_then(|rest| rest.strip_suffix('"'))
-                .filter(|_| !has_quoting)
-                .unwrap_or(cell)
-                .to_owned()
-        };
-        let columns: csv::StringRecord = match has_header {
-            true => reader.headers().reading(self.path()).map_err(unreadable)?.iter().map(bare).collect(),
-            false => self.columns.iter().take(1).collect(),
-        };
-        let mut names = HashSet::new();
-        if let Some(twice) = columns.iter().find(|name| !name.is_empty() && !names.insert(*name)) {
-            return Err(
-                Error::input(format!("{}:1: two columns are named `{twice}`", self.name)).hint("rename one")
-            );
-        }
-        for record in reader.records() {
-            let record = record.reading(self.path()).map_err(unreadable)?;
-            let place = format!("{}:{}", self.name, record.position().map_or(0, csv::Position::line));
-            if record.iter().all(|cell| cell.trim().is_empty()) {
-                continue;
-            } else if has_quoting && spaced && record.iter().any(|cell| cell.starts_with(" \"")) {
-                return Err(Error::input(format!(
-                    "{place}: a quote follows a space, so it may or may not enclose the cell"
-                ))
-                .hint("remove the spaces after the delimiters"));
-            } else if has_header && record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
-                return Err(Error::input(format!(
-                    "{place}: {} cells under {} column names",
-                    record.len(),
-                    columns.len()
-                ))
-                .hint(
-                    "the first line must name the columns, and a cell that holds the delimiter needs quotes",
-                ));
-            }
-            let cells = record
-                .iter()
-                .enumerate()
-                .map(|(index, cell)| cell.strip_prefix(' ').filter(|_| spaced && index > 0).unwrap_or(cell))
-                .map(|cell| bare(cell).replace("\r\n", "\n"));
-            if !self.give(place, columns.iter().zip(cells).collect())? {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// For a format that is not read as text, and so not metered.
-    fn give_typed(&mut self, place: String, row: Value) -> Result<bool> {
+    /// For Parquet and Arrow rows, which do not pass through `RowSizeLimit`.
+    fn emit_binary(&mut self, place: String, row: Value) -> Result<bool> {
         let is_long = |cell: &Value| cell.as_str().is_some_and(|text| text.len() > MAX_ROW_BYTES);
         if row.as_object().is_some_and(|cells| cells.values().any(is_long)) {
             return Err(Error::input(format!("{place}: {TOO_LONG}")));
         }
-        self.give(place, row)
+        self.emit(place, row)
     }
 }
 
@@ -289,7 +212,7 @@ mod tests {
         let store = Store::temporary().0;
         let mut rows = Vec::new();
         let files =
-            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&WANTED))?;
+            DataPath::One(path.to_string_lossy().into()).resolve(&store, None, &Search::all(&FILE_TYPES))?;
         read_rows(&store, &files, &COLUMNS, &mut |row| {
             rows.push(row.fields.into());
             Ok(ControlFlow::Continue(()))
@@ -355,7 +278,7 @@ mod tests {
             ("a.json", b"[{},\n{}", "line 2"),
             ("a.csv", b"q,a\n1,2\n1,2,3\n", "a.csv:3"),
             ("a.csv", b"q,a\n1,\"2\n3,4\n", "a.csv: line 2: a quote is never closed"),
-            ("a.tsv", b"q\ta\n1\t2\n\"Hello\" she said\t3\n", "a.tsv: line 3: a cell goes on"),
+            ("a.tsv", b"q\ta\n1\t2\n\"Hello\" she said\t3\n", "a.tsv: line 3: a cell continues"),
             ("a.csv", b"q,a,q\n1,2,3\n", "two columns are named `q`"),
             ("a.csv", b"q, a\n1, \"2\"\n", "a.csv:2: a quote follows a space"),
             ("a.parquet", b"not parquet", "a.parquet"),
