@@ -25,11 +25,12 @@ impl Draft<'_> {
     }
 
     fn check_whole_vocabulary(&self) -> Result<()> {
-        self.model.vocabulary_size.map_or(Ok(()), |_| {
-            Err(Error::input("it would ignore the draft vocabulary that this draft was trained with")
-                .hint("remove `draft_vocab_size`")
-                .key("model.draft_vocab_size"))
-        })
+        if self.model.vocabulary_size.is_none() {
+            return Ok(());
+        }
+        Err(Error::input("it does not support a reduced draft vocabulary for this kind of draft")
+            .hint("remove `draft_vocab_size`")
+            .key("model.draft_vocab_size"))
     }
 
     /// What vLLM and SGLang both need.
@@ -40,33 +41,35 @@ impl Draft<'_> {
         let is_llama = config["model_type"] == "llama";
         let is_gemma3 =
             self.target.config["model_type"].as_str().is_some_and(|name| name.starts_with("gemma3"));
+        let has_repeated_layer = (1..layers.len()).any(|index| layers[..index].contains(&layers[index]));
         if self.method() == DraftMethod::Own {
             Err(other_method())
         } else if self.method() == DraftMethod::Standalone {
             match &self.target.audio {
-                Some(_) => of_target("it gives a draft no audio"),
+                Some(_) => of_target("it does not pass audio to a draft model"),
                 None if self.model.spec.dimensions().vocab_size != self.target.decoder.vocab_size => {
-                    Err(Error::input("it needs a draft with its target's `vocab_size`").key("model.source"))
+                    Err(Error::input("it needs the draft and the target to have the same `vocab_size`")
+                        .key("model.source"))
                 }
                 None if self.target.decoder.layers.iter().any(|layer| layer.attention().is_none()) => {
-                    Err(Error::input("it takes no pruned draft for a target with recurrent layers")
+                    Err(Error::input("it does not support a pruned draft for a target with recurrent layers")
                         .hint("use `kind = \"eagle3\"`")
                         .key("model.kind"))
                 }
                 None => self.check_whole_vocabulary(),
             }
         } else if self.target.audio.is_some() || self.target.decoder.learned_positions || is_gemma3 {
-            of_target("it does not give drafts the hidden states of this family of targets")
+            of_target("it cannot pass hidden states to a draft from this family of target models")
         } else if is_llama
             && config["num_attention_heads"].as_u64().is_some_and(|heads| !width.is_multiple_of(heads))
         {
             Err(Error::input(format!(
-                "it reads EAGLE-3 as a Llama, whose heads must divide the width, {width}"
+                "it loads EAGLE-3 as a Llama, so `num_attention_heads` must divide the hidden size, {width}"
             ))
             .hint("set `num_attention_heads`")
             .key("model.num_attention_heads"))
-        } else if (1..layers.len()).any(|index| layers[..index].contains(&layers[index])) {
-            Err(of_layers("it gives a draft each target layer only once"))
+        } else if has_repeated_layer {
+            Err(of_layers("it cannot pass the same target layer to a draft twice"))
         } else {
             Ok(())
         }
@@ -111,7 +114,7 @@ pub fn check_served(names: &[ServerName], model: &ModelPlan, target: Option<&Arc
             let error = error.within(format!("{} could not load this model", server.name()));
             let or = if error.0.hint.is_some() { "or " } else { "" };
             error
-                .also(format!("{or}take {} out of `export.serve_with`", json!(name)))
+                .also(format!("{or}remove {} from `export.serve_with`", json!(name)))
                 .key("export.serve_with")
         })?;
     }
@@ -119,7 +122,9 @@ pub fn check_served(names: &[ServerName], model: &ModelPlan, target: Option<&Arc
 }
 
 fn other_method() -> Error {
-    Error::input("it does not load this kind of model").hint("choose another `kind`").key("model.kind")
+    Error::input("it does not support this model architecture")
+        .hint("choose another `kind`")
+        .key("model.kind")
 }
 
 fn of_layers(why: &str) -> Error {
@@ -157,7 +162,7 @@ impl Server for Sglang {
         draft.check_for_gpu_servers()?;
         let last = HiddenLayer::After(draft.target.decoder.layers.len() - 1);
         if draft.model.spec.drafting().target_layers.contains(&last) {
-            return Err(of_layers("it cannot give a draft the output of the target's last layer"));
+            return Err(of_layers("it cannot pass the output of the target's last layer to a draft"));
         }
         let steps = self.draft_tokens(draft);
         let chain = format!(
@@ -172,9 +177,11 @@ impl Server for Sglang {
             DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. }
                 if draft.target.config["model_type"] == "qwen2" =>
             {
-                return Err(Error::input("it gives a block draft no hidden states of a Qwen2 target")
-                    .hint("use `kind = \"eagle3\"`")
-                    .key("model.kind"));
+                return Err(Error::input(
+                    "it cannot pass the hidden states of a Qwen2 target to a DFlash or DSpark draft",
+                )
+                .hint("use `kind = \"eagle3\"`")
+                .key("model.kind"));
             }
             DraftMethod::Dflash { block_size } => {
                 draft.check_whole_vocabulary()?;
@@ -213,7 +220,8 @@ impl Server for LlamaCpp {
         };
         let target = draft.target_argument;
         Ok(format!(
-            "```sh\nrunner export {target} --format gguf --out target.gguf\n\
+            "Convert both models to GGUF with runner, then start the server.\n\n\
+             ```sh\nrunner export {target} --format gguf --out target.gguf\n\
              runner export THIS_FOLDER --format gguf --target {target} --out draft.gguf\n\
              llama-server -m target.gguf -md draft.gguf --spec-type draft-{kind} --spec-draft-n-max {} --metrics\n```",
             self.draft_tokens(draft)
@@ -227,21 +235,42 @@ impl Server for LlamaCpp {
 
 struct Transformers;
 
-const WHISPER: &str = r#"```python
-draft = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")
-ids = target.generate(**inputs, language="en", assistant_model=draft)
+const LOAD_TEXT: &str = r#"```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("TARGET")
+target = AutoModelForCausalLM.from_pretrained("TARGET")
+draft = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")"#;
+
+const GENERATE_TEXT: &str = r#"inputs = tokenizer("...", return_tensors="pt")
+ids = target.generate(**inputs, assistant_model=draft, max_new_tokens=200)
 ```"#;
 
-const VOXTRAL: &str = r#"`generate` gives an assistant no audio, so a hook must. `inputs` come from `apply_transcription_request`.
+const LOAD_WHISPER: &str = r#"`inputs` below is what the target's `WhisperProcessor` returns for your audio.
 
 ```python
-draft = VoxtralForConditionalGeneration.from_pretrained("THIS_FOLDER", dtype=target.dtype)
+from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
-def give_audio(module, args, kwargs):
+target = WhisperForConditionalGeneration.from_pretrained("TARGET")
+draft = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")"#;
+
+const GENERATE_WHISPER: &str = r#"ids = target.generate(**inputs, language="en", assistant_model=draft)
+```"#;
+
+const LOAD_VOXTRAL: &str = r#"`inputs` below is what `apply_transcription_request` of the target's processor returns for your audio.
+`generate` does not pass audio to an assistant model, so a hook does that.
+
+```python
+from transformers import VoxtralForConditionalGeneration
+
+target = VoxtralForConditionalGeneration.from_pretrained("TARGET")
+draft = VoxtralForConditionalGeneration.from_pretrained("THIS_FOLDER", dtype=target.dtype)"#;
+
+const GENERATE_VOXTRAL: &str = r#"def pass_audio(module, args, kwargs):
     if kwargs["input_ids"].shape[1] >= inputs.input_ids.shape[1]:
         kwargs["input_features"] = inputs.input_features
 
-draft.register_forward_pre_hook(give_audio, with_kwargs=True)
+draft.register_forward_pre_hook(pass_audio, with_kwargs=True)
 ids = target.generate(**inputs, assistant_model=draft, max_new_tokens=200)
 ```"#;
 
@@ -253,14 +282,18 @@ impl Server for Transformers {
     fn usage(&self, draft: &Draft) -> Result<String> {
         self.check_model(draft.model)?;
         draft.check_whole_vocabulary()?;
-        let usage = match &draft.target.audio {
-            None => "Pass it to `generate` as `assistant_model`.",
-            Some(audio) if audio.token().is_none() => WHISPER,
-            Some(_) => VOXTRAL,
+        let (load, generate) = match &draft.target.audio {
+            None => (LOAD_TEXT, GENERATE_TEXT),
+            Some(audio) if audio.token().is_none() => (LOAD_WHISPER, GENERATE_WHISPER),
+            Some(_) => (LOAD_VOXTRAL, GENERATE_VOXTRAL),
         };
         Ok(format!(
-            "{usage}\n\nIn the draft's `generation_config`, set `num_assistant_tokens={}`, \
-             `num_assistant_tokens_schedule=\"constant\"` and `assistant_confidence_threshold=0`.",
+            "{}\n\
+             draft.generation_config.num_assistant_tokens = {}\n\
+             draft.generation_config.num_assistant_tokens_schedule = \"constant\"\n\
+             draft.generation_config.assistant_confidence_threshold = 0\n\n\
+             {generate}",
+            load.replace("TARGET", draft.target_argument),
             draft.draft_tokens
         ))
     }
