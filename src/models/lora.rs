@@ -28,8 +28,9 @@ pub struct LoraConfig {
     pub alpha: Option<f64>,
     /// The ends of the modules' names, as in PEFT's `target_modules`: `q_proj`, or `layers.3.mlp.up_proj`. By default
     /// every projection of every layer. Experts and their router stay frozen.
-    #[schemars(length(min = 1))]
-    pub modules: Option<Vec<String>>,
+    // A set, so that the order in the recipe does not change the run's id.
+    #[schemars(with = "Option<Vec<String>>", length(min = 1))]
+    pub modules: Option<BTreeSet<String>>,
     /// `int8` holds the frozen matrices in 8 bits while it trains. `model/` is merged into the exact ones.
     pub base_precision: WeightPrecision,
 }
@@ -105,12 +106,9 @@ impl LoraConfig {
                 let known = BTreeSet::from_iter(
                     modules.iter().filter_map(|module| module.stored_name.rsplit('.').next()),
                 );
-                let hint = format!(
-                    "{}; without `modules`, all of them are adapted",
-                    suggest(end, known).trim_end_matches('?')
-                );
-                return Err(Error::input(format!("`{end}` names no projection that LoRA can adapt"))
-                    .hint(hint)
+                return Err(Error::input(format!("`{end}` matches no linear layer that LoRA can adapt"))
+                    .hint(suggest(end, known))
+                    .also("without `modules`, LoRA adapts all of them")
                     .key("lora.modules"));
             }
             modules.retain(|module| ends.iter().any(|end| module.is_named(end)));
@@ -176,5 +174,19 @@ impl LoraWeights {
         let each = Vec::from_iter(module.layers.iter().map(|layer| &self.adapters[&layer.name]));
         let parts = each.iter().map(|lora| lora.b.unrounded()).collect::<Result<Vec<_>>>()?;
         Ok([each[0].a.unrounded()?, Tensor::cat(&parts, 0)?])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_of_modules_is_not_a_setting() {
+        let settings = |text: &str| serde_json::json!(toml::from_str::<LoraConfig>(text).unwrap());
+        assert_eq!(
+            settings("modules = ['v_proj', 'q_proj', 'v_proj']"),
+            settings("modules = ['q_proj', 'v_proj']")
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -67,6 +68,21 @@ fn is_implemented(key: &str, value: &Value) -> bool {
     }
 }
 
+/// Whether PEFT would put an adapter on this module. A list holds the ends of names, and a string is a regular
+/// expression for a whole name. A value that cannot be evaluated here, such as a pattern with a lookahead, allows all.
+fn is_targeted(target_modules: &Value, module: &str) -> bool {
+    match target_modules {
+        Value::Array(ends) => ends
+            .iter()
+            .filter_map(Value::as_str)
+            .any(|end| module == end || module.ends_with(&format!(".{end}"))),
+        Value::String(pattern) if !pattern.eq_ignore_ascii_case("all-linear") => {
+            Regex::new(&format!("^(?:{pattern})$")).map_or(true, |pattern| pattern.is_match(module))
+        }
+        _ => true,
+    }
+}
+
 impl Config {
     fn read(source: &Source) -> Result<Option<Self>> {
         let Some(config) = source.json::<Self>(ADAPTER_CONFIG)? else { return Ok(None) };
@@ -99,6 +115,13 @@ pub fn files(source: &Source) -> Result<Vec<&'static str>> {
     Ok(vec![ADAPTER_CONFIG, weights])
 }
 
+fn have_same_rank(a: &Stored, b: &Stored) -> bool {
+    match (&a.shape[..], &b.shape[..]) {
+        (&[a_rank, _], &[_, b_rank]) => a_rank == b_rank && a_rank > 0,
+        _ => false,
+    }
+}
+
 /// Makes the `tensors` of a model read as the source's adapter changes them, if it has one.
 pub fn apply(
     source: &Source,
@@ -121,9 +144,19 @@ pub fn apply(
     for module in &modules {
         let [a, b] = ["A", "B"].map(|matrix| own.remove(&format!("{module}.lora_{matrix}.weight")));
         let module = module.trim_start_matches(PREFIX);
-        let Some((a, b)) = a.zip(b).filter(|(a, b)| matches!((&a.shape[..], &b.shape[..]), (&[rank, _], &[_, same]) if rank == same && rank > 0)) else {
-            return refuse(format!("has no A and B of one rank for {module}"), "copy the adapter again");
+        let Some((a, b)) = a.zip(b).filter(|(a, b)| have_same_rank(a, b)) else {
+            return refuse(
+                format!("has no `lora_A` and `lora_B` of the same rank for {module}"),
+                "copy the adapter again",
+            );
         };
+        // PEFT would skip these tensors, and so compute another model.
+        if config.others.get("target_modules").is_some_and(|targets| !is_targeted(targets, module)) {
+            return refuse(
+                format!("adapts {module}, which `target_modules` in {ADAPTER_CONFIG} does not include"),
+                "copy both files from the same run, or add the module to `target_modules`",
+            );
+        }
         let rank = a.shape[0] as f64;
         let has_one_rank =
             config.others.get("rank_pattern").and_then(Value::as_object).is_none_or(Map::is_empty);
@@ -165,5 +198,29 @@ pub fn apply(
         }
         None if modules.is_empty() => refuse("has no tensor".into(), "save the adapter again"),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn target_modules_match_as_in_peft() {
+        let module = "model.layers.1.self_attn.q_proj";
+        for (targets, expected) in [
+            (json!(["v_proj", "q_proj"]), true),
+            (json!([module]), true),
+            (json!(["proj", "layers.0.self_attn.q_proj"]), false),
+            (json!(r".*\.(q|v)_proj"), true),
+            (json!("q_proj"), false),
+            (json!("(?!vision).*"), true),
+            (json!("all-linear"), true),
+            (Value::Null, true),
+        ] {
+            assert_eq!(is_targeted(&targets, module), expected, "{targets}");
+        }
     }
 }
