@@ -12,14 +12,14 @@ pub enum ServerName {
     LlamaCpp,
 }
 
-/// What a run writes at its end. It is no part of the run's id.
+/// What a run exports when it ends. This table is not part of the run's id.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ExportConfig {
-    /// `false` keeps no `model/`, for trials that need only their metrics. Those are the same.
+    /// `false` skips writing `model/`, for trials that need only their metrics. The metrics do not change.
     pub model: bool,
-    /// The servers that have to load the model: `vllm`, `sglang` and `llama.cpp`. A recipe that one of them could not is
-    /// refused before it trains.
+    /// The servers that must be able to load the model: `vllm`, `sglang` and `llama.cpp`. If one of them could not,
+    /// the recipe is refused before training.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub serve_with: Vec<ServerName>,
 }

@@ -33,7 +33,9 @@ impl ExportType {
             Self::F32 => Ok(DType::F32),
             Self::F16 => Ok(DType::F16),
             Self::Bf16 => Ok(DType::BF16),
-            Self::Q8_0 => Err(Error::input("only a GGUF file holds q8_0").hint("add --format gguf")),
+            Self::Q8_0 => {
+                Err(Error::input("q8_0 is available only for GGUF files").hint("add --format gguf"))
+            }
         }
     }
 }
@@ -89,7 +91,7 @@ pub fn carried_files(source: &Source) -> Result<Vec<(&'static str, PathBuf)>> {
         match source.fetch(file) {
             Ok(path) => files.push((file, path)),
             Err(error) if OPTIONAL.contains(&file) && !error.is_stop() => {
-                source.store.monitor.warn(format!("{error}; the export goes without it"));
+                source.store.monitor.warn(format!("{error}; the export will not include this optional file"));
             }
             Err(error) => return Err(error),
         }

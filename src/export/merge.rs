@@ -34,10 +34,10 @@ impl Member {
     fn read(source: &Source) -> Result<Self> {
         if source.is_adapter() {
             return Err(Error::input(format!(
-                "{} is an adapter, and only whole models are averaged",
+                "{} is an adapter, and only full models can be averaged",
                 source.name
             ))
-            .hint("name its run, or that run's model/"));
+            .hint("pass its run folder instead, or that run's model/"));
         }
         let mut tensors = BTreeMap::new();
         for file in weight_files(source)? {
@@ -92,7 +92,7 @@ pub fn merge(models: &[Named], folder: &Path) -> Result<()> {
             let layers = format!(": they keep the layers {:?} and {:?}", lineage.layers, theirs.layers);
             let why = if lineage.layers == theirs.layers { "" } else { &layers };
             return Err(Error::input(format!("{name} and {other} did not start from the same weights{why}"))
-                .hint("their mean would be worse than either; give the runs one `model.init`, or one seed and the same layers"));
+                .hint("their average would be worse than either; train the runs from the same `model.init`, or with the same seed and layers"));
         }
         lineage.write(folder)?;
     }

@@ -37,8 +37,10 @@ pub fn rename_base(source: &Source, folder: &Path, destination: &Path) -> Result
 
 /// Fills `folder`, which is then renamed to `destination`.
 pub fn write(model: &dyn Model, folder: &Path, destination: &Path) -> Result<()> {
-    let no_adapter =
-        || Error::input("the run has no [lora], and so no adapter").hint("remove `--format peft`");
+    let no_adapter = || {
+        Error::input("the run has no [lora] table, so there is no adapter to export")
+            .hint("remove `--format peft`")
+    };
     let AdapterDict { rank, alpha, modules, is_transposed, has_audio, source, own_base } =
         model.adapter()?.ok_or_else(no_adapter)?;
     if let Some(state) = own_base {

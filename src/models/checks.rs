@@ -13,7 +13,7 @@ pub fn check_sizes(widths: &[(&str, usize)], counts: &[(&str, usize)]) -> Result
     let mut all =
         widths.iter().map(|width| (width, MAX_SIZE)).chain(counts.iter().map(|count| (count, MAX_COUNT)));
     all.find(|((_, size), limit)| !(1..=*limit).contains(size)).map_or(Ok(()), |((key, size), limit)| {
-        Err(Error::input(format!("`{key}` is {size}, and must lie between 1 and {limit}")))
+        Err(Error::input(format!("`{key}` is {size}, but must be between 1 and {limit}")))
     })
 }
 
@@ -31,7 +31,7 @@ pub fn check_experts(experts: usize, chosen: (&str, usize), intermediate_size: u
     check_sizes(&[("moe_intermediate_size", intermediate_size)], &[("num_experts", experts), chosen])?;
     if chosen.1 > experts {
         return Err(Error::input(format!(
-            "`{}` is {}, and there are only {experts} experts",
+            "`{}` is {}, but there are only {experts} experts",
             chosen.0, chosen.1
         )));
     }
@@ -42,7 +42,7 @@ pub fn check_positive(key: &str, value: f32) -> Result<()> {
     if value > 0.0 && value.is_finite() {
         Ok(())
     } else {
-        Err(Error::input(format!("`{key}` is {value}, and must be positive")))
+        Err(Error::input(format!("`{key}` is {value}, but must be positive")))
     }
 }
 

@@ -18,22 +18,25 @@ use crate::io::{Source, Store};
 /// The frozen model that a draft imitates.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TargetConfig {
-    /// A folder or a hub id; or a run, a sweep or a `.toml` recipe, which stands for its model.
+    /// A model folder or a hub id. A run, a sweep or a `.toml` recipe also works, and means the model that it
+    /// exports.
     pub source: SourceName,
     /// A branch, tag or commit of a hub source.
     #[schemars(extend("x-outside-id" = true))]
     pub revision: Option<String>,
-    /// `false` decodes without the penalties, banned tokens and cut-offs of its `generation_config.json`.
+    /// `false` ignores the penalties, banned tokens and sampling cut-offs in the target's `generation_config.json`.
     pub generation_config: Option<bool>,
-    /// `stored` computes its hidden states once, for every epoch and every run on the same samples. `live` runs it in
-    /// every step. `auto`, the default, stores them if that saves time and they fit on the disk with room to spare.
+    /// How training gets the target's hidden states. `stored` computes them once and caches them on disk, for all
+    /// epochs and all runs on the same samples. `live` runs the target in every step. `auto`, the default, stores
+    /// them if that saves time and the disk has room to spare.
     #[schemars(extend("x-outside-id" = true))]
     pub states: Option<StatesMode>,
     /// `bf16` rounds the hidden states that training reads, stored or live, and halves their size on disk. By default
-    /// they have the type that the run computes in.
+    /// they keep the dtype that the run computes in.
     pub states_dtype: Option<StatesDtype>,
-    /// `int8` rounds its matrices to 8 bits, which halves their memory, and on a CPU labels and decodes about twice as
-    /// fast. The draft then imitates that target, and `target.agreement` says how close it is to the exact one.
+    /// `int8` quantizes the target's weight matrices to 8 bits. That halves their memory, and on a CPU makes
+    /// labelling and decoding about twice as fast. The draft then imitates the quantized target, and the metric
+    /// `target.agreement` says how close that is to the original.
     #[serde(default)]
     pub precision: WeightPrecision,
     pub server: Option<ServerConfig>,
@@ -59,25 +62,25 @@ impl TargetConfig {
         let source = Source::open(store, &self.source.0, self.revision.as_deref())?;
         if source.json("config.json")?.as_ref().and_then(ModelKind::of).is_some() {
             return Err(Error::input(format!(
-                "{} is not an ordinary decoder, so it cannot be a target",
+                "{} is not a standard decoder model, so it cannot be a target",
                 source.name
             ))
-            .hint("give it to `model.init`, or to `--draft`"));
+            .hint("use it as `model.init`, or pass it to `--draft`"));
         }
         Ok(BaseModel::open(source)?.in_precision(self.precision))
     }
 }
 
-/// What is trained.
+/// The model to train.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ModelConfig {
     #[serde(flatten)]
     pub kind: ModelKind,
-    /// Globs over the names of the tensors that train, such as `layers.*` or `norm.weight`. Layers
-    /// are numbered as they are after pruning. Without it, all of them train.
+    /// Globs for the names of the tensors to train, such as `layers.*` or `norm.weight`. Layers are numbered as they
+    /// are after pruning. By default all tensors train.
     #[schemars(length(min = 1))]
     pub trainable: Option<Vec<String>>,
-    /// Makes a draft predict only so many tokens: those that are the commonest labels in the data.
+    /// Limits a draft's output vocabulary to this many tokens: the most frequent labels in the training data.
     #[schemars(range(min = 1))]
     pub draft_vocab_size: Option<usize>,
     #[serde(flatten)]
@@ -90,19 +93,20 @@ pub struct ModelConfig {
 pub enum ModelKind {
     /// A Llama, Mistral, Qwen, Gemma, GPT-2, Voxtral or Whisper checkpoint, with the layers that `[prune]` keeps.
     Pretrained(pretrained::PretrainedConfig),
-    /// A Llama from seeded random weights.
+    /// A Llama with random initial weights.
     Llama(llama::LlamaConfig),
-    /// A GPT-2 from seeded random weights.
+    /// A GPT-2 with random initial weights.
     Gpt2(gpt2::Gpt2Config),
-    /// A recurrent model with experts, from seeded random weights.
+    /// A recurrent mixture-of-experts model with random initial weights.
     Fractus(fractus::FractusConfig),
-    /// A draft that reads the target's final state and a window of recent tokens.
+    /// A draft that reads the target's final hidden state and a window of recent tokens.
     EagleLite(eagle_lite::EagleLiteConfig),
-    /// A draft that reads three of the target's layers, and has a head of its own.
+    /// A draft that reads the hidden states of three target layers, and has its own LM head.
     Eagle3(eagle3::Eagle3Config),
-    /// A draft that reads some of the target's layers, and proposes a whole block in one pass.
+    /// A draft that reads the hidden states of several target layers, and proposes a whole block of tokens in one
+    /// forward pass.
     Dflash(blocks::BlocksConfig),
-    /// The same, with a bigram head that ties each token to the one before, and a confidence head.
+    /// DFlash with a bigram head, which conditions each token on the previous one, and a confidence head.
     Dspark(dspark::DsparkConfig),
 }
 

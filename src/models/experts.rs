@@ -25,7 +25,9 @@ pub fn stack(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
         for (stack, matrices) in STACKS {
             let names = (0..count).flat_map(|expert| matrix_names(&module, expert, matrices));
             let parts = names.map(|name| {
-                tensors.remove(&name).ok_or_else(|| Error::input(format!("the weights lack {name}")))
+                tensors
+                    .remove(&name)
+                    .ok_or_else(|| Error::input(format!("the weights have no tensor {name}")))
             });
             let parts: Vec<Stored> = parts.collect::<Result<_>>()?;
             let &[rows, columns] = &parts[0].shape[..] else {

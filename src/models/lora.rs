@@ -15,23 +15,24 @@ use crate::nn::{Adapters, LinearSpec};
 use crate::ops::{Lora, Param, ParamSpec, Role};
 use crate::random::Key;
 
-/// Freezes a pretrained model, and trains two narrow matrices beside each of its projections. The run writes those to
-/// `adapter/` in PEFT's layout, and the merged weights to `model/`.
+/// Freezes a pretrained model, and trains two low-rank matrices for each of its linear layers. The run writes the
+/// adapter to `adapter/` in PEFT's format, and the merged weights to `model/`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LoraConfig {
-    /// The narrow side of those matrices: PEFT's `r`.
+    /// The rank of the adapter matrices: PEFT's `r`.
     #[schemars(range(min = 1, max = 4096))]
     pub rank: usize,
-    /// Their product is multiplied by `alpha / rank`. By default it equals `rank`.
+    /// PEFT's `lora_alpha`: the adapter's output is multiplied by `alpha / rank`. By default it equals `rank`.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub alpha: Option<f64>,
-    /// The ends of the modules' names, as in PEFT's `target_modules`: `q_proj`, or `layers.3.mlp.up_proj`. By default
-    /// every projection of every layer. Experts and their router stay frozen.
+    /// The linear layers to adapt, by the ends of their names as in PEFT's `target_modules`: `q_proj`, or
+    /// `layers.3.mlp.up_proj`. By default all projections of every layer. Experts and their router stay frozen.
     // A set, so that the order in the recipe does not change the run's id.
     #[schemars(with = "Option<Vec<String>>", length(min = 1))]
     pub modules: Option<BTreeSet<String>>,
-    /// `int8` holds the frozen matrices in 8 bits while it trains. `model/` is merged into the exact ones.
+    /// `int8` keeps the frozen weight matrices in 8 bits during training. For `model/`, the adapter is merged into
+    /// the original weights.
     pub base_precision: WeightPrecision,
 }
 
@@ -71,7 +72,7 @@ fn stored_module(family: &dyn Family, layer: &LinearSpec) -> Option<String> {
         name: format!("{}.weight", layer.name),
         shape: vec![layer.out_features, layer.in_features],
         dtype: DType::F32,
-        produce: Box::new(|| Err(Error::failed("only its name is wanted"))),
+        produce: Box::new(|| Err(Error::failed("this tensor is used only for its name"))),
     };
     family.pack(vec![weight]).iter().find_map(|stored| Some(stored.name.strip_suffix(".weight")?.into()))
 }

@@ -48,7 +48,7 @@ impl ModelConfig {
         }
         if context.lora.is_some() && !matches!(self.kind, ModelKind::Pretrained(_)) {
             return Err(Error::input(
-                "[lora] adapts a pretrained decoder, and this [model] is of another kind",
+                "[lora] adapts a pretrained model, but this [model] has another `kind`",
             )
             .hint("remove [lora], or set `lora = false`")
             .key("lora"));
@@ -71,13 +71,13 @@ impl ModelConfig {
             (Some(_), None) => {
                 return refuse(
                     "only a draft has a draft vocabulary".into(),
-                    "add a [target], or remove this",
+                    "add a [target], or remove `draft_vocab_size`",
                 );
             }
             (Some(size), Some(whole)) if size > whole => {
                 return refuse(
                     format!("the target has only {whole} tokens"),
-                    "lower it, or remove it to keep them all",
+                    "lower `draft_vocab_size`, or remove it to keep the full vocabulary",
                 );
             }
             _ => {}
@@ -86,7 +86,7 @@ impl ModelConfig {
         if let Some(size) = inherited
             .filter(|&size| Some(size) != wanted.or(whole) && self.warm.init_mismatch == Mismatch::Error)
         {
-            let hint = "remove this key to keep them, or set `init_mismatch = \"skip\"`";
+            let hint = "remove `draft_vocab_size` to keep that vocabulary, or set `init_mismatch = \"skip\"`";
             return refuse(format!("`init` was trained with a draft vocabulary of {size} tokens"), hint);
         }
 
@@ -102,10 +102,12 @@ impl ModelConfig {
         }
         let mut weights = spec.lora().map_or_else(|| spec.tensors(), LoraSpec::tensors);
         weights.retain(|tensor| tensor.role != Role::Buffer);
-        let explain = |error: Error| match spec.lora() {
+        let explain = |error: Error| {
+            match spec.lora() {
             Some(_) => error
-                .hint("with [lora] only the adapters train, and `trainable` chooses among those; remove it"),
+                .hint("with [lora] only the adapters train, and `trainable` selects among their tensors; remove `trainable`"),
             None => error,
+        }
         };
         let trained = match &self.trainable {
             Some(patterns) => {
@@ -182,7 +184,9 @@ impl ModelPlan {
         match exact.spec.base() {
             _ if precision == WeightPrecision::Source => Ok(exact),
             Some(base) => Self::of_base(&base.in_precision(precision)),
-            None => Err(Error::input("a recurrent model has no int8 form").hint("remove --precision")),
+            None => {
+                Err(Error::input("a recurrent model cannot be quantized to int8").hint("remove --precision"))
+            }
         }
     }
 
@@ -209,7 +213,10 @@ impl ModelPlan {
     /// An exported model's tensors under its own names, each of which is read from its file when it is asked for.
     /// A draft with a vocabulary of its own always has a head.
     pub fn stored_tensors(&self) -> Result<Vec<Pending<'_>>> {
-        let base = self.spec.base().ok_or_else(|| Error::input("this model has no source of its weights"))?;
+        let base = self
+            .spec
+            .base()
+            .ok_or_else(|| Error::input("this model has no checkpoint to read its weights from"))?;
         let mut matched = self.fit(&self.foreseen_layers())?.map(|fit| fit.matched).unwrap_or_default();
         let mut specs = self.spec.tensors();
         if let Some(embedding) = self.own_embedding()?.clone() {

@@ -8,20 +8,20 @@ use crate::error::{Error, Result};
 
 const CALIBRATION_SAMPLES: usize = 64;
 
-/// Keeps some of the source's layers, renumbered from 0.
+/// Keeps only some of the source model's layers, and renumbers them from 0.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct PruneConfig {
-    /// The layers to keep, counted from 0, in rising order.
+    /// The layers to keep, counted from 0, in increasing order.
     #[schemars(length(min = 1), extend("x-displaces" = ["keep", "by", "calibration_samples"]))]
     pub keep_layers: Option<Vec<usize>>,
     /// How many layers to keep.
     #[schemars(range(min = 1), extend("x-displaces" = ["keep_layers"]))]
     pub keep: Option<usize>,
-    /// How `keep` chooses. `even`, the default, spaces the layers from the first to the last.
-    /// `importance` takes those that change the residual stream most: 1 − the mean cosine
+    /// How the `keep` layers are chosen. `even`, the default, spaces them evenly from the first layer to the last.
+    /// `importance` takes those that change the hidden states most, measured as 1 − the mean cosine similarity
     /// between a layer's input and its output.
     pub by: Option<By>,
-    /// How many training samples `importance` reads, 64 by default.
+    /// The number of training samples that `importance` is measured on, 64 by default.
     #[schemars(range(min = 1))]
     pub calibration_samples: Option<usize>,
 }
@@ -59,7 +59,7 @@ impl PruneConfig {
         match (&self.keep_layers, self.keep) {
             (Some(_), _) if self.by.is_some() => refuse(
                 "prune.by",
-                "`by` has nothing to choose, since `keep_layers` lists the layers".into(),
+                "`by` has no effect, since `keep_layers` already lists the layers".into(),
                 "set `keep` instead, or remove `by`",
             ),
             (Some(layers), _) => match layers.iter().find(|&&layer| layer >= depth) {
@@ -70,7 +70,7 @@ impl PruneConfig {
                 None if !layers.is_sorted_by(|a, b| a < b) => refuse(
                     "prune.keep_layers",
                     "the layers are repeated or out of order".into(),
-                    "list each once, in rising order",
+                    "list each layer once, in increasing order",
                 ),
                 None => Ok(Pruning::Listed(layers.clone())),
             },
@@ -127,7 +127,7 @@ pub fn most_important(source: &DecoderSpec, importance: &[f64], keep: usize) -> 
             }
         }
     }
-    best.swap_remove(keep).expect("the stand-ins are one such choice").1
+    best.swap_remove(keep).expect("the placeholder layers are one such choice").1
 }
 
 #[cfg(test)]

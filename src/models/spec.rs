@@ -167,13 +167,13 @@ pub trait ModelSpec {
             Err(Error::input("a recurrent model does not read audio embeddings"))
         } else if width != own_width {
             Err(Error::input(format!(
-                "the audio embeddings have the width {width}, and the model reads width {own_width}"
+                "the audio embeddings have size {width}, but the model's hidden size is {own_width}"
             ))
-            .hint("a draft for audio must be as wide as its target"))
+            .hint("a draft of a speech model must have its target's hidden size"))
         } else if self.has_cross_attention()
             && (audio.token().is_some() || own_shape != Some([frames, width]))
         {
-            Err(Error::input("the model attends to the output of another kind of encoder")
+            Err(Error::input("the model's cross-attention expects the output of a different audio encoder")
                 .hint("prune the draft from its own target"))
         } else {
             Ok(())

@@ -47,8 +47,10 @@ pub fn pending<'a>(name: &str, param: &'a Param, dtype: DType) -> Pending<'a> {
 pub fn narrowed(name: &str, tensor: Tensor, dtype: DType) -> Result<Tensor> {
     let largest = || tensor.abs()?.max_all()?.to_dtype(DType::F32)?.to_scalar::<f32>();
     if dtype == DType::F16 && tensor.dtype() != dtype && largest()? > half::f16::MAX.into() {
-        return Err(Error::failed(format!("{name} holds values that are non-finite in f16"))
-            .hint("lower `lr`, or use `runner export --dtype bf16`"));
+        return Err(Error::failed(format!(
+            "{name} has values that are too large for f16, and would become non-finite"
+        ))
+        .hint("lower `lr`, or use `runner export --dtype bf16`"));
     }
     Ok(tensor)
 }

@@ -26,7 +26,7 @@ pub const ROUTER_STATISTICS: NamedOutput = NamedOutput {
 pub const CONFIDENCE: NamedOutput = NamedOutput {
     name: "confidence",
     description: "a confidence head",
-    hint: "only a [model] of `kind = \"dspark\"` has one; remove this",
+    hint: "only a [model] of `kind = \"dspark\"` has one; remove this setting",
 };
 
 /// How a model predicts and proposes. The default is an ordinary decoder's.
@@ -62,7 +62,7 @@ impl Drafting {
     /// How many tokens it proposes when so many are `asked` for.
     pub fn count(&self, asked: Option<usize>, monitor: &Monitor) -> usize {
         if let Some(asked) = asked.filter(|&asked| asked > self.most) {
-            monitor.warn(format!("the draft proposes {} tokens at most, not {asked}", self.most));
+            monitor.warn(format!("the draft can propose {} tokens at most, not {asked}", self.most));
         }
         asked.unwrap_or(self.usual).min(self.most)
     }

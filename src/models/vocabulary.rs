@@ -70,7 +70,7 @@ impl Vocabulary {
             || ids.iter().any(|id| !(0..vocab as i64).contains(id))
         {
             return Err(Error::input(format!(
-                "{}: the draft vocabulary's ids must rise, and lie below {vocab}",
+                "{}: the draft vocabulary's token ids must be in increasing order and below {vocab}",
                 place.display()
             ))
             .hint("the draft must have been trained for this target"));

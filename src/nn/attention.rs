@@ -191,7 +191,9 @@ impl Attention {
         let projected = match (&self.key, &self.value) {
             (Some(key), Some(value)) => tape.linears(normed, [key, value])?,
             (Some(key), None) => tape.linear(normed, key).map(|keys| [keys.clone(), keys])?,
-            (None, _) => bail!("this attention reads the keys and values of another"),
+            (None, _) => bail!(
+                "this attention layer shares the keys and values of an earlier layer, and has none of its own"
+            ),
         };
         self.finish_keys_and_values(tape, projected, positions)
     }

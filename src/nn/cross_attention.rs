@@ -43,7 +43,7 @@ pub(super) struct CrossAttention {
 /// Some sequences' encoder states as one activation on the device.
 fn on_device(backend: &Backend, states: &[Tensor]) -> Result<Value> {
     if states.is_empty() {
-        bail!("this model attends to a clip's encoding, and was given none");
+        bail!("this model needs audio for its cross-attention, but got none");
     }
     let joined = Tensor::cat(states, 0)?.to_dtype(DType::F32)?;
     Ok(Value::constant(backend.send_activation(joined)?))

@@ -102,9 +102,9 @@ impl Rope {
         let is_proportional = matches!(scaling, Scaling::Proportional { .. });
         if !(2..=whole_dim).contains(&turned) || !is_proportional && !turned.is_multiple_of(2) {
             return Err(Error::input(format!(
-                "`partial_rotary_factor` turns {turned} of a head's {whole_dim} features"
+                "`partial_rotary_factor` rotates {turned} of a head's {whole_dim} dimensions"
             ))
-            .hint("that must be an even number of them"));
+            .hint("it must rotate an even number of them, at least 2"));
         }
 
         let head_dim = if is_proportional { whole_dim } else { turned };
@@ -156,7 +156,7 @@ impl Rope {
         });
         let mut frequencies: Vec<f32> = scaled.collect();
         if !frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0) {
-            return Err(Error::input("the base and the factors must be positive"));
+            return Err(Error::input("`rope_theta` and the scaling factors must be positive"));
         }
         frequencies.resize(head_dim / 2, 0.0);
         Ok(Self {

@@ -22,13 +22,13 @@ fn family(config: &serde_json::Value) -> Result<(&'static str, bool)> {
     let found = FAMILIES.iter().find(|(model_type, ..)| config["model_type"] == *model_type);
     found.map(|&(_, name, gives)| (name, gives)).ok_or_else(|| {
         let known = FAMILIES.map(|(model_type, ..)| model_type).join(", ");
-        Error::input(format!("`model_type` = {} has no GGUF export", config["model_type"]))
-            .hint(format!("these have one: {known}"))
+        Error::input(format!("`model_type` = {} cannot be exported to GGUF", config["model_type"]))
+            .hint(format!("the supported types are {known}"))
     })
 }
 
 fn gives_hidden_states(target: &BaseModel) -> Result<bool> {
-    Ok(family(&target.config).map_err(|error| error.within("its target").key("target.source"))?.1)
+    Ok(family(&target.config).map_err(|error| error.within("the target").key("target.source"))?.1)
 }
 
 pub struct Architecture {
@@ -52,8 +52,7 @@ fn name_of(model: &ModelPlan) -> Result<&'static str> {
             .key("model.draft_vocab_size")),
         DraftMethod::Standalone => Ok(family(&config)?.0),
         DraftMethod::Eagle3 { .. } if model.spec.drafting().target_layers.len() != 3 => {
-            Err(Error::input("its EAGLE-3 reads exactly three layers of the target")
-                .key("model.target_layers"))
+            Err(Error::input("its EAGLE-3 needs exactly three target layers").key("model.target_layers"))
         }
         DraftMethod::Eagle3 { .. } => {
             match ["fc_norm", "norm_output"].into_iter().find(|key| config[key] == true) {
@@ -66,11 +65,12 @@ fn name_of(model: &ModelPlan) -> Result<&'static str> {
         DraftMethod::Dspark { .. }
             if config["enable_confidence_head"] == true && config["confidence_head_with_markov"] == false =>
         {
-            Err(cannot("a confidence head that does not read the bigram head")
-                .key("model.confidence_head_with_markov"))
+            Err(cannot("`confidence_head_with_markov = false`").key("model.confidence_head_with_markov"))
         }
         DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. } => Ok("dflash"),
-        DraftMethod::Own => Err(cannot("this kind of model").hint("only runner reads it").key("model.kind")),
+        DraftMethod::Own => {
+            Err(cannot("this kind of model").hint("only runner can load it").key("model.kind"))
+        }
     }
 }
 
@@ -82,7 +82,7 @@ fn check_attention(name: &str, attention: &AttentionSpec, context: usize) -> Res
     } else if name == "qwen3" && projections.output.bias {
         Err(cannot("`attention_bias` in Qwen3"))
     } else if name == "qwen2" && projections.query.out_features != projections.query.in_features {
-        Err(cannot("a `head_dim` of its own in Qwen2"))
+        Err(cannot("a Qwen2 whose `head_dim` is not `hidden_size / num_attention_heads`"))
     } else if name == "eagle3" && attention.qk_norms.is_some() {
         Err(cannot("QK norms in EAGLE-3"))
     } else {
@@ -137,7 +137,7 @@ fn describe_blocks(model: &ModelPlan, block_size: usize) -> Result<Keys> {
     let windows = Vec::from_iter(model.spec.layers().iter().map(|layer| layer.attention()?.window()));
     if let Some(&window) = windows.iter().flatten().next() {
         if causal.is_none() {
-            return Err(cannot("blocks that are causal in only some of the layers").key("model.init"));
+            return Err(cannot("a draft block that is causal in only some layers").key("model.init"));
         }
         let pattern = windows.iter().map(|own| Value::Bool(own.is_some())).collect();
         keys.extend([
@@ -160,7 +160,7 @@ fn describe_draft(model: &ModelPlan) -> Result<Keys> {
     let Some(target) = model.spec.base().filter(|_| !layers.is_empty()) else { return Ok(Vec::new()) };
     if !gives_hidden_states(target)? {
         return Err(Error::input(format!(
-            "it gives drafts no hidden states of a {} target",
+            "it cannot pass the hidden states of a {} target to a draft",
             target.config["model_type"]
         ))
         .hint("use a pruned draft for this target")
@@ -170,7 +170,7 @@ fn describe_draft(model: &ModelPlan) -> Result<Keys> {
         HiddenLayer::After(layer) if layer + 1 < target.decoder.layers.len() => {
             Ok(Value::I32(layer as i32 + 1))
         }
-        _ => Err(Error::input("it cannot give a draft the output of the target's last layer")
+        _ => Err(Error::input("it cannot pass the output of the target's last layer to a draft")
             .hint("train the draft on earlier layers")
             .key("model.target_layers")),
     });
@@ -206,7 +206,7 @@ impl Architecture {
             layers[0].attention().zip(layers[0].mlp()).expect("these families' layers have both");
         if matches!(mlp.activation, Activation::Gelu(Gelu::Erf)) {
             return Err(cannot("`activation_function` = \"gelu\"")
-                .hint("it has only GPT-2's own, `gelu_new`")
+                .hint("it supports only the tanh approximation, `gelu_new`")
                 .key("model.activation_function"));
         }
         let heads = attention.projections.heads;

@@ -15,7 +15,7 @@ fn describe(model: &ModelPlan) -> Result<(Architecture, Metadata)> {
     let architecture = Architecture::of(model)?;
     let mut names = model.spec.tensors().into_iter().map(|spec| spec.name);
     if let Some(name) = names.find(|name| tensors::rename(name).is_none()) {
-        return Err(Error::input(format!("it has no place for the tensor {name}")));
+        return Err(Error::input(format!("it does not support the tensor {name}")));
     }
     let mut metadata = architecture.metadata.clone();
     metadata.extend(tokenizer::metadata(&*model.spec)?);

@@ -35,8 +35,8 @@ enum TokenType {
 type Keys = Vec<(&'static str, Value)>;
 
 fn cannot(what: impl std::fmt::Display) -> Error {
-    Error::input(format!("it has no tokenizer with {what}"))
-        .hint("it reads the byte-level BPE of GPT-2, SmolLM, Llama 3, Qwen and Mistral, and the SentencePiece BPE of Llama 2")
+    Error::input(format!("it does not support a tokenizer with {what}"))
+        .hint("it supports the byte-level BPE of GPT-2, SmolLM, Llama 3, Qwen and Mistral, and the SentencePiece BPE of Llama 2")
 }
 
 /// The steps of a normalizer or a pre-tokenizer, which may be one, a sequence or none.
@@ -165,13 +165,13 @@ fn special_tokens(
     let [start, plain, whole] = [tokenizer.start_tokens(), tokenizer.encode("a")?, tokenizer.raw("a")?];
     let end = &whole[(start.len() + plain.len()).min(whole.len())..];
     if start.len() > 1 || end.len() > 1 {
-        return Err(cannot("several tokens before or after every text"));
+        return Err(cannot("more than one special token before or after each text"));
     }
     let mut stops = Vec::from_iter(spec.generation().stop_tokens.iter().map(|&id| id as usize));
     let eos = end.first().map(|&id| id as usize).or(id_of("eos")).or(stops.first().copied());
     stops.retain(|&id| Some(id) != eos && id < tokens.len());
     if stops.len() > 2 {
-        return Err(Error::input("it holds at most three tokens that end an answer")
+        return Err(Error::input("it supports at most three end-of-sequence tokens")
             .hint("shorten `eos_token_id` in generation_config.json"));
     }
     let ids = [
@@ -200,7 +200,7 @@ pub fn metadata(spec: &dyn ModelSpec) -> Result<Metadata> {
     };
     let tokens = tokens(&file, &*tokenizer, spec.dimensions().vocab_size);
     let mut keys = match merges(&file).next() {
-        None => return Err(cannot("no merges, such as one of characters")),
+        None => return Err(cannot("no merges, such as a character-level one")),
         Some(_) if file["model"]["byte_fallback"] == true => sentencepiece(&file, &tokens)?,
         Some(_) => byte_level(&file)?,
     };

@@ -27,7 +27,7 @@ impl BaseModel {
         let outside = tokens.copied().find(|&id| id as usize >= self.decoder.vocab_size);
         match outside {
             Some(id) => Err(Error::input(format!(
-                "{}: the prompt needs the id {id}, which lies outside the vocabulary",
+                "{}: the prompt needs the token id {id}, which is outside the vocabulary",
                 source.name
             ))),
             None => Ok(prompt),
@@ -42,7 +42,7 @@ impl BaseModel {
         let problem = match audio.max_samples() {
             Some(most) if samples > most => {
                 format!(
-                    "it lasts {:.1} s, and the model hears {:.0} s at most",
+                    "it lasts {:.1} s, but the model accepts {:.0} s at most",
                     seconds(samples),
                     seconds(most)
                 )

@@ -78,24 +78,21 @@ impl DecoderSpec {
         let scaling =
             attention.and_then(|own| own.rope.as_ref()).map(|own| (own.frequencies.last(), own.amplitude));
         vec![
-            ("the query heads, key heads and head size", format!("{:?}", heads.unwrap_or_default())),
-            ("the `rope_theta`", rope["rope_theta"].to_string()),
-            ("the RoPE scaling", format!("{} {:?}", rope["rope_type"], scaling.unwrap_or_default())),
-            ("the `sliding_window`", window.map_or("none".into(), |size| size.to_string())),
-            ("the norms' epsilon", self.norm.eps.to_string()),
-            ("the activation", activation),
+            ("[query heads, key-value heads, head size]", format!("{:?}", heads.unwrap_or_default())),
+            ("`rope_theta`", rope["rope_theta"].to_string()),
+            ("RoPE scaling", format!("{} {:?}", rope["rope_type"], scaling.unwrap_or_default())),
+            ("`sliding_window`", window.map_or("none".into(), |size| size.to_string())),
+            ("norm epsilon", self.norm.eps.to_string()),
+            ("activation", activation),
             (
-                "the kind of norm",
+                "norm type",
                 if self.norm.kind == NormKind::ZeroCentered { "1 + weight" } else { "plain" }.into(),
             ),
             (
-                "the attention's scale",
+                "attention scale",
                 attention.and_then(|own| own.scale).map_or("1/√dim".into(), |scale| scale.to_string()),
             ),
-            (
-                "the experts for a token, and whether their weights add up to 1,",
-                format!("{:?}", routing.unwrap_or_default()),
-            ),
+            ("(experts per token, `norm_topk_prob`)", format!("{:?}", routing.unwrap_or_default())),
         ]
     }
 

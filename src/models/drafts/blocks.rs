@@ -22,29 +22,33 @@ const MAX_BLOCK: usize = 256;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct BlocksConfig {
-    /// Its depth, by default 5.
+    /// The number of draft layers, by default 5.
     #[schemars(range(min = 1, max = 4096))]
     pub num_hidden_layers: Option<usize>,
-    /// The tokens in a block, of which the first is known. By default DFlash has 16 and proposes 15, and DSpark has 7 and proposes 7.
+    /// The number of tokens in a block, whose first token is already known. By default DFlash has 16 and proposes 15,
+    /// and DSpark has 7 and proposes 7.
     #[schemars(range(min = 2, max = 256))]
     pub block_size: Option<usize>,
-    /// The most blocks that a sample trains.
+    /// The maximum number of blocks per training sample.
     #[schemars(range(min = 1))]
     pub anchors: usize,
-    /// `decay` weighs the slots by `slot_decay_gamma`. `dpace` weighs each by how much it adds to the block's expected
-    /// acceptance length, which takes one more pass through the head.
+    /// How the loss weights the positions (slots) of a block. `decay` uses `slot_decay_gamma`. `dpace` weights each
+    /// by how much it adds to the block's expected acceptance length, which costs one more pass through the LM head.
     pub slot_weighting: SlotWeighting,
-    /// Weighs the k-th proposed token by exp(−(k − 1) / γ). Without it, DFlash's all weigh the same, and DSpark takes 4.
+    /// Weights the loss of the k-th draft token by exp(−(k − 1) / γ). By default DFlash weights all tokens equally,
+    /// and DSpark uses γ = 4.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub slot_decay_gamma: Option<f64>,
-    /// Each token sees only so many positions up to its own, and so none later in its block.
+    /// Each token attends to only this many positions, ending with its own. Attention within a block is then causal.
     #[schemars(range(min = 2))]
     pub sliding_window: Option<usize>,
-    /// The target layers whose outputs it reads, counted from 0. By default one for each of its own
-    /// layers, spread from 1 to the third from last; or, in a shallow target, distinct ones.
+    /// The target layers whose hidden states the draft reads, counted from 0. By default one for each draft layer,
+    /// spread evenly from layer 1 to the third from last. For a target with few layers, they are spread so that none
+    /// repeats.
     #[schemars(length(min = 1, max = 256))]
     pub target_layers: Option<Vec<usize>>,
-    /// The token that fills a block. The data should never hold it. By default the last id.
+    /// The token that fills a block's unknown positions. It should never occur in the data. By default the last token
+    /// id.
     pub mask_token_id: Option<u32>,
     #[serde(flatten)]
     pub sizes: Sizes,
@@ -96,19 +100,21 @@ impl BlocksConfig {
         let is_paced = self.slot_weighting == SlotWeighting::Dpace;
         if mask as usize >= vocab {
             return Err(Error::input(format!(
-                "the mask token {mask} lies outside the target's vocabulary of {vocab}"
+                "the mask token {mask} is outside the target's vocabulary of {vocab} tokens"
             ))
             .key("model.mask_token_id"));
         } else if !(2..=MAX_BLOCK).contains(&size) {
             return Err(Error::input(format!(
-                "blocks of 2 to {MAX_BLOCK} tokens are implemented, and not of {size}"
+                "`block_size` is {size}, but only blocks of 2 to {MAX_BLOCK} tokens are supported"
             ))
             .hint("use another draft")
             .key("model.init"));
         } else if is_paced && self.slot_decay_gamma.is_some() {
-            return Err(Error::input("`slot_weighting = \"dpace\"` takes the place of a decay")
-                .hint("remove `slot_decay_gamma`")
-                .key("model.slot_decay_gamma"));
+            return Err(Error::input(
+                "`slot_weighting = \"dpace\"` cannot be combined with `slot_decay_gamma`",
+            )
+            .hint("remove `slot_decay_gamma`")
+            .key("model.slot_decay_gamma"));
         }
         let causal = self.plan_window(settings, depth, size)?;
         let config = &mut settings.config;
@@ -144,9 +150,11 @@ impl BlocksConfig {
             return Ok(causal.filter(|&causal| causal));
         };
         if (window as usize) < size {
-            return Err(Error::input(format!("a window of {window} is shorter than a block of {size}"))
-                .hint("raise `sliding_window`")
-                .key("model.sliding_window"));
+            return Err(Error::input(format!(
+                "`sliding_window` is {window}, which is shorter than a block of {size} tokens"
+            ))
+            .hint("raise `sliding_window`")
+            .key("model.sliding_window"));
         }
         config["use_sliding_window"] = true.into();
         let all_slide =

@@ -32,16 +32,17 @@ const MAX_RANK: usize = 1 << 14;
 pub struct DsparkConfig {
     #[serde(flatten)]
     pub blocks: BlocksConfig,
-    /// The rank of the bigram head, by default 256.
+    /// The rank of the bigram (Markov) head, by default 256.
     #[schemars(range(min = 1, max = 16384))]
     pub markov_rank: Option<usize>,
-    /// Only `vanilla` is implemented.
+    /// The type of the bigram head. Only `vanilla` is implemented.
     pub markov_head_type: Option<MarkovHeadType>,
-    /// Whether it has a confidence head, which `[loss.confidence]` trains. By default it has.
+    /// Whether the draft has a confidence head, which `[loss.confidence]` trains. By default it does.
     pub enable_confidence_head: Option<bool>,
-    /// Whether that also reads the bigram head's embedding of the token before. By default it does.
+    /// Whether the confidence head also reads the bigram head's embedding of the previous token. By default it does.
     pub confidence_head_with_markov: Option<bool>,
-    /// By default the anchor's own row predicts the first proposal. `false` is DFlash's layout, with one proposal fewer.
+    /// Whether the block's first position, the last known token, predicts the first draft token. By default it does.
+    /// `false` is DFlash's layout, which proposes one token fewer.
     pub sample_from_anchor: Option<bool>,
 }
 
@@ -77,7 +78,7 @@ impl DsparkConfig {
         let rank = self.markov_rank.or(settings.inherited("markov_rank")?).unwrap_or(256);
         if !(1..=MAX_RANK).contains(&rank) {
             return Err(Error::input(format!(
-                "`markov_rank` is {rank}, and must lie between 1 and {MAX_RANK}"
+                "`markov_rank` is {rank}, but must be between 1 and {MAX_RANK}"
             ))
             .key("model.init"));
         }

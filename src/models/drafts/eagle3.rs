@@ -32,20 +32,21 @@ const USUAL_DEPTH: usize = 7;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Eagle3Config {
-    /// The three target layers whose outputs it reads, counted from 0. Of L layers, by default 1,
-    /// ⌊L/2⌋ − 1 and L − 4; or, in a shallow target, three distinct ones.
+    /// The three target layers whose hidden states the draft reads, counted from 0. For a target with L layers, by
+    /// default 1, ⌊L/2⌋ − 1 and L − 4. For a target with few layers, they are spread so that none repeats.
     #[schemars(length(min = 3, max = 3))]
     pub target_layers: Option<Vec<usize>>,
-    /// How many tokens ahead it trains, by default as many as the draft that it starts from, or else 7.
+    /// How many tokens ahead the draft predicts in training: SpecForge's `ttt_length`. By default that of the `init`
+    /// draft, or else 7.
     #[schemars(range(min = 1, max = 64))]
     pub depth: Option<usize>,
-    /// Each depth weighs this times as much as the one before.
+    /// The loss at each depth is weighted by this factor relative to the depth before.
     #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
     pub depth_decay: f64,
-    /// Starts its head as a copy of the target's, rather than at random.
+    /// Initializes the draft's LM head as a copy of the target's, rather than at random.
     pub head_from_target: bool,
-    /// Gives each of the three states an RMS norm of its own. A target's deep states can be so large
-    /// that, without it, they drown out what the draft's own layer adds until late in training. Off by default.
+    /// Applies a separate RMS norm to each of the three hidden states. Without it, the large hidden states of a
+    /// target's deep layers can dominate the output of the draft's own layer until late in training. Off by default.
     pub fc_norm: Option<bool>,
     #[serde(flatten)]
     pub sizes: Sizes,
@@ -91,11 +92,11 @@ impl Eagle3Config {
             .is_some_and(|heads| !width.is_multiple_of(heads) && Some(heads) != target_heads)
         {
             return Err(Error::input(format!(
-                "`num_attention_heads` must divide the width, {width}, for servers to load the draft"
+                "`num_attention_heads` must divide the hidden size, {width}, for servers to load the draft"
             ))
             .key("model.num_attention_heads"));
         } else if settings.inherited::<usize>("num_hidden_layers")?.is_some_and(|layers| layers != 1) {
-            return Err(Error::input("EAGLE-3 is implemented with one layer")
+            return Err(Error::input("only EAGLE-3 drafts with one layer are supported")
                 .hint("use another draft")
                 .key("model.init"));
         }

@@ -25,16 +25,16 @@ const FORMAT: u32 = 1;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct EagleLiteConfig {
-    /// The slots of a chain in training, by default 32.
+    /// How many tokens ahead the draft predicts from each anchor in training, by default 32.
     #[schemars(range(min = 1, max = 256))]
     pub chain: Option<usize>,
-    /// The chains that a sample trains.
+    /// The number of anchors per training sample. An anchor is a position that the draft starts predicting from.
     #[schemars(range(min = 1, max = 65_536))]
     pub anchors: usize,
-    /// How many recent tokens each slot reads, by default 8.
+    /// How many recent tokens each prediction reads, by default 8.
     #[schemars(range(min = 1, max = 256))]
     pub window: Option<usize>,
-    /// The width that each of them is projected to, by default 32.
+    /// The size that the embedding of each of those tokens is projected to, by default 32.
     #[schemars(range(min = 1, max = 4096))]
     pub window_rank: Option<usize>,
     #[serde(flatten)]
@@ -53,7 +53,7 @@ impl EagleLiteConfig {
         settings.borrow_tables()?;
         if let Some(format) = settings.inherited::<u32>("format")?.filter(|&format| format != FORMAT) {
             return Err(Error::input(format!(
-                "the draft's format is {format}, and this version reads {FORMAT}"
+                "the draft's format is {format}, but this version of runner reads format {FORMAT}"
             ))
             .hint("upgrade runner")
             .key("model.init"));

@@ -22,16 +22,16 @@ use crate::models::spec::{BuildContext, ModelSpec};
 /// The sizes of a draft's own layers.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Sizes {
-    /// The MLP's width, by default the target's.
+    /// The MLP's inner size, by default the target's.
     #[schemars(range(min = 1))]
     pub intermediate_size: Option<usize>,
-    /// The query heads, by default as the target's.
+    /// The number of query heads, by default the target's.
     #[schemars(range(min = 1))]
     pub num_attention_heads: Option<usize>,
-    /// The key heads, by default as the target's.
+    /// The number of key-value heads, by default the target's.
     #[schemars(range(min = 1))]
     pub num_key_value_heads: Option<usize>,
-    /// A head's size, by default the target's.
+    /// The size of each attention head, by default the target's.
     #[schemars(range(min = 2))]
     pub head_dim: Option<usize>,
 }
@@ -114,13 +114,13 @@ pub struct Settings<'a> {
 impl<'a> Settings<'a> {
     pub fn new(context: &'a BuildContext, architecture: &str, family: &str, sizes: &Sizes) -> Result<Self> {
         let target = context.target.ok_or_else(|| {
-            Error::input("this model is a draft that reads a target's states, and there is no target")
+            Error::input("this model is a draft that reads a target's hidden states, but there is no target")
                 .hint(
-                    "add a [target] with its `source`; in `generate` and `eval`, give the draft to `--draft`",
+                    "add a [target] with its `source`; in `generate` and `eval`, pass the draft to `--draft`",
                 )
                 .key("model.kind")
         })?;
-        context.refuse_pruning("a draft that reads the target's states")?;
+        context.refuse_pruning("a draft that reads the target's hidden states")?;
         let earlier = context.init_config(|config| method_of(config) == method_named(architecture));
         let decoder = &target.decoder;
         let attentions = || decoder.layers.iter().filter_map(|layer| layer.attention());
@@ -197,7 +197,7 @@ impl<'a> Settings<'a> {
                 .filter(|&other| other != size as u64)
             {
                 return Err(Error::input(format!(
-                    "`{key}` is {other}, and for {} it must be {size}",
+                    "`{key}` is {other}, but for {} it must be {size}",
                     self.target.files.name
                 ))
                 .hint("use the target that the draft was trained for"));
@@ -241,19 +241,19 @@ impl<'a> Settings<'a> {
         let key = if chosen.is_some() { "model.target_layers" } else { "model.init" };
         if layers.is_empty() || layers.iter().any(|&layer| layer >= depth) {
             return Err(Error::input(format!(
-                "the draft reads the layers {layers:?}, which the target does not all have"
+                "the draft reads the layers {layers:?}, but the target does not have all of them"
             ))
             .hint(format!("its {depth} layers are numbered 0 to {}", depth - 1))
             .key(key));
         } else if chosen.is_some() && !layers.is_sorted() {
             return Err(Error::input("the target layers are out of order")
-                .hint("list them in rising order, which is how servers read them")
+                .hint("list them in increasing order, which is how servers read them")
                 .key(key));
         } else if chosen.is_some() && layers.contains(&(depth - 1)) {
             self.context
                 .store
                 .monitor
-                .warn("SGLang cannot give a draft the output of the target's last layer, nor can llama.cpp");
+                .warn("SGLang and llama.cpp cannot pass the output of the target's last layer to a draft, so they will not load this one");
         }
         Ok(layers)
     }

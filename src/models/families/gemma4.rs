@@ -169,7 +169,7 @@ fn parse(config: &Value) -> Result<DecoderSpec> {
     }
     if let Some(layer) = first_without_keys(&layers) {
         return Err(Error::input(format!(
-            "`num_kv_shared_layers` leaves layer {layer} no earlier layer of its type to read"
+            "`num_kv_shared_layers` is too large: layer {layer} has no earlier layer of its type to share keys and values with"
         )));
     }
     Ok(gemma.decoder(&sizes, layers, norm))
@@ -238,10 +238,10 @@ impl Family for Gemma4 {
             let mut givers = of_type(LayerType::of(&layers[layer]));
             givers.retain(|&other| !shares(&source.layers[other]));
             return Err(Error::input(format!("layer {} reads the keys and values of a layer that is not kept", kept[layer]))
-                .hint(format!("list the layers in `keep_layers`, with one of {givers:?}; it was trained with the last of those")));
+                .hint(format!("list the layers in `keep_layers`, with one of {givers:?}; in the source it reads the last of those")));
         } else if layers.last().map(LayerType::of) != Some(LayerType::Full) {
             return Err(Error::input(
-                "a Gemma 4 must end with a layer of full attention, or other programs cannot load it",
+                "a Gemma 4 model must end with a full-attention layer, or other programs cannot load it",
             )
             .hint(format!("end `keep_layers` with one of {:?}", of_type(LayerType::Full))));
         }

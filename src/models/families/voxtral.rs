@@ -65,7 +65,7 @@ impl Family for Voxtral {
             && (token as usize) < decoder.vocab_size;
         if !fits {
             return Err(Error::input(
-                "the sizes in `audio_config`, or `audio_token_id`, do not fit each other",
+                "the sizes in `audio_config` are inconsistent, or `audio_token_id` is outside the vocabulary",
             ));
         }
         let projector = [

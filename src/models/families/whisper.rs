@@ -167,7 +167,7 @@ fn prompt(request: &PromptRequest) -> Result<AudioPrompt> {
     let languages = special.lang_to_id.filter(|languages| !languages.is_empty());
     let task = special.task_to_id.and_then(|tasks| tasks.get("transcribe").copied());
     let (Some(languages), Some(task)) = (languages, task) else {
-        return Err(outdated(Error::input("there is no `lang_to_id` or no `task_to_id`")));
+        return Err(outdated(Error::input("`lang_to_id` or `task_to_id` is missing")));
     };
     let rest = vec![task, special.no_timestamps_token_id];
     let Some(language) = request.language else {

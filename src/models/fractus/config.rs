@@ -17,57 +17,58 @@ pub const EMBEDDING: &str = "observe.weight";
 pub const MODEL_TYPE: &str = "fractus";
 const FORMAT: u32 = 1;
 
-/// What is left out comes from the folder that `init` names, or else is as published, except `routing`.
+/// Keys that are left out come from the `init` folder, or else have the published values, except `routing`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct FractusConfig {
-    /// The number of token ids, by default the target's or the tokenizer's, or else 50257.
+    /// The vocabulary size, by default the target's or the tokenizer's, or else 50257.
     #[schemars(range(min = 1))]
     pub vocab_size: Option<usize>,
-    /// The width, by default 1280.
+    /// The hidden size, by default 1280.
     #[schemars(range(min = 1))]
     pub d_model: Option<usize>,
-    /// The blocks, by default 16.
+    /// The number of blocks, by default 16.
     #[schemars(range(min = 1))]
     pub n_layers: Option<usize>,
-    /// The attention heads, by default 20.
+    /// The number of attention heads, by default 20.
     #[schemars(range(min = 1))]
     pub n_heads: Option<usize>,
-    /// A head's size, which must be the width over the heads.
+    /// The size of each attention head, which must be `d_model / n_heads`.
     #[schemars(range(min = 1))]
     pub d_head: Option<usize>,
-    /// The attention's levels, by default 2.
+    /// The number of levels of the linear attention, by default 2.
     #[schemars(range(min = 1))]
     pub n_levels: Option<usize>,
-    /// The oscillators whose phases route, by default 16.
+    /// The number of oscillators, whose phases choose the experts, by default 16.
     #[schemars(range(min = 1))]
     pub n_oscillators: Option<usize>,
-    /// The rank of their coupling, by default 8.
+    /// The rank of the oscillators' coupling matrix, by default 8.
     #[schemars(range(min = 1))]
     pub coupling_rank: Option<usize>,
-    /// The experts in a block, by default 128.
+    /// The number of experts in each block, by default 128.
     #[schemars(range(min = 1))]
     pub n_experts: Option<usize>,
-    /// How many of them a token passes through, by default 2.
+    /// The number of experts per token, by default 2.
     #[schemars(range(min = 1))]
     pub top_k: Option<usize>,
-    /// An expert's hidden width, by default 2048.
+    /// The inner size of each expert, by default 2048.
     #[schemars(range(min = 1))]
     pub expert_d_ff: Option<usize>,
     /// The rank of an expert's two matrices, by default 64. With 0 they are dense.
     pub siren_rank: Option<usize>,
-    /// Flattens the router's softmax, by default 2.5.
+    /// The temperature of the router's softmax, by default 2.5.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub gate_temperature: Option<f64>,
     /// `token`, the default, routes each token by itself. `last` routes a whole chunk by its last token, as published,
     /// and so is not causal.
     pub routing: Option<Routing>,
-    /// What sets the phases. `mean`, the default, is the mean of a layer norm's output, which starts
-    /// at zero for every token. `alternating` sums its features with alternating signs.
+    /// The router's input, which sets the phases. `mean`, the default, is the mean of a layer norm's output, which is
+    /// zero for every token at initialization. `alternating` sums that output's features with alternating signs.
     pub router_input: Option<RouterInput>,
-    /// The standard deviation of the first embeddings, by default 1.
+    /// The standard deviation of the initial embeddings, by default 1.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub embedding_std: Option<f64>,
-    /// Multiplies the attention's carry after each chunk. At the default of 1 it grows without end.
+    /// Multiplies the attention's recurrent state after each chunk. At the default of 1, the state grows without
+    /// bound.
     #[schemars(range(min = 0, max = 1))]
     pub carry_decay: Option<f64>,
 }
@@ -134,7 +135,7 @@ impl Shape {
     pub fn parse(config: &Value) -> Result<Self> {
         if config["format"] != FORMAT {
             return Err(Error::input(format!(
-                "its format is {}, and this version reads {FORMAT}",
+                "its format is {}, but this version of runner reads format {FORMAT}",
                 config["format"]
             ))
             .hint("upgrade runner"));

@@ -45,10 +45,10 @@ impl CausalLm for Network {
             return Err(Error::input(
                 "this Fractus routes a chunk by its last token, so it is not causal, and cannot decode",
             )
-            .hint("train it with `routing = \"token\"`; `model.init` can start that from these weights")
+            .hint("train it with `routing = \"token\"`; `model.init` can start that run from these weights")
             .key("model.routing"));
         } else if prompts.iter().any(|prompt| prompt.audio().is_some()) {
-            return Err(Error::input("Fractus reads no audio"));
+            return Err(Error::input("Fractus does not take audio input"));
         }
         let state = self.spread(&self.zeros(&[1, n_heads, d_head, d_head + 1])?)?;
         let start = Memory { read: 0, last: self.zeros(&[1, d_model])?, states: vec![state; n_layers] };

@@ -12,39 +12,39 @@ use crate::models::spec::{BuildContext, ModelSpec};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Gpt2Config {
-    /// The number of token ids, by default the target's or the tokenizer's.
+    /// The vocabulary size, by default the target's or the tokenizer's.
     #[schemars(range(min = 1))]
     pub vocab_size: Option<usize>,
-    /// The width, by default 768.
+    /// The hidden size, by default 768.
     #[schemars(range(min = 1))]
     pub n_embd: Option<usize>,
-    /// The depth, by default 12.
+    /// The number of layers, by default 12.
     #[schemars(range(min = 1))]
     pub n_layer: Option<usize>,
-    /// The heads, by default 12.
+    /// The number of attention heads, by default 12.
     #[schemars(range(min = 1))]
     pub n_head: Option<usize>,
-    /// The context, which is the number of learned positions, by default 1024.
+    /// The context length, which is the number of learned position embeddings, by default 1024.
     #[schemars(range(min = 2))]
     pub n_positions: Option<usize>,
-    /// The MLP's width, by default four times the model's.
+    /// The MLP's inner size, by default 4 × `n_embd`.
     #[schemars(range(min = 1))]
     pub n_inner: Option<usize>,
-    /// `gelu` is the exact GELU, and the others are its tanh form. By default `gelu_new`.
+    /// `gelu` is the exact GELU, and the others are its tanh approximation. By default `gelu_new`.
     pub activation_function: Option<Activation>,
-    /// Added to each norm's variance, by default 1e-5.
+    /// The epsilon of the layer norms, by default 1e-5.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub layer_norm_epsilon: Option<f64>,
-    /// Whether the head is the embedding, as it is by default.
+    /// Whether the LM head shares the embedding's weights. By default it does.
     pub tie_word_embeddings: Option<bool>,
-    /// Whether projections and norms have biases, as they do by default. Without them, an export holds zeros there.
+    /// Whether linear layers and norms have biases. By default they do. Without them, the export has biases of zero.
     pub bias: Option<bool>,
-    /// The share that training drops of the embeddings, of the attention's weights, and of each sublayer's output.
+    /// The dropout rate on the embeddings, the attention weights, and the output of each attention and MLP.
     #[serde(default)]
     #[schemars(extend("minimum" = 0, "exclusiveMaximum" = 1))]
     pub dropout: f64,
-    /// The standard deviation of the initial matrices. For the two that write to the residual
-    /// stream, it is divided by √(2·`n_layer`).
+    /// The standard deviation of the initial weight matrices. For the output projections of the attention and the
+    /// MLP, it is divided by √(2·`n_layer`).
     #[serde(default = "scratch::deviation")]
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub initializer_range: f64,

@@ -11,45 +11,45 @@ use crate::models::spec::{BuildContext, ModelSpec};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LlamaConfig {
-    /// The number of token ids, by default the target's or the tokenizer's.
+    /// The vocabulary size, by default the target's or the tokenizer's.
     #[schemars(range(min = 1))]
     pub vocab_size: Option<usize>,
-    /// The width. It and the next three are needed, unless `init` gives them.
+    /// The hidden size. Required unless `init` gives it.
     #[schemars(range(min = 1))]
     pub hidden_size: Option<usize>,
-    /// The MLP's width.
+    /// The MLP's inner size. Required unless `init` gives it.
     #[schemars(range(min = 1))]
     pub intermediate_size: Option<usize>,
-    /// The depth.
+    /// The number of layers. Required unless `init` gives it.
     #[schemars(range(min = 1))]
     pub num_hidden_layers: Option<usize>,
-    /// The query heads.
+    /// The number of query heads. Required unless `init` gives it.
     #[schemars(range(min = 1))]
     pub num_attention_heads: Option<usize>,
-    /// The key heads, by default as many.
+    /// The number of key-value heads, by default `num_attention_heads`.
     #[schemars(range(min = 1))]
     pub num_key_value_heads: Option<usize>,
-    /// A head's size, by default the width over the query heads.
+    /// The size of each attention head, by default `hidden_size / num_attention_heads`.
     #[schemars(range(min = 2))]
     pub head_dim: Option<usize>,
-    /// The context, by default 2048.
+    /// The context length, by default 2048.
     #[schemars(range(min = 2))]
     pub max_position_embeddings: Option<usize>,
-    /// RoPE's base, by default 10000.
+    /// The base of the RoPE frequencies, by default 10000.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub rope_theta: Option<f64>,
-    /// Added to each norm's mean square, by default 1e-6.
+    /// The epsilon of the RMS norms, by default 1e-6.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub rms_norm_eps: Option<f64>,
-    /// Whether the head is the embedding. By default it is not.
+    /// Whether the LM head shares the embedding's weights. By default it does not.
     pub tie_word_embeddings: Option<bool>,
     /// Whether the layers' projections have biases. By default they do not.
     pub bias: Option<bool>,
-    /// The share that training drops of the embeddings, of the attention's weights, and of each sublayer's output.
+    /// The dropout rate on the embeddings, the attention weights, and the output of each attention and MLP.
     #[serde(default)]
     #[schemars(extend("minimum" = 0, "exclusiveMaximum" = 1))]
     pub dropout: f64,
-    /// The standard deviation of the initial matrices.
+    /// The standard deviation of the initial weight matrices.
     #[serde(default = "scratch::deviation")]
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub initializer_range: f64,

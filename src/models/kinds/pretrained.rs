@@ -11,7 +11,7 @@ use crate::models::spec::{BuildContext, ModelSpec};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PretrainedConfig {
-    /// A folder, a hub id, a run, a sweep or a recipe. Without it, the target's.
+    /// The checkpoint to load: a folder, a hub id, a run, a sweep or a recipe. By default the target.
     pub source: Option<SourceName>,
     /// A branch, tag or commit of a hub source.
     #[schemars(extend("x-outside-id" = true))]
@@ -29,8 +29,8 @@ impl PretrainedConfig {
                 target.filter(|target| target.identity() == own.identity()).cloned().unwrap_or(own)
             }
             (None, Some(_)) if self.revision.is_some() => {
-                return Err(Error::input("`revision` has no `source` beside it")
-                    .hint("set `target.revision`, which the model follows")
+                return Err(Error::input("`model.revision` is set, but `model.source` is not")
+                    .hint("set `target.revision` instead, since the model is loaded from the target")
                     .key("model.revision"));
             }
             (None, Some(target)) => target.clone(),

@@ -59,7 +59,7 @@ pub fn spec(
     if config["vocab_size"].is_null() {
         let missing = || {
             Error::input("`model.vocab_size` is missing")
-                .hint("add it; only a tokenizer or a target can stand in for it")
+                .hint("set it, or give the recipe a tokenizer or a [target] to take it from")
                 .key("model")
         };
         config["vocab_size"] = tokens.vocab_size.ok_or_else(missing)?.into();

@@ -16,7 +16,7 @@ pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const PICKLED: &str = "adapter_model.bin";
 /// What PEFT puts before a module's name.
 pub const PREFIX: &str = "base_model.model.";
-const MEND: &str = "merge it with PEFT's `merge_and_unload`, and name the merged model";
+const MEND: &str = "merge it with PEFT's `merge_and_unload`, and use the merged model instead";
 
 /// These change nothing that the tensors do not show. Any other key must be off.
 const HARMLESS: [&str; 21] = [
@@ -93,7 +93,7 @@ impl Config {
             None => return Ok(Some(config)),
         };
         Err(Error::input(format!(
-            "{}/{ADAPTER_CONFIG} has {setting}, and only plain LoRA and rsLoRA are implemented",
+            "{}/{ADAPTER_CONFIG} has {setting}, but only plain LoRA and rsLoRA are implemented",
             source.name
         ))
         .hint(MEND))
@@ -107,7 +107,7 @@ pub fn files(source: &Source) -> Result<Vec<&'static str>> {
     }
     let Some(weights) = [ADAPTER_WEIGHTS, PICKLED].into_iter().find(|file| source.has(file)) else {
         return Err(Error::input(format!(
-            "{} has an {ADAPTER_CONFIG}, and no {ADAPTER_WEIGHTS}",
+            "{} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}",
             source.name
         ))
         .hint("copy the adapter again"));
@@ -164,7 +164,7 @@ pub fn apply(
             config.others.get("r").and_then(Value::as_f64).filter(|r| has_one_rank && *r != rank)
         {
             return refuse(
-                format!("has the rank {rank} for {module}, and {ADAPTER_CONFIG} has `r` = {declared}"),
+                format!("has rank {rank} for {module}, but {ADAPTER_CONFIG} has `r` = {declared}"),
                 "copy both files from the same run",
             );
         }
@@ -175,28 +175,29 @@ pub fn apply(
         for (name, b) in family.unpack(like_weight, decoder) {
             let Some(weight) = tensors.remove(&name) else {
                 return refuse(
-                    format!("adapts {module}, which is no linear layer of the base model"),
-                    "adapters of experts and of a tied head are not implemented; otherwise, check that it names its own base",
+                    format!("adapts {module}, which is not a linear layer of the base model"),
+                    "adapters of experts and of a tied head are not implemented; otherwise, check that `base_model_name_or_path` names its own base model",
                 );
             };
             if weight.shape != [b.shape[0], a.shape[1]] || b.shape[1] != a.shape[0] {
                 return refuse(
                     format!(
-                        "adapts {module} as {:?}, and the base model has {:?}",
+                        "adapts {module} with shape {:?}, but the base model has {:?}",
                         [b.shape[0], a.shape[1]],
                         weight.shape
                     ),
-                    "check that it names its own base model",
+                    "check that `base_model_name_or_path` names its own base model",
                 );
             }
             tensors.insert(name, weight.adapted_by(a.clone(), b, scale));
         }
     }
     match own.keys().next() {
-        Some(name) => {
-            refuse(format!("has {name}, and only the A and B of linear layers are implemented"), MEND)
-        }
-        None if modules.is_empty() => refuse("has no tensor".into(), "save the adapter again"),
+        Some(name) => refuse(
+            format!("has {name}, but only `lora_A` and `lora_B` of linear layers are implemented"),
+            MEND,
+        ),
+        None if modules.is_empty() => refuse("has no tensors".into(), "save the adapter again"),
         None => Ok(()),
     }
 }

@@ -120,7 +120,7 @@ impl BaseModel {
     }
 
     pub fn require_audio(&self) -> Result<&AudioSpec> {
-        let no_audio = || Error::input(format!("{} takes no audio", self.files.source.name));
+        let no_audio = || Error::input(format!("{} does not take audio input", self.files.source.name));
         self.audio.as_ref().ok_or_else(|| no_audio().hint("use a Whisper or a Voxtral model"))
     }
 

@@ -108,10 +108,10 @@ pub fn weight_files(source: &Source) -> Result<BTreeSet<String>> {
     }
     let Some(file) = WEIGHTS.into_iter().find(|file| source.has(file)) else {
         return Err(Error::input(format!(
-            "{} has neither {SINGLE} nor {INDEX}, and no {PICKLED}",
+            "{} has no weights: found neither {SINGLE} nor {INDEX} nor {PICKLED}",
             source.name
         ))
-        .hint("weights are read as `save_pretrained` writes them; offline, they must be cached"));
+        .hint("save the weights with `save_pretrained`; to work offline, download them first"));
     };
     let Some(index) = file.ends_with(".json").then(|| source.json::<Index>(file)).transpose()?.flatten()
     else {
@@ -123,7 +123,7 @@ pub fn weight_files(source: &Source) -> Result<BTreeSet<String>> {
         .find(|file| !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))))
     {
         Some(shard) => {
-            Err(Error::input(format!("{}/{file} names {shard}, which lies outside the folder", source.name)))
+            Err(Error::input(format!("{}/{file} names {shard}, which is outside the folder", source.name)))
         }
         None => Ok(files),
     }

@@ -55,7 +55,7 @@ impl WarmStart {
 
     fn refuse(&self, problem: String) -> Error {
         Error::input(format!("{} {problem}", self.name())).hint(
-            "match the model's settings, change names with `init_rename`, or set `init_mismatch = \"skip\"`",
+            "make the model's settings match it, rename tensors with `init_rename`, or set `init_mismatch = \"skip\"`",
         )
     }
 
@@ -74,7 +74,7 @@ impl WarmStart {
         let spec = target.decoder.table(EMBEDDING);
         if own.shape != spec.shape {
             return Err(Error::input(format!(
-                "{} has {EMBEDDING} as {:?}, and the target as {:?}",
+                "{} has {EMBEDDING} with shape {:?}, but the target's has shape {:?}",
                 self.name(),
                 own.shape,
                 spec.shape
@@ -101,7 +101,7 @@ impl WarmStart {
             _ if count <= kept.len() => Ok(kept.into()),
             _ if self.config.is_null() => Ok((0..depth).collect()),
             _ => Err(self.refuse(format!(
-                "has {count} layers, and nothing says which of the source's {depth} those are"
+                "has {count} layers, and does not record which of the source's {depth} layers they are"
             ))),
         }
     }
@@ -113,7 +113,7 @@ impl WarmStart {
             let mut settings =
                 pairs.flat_map(|&(stored, own)| theirs.settings(stored).into_iter().zip(ours.settings(own)));
             if let Some(((name, then), (_, now))) = settings.find(|(then, now)| then != now) {
-                return Err(self.refuse(format!("was trained with {name} {then}, and the model has {now}")));
+                return Err(self.refuse(format!("was trained with {name} {then}, but the model has {now}")));
             }
         } else if let Some(origin) = &self.checkpoint
             && self.config.is_null()
@@ -121,10 +121,10 @@ impl WarmStart {
             && !origin.source.starts_with(&model.identity)
         {
             return Err(Error::input(format!(
-                "{} is of a model with other settings, and its run does not say which",
+                "{} is a checkpoint of a model with other settings, which its run did not record",
                 self.name()
             ))
-            .hint("start from its `runner export`, or give the recipe that run's [model]"));
+            .hint("export it with `runner export` and start from that, or copy that run's [model] into the recipe"));
         }
         Ok(())
     }
@@ -148,7 +148,7 @@ impl WarmStart {
         if model.is_strict {
             if pairs.len() < kept.len() {
                 return Err(
-                    self.refuse(format!("has the source's layers {stored:?}, and the model keeps {kept:?}"))
+                    self.refuse(format!("has the source's layers {stored:?}, but the model keeps {kept:?}"))
                 );
             }
             self.check_settings(model, &pairs)?;
@@ -177,7 +177,7 @@ impl WarmStart {
                 && numbers(own)? != numbers(tied)?
             {
                 return Err(self
-                    .refuse(format!("has a {} of its own, and the model ties it to {name}", tied.name))
+                    .refuse(format!("has a separate {}, but the model ties it to {name}", tied.name))
                     .hint("set `tie_word_embeddings = false`, or `init_mismatch = \"skip\"`"));
             }
             let Some(stored) = own.or(tied) else {
@@ -193,9 +193,10 @@ impl WarmStart {
             if stored.shape == shape {
                 matched.insert(name, stored);
             } else if mode == Mismatch::Error {
-                return Err(
-                    self.refuse(format!("has {name} as {:?}, and the model as {shape:?}", stored.shape))
-                );
+                return Err(self.refuse(format!(
+                    "has {name} with shape {:?}, but the model needs {shape:?}",
+                    stored.shape
+                )));
             } else if crops && stored.shape.get(1..) == Some(&shape[1..]) && stored.shape[0] > shape[0] {
                 cropped.push(format!("{name} {:?} to {shape:?}", stored.shape));
                 matched.insert(name, stored.cropped(shape[0]));
@@ -219,7 +220,7 @@ impl WarmStart {
             return Err(self.refuse(format!("has no tensor that fits the model; it has {all}")));
         } else if model.is_strict && !unknown.is_empty() {
             return Err(
-                self.refuse(format!("has tensors that the model has no place for: {}", listed(&unknown)))
+                self.refuse(format!("has tensors that the model does not have: {}", listed(&unknown)))
             );
         }
         let mut report =
@@ -233,8 +234,9 @@ impl WarmStart {
             }
         }
         if let Some(read) = self.tokens_processed()? {
-            report +=
-                &format!("\n  it had read {read} tokens; `data.start_token = {read}` goes on from there");
+            report += &format!(
+                "\n  it was trained on {read} tokens; set `data.start_token = {read}` to continue from there"
+            );
         }
         Ok(Fit { matched, report, renumbers })
     }

@@ -134,7 +134,7 @@ impl GenerationConfig {
         read().map_err(|error| {
             error
                 .within(format!("{}/generation_config.json", self.source))
-                .hint(format!("{switch} decodes without that file's settings"))
+                .hint(format!("use {switch} to decode without that file's settings"))
         })
     }
 }

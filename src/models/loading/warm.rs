@@ -24,20 +24,22 @@ const WRAPPERS: [&str; 2] = ["_orig_mod.", "module."];
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct WarmConfig {
-    /// Weights to start from: a model's folder or hub id, a run, a sweep, a recipe, a `.safetensors` file, or a `torch.save`
-    /// file. A folder or a run's checkpoint also gives the keys that the recipe leaves out, and a draft's vocabulary.
+    /// Initial weights: a model folder or hub id, a run, a sweep, a recipe, a `.safetensors` file, or a `torch.save`
+    /// file. A folder or a run's checkpoint also supplies the `[model]` keys that the recipe leaves out, and a
+    /// draft's vocabulary.
     pub init: Option<SourceName>,
     /// A branch, tag or commit, if `init` is a hub id.
     #[schemars(extend("x-outside-id" = true))]
     pub init_revision: Option<String>,
-    /// The dotted key of the weights in a `torch.save` file. By default the one of `model_state`,
-    /// `model` and `state_dict` that exists.
+    /// The dotted key of the state dict inside a `torch.save` file. By default whichever of `model_state`, `model`
+    /// and `state_dict` exists.
     pub init_key: Option<String>,
-    /// Replaces the beginnings of the stored names, such as `{ "transformer." = "" }`.
+    /// Replaces prefixes of the stored tensor names, such as `{ "transformer." = "" }`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub init_rename: BTreeMap<String, String>,
-    /// For a tensor that only one side has, or that has another shape, and for a setting that differs: `error`;
-    /// `skip` it; or `crop` it if it is only longer in its first dimension, and else skip it.
+    /// What to do when `init` does not match the model: a tensor is missing, unexpected or has another shape, or a
+    /// setting differs. `error` stops. `skip` loads only the tensors that match. `crop` also loads the first rows of
+    /// a tensor that is larger only in its first dimension.
     pub init_mismatch: Mismatch,
 }
 
@@ -108,8 +110,8 @@ impl WarmConfig {
                 ("init_mismatch", self.init_mismatch != Mismatch::Error),
             ];
             return set.iter().find(|(_, set)| *set).map_or(Ok(None), |(key, _)| {
-                Err(Error::input(format!("`{key}` has no `init` beside it"))
-                    .hint("remove it")
+                Err(Error::input(format!("`{key}` is set, but `init` is not"))
+                    .hint("set `model.init`, or remove this key")
                     .key(format!("model.{key}")))
             });
         };
@@ -195,7 +197,7 @@ impl WarmStart {
                     (true, None) => weights::list(&path)?.into_values().collect(),
                     (true, _) => {
                         return Err(
-                            Error::input(format!("{file} has no nested dicts")).hint("remove `init_key`")
+                            Error::input(format!("`init_key` selects a nested dict of a `torch.save` file, but {file} is a safetensors file")).hint("remove `init_key`")
                         );
                     }
                     (false, _) => torch::state(&path, key)?,

@@ -63,18 +63,21 @@ fn check_tie(embedding: &Stored, head: &Stored, source: &str) -> Result<()> {
     if embedding.shape == head.shape && flat(embedding)?.eq(&flat(head)?)?.min(0)?.to_scalar::<u8>()? == 1 {
         return Ok(());
     }
-    Err(Error::input(format!("{source}: config.json ties the head to the embedding, but they differ"))
-        .hint("set `tie_word_embeddings` to false there"))
+    Err(Error::input(format!(
+        "{source}: config.json ties the LM head to the embedding, but their weights differ"
+    ))
+    .hint("set `tie_word_embeddings` to false in config.json"))
 }
 
 fn check(found: &BTreeMap<String, Stored>, specs: &[ParamSpec]) -> Result<()> {
     let mend = "the weights and config.json must belong to the same model";
     for ParamSpec { name, shape, .. } in specs {
-        let stored =
-            found.get(name).ok_or_else(|| Error::input(format!("the weights lack {name}")).hint(mend))?;
+        let stored = found
+            .get(name)
+            .ok_or_else(|| Error::input(format!("the weights have no tensor {name}")).hint(mend))?;
         if stored.shape != *shape {
             let message =
-                format!("{} is {:?}, and config.json calls for {shape:?}", stored.name, stored.shape);
+                format!("{} has shape {:?}, but config.json implies {shape:?}", stored.name, stored.shape);
             return Err(Error::input(message).hint(mend));
         }
         stored.dtype()?;
@@ -82,7 +85,7 @@ fn check(found: &BTreeMap<String, Stored>, specs: &[ParamSpec]) -> Result<()> {
     let used: BTreeSet<&String> = specs.iter().map(|spec| &spec.name).collect();
     match found.iter().find(|(name, _)| !used.contains(name)) {
         Some((_, extra)) => {
-            Err(Error::input(format!("the tensor {} has no place in the model", extra.name)).hint(mend))
+            Err(Error::input(format!("the weights have an unexpected tensor, {}", extra.name)).hint(mend))
         }
         None => Ok(()),
     }
