@@ -113,8 +113,7 @@ impl Card<'_> {
         } else {
             sections.push("Only runner can load it: transformers does not have this architecture.".into());
         }
-        let input = input_argument(self.model.spec.base());
-        sections.push(format!("### runner\n\n```sh\nrunner generate THIS_FOLDER {input}\n```"));
+        sections.push(runner_usage("THIS_FOLDER", self.model.spec.base()));
         sections
     }
 
@@ -128,9 +127,6 @@ impl Card<'_> {
             placeholders += " Replace `TARGET` with the path of the target model.";
             "TARGET"
         };
-        if target.audio.is_some() {
-            placeholders += " `CLIP` stands for an audio file.";
-        }
         let mut sections = vec!["## Usage".into(), placeholders, DRAFT_TERMS.into()];
 
         let draft_tokens = self
@@ -152,11 +148,8 @@ impl Card<'_> {
             }
         }
 
-        let input = input_argument(Some(target));
-        sections.push(format!(
-            "### runner\n\n```sh\nrunner generate {target_argument} --draft THIS_FOLDER --draft-tokens {draft_tokens} \
-             {input}\n```"
-        ));
+        let arguments = format!("{target_argument} --draft THIS_FOLDER --draft-tokens {draft_tokens}");
+        sections.push(runner_usage(&arguments, Some(target)));
         let mut measured = self.acceptance_note(draft_tokens);
         if let Some(speedup) = self.metric(SPEEDUP.name) {
             measured += &format!(
@@ -219,7 +212,12 @@ impl Card<'_> {
     }
 }
 
-/// How `runner generate` takes its input for this model.
-fn input_argument(model: Option<&Arc<BaseModel>>) -> &'static str {
-    if model.is_some_and(|model| model.audio.is_some()) { "--audio CLIP" } else { "--prompt \"...\"" }
+/// The section with a `runner generate` command. `model` decides whether its input is text or audio.
+fn runner_usage(arguments: &str, model: Option<&Arc<BaseModel>>) -> String {
+    let (input, note) = if model.is_some_and(|model| model.audio.is_some()) {
+        ("--audio CLIP", "Replace `CLIP` with the path of an audio file.\n\n")
+    } else {
+        ("--prompt \"...\"", "")
+    };
+    format!("### runner\n\n{note}```sh\nrunner generate {arguments} {input}\n```")
 }

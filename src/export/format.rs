@@ -1,4 +1,4 @@
-//! Making an export write as it was trained to.
+//! Gives an export the chat template and the stop tokens that it was trained with.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use crate::models::GenerationConfig;
 const GENERATION: &str = "generation_config.json";
 
 pub struct TrainedFormat {
-    /// In place of the source's own.
+    /// Replaces the source's template.
     pub chat_template: Option<PathBuf>,
     /// The tokens that ended its training answers.
     pub stop_tokens: Vec<u32>,

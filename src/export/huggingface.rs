@@ -9,10 +9,10 @@ use crate::error::{Error, Result};
 use crate::io::{Source, atomic, weights};
 use crate::models::{Model, ModelPlan, StateDict};
 
-/// Copied from the source where it has them, beside the tokenizer's own files.
-const CARRIED: [&str; 4] =
+/// Copied along with the tokenizer's files, if the source has them.
+const COPIED: [&str; 4] =
     ["generation_config.json", "preprocessor_config.json", "processor_config.json", tokenizer::TOOL_TEMPLATE];
-/// An export works without these, so they are left out where the hub is away and has not sent them.
+/// An export works without these, so they are skipped if they are not cached and the hub is unreachable.
 const OPTIONAL: [&str; 6] =
     ["normalizer.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "LICENSE"];
 
@@ -27,7 +27,7 @@ pub enum ExportType {
 }
 
 impl ExportType {
-    /// In a Hugging Face folder.
+    /// The dtype of a Hugging Face export.
     pub fn dtype(self) -> Result<DType> {
         match self {
             Self::F32 => Ok(DType::F32),
@@ -40,7 +40,7 @@ impl ExportType {
     }
 }
 
-/// In the source's type, unless `dtype` says otherwise.
+/// Writes in the source's dtype, unless `dtype` is given.
 pub fn write(model: &dyn Model, folder: &Path, dtype: Option<DType>) -> Result<()> {
     write_state(model.state_dict(dtype)?, folder)
 }
@@ -53,7 +53,10 @@ pub(super) fn write_state(state: StateDict, folder: &Path) -> Result<()> {
         vocabulary.write(folder)?;
     }
     carry_files(source, folder)?;
-    generation_config.map_or(Ok(()), |own| atomic::write_json(&folder.join("generation_config.json"), &own))
+    if let Some(config) = generation_config {
+        atomic::write_json(&folder.join("generation_config.json"), &config)?;
+    }
+    Ok(())
 }
 
 fn write_config(mut config: serde_json::Value, dtype: DType, folder: &Path) -> Result<()> {
@@ -69,7 +72,7 @@ fn write_config(mut config: serde_json::Value, dtype: DType, folder: &Path) -> R
     atomic::write_json(&folder.join("config.json"), &config)
 }
 
-/// What an export will hold besides its weights, for planning the runs that are to read it.
+/// Writes an export without its weights, so that runs which build on it can be planned before it is trained.
 pub fn write_stand_in(model: &ModelPlan, folder: &Path) -> Result<()> {
     let mut config = model.spec.config();
     if let Some(size) = model.vocabulary_size {
@@ -81,7 +84,7 @@ pub fn write_stand_in(model: &ModelPlan, folder: &Path) -> Result<()> {
 
 /// The names of the files in a model's folder that a run may read, besides its config and its weights.
 pub fn side_files() -> impl Iterator<Item = &'static str> {
-    tokenizer::FILES.into_iter().chain(CARRIED).chain(OPTIONAL)
+    tokenizer::FILES.into_iter().chain(COPIED).chain(OPTIONAL)
 }
 
 /// The tokenizer, processor and generation files, downloaded if need be.

@@ -1,4 +1,4 @@
-//! The mean of several exported models of one architecture.
+//! Averages the weights of several exported models with the same architecture.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,9 +14,9 @@ use crate::io::weights::{self, Pending, Stored};
 use crate::models::{Lineage, Vocabulary, vocabulary, weight_files};
 
 /// Keys of `config.json` that say only how a model was stored or trained.
-const INCIDENTAL: [&str; 4] = ["dtype", "torch_dtype", "transformers_version", "ttt_length"];
+const IGNORED_KEYS: [&str; 4] = ["dtype", "torch_dtype", "transformers_version", "ttt_length"];
 
-/// A model, with its name for people.
+/// A model, with its name for messages.
 pub struct Named {
     pub name: String,
     pub source: Source,
@@ -55,31 +55,36 @@ impl Member {
         })
     }
 
-    /// The first thing that keeps the two from being averaged.
+    /// The first difference that prevents averaging the two.
     fn difference(&self, other: &Self) -> Option<String> {
         let keys = [&self.config, &other.config]
             .into_iter()
             .filter_map(Value::as_object)
             .flat_map(|config| config.keys());
-        let mut keys = keys.filter(|key| !INCIDENTAL.contains(&key.as_str()));
+        let mut keys = keys.filter(|key| !IGNORED_KEYS.contains(&key.as_str()));
         let shape =
             |member: &Self, name: &String| member.tensors.get(name).map(|stored| stored.shape.clone());
         let mut names = self.tensors.keys().chain(other.tensors.keys());
-        (keys.find(|key| self.config[key] != other.config[key]))
-            .map(|key| format!("`{key}`, which is {} and {}", self.config[key], other.config[key]))
-            .or(names
-                .find(|name| shape(self, name) != shape(other, name))
-                .map(|name| format!("the tensor {name}")))
-            .or((self.tokenizer != other.tokenizer).then(|| "their tokenizers".into()))
-            .or((self.vocabulary != other.vocabulary).then(|| "their draft vocabularies".into()))
+        if let Some(key) = keys.find(|key| self.config[key] != other.config[key]) {
+            Some(format!("`{key}`, which is {} and {}", self.config[key], other.config[key]))
+        } else if let Some(name) = names.find(|name| shape(self, name) != shape(other, name)) {
+            Some(format!("the tensor {name}"))
+        } else if self.tokenizer != other.tokenizer {
+            Some("their tokenizers".into())
+        } else if self.vocabulary != other.vocabulary {
+            Some("their draft vocabularies".into())
+        } else {
+            None
+        }
     }
 }
 
-/// Writes the mean into `folder`, a tensor at a time, in the first model's types.
+/// Writes the average into `folder`, one tensor at a time, in the first model's dtypes.
 pub fn merge(models: &[Named], folder: &Path) -> Result<()> {
     let members: Vec<Member> =
         models.iter().map(|model| Member::read(&model.source)).collect::<Result<_>>()?;
-    let (first, members) = (&members[0], &members);
+    let first = &members[0];
+    let members = &members;
     if let Some((name, difference)) =
         models.iter().zip(members).find_map(|(model, other)| Some((&model.name, first.difference(other)?)))
     {

@@ -10,8 +10,8 @@ use crate::io::weights::{self, Pending};
 use crate::io::{ADAPTER_CONFIG, OWN_BASE, Source, atomic, text};
 use crate::models::{ADAPTER_PREFIX, ADAPTER_WEIGHTS, AdapterDict, Model};
 
-/// As PEFT opens a folder: from the working directory.
-fn as_typed(folder: &Path) -> Result<String> {
+/// PEFT resolves a local base model's path from the working directory.
+fn relative_to_working_directory(folder: &Path) -> Result<String> {
     let whole = std::path::absolute(folder).reading(folder)?;
     let near = std::env::current_dir().ok().and_then(|here| pathdiff::diff_paths(&whole, here));
     Ok(near.map_or(whole, |path| Path::new(".").join(path)).to_string_lossy().into())
@@ -20,13 +20,15 @@ fn as_typed(folder: &Path) -> Result<String> {
 /// The name and the revision of the base of the adapter in `folder`.
 fn base_of<'a>(source: &'a Source, folder: &Path, destination: &Path) -> Result<(String, Option<&'a str>)> {
     Ok(match source.commit() {
-        _ if folder.join(OWN_BASE).exists() => (as_typed(&destination.join(OWN_BASE))?, None),
+        _ if folder.join(OWN_BASE).exists() => {
+            (relative_to_working_directory(&destination.join(OWN_BASE))?, None)
+        }
         Some(commit) => (source.name.clone(), Some(commit)),
-        None => (as_typed(source.name.as_ref())?, None),
+        None => (relative_to_working_directory(source.name.as_ref())?, None),
     })
 }
 
-/// Makes a copy of another run's adapter name this run's base, which has the same contents.
+/// Points an adapter that was copied from another run at this run's base model, which has the same contents.
 pub fn rename_base(source: &Source, folder: &Path, destination: &Path) -> Result<()> {
     let path = folder.join(ADAPTER_CONFIG);
     let mut config: Map<String, Value> = text::read_json(&path)?;
@@ -60,7 +62,7 @@ pub fn write(model: &dyn Model, folder: &Path, destination: &Path) -> Result<()>
         "bias": "none",
         "fan_in_fan_out": is_transposed,
         "inference_mode": true,
-        // Whole names, since a tower or an encoder has modules that end alike.
+        // Full names, since a vision tower or an audio encoder has modules with the same endings.
         "target_modules": Vec::from_iter(modules.iter().map(|(name, _)| name)),
     });
     atomic::write_json(&folder.join(ADAPTER_CONFIG), &config)?;

@@ -9,13 +9,13 @@ use super::gguf;
 use crate::error::{Error, Result};
 use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan};
 
-/// What decides whether a program can use a draft.
+/// A draft and its target, as a server would be given them.
 pub struct Draft<'a> {
     pub model: &'a ModelPlan,
-    /// How many tokens it is to propose in a round.
+    /// The number of tokens to propose in each round.
     pub draft_tokens: usize,
     pub target: &'a Arc<BaseModel>,
-    /// What stands for the target in a command.
+    /// The target's hub id, or a placeholder for its path.
     pub target_argument: &'a str,
 }
 
@@ -35,18 +35,19 @@ impl Draft<'_> {
 
     /// What vLLM and SGLang both need.
     fn check_for_gpu_servers(&self) -> Result<()> {
-        let of_target = |why: &str| Err(Error::input(why).hint("use another target").key("target.source"));
+        let target_error = |why: &str| Err(Error::input(why).hint("use another target").key("target.source"));
         let layers = self.model.spec.drafting().target_layers;
-        let (config, width) = (self.model.spec.config(), self.target.decoder.hidden_size as u64);
+        let config = self.model.spec.config();
+        let width = self.target.decoder.hidden_size as u64;
         let is_llama = config["model_type"] == "llama";
         let is_gemma3 =
             self.target.config["model_type"].as_str().is_some_and(|name| name.starts_with("gemma3"));
         let has_repeated_layer = (1..layers.len()).any(|index| layers[..index].contains(&layers[index]));
         if self.method() == DraftMethod::Own {
-            Err(other_method())
+            Err(unsupported_architecture())
         } else if self.method() == DraftMethod::Standalone {
             match &self.target.audio {
-                Some(_) => of_target("it does not pass audio to a draft model"),
+                Some(_) => target_error("it does not pass audio to a draft model"),
                 None if self.model.spec.dimensions().vocab_size != self.target.decoder.vocab_size => {
                     Err(Error::input("it needs the draft and the target to have the same `vocab_size`")
                         .key("model.source"))
@@ -59,7 +60,7 @@ impl Draft<'_> {
                 None => self.check_whole_vocabulary(),
             }
         } else if self.target.audio.is_some() || self.target.decoder.learned_positions || is_gemma3 {
-            of_target("it cannot pass hidden states to a draft from this family of target models")
+            target_error("it cannot pass hidden states to a draft from this family of target models")
         } else if is_llama
             && config["num_attention_heads"].as_u64().is_some_and(|heads| !width.is_multiple_of(heads))
         {
@@ -69,7 +70,7 @@ impl Draft<'_> {
             .hint("set `num_attention_heads`")
             .key("model.num_attention_heads"))
         } else if has_repeated_layer {
-            Err(of_layers("it cannot pass the same target layer to a draft twice"))
+            Err(target_layers_error("it cannot pass the same target layer to a draft twice"))
         } else {
             Ok(())
         }
@@ -78,7 +79,8 @@ impl Draft<'_> {
 
 pub trait Server: Sync {
     fn name(&self) -> &'static str;
-    /// How many tokens the draft proposes there. A server gives a block draft a block of just that size, so it gets a whole one.
+    /// The draft length to run with. Servers use it as the block size of DFlash and DSpark, so those get their full
+    /// block.
     fn draft_tokens(&self, draft: &Draft) -> usize {
         if matches!(draft.method(), DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. }) {
             draft.model.spec.drafting().usual
@@ -86,11 +88,12 @@ pub trait Server: Sync {
             draft.draft_tokens
         }
     }
-    /// In Markdown, how it uses the draft in `THIS_FOLDER`. The error says why it cannot, and blames a key.
+    /// Markdown instructions for using the draft in `THIS_FOLDER`. The error says why the server cannot, and names
+    /// the recipe key at fault.
     fn usage(&self, draft: &Draft) -> Result<String>;
-    /// The same refusal, for a model that has no target.
+    /// Refuses a model without a target if the server cannot load it.
     fn check_model(&self, model: &ModelPlan) -> Result<()> {
-        if model.spec.method() == DraftMethod::Standalone { Ok(()) } else { Err(other_method()) }
+        if model.spec.method() == DraftMethod::Standalone { Ok(()) } else { Err(unsupported_architecture()) }
     }
 }
 
@@ -121,13 +124,13 @@ pub fn check_served(names: &[ServerName], model: &ModelPlan, target: Option<&Arc
     Ok(())
 }
 
-fn other_method() -> Error {
+fn unsupported_architecture() -> Error {
     Error::input("it does not support this model architecture")
         .hint("choose another `kind`")
         .key("model.kind")
 }
 
-fn of_layers(why: &str) -> Error {
+fn target_layers_error(why: &str) -> Error {
     Error::input(why).hint("choose other `target_layers`").key("model.target_layers")
 }
 
@@ -162,7 +165,9 @@ impl Server for Sglang {
         draft.check_for_gpu_servers()?;
         let last = HiddenLayer::After(draft.target.decoder.layers.len() - 1);
         if draft.model.spec.drafting().target_layers.contains(&last) {
-            return Err(of_layers("it cannot pass the output of the target's last layer to a draft"));
+            return Err(target_layers_error(
+                "it cannot pass the output of the target's last layer to a draft",
+            ));
         }
         let steps = self.draft_tokens(draft);
         let chain = format!(

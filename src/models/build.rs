@@ -1,4 +1,4 @@
-//! What it takes to give a model its weights.
+//! Options for building a model, and how each weight is initialized or loaded.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,10 +18,10 @@ pub struct BuildOptions<'a> {
     pub backend: &'a Backend,
     pub trained: &'a [ParamSpec],
     pub recompute: bool,
-    /// The source's layers, once chosen.
+    /// The indices of the source's layers to keep.
     pub layers: &'a [usize],
     pub vocabulary: Option<&'a Vocabulary>,
-    /// The tensors of a warm start, by the model's names.
+    /// The weights from `model.init`, by the model's tensor names.
     pub initial: Option<&'a BTreeMap<String, Stored>>,
     pub adapters: Option<&'a Adapters>,
 }
@@ -47,17 +47,17 @@ impl<'a> BuildOptions<'a> {
         self.initial?.get(&spec.name)
     }
 
-    /// Whether the tensor is its source's, and stays so.
-    pub(super) fn leaves(&self, spec: &ParamSpec) -> bool {
+    /// Whether the tensor is frozen and not replaced by `model.init`, so that it can be shared with the source.
+    pub(super) fn keeps_source_weight(&self, spec: &ParamSpec) -> bool {
         !self.trains(spec) && self.initial(spec).is_none()
     }
 
-    /// The parameter with the warm start's numbers, or else with its `own`.
+    /// Creates a parameter from `model.init` if that has the tensor, or else from `own`.
     pub(super) fn param(&self, spec: &ParamSpec, own: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
         self.param_in(WeightPrecision::Source, spec, own)
     }
 
-    /// The same, in this precision if it is frozen.
+    /// Like [`Self::param`], but stores a frozen parameter in this precision.
     pub(super) fn param_in(
         &self,
         precision: WeightPrecision,
@@ -76,7 +76,7 @@ impl<'a> BuildOptions<'a> {
     }
 }
 
-/// How a frozen model holds its matrices.
+/// The precision of a frozen model's weight matrices.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum WeightPrecision {

@@ -1,4 +1,4 @@
-//! A decoder made of some of a base model's layers, as a model that trains, drafts and exports.
+//! A causal language model: all or some of a base model's layers, optionally with LoRA.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use super::decoding::{Autoregressive, CausalLm, Drafter};
 use super::head::Head;
 use super::loading::{BaseModel, GenerationConfig, ModelFiles};
 use super::lora::{LoraConfig, LoraSpec, LoraWeights};
-use super::prune::{PruneConfig, Pruning, stand_ins};
+use super::prune::{PruneConfig, Pruning, placeholder_layers};
 use super::spec::{Dimensions, DraftMethod, ModelSpec};
-use super::state_dict::{AdapterDict, StateDict, narrowed, pending};
+use super::state_dict::{AdapterDict, StateDict, check_fits_dtype, pending};
 use super::traits::{Model, Pass, Predictions};
 use crate::cost::{Footprint, SampleShape};
 use crate::data::Sample;
@@ -25,7 +25,7 @@ use crate::ops::{Lora, Param, ParamSpec, Tape, padding_rows};
 pub struct CausalLmSpec {
     base: Arc<BaseModel>,
     pruning: Pruning,
-    /// With the right number of layers, though not the right ones until those have been ranked.
+    /// With `by = "importance"` it has placeholder layers, since the ranking has not run yet.
     decoder: DecoderSpec,
     resolved: serde_json::Value,
     dropout: f64,
@@ -43,7 +43,7 @@ impl CausalLmSpec {
         let pruning = prune.map_or(Ok(Pruning::Listed((0..depth).collect())), |prune| prune.plan(depth))?;
         let kept = match &pruning {
             Pruning::Listed(layers) => layers.clone(),
-            Pruning::Ranked { keep, .. } => stand_ins(&base.decoder, *keep),
+            Pruning::Ranked { keep, .. } => placeholder_layers(&base.decoder, *keep),
         };
         base.family.check_kept(&base.decoder, &kept).map_err(|error| error.key("prune"))?;
         let decoder = base.decoder.keep(&kept);
@@ -176,7 +176,7 @@ impl ModelSpec for CausalLmSpec {
             dropout: self.dropout,
             decoder,
             lora,
-            is_its_source: is_whole && !is_warm && !self.base.files.source.is_adapter(),
+            matches_source: is_whole && !is_warm && !self.base.files.source.is_adapter(),
             base: self.base.clone(),
             layers: options.layers.to_vec(),
         }))
@@ -189,8 +189,8 @@ struct DecoderModel {
     layers: Vec<usize>,
     dropout: f64,
     lora: Option<LoraWeights>,
-    /// Whether it began as its source stores it.
-    is_its_source: bool,
+    /// Whether the frozen weights are exactly the source's: not pruned, not from `model.init`, and not an adapter.
+    matches_source: bool,
 }
 
 impl Model for DecoderModel {
@@ -221,7 +221,7 @@ impl Model for DecoderModel {
 
     fn adapter(&self) -> Result<Option<AdapterDict<'_>>> {
         let Self { base, lora: Some(lora), .. } = self else { return Ok(None) };
-        let own_base = (!self.is_its_source).then(|| self.tensors_with(None, None)).transpose()?;
+        let own_base = (!self.matches_source).then(|| self.tensors_with(None, None)).transpose()?;
         let config = own_base.as_ref().map_or(&base.config, |own| &own.config);
         let modules =
             lora.spec.modules.iter().map(|module| {
@@ -248,7 +248,7 @@ fn merged<'a>(param: &'a Param, adapters: Option<&'a Adapters>, dtype: DType) ->
         return plain;
     };
     let produce = move || {
-        narrowed(
+        check_fits_dtype(
             param.name(),
             merge_lora(&param.unrounded()?, &a.unrounded()?, &b.unrounded()?, f64::from(*scale))?,
             dtype,
@@ -271,7 +271,7 @@ impl DecoderModel {
         let encoder = base.encoder_tensors().into_iter().map(|spec| {
             let dtype = dtype_of(&spec.name)?;
             let ParamSpec { name, shape, .. } = spec.clone();
-            let produce = Box::new(move || narrowed(&spec.name, base.copy(&spec)?, dtype));
+            let produce = Box::new(move || check_fits_dtype(&spec.name, base.copy(&spec)?, dtype));
             Ok(Pending { name, shape, dtype, produce })
         });
         let mut generation = base.generation.json.clone();

@@ -1,4 +1,4 @@
-//! Checks that every reader of a `config.json` makes.
+//! Checks on a `config.json` that several families share.
 
 use serde_json::Value;
 
@@ -10,11 +10,12 @@ const MAX_SIZE: usize = 1 << 22;
 
 /// Refuses widths, and counts of layers or heads, that are 0 or beyond any real model's.
 pub fn check_sizes(widths: &[(&str, usize)], counts: &[(&str, usize)]) -> Result<()> {
-    let mut all =
-        widths.iter().map(|width| (width, MAX_SIZE)).chain(counts.iter().map(|count| (count, MAX_COUNT)));
-    all.find(|((_, size), limit)| !(1..=*limit).contains(size)).map_or(Ok(()), |((key, size), limit)| {
-        Err(Error::input(format!("`{key}` is {size}, but must be between 1 and {limit}")))
-    })
+    for (sizes, limit) in [(widths, MAX_SIZE), (counts, MAX_COUNT)] {
+        if let Some((key, size)) = sizes.iter().find(|(_, size)| !(1..=limit).contains(size)) {
+            return Err(Error::input(format!("`{key}` is {size}, but must be between 1 and {limit}")));
+        }
+    }
+    Ok(())
 }
 
 /// For attention with RoPE.
@@ -26,7 +27,7 @@ pub fn check_heads(Heads { query, kv, dim }: Heads) -> Result<()> {
     Err(Error::input("`num_key_value_heads` must divide `num_attention_heads`, and `head_dim` must be even"))
 }
 
-/// `chosen` is the number of experts for a token, with its key.
+/// `chosen` is the number of experts per token, with its config key.
 pub fn check_experts(experts: usize, chosen: (&str, usize), intermediate_size: usize) -> Result<()> {
     check_sizes(&[("moe_intermediate_size", intermediate_size)], &[("num_experts", experts), chosen])?;
     if chosen.1 > experts {
@@ -34,6 +35,13 @@ pub fn check_experts(experts: usize, chosen: (&str, usize), intermediate_size: u
             "`{}` is {}, but there are only {experts} experts",
             chosen.0, chosen.1
         )));
+    }
+    Ok(())
+}
+
+pub fn check_sliding_window(size: Option<usize>) -> Result<()> {
+    if size == Some(0) {
+        return Err(Error::input("`sliding_window` is 0").hint("write null for no window"));
     }
     Ok(())
 }
@@ -46,13 +54,14 @@ pub fn check_positive(key: &str, value: f32) -> Result<()> {
     }
 }
 
-/// Refuses a model for another task than those that the `endings` of its class stand for.
+/// Refuses a config whose class in `architectures` has none of these `endings`, such as a classifier.
 pub fn check_architecture(config: &Value, endings: &[&str]) -> Result<()> {
     let mut names = config["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    names.find(|name| !endings.iter().any(|ending| name.ends_with(ending))).map_or(Ok(()), |other| {
-        Err(Error::input(format!("the architecture {other} is not implemented"))
-            .hint("use a causal language model"))
-    })
+    match names.find(|name| !endings.iter().any(|ending| name.ends_with(ending))) {
+        Some(other) => Err(Error::input(format!("the architecture {other} is not implemented"))
+            .hint("use a causal language model")),
+        None => Ok(()),
+    }
 }
 
 /// Refuses the settings that no family with RoPE implements.
@@ -69,7 +78,7 @@ fn json_equal(a: &Value, b: &Value) -> bool {
     a == b || a.as_f64().is_some_and(|a| Some(a) == b.as_f64())
 }
 
-/// Refuses settings that change what a model computes. `implemented` has the only value of each that is.
+/// Refuses unsupported settings. `implemented` maps each key to its only supported value. A missing key passes.
 pub fn check_implemented(config: &Value, implemented: &Value) -> Result<()> {
     for (key, only) in implemented.as_object().into_iter().flatten() {
         if !config[key].is_null() && !json_equal(&config[key], only) {

@@ -117,7 +117,7 @@ impl Default for ModelKind {
 }
 
 impl ModelKind {
-    /// The kind that a `config.json` describes, unless it is an ordinary decoder's.
+    /// The kind that a `config.json` describes, or `None` for a standard decoder.
     pub(super) fn of(config: &serde_json::Value) -> Option<Self> {
         let is_fractus = config["model_type"] == fractus::MODEL_TYPE;
         let kind = drafts::method_of(config).or(is_fractus.then_some(fractus::MODEL_TYPE))?;
@@ -139,14 +139,15 @@ impl ModelKind {
 }
 
 impl ModelConfig {
-    /// Writes out what `spec` has inherited, and its identity does not hold.
+    /// Writes settings that `spec` inherited from `init` into the recipe, where the run's id would otherwise miss
+    /// them.
     pub fn settle(&mut self, spec: &dyn ModelSpec) {
         if let ModelKind::Eagle3(config) = &mut self.kind {
             config.settle_depth(spec.drafting().slots);
         }
     }
 
-    /// The models that it names, by their keys.
+    /// The models that this table refers to, with their keys.
     pub fn sources_mut(&mut self) -> impl Iterator<Item = (&str, &mut String)> {
         let source =
             if let ModelKind::Pretrained(config) = &mut self.kind { config.source.as_mut() } else { None };
@@ -155,7 +156,7 @@ impl ModelConfig {
             .filter_map(|(key, name)| Some((key, &mut name?.0)))
     }
 
-    /// Holds its sources to their recorded revisions.
+    /// Pins its hub sources to their recorded revisions.
     pub fn pin(&mut self, revision: impl Fn(&str) -> Option<String>) {
         self.warm.init_revision = self.warm.init.as_ref().and_then(|source| revision(&source.0));
         if let ModelKind::Pretrained(config) = &mut self.kind {

@@ -1,4 +1,4 @@
-//! What generation asks of a model: to read tokens a few at a time, or to propose some.
+//! The interfaces that generation uses: incremental decoding, and drafting.
 
 use std::ops::Range;
 
@@ -9,12 +9,12 @@ use crate::data::{Batch, Sample};
 use crate::error::{Error, Result};
 use crate::ops::Backend;
 
-/// A place in a target whose hidden states a draft reads.
+/// A target layer whose hidden states a draft reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum HiddenLayer {
     /// The residual stream after this layer.
     After(usize),
-    /// The state after the final norm.
+    /// The hidden states after the final norm.
     Final,
 }
 
@@ -29,12 +29,12 @@ impl HiddenLayer {
     }
 }
 
-/// Whether some hidden states are all finite. It can be asked later, when the host has had to wait anyway.
+/// A deferred check that hidden states are finite. Read it when the host has to sync with the device anyway.
 pub struct FiniteCheck(Tensor);
 
 impl FiniteCheck {
     pub fn start(backend: &Backend, states: &Tensor) -> Result<Self> {
-        // Zero times a number is zero only if that is finite.
+        // x·0 is NaN if x is infinite or NaN, and 0 otherwise.
         Ok(Self((backend.widen(states)? * 0.0)?.sum(1)?))
     }
 
@@ -43,7 +43,7 @@ impl FiniteCheck {
     }
 }
 
-/// The same at once, which waits for the device.
+/// An immediate [`FiniteCheck`], which syncs with the device.
 pub fn is_finite(backend: &Backend, states: &Tensor) -> Result<bool> {
     FiniteCheck::start(backend, states)?.passes(backend)
 }
@@ -52,9 +52,9 @@ pub fn is_finite(backend: &Backend, states: &Tensor) -> Result<bool> {
 pub trait CausalLm {
     fn head(&self) -> &Head;
     fn vocab_size(&self) -> usize;
-    /// The context that it was made for.
+    /// The context length that it was trained for.
     fn max_positions(&self) -> usize;
-    /// Whether it cannot read past that at all.
+    /// Whether it has learned position embeddings, which make `max_positions` a hard limit.
     fn has_learned_positions(&self) -> bool;
     /// The f32 bytes of the decoding state of one sequence of this length.
     fn state_bytes(&self, length: usize) -> usize;
@@ -62,8 +62,8 @@ pub trait CausalLm {
     fn explain_overflow(&self, _batch: &Batch) -> Error {
         Error::failed("the model's hidden states are not finite")
     }
-    /// Starts a batch with a sequence for each prompt, which has room for so many tokens in all. It keeps the
-    /// hidden states of the `kept` layers.
+    /// Starts decoding a batch, with one sequence per prompt. `capacities` are their maximum lengths. The hidden
+    /// states of the `kept` layers are saved for a draft to read.
     fn start_decoding<'a>(
         &'a self,
         prompts: &[Sample],
@@ -72,25 +72,27 @@ pub trait CausalLm {
     ) -> Result<Box<dyn Decoding + 'a>>;
 }
 
+/// One sequence's input to [`Decoding::advance`].
 pub struct Feed<'a> {
     pub sequence: usize,
-    /// The whole sequence. The state keeps what it holds of it, and forgets the rest.
+    /// All tokens of the sequence. The cache keeps its common prefix with these, and drops the rest.
     pub tokens: &'a [u32],
-    /// So many of them are final. The others are proposals, which may yet be rejected.
+    /// The number of tokens that are final. The rest are draft tokens, which may still be rejected.
     pub committed: usize,
-    /// For how many of its last tokens the hidden states are wanted.
+    /// The number of last tokens to return hidden states for.
     pub outputs: usize,
 }
 
 /// A model's state while it decodes a batch of sequences.
 pub trait Decoding {
-    /// Reads what is new in each feed, and returns the wanted final hidden states. Feeds come in rising order.
+    /// Runs the uncached tokens of each feed, and returns the requested final hidden states. Feeds are sorted by
+    /// sequence.
     fn advance(&mut self, feeds: &[Feed]) -> Result<Tensor>;
-    /// Starts these sequences again, from new prompts that fit their room.
+    /// Reuses these sequences for new prompts, which must fit their capacities.
     fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()>;
     /// The sequence has ended.
     fn free(&mut self, sequence: usize);
-    /// The kept hidden states of some sequences' spans of tokens that have been read, one below the other.
+    /// The saved hidden states of these (sequence, token range) spans, concatenated by rows.
     fn features(&self, spans: &[(usize, Range<usize>)]) -> Result<Tensor>;
 }
 
@@ -102,7 +104,7 @@ pub struct DraftRequest<'a> {
     pub tokens: &'a [u32],
     /// At least 1, and no more than the draft can propose.
     pub count: usize,
-    /// A draft with a confidence head stops before the first proposal that it gives a lower chance.
+    /// A draft with a confidence head stops before the first token whose confidence is below this.
     pub min_confidence: f32,
 }
 
@@ -121,7 +123,7 @@ pub trait Drafter {
     fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()>;
 }
 
-/// Any causal model as a draft: it reads each of its own proposals in turn.
+/// Uses any causal language model as a draft, with one forward pass per proposed token.
 pub struct Autoregressive<'a> {
     model: &'a dyn CausalLm,
     state: Box<dyn Decoding + 'a>,
@@ -144,14 +146,15 @@ impl Drafter for Autoregressive<'_> {
 
     fn propose(&mut self, requests: &[DraftRequest], _: &Features, choose: &mut Choose) -> Result<()> {
         let model = self.model;
-        // A padding id that only the target has can be read as any token: the target checks the result.
+        // The target's vocabulary may be padded beyond the draft's. Any token can replace such an id, since the
+        // target verifies the result.
         let known = |&token: &u32| if (token as usize) < model.vocab_size() { token } else { 0 };
         let mut texts: Vec<Vec<u32>> =
             requests.iter().map(|request| request.tokens.iter().map(known).collect()).collect();
         let context = if model.has_learned_positions() { model.max_positions() } else { usize::MAX };
         for slot in 0.. {
-            let goes_on = |&index: &usize| slot < requests[index].count && texts[index].len() <= context;
-            let owners = Vec::from_iter((0..requests.len()).filter(goes_on));
+            let is_active = |&index: &usize| slot < requests[index].count && texts[index].len() <= context;
+            let owners = Vec::from_iter((0..requests.len()).filter(is_active));
             if owners.is_empty() {
                 break;
             }

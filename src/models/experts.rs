@@ -1,11 +1,12 @@
-//! Checkpoints hold a layer's experts as two stacks, or with a tensor for each matrix. Models always hold the stacks.
+//! Checkpoints store a layer's experts either stacked in two 3-D tensors, or with one tensor per expert matrix.
+//! Models always use the stacked form.
 
 use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
 use crate::io::weights::{Pending, Stored};
 
-/// Each stack, and the matrices that it has for one expert, one below the other.
+/// Each stacked tensor, and the matrices of one expert that it concatenates by rows.
 const STACKS: [(&str, &[&str]); 2] =
     [("gate_up_proj", &["gate_proj", "up_proj"]), ("down_proj", &["down_proj"])];
 
@@ -43,7 +44,7 @@ pub fn stack(tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
     Ok(())
 }
 
-/// A stack as its matrices, and any other tensor as it is.
+/// Splits a stacked tensor into per-expert matrices. Any other tensor is returned unchanged.
 pub fn unstack(tensor: Pending) -> Vec<Pending> {
     for (stack, matrices) in STACKS {
         if let Some(module) = tensor.name.strip_suffix(&format!("experts.{stack}")) {

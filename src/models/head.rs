@@ -1,4 +1,4 @@
-//! The head: from hidden states to logits, a chunk of rows at a time.
+//! The LM head: from hidden states to logits, a chunk of rows at a time.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -9,17 +9,17 @@ use super::vocabulary::Vocabulary;
 use crate::error::{Result, once};
 use crate::ops::{Activation, Backend, Linear, NONE, Param, ParamSpec, Tape, Value};
 
-/// The rows of logits that exist at once. Fewer would spend more time reading the weight than using it.
+/// The number of rows of logits to compute at once. With fewer, reading the weight would take longer than the matmul.
 fn chunk_rows(backend: &Backend, vocab: usize) -> usize {
     if backend.is_gpu() { ((1 << 28) / vocab).clamp(192, 1 << 15) } else { 192 }
 }
 
-/// The memory of a chunk of a model's logits, and of its teacher's beside them, among so many rows.
+/// The bytes of one chunk of the model's logits plus the teacher's, for a batch of `rows` rows.
 pub fn logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: usize) -> f64 {
     4.0 * rows.min(chunk_rows(backend, vocab.max(teacher_vocab)) as f64) * (vocab + teacher_vocab) as f64
 }
 
-/// The same in training. A CPU writes the gradient over the logits, and a GPU beside them.
+/// [`logits_bytes`] in training. A CPU overwrites the logits with their gradient, and a GPU needs a second buffer.
 pub fn scored_logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: usize) -> f64 {
     let gradient = if backend.is_gpu() { backend.dtype().size_in_bytes() * vocab } else { 0 };
     logits_bytes(backend, rows, vocab, teacher_vocab)
@@ -30,17 +30,18 @@ pub fn scored_logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_v
 pub struct Head {
     linear: Linear,
     softcap: Option<f32>,
-    /// If it has one, each state ends with the inputs of this, whose outputs are added to the logits.
+    /// An extra linear layer whose output is added to the logits, such as DSpark's bigram head. Its input is appended
+    /// to each hidden state.
     correction: Option<Linear>,
-    /// If set, these stand for the first part of the logits, and states hold only the correction's inputs.
+    /// Precomputed logits before the correction. If set, the hidden states hold only the correction's input.
     known: Option<Tensor>,
-    /// The tokens that its logits stand for, if those are not all.
+    /// The draft vocabulary, if the logits cover only some tokens.
     pub vocabulary: Option<Vocabulary>,
-    /// On the device, the column of each of a target's tokens.
+    /// A table on the device from each target token to its logit column.
     lookup: Arc<OnceLock<Tensor>>,
-    /// The same, as far as its own last token.
+    /// The same table, but only up to the last token of the draft vocabulary.
     own_lookup: Arc<OnceLock<Tensor>>,
-    /// Its teacher's head, cut down to its own vocabulary.
+    /// The teacher's head, restricted to this head's vocabulary.
     of_teacher: Arc<OnceLock<Head>>,
     /// Logits stay f32 in every precision.
     pub backend: Backend,
@@ -71,17 +72,17 @@ impl Head {
         Self { correction: Some(Linear::new(weight, None)), ..self }
     }
 
-    /// Itself without its correction.
+    /// This head without its correction.
     pub fn uncorrected(&self) -> Self {
         Self { correction: None, ..self.clone() }
     }
 
-    /// For rows whose logits before the correction are known.
+    /// A head that only adds the correction to these precomputed logits.
     pub fn correcting(&self, known: Tensor) -> Self {
         Self { known: Some(known), ..self.clone() }
     }
 
-    /// The model's own states, and what follows them for the correction.
+    /// Splits `states` into the model's hidden states and the correction's input.
     fn parts(&self, tape: &Tape, states: &Value) -> Result<(Value, Option<Value>)> {
         let Some(correction) = &self.correction else { return Ok((states.clone(), None)) };
         let [own, more] =
@@ -93,7 +94,7 @@ impl Head {
         Ok(self.parts(tape, states)?.0)
     }
 
-    /// Gives logits for only these tokens. The weight has a row for each of them, or for every token.
+    /// Restricts the logits to a draft vocabulary. The weight has a row for each of its tokens, or for every token.
     pub fn over(mut self, vocabulary: Option<&Vocabulary>) -> Result<Self> {
         let Some(vocabulary) = vocabulary else { return Ok(self) };
         if !self.weight().trains() && self.rows() > vocabulary.len() {
@@ -104,7 +105,7 @@ impl Head {
         Ok(Self { vocabulary: Some(vocabulary.clone()), ..self })
     }
 
-    /// The head of its teacher, which is always the same one, with only the rows of its own vocabulary.
+    /// The teacher's head, restricted to this head's vocabulary. It is cached, so `teacher` must always be the same.
     pub fn narrowed_teacher(&self, teacher: &Self) -> Result<&Self> {
         once(&self.of_teacher, || {
             Self::new(teacher.weight().clone(), &teacher.backend)
@@ -121,24 +122,25 @@ impl Head {
         self.weight().spec().shape[0]
     }
 
-    /// How many of its logits stand for tokens below `limit`.
+    /// The number of logits whose token id is below `limit`.
     pub fn below(&self, limit: usize) -> usize {
         let some = |vocabulary: &Vocabulary| vocabulary.ids().partition_point(|&id| (id as usize) < limit);
         self.vocabulary.as_ref().map_or(limit.min(self.rows()), some)
     }
 
-    /// The token that a logit stands for.
+    /// The token id of a logit column.
     pub fn token(&self, logit: u32) -> u32 {
         self.vocabulary.as_ref().map_or(logit, |vocabulary| vocabulary.ids()[logit as usize])
     }
 
-    /// The column of the logits that stands for a token, or [`NONE`].
+    /// The logit column of a token, or [`NONE`] if it is outside the draft vocabulary.
     pub fn column(&self, token: u32) -> u32 {
         let Some(vocabulary) = &self.vocabulary else { return token };
         vocabulary.ids().binary_search(&token).map_or(NONE, |logit| logit as u32)
     }
 
-    /// The same on the device, for tokens below `limit`, which is always its target's.
+    /// [`Self::column`] for a tensor of tokens. The table is cached, so `limit` must always be the target's
+    /// vocabulary size.
     pub fn columns_of(&self, tokens: Tensor, limit: usize) -> Result<Tensor> {
         if self.vocabulary.is_none() {
             return Ok(tokens);
@@ -151,7 +153,7 @@ impl Head {
         Ok(self.backend.send(columns)?)
     }
 
-    /// If it has a vocabulary: on the device, the column of each token up to its last.
+    /// With a draft vocabulary: a table on the device with the column of each token, up to the vocabulary's last.
     pub fn columns(&self) -> Result<Option<&Tensor>> {
         let last = self.vocabulary.as_ref().and_then(|vocabulary| vocabulary.ids().last());
         last.map(|&last| once(&self.own_lookup, || self.column_table(last as usize + 1))).transpose()
@@ -166,7 +168,7 @@ impl Head {
     pub fn project(&self, tape: &Tape, states: &Value) -> Result<Value> {
         let (states, more) = self.parts(tape, states)?;
         let mut logits = tape.linear(&states, &self.linear)?;
-        // A whole weight that trains cannot be cut down beforehand.
+        // A trainable weight keeps a row for every token, so its logits are restricted after the matmul.
         if let Some(vocabulary) = self.vocabulary.as_ref().filter(|vocabulary| vocabulary.len() < self.rows())
         {
             logits = tape.select_columns(&logits, vocabulary.ids())?;

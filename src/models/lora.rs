@@ -42,10 +42,10 @@ impl Default for LoraConfig {
     }
 }
 
-/// One linear module of `transformers`. GPT-2 joins several of the decoder's layers in one, and those share their A.
+/// One linear module of `transformers`. GPT-2 fuses Q, K and V in one module, so those layers share one A matrix.
 #[derive(Clone)]
 pub struct AdaptedModule {
-    /// As checkpoints store it.
+    /// The module's name in checkpoints.
     pub stored_name: String,
     layers: Vec<LinearSpec>,
 }
@@ -66,7 +66,7 @@ fn b(layer: &LinearSpec, rank: usize) -> ParamSpec {
     ParamSpec::new(format!("{}.lora_B.weight", layer.name), &[layer.out_features, rank], Role::Matrix)
 }
 
-/// The module that a family stores a linear layer's weight in.
+/// The name of the checkpoint module that holds a linear layer's weight.
 fn stored_module(family: &dyn Family, layer: &LinearSpec) -> Option<String> {
     let weight = Pending {
         name: format!("{}.weight", layer.name),
@@ -131,7 +131,7 @@ impl LoraSpec {
         each.flatten().collect()
     }
 
-    /// As in PEFT, A starts evenly within ±1/√in and B at zero, so that the model starts as its base.
+    /// As in PEFT, A is uniform in ±1/√in_features and B is zero, so that training starts from the base model.
     fn initial_a(&self, spec: &ParamSpec, source_layers: &[usize]) -> Result<Tensor> {
         let key = Key::new(self.seed)
             .purpose("init")
@@ -164,7 +164,7 @@ impl LoraSpec {
 
 pub struct LoraWeights {
     pub spec: LoraSpec,
-    /// They follow its spec's tensors.
+    /// In the order of `spec.tensors()`.
     pub(super) params: Vec<Param>,
     pub(super) adapters: Adapters,
 }

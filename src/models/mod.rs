@@ -8,6 +8,7 @@ mod config;
 mod decoder;
 mod decoding;
 mod drafts;
+mod estimate;
 mod experts;
 mod families;
 mod fractus;

@@ -1,7 +1,6 @@
-//! A `[model]` table, checked: its spec, what trains, and what it starts from.
+//! A validated `[model]` table: the model's spec, its trainable tensors, and its initial weights.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::DType;
@@ -9,15 +8,14 @@ use globset::Glob;
 
 use super::build::{BuildOptions, WeightPrecision};
 use super::config::{ModelConfig, ModelKind};
-use super::decoder::{EMBEDDING, HEAD, in_layer};
+use super::decoder::{EMBEDDING, HEAD};
 use super::kinds::pretrained::PretrainedConfig;
-use super::loading::{BaseModel, Fit, Fitting, Mismatch, SourceName, WarmConfig, WarmStart};
+use super::loading::{BaseModel, LoadedWeights, Mismatch, ModelLayout, SourceName, WarmConfig, WarmStart};
 use super::lora::LoraSpec;
-use super::prune::{Pruning, stand_ins};
+use super::prune::{Pruning, placeholder_layers};
 use super::spec::{BuildContext, DraftMethod, ModelSpec};
 use super::traits::Model;
 use super::vocabulary::Vocabulary;
-use crate::cost::{ModelCost, SampleShape};
 use crate::error::{Error, Result, once, suggest};
 use crate::io::weights::{Pending, Stored};
 use crate::io::{Source, Store};
@@ -28,16 +26,16 @@ pub struct ModelPlan {
     pub spec: Box<dyn ModelSpec>,
     pub trained: Vec<ParamSpec>,
     pub warm: Option<WarmStart>,
-    /// Set if it predicts only some of the tokens.
+    /// The size of the draft vocabulary, if there is one.
     pub vocabulary_size: Option<usize>,
-    /// The tokens that both it and its target have.
+    /// The number of token ids that both the model and its target have.
     pub vocab: usize,
-    /// Whether its warm start must fit in every way, and whether that has been reported.
+    /// Whether a mismatch with `model.init` is an error, and whether the report on its tensors has been given.
     is_strict: bool,
     is_reported: Cell<bool>,
-    /// Whether its warm start's layers have other numbers than its own.
+    /// Whether the layers of `model.init` must be renumbered to match the pruned model's.
     renumbers: bool,
-    /// The embedding of a draft's warm start, once that is known, if it is not the target's.
+    /// The embedding of a draft's `model.init`, if it differs from the target's. It is read lazily.
     own_embedding: OnceLock<Option<Stored>>,
 }
 
@@ -55,41 +53,8 @@ impl ModelConfig {
         }
         let warm = self.warm.open(context.store)?;
         let target = context.target;
-        let whole = target.map(|target| target.decoder.vocab_size);
-        let inherited = match warm.as_ref().zip(whole) {
-            Some((warm, _)) if warm.needs_download() => {
-                warm.config["draft_vocab_size"].as_u64().map(|size| size as usize)
-            }
-            Some((warm, whole)) => {
-                warm.vocabulary(whole).map_err(|error| error.key("model.init"))?.map(|own| own.len())
-            }
-            None => None,
-        };
-        let refuse =
-            |message: String, hint: &str| Err(Error::input(message).hint(hint).key("model.draft_vocab_size"));
-        match (self.draft_vocab_size, whole) {
-            (Some(_), None) => {
-                return refuse(
-                    "only a draft has a draft vocabulary".into(),
-                    "add a [target], or remove `draft_vocab_size`",
-                );
-            }
-            (Some(size), Some(whole)) if size > whole => {
-                return refuse(
-                    format!("the target has only {whole} tokens"),
-                    "lower `draft_vocab_size`, or remove it to keep the full vocabulary",
-                );
-            }
-            _ => {}
-        }
-        let wanted = self.draft_vocab_size.or(inherited).filter(|&size| Some(size) < whole);
-        if let Some(size) = inherited
-            .filter(|&size| Some(size) != wanted.or(whole) && self.warm.init_mismatch == Mismatch::Error)
-        {
-            let hint = "remove `draft_vocab_size` to keep that vocabulary, or set `init_mismatch = \"skip\"`";
-            return refuse(format!("`init` was trained with a draft vocabulary of {size} tokens"), hint);
-        }
-
+        let target_vocab_size = target.map(|target| target.decoder.vocab_size);
+        let wanted = self.wanted_vocabulary_size(warm.as_ref(), target_vocab_size)?;
         let spec = self.kind.plan(&BuildContext {
             init: warm.as_ref().map(|warm| (&warm.source, &warm.config)),
             vocabulary_size: wanted,
@@ -115,8 +80,10 @@ impl ModelConfig {
             }
             None => weights,
         };
-        let vocab = spec.dimensions().vocab_size.min(whole.unwrap_or(usize::MAX));
-        let own = whole.map(|_| Vocabulary::read(&spec.files().source, vocab)).transpose()?.flatten();
+        // A source that was exported with a draft vocabulary keeps it.
+        let vocab = spec.dimensions().vocab_size.min(target_vocab_size.unwrap_or(usize::MAX));
+        let own =
+            target_vocab_size.map(|_| Vocabulary::read(&spec.files().source, vocab)).transpose()?.flatten();
         let wanted = wanted.or(own.filter(|_| self.draft_vocab_size.is_none()).map(|own| own.len()));
         let mut plan = ModelPlan {
             spec,
@@ -130,7 +97,7 @@ impl ModelConfig {
             renumbers: false,
             own_embedding: OnceLock::new(),
         };
-        plan.renumbers = plan.finds_other_numbers()?;
+        plan.renumbers = plan.warm_start_renumbers_layers()?;
         if context.is_as_released("model.init_mismatch") {
             plan.own_embedding = None.into();
         } else if plan.warm.as_ref().is_some_and(|warm| !warm.needs_download()) {
@@ -139,7 +106,51 @@ impl ModelConfig {
         Ok(plan)
     }
 
-    /// A `source` that is no ordinary decoder stands for its own kind, started from it.
+    /// The size of the draft vocabulary: the recipe's, or else that of the warm start. `None` means the target's
+    /// full vocabulary.
+    fn wanted_vocabulary_size(
+        &self,
+        warm: Option<&WarmStart>,
+        target_vocab_size: Option<usize>,
+    ) -> Result<Option<usize>> {
+        let inherited = match warm.zip(target_vocab_size) {
+            Some((warm, _)) if warm.needs_download() => {
+                warm.config["draft_vocab_size"].as_u64().map(|size| size as usize)
+            }
+            Some((warm, target_vocab_size)) => warm
+                .vocabulary(target_vocab_size)
+                .map_err(|error| error.key("model.init"))?
+                .map(|own| own.len()),
+            None => None,
+        };
+        let refuse =
+            |message: String, hint: &str| Err(Error::input(message).hint(hint).key("model.draft_vocab_size"));
+        match (self.draft_vocab_size, target_vocab_size) {
+            (Some(_), None) => {
+                return refuse(
+                    "only a draft has a draft vocabulary".into(),
+                    "add a [target], or remove `draft_vocab_size`",
+                );
+            }
+            (Some(size), Some(target_vocab_size)) if size > target_vocab_size => {
+                return refuse(
+                    format!("the target has only {target_vocab_size} tokens"),
+                    "lower `draft_vocab_size`, or remove it to keep the full vocabulary",
+                );
+            }
+            _ => {}
+        }
+        let wanted = self.draft_vocab_size.or(inherited).filter(|&size| Some(size) < target_vocab_size);
+        if let Some(size) = inherited.filter(|&size| {
+            Some(size) != wanted.or(target_vocab_size) && self.warm.init_mismatch == Mismatch::Error
+        }) {
+            let hint = "remove `draft_vocab_size` to keep that vocabulary, or set `init_mismatch = \"skip\"`";
+            return refuse(format!("`init` was trained with a draft vocabulary of {size} tokens"), hint);
+        }
+        Ok(wanted)
+    }
+
+    /// If `source` is a draft or a Fractus model, the equivalent config: that `kind`, with the source as `init`.
     fn as_own_kind(&self, store: &Store) -> Result<Option<Self>> {
         let ModelKind::Pretrained(PretrainedConfig { source: Some(name), revision }) = &self.kind else {
             return Ok(None);
@@ -155,7 +166,8 @@ impl ModelConfig {
 }
 
 impl ModelPlan {
-    /// An exported model, frozen. It takes what its config does not hold from the kind that it was `trained_as`.
+    /// Plans an exported model, frozen. Settings that its `config.json` lacks come from `trained_as`, its run's
+    /// recipe.
     pub fn exported(
         store: &Store,
         name: &str,
@@ -169,7 +181,8 @@ impl ModelPlan {
         if let Some(own) = config.as_own_kind(&store)? {
             let kind =
                 trained_as.filter(|kind| std::mem::discriminant(*kind) == std::mem::discriminant(&own.kind));
-            // The recipe's keys have had their warnings, and the export is no `init` that the user wrote.
+            // The recipe's warnings were shown in training, and warnings about an `init` that the user never set
+            // would confuse.
             if kind.is_some() {
                 store = store.with_monitor(Monitor::silent());
             }
@@ -210,14 +223,15 @@ impl ModelPlan {
         })
     }
 
-    /// An exported model's tensors under its own names, each of which is read from its file when it is asked for.
-    /// A draft with a vocabulary of its own always has a head.
+    /// An exported model's tensors under runner's names, each read lazily from its file. A draft with a draft
+    /// vocabulary always gets an LM head.
     pub fn stored_tensors(&self) -> Result<Vec<Pending<'_>>> {
         let base = self
             .spec
             .base()
             .ok_or_else(|| Error::input("this model has no checkpoint to read its weights from"))?;
-        let mut matched = self.fit(&self.foreseen_layers())?.map(|fit| fit.matched).unwrap_or_default();
+        let mut matched =
+            self.match_weights(&self.expected_layers())?.map(|loaded| loaded.matched).unwrap_or_default();
         let mut specs = self.spec.tensors();
         if let Some(embedding) = self.own_embedding()?.clone() {
             matched.insert(EMBEDDING.into(), embedding);
@@ -225,7 +239,9 @@ impl ModelPlan {
         }
         let borrowed = self.inherited_vocabulary()?.filter(|_| specs.iter().all(|spec| spec.name != HEAD));
         let own = specs.into_iter().map(|spec| {
-            let (name, shape, stored) = (spec.name.clone(), spec.shape.clone(), matched.remove(&spec.name));
+            let name = spec.name.clone();
+            let shape = spec.shape.clone();
+            let stored = matched.remove(&spec.name);
             let produce = Box::new(move || {
                 base.files.source.store.monitor.proceed()?;
                 stored.as_ref().map_or_else(|| base.read(&spec), Stored::read_finite)
@@ -243,66 +259,72 @@ impl ModelPlan {
         Ok(own.chain(head).collect())
     }
 
-    /// The draft vocabulary that its first weights were trained with, if it keeps that.
+    /// The draft vocabulary of the initial weights, if the model keeps it.
     pub fn inherited_vocabulary(&self) -> Result<Option<Vocabulary>> {
         let Some(size) = self.vocabulary_size else { return Ok(None) };
         let warm = self.warm.as_ref().map(|warm| warm.vocabulary(self.vocab)).transpose()?.flatten();
         Ok(warm.or(Vocabulary::read(&self.spec.files().source, self.vocab)?).filter(|own| own.len() == size))
     }
 
-    /// Checks the tensors' headers, downloading the weights only if told to. The first check of a warm start gives its report.
+    /// Checks the tensors' names and shapes. It downloads weights only if `download` is set. The first check of
+    /// `model.init` returns a report of what was loaded.
     pub fn check_weights(&self, download: bool) -> Result<Option<String>> {
         if let Some(base) = self.spec.base().filter(|base| download || !base.files.needs_download()) {
             base.stored().map_err(|error| error.key("model.source"))?;
         }
-        let is_here = self.warm.as_ref().is_some_and(|warm| download || !warm.needs_download());
-        if !is_here || self.is_reported.replace(true) {
+        let is_available = self.warm.as_ref().is_some_and(|warm| download || !warm.needs_download());
+        if !is_available || self.is_reported.replace(true) {
             return Ok(None);
         }
         self.own_embedding().map_err(|error| error.key("model.init"))?;
-        Ok(self.fit(&self.foreseen_layers())?.map(|fit| fit.report))
+        Ok(self.match_weights(&self.expected_layers())?.map(|loaded| loaded.report))
     }
 
-    /// The layers that it keeps; or while those have yet to be ranked, some that it might.
-    fn foreseen_layers(&self) -> Vec<usize> {
+    /// The layers to keep, or placeholders if they have not been ranked yet.
+    fn expected_layers(&self) -> Vec<usize> {
         match self.spec.pruning() {
             Pruning::Listed(layers) => layers,
             Pruning::Ranked { keep, .. } => {
                 let stored =
                     self.warm.as_ref().and_then(WarmStart::kept_layers).filter(|own| own.len() >= keep);
-                let stand_ins =
-                    || self.spec.base().map(|base| stand_ins(&base.decoder, keep)).unwrap_or_default();
-                stored.map_or_else(stand_ins, |own| own[..keep].into())
+                let placeholders = || {
+                    self.spec.base().map(|base| placeholder_layers(&base.decoder, keep)).unwrap_or_default()
+                };
+                stored.map_or_else(placeholders, |own| own[..keep].into())
             }
         }
     }
 
-    /// A config tells that without a download.
-    fn finds_other_numbers(&self) -> Result<bool> {
-        let layers = self.foreseen_layers();
+    /// It uses the config of `model.init` if there is one, which avoids downloading the weights.
+    fn warm_start_renumbers_layers(&self) -> Result<bool> {
+        let layers = self.expected_layers();
         let is_pruned =
             self.spec.base().is_some_and(|base| (1..base.decoder.layers.len()).contains(&layers.len()));
         let Some(warm) = self.warm.as_ref().filter(|_| is_pruned) else { return Ok(false) };
         match warm.is_deeper_than(layers.len()) {
             Some(is_deeper) => Ok(is_deeper),
-            None => Ok(self.fit(&layers)?.is_some_and(|fit| fit.renumbers)),
+            None => Ok(self.match_weights(&layers)?.is_some_and(|loaded| loaded.renumbers)),
         }
     }
 
-    fn fit(&self, layers: &[usize]) -> Result<Option<Fit>> {
+    fn match_weights(&self, layers: &[usize]) -> Result<Option<LoadedWeights>> {
         let spec = &*self.spec;
         let source = spec.base().filter(|_| spec.method() == DraftMethod::Standalone);
-        let fitting = Fitting {
+        let layout = ModelLayout {
             identity: spec.identity(),
             tensors: spec.tensors(),
             decoder: source.map(|base| (&base.decoder, layers)),
-            is_drawn: spec.seed().is_some(),
+            is_random_init: spec.seed().is_some(),
             has_draft_head: !spec.drafting().target_layers.is_empty(),
             is_strict: self.is_strict,
             unpack: &|stored| spec.unpack(stored),
             ignores: &|name| spec.ignores(name),
         };
-        self.warm.as_ref().map(|warm| warm.fit(&fitting)).transpose().map_err(|error| error.key("model.init"))
+        self.warm
+            .as_ref()
+            .map(|warm| warm.match_weights(&layout))
+            .transpose()
+            .map_err(|error| error.key("model.init"))
     }
 
     /// Some trainers train a draft's embedding too. It then stays with the draft, frozen.
@@ -318,10 +340,12 @@ impl ModelPlan {
         self.own_embedding.get().is_some_and(Option::is_some)
     }
 
-    /// It is raised where a warm start is read otherwise than it was at first. What only a download tells cannot count.
+    /// One higher than the spec's if `model.init` is loaded differently than in the first release. It enters the
+    /// run's id, so it cannot depend on weights that may not be downloaded yet.
     pub fn revision(&self) -> u32 {
         let is_local = self.warm.as_ref().is_some_and(|warm| warm.source.commit().is_none());
-        self.spec.revision() + u32::from(self.renumbers || is_local && self.has_own_embedding())
+        let loads_differently = self.renumbers || (is_local && self.has_own_embedding());
+        if loads_differently { self.spec.revision() + 1 } else { self.spec.revision() }
     }
 
     /// Identifies the weights that a checkpoint does not hold.
@@ -329,7 +353,7 @@ impl ModelPlan {
         let frozen = self.trained.len() < self.spec.tensors().len() || self.has_own_embedding();
         let seed = self.spec.seed().filter(|_| frozen).map(|seed| format!(", seed {seed}"));
         let warm = self.warm.as_ref().filter(|_| frozen).map(|warm| format!(", init {}", warm.hash()));
-        // An A that does not train is in no checkpoint.
+        // A frozen A matrix is not in the checkpoint, so its seed matters.
         let lora = self.spec.lora().map(|lora| {
             let seed = (self.trained.len() < lora.tensors().len()).then_some(lora.seed);
             format!(", LoRA of rank {} and alpha {}, seed {seed:?}", lora.rank, lora.alpha)
@@ -342,90 +366,19 @@ impl ModelPlan {
             + &lora.unwrap_or_default()
     }
 
-    /// Of a forward pass, with its weights as training holds them.
-    pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
-        let trained = count(&self.trained);
-        let names = BTreeSet::from_iter(self.trained.iter().map(|spec| &spec.name));
-        let frozen =
-            Vec::from_iter(self.spec.tensors().into_iter().filter(|spec| !names.contains(&spec.name)));
-        let frozen_bytes =
-            self.spec.base().map_or(Ok(4.0 * count(&frozen)), |base| base.frozen_bytes(&frozen, backend))?;
-        let vocab_size = self.vocabulary_size.unwrap_or(self.spec.dimensions().vocab_size);
-        let footprint = self.spec.footprint(sample);
-        Ok(ModelCost {
-            weight_bytes: frozen_bytes + trained * if backend.bf16 && backend.is_gpu() { 6.0 } else { 4.0 },
-            loading_bytes: self.spec.base().map_or(Ok(0.0), |base| base.loading_bytes(&frozen, backend))?,
-            workspace_bytes: self
-                .trained
-                .iter()
-                .map(|spec| backend.copy_bytes(spec, false, true))
-                .chain(self.spec.base().map(|base| base.workspace_bytes(&frozen, backend)))
-                .fold(0.0, f64::max),
-            flops: footprint.flops(sample.tokens, vocab_size),
-            state_bytes: 0.0,
-            outputs: footprint.outputs,
-            vocab_size,
-        })
-    }
-
-    /// How many of its first layers no gradient reaches, so that they keep no activations.
-    pub fn untouched_layers(&self) -> usize {
-        let first = |spec: &ParamSpec| match in_layer(&spec.name) {
-            Some((layer, _)) => layer,
-            None if spec.name == HEAD || spec.name.starts_with("norm.") => usize::MAX,
-            None => 0,
-        };
-        self.trained.iter().map(first).min().unwrap_or(0)
-    }
-
-    /// The share of the weights that a pass reads which get a gradient. A borrowed head is among those read.
-    pub fn trained_share(&self) -> f64 {
-        let tensors = self.spec.tensors();
-        let size = self.spec.dimensions();
-        let has_head =
-            tensors.iter().any(|spec| spec.role == Role::Table && spec.shape[1] == size.hidden_size);
-        let borrowed =
-            if has_head { 0 } else { self.vocabulary_size.unwrap_or(size.vocab_size) * size.hidden_size };
-        count(&self.trained) / (count(&tensors) + borrowed as f64)
-    }
-
-    /// The size of its exported weights.
-    pub fn export_bytes(&self) -> Result<f64> {
-        let Some(base) = self.spec.base() else { return Ok(4.0 * count(&self.spec.tensors())) };
-        let encoder =
-            if self.spec.method() == DraftMethod::Standalone { count(&base.encoder_tensors()) } else { 0.0 };
-        Ok((count(&self.spec.tensors()) + encoder) * base.dtype()?.size_in_bytes() as f64)
-    }
-
-    /// The size of its `adapter/`, with the base model that a pruned or warm-started one holds.
-    pub fn adapter_bytes(&self) -> Result<f64> {
-        let Some((lora, base)) = self.spec.lora().zip(self.spec.base()) else { return Ok(0.0) };
-        let is_pruned = self.spec.layers().len() < base.decoder.layers.len();
-        let own_base = if is_pruned || self.warm.is_some() || base.files.source.is_adapter() {
-            self.export_bytes()?
-        } else {
-            0.0
-        };
-        Ok(4.0 * count(&lora.tensors()) + own_base)
-    }
-
-    /// `choices` says how; what trains and the warm start are its own.
-    pub fn build(&self, choices: BuildOptions) -> Result<Box<dyn Model>> {
+    /// Builds the model. The plan supplies the `trained` and `initial` of `options`.
+    pub fn build(&self, options: BuildOptions) -> Result<Box<dyn Model>> {
         self.check_weights(true)?;
-        let mut fit = self.fit(choices.layers)?;
-        if let Some((fit, embedding)) = fit.as_mut().zip(self.own_embedding()?.clone()) {
-            fit.matched.insert(EMBEDDING.into(), embedding);
+        let mut loaded = self.match_weights(options.layers)?;
+        if let Some((loaded, embedding)) = loaded.as_mut().zip(self.own_embedding()?.clone()) {
+            loaded.matched.insert(EMBEDDING.into(), embedding);
         }
         self.spec.build(&BuildOptions {
             trained: &self.trained,
-            initial: fit.as_ref().map(|fit| &fit.matched),
-            ..choices
+            initial: loaded.as_ref().map(|loaded| &loaded.matched),
+            ..options
         })
     }
-}
-
-fn count(specs: &[ParamSpec]) -> f64 {
-    specs.iter().map(|spec| spec.count() as f64).sum()
 }
 
 /// The tensors that `patterns` match, in the model's order. A pattern that matches none is an error.
@@ -433,14 +386,17 @@ pub fn select(specs: &[ParamSpec], patterns: &[String]) -> Result<Vec<ParamSpec>
     let mut chosen = vec![false; specs.len()];
     for pattern in patterns {
         let glob = Glob::new(pattern).map_err(|error| Error::input(error.to_string()))?.compile_matcher();
-        let hits =
-            specs.iter().map(|spec| spec.alias.iter().chain([&spec.name]).any(|name| glob.is_match(name)));
-        let hits: Vec<bool> = hits.collect();
-        if !hits.contains(&true) {
+        let mut has_match = false;
+        for (spec, chosen) in specs.iter().zip(&mut chosen) {
+            if glob.is_match(&spec.name) || spec.alias.as_ref().is_some_and(|alias| glob.is_match(alias)) {
+                *chosen = true;
+                has_match = true;
+            }
+        }
+        if !has_match {
             let hint = suggest(pattern, specs.iter().map(|spec| &spec.name));
             return Err(Error::input(format!("`{pattern}` matches no tensor")).hint(hint));
         }
-        chosen.iter_mut().zip(hits).for_each(|(chosen, hit)| *chosen |= hit);
     }
     Ok(specs.iter().zip(chosen).filter(|(_, chosen)| *chosen).map(|(spec, _)| spec.clone()).collect())
 }

@@ -36,7 +36,7 @@ pub enum By {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Pruning {
     Listed(Vec<usize>),
-    /// A stage ranks the layers on this many samples.
+    /// A stage ranks the layers by importance on `samples` samples, and keeps the best `keep`.
     Ranked {
         keep: usize,
         samples: usize,
@@ -44,7 +44,7 @@ pub enum Pruning {
 }
 
 impl PruneConfig {
-    /// The values that it takes for its keys.
+    /// The defaults of the optional keys, for the run's record.
     pub fn resolved(&self) -> serde_json::Value {
         let samples = (self.by == Some(By::Importance)).then_some(CALIBRATION_SAMPLES);
         serde_json::json!({ "by": self.keep.map(|_| By::Even), "calibration_samples": samples })
@@ -93,14 +93,14 @@ fn evenly(keep: usize, depth: usize) -> Vec<usize> {
     (0..keep).map(|index| (index as f64 * gap).round_ties_even() as usize).collect()
 }
 
-/// For each layer, the first that has the same tensors.
+/// Each layer's kind: the index of the first layer with the same tensor names and shapes.
 fn kinds(source: &DecoderSpec) -> Vec<usize> {
     let tensors = Vec::from_iter(source.layers.iter().map(|layer| layer.tensors("")));
     tensors.iter().map(|own| tensors.iter().take_while(|other| *other != own).count()).collect()
 }
 
-/// Layers with the same tensors as those that a ranking will keep, so that a model can be planned before it.
-pub(super) fn stand_ins(source: &DecoderSpec, keep: usize) -> Vec<usize> {
+/// Layers with the same shapes as those that the ranking will keep, so that the model can be planned before it runs.
+pub(super) fn placeholder_layers(source: &DecoderSpec, keep: usize) -> Vec<usize> {
     if kinds(source).iter().all(|&kind| kind == 0) {
         (0..keep).collect()
     } else {
@@ -108,12 +108,12 @@ pub(super) fn stand_ins(source: &DecoderSpec, keep: usize) -> Vec<usize> {
     }
 }
 
-/// The `keep` layers with the most importance in all. Where layers differ in kind, it keeps the kinds of the evenly
-/// spaced ones, in their order.
+/// The `keep` layers with the highest total importance. If the layers differ in kind, the result has the same
+/// sequence of kinds as the evenly spaced layers.
 pub fn most_important(source: &DecoderSpec, importance: &[f64], keep: usize) -> Vec<usize> {
     let kinds = kinds(source);
-    let wanted = Vec::from_iter(stand_ins(source, keep).into_iter().map(|layer| kinds[layer]));
-    // For each count, the best choice of so many among the layers so far, with its importance.
+    let wanted = Vec::from_iter(placeholder_layers(source, keep).into_iter().map(|layer| kinds[layer]));
+    // Dynamic programming: `best[n]` is the best choice of n of the layers so far, with its total importance.
     let mut best: Vec<Option<(f64, Vec<usize>)>> = vec![None; keep + 1];
     best[0] = Some((0.0, Vec::new()));
     for (layer, more) in importance.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! A model as far as it is known without any weights.
+//! A model's spec: all that is known about it without loading weights.
 
 use std::sync::Arc;
 
@@ -18,25 +18,25 @@ use crate::io::{Source, Store};
 use crate::nn::LayerSpec;
 use crate::ops::ParamSpec;
 
-/// What a kind of model is planned from, besides its own keys.
+/// What planning a model needs besides its own `[model]` keys.
 #[derive(Clone, Copy)]
 pub struct BuildContext<'a> {
     pub store: &'a Store,
     pub target: Option<&'a Arc<BaseModel>>,
     pub prune: Option<&'a PruneConfig>,
     pub lora: Option<&'a LoraConfig>,
-    /// Of a pretrained model's frozen matrices.
+    /// The precision of a pretrained model's frozen matrices.
     pub precision: WeightPrecision,
     /// The tokenizer that the data names.
     pub tokenizer: Option<&'a Source>,
     pub seed: u64,
     pub seq_len: Option<usize>,
-    /// The files of the model that it starts from, and their `config.json`, which may be null.
+    /// The files of `model.init`, and its `config.json`, which may be null.
     pub init: Option<(&'a Source, &'a Value)>,
     pub vocabulary_size: Option<usize>,
-    /// Whether the model must be what `init` is, and so takes its sizes too.
+    /// Whether the model must match `init` exactly, and so inherits all its sizes.
     pub follows_init: bool,
-    /// For a stored recipe, the keys whose defaults are worked out as in the release that stored it.
+    /// For a stored recipe, the keys that keep the defaults of the release that stored it.
     pub released_defaults: &'a [String],
 }
 
@@ -58,7 +58,7 @@ impl<'a> BuildContext<'a> {
         }
     }
 
-    /// The `config.json` of the model that it starts from, if that is of the kind which `accepts` it; or null.
+    /// The `config.json` of `model.init` if `accepts` returns true for it, or else null.
     pub(super) fn init_config(&self, accepts: impl Fn(&Value) -> bool) -> &'a Value {
         self.init.map(|(_, config)| config).filter(|config| accepts(config)).unwrap_or(&Value::Null)
     }
@@ -68,11 +68,12 @@ impl<'a> BuildContext<'a> {
     }
 
     pub(super) fn refuse_pruning(&self, model: &str) -> Result<()> {
-        self.prune.map_or(Ok(()), |_| {
-            Err(Error::input(format!("{model} has no layers to prune"))
-                .hint("remove [prune], or set `prune = false`")
-                .key("prune"))
-        })
+        if self.prune.is_none() {
+            return Ok(());
+        }
+        Err(Error::input(format!("{model} has no layers to prune"))
+            .hint("remove [prune], or set `prune = false`")
+            .key("prune"))
     }
 }
 
@@ -82,11 +83,11 @@ pub struct Dimensions {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub max_positions: usize,
-    /// Whether it cannot read past `max_positions` at all.
+    /// Whether it has learned position embeddings, which make `max_positions` a hard limit.
     pub learned_positions: bool,
 }
 
-/// How a model drafts, as far as other programs must know to load it.
+/// The drafting method, with the settings that servers need to load it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum DraftMethod {
     /// A whole language model of a family that `transformers` has.
@@ -100,7 +101,7 @@ pub enum DraftMethod {
     Dspark {
         block_size: usize,
     },
-    /// Only runner reads it.
+    /// Only runner can load it.
     Own,
 }
 
@@ -111,29 +112,30 @@ pub trait ModelSpec {
     /// Where its tokenizer comes from.
     fn files(&self) -> &Arc<ModelFiles>;
     fn generation(&self) -> &GenerationConfig;
-    /// Where its frozen weights come from, unless it draws all of its own.
+    /// The model that its frozen weights come from, if there is one.
     fn base(&self) -> Option<&Arc<BaseModel>>;
     /// A hash of its sources and its architecture, but not of its seed. Stored runs depend on it, so nothing
     /// that only an export needs may enter it.
     fn identity(&self) -> String;
-    /// Set if its weights are drawn, not read.
+    /// The seed of its weights, if they are randomly initialized.
     fn seed(&self) -> Option<u64>;
     fn method(&self) -> DraftMethod;
-    /// Its own estimate for one sample.
+    /// The estimated compute and activations for one sample.
     fn footprint(&self, sample: SampleShape) -> Footprint;
-    /// For a batch of so many tokens, the floats that a layer keeps on a GPU beyond that. It may be negative.
+    /// How many more floats than the footprint says a layer saves on a GPU, for a batch of `tokens` tokens. It may be
+    /// negative.
     fn gpu_surplus(&self, _tokens: usize) -> f64 {
         0.0
     }
-    /// What a tensor of a warm start holds, by this model's names.
+    /// Maps a tensor of `model.init` to this model's tensor names, splitting it if it is fused.
     fn unpack(&self, stored: Stored) -> Vec<(String, Stored)>;
-    /// Whether checkpoints of its kind may hold a tensor of this name, which it does not read.
+    /// Whether a checkpoint tensor with this name is expected, but not used.
     fn ignores(&self, name: &str) -> bool;
     /// The `config.json` of its export, as far as that is known before it trains.
     fn config(&self) -> Value;
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>>;
 
-    /// The values that it took for the keys of `[model]`, as an object. Those that the recipe has are passed over.
+    /// The resolved values of the `[model]` keys, as an object. Keys that the recipe sets are ignored.
     fn resolved(&self) -> Value {
         Value::Null
     }
@@ -150,15 +152,15 @@ pub trait ModelSpec {
     fn drafting(&self) -> Drafting {
         Drafting::default()
     }
-    /// Whether it takes a state from one batch to the next.
+    /// Whether it passes a recurrent state from one batch to the next.
     fn is_recurrent(&self) -> bool {
         false
     }
-    /// Whether it attends to an audio encoder's output, and so reads nothing without one.
+    /// Whether it has cross-attention, and so needs an audio encoder's output.
     fn has_cross_attention(&self) -> bool {
         false
     }
-    /// Refuses audio that it cannot read as `audio` encodes it.
+    /// Refuses an audio encoder whose output the model cannot take.
     fn check_audio(&self, audio: &AudioSpec) -> Result<()> {
         let [frames, width] = audio.output_shape();
         let own_width = self.dimensions().hidden_size;
@@ -179,7 +181,7 @@ pub trait ModelSpec {
             Ok(())
         }
     }
-    /// What its forward pass gives beside the predictions.
+    /// The extra outputs of its forward pass, which loss terms can ask for.
     fn outputs(&self) -> Vec<NamedOutput> {
         Vec::new()
     }

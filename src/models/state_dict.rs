@@ -12,15 +12,15 @@ use crate::ops::Param;
 pub struct StateDict<'a> {
     /// The `config.json`. It is no part of the model's identity, so it may gain what a server needs.
     pub config: Value,
-    /// Set if the source's `generation_config.json` does not hold for it.
+    /// Replaces the source's `generation_config.json`, if that no longer applies.
     pub generation_config: Option<Value>,
-    /// The type that the config is to declare.
+    /// The dtype to declare in the config.
     pub dtype: DType,
-    /// Under the names that its family stores them by. Each is read only when it is written.
+    /// Under the family's checkpoint names. Each is produced only when it is written.
     pub tensors: Vec<Pending<'a>>,
-    /// A draft vocabulary that has no place among the tensors.
+    /// A draft vocabulary that is stored in a file of its own, rather than as tensors.
     pub vocabulary: Option<&'a Vocabulary>,
-    /// Has its tokenizer, processor and generation files.
+    /// Where the tokenizer, processor and generation files are copied from.
     pub source: &'a Source,
 }
 
@@ -34,17 +34,17 @@ pub struct AdapterDict<'a> {
     pub is_transposed: bool,
     pub has_audio: bool,
     pub source: &'a Source,
-    /// The frozen model, if it is not that source as it is.
+    /// The frozen base model, if it differs from `source`.
     pub own_base: Option<StateDict<'a>>,
 }
 
 pub fn pending<'a>(name: &str, param: &'a Param, dtype: DType) -> Pending<'a> {
-    let produce = Box::new(move || narrowed(param.name(), param.unrounded()?, dtype));
+    let produce = Box::new(move || check_fits_dtype(param.name(), param.unrounded()?, dtype));
     Pending { name: name.into(), shape: param.spec().shape.clone(), dtype, produce }
 }
 
-/// Of the three types, only f16 cannot hold every finite weight.
-pub fn narrowed(name: &str, tensor: Tensor, dtype: DType) -> Result<Tensor> {
+/// Refuses a tensor that would overflow in f16. f32 and bf16 have the range for every finite weight.
+pub fn check_fits_dtype(name: &str, tensor: Tensor, dtype: DType) -> Result<Tensor> {
     let largest = || tensor.abs()?.max_all()?.to_dtype(DType::F32)?.to_scalar::<f32>();
     if dtype == DType::F16 && tensor.dtype() != dtype && largest()? > half::f16::MAX.into() {
         return Err(Error::failed(format!(

@@ -1,4 +1,4 @@
-//! What every kind of model offers once it has weights.
+//! The interface of a model that has its weights.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -15,14 +15,14 @@ use crate::monitor::Monitor;
 use crate::nn::RecurrentState;
 use crate::ops::{Param, Tape, Value};
 
-/// How unevenly a model's routers spread their gates, as one number.
+/// The routers' load-balancing loss, as one number.
 pub const ROUTER_STATISTICS: NamedOutput = NamedOutput {
     name: "router_statistics",
     description: "router statistics",
     hint: "only a [model] with experts has them; remove this table",
 };
 
-/// For each row, the logit of the chance that the target accepts its proposal.
+/// For each row, the logit of the probability that the target accepts the draft token.
 pub const CONFIDENCE: NamedOutput = NamedOutput {
     name: "confidence",
     description: "a confidence head",
@@ -34,14 +34,14 @@ pub const CONFIDENCE: NamedOutput = NamedOutput {
 pub struct Drafting {
     /// The target's hidden states that it reads.
     pub target_layers: Vec<HiddenLayer>,
-    /// How many tokens ahead it trains.
+    /// The number of draft positions that it trains.
     pub slots: usize,
-    /// Whether their losses weigh differently in training.
+    /// Whether those positions have different loss weights.
     pub weighs_slots: bool,
-    /// How many it proposes in a round, unless it is told; and at most.
+    /// The default number of draft tokens per round, and the maximum.
     pub usual: usize,
     pub most: usize,
-    /// Whether a prediction is the input of the next one.
+    /// Whether each draft token is the input for the next one.
     pub reads_predictions: bool,
 }
 
@@ -59,7 +59,7 @@ impl Default for Drafting {
 }
 
 impl Drafting {
-    /// How many tokens it proposes when so many are `asked` for.
+    /// The number of draft tokens to use, given the user's request. Warns if that exceeds the maximum.
     pub fn count(&self, asked: Option<usize>, monitor: &Monitor) -> usize {
         if let Some(asked) = asked.filter(|&asked| asked > self.most) {
             monitor.warn(format!("the draft can propose {} tokens at most, not {asked}", self.most));
@@ -68,28 +68,28 @@ impl Drafting {
     }
 }
 
-/// What a forward pass reads.
+/// The inputs of a forward pass.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub batch: &'a Batch,
     pub rows: &'a Rows,
-    /// For each token, the target's hidden states that the model reads, side by side.
+    /// For each token, the target's hidden states that the model reads, concatenated.
     pub features: Option<&'a Tensor>,
-    /// Rows, and the tokens to read in place of the ones that those predict.
+    /// For scheduled sampling: (row, token) pairs. The token replaces the row's label as a later input.
     pub guesses: &'a [(usize, u32)],
     pub state: &'a RecurrentState,
-    /// Set in a pass that trains, for dropout.
+    /// The random keys for dropout. Set only in training.
     pub draws: Option<Draws>,
 }
 
 pub struct Predictions {
-    /// One for each row, to be read by the head.
+    /// One for each predicted row: the input of the LM head.
     pub hidden_states: Value,
-    /// By the names of its spec's outputs.
+    /// Extra outputs, by the names in [`ModelSpec::outputs`](super::ModelSpec::outputs).
     pub outputs: BTreeMap<&'static str, Value>,
-    /// For each layer with experts, the tokens that each of them got.
+    /// For each MoE layer, the number of tokens routed to each expert.
     pub expert_counts: Vec<Tensor>,
-    /// For the next batch.
+    /// The recurrent state for the next batch.
     pub state: RecurrentState,
 }
 
@@ -105,7 +105,7 @@ impl From<Value> for Predictions {
 }
 
 impl Pass<'_> {
-    /// The batch as a model that predicts only the next token reads it.
+    /// The batch with the `guesses` written into its tokens, for a next-token model.
     pub(super) fn with_guesses(&self) -> Batch {
         let mut batch = self.batch.clone();
         self.guesses.iter().for_each(|&(row, token)| batch.tokens[self.rows.predicted[row] as usize] = token);
@@ -116,7 +116,8 @@ impl Pass<'_> {
         self.features.expect("the graph supplies what a model reads")
     }
 
-    /// For each chain, the tokens that its first `length` slots read. Those past its sample mean nothing.
+    /// For each chain, its anchor token and the `length` tokens after it. Tokens past the end of its sample are
+    /// meaningless.
     pub(super) fn chain_tokens(&self, length: usize) -> Vec<Vec<u32>> {
         let read = |&anchor: &u32| {
             self.batch.tokens[anchor as usize..].iter().copied().chain([0].into_iter().cycle())
@@ -136,19 +137,19 @@ pub trait Model {
     fn rows(&self, batch: &Batch, _draws: Draws) -> Rows {
         Rows::next_token(batch)
     }
-    /// It changes nothing.
+    /// It has no side effects.
     fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions>;
     fn head(&self) -> &Head;
     fn drafting(&self) -> Drafting {
         Drafting::default()
     }
-    /// Starts proposing continuations of these prompts, each with room for so many tokens in all.
+    /// Starts drafting for these prompts. `capacities` are the sequences' maximum lengths.
     fn drafter<'a>(&'a self, prompts: &[Sample], capacities: &[usize]) -> Result<Box<dyn Drafter + 'a>>;
-    /// Itself, if it can generate without a target.
+    /// The model as a causal LM, if it can generate without a target.
     fn causal_lm(&self) -> Option<Rc<dyn CausalLm>> {
         None
     }
-    /// In the source's type, unless `dtype` says otherwise.
+    /// The weights to export, in the source's dtype unless `dtype` is given.
     fn state_dict(&self, dtype: Option<DType>) -> Result<StateDict<'_>>;
     /// Its LoRA adapter, if it has one. `state_dict` has that merged in.
     fn adapter(&self) -> Result<Option<AdapterDict<'_>>> {

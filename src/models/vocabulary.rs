@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::io::weights::{Pending, Stored};
 use crate::io::{Source, atomic, text};
 
-/// Holds the vocabulary of a model whose weight files have no place for it.
+/// Holds the vocabulary of a model whose weight files cannot have `d2t` and `t2d` tensors.
 pub const FILE: &str = "draft_vocab.json";
 /// Offsets: logit i stands for the token i + `d2t[i]`.
 pub const OFFSETS: &str = "d2t";
@@ -18,7 +18,7 @@ pub const OFFSETS: &str = "d2t";
 pub const MEMBERS: &str = "t2d";
 const FORMAT: u32 = 1;
 
-/// Token ids, rising.
+/// Token ids, in increasing order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Vec<u32>", into = "Vec<u32>")]
 pub struct Vocabulary(Arc<[u32]>);
@@ -42,7 +42,7 @@ struct Written {
 }
 
 impl Vocabulary {
-    /// The `size` tokens with the highest counts. Among equals, the lower ids.
+    /// The `size` tokens with the highest counts. Ties go to the lower id.
     pub fn commonest(counts: &[u64], size: usize) -> Self {
         let mut ids: Vec<u32> = (0..counts.len() as u32).collect();
         ids.sort_by_key(|&id| std::cmp::Reverse(counts[id as usize]));
@@ -59,7 +59,7 @@ impl Vocabulary {
         self.0.len()
     }
 
-    /// Its tokens' rows of a whole table.
+    /// Selects its tokens' rows from a full embedding or LM head.
     pub fn rows_of(&self, table: &Tensor) -> Result<Tensor> {
         Ok(table.contiguous()?.index_select(&Tensor::new(self.ids(), table.device())?, 0)?)
     }
@@ -94,7 +94,7 @@ impl Vocabulary {
         ])
     }
 
-    /// That of the source's [`FILE`], if it has one.
+    /// Reads the source's [`FILE`], if it has one.
     pub fn read(source: &Source, vocab: usize) -> Result<Option<Self>> {
         let Some(path) = source.has(FILE).then(|| source.fetch(FILE)).transpose()? else { return Ok(None) };
         text::check_format(&path, FORMAT)?;

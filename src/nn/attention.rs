@@ -54,20 +54,20 @@ pub enum KvSource {
 
 #[derive(Debug, Clone)]
 pub struct AttentionSpec {
-    /// Of its input, and of its output.
+    /// The norms of its input and of its output.
     pub norm: NormSpec,
     pub post_norm: Option<NormSpec>,
-    /// If the queries' is twice as wide as its heads, each head has a query and then a gate, whose sigmoid
-    /// multiplies that head's output.
+    /// If `q_proj` has twice the usual outputs, the attention is gated: each head has a query and then a gate, whose
+    /// sigmoid multiplies that head's output.
     pub projections: Projections,
-    /// Of each head's queries, and of its keys.
+    /// The per-head norms of the queries and of the keys.
     pub qk_norms: Option<[NormSpec; 2]>,
     /// Whether each head's values get an RMS norm, which has no weight.
     pub norms_values: bool,
     /// Layers that share one also share its cosines and sines.
     pub rope: Option<Arc<Rope>>,
     pub mask: Mask,
-    /// Of the scores, if it is not 1/√dim.
+    /// The scale of the attention scores, if it is not 1/√head_dim.
     pub scale: Option<f32>,
     pub kv_source: KvSource,
     /// Set if layers share keys and values. They do so within a group.
@@ -148,7 +148,7 @@ impl AttentionSpec {
     }
 }
 
-/// Drafts put its steps together in their own ways.
+/// Its steps are public, since drafts combine them in their own ways.
 pub struct Attention {
     heads: Heads,
     pub mask: Mask,
@@ -235,7 +235,7 @@ impl Attention {
         Ok((queries, Some(tape.reshape(&gates, heads * dim)?)))
     }
 
-    /// Adds what the queries find in the segments to the residual stream `x`.
+    /// Attends to the segments, and adds the output to the residual stream `x`.
     pub fn attend(&self, tape: &Tape, x: &Value, queries: &Value, segments: &[Segment]) -> Result<Value> {
         self.output.add_to(tape, x, &tape.attention(queries, segments, self.heads)?, None)
     }
@@ -249,17 +249,19 @@ impl Attention {
         cache: Option<&KvCache>,
     ) -> Result<Value> {
         let normed = tape.norm(x, &self.norm)?;
-        let (mut asked, mut own) = (None, None);
+        let mut queries_and_gates = None;
+        let mut own = None;
         if input.only.is_none() && !self.is_gated && self.key.is_some() {
             let [queries, keys, values] = self.project(tape, &normed, &input.positions)?;
-            (asked, own) = (Some((queries, None)), Some([keys, values]));
+            (queries_and_gates, own) = (Some((queries, None)), Some([keys, values]));
         } else if !input.outputs().ids.is_empty() {
-            asked = Some(self.queries_and_gates(tape, &input.select(tape, &normed)?, input.outputs())?);
+            queries_and_gates =
+                Some(self.queries_and_gates(tape, &input.select(tape, &normed)?, input.outputs())?);
         }
         let [keys, values] = self.all_keys_and_values(tape, &normed, own, input, cache)?;
         let x = input.select(tape, x)?;
-        let Some((queries, gates)) = asked else { return Ok(x) };
-        let mut found = match &input.dropout {
+        let Some((queries, gates)) = queries_and_gates else { return Ok(x) };
+        let mut attended = match &input.dropout {
             Some(dropout) => {
                 dropout.attention(tape, [&queries, &keys, &values], &input.positions, self.heads)?
             }
@@ -269,12 +271,12 @@ impl Attention {
             }
         };
         if let Some(gates) = gates {
-            found = tape.glu(&gates, &found, Activation::Sigmoid)?;
+            attended = tape.glu(&gates, &attended, Activation::Sigmoid)?;
         }
-        self.output.add_to(tape, &x, &found, input.dropout.as_ref())
+        self.output.add_to(tape, &x, &attended, input.dropout.as_ref())
     }
 
-    /// Those that the rows attend to. `own` are the rows' own, if they have been computed.
+    /// All the keys and values that the rows attend to. `own` are the rows' own, if they are already computed.
     fn all_keys_and_values(
         &self,
         tape: &Tape,
@@ -284,14 +286,16 @@ impl Attention {
         cache: Option<&KvCache>,
     ) -> Result<[Value; 2]> {
         let mut shared = input.shared_kv.borrow_mut();
-        if let (None, Some(found)) = (&self.key, self.kv_group.and_then(|group| shared.get(&group))) {
-            return Ok(found.clone());
+        if let (None, Some(existing)) = (&self.key, self.kv_group.and_then(|group| shared.get(&group))) {
+            return Ok(existing.clone());
         }
         let mut all = own.map_or_else(|| self.keys_and_values(tape, normed, &input.positions), Ok)?;
         if let Some(cache) = cache {
             all = cache.update(tape, &input.positions, all)?;
         }
-        shared.extend(self.kv_group.map(|group| (group, all.clone())));
+        if let Some(group) = self.kv_group {
+            shared.insert(group, all.clone());
+        }
         Ok(all)
     }
 }

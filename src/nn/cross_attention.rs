@@ -11,7 +11,7 @@ use crate::ops::{Backend, Heads, Linear, Norm, Param, Segment, Tape, Value};
 
 #[derive(Debug, Clone)]
 pub struct CrossAttentionSpec {
-    /// Of its input. The encoder's output is read as it is.
+    /// The norm of its input. The encoder's output is not normed.
     pub norm: NormSpec,
     pub projections: Projections,
     /// The rows of the encoder's output for one sequence.
@@ -50,7 +50,7 @@ fn on_device(backend: &Backend, states: &[Tensor]) -> Result<Value> {
 }
 
 impl CrossAttention {
-    /// `memory` holds the keys and values of the sequences, one below the other.
+    /// `memory` holds the keys and values of all sequences, concatenated by rows.
     fn attend(&self, tape: &Tape, x: &Value, input: &LayerInput, memory: [Value; 2]) -> Result<Value> {
         let x = input.select(tape, x)?;
         let bounds = input.outputs().sequence_starts().map(|start| {

@@ -15,36 +15,37 @@ use crate::ops::{
 };
 
 const MODULE: &str = "linear_attn";
-/// Inside the root of the queries' and keys' L2 norm.
+/// The epsilon of the queries' and keys' L2 norm.
 const L2_EPS: f32 = 1e-6;
 
 #[derive(Debug, Clone)]
 pub struct DeltaNetSpec {
-    /// Of its input, and of each head's output.
+    /// The norms of its input and of each head's output.
     norm: NormSpec,
     head_norm: NormSpec,
     pub heads: DeltaHeads,
-    taps: usize,
-    /// For the queries, keys and values together, for a, and for b.
+    kernel_size: usize,
+    /// The fused QKV projection, and the projections of the decay `a` and the update strength `b`.
     inputs: [LinearSpec; 3],
     gate: LinearSpec,
     output: LinearSpec,
 }
 
-/// Of the queries, the keys and the values.
+/// The sizes of the queries, the keys and the values.
 fn widths(heads: DeltaHeads) -> [usize; 3] {
     [heads.key * heads.key_dim, heads.key * heads.key_dim, heads.value * heads.value_dim]
 }
 
 impl DeltaNetSpec {
-    pub fn new(norm: NormSpec, heads: DeltaHeads, taps: usize) -> Self {
+    pub fn new(norm: NormSpec, heads: DeltaHeads, kernel_size: usize) -> Self {
         let linear = |name, ins, outs| LinearSpec::new(format!("{MODULE}.{name}"), ins, outs, false);
-        let (channels, values) = (widths(heads).iter().sum(), widths(heads)[2]);
+        let channels = widths(heads).iter().sum();
+        let values = widths(heads)[2];
         let inputs = [("in_proj_qkv", channels), ("in_proj_a", heads.value), ("in_proj_b", heads.value)];
         Self {
             head_norm: NormSpec::new(format!("{MODULE}.norm"), NormKind::RmsNorm, heads.value_dim, norm.eps),
             heads,
-            taps,
+            kernel_size,
             inputs: inputs.map(|(name, outs)| linear(name, norm.size, outs)),
             gate: linear("in_proj_z", norm.size, values),
             output: linear("out_proj", values, norm.size),
@@ -54,7 +55,7 @@ impl DeltaNetSpec {
 
     fn vectors(&self) -> [ParamSpec; 3] {
         let vector = |name, shape: &[usize]| ParamSpec::new(format!("{MODULE}.{name}"), shape, Role::Vector);
-        let conv = vector("conv1d.weight", &[self.inputs[0].out_features, 1, self.taps]);
+        let conv = vector("conv1d.weight", &[self.inputs[0].out_features, 1, self.kernel_size]);
         [conv, vector("A_log", &[self.heads.value]), vector("dt_bias", &[self.heads.value])]
     }
 
@@ -69,7 +70,7 @@ impl DeltaNetSpec {
     /// The floats of one sequence's recurrent state, and of the inputs that it keeps.
     pub(super) fn state_floats(&self) -> usize {
         self.heads.value * self.heads.key_dim * self.heads.value_dim
-            + 2 * self.taps * self.inputs[0].out_features
+            + 2 * self.kernel_size * self.inputs[0].out_features
     }
 
     pub(super) fn build(&self, params: &Params) -> DeltaNet {
@@ -171,7 +172,7 @@ struct Recurrent {
     log: Option<[Value; 3]>,
 }
 
-fn each(values: &[Value; 3], work: impl Fn(usize, &Value) -> Result<Value>) -> Result<[Value; 3]> {
+fn map_each(values: &[Value; 3], work: impl Fn(usize, &Value) -> Result<Value>) -> Result<[Value; 3]> {
     Ok([work(0, &values[0])?, work(1, &values[1])?, work(2, &values[2])?])
 }
 
@@ -179,13 +180,16 @@ impl Recurrent {
     fn mix(&mut self, tape: &Tape, input: &LayerInput, new: [Value; 3]) -> Result<Value> {
         let (logged, log) = match &self.log {
             Some(log) => {
-                (log[0].detach().dim(0)?, each(log, |index, own| tape.join(&[own, &new[index]], 0))?)
+                (log[0].detach().dim(0)?, map_each(log, |index, own| tape.join(&[own, &new[index]], 0))?)
             }
             None => (0, new),
         };
         // The rows that are convolved, those of them that are scanned, and those of these that are new.
-        let (mut convolved, mut scanned, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut before, mut spans) = (Vec::new(), Vec::new());
+        let mut convolved = Vec::new();
+        let mut scanned = Vec::new();
+        let mut wanted = Vec::new();
+        let mut before = Vec::new();
+        let mut spans = Vec::new();
         for (start, rows) in input.positions.sequences() {
             let sequence = self.layout.sequence_at(start);
             let replay =
@@ -207,8 +211,9 @@ impl Recurrent {
         ];
         let mixed = self.net.scan(tape, &inputs, &spans.into(), Some(&self.history.states))?;
         let needed = self.history.compact();
-        self.log =
-            (!needed.is_empty()).then(|| each(&log, |_, own| tape.select_rows(own, &needed))).transpose()?;
+        self.log = (!needed.is_empty())
+            .then(|| map_each(&log, |_, own| tape.select_rows(own, &needed)))
+            .transpose()?;
         tape.select_rows(&mixed, &wanted)
     }
 }
@@ -218,12 +223,12 @@ impl DecodingState for Recurrent {
         self.net.clone().run(tape, x, input, |new| self.mix(tape, input, new))
     }
 
-    fn reach(&self, sequence: usize, length: usize) -> usize {
-        self.history.reach(sequence, length)
+    fn reusable_length(&self, sequence: usize, length: usize) -> usize {
+        self.history.reusable_length(sequence, length)
     }
 
-    fn commit(&mut self, sequence: usize, length: usize, settles: usize) -> Result<()> {
-        self.history.commit(sequence, length, settles)
+    fn commit(&mut self, sequence: usize, length: usize, committed: usize) -> Result<()> {
+        self.history.commit(sequence, length, committed)
     }
 
     fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<()> {

@@ -21,12 +21,12 @@ impl Dropout {
         Self { rate, keys: keys.into() }
     }
 
-    /// With other draws, for one part of the model.
+    /// The same dropout with independent masks, for one part of the model.
     pub fn for_part(&self, part: usize) -> Self {
         Self { rate: self.rate, keys: self.keys.iter().map(|key| key.with(part)).collect() }
     }
 
-    /// For each key a row of 0 and of the factor that keeps the mean.
+    /// A row for each key, whose entries are 0 or 1 / (1 − rate).
     fn mask(&self, keys: &[Key], width: usize) -> Result<Tensor> {
         let (mut mask, kept) = (vec![0f32; keys.len() * width], (1.0 / (1.0 - self.rate)) as f32);
         mask.par_chunks_mut(width).zip(keys).for_each(|(row, key)| {
@@ -43,7 +43,8 @@ impl Dropout {
         tape.plain(&[x], &[], |inputs| &inputs[0] * mask)
     }
 
-    /// Causal attention with dropout on its weights, which the fused op never holds. It takes a sample at a time.
+    /// Causal attention with dropout on the attention weights, which the fused op never materializes. It runs one
+    /// sample at a time.
     pub(super) fn attention(
         &self,
         tape: &Tape,
@@ -52,14 +53,15 @@ impl Dropout {
         heads: Heads,
     ) -> Result<Value> {
         tape.plain(&inputs, &[], |inputs| {
-            let (mut outputs, mut start) = (Vec::new(), 0);
+            let mut outputs = Vec::new();
+            let mut start = 0;
             for length in positions.ids.chunk_by(|_, next| *next > 0).map(<[u32]>::len) {
                 let by_head = |x: &Tensor, repeats: usize| {
                     let own = x.narrow(0, start, length)?.reshape((length, (), 1, heads.dim))?;
                     own.repeat((1, 1, repeats, 1))?.flatten(1, 2)?.transpose(0, 1)?.contiguous()
                 };
-                let (keys, values) =
-                    (by_head(&inputs[1], heads.group())?, by_head(&inputs[2], heads.group())?);
+                let keys = by_head(&inputs[1], heads.group())?;
+                let values = by_head(&inputs[2], heads.group())?;
                 let scores = (by_head(&inputs[0], 1)?.matmul(&keys.t()?)? * f64::from(heads.scale()))?;
                 let future =
                     Tensor::tril2(length, candle_core::DType::F32, &Device::Cpu)?.affine(1e30, -1e30)?;

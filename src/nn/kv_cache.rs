@@ -1,4 +1,4 @@
-//! The keys and values of several sequences, each in one piece.
+//! The KV cache of a batch. Each sequence has a contiguous range of rows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
-    /// With room for so many tokens of each sequence.
+    /// `capacities` are the sequences' maximum lengths.
     pub fn new(capacities: impl IntoIterator<Item = usize>) -> Self {
         let mut starts = vec![0];
         for capacity in capacities {
@@ -37,7 +37,7 @@ impl CacheLayout {
         self.starts.len() - 1
     }
 
-    /// The one that has this row.
+    /// The sequence that owns this row.
     pub fn sequence_at(&self, row: u32) -> usize {
         self.starts.partition_point(|&start| start <= row as usize) - 1
     }
@@ -52,7 +52,7 @@ impl CacheLayout {
         row as u32
     }
 
-    /// Of the tokens in some sequences' spans.
+    /// The positions of the tokens in these (sequence, token range) spans.
     pub fn positions(&self, spans: &[(usize, Range<usize>)]) -> Positions {
         let each = spans.iter().flat_map(|(sequence, span)| {
             span.clone().map(|position| (position as u32, self.row(*sequence, position)))
@@ -66,7 +66,7 @@ impl CacheLayout {
     }
 }
 
-/// One attention's. Clones share their memory.
+/// The KV cache of one attention layer. Clones share their memory.
 #[derive(Clone)]
 pub struct KvCache {
     pub layout: CacheLayout,
@@ -89,9 +89,9 @@ impl KvCache {
 }
 
 /// The tokens that each sequence's cached rows were computed from.
-pub struct HeldTokens(Vec<Vec<u32>>);
+pub struct CachedTokens(Vec<Vec<u32>>);
 
-impl HeldTokens {
+impl CachedTokens {
     pub fn new(sequences: usize) -> Self {
         Self(vec![Vec::new(); sequences])
     }
@@ -105,7 +105,7 @@ impl HeldTokens {
         self.0[sequence].truncate(length);
     }
 
-    /// Notes that the sequence is about to hold `tokens`, and returns how many of them it holds already.
+    /// Records that the sequence will hold `tokens`, and returns how many of them are already cached.
     pub fn replace(&mut self, sequence: usize, tokens: &[u32]) -> usize {
         let kept = common_prefix(&self.0[sequence], tokens);
         self.0[sequence].splice(kept.., tokens[kept..].iter().copied());

@@ -28,6 +28,16 @@ pub enum SublayerSpec {
     Scalar(&'static str),
 }
 
+/// What a sublayer costs for one sequence.
+struct SublayerCost {
+    /// In a forward pass, without the self-attention's scores.
+    multiply_adds: f64,
+    /// Activations that are saved for the backward pass.
+    saved_floats: f64,
+    /// The decoding state, such as a KV cache.
+    state_floats: f64,
+}
+
 impl SublayerSpec {
     fn tensors(&self) -> Tensors<'_> {
         match self {
@@ -53,10 +63,7 @@ impl SublayerSpec {
         }
     }
 
-    /// For a sequence of so many tokens: the multiply-adds of a pass, not counting the attention's scores
-    /// among the tokens themselves; the floats that it keeps for the backward pass; and those of its
-    /// decoding state.
-    fn footprint(&self, tokens: f64) -> [f64; 3] {
+    fn cost(&self, tokens: f64) -> SublayerCost {
         let weights = |linear: &LinearSpec| (linear.in_features * linear.out_features) as f64;
         let linears = self.tensors().linears;
         let all: f64 = linears.iter().copied().map(weights).sum();
@@ -64,34 +71,41 @@ impl SublayerSpec {
         let inputs: usize =
             linears.first().into_iter().chain(linears.last()).map(|linear| linear.in_features).sum();
         let saved = (outputs + inputs) as f64;
+        let plain =
+            SublayerCost { multiply_adds: tokens * all, saved_floats: tokens * saved, state_floats: 0.0 };
         match self {
-            Self::Attention(spec) if spec.kv_source != KvSource::Shared => {
-                [tokens * all, tokens * saved, tokens * 2.0 * spec.projections.key.out_features as f64]
-            }
+            Self::Attention(spec) if spec.kv_source != KvSource::Shared => SublayerCost {
+                state_floats: tokens * 2.0 * spec.projections.key.out_features as f64,
+                ..plain
+            },
             Self::CrossAttention(CrossAttentionSpec { projections, frames, .. }) => {
                 let memory = (2 * frames * projections.key.out_features) as f64;
                 let projecting = 2.0 * weights(&projections.key);
-                [
-                    tokens * (all - projecting + memory) + *frames as f64 * projecting,
-                    tokens * saved + 2.0 * memory,
-                    memory,
-                ]
+                SublayerCost {
+                    multiply_adds: tokens * (all - projecting + memory) + *frames as f64 * projecting,
+                    saved_floats: tokens * saved + 2.0 * memory,
+                    state_floats: memory,
+                }
             }
-            // A token passes over the state three times, and each of its channels is kept in three forms.
+            // Each token passes over the state three times, and three versions of its channels are saved.
             Self::DeltaNet(spec) => {
                 let state = spec.state_floats() as f64;
-                [tokens * (all + 3.0 * state), tokens * (saved + 3.0 * linears[0].out_features as f64), state]
+                SublayerCost {
+                    multiply_adds: tokens * (all + 3.0 * state),
+                    saved_floats: tokens * (saved + 3.0 * linears[0].out_features as f64),
+                    state_floats: state,
+                }
             }
             Self::Moe(MoeSpec { norm, router, intermediate_size, .. }) => {
                 let [width, inner, chosen] =
                     [norm.size, *intermediate_size, router.top_k].map(|size| size as f64);
-                [
-                    tokens * (all + chosen * 3.0 * inner * width),
-                    tokens * (saved + chosen * (3.0 * inner + 2.0 * width)),
-                    0.0,
-                ]
+                SublayerCost {
+                    multiply_adds: tokens * (all + chosen * 3.0 * inner * width),
+                    saved_floats: tokens * (saved + chosen * (3.0 * inner + 2.0 * width)),
+                    state_floats: 0.0,
+                }
             }
-            _ => [tokens * all, tokens * saved, 0.0],
+            _ => plain,
         }
     }
 }
@@ -105,7 +119,8 @@ impl LayerSpec {
         Self(vec![SublayerSpec::Attention(attention), SublayerSpec::Mlp(mlp)])
     }
 
-    /// Its linear layers', its norms' and then the others, which is the order that checkpoints and the gradient's norm follow.
+    /// The tensors of its linear layers, then of its norms, then the rest. Checkpoints and the gradient norm's sum
+    /// depend on this order.
     pub fn tensors(&self, prefix: &str) -> Vec<ParamSpec> {
         let each = Vec::from_iter(self.0.iter().map(SublayerSpec::tensors));
         let linears = each.iter().flat_map(|own| &own.linears).flat_map(|linear| linear.tensors());
@@ -117,7 +132,7 @@ impl LayerSpec {
             .collect()
     }
 
-    /// Its linear layers, but for a router.
+    /// Its linear layers, except an MoE router.
     pub fn projections(&self) -> Vec<&LinearSpec> {
         let router = self.moe().map(|moe| &moe.router.linear.name);
         self.0
@@ -151,24 +166,24 @@ impl LayerSpec {
             .find_map(|part| if let SublayerSpec::PerLayerInput(spec) = part { Some(spec) } else { None })
     }
 
-    /// Its MLP's width, or that of a dense one which does as much work as its experts.
+    /// The MLP's inner size, or for experts that of a dense MLP with the same compute.
     pub fn intermediate_size(&self) -> Option<usize> {
         self.mlp().map(|mlp| mlp.up.out_features).or(self.moe().map(MoeSpec::active_size))
     }
 
-    /// The multiply-adds of its weights for a sequence of so many tokens.
+    /// The multiply-adds of its weights, for a sequence of `tokens` tokens.
     pub fn multiply_adds(&self, tokens: f64) -> f64 {
-        self.0.iter().map(|sublayer| sublayer.footprint(tokens)[0]).sum()
+        self.0.iter().map(|sublayer| sublayer.cost(tokens).multiply_adds).sum()
     }
 
     /// The floats that it keeps for the backward pass.
     pub fn saved_floats(&self, tokens: f64) -> f64 {
-        self.0.iter().map(|sublayer| sublayer.footprint(tokens)[1]).sum()
+        self.0.iter().map(|sublayer| sublayer.cost(tokens).saved_floats).sum()
     }
 
     /// The floats of its decoding state.
     pub fn state_floats(&self, tokens: f64) -> f64 {
-        self.0.iter().map(|sublayer| sublayer.footprint(tokens)[2]).sum()
+        self.0.iter().map(|sublayer| sublayer.cost(tokens).state_floats).sum()
     }
 
     pub fn build(&self, params: &Params) -> Layer {
@@ -187,7 +202,7 @@ pub struct Layer {
 }
 
 /// Passes `x` through the sublayers, each of which `run` applies. Only the first sees all the rows.
-fn through<S>(
+fn run_sublayers<S>(
     sublayers: impl Iterator<Item = S>,
     x: &Value,
     input: &LayerInput,
@@ -210,22 +225,24 @@ impl Layer {
     }
 
     pub fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
-        through(self.sublayers.iter(), x, input, |sublayer, x, input| sublayer.forward(tape, x, input))
+        run_sublayers(self.sublayers.iter(), x, input, |sublayer, x, input| sublayer.forward(tape, x, input))
     }
 
-    /// The same, without keeping its activations. Shared keys and values are among its inputs or its outputs.
+    /// [`Self::forward`] with activation checkpointing. Shared keys and values are passed as extra inputs or outputs.
     pub fn forward_recomputed(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
         let group = |is_read: bool| {
             self.kv_group.filter(|(_, source)| (*source == KvSource::Shared) == is_read).map(|own| own.0)
         };
-        let (read, written) = (group(true), group(false));
+        let read = group(true);
+        let written = group(false);
         let with_shared = |x: Value, input: &LayerInput, group: Option<usize>| {
             let shared = group.and_then(|group| input.shared_kv.borrow().get(&group).cloned());
             Vec::from_iter([x].into_iter().chain(shared.into_iter().flatten()))
         };
         let as_shared =
             |group: Option<usize>, values: &[Value]| group.zip(values[1..].first_chunk().cloned());
-        let (layer, own) = (self.clone(), LayerInput { shared_kv: Rc::default(), ..input.clone() });
+        let layer = self.clone();
+        let own = LayerInput { shared_kv: Rc::default(), ..input.clone() };
         let inputs = with_shared(x.clone(), input, read);
         let mut outputs = tape.recompute(&Vec::from_iter(&inputs), &self.params(), move |tape, inputs| {
             let shared_kv = Rc::new(RefCell::new(BTreeMap::from_iter(as_shared(read, inputs))));
@@ -250,17 +267,20 @@ pub struct LayerState {
 
 impl LayerState {
     pub fn extend(&mut self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
-        through(self.layer.sublayers.iter().zip(&mut self.states), x, input, |(sublayer, state), x, input| {
-            match state {
+        run_sublayers(
+            self.layer.sublayers.iter().zip(&mut self.states),
+            x,
+            input,
+            |(sublayer, state), x, input| match state {
                 Some(state) => state.extend(tape, x, input),
                 None => sublayer.forward(tape, x, input),
-            }
-        })
+            },
+        )
     }
 
-    /// As [`DecodingState::reach`], for all its mixers.
-    pub fn reach(&self, sequence: usize, length: usize) -> usize {
-        self.states.iter().flatten().fold(length, |length, mixer| mixer.reach(sequence, length))
+    /// As [`DecodingState::reusable_length`], for all its mixers.
+    pub fn reusable_length(&self, sequence: usize, length: usize) -> usize {
+        self.states.iter().flatten().fold(length, |length, mixer| mixer.reusable_length(sequence, length))
     }
 
     pub fn mixers(&mut self) -> impl Iterator<Item = &mut Box<dyn DecodingState>> {

@@ -10,11 +10,11 @@ use crate::ops::{Activation, Gelu, Linear, Norm, Param, Tape, Value};
 
 #[derive(Debug, Clone)]
 pub struct MlpSpec {
-    /// Of its input, and of its output.
+    /// The norms of its input and of its output.
     pub norm: NormSpec,
     pub post_norm: Option<NormSpec>,
     pub activation: Activation,
-    /// With one, the activation is of the gate, and multiplies `up`.
+    /// If set, the MLP is gated: activation(gate) · up.
     pub gate: Option<LinearSpec>,
     pub up: LinearSpec,
     pub down: LinearSpec,

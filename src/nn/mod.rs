@@ -22,7 +22,7 @@ pub use attention::{Attention, AttentionSpec, KvSource, Projections};
 pub use cross_attention::CrossAttentionSpec;
 pub use delta_net::DeltaNetSpec;
 pub use dropout::Dropout;
-pub use kv_cache::{CacheLayout, HeldTokens, KvCache, common_prefix};
+pub use kv_cache::{CacheLayout, CachedTokens, KvCache, common_prefix};
 pub use layer::{Layer, LayerSpec, LayerState, SublayerSpec};
 pub use mlp::{Mlp, MlpSpec};
 pub use modules::{Adapters, LinearSpec, NormKind, NormSpec, Params};

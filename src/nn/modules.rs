@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::ops::{Linear, Lora, Norm, Param, ParamSpec, Role};
 
-/// By the names of their linear layers, such as `layers.3.mlp.up_proj`.
+/// LoRA adapters by the names of their linear layers, such as `layers.3.mlp.up_proj`.
 pub type Adapters = HashMap<String, Lora>;
 
 /// A model's parameters by name, under a prefix such as `layers.3.`.
@@ -29,7 +29,7 @@ impl<'a> Params<'a> {
         Self { prefix: format!("{}{prefix}", self.prefix), ..self.clone() }
     }
 
-    /// Those of the whole model.
+    /// The same parameters without a prefix.
     pub fn root(&self) -> Self {
         Self { prefix: String::new(), ..self.clone() }
     }
@@ -109,7 +109,7 @@ impl NormSpec {
         Self { name: name.into(), ..self.clone() }
     }
 
-    /// The same, of another size.
+    /// The same kind of norm, with another name and size.
     pub fn resized(&self, name: impl Into<String>, size: usize) -> Self {
         Self { size, ..self.named(name) }
     }
@@ -121,6 +121,7 @@ impl NormSpec {
     pub fn build(&self, params: &Params) -> Norm {
         let Linear { weight, bias, .. } = params.linear(&self.name);
         let norm = Norm::new(weight, bias, self.eps, matches!(self.kind, NormKind::LayerNorm { .. }));
-        Norm { offset: f32::from(self.kind == NormKind::ZeroCentered), ..norm }
+        let offset = if self.kind == NormKind::ZeroCentered { 1.0 } else { 0.0 };
+        Norm { offset, ..norm }
     }
 }

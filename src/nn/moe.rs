@@ -15,8 +15,8 @@ pub struct RouterSpec {
     pub top_k: usize,
     /// Whether the weights of the chosen experts add up to 1.
     pub renormalise: bool,
-    /// Gemma's router norms the residual stream itself, and scales each expert. This is its module, which
-    /// holds `scale` and `per_expert_scale`.
+    /// Set for Gemma's router, which has its own norm and a scale for each expert: the name of the module that holds
+    /// `scale` and `per_expert_scale`.
     pub scaled: Option<&'static str>,
 }
 
@@ -31,12 +31,12 @@ pub struct SharedExpertSpec {
 
 #[derive(Debug, Clone)]
 pub struct MoeSpec {
-    /// Of the experts' input, of their weighted sum, and of that together with the shared expert.
+    /// The norms of the experts' input, of their weighted sum, and of that sum plus the shared expert.
     pub norm: NormSpec,
     pub experts_norm: Option<NormSpec>,
     pub post_norm: Option<NormSpec>,
     pub router: RouterSpec,
-    /// It holds the stacks `gate_up_proj` and `down_proj`.
+    /// The module that holds the stacked `gate_up_proj` and `down_proj`.
     pub module: &'static str,
     pub intermediate_size: usize,
     pub activation: Activation,
@@ -66,7 +66,9 @@ impl MoeSpec {
     }
 
     fn stacks(&self) -> [ParamSpec; 2] {
-        let (count, width, inner) = (self.router.linear.out_features, self.norm.size, self.intermediate_size);
+        let count = self.router.linear.out_features;
+        let width = self.norm.size;
+        let inner = self.intermediate_size;
         [("gate_up_proj", [count, 2 * inner, width]), ("down_proj", [count, width, inner])]
             .map(|(name, shape)| ParamSpec::new(format!("{}.{name}", self.module), &shape, Role::Matrix))
     }

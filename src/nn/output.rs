@@ -1,4 +1,4 @@
-//! How a sublayer ends: a projection, maybe a norm, and the sum with the residual stream.
+//! A sublayer's output stage: a projection, an optional norm, and the residual connection.
 
 use candle_core::Result;
 

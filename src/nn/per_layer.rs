@@ -1,4 +1,4 @@
-//! Two small sublayers of Gemma 4: a layer's own embedding of the token, and a factor on the whole stream.
+//! Two small sublayers of Gemma 4: per-layer embeddings, and a scalar that multiplies the residual stream.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -63,7 +63,8 @@ impl Sublayer for PerLayerInput {
     }
 
     fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value> {
-        let (x, tokens) = (input.select(tape, x)?, input.next().tokens);
+        let x = input.select(tape, x)?;
+        let tokens = input.next().tokens;
         // The embedding's factor of √width and the projection's of 1/√width cancel.
         let projected = tape.linear(&tape.embedding(&self.embedding, &tokens)?, &self.projection)?;
         let own =

@@ -1,4 +1,4 @@
-//! Where the rows of a pass stand, and which keys each of them may attend to.
+//! The position ids of a forward pass, and its attention mask.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -16,7 +16,7 @@ use crate::ops::{Backend, Rotation};
 pub enum Mask {
     /// Itself and those before it; with a window, only so many of them.
     Causal { window: Option<usize> },
-    /// All those of the pass.
+    /// All tokens of the forward pass.
     Bidirectional,
 }
 
@@ -25,9 +25,9 @@ type Rotations = RefCell<Vec<(Arc<Rope>, Rotation)>>;
 
 #[derive(Clone)]
 pub struct Positions {
-    /// In their own sequences.
+    /// Each row's position in its own sequence.
     pub ids: Arc<[u32]>,
-    /// Among the keys, where each sequence lies in one piece.
+    /// Each row's index among the keys. A sequence's keys are contiguous.
     pub key_rows: Arc<[u32]>,
     rotations: Rc<Rotations>,
 }
@@ -41,7 +41,7 @@ impl FromIterator<(u32, u32)> for Positions {
 }
 
 impl Positions {
-    /// Of samples that lie end to end.
+    /// The positions of packed samples, which lie end to end.
     pub fn packed(ids: &[u32]) -> Self {
         ids.iter().copied().zip(0..).collect()
     }
@@ -58,7 +58,11 @@ impl Positions {
     /// For each sequence of the pass, where it begins among the keys, and its rows.
     pub fn sequences(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
         let runs = self.sequence_starts().dedup_with_count();
-        runs.scan(0, |end, (count, start)| Some((start, std::mem::replace(end, *end + count)..*end)))
+        let mut end = 0;
+        runs.map(move |(count, start)| {
+            end += count;
+            (start, end - count..end)
+        })
     }
 
     /// For each row, the keys that it attends to.
@@ -72,7 +76,7 @@ impl Positions {
         bounds.collect()
     }
 
-    /// It is computed once for all the layers that share `rope`.
+    /// The cosines and sines at these positions. They are computed once for all the layers that share `rope`.
     pub(super) fn rotation(&self, rope: &Arc<Rope>, backend: &Backend) -> Result<Rotation> {
         let mut known = self.rotations.borrow_mut();
         if let Some((_, rotation)) = known.iter().find(|(other, _)| Arc::ptr_eq(other, rope)) {

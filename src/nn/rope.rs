@@ -1,4 +1,4 @@
-//! RoPE settings, in both spellings, and the frequencies that follow from them.
+//! RoPE settings, from `rope_parameters` or the older `rope_scaling`, and the frequencies that they give.
 
 use std::f64::consts::TAU;
 
@@ -10,13 +10,13 @@ use crate::io::text::from_json;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rope {
-    /// One for each pair among the first features of a head. They may turn less than all `head_dim`.
+    /// One for each rotated pair of dimensions. With a partial RoPE they cover less than `head_dim`.
     pub frequencies: Vec<f32>,
     pub head_dim: usize,
-    /// Multiplies the cosines and sines.
+    /// Multiplies the cosines and sines: YaRN's `attention_factor`.
     pub amplitude: f32,
-    /// The context that the scaling is meant for, if it says.
-    pub reach: usize,
+    /// The context length after scaling: the original length times the factor.
+    pub scaled_context: usize,
     /// Its settings, as `rope_parameters` holds them.
     pub parameters: Value,
 }
@@ -28,7 +28,7 @@ enum Scaling {
     Linear {
         factor: f64,
     },
-    /// As `Linear`, but past the share `partial_rotary_factor` of the pairs the frequencies are 0.
+    /// As `Linear`, but only the first `partial_rotary_factor` of the pairs rotate.
     Proportional {
         factor: Option<f64>,
     },
@@ -57,14 +57,14 @@ impl Rope {
         Ok(rope)
     }
 
-    /// For a family in which `partial_rotary_factor` leaves the last features of a head as they are.
+    /// For a family in which `partial_rotary_factor` leaves the last dimensions of a head unrotated.
     pub fn parse_partial(config: &Value, head_dim: usize, max_positions: usize) -> Result<Self> {
         let key = if config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
         Self::from_table(config, key, head_dim, max_positions)
             .map_err(|error| error.within(format!("`{key}`")))
     }
 
-    /// The settings of the same RoPE over all of a head, which is the only kind that servers give a draft.
+    /// The same settings without `partial_rotary_factor`, since servers rotate the whole head in a draft.
     pub fn whole_parameters(&self) -> Value {
         let mut parameters = self.parameters.clone();
         if let Some(table) = parameters.as_object_mut() {
@@ -80,7 +80,7 @@ impl Rope {
     fn from_table(config: &Value, key: &str, whole_dim: usize, max_positions: usize) -> Result<Self> {
         let mut table = from_json::<Option<Map<String, Value>>>(&config[key])?.unwrap_or_default();
         table.retain(|_, value| !value.is_null());
-        // Checkpoints have these, and `transformers` passes over them.
+        // Some checkpoints have these keys, and `transformers` ignores them.
         table
             .retain(|name, _| !["attn_factor", "extrapolation_factor", "finetuned"].contains(&name.as_str()));
         let old_name = table.remove("type");
@@ -95,28 +95,28 @@ impl Rope {
         };
         let base = number("rope_theta", 10_000.0)?;
         parameters["rope_theta"] = base.into();
-        let trained = number("original_max_position_embeddings", max_positions as f64)?;
-        let turned = (number("partial_rotary_factor", 1.0)? * whole_dim as f64) as usize;
+        let original_context = number("original_max_position_embeddings", max_positions as f64)?;
+        let rotary_dim = (number("partial_rotary_factor", 1.0)? * whole_dim as f64) as usize;
         let scaling =
             from_json(&table.into()).map_err(|error| error.hint("this RoPE setting is not implemented"))?;
         let is_proportional = matches!(scaling, Scaling::Proportional { .. });
-        if !(2..=whole_dim).contains(&turned) || !is_proportional && !turned.is_multiple_of(2) {
+        if !(2..=whole_dim).contains(&rotary_dim) || !is_proportional && !rotary_dim.is_multiple_of(2) {
             return Err(Error::input(format!(
-                "`partial_rotary_factor` rotates {turned} of a head's {whole_dim} dimensions"
+                "`partial_rotary_factor` rotates {rotary_dim} of a head's {whole_dim} dimensions"
             ))
             .hint("it must rotate an even number of them, at least 2"));
         }
 
-        let head_dim = if is_proportional { whole_dim } else { turned };
-        let pairs = 0..turned / 2;
+        let head_dim = if is_proportional { whole_dim } else { rotary_dim };
+        let pairs = 0..rotary_dim / 2;
         let plain = pairs.clone().map(|pair| 1.0 / (base as f32).powf((2 * pair) as f32 / head_dim as f32));
-        // Every scaling slows each frequency by `factor` to some degree between 0 and 1.
-        let (factor, slowed, amplitude): (f64, Vec<f64>, f64) = match scaling {
+        // Every scaling interpolates each frequency between its original value (0) and that divided by `factor` (1).
+        let (factor, interpolation, amplitude): (f64, Vec<f64>, f64) = match scaling {
             Scaling::Default {} => (1.0, pairs.map(|_| 0.0).collect(), 1.0),
             Scaling::Linear { factor } => (factor, pairs.map(|_| 1.0).collect(), 1.0),
             Scaling::Proportional { factor } => (factor.unwrap_or(1.0), pairs.map(|_| 1.0).collect(), 1.0),
             Scaling::Llama3 { factor, low_freq_factor: low, high_freq_factor: high } => {
-                let turns = plain.clone().map(|frequency| trained * f64::from(frequency) / TAU);
+                let turns = plain.clone().map(|frequency| original_context * f64::from(frequency) / TAU);
                 (factor, turns.map(|turns| (high - turns) / (high - low)).collect(), 1.0)
             }
             Scaling::Yarn {
@@ -128,15 +128,17 @@ impl Rope {
                 mscale_all_dim,
                 truncate,
             } => {
-                let factor = factor.unwrap_or(max_positions as f64 / trained);
-                let pair_with =
-                    |turns: f64| head_dim as f64 * (trained / (turns * TAU)).ln() / (2.0 * base.ln());
-                let (mut first, mut last) =
-                    (pair_with(beta_fast.unwrap_or(32.0)), pair_with(beta_slow.unwrap_or(1.0)));
+                let factor = factor.unwrap_or(max_positions as f64 / original_context);
+                let pair_with = |turns: f64| {
+                    head_dim as f64 * (original_context / (turns * TAU)).ln() / (2.0 * base.ln())
+                };
+                let mut first = pair_with(beta_fast.unwrap_or(32.0));
+                let mut last = pair_with(beta_slow.unwrap_or(1.0));
                 if truncate.unwrap_or(true) {
                     (first, last) = (first.floor(), last.ceil());
                 }
-                let (first, last) = (first.max(0.0), last.min(head_dim as f64 - 1.0));
+                let first = first.max(0.0);
+                let last = last.min(head_dim as f64 - 1.0);
                 let span = if first == last { 0.001 } else { last - first };
                 let gain = |scale: f64| 1.0 + 0.1 * scale * factor.max(1.0).ln();
                 let amplitude = match (mscale, mscale_all_dim) {
@@ -150,9 +152,9 @@ impl Rope {
                 )
             }
         };
-        let scaled = plain.zip(slowed).map(|(frequency, slowed)| {
-            let slowed = slowed.clamp(0.0, 1.0);
-            (f64::from(frequency) * (1.0 - slowed + slowed / factor)) as f32
+        let scaled = plain.zip(interpolation).map(|(frequency, interpolation)| {
+            let interpolation = interpolation.clamp(0.0, 1.0);
+            (f64::from(frequency) * (1.0 - interpolation + interpolation / factor)) as f32
         });
         let mut frequencies: Vec<f32> = scaled.collect();
         if !frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0) {
@@ -163,7 +165,7 @@ impl Rope {
             frequencies,
             head_dim: whole_dim,
             amplitude: amplitude as f32,
-            reach: (trained * factor) as usize,
+            scaled_context: (original_context * factor) as usize,
             parameters,
         })
     }

@@ -1,4 +1,4 @@
-//! What every sublayer offers. A mixer moves information between tokens, and an MLP does not.
+//! The traits of a sublayer. A mixer, such as attention, moves information between tokens; an MLP does not.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ pub(super) struct Tensors<'a> {
 /// An encoder's output for each sequence of a pass.
 #[derive(Clone, Default)]
 pub struct EncoderStates {
-    /// Where each sequence begins among the keys, rising.
+    /// Each sequence's first row among the keys, in increasing order.
     pub sequence_starts: Vec<u32>,
     /// Each is `[frames, width]`, on the host.
     pub states: Vec<Tensor>,
@@ -36,10 +36,10 @@ pub struct LayerInput {
     pub positions: Positions,
     /// The only rows whose output is needed, and their positions. The rest still give keys and values.
     pub only: Option<(Arc<[u32]>, Positions)>,
-    /// Each row's, if the rows are tokens.
+    /// Each row's token id, if the rows are tokens.
     pub tokens: Arc<[u32]>,
     pub encoder: Rc<EncoderStates>,
-    /// The keys and values that layers of this pass have left for later ones, by their group.
+    /// The keys and values that layers of this pass share with later ones, by their `kv_group`.
     pub shared_kv: Rc<RefCell<BTreeMap<usize, [Value; 2]>>>,
     /// Only in training, and then all rows are needed.
     pub dropout: Option<Dropout>,
@@ -61,7 +61,7 @@ impl LayerInput {
         Self { only: Some((rows.into(), self.positions.select(rows))), ..self.clone() }
     }
 
-    /// With draws of its own for one part of the model.
+    /// The same input, with independent dropout masks for one part of the model.
     pub fn for_part(&self, part: usize) -> Self {
         Self { dropout: self.dropout.as_ref().map(|own| own.for_part(part)), ..self.clone() }
     }
@@ -71,12 +71,12 @@ impl LayerInput {
         self.only.as_ref().map_or(&self.positions, |(_, positions)| positions)
     }
 
-    /// Those rows of `x`.
+    /// Selects the rows of `x` whose output is needed.
     pub(super) fn select(&self, tape: &Tape, x: &Value) -> Result<Value> {
         self.only.as_ref().map_or_else(|| Ok(x.clone()), |(rows, _)| tape.select_rows(x, rows))
     }
 
-    /// For the next sublayer, which gets only those rows.
+    /// The input of the next sublayer, which gets only the needed rows.
     pub(super) fn next(&self) -> Self {
         let tokens = match &self.only {
             Some((rows, _)) => {
@@ -101,37 +101,37 @@ pub trait Sublayer {
     /// Adds its output to the residual stream `x`, and gives the rows that `input` asks for.
     fn forward(&self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value>;
 
-    /// What it remembers of earlier passes while it decodes, if anything.
+    /// Creates its decoding state, such as a KV cache, if it needs one.
     fn start_decoding(self: Rc<Self>, _batch: &DecodingBatch) -> Result<Option<Box<dyn DecodingState>>> {
         Ok(None)
     }
 }
 
-/// A mixer's memory of the sequences that it decodes.
+/// A mixer's state during decoding: a KV cache or a recurrent state.
 pub trait DecodingState {
     /// As [`Sublayer::forward`], for tokens that continue their sequences.
     fn extend(&mut self, tape: &Tape, x: &Value, input: &LayerInput) -> Result<Value>;
 
-    /// The most of a sequence's first `length` tokens that it can go on from.
-    fn reach(&self, _sequence: usize, length: usize) -> usize {
+    /// The longest prefix, up to `length`, that a sequence can continue from.
+    fn reusable_length(&self, _sequence: usize, length: usize) -> usize {
         length
     }
 
-    /// Goes back to a `length` that it can reach. After the next tokens, it will seldom have to go back behind
-    /// `settles`. State that is stored by position needs nothing, since the next pass overwrites the rest.
+    /// Rolls a sequence back to a reusable `length`. Its first `committed` tokens will rarely be rolled back later. A
+    /// KV cache needs to do nothing, since the next pass overwrites the later rows.
     fn commit(&mut self, _sequence: usize, _length: usize, _settles: usize) -> Result<()> {
         Ok(())
     }
 
-    /// Gives the sequence `to` the first `length` tokens of `from`, which can reach those. All that those were computed from is
-    /// the same in both.
+    /// Copies the state after the first `length` tokens of `from` to the sequence `to`. That length is reusable, and
+    /// both sequences have the same inputs up to it.
     fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<()>;
 
-    /// The sequence starts again, from a prompt with this output of an encoder.
+    /// Restarts a sequence with this encoder output.
     fn set_encoder_states(&mut self, _tape: &Tape, _sequence: usize, _states: &Tensor) -> Result<()> {
         Ok(())
     }
 
-    /// The sequence has ended. State that is allocated for the whole batch goes with the batch.
+    /// The sequence has ended. Memory that is allocated for the whole batch is freed only with the batch.
     fn free(&mut self, _sequence: usize) {}
 }

@@ -1,4 +1,4 @@
-//! Which of llama.cpp's architectures computes a model, and the keys that describe it.
+//! Maps a model to one of llama.cpp's architectures, and to the metadata keys that describe it.
 
 use serde_json::json;
 
@@ -8,7 +8,7 @@ use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan, vocabulary};
 use crate::nn::{AttentionSpec, NormKind, Rope};
 use crate::ops::{Activation, Gelu, Heads};
 
-/// For each `model_type`, its architecture there, and whether that gives drafts its hidden states.
+/// For each `model_type`: its llama.cpp architecture, and whether that exposes hidden states to a draft.
 const FAMILIES: [(&str, &str, bool); 5] = [
     ("llama", "llama", true),
     ("mistral", "llama", true),
@@ -17,17 +17,17 @@ const FAMILIES: [(&str, &str, bool); 5] = [
     ("gpt2", "gpt2", false),
 ];
 
-/// Its architecture, and whether that gives drafts its hidden states.
+/// The llama.cpp architecture of a config, and whether that exposes hidden states to a draft.
 fn family(config: &serde_json::Value) -> Result<(&'static str, bool)> {
     let found = FAMILIES.iter().find(|(model_type, ..)| config["model_type"] == *model_type);
-    found.map(|&(_, name, gives)| (name, gives)).ok_or_else(|| {
+    found.map(|&(_, name, exposes)| (name, exposes)).ok_or_else(|| {
         let known = FAMILIES.map(|(model_type, ..)| model_type).join(", ");
         Error::input(format!("`model_type` = {} cannot be exported to GGUF", config["model_type"]))
             .hint(format!("the supported types are {known}"))
     })
 }
 
-fn gives_hidden_states(target: &BaseModel) -> Result<bool> {
+fn exposes_hidden_states(target: &BaseModel) -> Result<bool> {
     Ok(family(&target.config).map_err(|error| error.within("the target").key("target.source"))?.1)
 }
 
@@ -35,11 +35,11 @@ pub struct Architecture {
     pub name: &'static str,
     pub metadata: Metadata,
     pub heads: Heads,
-    /// What each of RoPE's frequencies is divided by, where no key says that.
+    /// The divisor of each RoPE frequency, for a scaling that llama.cpp takes as a tensor.
     pub rope_factors: Option<Vec<f32>>,
 }
 
-fn cannot(what: impl std::fmt::Display) -> Error {
+fn not_implemented(what: impl std::fmt::Display) -> Error {
     Error::input(format!("it does not implement {what}"))
 }
 
@@ -47,16 +47,18 @@ fn name_of(model: &ModelPlan) -> Result<&'static str> {
     let config = model.spec.config();
     let has_vocabulary = model.vocabulary_size.is_some() || model.spec.files().source.has(vocabulary::FILE);
     match model.spec.method() {
-        DraftMethod::Standalone if has_vocabulary => Err(cannot("a draft vocabulary for a pruned draft")
-            .hint("train the draft without `draft_vocab_size`")
-            .key("model.draft_vocab_size")),
+        DraftMethod::Standalone if has_vocabulary => {
+            Err(not_implemented("a draft vocabulary for a pruned draft")
+                .hint("train the draft without `draft_vocab_size`")
+                .key("model.draft_vocab_size"))
+        }
         DraftMethod::Standalone => Ok(family(&config)?.0),
         DraftMethod::Eagle3 { .. } if model.spec.drafting().target_layers.len() != 3 => {
             Err(Error::input("its EAGLE-3 needs exactly three target layers").key("model.target_layers"))
         }
         DraftMethod::Eagle3 { .. } => {
             match ["fc_norm", "norm_output"].into_iter().find(|key| config[key] == true) {
-                Some(key) => Err(cannot(format!("`{key}`"))
+                Some(key) => Err(not_implemented(format!("`{key}`"))
                     .hint(format!("train the draft without `{key}`"))
                     .key(format!("model.{key}"))),
                 None => Ok("eagle3"),
@@ -65,26 +67,27 @@ fn name_of(model: &ModelPlan) -> Result<&'static str> {
         DraftMethod::Dspark { .. }
             if config["enable_confidence_head"] == true && config["confidence_head_with_markov"] == false =>
         {
-            Err(cannot("`confidence_head_with_markov = false`").key("model.confidence_head_with_markov"))
+            Err(not_implemented("`confidence_head_with_markov = false`")
+                .key("model.confidence_head_with_markov"))
         }
         DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. } => Ok("dflash"),
         DraftMethod::Own => {
-            Err(cannot("this kind of model").hint("only runner can load it").key("model.kind"))
+            Err(not_implemented("this kind of model").hint("only runner can load it").key("model.kind"))
         }
     }
 }
 
-/// Of what the architectures with RoPE differ in.
+/// Refuses attention settings that this llama.cpp architecture lacks.
 fn check_attention(name: &str, attention: &AttentionSpec, context: usize) -> Result<()> {
     let projections = &attention.projections;
     if name != "dflash" && attention.window().is_some_and(|size| size < context) {
-        Err(cannot(format!("a `sliding_window` in its {name} architecture")))
+        Err(not_implemented(format!("a `sliding_window` in its {name} architecture")))
     } else if name == "qwen3" && projections.output.bias {
-        Err(cannot("`attention_bias` in Qwen3"))
+        Err(not_implemented("`attention_bias` in Qwen3"))
     } else if name == "qwen2" && projections.query.out_features != projections.query.in_features {
-        Err(cannot("a Qwen2 whose `head_dim` is not `hidden_size / num_attention_heads`"))
+        Err(not_implemented("a Qwen2 whose `head_dim` is not `hidden_size / num_attention_heads`"))
     } else if name == "eagle3" && attention.qk_norms.is_some() {
-        Err(cannot("QK norms in EAGLE-3"))
+        Err(not_implemented("QK norms in EAGLE-3"))
     } else {
         Ok(())
     }
@@ -92,7 +95,7 @@ fn check_attention(name: &str, attention: &AttentionSpec, context: usize) -> Res
 
 type Keys = Vec<(&'static str, Value)>;
 
-/// Its keys, and its factors where llama.cpp takes them as a tensor.
+/// The RoPE keys, and the frequency divisors if llama.cpp takes the scaling as a tensor.
 fn describe_rope(name: &str, rope: &Rope, head_dim: usize) -> Result<(Keys, Option<Vec<f32>>)> {
     let parameters = &rope.parameters;
     let number = |key: &str| parameters[key].as_f64().map(|value| value as f32);
@@ -107,7 +110,7 @@ fn describe_rope(name: &str, rope: &Rope, head_dim: usize) -> Result<(Keys, Opti
             return Ok((keys, Some(factors.collect())));
         }
         ("linear" | "yarn", Some(factor)) => {
-            // In these architectures it reads none of YaRN's further settings.
+            // For these architectures llama.cpp reads no other YaRN settings, and assumes these values.
             let assumed = json!({
                 "attention_factor": null, "mscale": null, "mscale_all_dim": null, "truncate": true, "beta_fast": 32, "beta_slow": 1,
             });
@@ -117,15 +120,15 @@ fn describe_rope(name: &str, rope: &Rope, head_dim: usize) -> Result<(Keys, Opti
                     .is_some_and(|own| own != *usual && (!own.is_number() || own.as_f64() != usual.as_f64()))
             };
             if let Some((key, _)) = assumed.as_object().into_iter().flatten().find(differs) {
-                return Err(cannot(format!("YaRN's `{key}` as transformers does")));
+                return Err(not_implemented(format!("YaRN's `{key}` as transformers does")));
             }
             keys.extend([("rope.scaling.type", kind.into()), ("rope.scaling.factor", Value::F32(factor))]);
             if kind == "yarn" {
-                let trained = (rope.reach as f32 / factor).round() as usize;
-                keys.push(("rope.scaling.original_context_length", trained.into()));
+                let original_context = (rope.scaled_context as f32 / factor).round() as usize;
+                keys.push(("rope.scaling.original_context_length", original_context.into()));
             }
         }
-        _ => return Err(cannot(format!("this `{kind}` RoPE in its {name} architecture"))),
+        _ => return Err(not_implemented(format!("this `{kind}` RoPE in its {name} architecture"))),
     }
     Ok((keys, None))
 }
@@ -137,7 +140,7 @@ fn describe_blocks(model: &ModelPlan, block_size: usize) -> Result<Keys> {
     let windows = Vec::from_iter(model.spec.layers().iter().map(|layer| layer.attention()?.window()));
     if let Some(&window) = windows.iter().flatten().next() {
         if causal.is_none() {
-            return Err(cannot("a draft block that is causal in only some layers").key("model.init"));
+            return Err(not_implemented("a draft block that is causal in only some layers").key("model.init"));
         }
         let pattern = windows.iter().map(|own| Value::Bool(own.is_some())).collect();
         keys.extend([
@@ -154,11 +157,11 @@ fn describe_blocks(model: &ModelPlan, block_size: usize) -> Result<Keys> {
     Ok(keys)
 }
 
-/// What a draft reads of its target, whose layers llama.cpp counts from the embedding.
+/// The keys of a draft that reads hidden states. llama.cpp counts the embedding as layer 0.
 fn describe_draft(model: &ModelPlan) -> Result<Keys> {
     let layers = model.spec.drafting().target_layers;
     let Some(target) = model.spec.base().filter(|_| !layers.is_empty()) else { return Ok(Vec::new()) };
-    if !gives_hidden_states(target)? {
+    if !exposes_hidden_states(target)? {
         return Err(Error::input(format!(
             "it cannot pass the hidden states of a {} target to a draft",
             target.config["model_type"]
@@ -179,7 +182,9 @@ fn describe_draft(model: &ModelPlan) -> Result<Keys> {
     for (ours, theirs) in
         [("input_embedding_scale", "embedding_scale"), ("final_logit_softcapping", "final_logit_softcapping")]
     {
-        keys.extend(config[ours].as_f64().map(|value| (theirs, Value::F32(value as f32))));
+        if let Some(value) = config[ours].as_f64() {
+            keys.push((theirs, Value::F32(value as f32)));
+        }
     }
     match model.spec.method() {
         DraftMethod::Dflash { block_size } | DraftMethod::Dspark { block_size } => {
@@ -198,14 +203,15 @@ fn describe_draft(model: &ModelPlan) -> Result<Keys> {
 impl Architecture {
     pub fn of(model: &ModelPlan) -> Result<Self> {
         let name = name_of(model)?;
-        let (layers, size) = (model.spec.layers(), model.spec.dimensions());
+        let layers = model.spec.layers();
+        let size = model.spec.dimensions();
         for attention in layers.iter().filter_map(|layer| layer.attention()) {
             check_attention(name, attention, size.max_positions)?;
         }
         let (attention, mlp) =
             layers[0].attention().zip(layers[0].mlp()).expect("these families' layers have both");
         if matches!(mlp.activation, Activation::Gelu(Gelu::Erf)) {
-            return Err(cannot("`activation_function` = \"gelu\"")
+            return Err(not_implemented("`activation_function` = \"gelu\"")
                 .hint("it supports only the tanh approximation, `gelu_new`")
                 .key("model.activation_function"));
         }
@@ -214,7 +220,7 @@ impl Architecture {
             NormKind::RmsNorm | NormKind::ZeroCentered => "attention.layer_norm_rms_epsilon",
             NormKind::LayerNorm { .. } => "attention.layer_norm_epsilon",
         };
-        // As the config says, though a RoPE scaling may reach further.
+        // The config's own value, even if RoPE scaling extends the context.
         let context = model.spec.config()["max_position_embeddings"]
             .as_u64()
             .map_or(size.max_positions, |own| own as usize);
@@ -237,7 +243,7 @@ impl Architecture {
         Ok(Self { name, metadata, heads, rope_factors })
     }
 
-    /// Whether its RoPE turns neighbouring features, where transformers pairs a head's two halves.
+    /// Whether its RoPE rotates adjacent pairs of dimensions. transformers pairs the two halves of a head instead.
     pub fn interleaves(&self) -> bool {
         ["llama", "eagle3"].contains(&self.name)
     }

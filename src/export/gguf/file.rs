@@ -1,4 +1,4 @@
-//! Putting a GGUF file together.
+//! Assembles and writes a GGUF file.
 
 use std::path::Path;
 
@@ -22,12 +22,12 @@ fn describe(model: &ModelPlan) -> Result<(Architecture, Metadata)> {
     Ok((architecture, metadata))
 }
 
-/// Refuses what llama.cpp cannot hold, or would compute otherwise. It reads no weights.
+/// Refuses a model that llama.cpp cannot load, or would compute differently. Reads no weights.
 pub fn check(model: &ModelPlan) -> Result<()> {
     describe(model).map(drop)
 }
 
-/// In the source's type, unless `dtype` says otherwise.
+/// Writes in the source's dtype, unless `dtype` is given.
 pub fn write(model: &ModelPlan, name: &str, dtype: Option<ExportType>, path: &Path) -> Result<()> {
     let (architecture, own) =
         describe(model).map_err(|error| error.within(format!("{name} cannot be written for llama.cpp")))?;
@@ -53,16 +53,20 @@ pub fn write(model: &ModelPlan, name: &str, dtype: Option<ExportType>, path: &Pa
     let mut metadata = Vec::from(general.map(|(key, value)| (format!("general.{key}"), value)));
     // The server's defaults for sampling.
     let generation = &model.spec.generation().json;
-    let top_k = generation["top_k"].as_i64().map(|count| ("top_k", Value::I32(count as i32)));
-    let others = [
+    if let Some(top_k) = generation["top_k"].as_i64() {
+        metadata.push(("general.sampling.top_k".into(), Value::I32(top_k as i32)));
+    }
+    let float_keys = [
         ("top_p", "top_p"),
         ("min_p", "min_p"),
         ("temperature", "temp"),
         ("repetition_penalty", "penalty_repeat"),
     ];
-    let others = others.map(|(ours, theirs)| Some((theirs, Value::F32(generation[ours].as_f64()? as f32))));
-    let sampling = top_k.into_iter().chain(others.into_iter().flatten());
-    metadata.extend(sampling.map(|(key, value)| (format!("general.sampling.{key}"), value)));
+    for (config_key, gguf_key) in float_keys {
+        if let Some(value) = generation[config_key].as_f64() {
+            metadata.push((format!("general.sampling.{gguf_key}"), Value::F32(value as f32)));
+        }
+    }
     metadata.extend(own);
     gguf::write(path, &metadata, &tensors::of(model, &architecture, dtype)?)
 }

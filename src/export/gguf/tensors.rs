@@ -9,8 +9,8 @@ use crate::io::gguf::{Q8_BLOCK, TensorType};
 use crate::io::weights::Pending;
 use crate::models::ModelPlan;
 
-/// Each module's name, and llama.cpp's: outside the layers, and inside one.
-const OUTER: [(&str, &str); 10] = [
+/// runner's module names, and llama.cpp's.
+const TOP_LEVEL_MODULES: [(&str, &str); 10] = [
     ("embed_tokens", "token_embd"),
     ("embed_positions", "position_embd"),
     ("norm", "output_norm"),
@@ -22,7 +22,7 @@ const OUTER: [(&str, &str); 10] = [
     ("markov_head.markov_w2", "markov_w2"),
     ("confidence_head.proj", "conf_proj"),
 ];
-const INNER: [(&str, &str); 12] = [
+const LAYER_MODULES: [(&str, &str); 12] = [
     ("input_layernorm", "attn_norm"),
     ("hidden_norm", "attn_norm_2"),
     ("self_attn.q_proj", "attn_q"),
@@ -44,12 +44,12 @@ pub fn rename(name: &str) -> Option<String> {
         Some(table.iter().find(|(ours, _)| *ours == module)?.1)
     };
     match module.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
-        Some((layer, module)) => Some(format!("blk.{layer}.{}.{kind}", find(&INNER, module)?)),
-        None => Some(format!("{}.{kind}", find(&OUTER, module)?)),
+        Some((layer, module)) => Some(format!("blk.{layer}.{}.{kind}", find(&LAYER_MODULES, module)?)),
+        None => Some(format!("{}.{kind}", find(&TOP_LEVEL_MODULES, module)?)),
     }
 }
 
-/// Puts the rows of each head's two halves in turn.
+/// Interleaves the rows of each head's two halves, for llama.cpp's RoPE.
 fn interleaved(tensor: Pending, head_dim: usize) -> Pending {
     let Pending { name, shape, dtype, produce } = tensor;
     let heads = shape[0] / head_dim;
@@ -57,10 +57,11 @@ fn interleaved(tensor: Pending, head_dim: usize) -> Pending {
     Pending { name, shape, dtype, produce }
 }
 
-/// GPT-2 has its queries, keys and values in one matrix there, and always has biases.
+/// llama.cpp's GPT-2 has one fused QKV matrix, and always has biases.
 fn as_gpt2(tensors: Vec<Pending>) -> Result<Vec<Pending>> {
     let has_biases = tensors.iter().any(|tensor| tensor.name.ends_with(".bias"));
-    let (mut rest, mut all) = (tensors, Vec::new());
+    let mut rest = tensors;
+    let mut all = Vec::new();
     while !rest.is_empty() {
         let mut tensor = rest.remove(0);
         if tensor.name.contains(".attn_q.") {
@@ -83,7 +84,7 @@ fn as_gpt2(tensors: Vec<Pending>) -> Result<Vec<Pending>> {
     Ok(all)
 }
 
-/// llama.cpp computes with vectors and positions in f32, and quantises only rows of whole blocks.
+/// llama.cpp needs vectors and position embeddings in f32, and quantizes only rows that are whole blocks.
 fn type_of(tensor: &Pending, dtype: ExportType) -> TensorType {
     match dtype {
         _ if tensor.dtype == DType::I64 => TensorType::I64,

@@ -1,4 +1,4 @@
-//! A `tokenizer.json` in llama.cpp's keys. It has a fixed set of ways to split text, which go by name.
+//! Converts a `tokenizer.json` to GGUF keys. llama.cpp has a fixed set of pre-tokenizers, which it knows by name.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,15 +11,15 @@ use crate::models::ModelSpec;
 
 const CONTRACTIONS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|";
 const SPACES: &str = r"|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// What stands between those two in a family's pattern, whether a word that is a token skips the merges, and
-/// llama.cpp's name for both.
+/// For each pre-tokenizer: its regex between `CONTRACTIONS` and `SPACES`, its `ignore_merges`, and its name in
+/// llama.cpp.
 const PATTERNS: [(&str, bool, &str); 4] = [
     (r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*", true, "llama-bpe"),
     (r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*", false, "smaug-bpe"),
     (r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*", false, "qwen2"),
     (r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", false, "qwen35"),
 ];
-/// That of Mistral's recent models.
+/// The pre-tokenizer regex of Mistral's recent models.
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*";
 
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ enum TokenType {
 
 type Keys = Vec<(&'static str, Value)>;
 
-fn cannot(what: impl std::fmt::Display) -> Error {
+fn unsupported(what: impl std::fmt::Display) -> Error {
     Error::input(format!("it does not support a tokenizer with {what}"))
         .hint("it supports the byte-level BPE of GPT-2, SmolLM, Llama 3, Qwen and Mistral, and the SentencePiece BPE of Llama 2")
 }
@@ -79,14 +79,14 @@ fn byte_level(file: &Json) -> Result<Keys> {
         }
         _ => None,
     };
-    let name = name.ok_or_else(|| cannot("this `pre_tokenizer`"))?;
+    let name = name.ok_or_else(|| unsupported("this `pre_tokenizer`"))?;
     let merges = merges(file).map(|(left, right)| Value::Text(format!("{left} {right}")));
     let mut keys =
         vec![("model", "gpt2".into()), ("pre", name.into()), ("merges", Value::List(merges.collect()))];
     match steps(&file["normalizer"], "normalizers")[..] {
         [] => {}
         [only] if only["type"] == "NFC" => keys.push(("normalizer.nfc", Value::Bool(true))),
-        _ => return Err(cannot("this `normalizer`")),
+        _ => return Err(unsupported("this `normalizer`")),
     }
     Ok(keys)
 }
@@ -102,7 +102,7 @@ fn sentencepiece(file: &Json, tokens: &[(String, TokenType)]) -> Result<Keys> {
         _ => false,
     };
     if let Some(step) = all.iter().find(|step| !is_known(step)) {
-        return Err(cannot(format!("this {} step", step["type"])));
+        return Err(unsupported(format!("this {} step", step["type"])));
     }
     let prepends = |step: &&Json| {
         step["type"] == "Prepend" || step["type"] == "Metaspace" && step["prepend_scheme"] != "never"
@@ -122,7 +122,7 @@ fn sentencepiece(file: &Json, tokens: &[(String, TokenType)]) -> Result<Keys> {
     ])
 }
 
-/// One for each row of the embedding.
+/// The text and type of a token for each row of the embedding.
 fn tokens(file: &Json, tokenizer: &dyn Tokenizer, vocab_size: usize) -> Vec<(String, TokenType)> {
     let added = file["added_tokens"].as_array().into_iter().flatten();
     let added: HashSet<&str> = added.filter_map(|token| token["content"].as_str()).collect();
@@ -147,7 +147,7 @@ fn tokens(file: &Json, tokenizer: &dyn Tokenizer, vocab_size: usize) -> Vec<(Str
     each.collect()
 }
 
-/// The ids that begin, end, pad and mask a text, and which of them it adds by itself.
+/// The ids of the special tokens, and whether BOS and EOS are added to each text.
 fn special_tokens(
     spec: &dyn ModelSpec,
     tokenizer: &dyn Tokenizer,
@@ -165,7 +165,7 @@ fn special_tokens(
     let [start, plain, whole] = [tokenizer.start_tokens(), tokenizer.encode("a")?, tokenizer.raw("a")?];
     let end = &whole[(start.len() + plain.len()).min(whole.len())..];
     if start.len() > 1 || end.len() > 1 {
-        return Err(cannot("more than one special token before or after each text"));
+        return Err(unsupported("more than one special token before or after each text"));
     }
     let mut stops = Vec::from_iter(spec.generation().stop_tokens.iter().map(|&id| id as usize));
     let eos = end.first().map(|&id| id as usize).or(id_of("eos")).or(stops.first().copied());
@@ -191,7 +191,7 @@ fn special_tokens(
     Ok(keys)
 }
 
-/// With the chat templates. A draft that reads hidden states gets its target's.
+/// The tokenizer's keys and the chat templates. A draft that reads hidden states uses its target's tokenizer.
 pub fn metadata(spec: &dyn ModelSpec) -> Result<Metadata> {
     let source = &spec.files().source;
     let Some((file, tokenizer)) = source.json::<Json>(JSON)?.zip(spec.files().tokenizer()?) else {
@@ -200,7 +200,7 @@ pub fn metadata(spec: &dyn ModelSpec) -> Result<Metadata> {
     };
     let tokens = tokens(&file, &*tokenizer, spec.dimensions().vocab_size);
     let mut keys = match merges(&file).next() {
-        None => return Err(cannot("no merges, such as a character-level one")),
+        None => return Err(unsupported("no merges, such as a character-level one")),
         Some(_) if file["model"]["byte_fallback"] == true => sentencepiece(&file, &tokens)?,
         Some(_) => byte_level(&file)?,
     };
@@ -216,7 +216,9 @@ pub fn metadata(spec: &dyn ModelSpec) -> Result<Metadata> {
 
     let mut metadata =
         Vec::from_iter(keys.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)));
-    metadata.extend(named.default.map(|text| ("tokenizer.chat_template".into(), Value::Text(text))));
+    if let Some(text) = named.default {
+        metadata.push(("tokenizer.chat_template".into(), Value::Text(text)));
+    }
     if let Some(text) = named.tool_use {
         metadata.push(("tokenizer.chat_template.tool_use".into(), Value::Text(text)));
         metadata.push(("tokenizer.chat_templates".into(), Value::List(vec!["tool_use".into()])));

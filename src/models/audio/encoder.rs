@@ -14,7 +14,7 @@ pub struct Encoder {
     pub spec: AudioSpec,
     backend: Backend,
     monitor: Monitor,
-    /// Each reads a frame and its two neighbours as one row.
+    /// The convolutions as matmuls, whose input rows are a frame and its two neighbours.
     convolutions: [Linear; 2],
     positions: Param,
     layers: Vec<Layer>,
@@ -94,7 +94,8 @@ impl Encoder {
 
 /// Every `stride`-th frame with its neighbours, in the order of a convolution's `[in, kernel]` weights.
 fn neighbourhoods(x: &Tensor, stride: usize) -> candle_core::Result<Value> {
-    let (frames, padded) = (x.dim(0)? as u32, x.pad_with_zeros(0, 1, 1)?);
+    let frames = x.dim(0)? as u32;
+    let padded = x.pad_with_zeros(0, 1, 1)?;
     let taps = (0..KERNEL as u32).map(|tap| {
         padded.index_select(&Tensor::from_iter((tap..frames + tap).step_by(stride), x.device())?, 0)
     });

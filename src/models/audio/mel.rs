@@ -23,10 +23,8 @@ fn filters(count: usize) -> Vec<Vec<(usize, f64)>> {
     let triangle = |edges: &[f64]| {
         let weights = (0..=WINDOW / 2).map(|bin| {
             let frequency = (bin * SAMPLE_RATE) as f64 / WINDOW as f64;
-            let (rise, fall) = (
-                (frequency - edges[0]) / (edges[1] - edges[0]),
-                (edges[2] - frequency) / (edges[2] - edges[1]),
-            );
+            let rise = (frequency - edges[0]) / (edges[1] - edges[0]);
+            let fall = (edges[2] - frequency) / (edges[2] - edges[1]);
             (bin, rise.min(fall) * 2.0 / (edges[2] - edges[0]))
         });
         weights.filter(|(_, weight)| *weight > 0.0).collect()
@@ -34,9 +32,10 @@ fn filters(count: usize) -> Vec<Vec<(usize, f64)>> {
     edges.windows(3).map(triangle).collect()
 }
 
-/// `[frames, bins]`, of the samples with silence after them up to `frames` hops.
+/// The `[frames, bins]` spectrogram of the samples, padded with silence to `frames` hops.
 pub fn log_mel(samples: &[f32], frames: usize, bins: usize) -> Vec<f32> {
-    let (filters, fft) = (filters(bins), RealFftPlanner::<f64>::new().plan_fft_forward(WINDOW));
+    let filters = filters(bins);
+    let fft = RealFftPlanner::<f64>::new().plan_fft_forward(WINDOW);
     let hann: Vec<f64> =
         (0..WINDOW).map(|index| 0.5 - 0.5 * (TAU * index as f64 / WINDOW as f64).cos()).collect();
     let last = frames * HOP - 1;

@@ -12,7 +12,7 @@ use crate::models::loading::BaseModel;
 use crate::ops::Backend;
 
 impl BaseModel {
-    /// The tokens around its clips. It reads no weights. Without a `language`, the model detects it.
+    /// The prompt tokens around a clip. Reads no weights. Without a `language`, the model detects it.
     pub fn audio_prompt(&self, language: Option<&str>) -> Result<AudioPrompt> {
         let tokenizer = self.files.tokenizer()?;
         let source = &self.files.source;
@@ -34,7 +34,7 @@ impl BaseModel {
         }
     }
 
-    /// Refuses a clip of so many samples, if the model cannot take it.
+    /// Refuses a clip of this many samples if it is too long for the model.
     pub fn check_clip(&self, prompt: &AudioPrompt, samples: usize) -> Result<()> {
         let audio = self.require_audio()?;
         let length = audio.prompt_length(prompt, samples);
@@ -68,7 +68,7 @@ impl AudioProcessor {
         self.0.encode(samples)
     }
 
-    /// The decoder is asked only where the prompt leaves a token to detect.
+    /// Builds the prompt for a clip. The decoder runs only if the language must be detected.
     pub fn prompt(&self, prompt: &AudioPrompt, samples: &[f32], decoder: &dyn CausalLm) -> Result<Sample> {
         let spec = &self.0.spec;
         let mut tokens = prompt.before.clone();

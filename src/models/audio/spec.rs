@@ -1,4 +1,4 @@
-//! How a family takes audio, before it has weights.
+//! The spec of a family's audio encoder and prompt, without weights.
 
 use serde::Deserialize;
 
@@ -46,7 +46,7 @@ pub fn whisper_layer(
 /// Whisper's encoder, which reads windows of 30 s.
 #[derive(Debug, Clone, Deserialize)]
 pub struct EncoderSpec {
-    /// What its tensors' names begin with.
+    /// The prefix of its tensor names.
     #[serde(skip)]
     pub prefix: &'static str,
     pub hidden_size: usize,
@@ -94,13 +94,13 @@ impl EncoderSpec {
 pub struct AudioEmbedding {
     /// The id whose embeddings it replaces.
     pub token: u32,
-    /// From several frames side by side to one embedding, with a GELU between the two.
+    /// Two linear layers with a GELU between them, which map several concatenated frames to one embedding.
     pub projector: [LinearSpec; 2],
 }
 
 /// What a family makes its transcription prompt from.
 pub struct PromptRequest<'a> {
-    /// Without one, the model is to detect it.
+    /// If `None`, the model detects the language.
     pub language: Option<&'a str>,
     pub source: &'a Source,
     pub tokenizer: Option<&'a dyn Tokenizer>,
@@ -112,7 +112,7 @@ pub struct PromptRequest<'a> {
 #[derive(Debug, Clone)]
 pub struct AudioPrompt {
     pub before: Vec<u32>,
-    /// If there are any, the one that the model finds likeliest after the audio comes next.
+    /// Candidate language tokens. If there are any, the model's most likely one is inserted before `after`.
     pub detected: Vec<u32>,
     pub after: Vec<u32>,
 }
@@ -126,7 +126,7 @@ impl AudioPrompt {
 #[derive(Debug, Clone)]
 pub struct AudioSpec {
     pub encoder: EncoderSpec,
-    /// Without it, the decoder attends to the encoder's output, and a clip must fit one window.
+    /// If `None`, the decoder uses cross-attention to the encoder's output, and a clip must fit in one window.
     pub embedding: Option<AudioEmbedding>,
     pub prompt: fn(&PromptRequest) -> Result<AudioPrompt>,
 }
@@ -141,7 +141,7 @@ impl AudioSpec {
         self.embedding.as_ref().map(|embedding| embedding.token)
     }
 
-    /// The rows and the width of what it makes of one window.
+    /// The shape of the output for one window.
     pub fn output_shape(&self) -> [usize; 2] {
         let EncoderSpec { max_source_positions: frames, hidden_size, .. } = self.encoder;
         match &self.embedding {
@@ -160,17 +160,17 @@ impl AudioSpec {
         samples.div_ceil(self.window_samples()).max(1)
     }
 
-    /// The most samples of a clip, if the encoder sets a limit.
+    /// The maximum length of a clip in samples, if there is one.
     pub fn max_samples(&self) -> Option<usize> {
         self.embedding.is_none().then(|| self.window_samples())
     }
 
-    /// The tokens that a clip of so many samples takes in a prompt.
+    /// The number of prompt tokens for a clip of this many samples.
     pub fn audio_tokens(&self, samples: usize) -> usize {
         if self.embedding.is_some() { self.windows(samples) * self.output_shape()[0] } else { 0 }
     }
 
-    /// The tokens of that whole prompt.
+    /// The length of the whole prompt for such a clip.
     pub fn prompt_length(&self, prompt: &AudioPrompt, samples: usize) -> usize {
         prompt.before.len() + self.audio_tokens(samples) + prompt.detected.len().min(1) + prompt.after.len()
     }

@@ -16,7 +16,7 @@ use crate::ops::{Backend, Norm, Param, Tape, Value, write_rows};
 /// Which hidden states of a batch are wanted.
 #[derive(Clone, Copy)]
 pub struct StatesRequest<'a> {
-    /// Rising indices in the batch. Each sample is read up to its last one.
+    /// Token indices in the batch, in increasing order. Each sample is run only up to its last one.
     pub tokens: &'a [u32],
     /// Whether their final, normed states are wanted.
     pub last: bool,
@@ -26,7 +26,7 @@ pub struct StatesRequest<'a> {
 
 pub struct HiddenStates {
     pub last: Option<Tensor>,
-    /// For every token of the batch, the layers' states side by side, or zeros if it was not read.
+    /// For every token of the batch, the layers' hidden states concatenated, or zeros if the token was not run.
     pub features: Option<Tensor>,
 }
 
@@ -43,7 +43,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// `params` follow `spec.tensors()`.
+    /// `params` are in the order of `spec.tensors()`.
     pub fn new(spec: DecoderSpec, params: Vec<Param>, options: &BuildOptions) -> Self {
         let &BuildOptions { backend, recompute, adapters, .. } = options;
         let by_name = Params::new(&params).adapted_by(adapters);
@@ -59,7 +59,8 @@ impl Decoder {
         Self { spec, backend: backend.clone(), head, params, layers, embedding, positions, norm, recompute }
     }
 
-    /// The final, normed states of the tokens at the rising indices `wanted`. `dropout` is a rate, with its draws.
+    /// The final hidden states of the tokens at the increasing indices `wanted`. `dropout` is a rate, with its random
+    /// keys.
     pub fn forward(
         &self,
         tape: &Tape,
@@ -78,7 +79,7 @@ impl Decoder {
         Ok(self.run(tape, &batch, &LayerInput { dropout, ..packed(&batch) }, &wanted, &[], None)?.0)
     }
 
-    /// Without a gradient. Only the layers that the request reaches are run.
+    /// Runs without gradients, and only as many layers as the request needs.
     pub fn hidden_states(&self, batch: &Batch, request: StatesRequest) -> Result<HiddenStates> {
         let (read, rows) = batch.through(request.tokens);
         let rows = if request.last { &rows[..] } else { &[] };
@@ -91,7 +92,7 @@ impl Decoder {
         Ok(HiddenStates { last: request.last.then(|| last.detach()), features: features.transpose()? })
     }
 
-    /// Shows `visit` the residual stream before and after each layer, in f32.
+    /// Calls `visit` with each layer's index, input and output, in f32.
     pub fn trace(
         &self,
         batch: &Batch,
@@ -122,8 +123,8 @@ impl Decoder {
         Ok(tape.replace_rows(&x, &at, &Tensor::cat(&rows.collect::<Result<Vec<_>, _>>()?, 0)?)?)
     }
 
-    /// The final states of `rows`, and every token's states at the `kept` layers side by side. With the
-    /// layers' decoding `states`, the tokens continue what those hold.
+    /// The final hidden states of `rows`, and every token's hidden states at the `kept` layers, concatenated. With
+    /// decoding `states`, the tokens continue the cached sequences.
     pub(super) fn run(
         &self,
         tape: &Tape,
@@ -137,7 +138,7 @@ impl Decoder {
         let kept_depth = HiddenLayer::depth(kept, count);
         let depth = if rows.is_empty() && states.is_none() { kept_depth } else { count };
         // The last layer can skip the rows that nothing reads.
-        let narrows = kept_depth < count
+        let skips_rows = kept_depth < count
             && depth == count
             && rows.len() < batch.tokens.len()
             && input.dropout.is_none();
@@ -147,8 +148,11 @@ impl Decoder {
         }
         let mut outputs = Vec::new();
         for (index, layer) in self.layers[..depth].iter().enumerate() {
-            let input =
-                if narrows && index + 1 == count { input.narrowed_to(rows) } else { input.for_part(index) };
+            let input = if skips_rows && index + 1 == count {
+                input.narrowed_to(rows)
+            } else {
+                input.for_part(index)
+            };
             x = match &mut states {
                 Some(states) => states[index].extend(tape, &x, &input)?,
                 None if self.recompute => layer.forward_recomputed(tape, &x, &input)?,
@@ -161,7 +165,7 @@ impl Decoder {
             HiddenLayer::Final => Ok(tape.norm(&x, &self.norm)?.detach()),
         });
         let features: Vec<Tensor> = features.collect::<Result<_>>()?;
-        if !narrows && rows.len() < batch.tokens.len() {
+        if !skips_rows && rows.len() < batch.tokens.len() {
             x = tape.select_rows(&x, rows)?;
         }
         Ok((tape.norm(&x, &self.norm)?, (!kept.is_empty()).then(|| Tensor::cat(&features, 1)).transpose()?))

@@ -11,13 +11,13 @@ use crate::error::{Error, Result};
 use crate::models::decoding::{CausalLm, Decoding, Feed, HiddenLayer, is_finite};
 use crate::models::head::Head;
 use crate::nn::{
-    CacheLayout, DecodingBatch, EncoderStates, HeldTokens, LayerInput, LayerState, common_prefix,
+    CacheLayout, CachedTokens, DecodingBatch, EncoderStates, LayerInput, LayerState, common_prefix,
 };
 use crate::ops::{Tape, write_rows};
 
 /// The most tokens in one pass, which bounds the memory of a prefill.
 const PASS_TOKENS: usize = 1024;
-/// A shorter prefix is not worth a pass of its own, unless all the prompts that start together have it.
+/// A shorter shared prefix is not worth a separate forward pass, unless all the new prompts have it.
 const SHARED_TOKENS: usize = 8;
 
 impl CausalLm for Decoder {
@@ -69,10 +69,10 @@ impl CausalLm for Decoder {
             self.layers.iter().map(|layer| layer.start_decoding(&batch)).collect::<Result<_, _>>()?;
         let shape = (layout.total_rows(), kept.len() * self.spec.hidden_size);
         let features = (!kept.is_empty()).then(|| self.backend.zeros(shape)).transpose()?;
-        let held = HeldTokens::new(prompts.len());
+        let cached = CachedTokens::new(prompts.len());
         let prompts = prompts.to_vec();
         let starting = Vec::from_iter(0..prompts.len());
-        let mut session = Session { decoder: self, prompts, layout, held, encoder, layers, kept, features };
+        let mut session = Session { decoder: self, prompts, layout, cached, encoder, layers, kept, features };
         session.share_prefixes(&starting)?;
         Ok(Box::new(session))
     }
@@ -82,7 +82,7 @@ struct Session<'a> {
     decoder: &'a Decoder,
     prompts: Vec<Sample>,
     layout: CacheLayout,
-    held: HeldTokens,
+    cached: CachedTokens,
     encoder: Rc<EncoderStates>,
     layers: Vec<LayerState>,
     kept: &'a [HiddenLayer],
@@ -90,7 +90,7 @@ struct Session<'a> {
     features: Option<Tensor>,
 }
 
-/// How many of a prompt's first tokens have states that no audio reaches.
+/// The length of a prompt's prefix whose hidden states do not depend on audio.
 fn text_prefix(prompt: &Sample) -> usize {
     if prompt.encoder_states.is_some() {
         return 0;
@@ -100,30 +100,38 @@ fn text_prefix(prompt: &Sample) -> usize {
 }
 
 impl Session<'_> {
-    /// How many first tokens of a sequence's prompt have the states that these tokens of `other` have.
+    /// The length of the prefix that a sequence's prompt can share with these `tokens` of `other`.
     fn shared_length(&self, sequence: usize, other: usize, tokens: &[u32]) -> usize {
         let prompt = &self.prompts[sequence];
         common_prefix(&prompt.tokens, tokens).min(text_prefix(prompt)).min(text_prefix(&self.prompts[other]))
     }
 
-    /// The most of a sequence's first `length` tokens that it can go on from. A recurrent layer may have passed them.
-    fn reach(&self, sequence: usize, length: usize) -> usize {
-        let held = length.min(self.held.get(sequence).len());
-        self.layers.iter().fold(held, |length, layer| layer.reach(sequence, length))
+    /// The longest cached prefix, up to `length`, that a sequence can continue from. A recurrent layer may not be
+    /// able to go back that far.
+    fn reusable_length(&self, sequence: usize, length: usize) -> usize {
+        let cached = length.min(self.cached.get(sequence).len());
+        self.layers.iter().fold(cached, |length, layer| layer.reusable_length(sequence, length))
     }
 
-    /// Computes once what several prompts begin with, such as a system message. Each of the `starting` sequences
-    /// copies the longest prefix that another holds, or that one before it is about to read.
+    /// Prefix caching: a prefix that several prompts share, such as a system message, is computed once. Each
+    /// `starting` sequence copies the longest prefix that another has cached, or that an earlier one is about to
+    /// compute.
     fn share_prefixes(&mut self, starting: &[usize]) -> Result<()> {
         let in_all = starting
             .iter()
             .map(|&own| self.shared_length(own, starting[0], &self.prompts[starting[0]].tokens));
         let least = in_all.min().unwrap_or(0);
         for (place, &sequence) in starting.iter().enumerate() {
-            let own = self.reach(sequence, usize::MAX);
+            let own = self.reusable_length(sequence, usize::MAX);
             let ready = (0..self.prompts.len())
                 .map(|other| {
-                    (self.reach(other, self.shared_length(sequence, other, self.held.get(other))), other)
+                    (
+                        self.reusable_length(
+                            other,
+                            self.shared_length(sequence, other, self.cached.get(other)),
+                        ),
+                        other,
+                    )
                 })
                 .max();
             let most_ready = ready.map_or(0, |(length, _)| length);
@@ -137,7 +145,7 @@ impl Session<'_> {
                 continue;
             };
             let tokens = &self.prompts[sequence].tokens[..length].to_vec();
-            if self.reach(other, length) < length {
+            if self.reusable_length(other, length) < length {
                 self.advance(&[Feed { sequence: other, tokens, committed: length, outputs: 1 }])?;
             }
             for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
@@ -146,14 +154,15 @@ impl Session<'_> {
             if let Some(features) = &self.features {
                 self.layout.copy_prefix(features, other, sequence, length)?;
             }
-            self.held.replace(sequence, tokens);
+            self.cached.replace(sequence, tokens);
         }
         Ok(())
     }
 
-    /// The prompts' overrides that fall into a pass, at its rows.
+    /// The prompts' audio embeddings that fall into a forward pass, indexed by its rows.
     fn overrides(&self, pass: &[(&Feed, usize)]) -> Result<Vec<Overrides>> {
-        let (mut all, mut row) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut row = 0;
         for run in pass.chunk_by(|a, b| a.0.sequence == b.0.sequence) {
             let (feed, start) = run[0];
             if let Some(Overrides { at, embeddings }) = &self.prompts[feed.sequence].overrides {
@@ -177,8 +186,8 @@ impl Decoding for Session<'_> {
         for feed in feeds {
             let length = feed.tokens.len();
             let unwanted = length - feed.outputs;
-            let held = self.held.replace(feed.sequence, feed.tokens);
-            let accepted = self.reach(feed.sequence, held.min(unwanted));
+            let cached = self.cached.replace(feed.sequence, feed.tokens);
+            let accepted = self.reusable_length(feed.sequence, cached.min(unwanted));
             for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
                 mixer.commit(feed.sequence, accepted, feed.committed.min(unwanted))?;
             }
@@ -219,8 +228,8 @@ impl Decoding for Session<'_> {
         let tape = Tape::new(&self.decoder.backend, false);
         for &(sequence, prompt) in prompts {
             let earlier = std::mem::replace(&mut self.prompts[sequence], prompt.clone());
-            let kept = self.shared_length(sequence, sequence, self.held.get(sequence));
-            self.held.truncate(sequence, kept.min(text_prefix(&earlier)));
+            let kept = self.shared_length(sequence, sequence, self.cached.get(sequence));
+            self.cached.truncate(sequence, kept.min(text_prefix(&earlier)));
             if let Some(states) = &prompt.encoder_states {
                 for mixer in self.layers.iter_mut().flat_map(LayerState::mixers) {
                     mixer.set_encoder_states(&tape, sequence, states)?;

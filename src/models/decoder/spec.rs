@@ -1,4 +1,4 @@
-//! A decoder before it has weights. A family makes one from a `config.json`.
+//! A decoder's spec, without weights. A family builds one from a `config.json`.
 
 use crate::cost::{Footprint, SampleShape};
 use crate::nn::{LayerSpec, NormKind, NormSpec, SublayerSpec};
@@ -15,9 +15,9 @@ pub struct DecoderSpec {
     pub layers: Vec<LayerSpec>,
     pub norm: NormSpec,
     pub max_positions: usize,
-    /// Whether an embedding of each position is added to the tokens'.
+    /// Whether it has learned position embeddings.
     pub learned_positions: bool,
-    /// Whether the head is the embedding.
+    /// Whether the LM head shares the embedding's weights.
     pub tied: bool,
     /// Multiplies the tokens' embeddings.
     pub embedding_scale: f32,
@@ -32,7 +32,7 @@ pub fn in_layer(name: &str) -> Option<(usize, &str)> {
 }
 
 impl DecoderSpec {
-    /// With no embedding of positions, and as wide as its final `norm`.
+    /// A decoder without learned positions. The hidden size is that of the final `norm`.
     pub fn new(
         vocab_size: usize,
         layers: Vec<LayerSpec>,
@@ -58,12 +58,12 @@ impl DecoderSpec {
         Self { layers: layers.iter().map(|&layer| self.layers[layer].clone()).collect(), ..self.clone() }
     }
 
-    /// What a tensor of the decoder that keeps `layers` was called before they were renumbered.
+    /// A pruned decoder's tensor name as it is in the source, given the kept `layers`.
     pub fn name_in_source(name: &str, layers: &[usize]) -> String {
         in_layer(name).map_or_else(|| name.into(), |(index, rest)| format!("layers.{}.{rest}", layers[index]))
     }
 
-    /// What decides the meaning of a layer's weights, and does not show in their shapes. Each has a name for people.
+    /// The settings that change what a layer computes, but not its tensors' shapes: (name for messages, value).
     pub fn settings(&self, layer: usize) -> Vec<(&'static str, String)> {
         let attention = self.layers[layer].attention();
         let heads =
@@ -96,7 +96,7 @@ impl DecoderSpec {
         ]
     }
 
-    /// The tensor that its head reads.
+    /// The name of the LM head's weight.
     pub fn head_name(&self) -> &'static str {
         if self.tied { EMBEDDING } else { HEAD }
     }
@@ -106,7 +106,7 @@ impl DecoderSpec {
         ParamSpec::new(name, &[self.vocab_size, self.hidden_size], Role::Table)
     }
 
-    /// Every tensor, a tied one once.
+    /// All tensors. A tied head is not listed separately.
     pub fn tensors(&self) -> Vec<ParamSpec> {
         let mut tensors = vec![ParamSpec { alias: self.tied.then(|| HEAD.into()), ..self.table(EMBEDDING) }];
         if self.learned_positions {

@@ -1,4 +1,5 @@
-//! Which keys the tokens of a block see: the context before its anchor, perhaps through a window, and the block itself.
+//! The attention mask of a draft block. Its tokens attend to the context before the anchor, optionally through a
+//! sliding window, and to the block itself.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,14 +12,15 @@ use crate::ops::{Segment, Tape, Value};
 pub struct Anchor {
     pub token: u32,
     pub position: u32,
-    /// Among the context's keys.
+    /// Its row among the context's keys.
     pub key_row: u32,
 }
 
 type Bounds = Arc<[Range<u32>]>;
 
-/// Attention needs bounds that never move back from one row to the next. But a window moves on with each row of
-/// a block, and back for the next block. So the few keys that only some of its rows see are copied for each block.
+/// The attention op needs key ranges that never move backwards from one query to the next. A sliding window moves
+/// forward within a block, but back again for the next block. So the few keys at the window's edge, which only some
+/// of a block's queries see, are copied for each block.
 pub struct BlockMask {
     /// The context that all the rows of a block see.
     context: Bounds,
@@ -29,11 +31,13 @@ pub struct BlockMask {
 }
 
 impl BlockMask {
-    /// A window holds at least a block.
+    /// `window` must be at least the block's `size`.
     pub fn new(anchors: &[Anchor], size: u32, window: Option<usize>, is_causal: bool) -> Self {
         let window = window.and_then(|window| u32::try_from(window).ok()).unwrap_or(u32::MAX);
-        let (mut context, mut edge_rows, mut edges, mut own) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut context = Vec::new();
+        let mut edge_rows = Vec::new();
+        let mut edges = Vec::new();
+        let mut own = Vec::new();
         for (block, Anchor { position, key_row, .. }) in (0..).zip(anchors) {
             let first_seen = |row: u32| key_row - position + (position + row + 1).saturating_sub(window);
             let copies = edge_rows.len() as u32;
@@ -47,7 +51,7 @@ impl BlockMask {
         Self { context: context.into(), edge_rows, edges: edges.into(), own: own.into() }
     }
 
-    /// From the keys and values of the context, and of the blocks.
+    /// The attention segments, from the keys and values of the context and of the blocks.
     pub fn segments(&self, tape: &Tape, context: [Value; 2], own: [Value; 2]) -> Result<Vec<Segment>> {
         let segment =
             |[keys, values]: [Value; 2], bounds: &Bounds| Segment { keys, values, bounds: bounds.clone() };

@@ -1,5 +1,5 @@
-//! What DFlash and DSpark share: layers that fill a block of masked tokens in one pass, with the target's states as
-//! further keys and values.
+//! What DFlash and DSpark share: layers that predict a block of masked tokens in one pass, with the target's hidden
+//! states as extra keys and values.
 
 use candle_core::Tensor;
 use schemars::JsonSchema;
@@ -14,7 +14,7 @@ use crate::data::{Batch, Draws, Rows, Sample, SlotWeighting};
 use crate::error::{Error, Result};
 use crate::models::decoding::{DraftRequest, Features, HiddenLayer};
 use crate::models::traits::{Drafting, Pass};
-use crate::nn::{HeldTokens, KvCache, Mask, Positions};
+use crate::nn::{CachedTokens, KvCache, Mask, Positions};
 use crate::ops::{ParamSpec, Role, Tape, Value};
 
 const MAX_BLOCK: usize = 256;
@@ -72,32 +72,33 @@ impl Default for BlocksConfig {
 
 /// Where the methods differ.
 pub struct Method {
-    pub usual_size: usize,
-    pub usual_gamma: Option<f64>,
-    /// Whether the anchor's own row predicts the first proposal. If not, each mask predicts the token in its own place.
+    pub default_size: usize,
+    pub default_gamma: Option<f64>,
+    /// Whether the anchor's position predicts the first draft token. If not, each mask predicts the token at its own
+    /// position.
     pub sample_from_anchor: bool,
 }
 
-fn usual_layers(count: usize, depth: usize) -> Vec<f64> {
+fn default_layers(count: usize, depth: usize) -> Vec<f64> {
     let spread =
         |index: usize| (1.0 + index as f64 * (depth as f64 - 4.0) / (count - 1) as f64).round_ties_even();
     if count == 1 { vec![(depth / 2) as f64] } else { (0..count).map(spread).collect() }
 }
 
 impl BlocksConfig {
-    /// Writes what it decides into `settings`.
+    /// Resolves the defaults, and writes them into `settings.config`.
     pub fn plan(&self, settings: &mut Settings, method: Method) -> Result<Blocks> {
-        settings.borrow_tables()?;
-        let (vocab, target_depth) =
-            (settings.target.decoder.vocab_size, settings.target.decoder.layers.len());
+        settings.share_target_embedding_and_head()?;
+        let vocab = settings.target.decoder.vocab_size;
+        let target_depth = settings.target.decoder.layers.len();
         let depth = self.num_hidden_layers.or(settings.inherited("num_hidden_layers")?).unwrap_or(5);
-        let size = self.block_size.or(settings.inherited("block_size")?).unwrap_or(method.usual_size);
+        let size = self.block_size.or(settings.inherited("block_size")?).unwrap_or(method.default_size);
         let mask = self.mask_token_id.or(settings.inherited("mask_token_id")?).unwrap_or(vocab as u32 - 1);
-        let (inherited, usual) =
-            (settings.inherited("target_layer_ids")?, usual_layers(depth.min(4096), target_depth));
+        let inherited = settings.inherited("target_layer_ids")?;
+        let default = default_layers(depth.min(4096), target_depth);
         let layers =
-            settings.layers(&self.target_layers, inherited, "aux_hidden_state_layer_ids", usual, 1)?;
-        let is_paced = self.slot_weighting == SlotWeighting::Dpace;
+            settings.layers(&self.target_layers, inherited, "aux_hidden_state_layer_ids", default, 1)?;
+        let is_dpace = self.slot_weighting == SlotWeighting::Dpace;
         if mask as usize >= vocab {
             return Err(Error::input(format!(
                 "the mask token {mask} is outside the target's vocabulary of {vocab} tokens"
@@ -109,7 +110,7 @@ impl BlocksConfig {
             ))
             .hint("use another draft")
             .key("model.init"));
-        } else if is_paced && self.slot_decay_gamma.is_some() {
+        } else if is_dpace && self.slot_decay_gamma.is_some() {
             return Err(Error::input(
                 "`slot_weighting = \"dpace\"` cannot be combined with `slot_decay_gamma`",
             )
@@ -125,20 +126,22 @@ impl BlocksConfig {
         if let Some(causal) = causal {
             config["dflash_config"]["causal"] = causal.into();
         }
-        let first = usize::from(!method.sample_from_anchor);
-        let gamma = self.slot_decay_gamma.or(method.usual_gamma).filter(|_| !is_paced);
+        let first = if method.sample_from_anchor { 0 } else { 1 };
+        let gamma = self.slot_decay_gamma.or(method.default_gamma).filter(|_| !is_dpace);
         let weights = (0..size - first)
             .map(|slot| gamma.map_or(1.0, |gamma| (-(slot as f64) / gamma).exp()) as f32)
             .collect();
-        let (anchors, weighting) = (self.anchors, self.slot_weighting);
+        let anchors = self.anchors;
+        let weighting = self.slot_weighting;
         Ok(Blocks { depth, size, first, mask, anchors, gamma, weights, weighting, layers, causal })
     }
 
-    /// Whether the tokens of a block see only those before them, if that is the same in all layers and not the usual.
+    /// Sets up the sliding window. Returns the `causal` flag of the config: whether attention within a block is
+    /// causal in all layers. `None` means the default, in which only sliding-window layers are causal.
     fn plan_window(&self, settings: &mut Settings, depth: usize, size: usize) -> Result<Option<bool>> {
-        let non_causal =
-            settings.inherited::<bool>("sliding_window_non_causal")?.filter(|&on| on).map(|_| false);
-        let causal = settings.inherited("is_causal")?.or(settings.inherited("causal")?).or(non_causal);
+        let is_non_causal = settings.inherited("sliding_window_non_causal")? == Some(true);
+        let declared = settings.inherited("is_causal")?.or(settings.inherited("causal")?);
+        let causal = declared.or(is_non_causal.then_some(false));
         let config = &mut settings.config;
         if let Some(window) = self.sliding_window {
             if config["sliding_window"].is_null() {
@@ -166,12 +169,12 @@ impl BlocksConfig {
 pub struct Blocks {
     pub depth: usize,
     pub size: usize,
-    /// The row of a block that predicts its first slot.
+    /// The position in a block that predicts its first draft token.
     first: usize,
     pub mask: u32,
     anchors: usize,
     gamma: Option<f64>,
-    /// Of the slots.
+    /// The loss weight of each draft position.
     weights: Vec<f32>,
     weighting: SlotWeighting,
     pub layers: Vec<usize>,
@@ -179,16 +182,16 @@ pub struct Blocks {
     causal: Option<bool>,
 }
 
-/// The target's states of some tokens, and where those stand.
+/// The target's hidden states of the context tokens, with their positions.
 struct Context<'a> {
     features: &'a Tensor,
     position_ids: Positions,
-    /// The keys and values of earlier tokens, to which these are added.
+    /// The KV caches of earlier context tokens, which these extend.
     caches: Option<&'a [KvCache]>,
 }
 
 impl Blocks {
-    /// The final states of the wanted slots, as (block, slot).
+    /// The final hidden states of the `wanted` (block, draft position) pairs.
     fn fill(
         &self,
         draft: &DraftWeights,
@@ -212,9 +215,9 @@ impl Blocks {
             let cache = context.caches.map(|caches| caches[index].clone());
             let window = if let Mask::Causal { window } = layer.attention.mask { window } else { None };
             let mask = BlockMask::new(anchors, size, window, self.causal.unwrap_or(window.is_some()));
-            let held = (layer.clone(), context.position_ids.clone(), position_ids.clone());
+            let captured = (layer.clone(), context.position_ids.clone(), position_ids.clone());
             let forward = move |tape: &Tape, inputs: &[Value]| {
-                let (layer, past_positions, position_ids) = &held;
+                let (layer, past_positions, position_ids) = &captured;
                 let mut past = layer.attention.keys_and_values(tape, &inputs[1], past_positions)?;
                 if let Some(cache) = &cache {
                     past = cache.update(tape, past_positions, past)?;
@@ -251,8 +254,8 @@ impl Blocks {
     }
 
     pub fn drafting(&self) -> Drafting {
-        let (target_layers, slots) =
-            (self.layers.iter().copied().map(HiddenLayer::After).collect(), self.weights.len());
+        let target_layers = self.layers.iter().copied().map(HiddenLayer::After).collect();
+        let slots = self.weights.len();
         let weighs_slots = self.weights.iter().any(|&weight| weight != 1.0);
         Drafting { target_layers, slots, weighs_slots, usual: slots, most: slots, reads_predictions: false }
     }
@@ -275,7 +278,7 @@ impl Blocks {
         Rows { weighting: self.weighting, ..Rows::chains(batch, anchors, &self.weights) }
     }
 
-    /// The final state of each row.
+    /// The final hidden state of each predicted row.
     pub fn forward(&self, draft: &DraftWeights, tape: &Tape, pass: &Pass) -> Result<Value> {
         let Batch { tokens, positions, .. } = pass.batch;
         let anchor =
@@ -287,12 +290,12 @@ impl Blocks {
     }
 }
 
-/// The blocks of sequences that are decoded. It caches only the context's keys and values.
+/// Runs the blocks during decoding. It caches only the context's keys and values.
 pub struct BlockFiller<'a> {
     blocks: &'a Blocks,
     pub draft: &'a DraftWeights,
     caches: Vec<KvCache>,
-    held: HeldTokens,
+    cached: CachedTokens,
 }
 
 impl<'a> BlockFiller<'a> {
@@ -301,20 +304,21 @@ impl<'a> BlockFiller<'a> {
             blocks,
             draft,
             caches: draft.caches(capacities.iter().copied())?,
-            held: HeldTokens::new(capacities.len()),
+            cached: CachedTokens::new(capacities.len()),
         })
     }
 
     pub fn restart(&mut self, prompts: &[(usize, &Sample)]) {
-        prompts.iter().for_each(|(sequence, _)| self.held.truncate(*sequence, 0));
+        prompts.iter().for_each(|(sequence, _)| self.cached.truncate(*sequence, 0));
     }
 
-    /// The final states of each request's slots, one request after the other.
+    /// The final hidden states of each request's draft positions, concatenated by rows.
     pub fn fill(&mut self, requests: &[DraftRequest], features: &Features) -> Result<Tensor> {
-        let (mut new, mut anchors) = (Vec::new(), Vec::new());
+        let mut new = Vec::new();
+        let mut anchors = Vec::new();
         for &DraftRequest { sequence, tokens, .. } in requests {
             let pending = tokens.len() - 1;
-            new.push((sequence, self.held.replace(sequence, &tokens[..pending]).min(pending - 1)..pending));
+            new.push((sequence, self.cached.replace(sequence, &tokens[..pending]).min(pending - 1)..pending));
             let key_row = self.caches[0].layout.row(sequence, pending);
             anchors.push(Anchor { token: tokens[pending], position: pending as u32, key_row });
         }
@@ -334,5 +338,8 @@ impl<'a> BlockFiller<'a> {
 #[cfg(test)]
 #[test]
 fn the_usual_layers_are_the_published_ones() {
-    assert_eq!([usual_layers(5, 30), usual_layers(1, 30)], [vec![1.0, 8.0, 14.0, 20.0, 27.0], vec![15.0]]);
+    assert_eq!(
+        [default_layers(5, 30), default_layers(1, 30)],
+        [vec![1.0, 8.0, 14.0, 20.0, 27.0], vec![15.0]]
+    );
 }

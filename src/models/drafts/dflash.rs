@@ -18,7 +18,7 @@ pub fn plan(config: &BlocksConfig, context: &BuildContext) -> Result<Box<dyn Mod
     let mut settings = Settings::new(context, DFLASH, "qwen3", &config.sizes)?;
     settings.require(&serde_json::json!({ "sample_from_anchor": false, "projector_type": null }))?;
     let blocks = config
-        .plan(&mut settings, Method { usual_size: 16, usual_gamma: None, sample_from_anchor: false })?;
+        .plan(&mut settings, Method { default_size: 16, default_gamma: None, sample_from_anchor: false })?;
     settings.finish(blocks.depth, Dflash(blocks))
 }
 

@@ -26,7 +26,7 @@ use crate::models::traits::{Drafting, Model, Pass, Predictions};
 use crate::nn::{LayerSpec, Params};
 use crate::ops::{Param, ParamSpec, Role, Tape};
 
-/// Keys of its architecture: a factor on the embeddings that it reads, and a cap on its logits.
+/// Config keys: a scale on the input embeddings, and a soft cap on the logits.
 pub const EMBEDDING_SCALE: &str = "input_embedding_scale";
 pub const SOFTCAP: &str = "final_logit_softcapping";
 
@@ -156,8 +156,9 @@ impl ModelSpec for DraftSpec {
             Rc::new(DraftLayer { attention: attention.build(&params), mlp: mlp.build(&params) })
         });
         let table = target.decoder.table(EMBEDDING);
-        let own_embedding =
-            (!options.leaves(&table)).then(|| options.param(&table, || target.read(&table))).transpose()?;
+        let own_embedding = (!options.keeps_source_weight(&table))
+            .then(|| options.param(&table, || target.read(&table)))
+            .transpose()?;
         let has_own_embedding = own_embedding.is_some();
         let number = |key: &str| self.architecture[key].as_f64().map(|value| value as f32);
         let weights = DraftWeights {
@@ -214,7 +215,9 @@ impl Model for Draft {
         let dtype = dtype.map_or_else(|| target.dtype(), Ok)?;
         let mut config = self.spec.config();
         let mut tensors = Vec::from_iter(own.iter().map(|param| pending(param.name(), param, dtype)));
-        tensors.extend(self.has_own_embedding.then(|| pending(EMBEDDING, embedding, dtype)));
+        if self.has_own_embedding {
+            tensors.push(pending(EMBEDDING, embedding, dtype));
+        }
         // vLLM refuses these tensors when the vocabulary is whole.
         if let Some(vocabulary) = &head.vocabulary {
             if own.iter().all(|param| param.name() != HEAD) {

@@ -1,5 +1,5 @@
-//! `kind = "dspark"`: DFlash's block, whose tokens are then chosen from left to right. A bigram head corrects each
-//! slot's logits for the token before it, and a confidence head says when to stop (DSpark, by DeepSeek).
+//! `kind = "dspark"`: DFlash's block, whose tokens are then chosen from left to right. A bigram head corrects the
+//! logits at each position given the previous token, and a confidence head says when to stop (DSpark, by DeepSeek).
 
 use std::rc::Rc;
 
@@ -22,7 +22,7 @@ use crate::models::traits::{CONFIDENCE, Drafting, Pass, Predictions};
 use crate::nn::Params;
 use crate::ops::{Activation, ParamSpec, Role, Tape, Value};
 
-/// The bigram head's embedding of the token before, and its weights for each logit.
+/// The bigram head's embedding of the previous token, and its projection to the logits.
 const BIGRAM_IN: &str = "markov_head.markov_w1.weight";
 const BIGRAM_OUT: &str = "markov_head.markov_w2.weight";
 const CONFIDENCE_HEAD: &str = "confidence_head.proj";
@@ -56,13 +56,13 @@ impl DsparkConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let mut settings = Settings::new(context, DSPARK, "qwen3", &self.blocks.sizes)?;
         settings.require(&json!({ "markov_head_type": "vanilla", "projector_type": "dspark" }))?;
-        let is_new = settings.earlier.is_null();
-        // What a config that leaves a key out means depends on the trainer that wrote it.
-        let is_speculators = !settings.earlier["transformer_layer_config"].is_null();
+        let is_new = settings.init_config.is_null();
+        // The default of a missing key depends on the trainer that wrote the config.
+        let is_speculators = !settings.init_config["transformer_layer_config"].is_null();
         let has_confidence_loss =
             settings.inherited::<f64>("confidence_head_alpha")?.is_some_and(|weight| weight > 0.0);
-        let switch = |chosen: Option<bool>, key, usual| {
-            Ok::<_, Error>(chosen.or(settings.inherited(key)?).unwrap_or(usual))
+        let switch = |chosen: Option<bool>, key, default| {
+            Ok::<_, Error>(chosen.or(settings.inherited(key)?).unwrap_or(default))
         };
         let sample_from_anchor = switch(self.sample_from_anchor, "sample_from_anchor", !is_speculators)?;
         let has_confidence = switch(
@@ -84,7 +84,7 @@ impl DsparkConfig {
         }
         let blocks = self
             .blocks
-            .plan(&mut settings, Method { usual_size: 7, usual_gamma: Some(4.0), sample_from_anchor })?;
+            .plan(&mut settings, Method { default_size: 7, default_gamma: Some(4.0), sample_from_anchor })?;
         let own = json!({
             "markov_rank": rank, "markov_head_type": "vanilla", "sample_from_anchor": sample_from_anchor,
             "enable_confidence_head": has_confidence, "confidence_head_with_markov": with_markov,
@@ -99,7 +99,7 @@ impl DsparkConfig {
 struct Dspark {
     blocks: Blocks,
     rank: usize,
-    /// The tokens that it reads, and those that it proposes.
+    /// The sizes of the input vocabulary and of the output vocabulary.
     vocab_sizes: [usize; 2],
     has_confidence: bool,
     with_markov: bool,
@@ -112,7 +112,7 @@ impl Dspark {
         Ok(tape.embedding(&Params::new(&draft.own).get(BIGRAM_IN), tokens)?)
     }
 
-    /// The confidence's logits, from the rows' final states and their embeddings of the token before.
+    /// The confidence logits, from the final hidden states and the embeddings of the previous tokens.
     fn confidence(&self, draft: &DraftWeights, tape: &Tape, parts: [&Value; 2]) -> Result<Value> {
         let input = if self.with_markov { tape.join(&parts, 1)? } else { parts[0].clone() };
         Ok(tape.linear(&input, &draft.linear(CONFIDENCE_HEAD))?)
@@ -145,7 +145,7 @@ impl Network for Dspark {
     }
 
     fn deviation(&self, name: &str) -> f64 {
-        // A product of two small factors would learn slowly.
+        // If both low-rank factors started small, they would learn slowly.
         if name == BIGRAM_IN { 1.0 } else { DEVIATION }
     }
 
@@ -194,10 +194,10 @@ struct DsparkDrafter<'a> {
     filler: BlockFiller<'a>,
 }
 
-/// A request while its block is walked.
-struct Walk {
+/// A request's progress through its block.
+struct Cursor {
     owner: usize,
-    /// Of its next slot, and the end of its rows.
+    /// The row of its next draft token, and the end of its rows.
     row: u32,
     end: u32,
     previous: u32,
@@ -205,37 +205,44 @@ struct Walk {
 }
 
 impl DsparkDrafter<'_> {
-    /// Chooses the tokens of some requests. The head reads their `states` once, and only its correction is repeated.
-    fn walk(&self, mut walks: Vec<Walk>, states: &Value, choose: &mut Choose) -> Result<()> {
+    /// Chooses the tokens of some requests from left to right. The LM head runs once, and only the bigram head runs
+    /// for each position.
+    fn choose_tokens(&self, mut cursors: Vec<Cursor>, states: &Value, choose: &mut Choose) -> Result<()> {
         let draft = self.filler.draft;
-        let (tape, exact) = (Tape::new(&draft.backend, false), Tape::new(&draft.head.backend, false));
+        let tape = Tape::new(&draft.backend, false);
+        let exact = Tape::new(&draft.head.backend, false);
         let logits = draft.head.uncorrected().project(&exact, states)?;
-        let inputs = |walks: &[Walk]| {
+        let inputs = |cursors: &[Cursor]| {
             let (rows, tokens): (Vec<u32>, Vec<u32>) =
-                walks.iter().map(|walk| (walk.row, walk.previous)).unzip();
+                cursors.iter().map(|cursor| (cursor.row, cursor.previous)).unzip();
             Dspark::embed_previous(draft, &tape, &tokens).map(|previous| (rows, previous))
         };
-        while !walks.is_empty() {
-            if self.network.has_confidence && walks.iter().any(|walk| walk.min_confidence > 0.0) {
-                let (rows, previous) = inputs(&walks)?;
+        while !cursors.is_empty() {
+            if self.network.has_confidence && cursors.iter().any(|cursor| cursor.min_confidence > 0.0) {
+                let (rows, previous) = inputs(&cursors)?;
                 let confidence =
                     self.network.confidence(draft, &tape, [&tape.select_rows(states, &rows)?, &previous])?;
-                let chances =
+                let probabilities =
                     draft.backend.widen(&tape.activate(&confidence, Activation::Sigmoid)?.detach())?;
-                let mut chances = draft.backend.read::<f32>(&chances)?.into_iter();
-                walks.retain(|walk| chances.next().is_some_and(|chance| chance >= walk.min_confidence));
-                if walks.is_empty() {
+                let mut probabilities = draft.backend.read::<f32>(&probabilities)?.into_iter();
+                cursors.retain(|cursor| {
+                    probabilities.next().is_some_and(|probability| probability >= cursor.min_confidence)
+                });
+                if cursors.is_empty() {
                     break;
                 }
             }
-            let (rows, previous) = inputs(&walks)?;
+            let (rows, previous) = inputs(&cursors)?;
             let head = draft.head.correcting(exact.select_rows(&logits, &rows)?.detach());
-            let tokens =
-                choose(&head, &previous.detach(), &Vec::from_iter(walks.iter().map(|walk| walk.owner)))?;
-            for (walk, token) in walks.iter_mut().zip(tokens) {
-                (walk.row, walk.previous) = (walk.row + 1, token);
+            let tokens = choose(
+                &head,
+                &previous.detach(),
+                &Vec::from_iter(cursors.iter().map(|cursor| cursor.owner)),
+            )?;
+            for (cursor, token) in cursors.iter_mut().zip(tokens) {
+                (cursor.row, cursor.previous) = (cursor.row + 1, token);
             }
-            walks.retain(|walk| walk.row < walk.end);
+            cursors.retain(|cursor| cursor.row < cursor.end);
         }
         Ok(())
     }
@@ -249,15 +256,15 @@ impl Drafter for DsparkDrafter<'_> {
 
     fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()> {
         let states = self.filler.fill(requests, features)?;
-        // So many requests at a time that their logits are about one chunk.
+        // Process the requests in groups whose logits are about one chunk.
         let groups = self.filler.draft.head.chunks(states.dim(0)?).count();
         let mut done = 0;
         for group in Vec::from_iter(requests.iter().enumerate()).chunks(requests.len().div_ceil(groups)) {
             let mut end = 0;
-            let walks = Vec::from_iter(group.iter().map(
+            let cursors = Vec::from_iter(group.iter().map(
                 |&(owner, &DraftRequest { tokens, count, min_confidence, .. })| {
                     end += count as u32;
-                    Walk {
+                    Cursor {
                         owner,
                         row: end - count as u32,
                         end,
@@ -266,7 +273,7 @@ impl Drafter for DsparkDrafter<'_> {
                     }
                 },
             ));
-            self.walk(walks, &Value::constant(states.narrow(0, done, end as usize)?), choose)?;
+            self.choose_tokens(cursors, &Value::constant(states.narrow(0, done, end as usize)?), choose)?;
             done += end as usize;
         }
         Ok(())

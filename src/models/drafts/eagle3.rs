@@ -1,5 +1,5 @@
-//! `kind = "eagle3"`: one layer that reads three of the target's states, and trains on its own
-//! outputs several tokens deep (EAGLE-3, by Li, Wei, Zhang and Zhang).
+//! `kind = "eagle3"`: one layer that reads the hidden states of three target layers, and trains on its own outputs
+//! for several steps (EAGLE-3, by Li, Wei, Zhang and Zhang).
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,16 +18,16 @@ use crate::models::decoder::HEAD;
 use crate::models::decoding::{Choose, DraftRequest, Drafter, Features, HiddenLayer};
 use crate::models::spec::{BuildContext, DraftMethod, ModelSpec};
 use crate::models::traits::{Drafting, Pass, Predictions};
-use crate::nn::{HeldTokens, KvCache, Positions};
+use crate::nn::{CachedTokens, KvCache, Positions};
 use crate::ops::{ParamSpec, Role, Segment, Tape, Value};
 
-/// Counted from the embedding at the top of a config, as vLLM reads it, and from the first layer
-/// inside `eagle_config`, as SGLang does.
+/// At the top level of a config, vLLM reads this key with the embedding as layer 0. Inside `eagle_config`, SGLang
+/// reads it with the first decoder layer as 0.
 const LAYERS: &str = "eagle_aux_hidden_state_layer_ids";
 
 /// The depth, under the name that SpecForge gives it.
 const DEPTH: &str = "ttt_length";
-const USUAL_DEPTH: usize = 7;
+const DEFAULT_DEPTH: usize = 7;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -68,7 +68,7 @@ impl Default for Eagle3Config {
 impl Eagle3Config {
     /// An inherited depth is part of a run's id, as one that the recipe sets is.
     pub fn settle_depth(&mut self, depth: usize) {
-        if depth != USUAL_DEPTH {
+        if depth != DEFAULT_DEPTH {
             self.depth = Some(depth);
         }
     }
@@ -78,12 +78,14 @@ impl Eagle3Config {
         settings.require(
             &json!({ "final_logit_softcapping": null, "input_embedding_scale": 1, "projector_type": null }),
         )?;
-        let (width, depth) =
-            (settings.target.decoder.hidden_size, settings.target.decoder.layers.len() as f64);
-        let inherited =
-            settings.earlier["eagle_config"].get(LAYERS).map(|_| settings.inherited(LAYERS)).transpose()?;
-        let usual = vec![1.0, (depth / 2.0).floor() - 1.0, depth - 4.0];
-        let layers = settings.layers(&self.target_layers, inherited.flatten(), LAYERS, usual, 3)?;
+        let width = settings.target.decoder.hidden_size;
+        let depth = settings.target.decoder.layers.len() as f64;
+        let inherited = settings.init_config["eagle_config"]
+            .get(LAYERS)
+            .map(|_| settings.inherited(LAYERS))
+            .transpose()?;
+        let default = vec![1.0, (depth / 2.0).floor() - 1.0, depth - 4.0];
+        let layers = settings.layers(&self.target_layers, inherited.flatten(), LAYERS, default, 3)?;
         let attention = settings.target.decoder.layers.iter().find_map(|layer| layer.attention());
         let target_heads = attention.map(|attention| attention.projections.heads.query);
         if self
@@ -111,7 +113,7 @@ impl Eagle3Config {
             norm_before_residual: switch("norm_before_residual", None)?,
             norm_output: switch("norm_output", None)?,
         };
-        let slots = self.depth.or(settings.inherited(DEPTH)?).unwrap_or(USUAL_DEPTH).clamp(1, 64);
+        let slots = self.depth.or(settings.inherited(DEPTH)?).unwrap_or(DEFAULT_DEPTH).clamp(1, 64);
         let outputs = settings.vocabulary_size();
         let config = &mut settings.config;
         config["draft_vocab_size"] = outputs.into();
@@ -124,14 +126,14 @@ impl Eagle3Config {
 
 struct Eagle3 {
     layers: Vec<usize>,
-    /// Of each depth.
+    /// The loss weight of each depth.
     weights: Vec<f32>,
     outputs: usize,
     variant: Variant,
     copies_head: bool,
 }
 
-/// Switches of a config. Only other trainers' drafts have those after the first on.
+/// Architecture flags of the config. A recipe can set only `fc_norm`; the others come from other trainers' drafts.
 #[derive(Clone, Copy)]
 struct Variant {
     fc_norm: bool,
@@ -140,28 +142,35 @@ struct Variant {
     norm_output: bool,
 }
 
-type Outcome<T> = candle_core::Result<T>;
+type TensorResult<T> = candle_core::Result<T>;
 
 impl Variant {
-    fn fuse(self, draft: &DraftWeights, tape: &Tape, features: Tensor) -> Outcome<Value> {
+    fn fuse(self, draft: &DraftWeights, tape: &Tape, features: Tensor) -> TensorResult<Value> {
         let mut features = Value::constant(features);
         if self.norm_before_fc {
             features = tape.norm(&features, &draft.norm("input_norm"))?;
         }
         if self.fc_norm {
-            let (width, joined) = (draft.norm.size as u32, draft.linear("fc").weight.spec().shape[1] as u32);
+            let width = draft.norm.size as u32;
+            let joined = draft.linear("fc").weight.spec().shape[1] as u32;
             let each = (0..joined / width).map(|state| {
                 let own =
                     tape.select_columns(&features, &Vec::from_iter(state * width..(state + 1) * width))?;
                 tape.norm(&own, &draft.norm(&format!("fc_norm.{state}")))
             });
-            features = tape.join(&Vec::from_iter(&each.collect::<Outcome<Vec<_>>>()?), 1)?;
+            features = tape.join(&Vec::from_iter(&each.collect::<TensorResult<Vec<_>>>()?), 1)?;
         }
         tape.linear(&features, &draft.linear("fc"))
     }
 
-    /// What the attention reads, and the residual stream that it adds to.
-    fn read(self, draft: &DraftWeights, tape: &Tape, states: &Value, tokens: &[u32]) -> Outcome<[Value; 2]> {
+    /// The attention's input, and the residual stream that its output is added to.
+    fn layer_input(
+        self,
+        draft: &DraftWeights,
+        tape: &Tape,
+        states: &Value,
+        tokens: &[u32],
+    ) -> TensorResult<[Value; 2]> {
         let embedded = tape.norm(&draft.embed(tape, tokens)?, &draft.layers[0].attention.norm)?;
         let normed = tape.norm(states, &draft.norm("midlayer.hidden_norm"))?;
         Ok([
@@ -170,27 +179,27 @@ impl Variant {
         ])
     }
 
-    /// What the head reads, and what the next depth does.
-    fn write(
+    /// The input of the LM head, and the hidden states for the next depth.
+    fn layer_output(
         self,
         draft: &DraftWeights,
         tape: &Tape,
         residual: &Value,
         queries: &Value,
-        seen: &[Segment],
-    ) -> Outcome<[Value; 2]> {
-        let states = draft.layers[0].finish(tape, residual, queries, seen)?;
+        segments: &[Segment],
+    ) -> TensorResult<[Value; 2]> {
+        let states = draft.layers[0].finish(tape, residual, queries, segments)?;
         let normed = tape.norm(&states, &draft.norm("norm"))?;
         Ok([normed.clone(), if self.norm_output { normed } else { states }])
     }
 
-    /// Depth 0: keys and values for all the rows, and outputs for those at `asking`.
-    fn first(
+    /// Depth 0: computes keys and values for all rows, but outputs only for `query_rows`.
+    fn first_depth(
         self,
         draft: &DraftWeights,
         tape: &Tape,
         [input, residual]: [Value; 2],
-        (position_ids, asking): (&Positions, &[u32]),
+        (position_ids, query_rows): (&Positions, &[u32]),
         cache: Option<&KvCache>,
     ) -> Result<(Segment, [Value; 2])> {
         let attention = &draft.layers[0].attention;
@@ -198,12 +207,13 @@ impl Variant {
         if let Some(cache) = cache {
             [keys, values] = cache.update(tape, position_ids, [keys, values])?;
         }
-        let own = position_ids.select(asking);
-        let seen = [Segment { keys, values, bounds: own.bounds(attention.mask) }];
-        let queries = attention.queries(tape, &tape.select_rows(&input, asking)?, &own)?;
-        let outputs = self.write(draft, tape, &tape.select_rows(&residual, asking)?, &queries, &seen)?;
-        let [seen] = seen;
-        Ok((seen, outputs))
+        let own = position_ids.select(query_rows);
+        let segments = [Segment { keys, values, bounds: own.bounds(attention.mask) }];
+        let queries = attention.queries(tape, &tape.select_rows(&input, query_rows)?, &own)?;
+        let outputs =
+            self.layer_output(draft, tape, &tape.select_rows(&residual, query_rows)?, &queries, &segments)?;
+        let [context] = segments;
+        Ok((context, outputs))
     }
 }
 
@@ -224,7 +234,7 @@ impl Network for Eagle3 {
         config[DEPTH] = self.weights.len().into();
     }
 
-    /// Its attention reads a token's embedding and a hidden state side by side.
+    /// The attention's input is a token embedding and a hidden state, concatenated.
     fn adapt(&self, layers: &mut DraftLayers) {
         let projections = &mut layers.layers[0].0.projections;
         for linear in [&mut projections.query, &mut projections.key, &mut projections.value] {
@@ -233,7 +243,8 @@ impl Network for Eagle3 {
     }
 
     fn tensors(&self, layers: &DraftLayers) -> Vec<ParamSpec> {
-        let (width, joined) = (layers.hidden_size(), self.layers.len() * layers.hidden_size());
+        let width = layers.hidden_size();
+        let joined = self.layers.len() * layers.hidden_size();
         let own = [
             ParamSpec::new("fc.weight", &[width, joined], Role::Matrix),
             ParamSpec::new("midlayer.hidden_norm.weight", &[width], Role::Vector),
@@ -274,44 +285,63 @@ impl Network for Eagle3 {
         Rows::chains(batch, batch.samples().flat_map(|span| span.skip(1)), &self.weights)
     }
 
-    /// A chain starts from the states of the token before its anchor. Each depth sees the keys of
-    /// depth 0 up to there, and those of its own chain.
+    /// A chain starts from the hidden states of the token before its anchor. Each depth attends to the keys of depth
+    /// 0 up to that token, and to the earlier depths of its own chain.
     fn forward(&self, draft: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Predictions> {
-        let (variant, Pass { batch, rows, .. }) = (self.variant, *pass);
+        let variant = self.variant;
+        let Pass { batch, rows, .. } = *pass;
         let starts = Vec::from_iter(rows.anchors.iter().map(|anchor| anchor - 1));
-        let following = Vec::from_iter(batch.tokens.iter().skip(1).copied().chain([0]));
-        let input =
-            variant.read(draft, tape, &variant.fuse(draft, tape, pass.features().clone())?, &following)?;
+        let next_tokens = Vec::from_iter(batch.tokens.iter().skip(1).copied().chain([0]));
+        let input = variant.layer_input(
+            draft,
+            tape,
+            &variant.fuse(draft, tape, pass.features().clone())?,
+            &next_tokens,
+        )?;
         let position_ids = Positions::packed(&batch.positions);
         let (context, [output, mut states]) =
-            variant.first(draft, tape, input, (&position_ids, &starts), None)?;
+            variant.first_depth(draft, tape, input, (&position_ids, &starts), None)?;
 
-        let (tokens, mut outputs) = (pass.chain_tokens(self.weights.len()), vec![output]);
-        let mut pairs = vec![context.keys, context.values];
+        let tokens = pass.chain_tokens(self.weights.len());
+        let mut outputs = vec![output];
+        let mut keys_and_values = vec![context.keys, context.values];
         let own: Arc<[_]> = (0..starts.len() as u32).map(|chain| chain..chain + 1).collect();
         for depth in 1..=rows.slots.iter().copied().max().unwrap_or(0) {
             let tokens = Vec::from_iter(tokens.iter().map(|chain| chain[depth as usize]));
             let position_ids = Positions::from_iter(
                 starts.iter().map(|&start| batch.positions[start as usize] + depth).zip(0..),
             );
-            let (held, before, own) = (draft.clone(), context.bounds.clone(), own.clone());
+            let draft_weights = draft.clone();
+            let before = context.bounds.clone();
+            let own = own.clone();
             let forward = move |tape: &Tape, inputs: &[Value]| {
-                let [input, residual] = variant.read(&held, tape, &inputs[0], &tokens)?;
+                let [input, residual] = variant.layer_input(&draft_weights, tape, &inputs[0], &tokens)?;
                 let [queries, keys, values] =
-                    held.layers[0].attention.project(tape, &input, &position_ids)?;
+                    draft_weights.layers[0].attention.project(tape, &input, &position_ids)?;
                 let new = [keys, values];
-                let seen = inputs[1..].chunks(2).chain([&new[..]]).enumerate().map(|(depth, pair)| Segment {
-                    keys: pair[0].clone(),
-                    values: pair[1].clone(),
-                    bounds: if depth == 0 { before.clone() } else { own.clone() },
-                });
-                Ok([variant.write(&held, tape, &residual, &queries, &Vec::from_iter(seen))?, new].concat())
+                let segments =
+                    inputs[1..].chunks(2).chain([&new[..]]).enumerate().map(|(depth, pair)| Segment {
+                        keys: pair[0].clone(),
+                        values: pair[1].clone(),
+                        bounds: if depth == 0 { before.clone() } else { own.clone() },
+                    });
+                Ok([
+                    variant.layer_output(
+                        &draft_weights,
+                        tape,
+                        &residual,
+                        &queries,
+                        &Vec::from_iter(segments),
+                    )?,
+                    new,
+                ]
+                .concat())
             };
-            let inputs = Vec::from_iter([&states].into_iter().chain(&pairs));
+            let inputs = Vec::from_iter([&states].into_iter().chain(&keys_and_values));
             let results =
                 tape.recompute_if(draft.recompute, &inputs, &Vec::from_iter(&draft.own), forward)?;
             let [output, next_states, keys, values] = results.try_into().expect("a depth gives four values");
-            pairs.extend([keys, values]);
+            keys_and_values.extend([keys, values]);
             states = next_states;
             outputs.push(output);
         }
@@ -327,56 +357,58 @@ impl Network for Eagle3 {
             variant: self.variant,
             draft,
             cache,
-            held: HeldTokens::new(capacities.len()),
+            cached_tokens: CachedTokens::new(capacities.len()),
         }))
     }
 }
 
-/// Row t of the cache comes from the target's states at t and the token at t + 1. Deeper rows follow
-/// the last of those, until the next round's take their place.
+/// Row t of the cache comes from the target's hidden states at t and the token at t + 1. The rows of draft tokens
+/// follow, and the next round overwrites them.
 struct Eagle3Drafter<'a> {
     variant: Variant,
     draft: &'a DraftWeights,
     cache: KvCache,
-    held: HeldTokens,
+    cached_tokens: CachedTokens,
 }
 
 impl Drafter for Eagle3Drafter<'_> {
     fn restart(&mut self, prompts: &[(usize, &Sample)]) -> Result<()> {
-        prompts.iter().for_each(|(sequence, _)| self.held.truncate(*sequence, 0));
+        prompts.iter().for_each(|(sequence, _)| self.cached_tokens.truncate(*sequence, 0));
         Ok(())
     }
 
     fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()> {
-        let Self { variant, draft, cache, held } = self;
-        let (mut new, mut tokens, mut asking) = (Vec::new(), Vec::new(), Vec::new());
+        let Self { variant, draft, cache, cached_tokens } = self;
+        let mut new = Vec::new();
+        let mut tokens = Vec::new();
+        let mut query_rows = Vec::new();
         for request in requests {
             let pending = request.tokens.len() - 1;
-            let kept = held.replace(request.sequence, request.tokens).clamp(1, pending) - 1;
+            let kept = cached_tokens.replace(request.sequence, request.tokens).clamp(1, pending) - 1;
             new.push((request.sequence, kept..pending));
             tokens.extend(&request.tokens[kept + 1..]);
-            asking.push(tokens.len() as u32 - 1);
+            query_rows.push(tokens.len() as u32 - 1);
         }
         let tape = Tape::new(&draft.backend, false);
         let mut position_ids = cache.layout.positions(&new);
         let mut states = variant.fuse(draft, &tape, features(&new)?)?;
         let mut owners = Vec::from_iter(0..requests.len());
         for depth in 1.. {
-            let input = variant.read(draft, &tape, &states, &tokens)?;
+            let input = variant.layer_input(draft, &tape, &states, &tokens)?;
             let (_, [output, next]) =
-                variant.first(draft, &tape, input, (&position_ids, &asking), Some(cache))?;
+                variant.first_depth(draft, &tape, input, (&position_ids, &query_rows), Some(cache))?;
             let chosen = choose(&draft.head, &output.detach(), &owners)?;
-            let going = Vec::from_iter(
+            let active = Vec::from_iter(
                 (0..owners.len() as u32).filter(|&row| depth < requests[owners[row as usize]].count),
             );
-            if going.is_empty() {
+            if active.is_empty() {
                 break;
             }
-            let last = going.iter().map(|&row| asking[row as usize] as usize);
+            let last = active.iter().map(|&row| query_rows[row as usize] as usize);
             position_ids =
                 last.map(|row| (position_ids.ids[row] + 1, position_ids.key_rows[row] + 1)).collect();
-            (owners, tokens) = going.iter().map(|&row| (owners[row as usize], chosen[row as usize])).unzip();
-            (states, asking) = (tape.select_rows(&next, &going)?, (0..going.len() as u32).collect());
+            (owners, tokens) = active.iter().map(|&row| (owners[row as usize], chosen[row as usize])).unzip();
+            (states, query_rows) = (tape.select_rows(&next, &active)?, (0..active.len() as u32).collect());
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! `kind = "eagle_lite"`: predicts the target's next final state from its last one, the next token
-//! and a window of recent tokens. It attends only within a chain, so it keeps no cache of the text.
+//! `kind = "eagle_lite"`: predicts the target's next final hidden state from its last one, the next token and a
+//! window of recent tokens. It attends only to its own draft tokens, so it needs no KV cache of the context.
 
 use std::rc::Rc;
 
@@ -50,7 +50,7 @@ impl Default for EagleLiteConfig {
 impl EagleLiteConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let mut settings = Settings::new(context, EAGLE_LITE, "llama", &self.sizes)?;
-        settings.borrow_tables()?;
+        settings.share_target_embedding_and_head()?;
         if let Some(format) = settings.inherited::<u32>("format")?.filter(|&format| format != FORMAT) {
             return Err(Error::input(format!(
                 "the draft's format is {format}, but this version of runner reads format {FORMAT}"
@@ -77,14 +77,15 @@ struct EagleLite {
 }
 
 impl EagleLite {
-    /// The end of `before` and then `after`, as one window. A text may be too short to fill it.
+    /// The last `window` tokens of `before` followed by `after`, padded on the left with `None`.
     fn window<'a>(&self, before: &'a [u32], after: &'a [u32]) -> impl Iterator<Item = Option<u32>> + use<'a> {
-        let (length, text) = (before.len() + after.len(), before.iter().chain(after).copied().map(Some));
+        let length = before.len() + after.len();
+        let text = before.iter().chain(after).copied().map(Some);
         std::iter::repeat_n(None, self.window.saturating_sub(length))
             .chain(text.skip(length.saturating_sub(self.window)))
     }
 
-    /// The output of each slot, from its state and its window, which ends with the slot's own token.
+    /// The output at each draft position, from its input hidden state and its window, which ends with its own token.
     fn slots(
         &self,
         draft: &DraftWeights,
@@ -104,7 +105,8 @@ impl EagleLite {
         }
         let own = Vec::from_iter(ids.chunks(self.window).map(|window| window[self.window - 1]));
         let input = [states, &draft.embed(tape, &own)?, &tape.reshape(&recent, self.window * self.rank)?];
-        let (x, layer) = (tape.linear(&tape.join(&input, 1)?, &draft.linear("fc"))?, draft.layers[0].clone());
+        let x = tape.linear(&tape.join(&input, 1)?, &draft.linear("fc"))?;
+        let layer = draft.layers[0].clone();
         let input = LayerInput::new(positions);
         let forward = move |tape: &Tape, x: &[Value]| {
             Ok(vec![
@@ -154,7 +156,7 @@ impl Network for EagleLite {
         let anchors = draws.samples(batch).flat_map(|(span, key)| {
             let mut all =
                 Vec::from_iter((span.start + 1..span.end - 1).filter(|&at| batch.labelled[at as usize + 1]));
-            // Plain text that is long enough gives only whole chains and windows.
+            // In a fully labelled sample that is long enough, use only anchors with a full window and a full chain.
             let whole = span.start + self.window as u32..span.end.saturating_sub(self.chain as u32 + 1);
             if span.skip(1).all(|at| batch.labelled[at as usize]) && !whole.is_empty() {
                 all = whole.collect();
@@ -172,8 +174,10 @@ impl Network for EagleLite {
         let Pass { batch, rows, .. } = *pass;
         let mut lengths = vec![0; rows.anchors.len()];
         rows.chains_and_slots().for_each(|(chain, slot)| lengths[chain] = lengths[chain].max(slot + 1));
-        let (mut starts, mut sources, mut positions, mut windows) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut starts = Vec::new();
+        let mut sources = Vec::new();
+        let mut positions = Vec::new();
+        let mut windows = Vec::new();
         for ((&anchor, length), tokens) in rows.anchors.iter().zip(lengths).zip(pass.chain_tokens(self.chain))
         {
             let before = &batch.tokens[(anchor - batch.positions[anchor as usize]) as usize..anchor as usize];
@@ -209,20 +213,21 @@ impl Drafter for EagleLiteDrafter<'_> {
     }
 
     fn propose(&mut self, requests: &[DraftRequest], features: &Features, choose: &mut Choose) -> Result<()> {
-        let (Self { network, draft }, most) =
-            (self, requests.iter().map(|request| request.count).max().unwrap_or(0));
-        let cache = draft.caches(vec![most; requests.len()])?.remove(0);
+        let Self { network, draft } = self;
+        let max_count = requests.iter().map(|request| request.count).max().unwrap_or(0);
+        let cache = draft.caches(vec![max_count; requests.len()])?.remove(0);
         let last = requests
             .iter()
             .map(|request| (request.sequence, request.tokens.len() - 2..request.tokens.len() - 1));
-        let (tape, mut states) =
-            (Tape::new(&draft.backend, false), Value::constant(features(&Vec::from_iter(last))?));
-        let (mut owners, mut drafted) = (Vec::from_iter(0..requests.len()), vec![Vec::new(); requests.len()]);
-        for slot in 0..most {
-            let going = Vec::from_iter(
+        let tape = Tape::new(&draft.backend, false);
+        let mut states = Value::constant(features(&Vec::from_iter(last))?);
+        let mut owners = Vec::from_iter(0..requests.len());
+        let mut drafted = vec![Vec::new(); requests.len()];
+        for slot in 0..max_count {
+            let active = Vec::from_iter(
                 (0..owners.len() as u32).filter(|&row| slot < requests[owners[row as usize]].count),
             );
-            owners = going.iter().map(|&row| owners[row as usize]).collect();
+            owners = active.iter().map(|&row| owners[row as usize]).collect();
             let windows = Vec::from_iter(
                 owners.iter().flat_map(|&owner| network.window(requests[owner].tokens, &drafted[owner])),
             );
@@ -231,7 +236,7 @@ impl Drafter for EagleLiteDrafter<'_> {
             states = network.slots(
                 draft,
                 &tape,
-                &tape.select_rows(&states, &going)?,
+                &tape.select_rows(&states, &active)?,
                 &windows,
                 position_ids,
                 Some(cache.clone()),

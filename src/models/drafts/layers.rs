@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::io::text::from_json;
-use crate::models::checks::{check_heads, check_implemented, check_sizes};
+use crate::models::checks::{check_heads, check_implemented, check_sizes, check_sliding_window};
 use crate::models::families::LayerType;
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections, Rope};
 use crate::ops::{Heads, ParamSpec};
@@ -30,14 +30,14 @@ struct Sizes {
 #[derive(Clone)]
 pub struct DraftLayers {
     pub layers: Vec<(AttentionSpec, MlpSpec)>,
-    /// The one after them. A draft's other norms are of the same kind.
+    /// The final norm. The draft's other norms are of the same kind.
     pub norm: NormSpec,
     pub rope: Arc<Rope>,
     pub max_positions: usize,
 }
 
 impl DraftLayers {
-    /// They are Llama's, and with the `model_type` `qwen3` they have QK norms.
+    /// Llama layers, with QK norms if `model_type` is `qwen3`.
     pub fn parse(architecture: &Value) -> Result<Self> {
         check_implemented(architecture, &json!({ "hidden_act": "silu" }))?;
         let sizes: Sizes = from_json(architecture)?;
@@ -49,11 +49,11 @@ impl DraftLayers {
             ..
         } = sizes;
         let has_qk_norms = sizes.model_type.as_deref() == Some("qwen3");
-        let usual_dim = if has_qk_norms { 128 } else { hidden_size / query.max(1) };
+        let default_dim = if has_qk_norms { 128 } else { hidden_size / query.max(1) };
         let heads = Heads {
             query,
             kv: sizes.num_key_value_heads.unwrap_or(query),
-            dim: sizes.head_dim.unwrap_or(usual_dim),
+            dim: sizes.head_dim.unwrap_or(default_dim),
         };
         check_sizes(
             &[("hidden_size", hidden_size), ("intermediate_size", intermediate_size)],
@@ -64,9 +64,7 @@ impl DraftLayers {
             Some(types) => LayerType::windows(types, depth, sizes.sliding_window)?,
             None => vec![None; depth],
         };
-        if sizes.sliding_window == Some(0) {
-            return Err(Error::input("`sliding_window` is 0").hint("write null for no window"));
-        }
+        check_sliding_window(sizes.sliding_window)?;
         let max_positions = sizes.max_position_embeddings.unwrap_or(32_768);
         let rope = Arc::new(Rope::parse(architecture, heads.dim, max_positions)?);
         let norm = NormSpec::new("norm", NormKind::RmsNorm, hidden_size, sizes.rms_norm_eps.unwrap_or(1e-6));
@@ -78,7 +76,12 @@ impl DraftLayers {
             let attention = if has_qk_norms { plain.with_qk_norms() } else { plain };
             (attention, MlpSpec::new(norm.named("post_attention_layernorm"), intermediate_size, None, false))
         });
-        Ok(Self { layers: layers.collect(), max_positions: max_positions.max(rope.reach), norm, rope })
+        Ok(Self {
+            layers: layers.collect(),
+            max_positions: max_positions.max(rope.scaled_context),
+            norm,
+            rope,
+        })
     }
 
     pub fn hidden_size(&self) -> usize {
@@ -90,7 +93,7 @@ impl DraftLayers {
         LayerSpec::transformer(attention, mlp)
     }
 
-    /// Those of the layers, each under its `prefix`, and of the final norm.
+    /// The tensors of the layers, each under its `prefix`, and of the final norm.
     pub fn tensors(&self, prefix: impl Fn(usize) -> String) -> Vec<ParamSpec> {
         (0..self.layers.len())
             .flat_map(|index| self.layer(index).tensors(&prefix(index)))

@@ -14,5 +14,4 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-pub use settings::is_draft_config;
-pub use settings::method_of;
+pub use settings::{is_draft_config, method_of};

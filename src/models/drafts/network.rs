@@ -1,4 +1,4 @@
-//! What is particular to a method of drafting, and the weights that it works with.
+//! The trait that each drafting method implements, and the weights that it is given.
 
 use std::rc::Rc;
 
@@ -15,42 +15,44 @@ use crate::models::traits::{Drafting, Pass, Predictions};
 use crate::nn::{Attention, CacheLayout, KvCache, Mlp, NormSpec, Params, Sublayer};
 use crate::ops::{Backend, Linear, Norm, Param, ParamSpec, Segment, Tape, Value};
 
-/// Of the first weights.
+/// The standard deviation of the initial weights.
 pub const DEVIATION: f64 = 0.02;
 
 pub trait Network {
     fn name(&self) -> &'static str;
     fn method(&self) -> DraftMethod;
-    /// The values that it took for its own keys of `[model]`.
+    /// The resolved values of its own `[model]` keys.
     fn resolved(&self) -> serde_json::Value;
-    /// Adds to an export what a later run inherits, but the draft's identity leaves out.
+    /// Adds training settings to the exported config. A later run inherits them, but they are not in the draft's
+    /// identity.
     fn record_training(&self, _config: &mut serde_json::Value) {}
-    /// Changes the usual layers into its own.
+    /// Modifies the default layer specs.
     fn adapt(&self, _layers: &mut DraftLayers) {}
     /// Its own tensors. Without an `lm_head.weight` among them, it borrows the target's head.
     fn tensors(&self, layers: &DraftLayers) -> Vec<ParamSpec>;
-    /// What the tensors of one layer begin with.
+    /// The prefix of one layer's tensor names.
     fn prefix(&self, layer: usize) -> String {
         format!("layers.{layer}.")
     }
-    /// Whether its own head starts as the target's.
+    /// Whether its LM head is initialized from the target's.
     fn copies_head(&self) -> bool {
         false
     }
-    /// Of one tensor's first weights.
+    /// The standard deviation of one tensor's initial weights.
     fn deviation(&self, _name: &str) -> f64 {
         DEVIATION
     }
-    /// Changes the usual head into its own.
+    /// Modifies the default LM head.
     fn head(&self, plain: Head, _own: &Params) -> Head {
         plain
     }
-    /// What its forward pass gives beside the predictions.
+    /// The extra outputs of its forward pass, which loss terms can ask for.
     fn outputs(&self) -> Vec<NamedOutput> {
         Vec::new()
     }
     fn drafting(&self) -> Drafting;
-    /// How many chains it trains on in a sample with so many labels.
+    /// The number of chains that it trains on in a sample with this many labels. A chain is the tokens predicted from
+    /// one anchor.
     fn chains(&self, labels: f64) -> f64;
     fn rows(&self, batch: &Batch, draws: Draws) -> Rows;
     fn forward(&self, weights: &Rc<DraftWeights>, tape: &Tape, pass: &Pass) -> Result<Predictions>;
@@ -89,7 +91,7 @@ pub struct DraftWeights {
     pub embedding: Param,
     pub embedding_scale: f32,
     pub head: Head,
-    /// The kind of all its norms.
+    /// The spec that all its norms follow.
     pub norm: NormSpec,
     pub backend: Backend,
     pub recompute: bool,
@@ -108,7 +110,7 @@ impl DraftWeights {
         self.norm.named(module).build(&Params::new(&self.own))
     }
 
-    /// One for each layer, with room for so many tokens of each sequence.
+    /// A KV cache for each layer. `capacities` are the sequences' maximum lengths.
     pub fn caches(&self, capacities: impl IntoIterator<Item = usize>) -> Result<Vec<KvCache>> {
         let layout = CacheLayout::new(capacities);
         self.layers.iter().map(|layer| Ok(layer.attention.cache(&layout, &self.backend)?)).collect()

@@ -1,5 +1,5 @@
-//! A draft's architecture, in the keys of a `config.json`: the recipe's keys, over those of the draft that it starts from, or else
-//! over the target's sizes.
+//! Builds a draft's `config.json`. The recipe's keys come first, then those of the `model.init` draft, or else the
+//! target's sizes.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -46,8 +46,10 @@ pub fn method_of(config: &Value) -> Option<&'static str> {
     let named = config["speculators_model_type"].as_str().or(config["architectures"][0].as_str());
     // EAGLE's authors publish theirs as Llamas of one layer.
     let is_eagle3 = config["draft_vocab_size"].is_u64() && config["num_hidden_layers"] == 1;
-    let is_dspark = config["dflash_config"]["projector_type"] == "dspark";
-    is_dspark.then_some("dspark").or(named.and_then(method_named)).or(is_eagle3.then_some("eagle3"))
+    if config["dflash_config"]["projector_type"] == "dspark" {
+        return Some("dspark");
+    }
+    named.and_then(method_named).or(is_eagle3.then_some("eagle3"))
 }
 
 pub fn is_draft_config(config: &Value) -> bool {
@@ -77,7 +79,7 @@ fn implemented() -> Value {
     })
 }
 
-/// Keys that describe the layers, and are kept from a draft that this one starts from.
+/// Keys that describe the layers, and are inherited from the `model.init` draft.
 const LAYER_KEYS: [&str; 16] = [
     "model_type",
     "vocab_size",
@@ -97,7 +99,7 @@ const LAYER_KEYS: [&str; 16] = [
     "layer_types",
 ];
 
-/// So many distinct layers at even distances. The last is avoided, since SGLang cannot give its output.
+/// `count` distinct, evenly spaced layers. The last layer is avoided, since SGLang cannot pass its output to a draft.
 fn spread(count: usize, depth: usize) -> Vec<usize> {
     let highest = depth.saturating_sub(2).max(count - 1);
     (0..count).map(|index| (index * highest).div_ceil((count - 1).max(1))).collect()
@@ -106,8 +108,8 @@ fn spread(count: usize, depth: usize) -> Vec<usize> {
 pub struct Settings<'a> {
     context: &'a BuildContext<'a>,
     pub target: &'a Arc<BaseModel>,
-    /// The config of the draft that it starts from, or null.
-    pub earlier: &'a Value,
+    /// The config of the `model.init` draft, or null.
+    pub init_config: &'a Value,
     pub config: Value,
 }
 
@@ -121,15 +123,15 @@ impl<'a> Settings<'a> {
                 .key("model.kind")
         })?;
         context.refuse_pruning("a draft that reads the target's hidden states")?;
-        let earlier = context.init_config(|config| method_of(config) == method_named(architecture));
+        let init_config = context.init_config(|config| method_of(config) == method_named(architecture));
         let decoder = &target.decoder;
         let attentions = || decoder.layers.iter().filter_map(|layer| layer.attention());
         let heads = attentions().next().map(|attention| attention.projections.heads);
-        // A draft sees its whole context, so it takes the RoPE of a layer that does.
+        // A draft attends to the whole context, so it takes the RoPE of a full-attention layer.
         let rope = attentions()
             .min_by_key(|attention| attention.window().is_some())
             .and_then(|own| own.rope.as_ref());
-        let mut config = match earlier.get("transformer_layer_config").unwrap_or(earlier) {
+        let mut config = match init_config.get("transformer_layer_config").unwrap_or(init_config) {
             Value::Null => json!({
                 "model_type": family, "vocab_size": decoder.vocab_size, "hidden_size": decoder.hidden_size,
                 "intermediate_size": decoder.layers[0].intermediate_size(),
@@ -153,35 +155,35 @@ impl<'a> Settings<'a> {
         }
         config["architectures"] = json!([architecture]);
         config["tie_word_embeddings"] = false.into();
-        let settings = Self { context, target, earlier, config };
+        let settings = Self { context, target, init_config, config };
         settings.require(&implemented())?;
-        settings.check_earlier().map_err(|error| settings.blame_earlier(error))?;
+        settings.check_init_sizes().map_err(|error| settings.blame_init(error))?;
         Ok(settings)
     }
 
-    fn blame_earlier(&self, error: Error) -> Error {
+    fn blame_init(&self, error: Error) -> Error {
         error.within("the draft's config.json").key("model.init")
     }
 
     fn tables(&self) -> [&'a Value; 5] {
-        let nested = |name: &str| &self.earlier[name];
+        let nested = |name: &str| &self.init_config[name];
         let own = nested("eagle_lite_config");
         [
             nested("dflash_config"),
             nested("eagle_config"),
             own,
-            self.earlier,
+            self.init_config,
             nested("transformer_layer_config"),
         ]
     }
 
-    /// Refuses to start from a draft that has other values for these keys.
+    /// Refuses a `model.init` draft that has other values for these keys.
     pub fn require(&self, implemented: &Value) -> Result<()> {
         let checked = self.tables().into_iter().try_for_each(|table| check_implemented(table, implemented));
-        checked.map_err(|error| self.blame_earlier(error.hint("use a draft without that setting")))
+        checked.map_err(|error| self.blame_init(error.hint("use a draft without that setting")))
     }
 
-    fn check_earlier(&self) -> Result<()> {
+    fn check_init_sizes(&self) -> Result<()> {
         let DecoderSpec { vocab_size: vocab, hidden_size: width, layers, .. } = &self.target.decoder;
         let sizes = [
             ("hidden_size", *width),
@@ -206,27 +208,27 @@ impl<'a> Settings<'a> {
         Ok(())
     }
 
-    /// A setting of the draft that it starts from, wherever its config keeps it.
+    /// A setting of the `model.init` draft, from whichever table of its config has it.
     pub fn inherited<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let found = self.tables().into_iter().map(|table| &table[key]).find(|value| !value.is_null());
-        found.map(from_json).transpose().map_err(|error| self.blame_earlier(error.within(key)))
+        found.map(from_json).transpose().map_err(|error| self.blame_init(error.within(key)))
     }
 
-    /// The target layers to read: the recipe's, or those `inherited`, or the `usual` ones. Some configs
-    /// count from the embedding, and so are `shifted` by one. The draft can do with as few as `fewest`.
+    /// The target layers to read: those `chosen` in the recipe, or else those `inherited`, or else the `default`.
+    /// `shifted` is the key of configs that count the embedding as layer 0. The draft needs at least `fewest` layers.
     pub fn layers(
         &self,
         chosen: &Option<Vec<usize>>,
         inherited: Option<Vec<usize>>,
         shifted: &str,
-        usual: Vec<f64>,
+        default: Vec<f64>,
         fewest: usize,
     ) -> Result<Vec<usize>> {
         let depth = self.target.decoder.layers.len();
         let shifted = self.inherited::<Vec<usize>>(shifted)?;
         let shifted = shifted.map(|layers| layers.into_iter().map(|layer| layer.wrapping_sub(1)).collect());
-        let usual = || {
-            let layers = Vec::from_iter(usual.iter().map(|&layer| (layer as usize).min(depth - 1)));
+        let default = || {
+            let layers = Vec::from_iter(default.iter().map(|&layer| (layer as usize).min(depth - 1)));
             if layers.is_sorted_by(|a, b| a < b)
                 || depth < fewest
                 || self.context.is_as_released("model.target_layers")
@@ -235,7 +237,7 @@ impl<'a> Settings<'a> {
             }
             spread(layers.len().min(depth), depth)
         };
-        let otherwise = inherited.or(shifted).unwrap_or_else(usual);
+        let otherwise = inherited.or(shifted).unwrap_or_else(default);
         let chosen = chosen.clone().filter(|chosen| *chosen != otherwise);
         let layers = chosen.clone().unwrap_or(otherwise);
         let key = if chosen.is_some() { "model.target_layers" } else { "model.init" };
@@ -258,15 +260,16 @@ impl<'a> Settings<'a> {
         Ok(layers)
     }
 
-    /// For a draft that borrows the target's embedding and head. It has the target's cap on its logits, but reads the
-    /// embedding with no factor, as vLLM does. A draft that it starts from says otherwise, or follows the target in both.
-    pub fn borrow_tables(&mut self) -> Result<()> {
+    /// For a draft that shares the target's embedding and LM head. A new draft takes the target's logit soft cap, but
+    /// not its embedding scale, as in vLLM. A `model.init` draft keeps its own values, and takes both from the target
+    /// if it has none.
+    pub fn share_target_embedding_and_head(&mut self) -> Result<()> {
         let DecoderSpec { embedding_scale, logit_softcap, .. } = self.target.decoder;
-        let usual = if self.earlier.is_null() { 1.0 } else { embedding_scale };
-        let scale = self.inherited(EMBEDDING_SCALE)?.or((embedding_scale != 1.0).then_some(usual));
+        let default = if self.init_config.is_null() { 1.0 } else { embedding_scale };
+        let scale = self.inherited(EMBEDDING_SCALE)?.or((embedding_scale != 1.0).then_some(default));
         for (key, value) in [(EMBEDDING_SCALE, scale), (SOFTCAP, self.inherited(SOFTCAP)?.or(logit_softcap))]
         {
-            check_positive(key, value.unwrap_or(1.0)).map_err(|error| self.blame_earlier(error))?;
+            check_positive(key, value.unwrap_or(1.0)).map_err(|error| self.blame_init(error))?;
             self.config[key] = json!(value);
         }
         Ok(())
@@ -276,7 +279,7 @@ impl<'a> Settings<'a> {
         self.context.vocabulary_size.unwrap_or(self.target.decoder.vocab_size)
     }
 
-    /// Gives the draft `depth` layers, which slide only where they did in the draft that it starts from.
+    /// Builds the spec of a draft with `depth` layers.
     pub fn finish(mut self, depth: usize, network: impl Network + 'static) -> Result<Box<dyn ModelSpec>> {
         let config = &mut self.config;
         config["num_hidden_layers"] = depth.into();
@@ -285,12 +288,13 @@ impl<'a> Settings<'a> {
         }
         let mut layers = DraftLayers::parse(config).map_err(|error| error.key("model"))?;
         network.adapt(&mut layers);
-        // Loaders fall back in silence when the spelling that they know is absent.
+        // Write both the old and the new RoPE keys, since a loader silently uses its default if the one that it knows
+        // is absent.
         let rope = &layers.rope.parameters;
         config["rope_theta"] = rope["rope_theta"].clone();
         config["rope_scaling"] = json!((rope["rope_type"] != "default").then_some(rope));
         config["rope_parameters"] = rope.clone();
-        // Some trainers write the length that they trained at, past which a server's draft fails.
+        // Some trainers write their training length here, and a server's draft would fail beyond it.
         if config["rope_scaling"].is_null() {
             layers.max_positions = layers.max_positions.max(self.target.decoder.max_positions);
             config["max_position_embeddings"] = layers.max_positions.into();

@@ -1,4 +1,4 @@
-//! What a family of checkpoints has to say.
+//! The trait that each model family implements.
 
 use serde_json::Value;
 
@@ -18,22 +18,23 @@ pub trait Family: Send + Sync {
         Ok(None)
     }
 
-    /// Refuses a choice of the source's layers that makes no model of this family.
+    /// Refuses a pruning whose kept layers would not be a valid model of this family.
     fn check_kept(&self, _source: &DecoderSpec, _kept: &[usize]) -> Result<()> {
         Ok(())
     }
 
-    /// Makes the source's `config.json` describe a decoder with other layers.
+    /// Updates the source's `config.json` to describe this decoder's layers.
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {
         config["num_hidden_layers"] = decoder.layers.len().into();
     }
 
-    /// The keys of `generation_config.json` that name layers, and so do not hold for a pruned model.
+    /// The keys of `generation_config.json` that refer to layers, and so are dropped for a pruned model.
     fn layer_keys(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// What a stored tensor holds, by the names that the specs declare.
+    /// Maps a checkpoint tensor to the spec's tensor names. A fused tensor gives several, and an unused one gives
+    /// none.
     fn unpack(&self, stored: Stored, _decoder: &DecoderSpec) -> Vec<(String, Stored)> {
         vec![(stored.name.trim_start_matches("model.").into(), stored)]
     }
@@ -59,7 +60,7 @@ pub trait Family: Send + Sync {
     }
 }
 
-/// As `transformers` stores the tensors of most causal models.
+/// A tensor's checkpoint name in most causal models of `transformers`.
 pub fn stored_name(name: &str) -> String {
     if name == HEAD { name.into() } else { format!("model.{name}") }
 }

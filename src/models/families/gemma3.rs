@@ -95,7 +95,8 @@ struct Config {
     sliding_window_pattern: usize,
 }
 
-/// Of the full layers, and of the sliding ones. Older configs give their bases and the first one's scaling by keys of their own.
+/// The RoPE of the full layers, and of the sliding ones. Older configs use separate keys for the two bases and the
+/// scaling.
 fn ropes(config: &Value, sizes: &Sizes) -> Result<[Arc<Rope>; 2]> {
     let rope = |kind: &str, theta: &str, scaling: &Value| {
         let table = with_defaults(
@@ -114,7 +115,9 @@ fn ropes(config: &Value, sizes: &Sizes) -> Result<[Arc<Rope>; 2]> {
 
 fn parse(config: &Value) -> Result<DecoderSpec> {
     check_implemented(config, &json!({ "use_bidirectional_attention": false, "per_layer_config": null }))?;
-    let (sizes, gemma, own) = (Sizes::parse(config)?, Gemma::parse(config)?, from_json::<Config>(config)?);
+    let sizes = Sizes::parse(config)?;
+let gemma = Gemma::parse(config)?;
+let own = from_json::<Config>(config)?;
     check_positive("query_pre_attn_scalar", own.query_pre_attn_scalar)?;
     let norm = sizes.norm(NormKind::ZeroCentered);
     let [full, sliding] = ropes(config, &sizes)?;

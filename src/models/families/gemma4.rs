@@ -22,7 +22,8 @@ use crate::nn::{
 };
 use crate::ops::{Heads, ParamSpec, Role};
 
-/// Checkpoints hold these for all layers at once, joined along this axis. Here each layer has its own part.
+/// Checkpoints store these for all layers in one tensor, concatenated along this axis. Here each layer has its own
+/// slice.
 const PER_LAYER: [(&str, usize); 2] =
     [("embed_tokens_per_layer.weight", 1), ("per_layer_model_projection.weight", 0)];
 
@@ -70,7 +71,7 @@ impl Config {
         check_heads(heads).map(|()| heads).map_err(|error| error.within(format!("layer {layer}")))
     }
 
-    /// The dense MLP, or experts that have it beside them.
+    /// The dense MLP, or an MoE block with that MLP as its shared expert.
     fn feedforward(&self, dense: MlpSpec) -> Result<SublayerSpec> {
         if !self.enable_moe_block {
             return Ok(SublayerSpec::Mlp(dense));
@@ -122,8 +123,11 @@ impl Config {
 
 fn parse(config: &Value) -> Result<DecoderSpec> {
     check_implemented(config, &json!({ "use_bidirectional_attention": "vision", "rope_scaling": null }))?;
-    let (sizes, gemma, own) = (Sizes::parse(config)?, Gemma::parse(config)?, from_json::<Config>(config)?);
-    let (depth, norm) = (sizes.num_hidden_layers, sizes.norm(NormKind::RmsNorm));
+    let sizes = Sizes::parse(config)?;
+let gemma = Gemma::parse(config)?;
+let own = from_json::<Config>(config)?;
+    let depth = sizes.num_hidden_layers;
+let norm = sizes.norm(NormKind::RmsNorm);
     let mut windows = gemma.windows(depth, 6)?;
     // Whatever the config says, `transformers` makes the last layer a full one.
     windows[depth - 1] = None;
@@ -132,7 +136,8 @@ fn parse(config: &Value) -> Result<DecoderSpec> {
     let mut kinds: [Option<(Heads, Arc<Rope>)>; 2] = [None, None];
     let mut layers = Vec::new();
     for (index, window) in windows.into_iter().enumerate() {
-        let (is_full, shares) = (window.is_none(), own.num_kv_shared_layers >= depth - index);
+        let is_full = window.is_none();
+let shares = own.num_kv_shared_layers >= depth - index;
         let heads = own.heads(sizes.heads(), index, is_full)?;
         let kind = if is_full { "full_attention" } else { "sliding_attention" };
         let rope = match &kinds[usize::from(is_full)] {
@@ -167,7 +172,7 @@ fn parse(config: &Value) -> Result<DecoderSpec> {
         sublayers.extend(per_layer_input.clone().into_iter().chain([SublayerSpec::Scalar("layer_scalar")]));
         layers.push(LayerSpec(sublayers));
     }
-    if let Some(layer) = first_without_keys(&layers) {
+    if let Some(layer) = first_without_kv_source(&layers) {
         return Err(Error::input(format!(
             "`num_kv_shared_layers` is too large: layer {layer} has no earlier layer of its type to share keys and values with"
         )));
@@ -179,12 +184,12 @@ fn shares(layer: &LayerSpec) -> bool {
     layer.attention().is_some_and(|own| own.kv_source == KvSource::Shared)
 }
 
-/// The first layer that shares keys and values which no layer before it computes.
-fn first_without_keys(layers: &[LayerSpec]) -> Option<usize> {
-    let is_served = |layer: &LayerSpec| {
+/// The first layer that shares keys and values, although no layer of its type computes any.
+fn first_without_kv_source(layers: &[LayerSpec]) -> Option<usize> {
+    let has_provider = |layer: &LayerSpec| {
         layers.iter().any(|other| !shares(other) && LayerType::of(other) == LayerType::of(layer))
     };
-    layers.iter().position(|layer| shares(layer) && !is_served(layer))
+    layers.iter().position(|layer| shares(layer) && !has_provider(layer))
 }
 
 fn is_unified(config: &Value) -> bool {
@@ -234,11 +239,11 @@ impl Family for Gemma4 {
             )
         };
         let layers = source.keep(kept).layers;
-        if let Some(layer) = first_without_keys(&layers) {
-            let mut givers = of_type(LayerType::of(&layers[layer]));
-            givers.retain(|&other| !shares(&source.layers[other]));
+        if let Some(layer) = first_without_kv_source(&layers) {
+            let mut providers = of_type(LayerType::of(&layers[layer]));
+            providers.retain(|&other| !shares(&source.layers[other]));
             return Err(Error::input(format!("layer {} reads the keys and values of a layer that is not kept", kept[layer]))
-                .hint(format!("list the layers in `keep_layers`, with one of {givers:?}; in the source it reads the last of those")));
+                .hint(format!("list the layers in `keep_layers`, with one of {providers:?}; it was trained to read the last of those")));
         } else if layers.last().map(LayerType::of) != Some(LayerType::Full) {
             return Err(Error::input(
                 "a Gemma 4 model must end with a full-attention layer, or other programs cannot load it",
@@ -275,20 +280,20 @@ impl Family for Gemma4 {
         let axis =
             PER_LAYER.iter().find(|(own, _)| *own == name && stored.shape.len() == 2).map(|(_, axis)| *axis);
         if let Some((axis, input)) = axis.zip(decoder.layers[0].per_layer_input()) {
-            let turned = |stored: &Stored| if axis == 1 { stored.transposed() } else { stored.clone() };
-            let parts = turned(&stored).split(stored.shape[axis] / input.projection_norm.size);
+            let transposed = |stored: &Stored| if axis == 1 { stored.transposed() } else { stored.clone() };
+            let parts = transposed(&stored).split(stored.shape[axis] / input.projection_norm.size);
             return parts
                 .iter()
                 .enumerate()
-                .map(|(layer, part)| (format!("layers.{layer}.{name}"), turned(part)))
+                .map(|(layer, part)| (format!("layers.{layer}.{name}"), transposed(part)))
                 .collect();
         }
         // Published checkpoints have these in the layers that share keys and values too, where nothing reads them.
-        let is_idle = in_layer(&name).is_some_and(|(layer, rest)| {
+        let is_unused = in_layer(&name).is_some_and(|(layer, rest)| {
             decoder.layers.get(layer).is_some_and(shares)
                 && ["self_attn.k_", "self_attn.v_"].iter().any(|start| rest.starts_with(start))
         });
-        if is_idle { Vec::new() } else { vec![(name, stored)] }
+        if is_unused { Vec::new() } else { vec![(name, stored)] }
     }
 
     fn pack<'a>(&self, mut tensors: Vec<Pending<'a>>) -> Vec<Pending<'a>> {

@@ -1,4 +1,4 @@
-//! GPT-2, whose checkpoints join and transpose their matrices.
+//! GPT-2, whose checkpoints fuse Q, K and V, and store their matrices transposed.
 
 use candle_core::{Device, Tensor};
 use schemars::JsonSchema;
@@ -59,7 +59,7 @@ impl Default for Config {
 
 pub const ARCHITECTURE: &str = "GPT2LMHeadModel";
 
-/// Each stored module, and the decoder's modules that lie side by side in it.
+/// Each checkpoint module, and the decoder's modules that are fused in it.
 const MODULES: [(&str, &[&str]); 9] = [
     ("wte", &["embed_tokens"]),
     ("wpe", &["embed_positions"]),
@@ -169,10 +169,12 @@ impl Family for Gpt2 {
         let has_biases = groups.iter().any(|(name, ..)| name.ends_with(".bias"));
         let mut packed = Vec::new();
         for (name, in_layer, pieces) in groups {
-            let (mut shape, dtype) = (pieces[0].shape.clone(), pieces[0].dtype);
+            let mut shape = pieces[0].shape.clone();
+let dtype = pieces[0].dtype;
             shape[0] *= pieces.len();
             if !has_biases && (in_layer || shape.len() == 1) {
-                let (name, size) = (name.replace(".weight", ".bias"), shape[0]);
+                let name = name.replace(".weight", ".bias");
+let size = shape[0];
                 packed.push(Pending {
                     name,
                     shape: vec![size],
@@ -180,15 +182,15 @@ impl Family for Gpt2 {
                     produce: Box::new(move || Ok(Tensor::zeros(size, dtype, &Device::Cpu)?)),
                 });
             }
-            let turned = in_layer && shape.len() == 2;
+            let transposed = in_layer && shape.len() == 2;
             let produce = Box::new(move || {
                 let pieces = pieces.iter().map(|piece| Ok((piece.produce)()?.to_dtype(dtype)?));
                 let joined = Tensor::cat(&pieces.collect::<Result<Vec<_>>>()?, 0)?;
-                Ok(if turned { joined.t()? } else { joined })
+                Ok(if transposed { joined.t()? } else { joined })
             });
             packed.push(Pending {
                 name,
-                shape: if turned { vec![shape[1], shape[0]] } else { shape },
+                shape: if transposed { vec![shape[1], shape[0]] } else { shape },
                 dtype,
                 produce,
             });

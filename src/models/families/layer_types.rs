@@ -1,9 +1,10 @@
-//! `layer_types`: which mixer each layer has.
+//! `layer_types`: the kind of attention in each layer.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::error::{Error, Result};
+use crate::models::checks::check_sliding_window;
 use crate::nn::LayerSpec;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -23,7 +24,7 @@ impl LayerType {
             .map_or(Self::Linear, |own| if own.window().is_some() { Self::Sliding } else { Self::Full })
     }
 
-    /// Those that a config lists; or else a full layer at every `period`, and `other` ones between.
+    /// The `listed` types, or else full attention in every `period`-th layer and `other` in the rest.
     pub fn listed_or_periodic(
         listed: Option<Vec<Self>>,
         depth: usize,
@@ -56,15 +57,14 @@ impl LayerType {
     /// Each layer's window, where the sliding ones have this `size`.
     pub fn windows(types: &[Self], depth: usize, size: Option<usize>) -> Result<Vec<Option<usize>>> {
         Self::check(types, depth, Self::Sliding)?;
-        if size == Some(0) {
-            return Err(Error::input("`sliding_window` is 0").hint("write null for no window"));
-        } else if size.is_none() && types.contains(&Self::Sliding) {
+        check_sliding_window(size)?;
+        if size.is_none() && types.contains(&Self::Sliding) {
             return Err(Error::input("`layer_types` has sliding layers, but no `sliding_window` is in use"));
         }
         Ok(types.iter().map(|kind| size.filter(|_| *kind == Self::Sliding)).collect())
     }
 
-    /// Makes a config list these layers.
+    /// Writes the number and the types of these layers into a config.
     pub fn write(layers: &[LayerSpec], config: &mut Value) {
         config["num_hidden_layers"] = layers.len().into();
         config["layer_types"] = serde_json::json!(Vec::from_iter(layers.iter().map(Self::of)));

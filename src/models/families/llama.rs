@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::family::Family;
 use super::layer_types::LayerType;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::io::text::from_json;
 use crate::models::checks::{
-    check_architecture, check_heads, check_implemented, check_plain_decoder, check_sizes,
+    check_architecture, check_heads, check_implemented, check_plain_decoder, check_sizes, check_sliding_window,
 };
 use crate::models::decoder::DecoderSpec;
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections, Rope};
@@ -69,12 +69,12 @@ impl Config {
 
     fn heads(&self) -> Heads {
         let query = self.num_attention_heads;
-        let usual_dim =
+        let default_dim =
             if self.model_type == ModelType::Qwen3 { 128 } else { self.hidden_size / query.max(1) };
         Heads {
             query,
             kv: self.num_key_value_heads.unwrap_or(query),
-            dim: self.head_dim.unwrap_or(usual_dim),
+            dim: self.head_dim.unwrap_or(default_dim),
         }
     }
 
@@ -88,9 +88,7 @@ impl Config {
                 (size.filter(|_| self.use_sliding_window == Some(true)), self.max_window_layers.unwrap_or(28))
             }
         };
-        if size == Some(0) {
-            return Err(Error::input("`sliding_window` is 0").hint("write null for no window"));
-        }
+        check_sliding_window(size)?;
         match &self.layer_types {
             None => Ok((0..depth).map(|layer| size.filter(|_| layer >= first_sliding)).collect()),
             Some(types) => LayerType::windows(types, depth, size),
@@ -134,7 +132,7 @@ impl Family for Llama {
             LayerSpec::transformer(attention, mlp)
         });
         let tied = own.tie_word_embeddings == Some(true);
-        Ok(DecoderSpec::new(own.vocab_size, layers.collect(), norm, max_positions.max(rope.reach), tied))
+        Ok(DecoderSpec::new(own.vocab_size, layers.collect(), norm, max_positions.max(rope.scaled_context), tied))
     }
 
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {

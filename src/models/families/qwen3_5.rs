@@ -66,7 +66,7 @@ impl Config {
 }
 
 fn attention(config: &Value, sizes: &Sizes, norm: NormSpec) -> Result<AttentionSpec> {
-    // These give an image's rows and columns positions of their own. For text they all equal the token's.
+    // M-RoPE gives an image's rows and columns their own positions. For text it equals plain RoPE.
     let mut plain = config.clone();
     for key in ["rope_parameters", "rope_scaling"] {
         if let Some(table) = plain.get_mut(key).and_then(Value::as_object_mut) {
@@ -120,7 +120,8 @@ fn parse(config: &Value) -> Result<DecoderSpec> {
     if config["output_gate_type"] != "silu" {
         check_implemented(config, &json!({ "output_gate_type": "swish" }))?;
     }
-    let (sizes, own) = (Sizes::parse(config)?, from_json::<Config>(config)?);
+    let sizes = Sizes::parse(config)?;
+let own = from_json::<Config>(config)?;
     let norm = sizes.norm(NormKind::ZeroCentered);
     let attention = SublayerSpec::Attention(attention(config, &sizes, norm.named("input_layernorm"))?);
     let delta_net = SublayerSpec::DeltaNet(own.delta_net(norm.named("input_layernorm"))?);

@@ -46,7 +46,8 @@ impl Family for Qwen3Moe {
         check_implemented(config, &json!({ "shared_expert_intermediate_size": 0 }))?;
         check_sizes(&[], &[("decoder_sparse_step", own.decoder_sparse_step)])?;
         check_experts(experts, ("num_experts_per_tok", own.num_experts_per_tok), own.moe_intermediate_size)?;
-        // Unlike Qwen3's, its window is that of every layer, and its heads share out the width.
+        // Unlike in Qwen3, the window applies to every layer, and `head_dim` defaults to the hidden size over the
+        // heads.
         dense["model_type"] = "qwen3".into();
         dense["max_window_layers"] = 0.into();
         dense["layer_types"] = Value::Null;
@@ -79,7 +80,7 @@ impl Family for Qwen3Moe {
             (0..layers.len()).filter(|&index| layers[index].moe().is_none()).collect();
     }
 
-    /// With a tensor for each expert's matrix, as the hub has them.
+    /// Writes one tensor per expert matrix, like the checkpoints on the hub.
     fn pack<'a>(&self, tensors: Vec<Pending<'a>>) -> Vec<Pending<'a>> {
         renamed(tensors.into_iter().flat_map(experts::unstack).collect(), stored_name)
     }

@@ -1,5 +1,5 @@
-//! What the families share whose text model may stand alone, or lie inside a checkpoint with towers for images and
-//! sound. Only the text model is read, and an export is that model alone.
+//! Shared code of the families whose text model may be part of a multimodal checkpoint. Only the text model is loaded
+//! and exported.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -14,7 +14,7 @@ use crate::models::decoder::DecoderSpec;
 use crate::nn::{LayerSpec, NormKind, NormSpec};
 use crate::ops::Heads;
 
-/// How the names of the other tensors begin. `mtp` is a draft that Qwen trains along with its models.
+/// The prefixes of the tensors outside the text model. `mtp` is Qwen's multi-token prediction head.
 const OTHER_PARTS: [&str; 8] = [
     "visual.",
     "mtp.",
@@ -26,7 +26,7 @@ const OTHER_PARTS: [&str; 8] = [
     "embed_audio.",
 ];
 
-/// The text model's own config, with what the outer one decides for it.
+/// The text model's config, with the keys that the outer config overrides.
 pub fn text_config(config: &Value) -> Value {
     let Some(model_type) = config["model_type"].as_str().filter(|name| !name.ends_with("_text")) else {
         return config.clone();
@@ -45,7 +45,7 @@ pub fn text_config(config: &Value) -> Value {
     text
 }
 
-/// Gives `parse` the text model's config over its `defaults`, and says where a fault lies.
+/// Calls `parse` on the text model's config with `defaults` filled in. Errors name `text_config` if it is nested.
 pub fn parse_text(
     config: &Value,
     defaults: Value,
@@ -57,13 +57,14 @@ pub fn parse_text(
         .map_err(|error| if config["text_config"].is_null() { error } else { error.within("`text_config`") })
 }
 
-/// Replaces a config by that of its text model, of this class in `transformers`.
+/// Replaces a config by its text model's, with `class` as its architecture.
 pub fn keep_text(config: &mut Value, class: &str) {
     *config = text_config(config);
     config["architectures"] = serde_json::json!([class]);
 }
 
-/// A tensor of the text model by its name there. Versions of `transformers` nest that in different ways.
+/// A tensor with its name inside the text model, or `None` if it belongs to another part. Versions of `transformers`
+/// nest the text model differently.
 pub fn text_tensor(stored: Stored) -> Option<(String, Stored)> {
     let name = stored
         .name
@@ -73,7 +74,7 @@ pub fn text_tensor(stored: Stored) -> Option<(String, Stored)> {
     OTHER_PARTS.iter().all(|part| !name.starts_with(part)).then(|| name.into()).map(|name| (name, stored))
 }
 
-/// The name of a module of the text model, in a model that has towers if its config does.
+/// A text module's name in `transformers`, which has a `language_model` prefix if the config is multimodal.
 pub fn module_beside_towers(stored: &str, config: &Value) -> String {
     let is_alone = config["model_type"].as_str().is_some_and(|name| name.ends_with("_text"));
     if is_alone { stored.into() } else { stored.replacen("model.", "model.language_model.", 1) }
@@ -109,19 +110,20 @@ impl Sizes {
         Heads { query: self.num_attention_heads, kv: self.num_key_value_heads, dim: self.head_dim }
     }
 
-    /// Of an attention's four projections.
+    /// Whether each of the four attention projections has a bias.
     pub fn biases(&self) -> [bool; 4] {
         [self.attention_bias == Some(true); 4]
     }
 
-    /// The final one.
+    /// The final norm.
     pub fn norm(&self, kind: NormKind) -> NormSpec {
         NormSpec::new("norm", kind, self.hidden_size, self.rms_norm_eps)
     }
 
     pub fn decoder(&self, layers: Vec<LayerSpec>, norm: NormSpec) -> DecoderSpec {
-        let reaches = layers.iter().filter_map(|layer| Some(layer.attention()?.rope.as_ref()?.reach));
-        let max_positions = reaches.fold(self.max_position_embeddings, usize::max);
+        let scaled_contexts =
+            layers.iter().filter_map(|layer| Some(layer.attention()?.rope.as_ref()?.scaled_context));
+        let max_positions = scaled_contexts.fold(self.max_position_embeddings, usize::max);
         DecoderSpec::new(self.vocab_size, layers, norm, max_positions, self.tie_word_embeddings)
     }
 }

@@ -80,12 +80,12 @@ impl Family for Voxtral {
         Llama.write_layers(decoder, &mut config["text_config"]);
     }
 
-    /// The hub has `language_model.model.layers`. Versions of `transformers` have also saved
-    /// `model.language_model.layers` and `language_model.model.model.layers`.
     fn module_name(&self, stored: &str, _: &Value) -> String {
         stored.replacen("language_model.model.", "model.language_model.", 1)
     }
 
+    /// The hub has `language_model.model.layers`. Versions of `transformers` have also saved
+    /// `model.language_model.layers` and `language_model.model.model.layers`.
     fn unpack(&self, stored: Stored, _: &DecoderSpec) -> Vec<(String, Stored)> {
         let name = stored.name.trim_start_matches("model.").trim_start_matches("language_model.");
         vec![(name.trim_start_matches("model.").into(), stored)]

@@ -17,11 +17,11 @@ pub struct Block {
     pub directions: Tensor,
 }
 
-/// What a block leaves behind, without a gradient.
+/// A block's side outputs, without gradients.
 pub struct Trace {
-    /// The attention's, for each level.
+    /// The attention's recurrent state, for each level.
     pub state: Tensor,
-    /// The tokens that each expert got.
+    /// The number of tokens routed to each expert.
     pub counts: Tensor,
 }
 
@@ -43,7 +43,8 @@ impl Block {
     /// The residual stream and the load-balance term.
     pub fn forward(&self, tape: &Tape, h: &Value, levels: &Levels) -> Result<([Value; 2], Trace)> {
         let rows = levels.spans.iter().map(|span| span.len()).sum();
-        let (x, qkv) = (self.norm(tape, h, "norm_attn")?, self.stack("attn.w_qkv", Some("attn.b_qkv")));
+        let x = self.norm(tape, h, "norm_attn")?;
+        let qkv = self.stack("attn.w_qkv", Some("attn.b_qkv"));
         let part = |only: usize| {
             tape.grouped(&x, &qkv, &(0..3).map(|part| if part == only { rows } else { 0 }).collect())
         };
@@ -79,7 +80,8 @@ impl Block {
 
     fn experts(&self, tape: &Tape, u: &Value, Routes { dispatch, weights, .. }: &Routes) -> Result<Value> {
         let half = |x: &Value, half: usize| {
-            let (name, bias) = (|matrix: &str| format!("moe.{matrix}{half}"), format!("moe.b{half}"));
+            let name = |matrix: &str| format!("moe.{matrix}{half}");
+            let bias = format!("moe.b{half}");
             if self.shape.siren_rank == 0 {
                 return dispatch.project(tape, x, &self.stack(&name("w"), Some(&bias)));
             }

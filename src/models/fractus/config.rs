@@ -1,4 +1,4 @@
-//! `kind = "fractus"`: its keys, its tensors and their first values.
+//! `kind = "fractus"`: its keys, its tensors and their initialization.
 
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
@@ -87,7 +87,7 @@ pub enum RouterInput {
     Alternating,
 }
 
-/// Every key, settled.
+/// The resolved value of every key.
 #[derive(Debug, Clone, Copy, Deserialize)]
 pub struct Shape {
     pub vocab_size: usize,
@@ -109,8 +109,8 @@ pub struct Shape {
 }
 
 impl FractusConfig {
-    /// Its `config.json`: these keys over the `earlier` ones, over the published ones.
-    pub(super) fn settle(&self, earlier: &Value, vocab: Option<usize>) -> Value {
+    /// Its `config.json`. The recipe's keys come first, then those of `model.init`, then the published values.
+    pub(super) fn merge_config(&self, init_config: &Value, vocab: Option<usize>) -> Value {
         let mut config = json!({
             "model_type": MODEL_TYPE, "format": FORMAT, "vocab_size": vocab.unwrap_or(50_257), "d_model": 1280, "n_layers": 16,
             "n_heads": 20, "d_head": null, "n_levels": 2, "n_oscillators": 16, "coupling_rank": 8, "n_experts": 128, "top_k": 2,
@@ -118,7 +118,7 @@ impl FractusConfig {
         });
         let own = json!(self);
         for (key, value) in config.as_object_mut().into_iter().flatten() {
-            *value = [&own[key], &earlier[key]]
+            *value = [&own[key], &init_config[key]]
                 .into_iter()
                 .find(|value| !value.is_null())
                 .unwrap_or(value)
@@ -174,8 +174,8 @@ impl Shape {
         Ok(shape)
     }
 
-    /// Every tensor, by the names of the original's checkpoints, and how it starts.
-    pub fn tensors(&self) -> Vec<(ParamSpec, Start)> {
+    /// Every tensor under its name in the original's checkpoints, with its initializer.
+    pub fn tensors(&self) -> Vec<(ParamSpec, Initializer)> {
         let Self {
             d_model: d,
             n_experts: e,
@@ -185,13 +185,16 @@ impl Shape {
             coupling_rank,
             ..
         } = *self;
-        let within = |bound: f64| Start::Between(-bound, bound);
+        let within = |bound: f64| Initializer::Uniform(-bound, bound);
         let fan = |gain: f64, size: usize| within((gain / size as f64).sqrt());
-        let vector = |name: &str, shape: &[usize], start| (ParamSpec::new(name, shape, Role::Vector), start);
-        let matrix = |name: &str, shape: &[usize], inputs_first, start| {
-            (ParamSpec { inputs_first, ..ParamSpec::new(name, shape, Role::Matrix) }, start)
+        let vector = |name: &str, shape: &[usize], initializer| {
+            (ParamSpec::new(name, shape, Role::Vector), initializer)
         };
-        let (zeros, ones) = (Start::Between(0.0, 0.0), Start::Between(1.0, 1.0));
+        let matrix = |name: &str, shape: &[usize], inputs_first, initializer| {
+            (ParamSpec { inputs_first, ..ParamSpec::new(name, shape, Role::Matrix) }, initializer)
+        };
+        let zeros = Initializer::Uniform(0.0, 0.0);
+        let ones = Initializer::Uniform(1.0, 1.0);
 
         let mut block = Vec::new();
         for norm in ["norm_attn", "norm_kur", "norm_moe"] {
@@ -208,7 +211,7 @@ impl Shape {
             vector("attn.level_logits", &[self.n_levels], zeros),
             vector("kuramoto.omega", &[n], within(0.35)),
             vector("kuramoto.coupling_u", &[n, coupling_rank], within(1.0)),
-            vector("kuramoto.coupling_lambda", &[coupling_rank], Start::Between(0.01, 0.51)),
+            vector("kuramoto.coupling_lambda", &[coupling_rank], Initializer::Uniform(0.01, 0.51)),
             vector("moe.b1", &[e, f], zeros),
             vector("moe.b2", &[e, d], zeros),
         ]);
@@ -227,8 +230,8 @@ impl Shape {
             ..ParamSpec::new(EMBEDDING, &[self.vocab_size, d], Role::Table)
         };
         let blocks = (0..self.n_layers).flat_map(|index| {
-            block.iter().map(move |(spec, start)| {
-                (ParamSpec { name: format!("blocks.{index}.{}", spec.name), ..spec.clone() }, *start)
+            block.iter().map(move |(spec, initializer)| {
+                (ParamSpec { name: format!("blocks.{index}.{}", spec.name), ..spec.clone() }, *initializer)
             })
         });
         // Training reads neither of these heads, but the original's checkpoints have them.
@@ -238,20 +241,19 @@ impl Shape {
                 vector(&format!("{head}.bias"), &[1], fan(1.0, d)),
             ]
         });
-        [(table, Start::Normal)].into_iter().chain(blocks).chain(unused).collect()
+        [(table, Initializer::Normal)].into_iter().chain(blocks).chain(unused).collect()
     }
 }
 
 #[derive(Clone, Copy)]
-pub enum Start {
+pub enum Initializer {
     Normal,
-    /// Uniform.
-    Between(f64, f64),
+    Uniform(f64, f64),
 }
 
-impl Start {
+impl Initializer {
     pub fn draw(self, spec: &ParamSpec, init: Init) -> Result<Tensor> {
-        let Self::Between(low, high) = self else { return init.draw(spec) };
+        let Self::Uniform(low, high) = self else { return init.draw(spec) };
         let key = Key::new(init.seed).purpose("init").purpose(&spec.name);
         let values = (0..spec.count())
             .into_par_iter()

@@ -50,14 +50,14 @@ impl CausalLm for Network {
         } else if prompts.iter().any(|prompt| prompt.audio().is_some()) {
             return Err(Error::input("Fractus does not take audio input"));
         }
-        let state = self.spread(&self.zeros(&[1, n_heads, d_head, d_head + 1])?)?;
+        let state = self.to_levels(&self.zeros(&[1, n_heads, d_head, d_head + 1])?)?;
         let start = Memory { read: 0, last: self.zeros(&[1, d_model])?, states: vec![state; n_layers] };
         let start = Sequence { committed: start.clone(), latest: start, proposals: Vec::new() };
         Ok(Box::new(Recurrence { network: self, sequences: vec![Some(start.clone()); prompts.len()], start }))
     }
 }
 
-/// A sequence after some tokens. Inside a chunk, each level keeps its own state.
+/// A sequence's state after `read` tokens. Inside a chunk, each level keeps its own state.
 #[derive(Clone)]
 struct Memory {
     read: usize,
@@ -67,7 +67,7 @@ struct Memory {
 }
 
 impl Memory {
-    /// Reads more, with chunks that end where training's would.
+    /// Runs more tokens, with the same chunk boundaries as in training.
     fn advance(&mut self, model: &Network, mut tokens: &[u32]) -> Result<()> {
         let chunk = model.chunk;
         let tape = Tape::new(&model.backend, false);
@@ -77,7 +77,7 @@ impl Memory {
             let begins = self.read.is_multiple_of(chunk);
             let state = |block: usize| {
                 if begins {
-                    model.spread(&model.carry(&self.states[block])?)
+                    model.to_levels(&model.carry(&self.states[block])?)
                 } else {
                     Ok(self.states[block].clone())
                 }
@@ -85,17 +85,15 @@ impl Memory {
             let thought = if begins { self.last.clone() } else { self.last.zeros_like()? };
             let ([h, _], traces) =
                 model.run(&tape, piece, std::iter::once(0..piece.len()).collect(), &thought, state)?;
-            let (last, states) = (
-                h.detach().narrow(0, piece.len() - 1, 1)?,
-                traces.into_iter().map(|trace| trace.state).collect(),
-            );
+            let last = h.detach().narrow(0, piece.len() - 1, 1)?;
+            let states = traces.into_iter().map(|trace| trace.state).collect();
             *self = Self { read: self.read + piece.len(), last, states };
         }
         Ok(())
     }
 }
 
-/// A recurrent state cannot be cut back, so the one after the committed tokens is kept to return to.
+/// A recurrent state cannot be truncated, so the state after the committed tokens is kept for rolling back.
 #[derive(Clone)]
 struct Sequence {
     committed: Memory,
@@ -106,9 +104,9 @@ struct Sequence {
 
 struct Recurrence<'a> {
     network: &'a Network,
-    /// Those that have ended hold nothing.
+    /// `None` for a sequence that has ended.
     sequences: Vec<Option<Sequence>>,
-    /// One that has read nothing.
+    /// The state of an empty sequence.
     start: Sequence,
 }
 

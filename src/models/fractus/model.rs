@@ -18,7 +18,7 @@ use crate::models::build::BuildOptions;
 use crate::models::checks::with_defaults;
 use crate::models::decoding::{Autoregressive, CausalLm, Drafter};
 use crate::models::head::Head;
-use crate::models::kinds::scratch::Tokens;
+use crate::models::kinds::scratch::ScratchTokenizer;
 use crate::models::loading::{BaseModel, GenerationConfig, Init, ModelFiles};
 use crate::models::spec::{BuildContext, Dimensions, DraftMethod, ModelSpec};
 use crate::models::state_dict::{StateDict, pending};
@@ -26,7 +26,7 @@ use crate::models::traits::{Model, Pass, Predictions, ROUTER_STATISTICS};
 use crate::ops::{Param, ParamSpec, Role, Tape, padding_rows};
 
 const PUBLISHED_CHUNK: usize = 128;
-/// What the original stores beside its weights: carried state, logs, and what follows from the sizes.
+/// Tensors in the original's checkpoints that are not weights: recurrent state, logs and constants.
 const BUFFERS: [&str; 7] = [
     "thought_state",
     "last_lb_loss",
@@ -48,27 +48,27 @@ struct FractusSpec {
     chunk: usize,
 }
 
-/// What an expert keeps of one token for the backward pass.
+/// The floats per token that an expert saves for the backward pass.
 fn expert_floats(shape: Shape) -> usize {
     2 * shape.d_model + 2 * shape.expert_d_ff + 4 * shape.siren_rank
 }
 
-/// The same of the router, on a CPU.
+/// The floats per token that the router saves, on a CPU.
 fn router_floats(shape: Shape) -> usize {
     100 * shape.n_oscillators + 10 * shape.n_experts
 }
 
 impl FractusConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
-        let earlier = context.init_config(|config| config["model_type"] == MODEL_TYPE);
+        let init_config = context.init_config(|config| config["model_type"] == MODEL_TYPE);
         if self.embedding_std.is_some() && context.init.is_some() {
             context.store.monitor.warn("`embedding_std` does not change an embedding that `init` gives");
         }
         let deviation = self.embedding_std.unwrap_or(1.0);
-        let tokens = Tokens::find(context)?;
-        let mut architecture = self.settle(earlier, tokens.vocab_size);
-        tokens.complete(&mut architecture);
-        let inherited = earlier["chunk_size"].as_u64().map(|size| size.max(1) as usize);
+        let tokens = ScratchTokenizer::find(context)?;
+        let mut architecture = self.merge_config(init_config, tokens.vocab_size);
+        tokens.set_special_tokens(&mut architecture);
+        let inherited = init_config["chunk_size"].as_u64().map(|size| size.max(1) as usize);
         Ok(Box::new(FractusSpec {
             shape: Shape::parse(&architecture).map_err(|error| error.within("[model]").key("model"))?,
             generation: GenerationConfig::read(&tokens.source, &architecture)?,
@@ -179,9 +179,9 @@ impl ModelSpec for FractusSpec {
     }
 
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>> {
-        let params = self.shape.tensors().into_iter().map(|(spec, start)| {
+        let params = self.shape.tensors().into_iter().map(|(spec, initializer)| {
             self.files.source.store.monitor.proceed()?;
-            options.param(&spec, || start.draw(&spec, self.init))
+            options.param(&spec, || initializer.draw(&spec, self.init))
         });
         let network = Network::new(self.shape, self.chunk, params.collect::<Result<_>>()?, options)?;
         Ok(Box::new(Fractus { spec: self.clone(), network: network.into() }))

@@ -1,4 +1,4 @@
-//! The blocks together: a chunk of each sequence at a time, with its state carried from the chunk before.
+//! The stack of blocks. It runs one chunk of each sequence at a time, with the recurrent state of the previous chunk.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -22,7 +22,7 @@ const THOUGHT: &str = "thought_state";
 
 pub struct Network {
     pub shape: Shape,
-    /// The tokens after which decoding carries its state over, as training did.
+    /// The chunk length. Decoding carries its state over at the same boundaries as training did.
     pub chunk: usize,
     pub params: Vec<Param>,
     pub head: Head,
@@ -37,11 +37,12 @@ fn attention_name(block: usize) -> String {
 }
 
 impl Network {
-    /// `params` follow `shape.tensors()`.
+    /// `params` are in the order of `shape.tensors()`.
     pub fn new(shape: Shape, chunk: usize, params: Vec<Param>, build: &BuildOptions) -> Result<Self> {
         let width = shape.d_model;
         let device = build.backend.device()?;
-        // Unit features then give half a turn as the phases' deviation, which reaches every expert.
+        // With features of unit variance, the phases then have a standard deviation of half a turn, which reaches
+        // every expert.
         let weights = (0..width).map(|feature| match shape.router_input {
             RouterInput::Mean => 1.0 / width as f32,
             RouterInput::Alternating => [0.5, -0.5][feature % 2] / (width as f32).sqrt(),
@@ -51,7 +52,8 @@ impl Network {
             Tensor::from_iter(weights, &Device::Cpu)?.unsqueeze(0)?,
             build.backend,
         )?;
-        let (probe, directions) = (Linear::new(probe, None), router::directions(shape.n_experts, device)?);
+        let probe = Linear::new(probe, None);
+        let directions = router::directions(shape.n_experts, device)?;
         let blocks = (0..shape.n_layers).map(|index| {
             let own = params.iter().filter(|param| param.name().starts_with(&format!("blocks.{index}.")));
             Block {
@@ -77,11 +79,12 @@ impl Network {
         Ok(Tensor::zeros(shape, DType::F32, self.backend.device()?)?)
     }
 
-    /// Every level of a head starts a chunk from the same carry.
-    pub fn spread(&self, carry: &Tensor) -> Result<Tensor> {
+    /// Copies a recurrent state to every level, for the start of a chunk.
+    pub fn to_levels(&self, carry: &Tensor) -> Result<Tensor> {
         Ok(Tensor::stack(&vec![carry; self.offsets.len()], 2)?.contiguous()?)
     }
 
+    /// The state for the next chunk: the mean over the levels, times `carry_decay`.
     pub fn carry(&self, state: &Tensor) -> Result<Tensor> {
         let levels = (0..self.offsets.len()).map(|level| state.narrow(2, level, 1)?.squeeze(2)?.contiguous());
         let total = levels.reduce(|total, more| total? + more?).expect("there is a level")?;
@@ -105,15 +108,17 @@ impl Network {
             thought,
         )?;
         let mut h = tape.add(&tape.embedding(&self.params[0], tokens)?, &Value::constant(added))?;
-        let (mut balance, mut traces) = (Value::constant(self.backend.zeros((1, 1))?), Vec::new());
+        let mut balance = Value::constant(self.backend.zeros((1, 1))?);
+        let mut traces = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {
             let levels = Levels { offsets: self.offsets.clone(), spans: spans.clone(), state: state(index)? };
-            // A replay starts from the same state, and what it leaves behind is not read.
-            let (own, left) = (block.clone(), Rc::new(Cell::new(None)));
-            let trace = left.clone();
+            // A recomputation starts from the same state, and its trace is not used.
+            let own = block.clone();
+            let trace_cell = Rc::new(Cell::new(None));
+            let trace = trace_cell.clone();
             let forward = move |tape: &Tape, h: &[Value]| {
                 let (outputs, trace) = own.forward(tape, &h[0], &levels)?;
-                left.set(Some(trace));
+                trace_cell.set(Some(trace));
                 Ok(outputs.into())
             };
             let outputs =
@@ -124,15 +129,16 @@ impl Network {
         Ok(([h, balance], traces))
     }
 
-    /// Sample i of a batch continues row i of the carry. Rows that the carry lacks start from zero.
+    /// Sample i of a batch continues row i of the recurrent state. Missing rows start from zero.
     pub fn forward(&self, tape: &Tape, pass: &Pass) -> Result<Predictions> {
         let Shape { d_model: width, n_heads: heads, d_head: dim, .. } = self.shape;
         let (batch, wanted) = pass.with_guesses().through(&pass.rows.preceding());
         let spans: Arc<[Range<usize>]> =
             batch.samples().map(|span| span.start as usize..span.end as usize).collect();
-        let (count, last) = (spans.len(), Vec::from_iter(spans.iter().map(|span| span.end as u32 - 1)));
+        let count = spans.len();
+        let last = Vec::from_iter(spans.iter().map(|span| span.end as u32 - 1));
         let state = |block| {
-            self.spread(&pass.state.read(
+            self.to_levels(&pass.state.read(
                 &attention_name(block),
                 &[count, heads, dim, dim + 1],
                 self.backend.device()?,

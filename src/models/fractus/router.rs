@@ -1,13 +1,13 @@
-//! Where the router's experts stand on the circle of phases.
+//! The experts' fixed angles on the router's circle of phases.
 
 use std::f64::consts::TAU;
 
 use candle_core::{Result, Tensor};
 
-/// Of the gates, at a temperature of 1.
+/// The factor on the router's logits, at a temperature of 1.
 pub const SHARPNESS: f64 = 4.0;
 
-/// Each expert's share of a turn: evenly picked from the Farey sequence of order 2E.
+/// Each expert's angle as a fraction of a full turn: evenly spaced terms of the Farey sequence of order 2E.
 fn turns(experts: usize) -> Vec<f64> {
     let order = 2 * experts;
     let farey = || {
@@ -17,9 +17,17 @@ fn turns(experts: usize) -> Vec<f64> {
         });
         pairs.map(|[a, b, ..]| a as f64 / b as f64)
     };
-    let (count, mut all, mut next) = (farey().count(), farey(), 0);
-    let places = (0..experts).map(|expert| expert * count / experts);
-    places.filter_map(|place| all.nth(place - std::mem::replace(&mut next, place + 1))).collect()
+    // The sequence has about 1.2·E² terms, so it is walked rather than stored.
+    let count = farey().count();
+    let mut fractions = farey();
+    let mut consumed = 0;
+    let picked = (0..experts).filter_map(|expert| {
+        let index = expert * count / experts;
+        let fraction = fractions.nth(index - consumed);
+        consumed = index + 1;
+        fraction
+    });
+    picked.collect()
 }
 
 /// The cosines and the sines of the experts' angles, as two rows.

@@ -52,10 +52,10 @@ pub struct Gpt2Config {
 
 impl Gpt2Config {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
-        let earlier = context.init_config(|config| config["model_type"] == "gpt2");
-        let mut config = scratch::settle(json!(self), earlier, json!(Config::default()), context);
-        let usual = json!({ "n_inner": scratch::size(&config, "n_embd")?.saturating_mul(4) });
-        let resolved = scratch::inherit_sizes(&mut config, earlier, usual, context);
+        let init_config = context.init_config(|config| config["model_type"] == "gpt2");
+        let mut config = scratch::merge_config(json!(self), init_config, json!(Config::default()), context);
+        let derived = json!({ "n_inner": scratch::size(&config, "n_embd")?.saturating_mul(4) });
+        let resolved = scratch::inherit_derived_sizes(&mut config, init_config, derived, context);
         config["model_type"] = "gpt2".into();
         config["architectures"] = json!([ARCHITECTURE]);
         for dropout in ["attn_pdrop", "embd_pdrop", "resid_pdrop"] {

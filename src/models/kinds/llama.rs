@@ -58,21 +58,21 @@ pub struct LlamaConfig {
 impl LlamaConfig {
     pub fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
         let is_llama = |config: &Value| config["model_type"] == "llama" || config["model_type"] == "mistral";
-        let mut earlier = context.init_config(is_llama).clone();
-        let table = if earlier["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
-        let mut scaling = earlier[table].clone();
+        let mut init_config = context.init_config(is_llama).clone();
+        let table = if init_config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        let mut scaling = init_config[table].clone();
         if let Some(base) = scaling.as_object_mut().and_then(|fields| fields.shift_remove("rope_theta")) {
-            earlier["rope_theta"] = base;
+            init_config["rope_theta"] = base;
         }
-        if let Some(bias) = earlier.get("attention_bias") {
-            earlier["bias"] = bias.clone();
+        if let Some(bias) = init_config.get("attention_bias") {
+            init_config["bias"] = bias.clone();
         }
         let defaults = json!({
             "hidden_size": null, "intermediate_size": null, "num_hidden_layers": null, "num_attention_heads": null,
             "max_position_embeddings": 2048, "rope_theta": 10_000.0, "rms_norm_eps": 1e-6,
             "tie_word_embeddings": false, "bias": false,
         });
-        let mut config = scratch::settle(json!(self), &earlier, defaults, context);
+        let mut config = scratch::merge_config(json!(self), &init_config, defaults, context);
         let width = scratch::size(&config, "hidden_size")?;
         scratch::size(&config, "intermediate_size")?;
         scratch::size(&config, "num_hidden_layers")?;
@@ -82,8 +82,8 @@ impl LlamaConfig {
             return Err(Error::input("`num_attention_heads` must divide `hidden_size`")
                 .key("model.num_attention_heads"));
         }
-        let usual = json!({ "num_key_value_heads": heads, "head_dim": width / heads });
-        let resolved = scratch::inherit_sizes(&mut config, &earlier, usual, context);
+        let derived = json!({ "num_key_value_heads": heads, "head_dim": width / heads });
+        let resolved = scratch::inherit_derived_sizes(&mut config, &init_config, derived, context);
         let is_scaled = ["rope_type", "type"]
             .iter()
             .any(|key| scaling[key].as_str().is_some_and(|kind| kind != "default"));

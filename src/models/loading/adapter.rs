@@ -16,10 +16,10 @@ pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const PICKLED: &str = "adapter_model.bin";
 /// What PEFT puts before a module's name.
 pub const PREFIX: &str = "base_model.model.";
-const MEND: &str = "merge it with PEFT's `merge_and_unload`, and use the merged model instead";
+const MERGE_HINT: &str = "merge it with PEFT's `merge_and_unload`, and use the merged model instead";
 
-/// These change nothing that the tensors do not show. Any other key must be off.
-const HARMLESS: [&str; 21] = [
+/// These keys have no effect beyond what the tensors show, or are checked against those. Any other key must be off.
+const IGNORED_KEYS: [&str; 21] = [
     "auto_mapping",
     "base_model_name_or_path",
     "revision",
@@ -55,8 +55,8 @@ struct Config {
 
 fn is_implemented(key: &str, value: &Value) -> bool {
     match (key, value) {
-        _ if HARMLESS.contains(&key) => true,
-        // The other ways to start also change the base model's weights.
+        _ if IGNORED_KEYS.contains(&key) => true,
+        // The other initializations, such as PiSSA, also change the base model's weights.
         ("init_lora_weights", Value::String(way)) => {
             ["gaussian", "eva", "orthogonal"].contains(&way.as_str())
         }
@@ -96,11 +96,11 @@ impl Config {
             "{}/{ADAPTER_CONFIG} has {setting}, but only plain LoRA and rsLoRA are implemented",
             source.name
         ))
-        .hint(MEND))
+        .hint(MERGE_HINT))
     }
 }
 
-/// Its config and its weights, if the source has an adapter.
+/// The names of the adapter's config and weight files, if the source has an adapter.
 pub fn files(source: &Source) -> Result<Vec<&'static str>> {
     if Config::read(source)?.is_none() {
         return Ok(Vec::new());
@@ -122,7 +122,7 @@ fn have_same_rank(a: &Stored, b: &Stored) -> bool {
     }
 }
 
-/// Makes the `tensors` of a model read as the source's adapter changes them, if it has one.
+/// Merges the source's adapter, if it has one, into `tensors`. The merge runs lazily, when a tensor is read.
 pub fn apply(
     source: &Source,
     family: &dyn Family,
@@ -136,8 +136,8 @@ pub fn apply(
         ADAPTER_WEIGHTS => weights::list(&path)?,
         _ => torch::state(&path, None)?.into_iter().map(|stored| (stored.name.clone(), stored)).collect(),
     };
-    let refuse = |problem: String, mend: &str| {
-        Err(Error::input(format!("{}/{file} {problem}", source.name)).hint(mend))
+    let refuse = |problem: String, hint: &str| {
+        Err(Error::input(format!("{}/{file} {problem}", source.name)).hint(hint))
     };
     let modules =
         Vec::from_iter(own.keys().filter_map(|name| name.strip_suffix(".lora_A.weight")).map(String::from));
@@ -169,7 +169,7 @@ pub fn apply(
             );
         }
         let scale = config.lora_alpha.unwrap_or(8.0) / if config.use_rslora { rank.sqrt() } else { rank };
-        // B has a row for each of the weight's, so the family cuts and renames the two alike.
+        // B has the same rows as the weight, so the family can split and rename it like the weight.
         let mut like_weight = if family.stores_transposed() { b.transposed() } else { b };
         like_weight.name = format!("{module}.weight");
         for (name, b) in family.unpack(like_weight, decoder) {
@@ -195,7 +195,7 @@ pub fn apply(
     match own.keys().next() {
         Some(name) => refuse(
             format!("has {name}, but only `lora_A` and `lora_B` of linear layers are implemented"),
-            MEND,
+            MERGE_HINT,
         ),
         None if modules.is_empty() => refuse("has no tensors".into(), "save the adapter again"),
         None => Ok(()),

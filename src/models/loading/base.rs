@@ -1,4 +1,4 @@
-//! A model of some family, with weights that are stored or drawn from a seed. Decoders are built from it.
+//! A checkpoint of a supported family, or a randomly initialized one. Decoders are built from it.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -31,13 +31,13 @@ pub struct BaseModel {
     pub decoder: DecoderSpec,
     pub audio: Option<AudioSpec>,
     pub generation: GenerationConfig,
-    /// Of the matrices that stay frozen.
+    /// The precision of the frozen matrices.
     pub precision: WeightPrecision,
     pub(in crate::models) family: &'static dyn Family,
     fp8: Option<Fp8>,
-    /// Set if its weights are drawn, not read.
+    /// Set if the weights are randomly initialized.
     init: Option<Init>,
-    /// Once the headers have been read.
+    /// The checkpoint's tensors, once their headers have been read.
     stored: OnceLock<BTreeMap<String, Stored>>,
     /// Frozen weights that some model holds, so that a draft and its target share them.
     in_memory: Mutex<HashMap<String, WeakParam>>,
@@ -50,7 +50,7 @@ impl BaseModel {
         Self::new(source, config, None)
     }
 
-    /// With drawn weights, `source` gives only the tokenizer.
+    /// With `init`, the weights are random and `source` supplies only the tokenizer.
     pub(in crate::models) fn new(source: Source, config: Value, init: Option<Init>) -> Result<Arc<Self>> {
         let place = init.map_or_else(|| format!("{}/config.json", source.name), |_| "[model]".into());
         let family = family_of(&config).map_err(|error| error.within(&place))?;
@@ -78,7 +78,8 @@ impl BaseModel {
         }))
     }
 
-    /// Itself if it has that precision, and so shares its frozen weights; or else another that reads the same files.
+    /// The same model in this precision. If the precision is unchanged it is `self`, so the frozen weights stay
+    /// shared.
     pub fn in_precision(self: &Arc<Self>, precision: WeightPrecision) -> Arc<Self> {
         if precision == self.precision {
             return self.clone();
@@ -106,7 +107,7 @@ impl BaseModel {
         }
     }
 
-    /// The hash of its files; or for drawn weights, of the config that they are drawn for.
+    /// The hash of its files, or of its config if the weights are random.
     pub fn identity(&self) -> String {
         hash::of_json(&self.init.map_or_else(|| json!(self.files.hashes), |_| self.config.clone()))
     }
@@ -124,7 +125,7 @@ impl BaseModel {
         self.audio.as_ref().ok_or_else(|| no_audio().hint("use a Whisper or a Voxtral model"))
     }
 
-    /// The tensors that are not the decoder's.
+    /// The tensors of the audio encoder and its projector.
     pub(in crate::models) fn encoder_tensors(&self) -> Vec<ParamSpec> {
         self.audio.iter().flat_map(AudioSpec::tensors).collect()
     }
@@ -147,12 +148,12 @@ impl BaseModel {
         self.init.map_or_else(|| self.stored()?[&spec.name].read_finite(), |init| init.draw(spec))
     }
 
-    /// For an export, which passes on even a tensor that nothing could compute with.
+    /// Reads a tensor for an export, without the check that its values are finite.
     pub(in crate::models) fn copy(&self, spec: &ParamSpec) -> Result<Tensor> {
         self.stored()?.get(&spec.name).map_or_else(|| self.read(spec), Stored::read)
     }
 
-    /// The type that an export has it in.
+    /// The dtype of this tensor in an export.
     pub(in crate::models) fn dtype_of(&self, name: &str) -> Result<DType> {
         match self.stored()?.get(name).map(Stored::unadapted) {
             Some(stored) if stored.is_fp8() && name == EMBEDDING => Ok(DType::BF16),
@@ -161,7 +162,7 @@ impl BaseModel {
         }
     }
 
-    /// The `config.json` of an export with these of its layers, which is never quantised.
+    /// The `config.json` of an export with this decoder's layers. Exports are never quantized.
     pub(in crate::models) fn exported_config(&self, decoder: &DecoderSpec) -> Value {
         let mut config = self.config.clone();
         self.family.write_layers(decoder, &mut config);
@@ -171,7 +172,7 @@ impl BaseModel {
         config
     }
 
-    /// The type that the weights are stored in, as far as the config knows before they are here.
+    /// The dtype of the stored weights. Before they are downloaded, it is estimated from the config.
     pub fn dtype(&self) -> Result<DType> {
         if !self.files.needs_download() {
             return self.dtype_of(EMBEDDING);
@@ -180,7 +181,7 @@ impl BaseModel {
         Ok(if declared == Some("float32") { DType::F32 } else { DType::BF16 })
     }
 
-    /// The memory of some of its tensors, frozen.
+    /// The bytes that these tensors take when frozen.
     pub fn frozen_bytes(&self, tensors: &[ParamSpec], backend: &Backend) -> Result<f64> {
         let usual = if backend.bf16 {
             DType::BF16
@@ -191,16 +192,17 @@ impl BaseModel {
         };
         let each = |spec: &ParamSpec| match self.precision {
             WeightPrecision::Int8 if spec.is_out_in() => backend.int8_bytes(),
-            // It is merged in f32, as far as it reaches.
+            // An adapter is merged in f32. The estimate assumes that it covers every matrix.
             _ if self.files.source.is_adapter() && spec.role == Role::Matrix && !backend.bf16 => 4.0,
             _ => self.fp8.as_ref().and_then(|fp8| fp8.bytes(spec)).unwrap_or(usual.size_in_bytes() as f64),
         };
         Ok(tensors.iter().map(|spec| spec.count() as f64 * each(spec)).sum())
     }
 
-    /// The peak while [`Self::build`] reads them.
+    /// The peak memory while [`Self::build`] loads these tensors.
     pub fn loading_bytes(&self, tensors: &[ParamSpec], backend: &Backend) -> Result<f64> {
-        let (mut held, mut peak) = (0.0, 0.0f64);
+        let mut held = 0.0;
+        let mut peak = 0.0f64;
         for spec in tensors.iter().sorted_by_key(|spec| Reverse(spec.count())) {
             let bytes = self.frozen_bytes(std::slice::from_ref(spec), backend)?;
             held += bytes;
@@ -214,7 +216,7 @@ impl BaseModel {
         Ok(peak)
     }
 
-    /// What a GPU takes for copies of some of its tensors, frozen.
+    /// The GPU workspace for temporary copies of these frozen tensors.
     pub fn workspace_bytes(&self, tensors: &[ParamSpec], backend: &Backend) -> f64 {
         let is_quantized = |spec: &ParamSpec| {
             self.precision == WeightPrecision::Int8
@@ -223,7 +225,7 @@ impl BaseModel {
         tensors.iter().map(|spec| backend.copy_bytes(spec, is_quantized(spec), false)).fold(0.0, f64::max)
     }
 
-    /// Of its whole decoder, frozen.
+    /// The cost of a forward pass of the whole decoder, frozen.
     pub fn cost(&self, sample: SampleShape, backend: &Backend) -> Result<ModelCost> {
         let share = if self.precision == WeightPrecision::Int8 { ops::int8_time_share() } else { 1.0 };
         Ok(ModelCost {
@@ -237,17 +239,17 @@ impl BaseModel {
         })
     }
 
-    /// The part of the `whole` decoder's cost that is its head's.
+    /// The LM head's part of the `whole` decoder's cost.
     pub fn head_cost(&self, whole: ModelCost, backend: &Backend) -> ModelCost {
         let own = (self.decoder.vocab_size * self.decoder.hidden_size) as f64;
         let flops = whole.outputs * (2.0 * own + self.decoder.vocab_size as f64 * LOGIT_FLOPS);
-        // The whole's cost has read the weights' type, so that cannot fail now.
+        // Computing `whole` has already read the weights' dtype, so this cannot fail.
         let weight_bytes = self.frozen_bytes(&[self.decoder.table(HEAD)], backend).unwrap_or_default();
         let workspace_bytes = self.workspace_bytes(&[self.decoder.table(HEAD)], backend);
         ModelCost { weight_bytes, workspace_bytes, flops, ..whole }
     }
 
-    /// Of its audio encoder, if it has one, on one window.
+    /// The cost of the audio encoder, if there is one, on one window.
     pub fn encoder_cost(&self, backend: &Backend) -> Result<Cost> {
         let Some(audio) = &self.audio else { return Ok(Cost::default()) };
         Ok(Cost { flops: audio.flops(), memory: self.frozen_bytes(&audio.tensors(), backend)?, disk: 0.0 })
@@ -258,7 +260,7 @@ impl BaseModel {
         self.load_first(self.decoder.layers.len(), backend)
     }
 
-    /// Only so many of its layers.
+    /// The decoder's first `depth` layers, frozen.
     pub fn load_first(&self, depth: usize, backend: &Backend) -> Result<Decoder> {
         self.build(&BuildOptions::frozen(backend, &Vec::from_iter(0..depth)))
     }
@@ -276,7 +278,7 @@ impl BaseModel {
             self.files.source.store.monitor.proceed()?;
             let origin =
                 ParamSpec { name: DecoderSpec::name_in_source(&spec.name, options.layers), ..spec.clone() };
-            if options.leaves(&spec) {
+            if options.keeps_source_weight(&spec) {
                 return Ok(self.shared(&origin, options.backend)?.renamed(spec));
             }
             options.param_in(self.precision, &spec, || self.read(&origin))

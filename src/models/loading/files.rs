@@ -21,10 +21,10 @@ pub struct SourceName(pub String);
 
 pub struct ModelFiles {
     pub source: Source,
-    /// For people: the hub id, the name of the run whose export it is, or the last part of the folder's path.
+    /// For messages: the hub id, the name of the run that exported it, or the folder's name.
     pub name: String,
     pub hashes: BTreeMap<String, String>,
-    /// None for a model from scratch, whose source gives only the tokenizer.
+    /// Empty for a model from scratch, whose source supplies only the tokenizer.
     pub weight_files: BTreeSet<String>,
     tokenizer: OnceLock<Option<Arc<dyn Tokenizer>>>,
 }
@@ -33,13 +33,8 @@ impl ModelFiles {
     pub fn of_checkpoint(source: Source) -> Result<Arc<Self>> {
         let folder = Path::new(&source.name).file_name().filter(|_| source.commit().is_none());
         let name = folder.map_or_else(|| source.name.clone(), |name| name.to_string_lossy().into());
-        let summary = || {
-            text::read_json::<serde_json::Value>(&Path::new(&source.name).with_file_name("summary.json")).ok()
-        };
-        let run = (name == "model")
-            .then(summary)
-            .flatten()
-            .and_then(|summary| Some(summary["name"].as_str()?.to_owned()));
+        // A run's `model/` is shown under the name of its run.
+        let run = if name == "model" { run_name(Path::new(&source.name)) } else { None };
         Self::new(run.unwrap_or(name), weight_files(&source)?, source)
     }
 
@@ -82,13 +77,20 @@ impl ModelFiles {
         }
         let (Some(ours), Some(theirs)) = (self.tokenizer()?, draft.tokenizer()?) else { return Ok(()) };
         tokenizer::first_difference(&*ours, &*theirs, vocab_size).map_or(Ok(()), |difference| {
-            let (target, draft) = (&self.source.name, &draft.source.name);
+            let target = &self.source.name;
+            let draft = &draft.source.name;
             Err(Error::input(format!(
                 "the target {target} and the model {draft} have different tokenizers: {difference}"
             ))
             .hint("a draft must share its target's tokenizer"))
         })
     }
+}
+
+/// The name in the `summary.json` beside a model folder.
+fn run_name(model_folder: &Path) -> Option<String> {
+    let summary: serde_json::Value = text::read_json(&model_folder.with_file_name("summary.json")).ok()?;
+    summary["name"].as_str().map(String::from)
 }
 
 pub(super) fn is_safetensors(file: &str) -> bool {

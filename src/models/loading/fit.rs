@@ -1,4 +1,5 @@
-//! Matching a warm start's tensors to a model's: by name, through the pruning, and only where they mean the same.
+//! Matches the tensors of `model.init` to a model's. It goes by name, renumbers pruned layers, and checks that the
+//! settings agree.
 
 use std::collections::BTreeMap;
 
@@ -17,29 +18,29 @@ use crate::models::vocabulary;
 use crate::ops::ParamSpec;
 
 /// What a warm start needs to know of a model.
-pub struct Fitting<'a> {
+pub struct ModelLayout<'a> {
     pub identity: String,
     pub tensors: Vec<ParamSpec>,
-    /// For an ordinary decoder, its source, and the layers that it keeps of that.
+    /// For a standard decoder: the source's spec, and the indices of the layers that are kept.
     pub decoder: Option<(&'a DecoderSpec, &'a [usize])>,
-    /// Whether it has no weights of its own to keep, and whether its head is over a draft's own vocabulary.
-    pub is_drawn: bool,
+    /// Whether its weights are random unless they are loaded, and whether its head covers a draft vocabulary.
+    pub is_random_init: bool,
     pub has_draft_head: bool,
-    /// Whether tensors with no place, and settings that differ, are errors.
+    /// Whether unexpected tensors and differing settings are errors.
     pub is_strict: bool,
     pub unpack: &'a dyn Fn(Stored) -> Vec<(String, Stored)>,
     pub ignores: &'a dyn Fn(&str) -> bool,
 }
 
-pub struct Fit {
-    /// By the model's names.
+pub struct LoadedWeights {
+    /// The tensors to load, by the model's names.
     pub matched: BTreeMap<String, Stored>,
     pub report: String,
     /// Whether some layer comes from a stored one with another number.
     pub renumbers: bool,
 }
 
-fn numbers(stored: &Stored) -> Result<Vec<f32>> {
+fn values(stored: &Stored) -> Result<Vec<f32>> {
     Ok(stored.read()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
 }
 
@@ -59,7 +60,7 @@ impl WarmStart {
         )
     }
 
-    /// Whether it has more layers than a pruned model of so many, as far as its config tells.
+    /// Whether its config has more than `kept` layers. `None` if it has no usable config.
     pub fn is_deeper_than(&self, kept: usize) -> Option<bool> {
         self.decoder().map(|own| own.layers.len() > kept)
     }
@@ -86,7 +87,8 @@ impl WarmStart {
         Ok((!is_copy).then(|| own.clone()))
     }
 
-    /// For each stored layer, its number in the source of a model that keeps these layers of `depth`.
+    /// For each stored layer, its index in the source model. That has `depth` layers, of which the model keeps
+    /// `kept`.
     fn source_layers(
         &self,
         found: &BTreeMap<String, Stored>,
@@ -106,8 +108,9 @@ impl WarmStart {
         }
     }
 
-    /// Refuses weights that were trained under other settings than the model's. `pairs` are layers of the two.
-    fn check_settings(&self, model: &Fitting, pairs: &[(usize, usize)]) -> Result<()> {
+    /// Refuses weights that were trained with other settings than the model's. `pairs` holds (stored layer, source
+    /// layer).
+    fn check_settings(&self, model: &ModelLayout, pairs: &[(usize, usize)]) -> Result<()> {
         if let Some((theirs, (ours, _))) = self.decoder().zip(model.decoder) {
             let pairs = pairs.iter().filter(|(stored, _)| *stored < theirs.layers.len());
             let mut settings =
@@ -117,7 +120,7 @@ impl WarmStart {
             }
         } else if let Some(origin) = &self.checkpoint
             && self.config.is_null()
-            && model.is_drawn
+            && model.is_random_init
             && !origin.source.starts_with(&model.identity)
         {
             return Err(Error::input(format!(
@@ -129,8 +132,8 @@ impl WarmStart {
         Ok(())
     }
 
-    /// The stored tensors by the model's names, less those of the layers that it drops.
-    fn renumbered(&self, model: &Fitting) -> Result<(BTreeMap<String, Stored>, bool)> {
+    /// The stored tensors by the model's names, without those of pruned layers; and whether any layer was renumbered.
+    fn renumbered(&self, model: &ModelLayout) -> Result<(BTreeMap<String, Stored>, bool)> {
         let mut found = Fp8::of(&self.config)
             .and_then(|fp8| weights::by_name(self.stored()?.clone(), fp8.as_ref(), model.unpack))?;
         if let Some(folder) = self.folder().filter(|folder| folder.is_adapter()) {
@@ -138,8 +141,10 @@ impl WarmStart {
             adapter::apply(folder, family, &family.decoder(&self.config)?, &mut found)?;
         }
         let Some((source, kept)) = model.decoder else {
-            return if model.is_strict { self.check_settings(model, &[]) } else { Ok(()) }
-                .map(|()| (found, false));
+            if model.is_strict {
+                self.check_settings(model, &[])?;
+            }
+            return Ok((found, false));
         };
         let stored = self.source_layers(&found, kept, source.layers.len())?;
         let pairs = Vec::from_iter(
@@ -165,30 +170,32 @@ impl WarmStart {
         Ok((found.into_iter().filter_map(rename).collect(), !stored.starts_with(kept)))
     }
 
-    pub fn fit(&self, model: &Fitting) -> Result<Fit> {
+    pub fn match_weights(&self, model: &ModelLayout) -> Result<LoadedWeights> {
         let (mut found, renumbers) = self.renumbered(model)?;
         let mode = self.settings.init_mismatch;
         let mut matched = BTreeMap::new();
-        let (mut cropped, mut skipped, mut absent) = (Vec::new(), Vec::new(), Vec::new());
+        let mut cropped = Vec::new();
+        let mut skipped = Vec::new();
+        let mut absent = Vec::new();
         for ParamSpec { name, alias, shape, .. } in model.tensors.iter().cloned() {
             let tied = alias.and_then(|alias| found.remove(&alias));
             let own = found.remove(&name);
             if let (Some(own), Some(tied), true) = (&own, &tied, model.is_strict)
-                && numbers(own)? != numbers(tied)?
+                && values(own)? != values(tied)?
             {
                 return Err(self
                     .refuse(format!("has a separate {}, but the model ties it to {name}", tied.name))
                     .hint("set `tie_word_embeddings = false`, or `init_mismatch = \"skip\"`"));
             }
             let Some(stored) = own.or(tied) else {
-                if mode == Mismatch::Error && model.is_drawn {
+                if mode == Mismatch::Error && model.is_random_init {
                     return Err(self.refuse(format!("lacks {name}")));
                 }
                 absent.push(name);
                 continue;
             };
             stored.dtype()?;
-            // The rows of a draft's own head stand for the tokens of another vocabulary.
+            // A draft's head cannot be cropped, since its rows belong to another draft vocabulary.
             let crops = mode == Mismatch::Crop && (name != HEAD || !model.has_draft_head);
             if stored.shape == shape {
                 matched.insert(name, stored);
@@ -206,14 +213,14 @@ impl WarmStart {
         }
         found.retain(|name, _| ![vocabulary::OFFSETS, vocabulary::MEMBERS].contains(&name.as_str()));
         // These change nothing that the model computes.
-        let is_idle = |name: &str, stored: &Stored| {
+        let is_unused = |name: &str, stored: &Stored| {
             (model.ignores)(name)
                 || name.ends_with("rotary_emb.inv_freq")
                 || name.ends_with(".bias")
-                    && numbers(stored).is_ok_and(|bias| bias.iter().all(|&value| value == 0.0))
+                    && values(stored).is_ok_and(|bias| bias.iter().all(|&value| value == 0.0))
         };
         let unknown = Vec::from_iter(
-            found.iter().filter(|(name, own)| !is_idle(name, own)).map(|(name, _)| name.clone()),
+            found.iter().filter(|(name, own)| !is_unused(name, own)).map(|(name, _)| name.clone()),
         );
         if matched.is_empty() {
             let all = listed(&[skipped, unknown].concat());
@@ -238,6 +245,6 @@ impl WarmStart {
                 "\n  it was trained on {read} tokens; set `data.start_token = {read}` to continue from there"
             );
         }
-        Ok(Fit { matched, report, renumbers })
+        Ok(LoadedWeights { matched, report, renumbers })
     }
 }

@@ -1,4 +1,4 @@
-//! How a model says that it is to be decoded.
+//! A model's `generation_config.json`.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ pub struct GenerationConfig {
     source: String,
 }
 
-/// What changes a model's logits before a token is chosen, under the names that `transformers` gives it.
+/// The settings of the logits processors, under their names in `transformers`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LogitsSettings {
@@ -54,7 +54,7 @@ impl Default for LogitsSettings {
 }
 
 impl LogitsSettings {
-    /// With those of these that are set in place of its own.
+    /// Replaces the settings that are given.
     pub fn overridden(
         self,
         top_p: Option<f64>,
@@ -69,11 +69,12 @@ impl LogitsSettings {
         }
     }
 
-    /// Those that do anything at this temperature, if there are any.
+    /// The settings that have an effect at this temperature, if any.
     pub fn in_effect(&self, temperature: f64) -> Option<Value> {
         let off = Self::default();
         let greedy = Self { top_k: off.top_k, top_p: off.top_p, min_p: off.min_p, ..self.clone() };
-        let (mut all, off) = (json!(if temperature > 0.0 { self } else { &greedy }), json!(off));
+        let mut all = json!(if temperature > 0.0 { self } else { &greedy });
+        let off = json!(off);
         all.as_object_mut()?.retain(|key, value| *value != off[key]);
         Some(all).filter(|all| *all != json!({}))
     }
@@ -89,7 +90,7 @@ fn ids(value: &Value) -> Result<Vec<u32>> {
 }
 
 impl GenerationConfig {
-    /// The ids that are text. Whisper's timestamps follow its token that asks for none.
+    /// Drops Whisper's timestamp tokens, which are the ids above `no_timestamps_token_id`.
     pub fn text_ids(&self, ids: &[u32]) -> Vec<u32> {
         let last = self.json["no_timestamps_token_id"].as_u64().unwrap_or(u64::MAX);
         ids.iter().copied().filter(|&id| u64::from(id) <= last).collect()
@@ -105,7 +106,8 @@ impl GenerationConfig {
         Ok(Self { stop_tokens, json, source: source.name.clone() })
     }
 
-    /// Refuses what would change the tokens, and is not implemented. `switch` is how a user turns the file off.
+    /// Refuses unsupported settings that would change the output. `switch` is the option that makes runner ignore the
+    /// file.
     pub fn logits_settings(&self, switch: &str) -> Result<LogitsSettings> {
         let implemented = json!({
             "num_beams": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "penalty_alpha": 0, "top_h": null,

@@ -9,12 +9,12 @@ use crate::error::Result;
 use crate::ops::{ParamSpec, Role};
 use crate::random::Key;
 
-/// Matrices are normal, norms' weights 1 and biases 0.
+/// Matrices are drawn from a normal distribution. Norm weights are 1, and biases 0.
 #[derive(Debug, Clone, Copy)]
 pub struct Init {
     pub seed: u64,
     pub deviation: f64,
-    /// Of the two projections in each layer that write to the residual stream.
+    /// The standard deviation of `o_proj` and `down_proj`, which write to the residual stream.
     pub residual_deviation: f64,
 }
 
@@ -28,7 +28,8 @@ impl Init {
             (-2.0 * (1.0 - key.with(0).uniform()).ln()).sqrt() * (TAU * key.with(1).uniform()).cos()
         };
         let values = match spec.role {
-            Role::Vector => vec![f32::from(spec.name.ends_with(".weight")); spec.count()],
+            Role::Vector if spec.name.ends_with(".weight") => vec![1.0; spec.count()],
+            Role::Vector => vec![0.0; spec.count()],
             Role::Buffer => vec![1.0; spec.count()],
             _ => (0..spec.count())
                 .into_par_iter()

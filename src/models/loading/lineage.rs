@@ -1,4 +1,4 @@
-//! `lineage.json`: what a run's weights mean and where they began, kept in the run and in its exports.
+//! `lineage.json`: a run's initial weights and kept layers. The run and its exports each have a copy.
 
 use std::path::Path;
 

@@ -15,7 +15,7 @@ mod weights;
 pub use adapter::{ADAPTER_WEIGHTS, PREFIX as ADAPTER_PREFIX};
 pub use base::BaseModel;
 pub use files::{ModelFiles, SourceName, weight_files, weights_hash};
-pub use fit::{Fit, Fitting};
+pub use fit::{LoadedWeights, ModelLayout};
 pub use generation::{GenerationConfig, LogitsSettings};
 pub use init::Init;
 pub use lineage::Lineage;

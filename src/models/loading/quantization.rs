@@ -1,4 +1,4 @@
-//! `quantization_config`. Of its layouts, Qwen's FP8 is read: E4M3 weights, with a scale for each block.
+//! `quantization_config`. Only Qwen's FP8 format is supported: E4M3 weights, with a scale for each block.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::models::checks::{check_implemented, check_sizes};
 use crate::ops::{ParamSpec, Role};
 
 pub const KEY: &str = "quantization_config";
-/// After the name of the weight.
+/// The suffix of a scale tensor, after its weight's name.
 const SCALES: &str = "_scale_inv";
 
 #[derive(Clone, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Fp8 {
 }
 
 impl Fp8 {
-    /// Nothing, if the checkpoint is not quantised.
+    /// `None` if the checkpoint is not quantized.
     pub fn of(config: &Value) -> Result<Option<Self>> {
         let tables = [&config[KEY], &config["text_config"][KEY], &config["quantization"]];
         let Some(table) = tables.into_iter().find(|table| !table.is_null()) else { return Ok(None) };
@@ -36,6 +36,7 @@ impl Fp8 {
             "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "scale_fmt": "float",
             "weight_per_tensor": false, "act_per_tensor": false,
         });
+        // The method is checked first, so that an error names it rather than one of its settings.
         check_implemented(table, &json!({ "quant_method": "fp8" }))?;
         check_implemented(table, &implemented)?;
         if table["quant_method"].is_null() {
@@ -47,7 +48,7 @@ impl Fp8 {
         check_sizes(&own.weight_block_size.map(|size| ("weight_block_size", size)), &[]).map(|()| own)
     }
 
-    /// Gives each FP8 weight its scales, which are then no tensors of their own.
+    /// Attaches each scale tensor to its FP8 weight, and removes it from the list.
     pub fn pair(&self, tensors: Vec<Stored>) -> Result<Vec<Stored>> {
         let (scales, weights): (Vec<_>, Vec<_>) =
             tensors.into_iter().partition(|stored| stored.name.ends_with(SCALES));
@@ -61,7 +62,7 @@ impl Fp8 {
         Ok(paired.into_iter().chain(scales.into_values()).collect())
     }
 
-    /// The bytes that each of a tensor's numbers takes in memory, if the config says that it is quantised.
+    /// The bytes per element of a tensor in memory, if the config says that it is quantized.
     pub fn bytes(&self, spec: &ParamSpec) -> Option<f64> {
         let module = spec.name.trim_end_matches(".weight");
         let names =

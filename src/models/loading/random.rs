@@ -13,8 +13,8 @@ use crate::ops::{Backend, Param, ParamSpec, Role};
 /// A prime, so that no two rows of a matrix are alike.
 const DISTINCT: usize = 1_000_003;
 
-/// With the shape that this `config.json` describes. Drawing billions of numbers would take minutes, so the matrices
-/// repeat a million.
+/// A decoder with this `config.json`. Drawing billions of random numbers would take minutes, so the matrices repeat
+/// the same million.
 pub fn random_decoder(config: &Value, backend: &Backend) -> Result<Decoder> {
     let spec = family_of(config)?.decoder(config)?;
     let init = Init { seed: 0, deviation: 0.02, residual_deviation: 0.02 };
@@ -25,7 +25,7 @@ pub fn random_decoder(config: &Value, backend: &Backend) -> Result<Decoder> {
     let params = tensors.into_iter().map(|spec| {
         let value = match spec.role {
             Role::Vector | Role::Buffer => init.draw(&spec)?,
-            // A view would take all of its memory to a GPU.
+            // Moving a view to a GPU would copy its whole storage.
             _ => numbers.narrow(0, 0, spec.count())?.force_contiguous()?.reshape(spec.shape.as_slice())?,
         };
         Ok(Param::frozen(spec, value, backend)?)

@@ -1,4 +1,4 @@
-//! `model.init`: weights to start from, and what their source says that they mean.
+//! `model.init`, the warm start: finding its weights, its config and its draft vocabulary.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -16,7 +16,7 @@ use crate::io::weights::{self, PICKLED, Stored};
 use crate::io::{Source, Store, hash, text, torch};
 use crate::models::vocabulary::{self, Vocabulary};
 
-/// The weights of a checkpoint of runner's, and of a model from before safetensors.
+/// The weight files of a runner checkpoint, and of a PyTorch model without safetensors.
 const OTHER_FILES: [&str; 2] = ["weights.safetensors", PICKLED];
 /// What `torch.compile` and data-parallel wrappers put before every name.
 const WRAPPERS: [&str; 2] = ["_orig_mod.", "module."];
@@ -58,9 +58,9 @@ pub struct WarmStart {
     pub config: Value,
     pub hashes: BTreeMap<String, String>,
     pub settings: WarmConfig,
-    /// Set if the weights are those of a checkpoint of runner's.
+    /// Set if the weights are from a runner checkpoint.
     pub(super) checkpoint: Option<CheckpointOrigin>,
-    /// Where they are known to be of a pruned model, the source's layers that it kept.
+    /// The source layers that the model kept, if that is recorded.
     pub(super) layers: Option<Vec<usize>>,
     files: BTreeSet<String>,
     stored: OnceLock<Vec<Stored>>,
@@ -190,7 +190,8 @@ impl WarmStart {
     /// Downloads the weights if need be.
     pub(super) fn stored(&self) -> Result<&Vec<Stored>> {
         once(&self.stored, || {
-            let (mut all, key) = (Vec::new(), self.settings.init_key.as_deref());
+            let mut all = Vec::new();
+            let key = self.settings.init_key.as_deref();
             for file in &self.files {
                 let path = self.source.fetch(file)?;
                 all.extend(match (is_safetensors(file), key) {
@@ -208,7 +209,7 @@ impl WarmStart {
                     .iter()
                     .fold(name.as_str(), |name, wrapper| name.trim_start_matches(wrapper))
                     .into();
-                // In reverse, the longest of the beginnings that fit comes first.
+                // In reverse order, the longest matching prefix comes first.
                 let mut renames = self.settings.init_rename.iter().rev();
                 let renamed =
                     renames.find_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old.as_str())?)));
@@ -240,7 +241,7 @@ impl WarmStart {
         Ok(found.filter(|found| found.len() < vocab))
     }
 
-    /// How many tokens a checkpoint of the original Fractus had read.
+    /// How many tokens a checkpoint of the original Fractus code was trained on.
     pub(super) fn tokens_processed(&self) -> Result<Option<u64>> {
         let Some(file) = self.files.iter().find(|file| !is_safetensors(file)) else { return Ok(None) };
         let read = torch::integer(&self.source.fetch(file)?, &["config", "tokens_processed"])?;

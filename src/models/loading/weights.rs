@@ -13,7 +13,7 @@ use crate::models::experts;
 use crate::models::families::Family;
 use crate::ops::ParamSpec;
 
-/// The stored tensor of each of `expected`, by its name there.
+/// The checkpoint's tensors by the model's names, after checking them against `expected`.
 pub fn list(
     files: &ModelFiles,
     fp8: Option<&Fp8>,
@@ -44,7 +44,8 @@ pub fn list(
     adapter::apply(&files.source, family, decoder, &mut found).map(|()| found)
 }
 
-/// A file's tensors as a model has them: with their scales, under its names, and with its experts in stacks.
+/// Converts a checkpoint's tensors to the model's layout: pairs FP8 weights with their scales, renames them, and
+/// stacks the experts.
 pub fn by_name(
     mut tensors: Vec<Stored>,
     fp8: Option<&Fp8>,
@@ -70,22 +71,22 @@ fn check_tie(embedding: &Stored, head: &Stored, source: &str) -> Result<()> {
 }
 
 fn check(found: &BTreeMap<String, Stored>, specs: &[ParamSpec]) -> Result<()> {
-    let mend = "the weights and config.json must belong to the same model";
+    let hint = "the weights and config.json must belong to the same model";
     for ParamSpec { name, shape, .. } in specs {
         let stored = found
             .get(name)
-            .ok_or_else(|| Error::input(format!("the weights have no tensor {name}")).hint(mend))?;
+            .ok_or_else(|| Error::input(format!("the weights have no tensor {name}")).hint(hint))?;
         if stored.shape != *shape {
             let message =
                 format!("{} has shape {:?}, but config.json implies {shape:?}", stored.name, stored.shape);
-            return Err(Error::input(message).hint(mend));
+            return Err(Error::input(message).hint(hint));
         }
         stored.dtype()?;
     }
     let used: BTreeSet<&String> = specs.iter().map(|spec| &spec.name).collect();
     match found.iter().find(|(name, _)| !used.contains(name)) {
         Some((_, extra)) => {
-            Err(Error::input(format!("the weights have an unexpected tensor, {}", extra.name)).hint(mend))
+            Err(Error::input(format!("the weights have an unexpected tensor, {}", extra.name)).hint(hint))
         }
         None => Ok(()),
     }
