@@ -9,13 +9,13 @@ use super::gguf;
 use crate::error::{Error, Result};
 use crate::models::{BaseModel, DraftMethod, HiddenLayer, ModelPlan};
 
-/// What decides whether a program can use a draft.
+/// A draft and its target, as a server would be given them.
 pub struct Draft<'a> {
     pub model: &'a ModelPlan,
-    /// How many tokens it is to propose in a round.
+    /// The number of tokens to propose in each round.
     pub draft_tokens: usize,
     pub target: &'a Arc<BaseModel>,
-    /// What stands for the target in a command.
+    /// The target's hub id, or a placeholder for its path.
     pub target_argument: &'a str,
 }
 
@@ -25,48 +25,52 @@ impl Draft<'_> {
     }
 
     fn check_whole_vocabulary(&self) -> Result<()> {
-        self.model.vocabulary_size.map_or(Ok(()), |_| {
-            Err(Error::input("it would ignore the draft vocabulary that this draft was trained with")
-                .hint("remove `draft_vocab_size`")
-                .key("model.draft_vocab_size"))
-        })
+        if self.model.vocabulary_size.is_none() {
+            return Ok(());
+        }
+        Err(Error::input("it does not support a reduced draft vocabulary for this kind of draft")
+            .hint("remove `draft_vocab_size`")
+            .key("model.draft_vocab_size"))
     }
 
     /// What vLLM and SGLang both need.
     fn check_for_gpu_servers(&self) -> Result<()> {
-        let of_target = |why: &str| Err(Error::input(why).hint("use another target").key("target.source"));
+        let target_error = |why: &str| Err(Error::input(why).hint("use another target").key("target.source"));
         let layers = self.model.spec.drafting().target_layers;
-        let (config, width) = (self.model.spec.config(), self.target.decoder.hidden_size as u64);
+        let config = self.model.spec.config();
+        let width = self.target.decoder.hidden_size as u64;
         let is_llama = config["model_type"] == "llama";
         let is_gemma3 =
             self.target.config["model_type"].as_str().is_some_and(|name| name.starts_with("gemma3"));
+        let has_repeated_layer = (1..layers.len()).any(|index| layers[..index].contains(&layers[index]));
         if self.method() == DraftMethod::Own {
-            Err(other_method())
+            Err(unsupported_architecture())
         } else if self.method() == DraftMethod::Standalone {
             match &self.target.audio {
-                Some(_) => of_target("it gives a draft no audio"),
+                Some(_) => target_error("it does not pass audio to a draft model"),
                 None if self.model.spec.dimensions().vocab_size != self.target.decoder.vocab_size => {
-                    Err(Error::input("it needs a draft with its target's `vocab_size`").key("model.source"))
+                    Err(Error::input("it needs the draft and the target to have the same `vocab_size`")
+                        .key("model.source"))
                 }
                 None if self.target.decoder.layers.iter().any(|layer| layer.attention().is_none()) => {
-                    Err(Error::input("it takes no pruned draft for a target with recurrent layers")
+                    Err(Error::input("it does not support a pruned draft for a target with recurrent layers")
                         .hint("use `kind = \"eagle3\"`")
                         .key("model.kind"))
                 }
                 None => self.check_whole_vocabulary(),
             }
         } else if self.target.audio.is_some() || self.target.decoder.learned_positions || is_gemma3 {
-            of_target("it does not give drafts the hidden states of this family of targets")
+            target_error("it cannot pass hidden states to a draft from this family of target models")
         } else if is_llama
             && config["num_attention_heads"].as_u64().is_some_and(|heads| !width.is_multiple_of(heads))
         {
             Err(Error::input(format!(
-                "it reads EAGLE-3 as a Llama, whose heads must divide the width, {width}"
+                "it loads EAGLE-3 as a Llama, so `num_attention_heads` must divide the hidden size, {width}"
             ))
             .hint("set `num_attention_heads`")
             .key("model.num_attention_heads"))
-        } else if (1..layers.len()).any(|index| layers[..index].contains(&layers[index])) {
-            Err(of_layers("it gives a draft each target layer only once"))
+        } else if has_repeated_layer {
+            Err(target_layers_error("it cannot pass the same target layer to a draft twice"))
         } else {
             Ok(())
         }
@@ -75,7 +79,8 @@ impl Draft<'_> {
 
 pub trait Server: Sync {
     fn name(&self) -> &'static str;
-    /// How many tokens the draft proposes there. A server gives a block draft a block of just that size, so it gets a whole one.
+    /// The draft length to run with. Servers use it as the block size of DFlash and DSpark, so those get their full
+    /// block.
     fn draft_tokens(&self, draft: &Draft) -> usize {
         if matches!(draft.method(), DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. }) {
             draft.model.spec.drafting().usual
@@ -83,11 +88,12 @@ pub trait Server: Sync {
             draft.draft_tokens
         }
     }
-    /// In Markdown, how it uses the draft in `THIS_FOLDER`. The error says why it cannot, and blames a key.
+    /// Markdown instructions for using the draft in `THIS_FOLDER`. The error says why the server cannot, and names
+    /// the recipe key at fault.
     fn usage(&self, draft: &Draft) -> Result<String>;
-    /// The same refusal, for a model that has no target.
+    /// Refuses a model without a target if the server cannot load it.
     fn check_model(&self, model: &ModelPlan) -> Result<()> {
-        if model.spec.method() == DraftMethod::Standalone { Ok(()) } else { Err(other_method()) }
+        if model.spec.method() == DraftMethod::Standalone { Ok(()) } else { Err(unsupported_architecture()) }
     }
 }
 
@@ -111,18 +117,20 @@ pub fn check_served(names: &[ServerName], model: &ModelPlan, target: Option<&Arc
             let error = error.within(format!("{} could not load this model", server.name()));
             let or = if error.0.hint.is_some() { "or " } else { "" };
             error
-                .also(format!("{or}take {} out of `export.serve_with`", json!(name)))
+                .also(format!("{or}remove {} from `export.serve_with`", json!(name)))
                 .key("export.serve_with")
         })?;
     }
     Ok(())
 }
 
-fn other_method() -> Error {
-    Error::input("it does not load this kind of model").hint("choose another `kind`").key("model.kind")
+fn unsupported_architecture() -> Error {
+    Error::input("it does not support this model architecture")
+        .hint("choose another `kind`")
+        .key("model.kind")
 }
 
-fn of_layers(why: &str) -> Error {
+fn target_layers_error(why: &str) -> Error {
     Error::input(why).hint("choose other `target_layers`").key("model.target_layers")
 }
 
@@ -157,7 +165,9 @@ impl Server for Sglang {
         draft.check_for_gpu_servers()?;
         let last = HiddenLayer::After(draft.target.decoder.layers.len() - 1);
         if draft.model.spec.drafting().target_layers.contains(&last) {
-            return Err(of_layers("it cannot give a draft the output of the target's last layer"));
+            return Err(target_layers_error(
+                "it cannot pass the output of the target's last layer to a draft",
+            ));
         }
         let steps = self.draft_tokens(draft);
         let chain = format!(
@@ -172,9 +182,11 @@ impl Server for Sglang {
             DraftMethod::Dflash { .. } | DraftMethod::Dspark { .. }
                 if draft.target.config["model_type"] == "qwen2" =>
             {
-                return Err(Error::input("it gives a block draft no hidden states of a Qwen2 target")
-                    .hint("use `kind = \"eagle3\"`")
-                    .key("model.kind"));
+                return Err(Error::input(
+                    "it cannot pass the hidden states of a Qwen2 target to a DFlash or DSpark draft",
+                )
+                .hint("use `kind = \"eagle3\"`")
+                .key("model.kind"));
             }
             DraftMethod::Dflash { block_size } => {
                 draft.check_whole_vocabulary()?;
@@ -213,7 +225,8 @@ impl Server for LlamaCpp {
         };
         let target = draft.target_argument;
         Ok(format!(
-            "```sh\nrunner export {target} --format gguf --out target.gguf\n\
+            "Convert both models to GGUF with runner, then start the server.\n\n\
+             ```sh\nrunner export {target} --format gguf --out target.gguf\n\
              runner export THIS_FOLDER --format gguf --target {target} --out draft.gguf\n\
              llama-server -m target.gguf -md draft.gguf --spec-type draft-{kind} --spec-draft-n-max {} --metrics\n```",
             self.draft_tokens(draft)
@@ -227,21 +240,42 @@ impl Server for LlamaCpp {
 
 struct Transformers;
 
-const WHISPER: &str = r#"```python
-draft = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")
-ids = target.generate(**inputs, language="en", assistant_model=draft)
+const LOAD_TEXT: &str = r#"```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("TARGET")
+target = AutoModelForCausalLM.from_pretrained("TARGET")
+draft = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")"#;
+
+const GENERATE_TEXT: &str = r#"inputs = tokenizer("...", return_tensors="pt")
+ids = target.generate(**inputs, assistant_model=draft, max_new_tokens=200)
 ```"#;
 
-const VOXTRAL: &str = r#"`generate` gives an assistant no audio, so a hook must. `inputs` come from `apply_transcription_request`.
+const LOAD_WHISPER: &str = r#"`inputs` below is what the target's `WhisperProcessor` returns for your audio.
 
 ```python
-draft = VoxtralForConditionalGeneration.from_pretrained("THIS_FOLDER", dtype=target.dtype)
+from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
-def give_audio(module, args, kwargs):
+target = WhisperForConditionalGeneration.from_pretrained("TARGET")
+draft = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")"#;
+
+const GENERATE_WHISPER: &str = r#"ids = target.generate(**inputs, language="en", assistant_model=draft)
+```"#;
+
+const LOAD_VOXTRAL: &str = r#"`inputs` below is what `apply_transcription_request` of the target's processor returns for your audio.
+`generate` does not pass audio to an assistant model, so a hook does that.
+
+```python
+from transformers import VoxtralForConditionalGeneration
+
+target = VoxtralForConditionalGeneration.from_pretrained("TARGET")
+draft = VoxtralForConditionalGeneration.from_pretrained("THIS_FOLDER", dtype=target.dtype)"#;
+
+const GENERATE_VOXTRAL: &str = r#"def pass_audio(module, args, kwargs):
     if kwargs["input_ids"].shape[1] >= inputs.input_ids.shape[1]:
         kwargs["input_features"] = inputs.input_features
 
-draft.register_forward_pre_hook(give_audio, with_kwargs=True)
+draft.register_forward_pre_hook(pass_audio, with_kwargs=True)
 ids = target.generate(**inputs, assistant_model=draft, max_new_tokens=200)
 ```"#;
 
@@ -253,14 +287,18 @@ impl Server for Transformers {
     fn usage(&self, draft: &Draft) -> Result<String> {
         self.check_model(draft.model)?;
         draft.check_whole_vocabulary()?;
-        let usage = match &draft.target.audio {
-            None => "Pass it to `generate` as `assistant_model`.",
-            Some(audio) if audio.token().is_none() => WHISPER,
-            Some(_) => VOXTRAL,
+        let (load, generate) = match &draft.target.audio {
+            None => (LOAD_TEXT, GENERATE_TEXT),
+            Some(audio) if audio.token().is_none() => (LOAD_WHISPER, GENERATE_WHISPER),
+            Some(_) => (LOAD_VOXTRAL, GENERATE_VOXTRAL),
         };
         Ok(format!(
-            "{usage}\n\nIn the draft's `generation_config`, set `num_assistant_tokens={}`, \
-             `num_assistant_tokens_schedule=\"constant\"` and `assistant_confidence_threshold=0`.",
+            "{}\n\
+             draft.generation_config.num_assistant_tokens = {}\n\
+             draft.generation_config.num_assistant_tokens_schedule = \"constant\"\n\
+             draft.generation_config.assistant_confidence_threshold = 0\n\n\
+             {generate}",
+            load.replace("TARGET", draft.target_argument),
             draft.draft_tokens
         ))
     }

@@ -15,22 +15,24 @@ use crate::nn::{Adapters, LinearSpec};
 use crate::ops::{Lora, Param, ParamSpec, Role};
 use crate::random::Key;
 
-/// Freezes a pretrained model, and trains two narrow matrices beside each of its projections. The run writes those to
-/// `adapter/` in PEFT's layout, and the merged weights to `model/`.
+/// Freezes a pretrained model, and trains two low-rank matrices for each of its linear layers. The run writes the
+/// adapter to `adapter/` in PEFT's format, and the merged weights to `model/`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LoraConfig {
-    /// The narrow side of those matrices: PEFT's `r`.
+    /// The rank of the adapter matrices: PEFT's `r`.
     #[schemars(range(min = 1, max = 4096))]
     pub rank: usize,
-    /// Their product is multiplied by `alpha / rank`. By default it equals `rank`.
+    /// PEFT's `lora_alpha`: the adapter's output is multiplied by `alpha / rank`. By default it equals `rank`.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub alpha: Option<f64>,
-    /// The ends of the modules' names, as in PEFT's `target_modules`: `q_proj`, or `layers.3.mlp.up_proj`. By default
-    /// every projection of every layer. Experts and their router stay frozen.
-    #[schemars(length(min = 1))]
-    pub modules: Option<Vec<String>>,
-    /// `int8` holds the frozen matrices in 8 bits while it trains. `model/` is merged into the exact ones.
+    /// The linear layers to adapt, by the ends of their names as in PEFT's `target_modules`: `q_proj`, or
+    /// `layers.3.mlp.up_proj`. By default all projections of every layer. Experts and their router stay frozen.
+    // A set, so that the order in the recipe does not change the run's id.
+    #[schemars(with = "Option<Vec<String>>", length(min = 1))]
+    pub modules: Option<BTreeSet<String>>,
+    /// `int8` keeps the frozen weight matrices in 8 bits during training. For `model/`, the adapter is merged into
+    /// the original weights.
     pub base_precision: WeightPrecision,
 }
 
@@ -40,10 +42,10 @@ impl Default for LoraConfig {
     }
 }
 
-/// One linear module of `transformers`. GPT-2 joins several of the decoder's layers in one, and those share their A.
+/// One linear module of `transformers`. GPT-2 fuses Q, K and V in one module, so those layers share one A matrix.
 #[derive(Clone)]
 pub struct AdaptedModule {
-    /// As checkpoints store it.
+    /// The module's name in checkpoints.
     pub stored_name: String,
     layers: Vec<LinearSpec>,
 }
@@ -64,13 +66,13 @@ fn b(layer: &LinearSpec, rank: usize) -> ParamSpec {
     ParamSpec::new(format!("{}.lora_B.weight", layer.name), &[layer.out_features, rank], Role::Matrix)
 }
 
-/// The module that a family stores a linear layer's weight in.
+/// The name of the checkpoint module that holds a linear layer's weight.
 fn stored_module(family: &dyn Family, layer: &LinearSpec) -> Option<String> {
     let weight = Pending {
         name: format!("{}.weight", layer.name),
         shape: vec![layer.out_features, layer.in_features],
         dtype: DType::F32,
-        produce: Box::new(|| Err(Error::failed("only its name is wanted"))),
+        produce: Box::new(|| Err(Error::failed("this tensor is used only for its name"))),
     };
     family.pack(vec![weight]).iter().find_map(|stored| Some(stored.name.strip_suffix(".weight")?.into()))
 }
@@ -105,12 +107,9 @@ impl LoraConfig {
                 let known = BTreeSet::from_iter(
                     modules.iter().filter_map(|module| module.stored_name.rsplit('.').next()),
                 );
-                let hint = format!(
-                    "{}; without `modules`, all of them are adapted",
-                    suggest(end, known).trim_end_matches('?')
-                );
-                return Err(Error::input(format!("`{end}` names no projection that LoRA can adapt"))
-                    .hint(hint)
+                return Err(Error::input(format!("`{end}` matches no linear layer that LoRA can adapt"))
+                    .hint(suggest(end, known))
+                    .also("without `modules`, LoRA adapts all of them")
                     .key("lora.modules"));
             }
             modules.retain(|module| ends.iter().any(|end| module.is_named(end)));
@@ -132,7 +131,7 @@ impl LoraSpec {
         each.flatten().collect()
     }
 
-    /// As in PEFT, A starts evenly within ±1/√in and B at zero, so that the model starts as its base.
+    /// As in PEFT, A is uniform in ±1/√in_features and B is zero, so that training starts from the base model.
     fn initial_a(&self, spec: &ParamSpec, source_layers: &[usize]) -> Result<Tensor> {
         let key = Key::new(self.seed)
             .purpose("init")
@@ -165,7 +164,7 @@ impl LoraSpec {
 
 pub struct LoraWeights {
     pub spec: LoraSpec,
-    /// They follow its spec's tensors.
+    /// In the order of `spec.tensors()`.
     pub(super) params: Vec<Param>,
     pub(super) adapters: Adapters,
 }
@@ -176,5 +175,19 @@ impl LoraWeights {
         let each = Vec::from_iter(module.layers.iter().map(|layer| &self.adapters[&layer.name]));
         let parts = each.iter().map(|lora| lora.b.unrounded()).collect::<Result<Vec<_>>>()?;
         Ok([each[0].a.unrounded()?, Tensor::cat(&parts, 0)?])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_of_modules_is_not_a_setting() {
+        let settings = |text: &str| serde_json::json!(toml::from_str::<LoraConfig>(text).unwrap());
+        assert_eq!(
+            settings("modules = ['v_proj', 'q_proj', 'v_proj']"),
+            settings("modules = ['q_proj', 'v_proj']")
+        );
     }
 }

@@ -8,20 +8,20 @@ use crate::error::{Error, Result};
 
 const CALIBRATION_SAMPLES: usize = 64;
 
-/// Keeps some of the source's layers, renumbered from 0.
+/// Keeps only some of the source model's layers, and renumbers them from 0.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct PruneConfig {
-    /// The layers to keep, counted from 0, in rising order.
+    /// The layers to keep, counted from 0, in increasing order.
     #[schemars(length(min = 1), extend("x-displaces" = ["keep", "by", "calibration_samples"]))]
     pub keep_layers: Option<Vec<usize>>,
     /// How many layers to keep.
     #[schemars(range(min = 1), extend("x-displaces" = ["keep_layers"]))]
     pub keep: Option<usize>,
-    /// How `keep` chooses. `even`, the default, spaces the layers from the first to the last.
-    /// `importance` takes those that change the residual stream most: 1 − the mean cosine
+    /// How the `keep` layers are chosen. `even`, the default, spaces them evenly from the first layer to the last.
+    /// `importance` takes those that change the hidden states most, measured as 1 − the mean cosine similarity
     /// between a layer's input and its output.
     pub by: Option<By>,
-    /// How many training samples `importance` reads, 64 by default.
+    /// The number of training samples that `importance` is measured on, 64 by default.
     #[schemars(range(min = 1))]
     pub calibration_samples: Option<usize>,
 }
@@ -36,7 +36,7 @@ pub enum By {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Pruning {
     Listed(Vec<usize>),
-    /// A stage ranks the layers on this many samples.
+    /// A stage ranks the layers by importance on `samples` samples, and keeps the best `keep`.
     Ranked {
         keep: usize,
         samples: usize,
@@ -44,7 +44,7 @@ pub enum Pruning {
 }
 
 impl PruneConfig {
-    /// The values that it takes for its keys.
+    /// The defaults of the optional keys, for the run's record.
     pub fn resolved(&self) -> serde_json::Value {
         let samples = (self.by == Some(By::Importance)).then_some(CALIBRATION_SAMPLES);
         serde_json::json!({ "by": self.keep.map(|_| By::Even), "calibration_samples": samples })
@@ -59,7 +59,7 @@ impl PruneConfig {
         match (&self.keep_layers, self.keep) {
             (Some(_), _) if self.by.is_some() => refuse(
                 "prune.by",
-                "`by` has nothing to choose, since `keep_layers` lists the layers".into(),
+                "`by` has no effect, since `keep_layers` already lists the layers".into(),
                 "set `keep` instead, or remove `by`",
             ),
             (Some(layers), _) => match layers.iter().find(|&&layer| layer >= depth) {
@@ -70,7 +70,7 @@ impl PruneConfig {
                 None if !layers.is_sorted_by(|a, b| a < b) => refuse(
                     "prune.keep_layers",
                     "the layers are repeated or out of order".into(),
-                    "list each once, in rising order",
+                    "list each layer once, in increasing order",
                 ),
                 None => Ok(Pruning::Listed(layers.clone())),
             },
@@ -93,14 +93,14 @@ fn evenly(keep: usize, depth: usize) -> Vec<usize> {
     (0..keep).map(|index| (index as f64 * gap).round_ties_even() as usize).collect()
 }
 
-/// For each layer, the first that has the same tensors.
+/// Each layer's kind: the index of the first layer with the same tensor names and shapes.
 fn kinds(source: &DecoderSpec) -> Vec<usize> {
     let tensors = Vec::from_iter(source.layers.iter().map(|layer| layer.tensors("")));
     tensors.iter().map(|own| tensors.iter().take_while(|other| *other != own).count()).collect()
 }
 
-/// Layers with the same tensors as those that a ranking will keep, so that a model can be planned before it.
-pub(super) fn stand_ins(source: &DecoderSpec, keep: usize) -> Vec<usize> {
+/// Layers with the same shapes as those that the ranking will keep, so that the model can be planned before it runs.
+pub(super) fn placeholder_layers(source: &DecoderSpec, keep: usize) -> Vec<usize> {
     if kinds(source).iter().all(|&kind| kind == 0) {
         (0..keep).collect()
     } else {
@@ -108,12 +108,12 @@ pub(super) fn stand_ins(source: &DecoderSpec, keep: usize) -> Vec<usize> {
     }
 }
 
-/// The `keep` layers with the most importance in all. Where layers differ in kind, it keeps the kinds of the evenly
-/// spaced ones, in their order.
+/// The `keep` layers with the highest total importance. If the layers differ in kind, the result has the same
+/// sequence of kinds as the evenly spaced layers.
 pub fn most_important(source: &DecoderSpec, importance: &[f64], keep: usize) -> Vec<usize> {
     let kinds = kinds(source);
-    let wanted = Vec::from_iter(stand_ins(source, keep).into_iter().map(|layer| kinds[layer]));
-    // For each count, the best choice of so many among the layers so far, with its importance.
+    let wanted = Vec::from_iter(placeholder_layers(source, keep).into_iter().map(|layer| kinds[layer]));
+    // Dynamic programming: `best[n]` is the best choice of n of the layers so far, with its total importance.
     let mut best: Vec<Option<(f64, Vec<usize>)>> = vec![None; keep + 1];
     best[0] = Some((0.0, Vec::new()));
     for (layer, more) in importance.iter().enumerate() {
@@ -127,7 +127,7 @@ pub fn most_important(source: &DecoderSpec, importance: &[f64], keep: usize) -> 
             }
         }
     }
-    best.swap_remove(keep).expect("the stand-ins are one such choice").1
+    best.swap_remove(keep).expect("the placeholder layers are one such choice").1
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crate::ops::{Backend, Heads, Linear, Norm, Param, Segment, Tape, Value};
 
 #[derive(Debug, Clone)]
 pub struct CrossAttentionSpec {
-    /// Of its input. The encoder's output is read as it is.
+    /// The norm of its input. The encoder's output is not normed.
     pub norm: NormSpec,
     pub projections: Projections,
     /// The rows of the encoder's output for one sequence.
@@ -43,14 +43,14 @@ pub(super) struct CrossAttention {
 /// Some sequences' encoder states as one activation on the device.
 fn on_device(backend: &Backend, states: &[Tensor]) -> Result<Value> {
     if states.is_empty() {
-        bail!("this model attends to a clip's encoding, and was given none");
+        bail!("this model needs audio for its cross-attention, but got none");
     }
     let joined = Tensor::cat(states, 0)?.to_dtype(DType::F32)?;
     Ok(Value::constant(backend.send_activation(joined)?))
 }
 
 impl CrossAttention {
-    /// `memory` holds the keys and values of the sequences, one below the other.
+    /// `memory` holds the keys and values of all sequences, concatenated by rows.
     fn attend(&self, tape: &Tape, x: &Value, input: &LayerInput, memory: [Value; 2]) -> Result<Value> {
         let x = input.select(tape, x)?;
         let bounds = input.outputs().sequence_starts().map(|start| {

@@ -1,4 +1,4 @@
-//! `kind = "fractus"`: its keys, its tensors and their first values.
+//! `kind = "fractus"`: its keys, its tensors and their initialization.
 
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
@@ -17,57 +17,58 @@ pub const EMBEDDING: &str = "observe.weight";
 pub const MODEL_TYPE: &str = "fractus";
 const FORMAT: u32 = 1;
 
-/// What is left out comes from the folder that `init` names, or else is as published, except `routing`.
+/// Keys that are left out come from the `init` folder, or else have the published values, except `routing`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct FractusConfig {
-    /// The number of token ids, by default the target's or the tokenizer's, or else 50257.
+    /// The vocabulary size, by default the target's or the tokenizer's, or else 50257.
     #[schemars(range(min = 1))]
     pub vocab_size: Option<usize>,
-    /// The width, by default 1280.
+    /// The hidden size, by default 1280.
     #[schemars(range(min = 1))]
     pub d_model: Option<usize>,
-    /// The blocks, by default 16.
+    /// The number of blocks, by default 16.
     #[schemars(range(min = 1))]
     pub n_layers: Option<usize>,
-    /// The attention heads, by default 20.
+    /// The number of attention heads, by default 20.
     #[schemars(range(min = 1))]
     pub n_heads: Option<usize>,
-    /// A head's size, which must be the width over the heads.
+    /// The size of each attention head, which must be `d_model / n_heads`.
     #[schemars(range(min = 1))]
     pub d_head: Option<usize>,
-    /// The attention's levels, by default 2.
+    /// The number of levels of the linear attention, by default 2.
     #[schemars(range(min = 1))]
     pub n_levels: Option<usize>,
-    /// The oscillators whose phases route, by default 16.
+    /// The number of oscillators, whose phases choose the experts, by default 16.
     #[schemars(range(min = 1))]
     pub n_oscillators: Option<usize>,
-    /// The rank of their coupling, by default 8.
+    /// The rank of the oscillators' coupling matrix, by default 8.
     #[schemars(range(min = 1))]
     pub coupling_rank: Option<usize>,
-    /// The experts in a block, by default 128.
+    /// The number of experts in each block, by default 128.
     #[schemars(range(min = 1))]
     pub n_experts: Option<usize>,
-    /// How many of them a token passes through, by default 2.
+    /// The number of experts per token, by default 2.
     #[schemars(range(min = 1))]
     pub top_k: Option<usize>,
-    /// An expert's hidden width, by default 2048.
+    /// The inner size of each expert, by default 2048.
     #[schemars(range(min = 1))]
     pub expert_d_ff: Option<usize>,
     /// The rank of an expert's two matrices, by default 64. With 0 they are dense.
     pub siren_rank: Option<usize>,
-    /// Flattens the router's softmax, by default 2.5.
+    /// The temperature of the router's softmax, by default 2.5.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub gate_temperature: Option<f64>,
     /// `token`, the default, routes each token by itself. `last` routes a whole chunk by its last token, as published,
     /// and so is not causal.
     pub routing: Option<Routing>,
-    /// What sets the phases. `mean`, the default, is the mean of a layer norm's output, which starts
-    /// at zero for every token. `alternating` sums its features with alternating signs.
+    /// The router's input, which sets the phases. `mean`, the default, is the mean of a layer norm's output, which is
+    /// zero for every token at initialization. `alternating` sums that output's features with alternating signs.
     pub router_input: Option<RouterInput>,
-    /// The standard deviation of the first embeddings, by default 1.
+    /// The standard deviation of the initial embeddings, by default 1.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub embedding_std: Option<f64>,
-    /// Multiplies the attention's carry after each chunk. At the default of 1 it grows without end.
+    /// Multiplies the attention's recurrent state after each chunk. At the default of 1, the state grows without
+    /// bound.
     #[schemars(range(min = 0, max = 1))]
     pub carry_decay: Option<f64>,
 }
@@ -86,7 +87,7 @@ pub enum RouterInput {
     Alternating,
 }
 
-/// Every key, settled.
+/// The resolved value of every key.
 #[derive(Debug, Clone, Copy, Deserialize)]
 pub struct Shape {
     pub vocab_size: usize,
@@ -108,8 +109,8 @@ pub struct Shape {
 }
 
 impl FractusConfig {
-    /// Its `config.json`: these keys over the `earlier` ones, over the published ones.
-    pub(super) fn settle(&self, earlier: &Value, vocab: Option<usize>) -> Value {
+    /// Its `config.json`. The recipe's keys come first, then those of `model.init`, then the published values.
+    pub(super) fn merge_config(&self, init_config: &Value, vocab: Option<usize>) -> Value {
         let mut config = json!({
             "model_type": MODEL_TYPE, "format": FORMAT, "vocab_size": vocab.unwrap_or(50_257), "d_model": 1280, "n_layers": 16,
             "n_heads": 20, "d_head": null, "n_levels": 2, "n_oscillators": 16, "coupling_rank": 8, "n_experts": 128, "top_k": 2,
@@ -117,7 +118,7 @@ impl FractusConfig {
         });
         let own = json!(self);
         for (key, value) in config.as_object_mut().into_iter().flatten() {
-            *value = [&own[key], &earlier[key]]
+            *value = [&own[key], &init_config[key]]
                 .into_iter()
                 .find(|value| !value.is_null())
                 .unwrap_or(value)
@@ -134,7 +135,7 @@ impl Shape {
     pub fn parse(config: &Value) -> Result<Self> {
         if config["format"] != FORMAT {
             return Err(Error::input(format!(
-                "its format is {}, and this version reads {FORMAT}",
+                "its format is {}, but this version of runner reads format {FORMAT}",
                 config["format"]
             ))
             .hint("upgrade runner"));
@@ -173,8 +174,8 @@ impl Shape {
         Ok(shape)
     }
 
-    /// Every tensor, by the names of the original's checkpoints, and how it starts.
-    pub fn tensors(&self) -> Vec<(ParamSpec, Start)> {
+    /// Every tensor under its name in the original's checkpoints, with its initializer.
+    pub fn tensors(&self) -> Vec<(ParamSpec, Initializer)> {
         let Self {
             d_model: d,
             n_experts: e,
@@ -184,13 +185,16 @@ impl Shape {
             coupling_rank,
             ..
         } = *self;
-        let within = |bound: f64| Start::Between(-bound, bound);
+        let within = |bound: f64| Initializer::Uniform(-bound, bound);
         let fan = |gain: f64, size: usize| within((gain / size as f64).sqrt());
-        let vector = |name: &str, shape: &[usize], start| (ParamSpec::new(name, shape, Role::Vector), start);
-        let matrix = |name: &str, shape: &[usize], inputs_first, start| {
-            (ParamSpec { inputs_first, ..ParamSpec::new(name, shape, Role::Matrix) }, start)
+        let vector = |name: &str, shape: &[usize], initializer| {
+            (ParamSpec::new(name, shape, Role::Vector), initializer)
         };
-        let (zeros, ones) = (Start::Between(0.0, 0.0), Start::Between(1.0, 1.0));
+        let matrix = |name: &str, shape: &[usize], inputs_first, initializer| {
+            (ParamSpec { inputs_first, ..ParamSpec::new(name, shape, Role::Matrix) }, initializer)
+        };
+        let zeros = Initializer::Uniform(0.0, 0.0);
+        let ones = Initializer::Uniform(1.0, 1.0);
 
         let mut block = Vec::new();
         for norm in ["norm_attn", "norm_kur", "norm_moe"] {
@@ -207,7 +211,7 @@ impl Shape {
             vector("attn.level_logits", &[self.n_levels], zeros),
             vector("kuramoto.omega", &[n], within(0.35)),
             vector("kuramoto.coupling_u", &[n, coupling_rank], within(1.0)),
-            vector("kuramoto.coupling_lambda", &[coupling_rank], Start::Between(0.01, 0.51)),
+            vector("kuramoto.coupling_lambda", &[coupling_rank], Initializer::Uniform(0.01, 0.51)),
             vector("moe.b1", &[e, f], zeros),
             vector("moe.b2", &[e, d], zeros),
         ]);
@@ -226,8 +230,8 @@ impl Shape {
             ..ParamSpec::new(EMBEDDING, &[self.vocab_size, d], Role::Table)
         };
         let blocks = (0..self.n_layers).flat_map(|index| {
-            block.iter().map(move |(spec, start)| {
-                (ParamSpec { name: format!("blocks.{index}.{}", spec.name), ..spec.clone() }, *start)
+            block.iter().map(move |(spec, initializer)| {
+                (ParamSpec { name: format!("blocks.{index}.{}", spec.name), ..spec.clone() }, *initializer)
             })
         });
         // Training reads neither of these heads, but the original's checkpoints have them.
@@ -237,20 +241,19 @@ impl Shape {
                 vector(&format!("{head}.bias"), &[1], fan(1.0, d)),
             ]
         });
-        [(table, Start::Normal)].into_iter().chain(blocks).chain(unused).collect()
+        [(table, Initializer::Normal)].into_iter().chain(blocks).chain(unused).collect()
     }
 }
 
 #[derive(Clone, Copy)]
-pub enum Start {
+pub enum Initializer {
     Normal,
-    /// Uniform.
-    Between(f64, f64),
+    Uniform(f64, f64),
 }
 
-impl Start {
+impl Initializer {
     pub fn draw(self, spec: &ParamSpec, init: Init) -> Result<Tensor> {
-        let Self::Between(low, high) = self else { return init.draw(spec) };
+        let Self::Uniform(low, high) = self else { return init.draw(spec) };
         let key = Key::new(init.seed).purpose("init").purpose(&spec.name);
         let values = (0..spec.count())
             .into_par_iter()

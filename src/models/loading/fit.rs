@@ -1,4 +1,5 @@
-//! Matching a warm start's tensors to a model's: by name, through the pruning, and only where they mean the same.
+//! Matches the tensors of `model.init` to a model's. It goes by name, renumbers pruned layers, and checks that the
+//! settings agree.
 
 use std::collections::BTreeMap;
 
@@ -17,29 +18,29 @@ use crate::models::vocabulary;
 use crate::ops::ParamSpec;
 
 /// What a warm start needs to know of a model.
-pub struct Fitting<'a> {
+pub struct ModelLayout<'a> {
     pub identity: String,
     pub tensors: Vec<ParamSpec>,
-    /// For an ordinary decoder, its source, and the layers that it keeps of that.
+    /// For a standard decoder: the source's spec, and the indices of the layers that are kept.
     pub decoder: Option<(&'a DecoderSpec, &'a [usize])>,
-    /// Whether it has no weights of its own to keep, and whether its head is over a draft's own vocabulary.
-    pub is_drawn: bool,
+    /// Whether its weights are random unless they are loaded, and whether its head covers a draft vocabulary.
+    pub is_random_init: bool,
     pub has_draft_head: bool,
-    /// Whether tensors with no place, and settings that differ, are errors.
+    /// Whether unexpected tensors and differing settings are errors.
     pub is_strict: bool,
     pub unpack: &'a dyn Fn(Stored) -> Vec<(String, Stored)>,
     pub ignores: &'a dyn Fn(&str) -> bool,
 }
 
-pub struct Fit {
-    /// By the model's names.
+pub struct LoadedWeights {
+    /// The tensors to load, by the model's names.
     pub matched: BTreeMap<String, Stored>,
     pub report: String,
     /// Whether some layer comes from a stored one with another number.
     pub renumbers: bool,
 }
 
-fn numbers(stored: &Stored) -> Result<Vec<f32>> {
+fn values(stored: &Stored) -> Result<Vec<f32>> {
     Ok(stored.read()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
 }
 
@@ -55,11 +56,11 @@ impl WarmStart {
 
     fn refuse(&self, problem: String) -> Error {
         Error::input(format!("{} {problem}", self.name())).hint(
-            "match the model's settings, change names with `init_rename`, or set `init_mismatch = \"skip\"`",
+            "make the model's settings match it, rename tensors with `init_rename`, or set `init_mismatch = \"skip\"`",
         )
     }
 
-    /// Whether it has more layers than a pruned model of so many, as far as its config tells.
+    /// Whether its config has more than `kept` layers. `None` if it has no usable config.
     pub fn is_deeper_than(&self, kept: usize) -> Option<bool> {
         self.decoder().map(|own| own.layers.len() > kept)
     }
@@ -74,7 +75,7 @@ impl WarmStart {
         let spec = target.decoder.table(EMBEDDING);
         if own.shape != spec.shape {
             return Err(Error::input(format!(
-                "{} has {EMBEDDING} as {:?}, and the target as {:?}",
+                "{} has {EMBEDDING} with shape {:?}, but the target's has shape {:?}",
                 self.name(),
                 own.shape,
                 spec.shape
@@ -86,7 +87,8 @@ impl WarmStart {
         Ok((!is_copy).then(|| own.clone()))
     }
 
-    /// For each stored layer, its number in the source of a model that keeps these layers of `depth`.
+    /// For each stored layer, its index in the source model. That has `depth` layers, of which the model keeps
+    /// `kept`.
     fn source_layers(
         &self,
         found: &BTreeMap<String, Stored>,
@@ -101,36 +103,37 @@ impl WarmStart {
             _ if count <= kept.len() => Ok(kept.into()),
             _ if self.config.is_null() => Ok((0..depth).collect()),
             _ => Err(self.refuse(format!(
-                "has {count} layers, and nothing says which of the source's {depth} those are"
+                "has {count} layers, and does not record which of the source's {depth} layers they are"
             ))),
         }
     }
 
-    /// Refuses weights that were trained under other settings than the model's. `pairs` are layers of the two.
-    fn check_settings(&self, model: &Fitting, pairs: &[(usize, usize)]) -> Result<()> {
+    /// Refuses weights that were trained with other settings than the model's. `pairs` holds (stored layer, source
+    /// layer).
+    fn check_settings(&self, model: &ModelLayout, pairs: &[(usize, usize)]) -> Result<()> {
         if let Some((theirs, (ours, _))) = self.decoder().zip(model.decoder) {
             let pairs = pairs.iter().filter(|(stored, _)| *stored < theirs.layers.len());
             let mut settings =
                 pairs.flat_map(|&(stored, own)| theirs.settings(stored).into_iter().zip(ours.settings(own)));
             if let Some(((name, then), (_, now))) = settings.find(|(then, now)| then != now) {
-                return Err(self.refuse(format!("was trained with {name} {then}, and the model has {now}")));
+                return Err(self.refuse(format!("was trained with {name} {then}, but the model has {now}")));
             }
         } else if let Some(origin) = &self.checkpoint
             && self.config.is_null()
-            && model.is_drawn
+            && model.is_random_init
             && !origin.source.starts_with(&model.identity)
         {
             return Err(Error::input(format!(
-                "{} is of a model with other settings, and its run does not say which",
+                "{} is a checkpoint of a model with other settings, which its run did not record",
                 self.name()
             ))
-            .hint("start from its `runner export`, or give the recipe that run's [model]"));
+            .hint("export it with `runner export` and start from that, or copy that run's [model] into the recipe"));
         }
         Ok(())
     }
 
-    /// The stored tensors by the model's names, less those of the layers that it drops.
-    fn renumbered(&self, model: &Fitting) -> Result<(BTreeMap<String, Stored>, bool)> {
+    /// The stored tensors by the model's names, without those of pruned layers; and whether any layer was renumbered.
+    fn renumbered(&self, model: &ModelLayout) -> Result<(BTreeMap<String, Stored>, bool)> {
         let mut found = Fp8::of(&self.config)
             .and_then(|fp8| weights::by_name(self.stored()?.clone(), fp8.as_ref(), model.unpack))?;
         if let Some(folder) = self.folder().filter(|folder| folder.is_adapter()) {
@@ -138,8 +141,10 @@ impl WarmStart {
             adapter::apply(folder, family, &family.decoder(&self.config)?, &mut found)?;
         }
         let Some((source, kept)) = model.decoder else {
-            return if model.is_strict { self.check_settings(model, &[]) } else { Ok(()) }
-                .map(|()| (found, false));
+            if model.is_strict {
+                self.check_settings(model, &[])?;
+            }
+            return Ok((found, false));
         };
         let stored = self.source_layers(&found, kept, source.layers.len())?;
         let pairs = Vec::from_iter(
@@ -148,7 +153,7 @@ impl WarmStart {
         if model.is_strict {
             if pairs.len() < kept.len() {
                 return Err(
-                    self.refuse(format!("has the source's layers {stored:?}, and the model keeps {kept:?}"))
+                    self.refuse(format!("has the source's layers {stored:?}, but the model keeps {kept:?}"))
                 );
             }
             self.check_settings(model, &pairs)?;
@@ -165,37 +170,40 @@ impl WarmStart {
         Ok((found.into_iter().filter_map(rename).collect(), !stored.starts_with(kept)))
     }
 
-    pub fn fit(&self, model: &Fitting) -> Result<Fit> {
+    pub fn match_weights(&self, model: &ModelLayout) -> Result<LoadedWeights> {
         let (mut found, renumbers) = self.renumbered(model)?;
         let mode = self.settings.init_mismatch;
         let mut matched = BTreeMap::new();
-        let (mut cropped, mut skipped, mut absent) = (Vec::new(), Vec::new(), Vec::new());
+        let mut cropped = Vec::new();
+        let mut skipped = Vec::new();
+        let mut absent = Vec::new();
         for ParamSpec { name, alias, shape, .. } in model.tensors.iter().cloned() {
             let tied = alias.and_then(|alias| found.remove(&alias));
             let own = found.remove(&name);
             if let (Some(own), Some(tied), true) = (&own, &tied, model.is_strict)
-                && numbers(own)? != numbers(tied)?
+                && values(own)? != values(tied)?
             {
                 return Err(self
-                    .refuse(format!("has a {} of its own, and the model ties it to {name}", tied.name))
+                    .refuse(format!("has a separate {}, but the model ties it to {name}", tied.name))
                     .hint("set `tie_word_embeddings = false`, or `init_mismatch = \"skip\"`"));
             }
             let Some(stored) = own.or(tied) else {
-                if mode == Mismatch::Error && model.is_drawn {
+                if mode == Mismatch::Error && model.is_random_init {
                     return Err(self.refuse(format!("lacks {name}")));
                 }
                 absent.push(name);
                 continue;
             };
             stored.dtype()?;
-            // The rows of a draft's own head stand for the tokens of another vocabulary.
+            // A draft's head cannot be cropped, since its rows belong to another draft vocabulary.
             let crops = mode == Mismatch::Crop && (name != HEAD || !model.has_draft_head);
             if stored.shape == shape {
                 matched.insert(name, stored);
             } else if mode == Mismatch::Error {
-                return Err(
-                    self.refuse(format!("has {name} as {:?}, and the model as {shape:?}", stored.shape))
-                );
+                return Err(self.refuse(format!(
+                    "has {name} with shape {:?}, but the model needs {shape:?}",
+                    stored.shape
+                )));
             } else if crops && stored.shape.get(1..) == Some(&shape[1..]) && stored.shape[0] > shape[0] {
                 cropped.push(format!("{name} {:?} to {shape:?}", stored.shape));
                 matched.insert(name, stored.cropped(shape[0]));
@@ -205,21 +213,21 @@ impl WarmStart {
         }
         found.retain(|name, _| ![vocabulary::OFFSETS, vocabulary::MEMBERS].contains(&name.as_str()));
         // These change nothing that the model computes.
-        let is_idle = |name: &str, stored: &Stored| {
+        let is_unused = |name: &str, stored: &Stored| {
             (model.ignores)(name)
                 || name.ends_with("rotary_emb.inv_freq")
                 || name.ends_with(".bias")
-                    && numbers(stored).is_ok_and(|bias| bias.iter().all(|&value| value == 0.0))
+                    && values(stored).is_ok_and(|bias| bias.iter().all(|&value| value == 0.0))
         };
         let unknown = Vec::from_iter(
-            found.iter().filter(|(name, own)| !is_idle(name, own)).map(|(name, _)| name.clone()),
+            found.iter().filter(|(name, own)| !is_unused(name, own)).map(|(name, _)| name.clone()),
         );
         if matched.is_empty() {
             let all = listed(&[skipped, unknown].concat());
             return Err(self.refuse(format!("has no tensor that fits the model; it has {all}")));
         } else if model.is_strict && !unknown.is_empty() {
             return Err(
-                self.refuse(format!("has tensors that the model has no place for: {}", listed(&unknown)))
+                self.refuse(format!("has tensors that the model does not have: {}", listed(&unknown)))
             );
         }
         let mut report =
@@ -233,9 +241,10 @@ impl WarmStart {
             }
         }
         if let Some(read) = self.tokens_processed()? {
-            report +=
-                &format!("\n  it had read {read} tokens; `data.start_token = {read}` goes on from there");
+            report += &format!(
+                "\n  it was trained on {read} tokens; set `data.start_token = {read}` to continue from there"
+            );
         }
-        Ok(Fit { matched, report, renumbers })
+        Ok(LoadedWeights { matched, report, renumbers })
     }
 }

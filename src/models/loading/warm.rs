@@ -1,4 +1,4 @@
-//! `model.init`: weights to start from, and what their source says that they mean.
+//! `model.init`, the warm start: finding its weights, its config and its draft vocabulary.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -16,7 +16,7 @@ use crate::io::weights::{self, PICKLED, Stored};
 use crate::io::{Source, Store, hash, text, torch};
 use crate::models::vocabulary::{self, Vocabulary};
 
-/// The weights of a checkpoint of runner's, and of a model from before safetensors.
+/// The weight files of a runner checkpoint, and of a PyTorch model without safetensors.
 const OTHER_FILES: [&str; 2] = ["weights.safetensors", PICKLED];
 /// What `torch.compile` and data-parallel wrappers put before every name.
 const WRAPPERS: [&str; 2] = ["_orig_mod.", "module."];
@@ -24,20 +24,22 @@ const WRAPPERS: [&str; 2] = ["_orig_mod.", "module."];
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct WarmConfig {
-    /// Weights to start from: a model's folder or hub id, a run, a sweep, a recipe, a `.safetensors` file, or a `torch.save`
-    /// file. A folder or a run's checkpoint also gives the keys that the recipe leaves out, and a draft's vocabulary.
+    /// Initial weights: a model folder or hub id, a run, a sweep, a recipe, a `.safetensors` file, or a `torch.save`
+    /// file. A folder or a run's checkpoint also supplies the `[model]` keys that the recipe leaves out, and a
+    /// draft's vocabulary.
     pub init: Option<SourceName>,
     /// A branch, tag or commit, if `init` is a hub id.
     #[schemars(extend("x-outside-id" = true))]
     pub init_revision: Option<String>,
-    /// The dotted key of the weights in a `torch.save` file. By default the one of `model_state`,
-    /// `model` and `state_dict` that exists.
+    /// The dotted key of the state dict inside a `torch.save` file. By default whichever of `model_state`, `model`
+    /// and `state_dict` exists.
     pub init_key: Option<String>,
-    /// Replaces the beginnings of the stored names, such as `{ "transformer." = "" }`.
+    /// Replaces prefixes of the stored tensor names, such as `{ "transformer." = "" }`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub init_rename: BTreeMap<String, String>,
-    /// For a tensor that only one side has, or that has another shape, and for a setting that differs: `error`;
-    /// `skip` it; or `crop` it if it is only longer in its first dimension, and else skip it.
+    /// What to do when `init` does not match the model: a tensor is missing, unexpected or has another shape, or a
+    /// setting differs. `error` stops. `skip` loads only the tensors that match. `crop` also loads the first rows of
+    /// a tensor that is larger only in its first dimension.
     pub init_mismatch: Mismatch,
 }
 
@@ -56,9 +58,9 @@ pub struct WarmStart {
     pub config: Value,
     pub hashes: BTreeMap<String, String>,
     pub settings: WarmConfig,
-    /// Set if the weights are those of a checkpoint of runner's.
+    /// Set if the weights are from a runner checkpoint.
     pub(super) checkpoint: Option<CheckpointOrigin>,
-    /// Where they are known to be of a pruned model, the source's layers that it kept.
+    /// The source layers that the model kept, if that is recorded.
     pub(super) layers: Option<Vec<usize>>,
     files: BTreeSet<String>,
     stored: OnceLock<Vec<Stored>>,
@@ -108,8 +110,8 @@ impl WarmConfig {
                 ("init_mismatch", self.init_mismatch != Mismatch::Error),
             ];
             return set.iter().find(|(_, set)| *set).map_or(Ok(None), |(key, _)| {
-                Err(Error::input(format!("`{key}` has no `init` beside it"))
-                    .hint("remove it")
+                Err(Error::input(format!("`{key}` is set, but `init` is not"))
+                    .hint("set `model.init`, or remove this key")
                     .key(format!("model.{key}")))
             });
         };
@@ -188,14 +190,15 @@ impl WarmStart {
     /// Downloads the weights if need be.
     pub(super) fn stored(&self) -> Result<&Vec<Stored>> {
         once(&self.stored, || {
-            let (mut all, key) = (Vec::new(), self.settings.init_key.as_deref());
+            let mut all = Vec::new();
+            let key = self.settings.init_key.as_deref();
             for file in &self.files {
                 let path = self.source.fetch(file)?;
                 all.extend(match (is_safetensors(file), key) {
                     (true, None) => weights::list(&path)?.into_values().collect(),
                     (true, _) => {
                         return Err(
-                            Error::input(format!("{file} has no nested dicts")).hint("remove `init_key`")
+                            Error::input(format!("`init_key` selects a nested dict of a `torch.save` file, but {file} is a safetensors file")).hint("remove `init_key`")
                         );
                     }
                     (false, _) => torch::state(&path, key)?,
@@ -206,7 +209,7 @@ impl WarmStart {
                     .iter()
                     .fold(name.as_str(), |name, wrapper| name.trim_start_matches(wrapper))
                     .into();
-                // In reverse, the longest of the beginnings that fit comes first.
+                // In reverse order, the longest matching prefix comes first.
                 let mut renames = self.settings.init_rename.iter().rev();
                 let renamed =
                     renames.find_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old.as_str())?)));
@@ -238,7 +241,7 @@ impl WarmStart {
         Ok(found.filter(|found| found.len() < vocab))
     }
 
-    /// How many tokens a checkpoint of the original Fractus had read.
+    /// How many tokens a checkpoint of the original Fractus code was trained on.
     pub(super) fn tokens_processed(&self) -> Result<Option<u64>> {
         let Some(file) = self.files.iter().find(|file| !is_safetensors(file)) else { return Ok(None) };
         let read = torch::integer(&self.source.fetch(file)?, &["config", "tokens_processed"])?;
