@@ -11,12 +11,12 @@ use crate::metric::{Metric, Metrics};
 use crate::models::{BaseModel, Model};
 use crate::teacher::Teacher;
 
-const AVERAGED: &str = "eval.ema.";
+const EMA: &str = "eval.ema.";
 /// What the metrics of `[eval.test]` begin with.
 pub const TEST: &str = "test.";
 
-fn of_average(metric: &str) -> String {
-    metric.replacen("eval.", AVERAGED, 1)
+fn of_ema(metric: &str) -> String {
+    metric.replacen("eval.", EMA, 1)
 }
 
 fn of_source(metric: &str, source: &str) -> String {
@@ -27,16 +27,20 @@ fn of_test(metric: &str) -> String {
     metric.replacen("eval.", TEST, 1)
 }
 
-/// A metric of one source, of a task or of the test data is declared as that of the held-out samples is.
+/// A metric's declaration. `test.loss`, `eval.ema.loss` and `eval.SOURCE.loss` all share that of `eval.loss`, and a
+/// task's metrics are looked up in the same way.
 pub(super) fn find(evaluations: &[&dyn Evaluation], name: &str) -> Option<Metric> {
     let declared = |name: &str| {
         evaluations.iter().flat_map(|evaluation| evaluation.metrics()).find(|metric| metric.matches(name))
     };
-    let name = name
-        .strip_prefix(TEST)
-        .map_or_else(|| name.replacen(AVERAGED, "eval.", 1), |rest| format!("eval.{rest}"));
-    let inner = name.strip_prefix("eval.")?.split_once('.').filter(|(part, _)| !part.starts_with("slot_"));
-    declared(&inner.map_or(name.clone(), |(_, rest)| format!("eval.{rest}")))
+    let name = match name.strip_prefix(TEST) {
+        Some(rest) => format!("eval.{rest}"),
+        None => name.replacen(EMA, "eval.", 1),
+    };
+    match name.strip_prefix("eval.").and_then(|rest| rest.split_once('.')) {
+        Some((part, rest)) if !part.starts_with("slot_") => declared(&format!("eval.{rest}")),
+        _ => declared(&name),
+    }
 }
 
 /// The metrics that these evaluations give.
@@ -57,13 +61,13 @@ pub fn metric_names(evaluations: &[&dyn Evaluation], setup: &EvalSetup, has_ema:
         );
         names.extend(own.iter().cloned());
         if has_ema && evaluation.covers_averages() {
-            names.extend(own.iter().map(|name| of_average(name)));
+            names.extend(own.iter().map(|name| of_ema(name)));
         }
     }
     names
 }
 
-/// Those that the test data gives.
+/// The metrics that they give on the test data.
 pub fn test_metric_names(evaluations: &[&dyn Evaluation], setup: &EvalSetup) -> Vec<String> {
     let names = evaluations.iter().flat_map(|evaluation| evaluation.names(setup));
     names
@@ -72,7 +76,7 @@ pub fn test_metric_names(evaluations: &[&dyn Evaluation], setup: &EvalSetup) -> 
         .collect()
 }
 
-/// The target is loaded for each evaluation, and shares its weights with the loop's if that holds it anyway.
+/// Loads the target for an evaluation. It shares the training loop's weights if the loop has them loaded.
 type Load<T> = Option<Rc<dyn Fn() -> Result<Rc<T>>>>;
 
 pub struct Evaluator<'a> {
@@ -101,10 +105,10 @@ impl Evaluator<'_> {
         self.run_some(model, moment, timed_target, |_| true)
     }
 
-    /// The metrics of a model that holds the averaged weights.
+    /// The `eval.ema.*` metrics, of a model that has the EMA weights swapped in.
     pub fn run_averaged(&self, model: &dyn Model) -> Result<Metrics> {
         let metrics = self.run_some(model, Moment::Aside, None, |evaluation| evaluation.covers_averages())?;
-        Ok(metrics.into_iter().map(|(name, value)| (of_average(&name), value)).collect())
+        Ok(metrics.into_iter().map(|(name, value)| (of_ema(&name), value)).collect())
     }
 
     fn run_some(
@@ -147,7 +151,7 @@ impl Evaluator<'_> {
         Ok(metrics)
     }
 
-    /// An evaluation in one line.
+    /// Formats the metrics as one line of progress.
     pub fn describe(&self, metrics: &Metrics) -> String {
         let each = metrics.iter().filter_map(|(name, &value)| {
             let metric = find(self.evaluations, name)

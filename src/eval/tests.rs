@@ -1,4 +1,4 @@
-//! The manual's metric, through the evaluator.
+//! Finding declared metrics, and the manual's example metric through the evaluator.
 
 use super::*;
 use crate::data::{Dataset, Sample};
@@ -54,4 +54,12 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
     declared.sort();
     assert!(metrics.keys().eq(&declared), "{metrics:?}");
     assert!(evaluator.describe(&metrics).contains("answer_length 3.500"));
+}
+
+#[test]
+fn every_metric_of_an_evaluation_is_found_by_its_name() {
+    for declared in EVALUATIONS.iter().flat_map(|evaluation| evaluation.metrics()) {
+        let name = declared.of_slot(0);
+        assert_eq!(metric(&name).map(|found| found.is_timing), Some(declared.is_timing), "{name}");
+    }
 }
