@@ -1,5 +1,7 @@
 //! Every metric that some part declares, by name.
 
+use std::collections::BTreeSet;
+
 use crate::eval;
 use crate::metric::{Better, Metric, Unit};
 use crate::stages::AGREEMENT;
@@ -16,39 +18,38 @@ pub const PEAK_MEMORY: Metric =
 pub const PEAK_DEVICE_MEMORY: Metric = Metric { name: "perf.peak_device_memory_bytes", ..PEAK_MEMORY };
 pub const PARAMETERS: Metric = Metric::new("model.parameters", Unit::Count);
 pub const TRAINED_PARAMETERS: Metric = Metric::new("model.trained_parameters", Unit::Count);
-/// What every summary says of the run as a whole.
+/// The metrics of the whole run that every summary has.
 pub const SUMMARY_METRICS: [Metric; 6] =
     [PARAMETERS, TRAINED_PARAMETERS, TOTAL_TOKENS, TOKENS_PER_SECOND, TRAIN_SECONDS, PEAK_MEMORY];
 
-/// A name that nothing declares, as a later version may have stored, is a plain number.
+/// A metric's declaration. An unknown name, which a later version may have stored, counts as a plain number.
 pub fn metric(name: &str) -> Metric {
-    let mut own = step::METRICS.into_iter().chain(SUMMARY_METRICS).chain([
+    let mut declared = step::METRICS.into_iter().chain(SUMMARY_METRICS).chain([
         SMOOTHED_LOSS,
         STEP_SECONDS,
         TOTAL_SECONDS,
         PEAK_DEVICE_MEMORY,
         AGREEMENT,
     ]);
-    own.find(|metric| metric.matches(name))
+    declared
+        .find(|metric| metric.matches(name))
         .or_else(|| eval::metric(name))
         .unwrap_or(Metric::new("", Unit::Number))
 }
 
-/// The metrics that say most of a run, the first the most.
+/// The main metrics among `names`, the most important first.
 pub fn headline_metrics<'a>(names: impl Iterator<Item = &'a String>) -> Vec<&'a String> {
-    let place = |name: &str| match Vec::from_iter(name.split('.'))[..] {
+    let priority = |name: &str| match Vec::from_iter(name.split('.'))[..] {
         _ if name == eval::acceptance::ACCEPTANCE_LENGTH.name => Some(0),
         _ if name == eval::loss::LOSS.name => Some(1),
         ["eval", part, "accuracy" | "exact_match"] if part != "ema" && !part.starts_with("slot_") => Some(2),
         _ => (name == step::LOSS.name).then_some(3),
     };
-    std::collections::BTreeSet::from_iter(names.filter_map(|name| Some((place(name)?, name))))
-        .into_iter()
-        .map(|(_, name)| name)
-        .collect()
+    let sorted = BTreeSet::from_iter(names.filter_map(|name| Some((priority(name)?, name))));
+    sorted.into_iter().map(|(_, name)| name).collect()
 }
 
-/// A metric's value, for people.
+/// Formats a metric's value for display.
 pub fn show(name: &str, value: f64) -> String {
     metric(name).show(value)
 }

@@ -13,7 +13,7 @@ pub fn series(folder: &Path, name: &str) -> Result<BTreeMap<u64, f64>> {
     Ok(lines(folder)?.filter_map(|line| Some((line["step"].as_u64()?, line[name].as_f64()?))).collect())
 }
 
-/// How far a run has come, while it goes on.
+/// The last step that a run has logged so far.
 pub fn steps_taken(folder: &Path) -> u64 {
     lines(folder).ok().and_then(|lines| lines.last()?["step"].as_u64()).unwrap_or(0)
 }
@@ -21,7 +21,7 @@ pub fn steps_taken(folder: &Path) -> u64 {
 /// Each metric's steps and values.
 pub type Curves = BTreeMap<String, Vec<(f64, f64)>>;
 
-/// Those of a run's log, but for the details.
+/// All the metrics in a run's log, except those marked as details.
 pub fn curves(folder: &Path) -> Result<Curves> {
     let mut curves = Curves::new();
     for line in lines(folder)? {
@@ -34,7 +34,7 @@ pub fn curves(folder: &Path) -> Result<Curves> {
     Ok(curves)
 }
 
-/// The tokens and the seconds that a run has trained for, after each of its steps.
+/// The cumulative tokens and seconds of training after each step.
 pub fn totals(curves: &Curves) -> BTreeMap<u64, [f64; 2]> {
     let [tokens, seconds] =
         [TOKENS.name, STEP_SECONDS.name].map(|name| curves.get(name).into_iter().flatten());

@@ -1,7 +1,8 @@
-//! How much each axis of a sweep moves a metric.
+//! How much each axis of a sweep affects a metric.
 //!
-//! The metric is fitted as a mean plus an effect for each axis's value. An axis's share of the variance is what the
-//! fit loses without it, and a pair's is what it gains from an effect for each combination of the two. On a full grid those are the marginal means, and the shares of an analysis of variance.
+//! The metric is fitted as a mean plus an effect for each value of each axis. An axis's share of the variance is
+//! what the fit loses without it. A pair's share is what the fit gains from an effect for each combination of the
+//! two. On a full grid these are the marginal means and the shares of an analysis of variance (ANOVA).
 
 use std::collections::HashMap;
 
@@ -10,29 +11,32 @@ use statrs::distribution::{ContinuousCDF, FisherSnedecor};
 
 use super::standings::Entry;
 
-/// An axis with more numbers than this is cut into ranges, and so is a drawn one with more than half as many.
+/// A numeric axis with more values than this is binned into ranges, and so is a random one with more than half as
+/// many.
 const MAX_LEVELS: usize = 12;
-/// Only so many of the axes are tried in pairs.
+/// Interactions are fitted only among this many of the strongest axes.
 const MAX_PAIRED: usize = 6;
-const MAX_SWEEPS: usize = 200;
-/// An effect stands out from the seeds if they would give one as large less often than this.
+const MAX_ITERATIONS: usize = 200;
+/// The level of the F-test against the variance between seeds.
 const SIGNIFICANCE: f64 = 0.05;
 
-/// One axis, several that move together, or the combinations of two.
+/// A factor of the fit: one axis, several that always change together, or the interaction of two.
 #[derive(Default)]
 pub struct Factor {
     pub name: String,
+    /// The labels of its distinct values.
     pub levels: Vec<String>,
-    /// For each trial, unless the axis does not apply to it.
+    /// Each trial's index into `levels`, or `None` if the axis does not apply to that trial.
     pub level_of: Vec<Option<usize>>,
     /// Each trial's value, if they are numbers.
     pub numbers: Option<Vec<Option<f64>>>,
     /// For each level, how far it moves the metric from the mean.
     pub effects: Vec<f64>,
+    /// The share of the variance that it explains.
     pub share: f64,
-    /// Unknown with one seed.
-    pub stands_out: Option<bool>,
-    /// Whether it is several axes.
+    /// Whether its effect passes the F-test. `None` with one seed, or where confounding may hide the effect.
+    pub is_significant: Option<bool>,
+    /// Whether it stands for several axes that always change together.
     pub is_joint: bool,
     /// The share that it explains with no other axis in the fit.
     pub share_alone: f64,
@@ -44,12 +48,14 @@ pub struct Effects {
     pub mean: f64,
     /// The one with the largest share first.
     pub factors: Vec<Factor>,
-    /// What two axes do only together, as when each optimizer has another best rate. The largest first.
+    /// Interactions of two axes, as when each optimizer has its own best learning rate. The largest first.
     pub pairs: Vec<Factor>,
-    /// The share that the axes explain, but no one of them in particular, since some values were only tried together.
+    /// The share that the axes explain together but that belongs to none of them, since some values were only tried
+    /// together.
     pub confounded: f64,
-    /// The shares of the variance that lie between seeds, and that none of these explains.
+    /// The share of the variance between seeds, if there are several.
     pub seeds: Option<f64>,
+    /// The share that remains unexplained.
     pub rest: f64,
 }
 
@@ -64,7 +70,7 @@ fn numbered<K: std::hash::Hash + Eq>(keys: impl Iterator<Item = Option<K>>) -> V
 }
 
 impl Factor {
-    /// Numbers go in rising order, and other values in that of the recipe.
+    /// Numeric levels are in ascending order, and others in the order of `trials`.
     fn new(name: &str, axis: usize, trials: &[&Entry]) -> Self {
         let value = |entry: &&Entry| entry.values.get(name).filter(|value| !value.is_null()).cloned();
         let numbers: Option<Vec<Option<f64>>> = trials
@@ -81,8 +87,8 @@ impl Factor {
         Self { name: name.into(), levels, level_of, numbers, ..Self::default() }
     }
 
-    /// Ranges hold too few trials to be crossed.
-    fn crossed(&self, other: &Self) -> Option<Self> {
+    /// The interaction of two factors, if it can be estimated. Binned factors have too few trials for that.
+    fn interaction(&self, other: &Self) -> Option<Self> {
         let level_of =
             numbered(self.level_of.iter().zip(&other.level_of).map(|(own, theirs)| own.zip(*theirs)));
         let levels = vec![String::new(); level_of.iter().flatten().max()? + 1];
@@ -92,12 +98,14 @@ impl Factor {
         is_new.then(|| Self { name, levels, level_of, ..Self::default() })
     }
 
+    /// How it groups the trials, in a form that is equal for two factors that group them alike.
     fn partition(&self) -> Vec<Option<usize>> {
         numbered(self.level_of.iter().copied())
     }
 
-    /// Joins its values into a few ranges with as many each, since a value that is tried once explains everything.
-    fn cut_into_ranges(&mut self) {
+    /// Bins its values into a few ranges of equal size, since an axis whose every value is tried once would seem to
+    /// explain everything.
+    fn bin_into_ranges(&mut self) {
         let count = self.levels.len();
         let ranges = (count / 8).clamp(2, 6);
         let range_of = |level: usize| level * ranges / count;
@@ -105,11 +113,13 @@ impl Factor {
             let inside = Vec::from_iter((0..count).filter(|&level| range_of(level) == range));
             format!("{} to {}", self.levels[inside[0]], self.levels[inside[inside.len() - 1]])
         });
-        (self.levels, self.has_ranges) = (names.collect(), true);
+        self.levels = names.collect();
+        self.has_ranges = true;
         self.level_of.iter_mut().flatten().for_each(|level| *level = range_of(*level));
     }
 
-    fn absorb(&mut self, other: &Self) {
+    /// Merges in an axis that always changes together with this one.
+    fn merge(&mut self, other: &Self) {
         self.is_joint = true;
         self.name += &format!(" with {}", other.name);
         let pairs = self.level_of.iter().flatten().zip(other.level_of.iter().flatten()).unique();
@@ -123,29 +133,30 @@ fn factors(axes: &[String], trials: &[&Entry]) -> Vec<Factor> {
     all.retain(|factor| factor.levels.len() > 1);
     let partitions = Vec::from_iter(all.iter().map(Factor::partition));
     for (factor, own) in all.iter_mut().zip(&partitions) {
-        let is_drawn = partitions.iter().filter(|other| *other == own).count() > 1;
-        if factor.numbers.is_some()
-            && factor.levels.len() > if is_drawn { MAX_LEVELS / 2 } else { MAX_LEVELS }
-        {
-            factor.cut_into_ranges();
+        // Random axes are drawn together, so they all group the trials alike.
+        let is_random = partitions.iter().filter(|other| *other == own).count() > 1;
+        let max_levels = if is_random { MAX_LEVELS / 2 } else { MAX_LEVELS };
+        if factor.numbers.is_some() && factor.levels.len() > max_levels {
+            factor.bin_into_ranges();
         }
     }
     let mut distinct: Vec<Factor> = Vec::new();
     for factor in all {
         match distinct.iter_mut().find(|other| other.partition() == factor.partition()) {
-            Some(twin) => twin.absorb(&factor),
+            Some(twin) => twin.merge(&factor),
             None => distinct.push(factor),
         }
     }
     distinct
 }
 
-/// Each factor's effects, and the sum of squares that they leave of `centred` scores.
+/// Fits the factors to the `centred` scores by backfitting. Returns each factor's effects, and the residual sum of
+/// squares.
 fn fit(factors: &[&Factor], centred: &[f64]) -> (Vec<Vec<f64>>, f64) {
     let squares = |values: &[f64]| values.iter().map(|value| value * value).sum::<f64>();
     let mut residuals = centred.to_vec();
     let mut effects = Vec::from_iter(factors.iter().map(|factor| vec![0.0; factor.levels.len()]));
-    for _ in 0..MAX_SWEEPS {
+    for _ in 0..MAX_ITERATIONS {
         let before = squares(&residuals);
         for (factor, own) in factors.iter().zip(&mut effects) {
             let mut sums = vec![(0.0, 0.0); own.len()];
@@ -154,7 +165,7 @@ fn fit(factors: &[&Factor], centred: &[f64]) -> (Vec<Vec<f64>>, f64) {
             {
                 sums[level] = (sums[level].0 + residual, sums[level].1 + 1.0);
             }
-            // What sets the trials that it applies to apart from the rest is another axis's doing.
+            // Where it applies to only some trials, their difference from the rest belongs to another axis.
             let offset =
                 sums.iter().map(|sum| sum.0).sum::<f64>() / sums.iter().map(|sum| sum.1).sum::<f64>();
             let moves = Vec::from_iter(sums.iter().map(|(sum, count)| sum / count - offset));
@@ -171,7 +182,8 @@ fn fit(factors: &[&Factor], centred: &[f64]) -> (Vec<Vec<f64>>, f64) {
 }
 
 impl Effects {
-    /// `combination` numbers the trials that differ only in their seeds alike. `None` if nothing varies.
+    /// `combination` has an id for each trial, equal for those that differ only in their seeds. Returns `None` if
+    /// nothing varies.
     pub fn of(axes: &[String], trials: &[&Entry], scores: Vec<f64>, combination: &[usize]) -> Option<Self> {
         let mut factors = factors(axes, trials);
         let mean = scores.iter().sum::<f64>() / scores.len() as f64;
@@ -181,46 +193,52 @@ impl Effects {
             return None;
         }
         let repeats = combination.iter().zip(&scores).into_group_map();
-        let squares_within = repeats.iter().sorted_by_key(|(number, _)| **number).map(|(_, own)| {
-            let mean = own.iter().copied().sum::<f64>() / own.len() as f64;
-            own.iter().map(|&score| (score - mean).powi(2)).sum::<f64>()
+        let squares_within = repeats.iter().sorted_by_key(|(number, _)| **number).map(|(_, seeds)| {
+            let mean = seeds.iter().copied().sum::<f64>() / seeds.len() as f64;
+            seeds.iter().map(|&score| (score - mean).powi(2)).sum::<f64>()
         });
-        let (within, freedom) = (squares_within.sum::<f64>(), (scores.len() - repeats.len()) as f64);
+        let seed_squares: f64 = squares_within.sum();
+        let residual_df = (scores.len() - repeats.len()) as f64;
 
         let all = Vec::from_iter(&factors);
-        let (effects, left) = fit(&all, &centred);
+        let (effects, residual) = fit(&all, &centred);
         let without = |index: usize| fit(&[&all[..index], &all[index + 1..]].concat(), &centred).1;
-        let explained = Vec::from_iter((0..all.len()).map(|index| (without(index) - left).max(0.0)));
+        let explained = Vec::from_iter((0..all.len()).map(|index| (without(index) - residual).max(0.0)));
         let alone = Vec::from_iter(all.iter().map(|&factor| 1.0 - fit(&[factor], &centred).1 / total));
-        let confounded = ((total - left - explained.iter().sum::<f64>()) / total).max(0.0);
-        let stands_out = |explained: f64, own_freedom: usize| {
-            let chance = FisherSnedecor::new(own_freedom as f64, freedom).ok()?;
-            let ratio = explained / own_freedom as f64 / (within / freedom);
-            Some(if ratio.is_finite() { chance.sf(ratio) < SIGNIFICANCE } else { explained > 1e-9 * total })
+        let confounded = ((total - residual - explained.iter().sum::<f64>()) / total).max(0.0);
+        let is_significant = |explained: f64, factor_df: usize| {
+            let f_distribution = FisherSnedecor::new(factor_df as f64, residual_df).ok()?;
+            let ratio = explained / factor_df as f64 / (seed_squares / residual_df);
+            Some(if ratio.is_finite() {
+                f_distribution.sf(ratio) < SIGNIFICANCE
+            } else {
+                explained > 1e-9 * total
+            })
         };
         let strongest =
             (0..all.len()).sorted_by(|&a, &b| explained[b].total_cmp(&explained[a])).take(MAX_PAIRED);
         let pairs = strongest.sorted().tuple_combinations().filter_map(|(a, b)| {
-            let pair = all[a].crossed(all[b])?;
-            let gained = (left - fit(&[&all[..], &[&pair]].concat(), &centred).1).max(0.0);
-            let own_freedom = pair.levels.len() + 1 - all[a].levels.len() - all[b].levels.len();
-            Some(Factor { share: gained / total, stands_out: stands_out(gained, own_freedom), ..pair })
+            let pair = all[a].interaction(all[b])?;
+            let gained = (residual - fit(&[&all[..], &[&pair]].concat(), &centred).1).max(0.0);
+            let factor_df = pair.levels.len() + 1 - all[a].levels.len() - all[b].levels.len();
+            Some(Factor { share: gained / total, is_significant: is_significant(gained, factor_df), ..pair })
         });
         let pairs = Vec::from_iter(
             pairs.filter(|pair| pair.share >= 0.005).sorted_by(|a, b| b.share.total_cmp(&a.share)),
         );
         for (factor, effects, explained, alone) in itertools::izip!(&mut factors, effects, explained, alone) {
-            // What it shares with others may be its doing.
+            // A confounded effect may be real though it fails the test, so it stays undecided.
             let may_be_hidden = alone * total > 2.0 * explained && alone > 0.1;
-            factor.stands_out =
-                stands_out(explained, factor.levels.len() - 1).filter(|&own| own || !may_be_hidden);
+            factor.is_significant =
+                is_significant(explained, factor.levels.len() - 1).filter(|&passes| passes || !may_be_hidden);
             factor.share_alone = alone;
-            (factor.effects, factor.share) = (effects, explained / total);
+            factor.effects = effects;
+            factor.share = explained / total;
         }
         factors.sort_by(|a, b| b.share.total_cmp(&a.share));
         let rest = 1.0
             - confounded
-            - within / total
+            - seed_squares / total
             - factors.iter().chain(&pairs).map(|factor| factor.share).sum::<f64>();
         Some(Self {
             scores,
@@ -228,7 +246,7 @@ impl Effects {
             factors,
             pairs,
             confounded,
-            seeds: (freedom > 0.0).then_some(within / total),
+            seeds: (residual_df > 0.0).then_some(seed_squares / total),
             rest: rest.max(0.0),
         })
     }
@@ -274,7 +292,10 @@ mod tests {
         );
         assert_near(&[&b.effects[..], &a.effects].concat(), &[-3.0, 3.0, -1.5, 1.5]);
         // F is 36, 9 and 1, and its 95th percentile for 1 and 4 degrees of freedom is 7.71.
-        assert_eq!([b, a, &found.pairs[0]].map(|own| own.stands_out), [true, true, false].map(Some));
+        assert_eq!(
+            [b, a, &found.pairs[0]].map(|factor| factor.is_significant),
+            [true, true, false].map(Some)
+        );
     }
 
     #[test]
@@ -305,7 +326,7 @@ mod tests {
         let found = effects(&rows.map(|(a, b, seeds)| (json!(a), json!(b), &seeds[..])));
         assert!(
             found.confounded > 0.99
-                && found.factors.iter().all(|own| own.share < 1e-9 && own.stands_out.is_none())
+                && found.factors.iter().all(|factor| factor.share < 1e-9 && factor.is_significant.is_none())
         );
     }
 

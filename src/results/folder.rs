@@ -21,14 +21,12 @@ pub const TOKENIZER: &str = "tokenizer";
 
 /// The error for a folder that should hold a run.
 pub fn not_a_run(folder: &Path, kind: &str) -> Error {
-    let hint = match Standings::is_in(folder) {
-        true => "this is a sweep; name one of its trials/ID",
-        false if !folder.exists() => {
-            "there is no such folder, and no id under results/ starts so; `runner list` shows them"
-        }
-        false => {
-            "name a folder with a recipe.toml and a lock.json, such as results/NAME/ID; `runner list` shows them"
-        }
+    let hint = if Standings::is_in(folder) {
+        "this is a sweep; name one of its trials, as trials/ID"
+    } else if folder.exists() {
+        "name a folder with a recipe.toml and a lock.json, such as results/NAME/ID; `runner list` shows them"
+    } else {
+        "there is no such folder, and no id under results/ starts with that; `runner list` shows all runs"
     };
     Error::input(format!("{} is not a {kind}", folder.display())).hint(hint)
 }
@@ -54,7 +52,7 @@ impl RunFolder {
                 lock.id
             ))
             .hint(format!(
-                "the recipe or its inputs have changed; {elsewhere}; --from continues from its weights"
+                "the recipe or its inputs have changed; {elsewhere}; to continue from its weights, use --from"
             ))),
             None if Standings::is_in(path) => {
                 Err(Error::input(format!("{} holds a sweep", path.display())).hint(elsewhere))
@@ -82,7 +80,7 @@ impl RunFolder {
                 ];
                 written.into_iter().find(|name| path.join(name).exists()).map_or(Ok(None), |name| {
                     Err(Error::input(format!(
-                        "{} is no run folder, and a run would overwrite its {name}",
+                        "{} is not a run folder, and a run would overwrite its {name}",
                         path.display()
                     ))
                     .hint(elsewhere))
@@ -91,6 +89,7 @@ impl RunFolder {
         }
     }
 
+    /// Locks the folder, and removes the temporary files of interrupted writes.
     pub fn claim(path: &Path) -> Result<Self> {
         let lock = FolderLock::take(path)?;
         atomic::sweep(path);

@@ -1,4 +1,4 @@
-//! `.location`: where a run's folder was when its paths were written, so that they still lead somewhere after a move.
+//! `.location`: where a run's folder was when its relative paths were written, so that they resolve after a move.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ const FORMAT: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct Location {
     format: u32,
-    /// From `~`, if it lies there.
+    /// Written with `~` if it is inside the home folder.
     folder: PathBuf,
 }
 
@@ -22,15 +22,16 @@ impl Location {
     /// `folder` is absolute.
     pub fn write(folder: &Path) -> Result<()> {
         let inside = redact::home().and_then(|home| folder.strip_prefix(home).ok());
-        let own = Self {
+        let location = Self {
             format: FORMAT,
             folder: inside.map_or(folder.into(), |inside| Path::new("~").join(inside)),
         };
-        atomic::write_json(&folder.join(FILE), &own)
+        atomic::write_json(&folder.join(FILE), &location)
     }
 
     pub fn read(folder: &Path) -> Option<PathBuf> {
-        let own = text::read_json::<Self>(&folder.join(FILE)).ok().filter(|own| own.format == FORMAT)?;
-        Some(shellexpand::tilde(own.folder.to_str()?).into_owned().into())
+        let location =
+            text::read_json::<Self>(&folder.join(FILE)).ok().filter(|stored| stored.format == FORMAT)?;
+        Some(shellexpand::tilde(location.folder.to_str()?).into_owned().into())
     }
 }

@@ -17,26 +17,26 @@ pub struct Lock {
     pub id: String,
     #[serde(flatten)]
     pub setup: Setup,
-    /// By their table in the recipe.
+    /// Keyed by their table in the recipe, such as `target`.
     pub models: BTreeMap<String, LockedModel>,
     pub data: BTreeMap<String, Vec<LockedFile>>,
     /// The checkpoint that `--from` named.
     pub from: Option<LockedFile>,
-    /// The runs whose exports are among `models`, by the same tables.
+    /// The runs that exported some of the `models`, under the same keys.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub parents: BTreeMap<String, LockedParent>,
-    /// What changed between its stops and its resumes, of all that can move the last bits.
+    /// The changes of setup at each resume that can affect floating-point rounding.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resumed_with: Vec<String>,
     /// The parts whose revision has been raised, by their name in the graph.
     #[serde(default)]
     pub revisions: BTreeMap<String, u32>,
-    /// The keys of `recipe.toml` that the run worked out itself, with their values.
+    /// The keys of `recipe.toml` whose values the run derived itself.
     #[serde(default)]
     pub resolved: BTreeMap<String, serde_json::Value>,
 }
 
-/// What is no part of a run's id, and may change between a stop and its resume.
+/// What a run ran on. It is not part of the run's id, and may change when the run resumes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Setup {
     pub version: String,
@@ -83,36 +83,38 @@ impl Lock {
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
-        let lock = path.exists().then(|| text::read_stored(&path, Self::FORMAT)).transpose()?.transpose();
-        lock.map_err(|error| error.hint("without it the run is not known; restore it, or continue from its checkpoints with --from in another folder"))
+        if !path.exists() {
+            return Ok(None);
+        }
+        let hint = "lock.json identifies the run; restore it, or continue from the run's checkpoints in another folder with --from";
+        text::read_stored(&path, Self::FORMAT)?.map(Some).map_err(|error| error.hint(hint))
     }
 
-    /// What differs from a record: the inputs, and what it ran on.
+    /// Describes how this run differs from a recorded one, in its inputs and its setup.
     pub fn differences(&self, record: &Self) -> Vec<String> {
-        let mended = self.revised_since(record).map(|part| format!("{part} has been mended since"));
-        self.changed_inputs(record)
-            .into_iter()
-            .chain(mended)
-            .chain(self.setup.changes(&record.setup))
-            .chain(
-                record
-                    .resumed_with
-                    .iter()
-                    .map(|change| format!("when the recorded run was resumed, {change}")),
-            )
-            .chain(self.resumed_with.iter().map(|change| format!("when this run was resumed, {change}")))
-            .collect()
+        let mut found = self.changed_inputs(record);
+        for part in self.revised_since(record) {
+            found.push(format!("runner has changed how {part} is computed since the recorded run"));
+        }
+        found.extend(self.setup.changes(&record.setup));
+        for change in &record.resumed_with {
+            found.push(format!("when the recorded run was resumed, {change}"));
+        }
+        for change in &self.resumed_with {
+            found.push(format!("when this run was resumed, {change}"));
+        }
+        found
     }
 
-    /// What may have moved the last bits, where the locks show no difference.
+    /// The likely cause of results that are not bit-identical, where the locks show no difference.
     pub fn unrecorded_cause(&self, record: &Self) -> &'static str {
         if record.setup.instructions.is_none() {
-            "the record does not say which vector instructions it used, and other ones add in another way"
+            "the record does not say which vector instructions it used, and different ones round differently"
         } else if self.setup.device != "cpu" {
-            "the model of the GPU, its driver and its libraries are not recorded, and decide the order of sums"
+            "the GPU model, driver and libraries are not recorded, and they affect floating-point rounding"
         } else {
-            "the settings, the inputs, the version and the vector instructions are the recorded ones, so one of the \
-             two builds had changes that were not committed or another system's maths library, or the record was edited"
+            "the settings, the inputs, the version and the vector instructions all match the record, so \
+             one of the two builds had uncommitted changes or a different maths library, or the record was edited"
         }
     }
 
@@ -134,7 +136,7 @@ impl Lock {
                     ));
                 }
                 None if files.len() != recorded.len() => found.push(format!(
-                    "the data of [{table}] is {} files, not {}",
+                    "the data of [{table}] has {} files, and the record has {}",
                     files.len(),
                     recorded.len()
                 )),
@@ -144,7 +146,7 @@ impl Lock {
         found
     }
 
-    /// The parts that compute something else than they did for an earlier run.
+    /// The parts whose results have changed, through a fix in runner, since an earlier run.
     pub fn revised_since<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a String> {
         self.revisions.keys().filter(|part| earlier.revisions.get(*part) != self.revisions.get(*part))
     }
@@ -155,7 +157,7 @@ impl Lock {
 }
 
 impl Setup {
-    /// The changes since `earlier` that can move a result's last bits. The number of threads cannot.
+    /// The changes since `earlier` that can affect floating-point rounding. The number of threads cannot.
     pub fn changes(&self, earlier: &Self) -> Vec<String> {
         let facts = |setup: &Self| {
             let Self { version, commit, device, architecture, batch_size, ranks, .. } = setup.clone();
@@ -168,18 +170,21 @@ impl Setup {
                 ("the number of ranks", ranks.to_string()),
             ]
         };
-        let changed = facts(earlier).into_iter().zip(facts(self)).filter(|(old, new)| old != new);
-        let instructions =
-            earlier.instructions.as_ref().zip(self.instructions.as_ref()).filter(|(old, new)| old != new);
-        // On a CPU the two give the same bits.
-        let moves_states =
-            self.device != "cpu" && earlier.states.zip(self.states).is_some_and(|(old, new)| old != new);
-        changed
-            .map(|((what, old), (_, new))| format!("{what} was {old} and is {new}"))
-            .chain(instructions.map(|(old, new)| format!("the vector instructions were {old} and are {new}")))
-            .chain(
-                moves_states.then(|| "the target's states were stored in one and live in the other".into()),
-            )
-            .collect()
+        let mut changes = Vec::new();
+        for ((what, old), (_, new)) in facts(earlier).into_iter().zip(facts(self)) {
+            if old != new {
+                changes.push(format!("{what} was {old} and is {new}"));
+            }
+        }
+        if let (Some(old), Some(new)) = (&earlier.instructions, &self.instructions)
+            && old != new
+        {
+            changes.push(format!("the vector instructions were {old} and are {new}"));
+        }
+        // On a CPU, stored and live hidden states are bit-identical.
+        if self.device != "cpu" && earlier.states.zip(self.states).is_some_and(|(old, new)| old != new) {
+            changes.push("the target's hidden states switched between stored and computed live".into());
+        }
+        changes
     }
 }

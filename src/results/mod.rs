@@ -1,9 +1,10 @@
-//! A run's folder, and the records in it.
+//! The folders of runs and sweeps: their records, and the tables, conclusions and reports made from them.
 
 mod catalog;
 mod conclusion;
 mod curves;
 mod effects;
+mod escape;
 mod folder;
 mod location;
 mod lock;
@@ -22,6 +23,7 @@ pub use catalog::{
 };
 pub use conclusion::Conclusion;
 pub use curves::{series, steps_taken};
+pub use escape::code;
 pub use folder::{ADAPTER, AVERAGED_ADAPTER, AVERAGED_MODEL, MODEL, RECIPE, RunFolder, TOKENIZER, not_a_run};
 pub use location::Location;
 pub use lock::{Lock, LockedFile, LockedModel, LockedParent, Setup};
@@ -30,5 +32,5 @@ pub use score::Score;
 pub use search::{RESULTS, best_run, exporter_of, find_all, is_run, lost_export, model_of, with_id};
 pub use split::{SplitRecord, TrainedStream};
 pub use standings::{BEST_RECIPE, Entry, Goal, Group, REPLAY, REPORT, Standings, State, TRIAL_LOG, TRIALS};
-pub use summary::{PAUSES, Status, Summary, code, stored_name};
+pub use summary::{PAUSES, Status, Summary, stored_name};
 pub use verdict::{Expectations, Verdict};

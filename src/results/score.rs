@@ -1,4 +1,4 @@
-//! A metric over several runs, and the digits that its spread justifies.
+//! The mean and standard deviation of a metric over several runs, and how many digits to show of them.
 
 use serde::Serialize;
 
@@ -8,7 +8,7 @@ use crate::metric::Unit;
 #[derive(Debug, Clone, Copy, Serialize)]
 pub struct Score {
     pub mean: f64,
-    /// The sample standard deviation, of more than one.
+    /// The sample standard deviation, if there is more than one value.
     pub deviation: Option<f64>,
     pub count: usize,
 }
@@ -17,14 +17,15 @@ impl Score {
     pub fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
         let values = Vec::from_iter(values);
         let count = values.len();
-        // From the first value, so that equal ones have no deviation at all.
+        // Summing offsets from the first value gives equal values a deviation of exactly 0.
         let first = *values.first()?;
         let mean = first + values.iter().map(|value| value - first).sum::<f64>() / count as f64;
         let squares: f64 = values.iter().map(|&value| (value - mean).powi(2)).sum();
         Some(Self { mean, deviation: (count > 1).then(|| (squares / (count - 1) as f64).sqrt()), count })
     }
 
-    /// The deviation with one digit, or two if the first is 1 or 2, and the mean to the same place.
+    /// Such as "2.35 ± 0.04". The deviation has one significant digit, or two if the first is 1 or 2, and the mean
+    /// is rounded to the same place.
     pub fn show(self, name: &str) -> String {
         let declared = metric(name);
         let Some(deviation) = self.deviation.filter(|size| size.is_normal()) else {
@@ -45,7 +46,7 @@ impl Score {
     }
 }
 
-/// The size of a difference in a metric, with two digits however small it is.
+/// Formats a difference in a metric, with two significant digits however small it is.
 pub fn show_difference(name: &str, size: f64) -> String {
     let (size, unit) = match metric(name).unit {
         Unit::Fraction => (100.0 * size, "%"),

@@ -1,4 +1,4 @@
-//! Finding runs and sweeps: in a folder, by the start of an id, and behind the name of a model.
+//! Finding runs and sweeps: under a folder, by a prefix of their id, or from the path of their exported model.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -20,9 +20,10 @@ pub fn is_run(folder: &Path) -> bool {
     folder.join(super::lock::FILE).exists() || folder.join(super::summary::JSON).exists()
 }
 
-/// The runs and sweeps at and under `root`, each sweep perhaps followed by its trials.
+/// The runs and sweeps in and under `root`. With `with_trials`, each sweep is followed by its trials.
 pub fn find_all(root: &Path, with_trials: bool) -> Vec<PathBuf> {
-    let (mut found, mut linked) = (Vec::new(), HashSet::new());
+    let mut found = Vec::new();
+    let mut visited = HashSet::new();
     let mut open = vec![(root.to_owned(), 0)];
     while let Some((folder, depth)) = open.pop() {
         let inside = if Standings::is_in(&folder) {
@@ -31,7 +32,7 @@ pub fn find_all(root: &Path, with_trials: bool) -> Vec<PathBuf> {
         } else if is_run(&folder) {
             found.push(folder);
             continue;
-        } else if depth < MAX_DEPTH && folder.canonicalize().is_ok_and(|real| linked.insert(real)) {
+        } else if depth < MAX_DEPTH && folder.canonicalize().is_ok_and(|real| visited.insert(real)) {
             entries(&folder)
         } else {
             continue;
@@ -43,11 +44,11 @@ pub fn find_all(root: &Path, with_trials: bool) -> Vec<PathBuf> {
     found
 }
 
-/// The run or sweep under `results/` whose id starts so, unless there is a file of this name. Of several copies it
-/// takes the most complete.
-pub fn with_id(start: &Path) -> Result<Option<PathBuf>> {
-    let could_be = |start: &&str| !start.is_empty() && start.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let Some(start) = start.to_str().filter(could_be).filter(|_| !start.exists()) else { return Ok(None) };
+/// The run or sweep under `results/` whose id has this prefix, unless a file of that name exists. Of several copies,
+/// it takes the most complete.
+pub fn with_id(prefix: &Path) -> Result<Option<PathBuf>> {
+    let is_hex = |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let Some(prefix) = prefix.to_str().filter(is_hex).filter(|_| !prefix.exists()) else { return Ok(None) };
     let id_of = |folder: &Path| match Standings::is_in(folder) {
         true => Some(Standings::read(folder).ok()??.id),
         false => Some(Lock::read(folder).ok()??.id),
@@ -55,10 +56,10 @@ pub fn with_id(start: &Path) -> Result<Option<PathBuf>> {
     let all =
         find_all(RESULTS.as_ref(), true).into_par_iter().filter_map(|folder| Some((id_of(&folder)?, folder)));
     let mut found: Vec<(String, PathBuf)> =
-        all.filter(|(id, _)| id.starts_with(&start.to_lowercase())).collect();
+        all.filter(|(id, _)| id.starts_with(&prefix.to_lowercase())).collect();
     found.sort_by_cached_key(|(_, folder)| {
         let is_finished =
-            Summary::read(folder).ok().flatten().is_some_and(|own| own.status == Status::Finished);
+            Summary::read(folder).ok().flatten().is_some_and(|summary| summary.status == Status::Finished);
         let has = [is_finished, folder.join(MODEL).exists(), folder.join(REPORT).exists()];
         (has, std::cmp::Reverse(folder.as_os_str().len()))
     });
@@ -66,13 +67,13 @@ pub fn with_id(start: &Path) -> Result<Option<PathBuf>> {
     if by_id.len() > 1 {
         let some =
             Vec::from_iter(by_id.iter().take(5).map(|(id, folder)| format!("{id} in {}", folder.display())));
-        return Err(Error::input(format!("{} ids start with `{start}`", by_id.len()))
+        return Err(Error::input(format!("{} ids start with `{prefix}`", by_id.len()))
             .hint(format!("give more digits; among them are {}", some.join(", "))));
     }
     Ok(by_id.pop_first().map(|(_, folder)| folder))
 }
 
-/// A sweep stands for its best trial, once it has ended. Anything else stays as it is.
+/// The folder of a sweep's best trial, which needs the sweep to have ended. Any other folder is returned as it is.
 pub fn best_run(folder: &Path) -> Result<PathBuf> {
     let Some(sweep) = Standings::read(folder)? else { return Ok(folder.into()) };
     match sweep.best().filter(|_| sweep.is_over()) {
@@ -82,11 +83,11 @@ pub fn best_run(folder: &Path) -> Result<PathBuf> {
             folder.display(),
             sweep.headline()
         ))
-        .hint("let it finish, or name one of its trials/ID")),
+        .hint("let it finish, or name one of its trials, as trials/ID")),
     }
 }
 
-/// The model that a run or a sweep stands for, if `name` is one or the start of its id.
+/// The exported model of a run, or of a sweep's best trial, if `name` is its absolute path or a prefix of its id.
 pub fn model_of(name: &Path) -> Result<Option<PathBuf>> {
     let folder = with_id(name)?.or(name.is_absolute().then(|| name.into()));
     let Some(folder) = folder.filter(|folder| !folder.join("config.json").exists()) else { return Ok(None) };
@@ -97,42 +98,44 @@ pub fn model_of(name: &Path) -> Result<Option<PathBuf>> {
         return Ok(run.join(MODEL).canonicalize().ok());
     }
     let (problem, hint) = match Summary::read(&run)? {
-        Some(own) if own.status != Status::Finished => {
-            ("has not finished", "let it finish, or name its recipe to have that done")
+        Some(summary) if summary.status != Status::Finished => {
+            ("has not finished", "let it finish, or name its recipe instead, which runs it first")
         }
-        Some(own) if own.without_model => {
-            ("has no model/", "run its recipe with `--set export.model=true`, or name the recipe")
+        Some(summary) if summary.without_model => {
+            ("has no model/", "run its recipe with `--set export.model=true`, or name its recipe instead")
         }
         _ => (
             "has no model/",
-            "`runner export` writes one from a kept checkpoint, and `runner reproduce` trains it again",
+            "write one from a checkpoint with `runner export`, or train it again with `runner reproduce`",
         ),
     };
     Err(Error::input(format!("the run in {} {problem}", run.display())).hint(hint))
 }
 
-/// For an export whose run is gone: the same in another copy of that run, if one of the `locks` names it.
+/// Finds an export whose run folder is gone in another copy of that run, if one of the `locks` has the run as a
+/// parent.
 pub fn lost_export(model: &Path, locks: &[Lock]) -> Option<PathBuf> {
     if !model.is_absolute() || model.parent().is_some_and(Path::exists) {
         return None;
     }
-    // Both paths lead there from the folder that they share with the run.
-    let is_meant = |source: &str| {
+    // A lock stores a relative path, so only its part after any `..` can be compared.
+    let is_same_model = |source: &str| {
         model.ends_with(PathBuf::from_iter(
-            Path::new(source).iter().filter(|part| ![".", "..", "~"].iter().any(|own| part == own)),
+            Path::new(source).iter().filter(|part| ![".", "..", "~"].iter().any(|step| part == step)),
         ))
     };
     let mut parents = locks
         .iter()
         .flat_map(|lock| lock.parents.iter().map(|(table, parent)| (lock.models.get(table), parent)));
-    let (_, parent) = parents.find(|(own, _)| own.is_some_and(|own| is_meant(&own.source)))?;
+    let (_, parent) =
+        parents.find(|(locked, _)| locked.is_some_and(|locked| is_same_model(&locked.source)))?;
     Some(with_id(parent.id.as_ref()).ok()??.canonicalize().ok()?.join(model.file_name()?))
 }
 
-/// The finished run that has, or had, this folder as its export.
+/// The finished run that exported this folder, even if the folder has been removed since.
 pub fn exporter_of(model: &Path) -> Option<(&Path, Summary)> {
     let run = model
         .parent()
         .filter(|_| model.is_absolute() && [MODEL, AVERAGED_MODEL].contains(&name(model).as_str()))?;
-    Some((run, Summary::read(run).ok()?.filter(|own| own.status == Status::Finished && is_run(run))?))
+    Some((run, Summary::read(run).ok()?.filter(|summary| summary.status == Status::Finished && is_run(run))?))
 }

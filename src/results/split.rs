@@ -10,18 +10,18 @@ use crate::io::{atomic, text};
 
 const FORMAT: u32 = 1;
 pub const JSON: &str = "split.json";
-/// Two little-endian u64 for each distinct sample: the keys of its prompt and of all of it.
+/// Two little-endian u64 for each distinct training sample: the hashes of its prompt and of the whole sample.
 pub const TRAINED: &str = "split.bin";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct SplitRecord {
     format: u32,
-    /// The run's own samples or windows.
+    /// The number of samples or windows that this run trained on.
     pub training_samples: usize,
-    /// The samples that would have trained, but repeat held-out ones.
+    /// The number of samples dropped from training because they duplicate held-out ones.
     pub left_out: usize,
     pub held_out: Vec<ContentKey>,
-    /// These two also cover the runs that it went on from.
+    /// This and `trained` also cover the earlier runs that this one continued from.
     pub streams: Vec<TrainedStream>,
     #[serde(skip)]
     pub trained: Vec<Contents>,
@@ -62,7 +62,7 @@ impl SplitRecord {
     pub fn write(mut self, run: &Path) -> Result<()> {
         self.trained.sort_unstable();
         self.trained.dedup();
-        let keys = self.trained.iter().flat_map(|own| [own.prompt.0, own.whole.0]);
+        let keys = self.trained.iter().flat_map(|sample| [sample.prompt.0, sample.whole.0]);
         atomic::write(&run.join(TRAINED), Vec::from_iter(keys.flat_map(u64::to_le_bytes)))?;
         atomic::write_json(&run.join(JSON), &Self { format: FORMAT, ..self })
     }

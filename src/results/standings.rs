@@ -1,10 +1,9 @@
-//! A sweep's trials, ranked.
+//! `sweep.json`: a sweep's trials with their results, and their ranking.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -20,19 +19,20 @@ const FORMAT: u32 = 1;
 pub(super) const JSON: &str = "sweep.json";
 pub const REPORT: &str = "report.html";
 pub const TRIALS: &str = "trials";
-/// Inside a trial's folder, where it runs again as far as a pause that it once went past.
+/// A folder inside a trial's. A trial that once ran past a pause without being evaluated there reruns to it here.
 pub const REPLAY: &str = "replay";
 pub const TRIAL_LOG: &str = "stderr.log";
 pub const BEST_RECIPE: &str = "best.toml";
 
+/// The metric that ranks the trials.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Goal {
     pub metric: String,
     pub maximize: bool,
-    /// A metric that decides between equal scores, and is better when lower.
+    /// A metric that breaks ties, where lower is better.
     #[serde(default)]
     pub tie_break: Option<String>,
-    /// Whether there is a winner at all.
+    /// False with `sweep.rank = false`, which picks no winner.
     #[serde(default = "yes")]
     pub ranks: bool,
 }
@@ -51,19 +51,19 @@ impl Goal {
     }
 }
 
-/// In the order of the ranking.
+/// A trial's status. The variants are in the order in which they rank.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum State {
     #[serde(rename = "finished")]
     Finished,
     #[serde(rename = "running")]
     Running,
-    /// By halving, until the others have caught up.
+    /// Paused by halving, until the other trials reach the same step.
     #[serde(rename = "paused")]
     Paused,
     #[serde(rename = "interrupted")]
     Interrupted,
-    /// By halving, for good.
+    /// Eliminated by halving.
     #[serde(rename = "stopped")]
     Stopped,
     #[serde(rename = "pending")]
@@ -72,18 +72,22 @@ pub enum State {
     Failed,
 }
 
+/// One trial's row.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub id: String,
     pub status: State,
-    /// Why it failed, or what it missed.
+    /// Why it failed, or a note to show beside its status.
     pub reason: Option<String>,
+    /// Whether it missed a value in `[expect]`.
     pub missed: bool,
+    /// Trials that differ only in their seeds have the same number.
     pub group: usize,
     pub seed: u64,
     pub steps: u64,
+    /// The value of each axis.
     pub values: BTreeMap<String, Value>,
-    /// The same for people, in the order of the axes.
+    /// Those values for display, in the order of the axes.
     pub labels: Vec<String>,
     pub metrics: Metrics,
 }
@@ -96,18 +100,17 @@ impl Entry {
         values: BTreeMap<String, Value>,
         labels: Vec<String>,
     ) -> Self {
-        let (reason, missed, steps, metrics) = Default::default();
         Self {
             id: id.into(),
             status: State::Pending,
-            reason,
-            missed,
+            reason: None,
+            missed: false,
             group,
             seed,
-            steps,
+            steps: 0,
             values,
             labels,
-            metrics,
+            metrics: Metrics::new(),
         }
     }
 }
@@ -116,12 +119,12 @@ impl Entry {
 #[derive(Debug, Clone, Serialize)]
 pub struct Group {
     pub number: usize,
-    /// That of its least fortunate trial.
+    /// The worst status among its trials.
     pub status: State,
     pub steps: u64,
     /// Indices of the sweep's trials.
     pub trials: Vec<usize>,
-    /// Only a group whose every trial has one has a score.
+    /// The goal metric over its seeds, if every trial has a value.
     pub score: Option<Score>,
     #[serde(skip)]
     tie_break: Option<f64>,
@@ -145,7 +148,8 @@ pub struct Standings {
     pub goal: Goal,
     pub axes: Vec<String>,
     pub trials: Vec<Entry>,
-    /// Finished trials that the axes no longer reach. One whose score does not compare says so as its `reason`.
+    /// Trials that finished earlier and are outside the current grid. If a score is not comparable, `reason` says
+    /// why.
     #[serde(default)]
     pub others: Vec<Entry>,
 }
@@ -173,19 +177,20 @@ impl Standings {
         Ok(text::read_stored(&folder.join(JSON), FORMAT)?.ok())
     }
 
-    /// Takes a folder that is new, or that holds the sweep with this id, as `is_own` tells.
+    /// Locks a folder that is new or already holds this sweep. `is_own` says whether a stored sweep is this one.
     pub fn claim(folder: &Path, id: &str, is_own: impl Fn(&Self) -> bool) -> Result<FolderLock> {
-        let foreign = || {
+        let has_other_files = || {
             [BEST_RECIPE, "sweep.csv", "sweep.md", REPORT].into_iter().any(|name| folder.join(name).exists())
         };
         let taken = match Self::read(folder)? {
             Some(other) => (!is_own(&other)).then(|| format!("a different sweep: {}, not {id}", other.id)),
             None if Lock::read(folder)?.is_some() => Some("a run".into()),
-            None => (!Self::is_in(folder) && foreign()).then(|| "files that a sweep would overwrite".into()),
+            None => (!Self::is_in(folder) && has_other_files())
+                .then(|| "files that a sweep would overwrite".into()),
         };
         if let Some(other) = taken {
             return Err(Error::input(format!("{} holds {other}", folder.display())).hint(
-                "other settings or other inputs make another sweep; choose another folder with --out",
+                "choose another folder with --out; changing the settings or the input files makes a new sweep",
             ));
         }
         let lock = FolderLock::take_soon(folder)?;
@@ -219,12 +224,16 @@ impl Standings {
         self.goal.order(a.mean(), b.mean()).then(tie_break(a).total_cmp(&tie_break(b)))
     }
 
-    /// Those that finished come first, and then those that halving let go furthest. Ties go by the runs' ids,
-    /// which the order of a list does not change.
+    /// The groups, best first: finished ones, and then those that halving stopped latest. Ties are broken by run id,
+    /// so the order of an axis's values does not matter.
     pub fn ranking(&self) -> Vec<Group> {
-        let mut groups = self.groups_among(&Vec::from_iter(0..self.trials.len()));
+        let groups = self.groups_among(&Vec::from_iter(0..self.trials.len()));
+        if !self.goal.ranks {
+            return groups;
+        }
         let stopped = Vec::from_iter(groups.iter().filter(|group| group.status == State::Stopped).cloned());
-        // One that ended early comes after all that were stopped later and did better.
+        // A group that finished early, as by `patience`, ranks below those that were stopped later with a better
+        // score.
         let stage = |group: &Group| {
             let rivals =
                 stopped.iter().filter(|rival| rival.steps >= group.steps && self.order(rival, group).is_lt());
@@ -235,24 +244,27 @@ impl Standings {
             }
         };
         let id = |group: &Group| &self.trials[group.trials[0]].id;
-        if self.goal.ranks {
-            groups = Vec::from_iter(
-                groups
-                    .into_iter()
-                    .map(|group| (stage(&group), group))
-                    .sorted_by(|a, b| a.0.cmp(&b.0).then(self.order(&a.1, &b.1)).then(id(&a.1).cmp(id(&b.1))))
-                    .map(|(_, group)| group),
-            );
-        }
-        groups
+        let mut staged = Vec::from_iter(groups.into_iter().map(|group| (stage(&group), group)));
+        staged.sort_by(|(stage_a, a), (stage_b, b)| {
+            stage_a.cmp(stage_b).then(self.order(a, b)).then(id(a).cmp(id(b)))
+        });
+        staged.into_iter().map(|(_, group)| group).collect()
     }
 
-    /// The first trial of the best group that has finished.
+    /// The top of the ranking, if it has finished with a score.
+    fn best_group(&self) -> Option<Group> {
+        let first = self.ranking().into_iter().next()?;
+        (self.goal.ranks && first.status == State::Finished && first.score.is_some()).then_some(first)
+    }
+
+    /// The index of the best group's first trial.
     pub fn best(&self) -> Option<usize> {
-        self.ranking()
-            .first()
-            .filter(|group| self.goal.ranks && group.status == State::Finished && group.score.is_some())
-            .map(|group| group.trials[0])
+        Some(self.best_group()?.trials[0])
+    }
+
+    /// The best group's mean score.
+    pub fn best_score(&self) -> Option<f64> {
+        self.best_group()?.mean()
     }
 
     /// Whether every trial has ended, one way or another.
@@ -280,9 +292,10 @@ impl Standings {
             && second.status == State::Finished
             && self.order(first, second).is_eq()
         {
-            ending += ", and the first place is a tie";
+            ending += ", and first place is tied";
         }
-        format!("{} trials: {}; {ending}", self.trials.len(), counts.join(", "))
+        let noun = if self.trials.len() == 1 { "trial" } else { "trials" };
+        format!("{} {noun}: {}; {ending}", self.trials.len(), counts.join(", "))
     }
 
     /// Every trial, in the order of the ranking.
@@ -290,7 +303,7 @@ impl Standings {
         self.ranking().into_iter().flat_map(|group| group.trials).map(|trial| &self.trials[trial]).collect()
     }
 
-    /// The goal, and then the rest.
+    /// The names of all the trials' metrics, with the goal first.
     pub fn metric_names(&self) -> Vec<&String> {
         let all = BTreeSet::from_iter(self.trials.iter().flat_map(|entry| entry.metrics.keys()));
         [&self.goal.metric]

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use comfy_table::{CellAlignment, Table, presets};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{PEAK_MEMORY, TOKENS_PER_SECOND, TRAIN_SECONDS, metric, show};
+use super::escape::code;
 use crate::error::Result;
 use crate::eval::TEST;
 use crate::eval::acceptance::{
@@ -15,7 +17,6 @@ use crate::eval::acceptance::{
 use crate::eval::loss::{COVERAGE, SLOT_ACCURACY};
 use crate::io::{atomic, text};
 use crate::metric::{Metric, Metrics};
-use crate::redact;
 use crate::stages::AGREEMENT;
 use crate::train::log::{Overview, STEP_SECONDS, TOTAL_SECONDS};
 use crate::train::step::TOKENS;
@@ -40,7 +41,7 @@ pub enum Status {
     Failed,
 }
 
-/// The word that a variant is stored as, which tables show too.
+/// The name that an enum's variant is serialized as, which tables show too.
 pub fn stored_name(variant: &impl Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().into()
 }
@@ -54,24 +55,25 @@ pub struct Summary {
     /// Why it did not finish.
     pub error: Option<String>,
     pub steps: u64,
-    /// What was trained.
+    /// A description of the model.
     pub model: String,
-    /// The source's layers that it keeps.
+    /// The layers of the source model that it keeps.
     pub layers: Vec<usize>,
     /// The step of the weights in `model/`.
     pub exported_step: Option<u64>,
-    /// Of the hashes of its weight files, so that a record without them can still be compared.
+    /// A hash over its weight files, so that a reproduction can be checked against a record that lacks the weights.
     pub weights_sha256: Option<String>,
-    /// The metric that chose those weights, if one did.
+    /// The `[eval.best]` metric that selected those weights, if any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chosen_by: Option<String>,
-    /// Set if it ended with no `model/`. A recipe that asks for one then goes on from its last checkpoint.
+    /// Set if it finished without writing `model/`. A recipe that asks for one then exports from the last
+    /// checkpoint.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub without_model: bool,
     /// The instructions that the CPU's matmuls used, for `bf16` and for `int8` if the run had those.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub matmul_paths: BTreeMap<String, String>,
-    /// The last step's, and the exported model's evaluation.
+    /// The metrics of the last step, and those of the exported model's evaluation.
     pub metrics: Metrics,
     /// The evaluation before the first step.
     pub metrics_before: Metrics,
@@ -79,28 +81,26 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(name: &str, id: &str, model: String, layers: &[usize]) -> Self {
-        let (name, id, layers) = (name.into(), id.into(), layers.into());
-        let (error, steps, exported_step, weights_sha256, metrics, metrics_before) = Default::default();
         Self {
             format: FORMAT,
-            name,
-            id,
+            name: name.into(),
+            id: id.into(),
             status: Status::Running,
-            error,
-            steps,
+            error: None,
+            steps: 0,
             model,
-            layers,
-            exported_step,
-            weights_sha256,
+            layers: layers.into(),
+            exported_step: None,
+            weights_sha256: None,
             chosen_by: None,
             without_model: false,
             matmul_paths: BTreeMap::new(),
-            metrics,
-            metrics_before,
+            metrics: Metrics::new(),
+            metrics_before: Metrics::new(),
         }
     }
 
-    /// Takes in the training's metrics.
+    /// Adds the metrics from the training log, and the peak memory.
     pub fn absorb(&mut self, overview: &Overview) {
         self.steps = overview.step;
         if overview.seconds > 0.0 {
@@ -115,7 +115,7 @@ impl Summary {
             self.metrics_before.clone_from(&overview.before);
         }
         self.metrics.extend(peak_memory().map(|bytes| PEAK_MEMORY.is(bytes)));
-        // JSON cannot hold the rest.
+        // JSON has no NaN or infinity.
         self.metrics.retain(|_, value| value.is_finite());
         self.metrics_before.retain(|_, value| value.is_finite());
     }
@@ -139,12 +139,13 @@ impl Summary {
 
     pub fn headline(&self) -> String {
         let status = stored_name(&self.status);
-        let best = self
-            .exported_step
-            .filter(|&step| step != self.steps)
-            .map(|step| format!("; the best is step {step}"));
-        let tail = best.or(self.error.as_ref().map(|error| format!(": {error}"))).unwrap_or_default();
-        format!("{}: {status} after {} steps{tail}", self.model, self.steps)
+        let tail = match (self.exported_step, &self.error) {
+            (Some(step), _) if step != self.steps => format!("; the best checkpoint is from step {step}"),
+            (_, Some(error)) => format!(": {error}"),
+            _ => String::new(),
+        };
+        let noun = if self.steps == 1 { "step" } else { "steps" };
+        format!("{}: {status} after {} {noun}{tail}", self.model, self.steps)
     }
 
     /// A metric of each draft slot, in order.
@@ -152,61 +153,80 @@ impl Summary {
         (0..).map_while(|slot| self.metrics.get(&metric.of_slot(slot)).copied()).collect()
     }
 
-    /// What the draft gains, and which metrics chose the weights, in words.
+    /// Sentences that explain the metrics, shown under their table.
     pub fn remarks(&self) -> Vec<String> {
-        let titles = [(SLOT_ACCURACY, "Accuracy by slot"), (SLOT_ACCEPTANCE, "Rounds that accept each slot")];
-        let each = titles.into_iter().filter_map(|(metric, title)| {
-            let shares =
-                Vec::from_iter(self.by_slot(metric).iter().map(|share| format!("{:.0}%", share * 100.0)));
-            (!shares.is_empty()).then(|| format!("{title}: {}", shares.join(" ")))
-        });
-        let speed = self.metrics.get(SPEEDUP.name).zip(self.metrics.get(SPEEDUP_DRAFT_TOKENS.name));
-        let speed = speed.map(|(speedup, count)| {
-            let interval = self.metrics.get(SPEEDUP_LOW.name).zip(self.metrics.get(SPEEDUP_HIGH.name));
-            let (low, high) = interval.unwrap_or((speedup, speedup));
-            let mut tail = interval.map(|_| format!(" (95% interval {low:.2} to {high:.2})")).unwrap_or_default();
-            if *high <= 1.0 {
-                tail += ": the draft does not pay for itself on this machine";
-            } else if *low <= 1.0 {
-                tail += ": no gain is certain on this machine";
+        let mut remarks = Vec::new();
+        if let Some(share) = self.metrics.get(COVERAGE.name) {
+            remarks.push(format!(
+                "The draft vocabulary covers {:.1}% of the label tokens. The others add nothing to the loss or the perplexity.",
+                share * 100.0
+            ));
+        }
+        for (metric, title) in [(SLOT_ACCURACY, "Accuracy"), (SLOT_ACCEPTANCE, "Acceptance rate")] {
+            let shares = self.by_slot(metric).iter().map(|share| format!("{:.0}%", share * 100.0)).join(" ");
+            if !shares.is_empty() {
+                remarks.push(format!("{title} by slot (position in the draft): {shares}"));
             }
-            let start = format!("With the draft proposing {count} a round");
-            match self.metrics.get(DECODER_SPEEDUP.name) {
-                Some(decoder) => format!(
-                    "{start}, the decoder ran at {decoder:.2}× its plain speed, and the way from clip to last token at \
-                     {speedup:.2}×{tail}."
-                ),
-                None => format!("{start}, decoding ran at {speedup:.2}× the plain speed{tail}."),
-            }
-        });
-        let coverage = self.metrics.get(COVERAGE.name).map(|share| {
-            format!("The draft vocabulary holds {:.1}% of the labels. The rest add nothing to the loss and the perplexity.", share * 100.0)
-        });
-        let chosen = self.chosen_by.as_ref().map(|metric| {
-            format!("{metric} chose this checkpoint, so it flatters the model, as may other metrics of the same data.")
-        });
-        let tested = self.metrics.keys().any(|name| name.starts_with(TEST)).then(|| {
-            "The test.* metrics are of data that was read once and chose nothing: they are the ones to report.".into()
-        });
-        let agreement = self.metrics.get(AGREEMENT.name).map(|share| {
-            format!("The int8 target chooses the exact one's token at {:.1}% of the labels. Whatever reads the target read the int8 one.", share * 100.0)
-        });
-        let paths = self.matmul_paths.iter().map(|(kind, path)| format!("The {kind} matmuls ran on {path}."));
-        coverage
-            .into_iter()
-            .chain(each)
-            .chain(speed)
-            .chain(agreement)
-            .chain(paths)
-            .chain(chosen)
-            .chain(tested)
-            .collect()
+        }
+        remarks.extend(self.speedup_remark());
+        if let Some(share) = self.metrics.get(AGREEMENT.name) {
+            remarks.push(format!(
+                "The int8 target chooses the same token as the unquantised one at {:.1}% of the labelled positions. \
+                 Training and evaluation used the int8 target.",
+                share * 100.0
+            ));
+        }
+        for (dtype, instructions) in &self.matmul_paths {
+            remarks.push(format!("The {dtype} matmuls ran on {instructions}."));
+        }
+        if let Some(metric) = &self.chosen_by {
+            remarks.push(format!(
+                "This checkpoint was selected by {metric}, so that metric is optimistic, and others on the same data may be too."
+            ));
+        }
+        if self.metrics.keys().any(|name| name.starts_with(TEST)) {
+            remarks.push(
+                "Report the test.* metrics: the test data was read once, at the end, and played no part in any selection."
+                    .into(),
+            );
+        }
+        remarks
+    }
+
+    fn speedup_remark(&self) -> Option<String> {
+        let value = |metric: Metric| self.metrics.get(metric.name).copied();
+        let speedup = value(SPEEDUP)?;
+        let count = value(SPEEDUP_DRAFT_TOKENS)?;
+        let noun = if count == 1.0 { "token" } else { "tokens" };
+        let mut text = format!("With {count} draft {noun} per round, ");
+        text += &match value(DECODER_SPEEDUP) {
+            Some(decoder) => format!(
+                "the decoder ran at {decoder:.2}× its speed without a draft; with the audio encoder included, \
+                 that is {speedup:.2}×"
+            ),
+            None => format!("decoding ran at {speedup:.2}× the speed without a draft"),
+        };
+        let interval = value(SPEEDUP_LOW).zip(value(SPEEDUP_HIGH));
+        if let Some((low, high)) = interval {
+            text += &format!(" (95% interval {low:.2} to {high:.2})");
+        }
+        let (low, high) = interval.unwrap_or((speedup, speedup));
+        if high <= 1.0 {
+            text += ": the draft gives no speed-up on this machine";
+        } else if low <= 1.0 {
+            text += ": the difference on this machine may be timing noise";
+        }
+        Some(text + ".")
     }
 
     pub fn table(&self) -> Table {
-        let compares = !self.metrics_before.is_empty();
+        let has_before = !self.metrics_before.is_empty();
         let mut table = Table::new();
-        table.set_header(if compares { vec!["metric", "before", "after"] } else { vec!["metric", "value"] });
+        table.set_header(if has_before {
+            vec!["metric", "before", "after"]
+        } else {
+            vec!["metric", "value"]
+        });
         let mut names: Vec<&String> = self.metrics.keys().filter(|name| !metric(name).is_detail).collect();
         names.sort_by_key(|name| {
             [TEST, "eval.", "train.", "loss.", "lr.", "target.", "model.", "perf."]
@@ -216,7 +236,7 @@ impl Summary {
         for name in names {
             let cell =
                 |metrics: &Metrics| metrics.get(name).map(|&value| show(name, value)).unwrap_or_default();
-            let before = compares.then(|| cell(&self.metrics_before));
+            let before = has_before.then(|| cell(&self.metrics_before));
             table.add_row(
                 [name.clone()].into_iter().chain(before).chain([cell(&self.metrics)]).collect::<Vec<_>>(),
             );
@@ -232,19 +252,7 @@ impl Summary {
     }
 }
 
-/// Users' text as a Markdown code span, in which nothing is markup.
-pub fn code(text: &str) -> String {
-    let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
-    let (fence, gap) = ("`".repeat(longest + 1), if longest > 0 { " " } else { "" });
-    format!("{fence}{gap}{}{gap}{fence}", redact::printable(&text.replace(['\n', '\r'], " ")))
-}
-
-/// The same in a cell of a table.
-pub fn code_cell(text: &str) -> String {
-    if text.is_empty() { String::new() } else { code(text).replace('|', "\\|") }
-}
-
-/// This process's largest resident memory so far, where the system tells.
+/// This process's peak resident memory so far, on systems that report it.
 fn peak_memory() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;

@@ -6,20 +6,21 @@ use std::path::Path;
 use comfy_table::{Table, presets};
 
 use super::conclusion::Conclusion;
-use super::metric_table::csv_text;
+use super::escape::{Escape, code, code_cell, csv_text};
 use super::score::Score;
 use super::standings::{Entry, Group, JSON, Standings};
-use super::summary::{code, code_cell, stored_name};
+use super::summary::stored_name;
 use crate::error::{FileContext, Result};
 use crate::io::atomic;
 
 impl Standings {
-    pub const OTHERS: &str = "Finished earlier, and outside the current grid";
+    pub const OTHERS: &str = "Earlier trials outside the current grid";
 
-    /// The ranked groups. `text` presents what users wrote.
-    pub fn table(&self, text: fn(&str) -> String) -> Table {
-        let (metric, mut table) = (&self.goal.metric, Table::new());
-        let axes = self.axes.iter().map(|axis| text(axis));
+    /// The ranking, with a row for each group of seeds.
+    pub fn table(&self, escape: Escape) -> Table {
+        let metric = &self.goal.metric;
+        let mut table = Table::new();
+        let axes = self.axes.iter().map(|axis| escape(axis));
         table.set_header(
             ["rank".into()]
                 .into_iter()
@@ -27,69 +28,75 @@ impl Standings {
                 .chain([metric, "steps", "status", "trial"].map(String::from)),
         );
         for (rank, Group { status, steps, trials, score, .. }) in (1..).zip(self.ranking()) {
-            let (first, mut reasons) = (
-                &self.trials[trials[0]],
-                trials.iter().filter_map(|&trial| self.trials[trial].reason.as_ref()),
-            );
+            let first = &self.trials[trials[0]];
             let score = score.map(|score| with_count(score, metric));
-            let status = stored_name(&status)
-                + &reasons.next().map(|reason| format!(": {}", text(reason))).unwrap_or_default();
+            let mut status = stored_name(&status);
+            if let Some(reason) = trials.iter().find_map(|&trial| self.trials[trial].reason.as_ref()) {
+                status += &format!(": {}", escape(reason));
+            }
             let rest = [score.unwrap_or_default(), steps.to_string(), status, first.id.clone()];
             table.add_row(
                 [if self.goal.ranks { rank.to_string() } else { String::new() }]
                     .into_iter()
-                    .chain(first.labels.iter().map(|label| text(label)))
+                    .chain(first.labels.iter().map(|label| escape(label)))
                     .chain(rest),
             );
         }
         table
     }
 
-    /// The finished trials that the axes no longer reach, a row for each combination, with a word if one is better.
-    pub fn others_table(&self, text: fn(&str) -> String) -> Option<Table> {
+    /// The earlier trials outside the current grid, with a row for each combination and a note if it beats the
+    /// winner.
+    pub fn others_table(&self, escape: Escape) -> Option<Table> {
         let metric = &self.goal.metric;
-        let best = self.best().and_then(|_| self.ranking()[0].mean());
+        let best = self.best_score();
         let mut groups: BTreeMap<&[String], Vec<&Entry>> = BTreeMap::new();
         for entry in &self.others {
             groups.entry(&entry.labels).or_default().push(entry);
         }
         let mut table = Table::new();
-        let axes = self.axes.iter().map(|axis| text(axis));
+        let axes = self.axes.iter().map(|axis| escape(axis));
         table.set_header(axes.chain([metric, "steps", "note", "trial"].map(String::from)));
         for (labels, entries) in &groups {
             let score = Score::of(entries.iter().filter_map(|entry| entry.metrics.get(metric).copied()));
             let mean = score.map(|score| score.mean);
             let note = match entries.iter().find_map(|entry| entry.reason.as_ref()) {
                 Some(reason) => reason,
-                None if self.trials.iter().any(|entry| entry.labels == *labels) => "other seeds or inputs",
+                None if self.trials.iter().any(|entry| entry.labels == *labels) => {
+                    "ran with other seeds or inputs"
+                }
                 None if best.is_some() && self.goal.order(mean, best).is_lt() => "better than the best above",
                 None => "",
             };
             let score = score.map(|score| with_count(score, metric)).unwrap_or_default();
             let rest = [score, entries[0].steps.to_string(), note.into(), entries[0].id.clone()];
-            table.add_row(labels.iter().map(|label| text(label)).chain(rest));
+            table.add_row(labels.iter().map(|label| escape(label)).chain(rest));
         }
         (!groups.is_empty()).then_some(table)
     }
 
     fn csv(&self) -> csv::Result<Vec<u8>> {
         let text = |text: &String| csv_text(text);
-        let (metrics, mut writer) = (self.metric_names(), csv::Writer::from_writer(Vec::new()));
-        let seeded = !self.axes.iter().any(|axis| axis == "seed");
-        let own = ["trial", "status", "steps"].into_iter().chain(seeded.then_some("seed")).map(String::from);
-        // `loss.kl` is both a key and a metric.
+        let metrics = self.metric_names();
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        let adds_seed_column = !self.axes.iter().any(|axis| axis == "seed");
+        let fixed = ["trial", "status", "steps"]
+            .into_iter()
+            .chain(adds_seed_column.then_some("seed"))
+            .map(String::from);
+        // A name such as `loss.kl` can be both an axis and a metric.
         let heading =
             |&name: &&String| if self.axes.contains(name) { format!("metrics.{name}") } else { text(name) };
-        let headings = own.chain(self.axes.iter().map(text)).chain(metrics.iter().map(heading));
+        let headings = fixed.chain(self.axes.iter().map(text)).chain(metrics.iter().map(heading));
         writer.write_record(headings.chain(["reason".into()]))?;
         for entry in self.ranked_trials() {
-            let own = [entry.id.clone(), stored_name(&entry.status), entry.steps.to_string()]
+            let fixed = [entry.id.clone(), stored_name(&entry.status), entry.steps.to_string()]
                 .into_iter()
-                .chain(seeded.then(|| entry.seed.to_string()));
-            let figures =
+                .chain(adds_seed_column.then(|| entry.seed.to_string()));
+            let values =
                 metrics.iter().map(|&name| entry.metrics.get(name).map(f64::to_string).unwrap_or_default());
             writer.write_record(
-                own.chain(entry.labels.iter().map(text)).chain(figures).chain([entry
+                fixed.chain(entry.labels.iter().map(text)).chain(values).chain([entry
                     .reason
                     .as_ref()
                     .map(text)
@@ -121,6 +128,8 @@ impl Standings {
     }
 }
 
+/// Such as "2.35 ± 0.04 (3 seeds)".
 fn with_count(score: Score, metric: &str) -> String {
-    score.show(metric) + &score.deviation.map(|_| format!(" of {}", score.count)).unwrap_or_default()
+    let shown = score.show(metric);
+    if score.count > 1 { format!("{shown} ({} seeds)", score.count) } else { shown }
 }

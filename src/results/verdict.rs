@@ -1,4 +1,4 @@
-//! A run's metrics beside those that a recipe expects, or that an earlier run recorded.
+//! Checking a run's metrics against those in its recipe's `[expect]`, or those that an earlier run recorded.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,13 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::catalog;
 use super::curves;
-use super::summary::{Summary, code_cell};
+use super::escape::{Escape, code_cell};
+use super::summary::Summary;
 use crate::error::Result;
 use crate::io::atomic;
 use crate::metric::Metrics;
 use crate::train::step::LOSS;
 
-/// How far a reproduced figure that the recipe gives no tolerance for may move, as a share of itself.
+/// The relative tolerance for a reproduced metric that has none in the recipe.
 const RELATIVE_TOLERANCE: f64 = 0.01;
 
 pub const FILE: &str = "verdict.md";
@@ -24,18 +25,18 @@ pub type Expectations = BTreeMap<String, Expectation>;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Expectation {
-    /// The figure; or a list, with one for each step from the first.
-    pub value: Figures,
-    /// The largest difference that passes.
+    /// The expected final value; or a list with one value for each step, from step 1.
+    pub value: ExpectedValue,
+    /// The largest absolute difference that still passes.
     #[schemars(range(min = 0))]
     pub tolerance: f64,
-    /// Where the figure comes from.
+    /// Where the expected value comes from, such as a paper or another program.
     pub source: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
-pub enum Figures {
+pub enum ExpectedValue {
     Last(f64),
     EachStep(#[schemars(length(min = 1))] Vec<f64>),
 }
@@ -72,10 +73,10 @@ impl Verdict {
                 source: source.clone().unwrap_or_default(),
             };
             match value {
-                Figures::Last(value) => {
+                ExpectedValue::Last(value) => {
                     lines.push(line(metric.clone(), *value, summary.metrics.get(metric).copied()))
                 }
-                Figures::EachStep(values) => {
+                ExpectedValue::EachStep(values) => {
                     let series = curves::series(folder, metric)?;
                     lines.extend((1..).zip(values).map(|(step, &value)| {
                         line(format!("{metric}, step {step}"), value, series.get(&step).copied())
@@ -86,23 +87,26 @@ impl Verdict {
         Ok(Self(lines))
     }
 
-    /// The recorded metrics; and, given both runs' folders, the step at which the training losses are furthest apart.
+    /// Checks each recorded metric, except timings. Given both runs' folders, it also checks the step at which the
+    /// training losses differ most.
     pub fn of_record(
         expectations: &Expectations,
         [recorded, measured]: [&Metrics; 2],
         folders: Option<[&Path; 2]>,
     ) -> Result<Self> {
         let line = |metric: &str, label: String, expected: f64, measured| {
-            let tolerance =
-                expectations.get(metric).map_or(RELATIVE_TOLERANCE * expected.abs(), |own| own.tolerance);
+            let tolerance = expectations
+                .get(metric)
+                .map_or(RELATIVE_TOLERANCE * expected.abs(), |expected| expected.tolerance);
             Line { metric: label, expected, measured, tolerance, source: "the record".into() }
         };
-        let figures = recorded.iter().filter(|(metric, _)| !catalog::metric(metric).is_timing);
-        let mut lines: Vec<Line> = figures
+        let untimed = recorded.iter().filter(|(metric, _)| !catalog::metric(metric).is_timing);
+        let mut lines: Vec<Line> = untimed
             .map(|(metric, &value)| line(metric, metric.clone(), value, measured.get(metric).copied()))
             .collect();
         let Some([record, folder]) = folders else { return Ok(Self(lines)) };
-        let (loss, again) = (LOSS.name, curves::series(folder, LOSS.name)?);
+        let loss = LOSS.name;
+        let again = curves::series(folder, loss)?;
         let steps = curves::series(record, loss)?.into_iter().map(|(step, value)| {
             line(loss, format!("{loss}, step {step}"), value, again.get(&step).copied())
         });
@@ -122,22 +126,21 @@ impl Verdict {
         self.0.iter().all(|line| line.gap() == 0.0)
     }
 
-    /// `text` presents what users wrote.
-    pub fn table(&self, text: fn(&str) -> String) -> Table {
+    pub fn table(&self, escape: Escape) -> Table {
         let number = |value: f64| {
             if value == 0.0 || value.abs() >= 1e-3 { format!("{value:.4}") } else { format!("{value:.2e}") }
         };
         let mut table = Table::new();
         table.set_header(["metric", "expected", "measured", "tolerance", "source", "verdict"]);
         for line in &self.0 {
-            let (measured, verdict) =
-                (line.measured.map_or("none".into(), number), if line.passes() { "pass" } else { "MISS" });
+            let measured = line.measured.map_or("none".into(), number);
+            let verdict = if line.passes() { "pass" } else { "MISS" };
             table.add_row([
-                text(&line.metric),
+                escape(&line.metric),
                 number(line.expected),
                 measured,
                 number(line.tolerance),
-                text(&line.source),
+                escape(&line.source),
                 verdict.into(),
             ]);
         }

@@ -11,17 +11,17 @@ use crate::results::effects::{Effects, Factor};
 use crate::results::score::{Score, show_difference};
 use crate::results::standings::Goal;
 
-const MOST_HEAT_MAPS: usize = 3;
-/// A factor with more levels has no chart of names, and no heat map.
-const MOST_LEVELS: usize = 24;
-/// The ratio of an axis's ends from which it is drawn on a log scale.
-const WIDE_RANGE: f64 = 8.0;
+const MAX_HEAT_MAPS: usize = 3;
+/// A factor with more levels than this gets no heat map, and no chart unless it is numeric.
+const MAX_LEVELS: usize = 24;
+/// An axis whose highest value is at least this many times its lowest is drawn on a log scale.
+const LOG_SCALE_RATIO: f64 = 8.0;
 
 fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
     Score::of(values).map(|score| score.mean)
 }
 
-/// The metric by one factor, with a line for each level of another: a named one if there is any.
+/// The metric against one factor, with a line for each level of a second one, preferably a categorical one.
 fn chart(effects: &Effects, factor: &Factor, metric: &str) -> Option<Chart> {
     let others = effects
         .factors
@@ -35,9 +35,9 @@ fn chart(effects: &Effects, factor: &Factor, metric: &str) -> Option<Chart> {
     let places = Vec::from_iter((0..effects.scores.len()).filter_map(place));
     let (low, high) = places.iter().copied().minmax().into_option()?;
     let scale = match factor.numbers {
-        None if factor.levels.len() > MOST_LEVELS => return None,
+        None if factor.levels.len() > MAX_LEVELS => return None,
         None => Scale::Named(&factor.levels),
-        Some(_) if low > 0.0 && high >= WIDE_RANGE * low => Scale::Logarithmic,
+        Some(_) if low > 0.0 && high >= LOG_SCALE_RATIO * low => Scale::Logarithmic,
         Some(_) => Scale::Linear,
     };
     let mut lines: BTreeMap<Option<usize>, BTreeMap<usize, Vec<Point>>> = BTreeMap::new();
@@ -51,12 +51,13 @@ fn chart(effects: &Effects, factor: &Factor, metric: &str) -> Option<Chart> {
                 .push((x, score));
         }
     }
-    let series = lines.into_iter().map(|(own, levels)| {
+    let series = lines.into_iter().map(|(line_level, levels)| {
         let middle = |dots: &Vec<Point>| {
             let x = dots.iter().map(|dot| dot.0).sorted_by(f64::total_cmp).nth(dots.len() / 2)?;
             Some((x, mean(dots.iter().map(|dot| dot.1))?))
         };
-        let name = by.map(|by| format!("{} = {}", by.name, own.map_or("none", |level| &by.levels[level])));
+        let name =
+            by.map(|by| format!("{} = {}", by.name, line_level.map_or("none", |level| &by.levels[level])));
         let line = levels.values().filter_map(middle).collect();
         Series {
             name: name.unwrap_or_default(),
@@ -68,16 +69,16 @@ fn chart(effects: &Effects, factor: &Factor, metric: &str) -> Option<Chart> {
     Chart::new(metric, &factor.name, scale, series.collect())
 }
 
-/// The factor with fewer levels goes across, so that it fits a narrow screen.
+/// The factor with fewer levels gets the columns, so that the map fits a narrow screen.
 fn heat_map(effects: &Effects, pair: [&Factor; 2], goal: &Goal) -> Value {
     let [down, across] = if pair[0].levels.len() < pair[1].levels.len() { [pair[1], pair[0]] } else { pair };
     let places = down.level_of.iter().zip(&across.level_of).zip(&effects.scores);
     let cells =
         places.filter_map(|((row, column), &score)| Some((row.zip(*column)?, score))).into_group_map();
     let means = BTreeMap::from_iter(
-        cells.into_iter().filter_map(|(place, own)| Some((place, mean(own.into_iter())?))),
+        cells.into_iter().filter_map(|(place, scores)| Some((place, mean(scores.into_iter())?))),
     );
-    // By rank, so that one trial that went wrong does not wash out the rest.
+    // Colours go by rank, so that one outlier does not wash out the rest.
     let ranked =
         Vec::from_iter(means.values().copied().sorted_by(|&a, &b| goal.order(Some(b), Some(a))).dedup());
     let cell = |row: usize, column: usize| {
@@ -104,19 +105,19 @@ pub fn context(effects: &Effects, goal: &Goal) -> Value {
         });
         let heading = [factor.name.clone(), "mean".into(), "effect".into()];
         json!({
-            "name": factor.name, "share": 100.0 * factor.share, "stands_out": factor.stands_out,
+            "name": factor.name, "share": 100.0 * factor.share, "is_significant": factor.is_significant,
             "levels": Vec::from_iter([heading].into_iter().chain(levels)), "chart": chart(effects, factor, metric),
         })
     });
     let interactions = effects
         .pairs
         .iter()
-        .map(|pair| json!({ "name": pair.name, "share": 100.0 * pair.share, "stands_out": pair.stands_out }));
-    let small = effects.factors.iter().filter(|factor| factor.levels.len() <= MOST_LEVELS);
+        .map(|pair| json!({ "name": pair.name, "share": 100.0 * pair.share, "is_significant": pair.is_significant }));
+    let small = effects.factors.iter().filter(|factor| factor.levels.len() <= MAX_LEVELS);
     let pairs = small
         .tuple_combinations()
         .sorted_by(|(a, b), (c, d)| (c.share + d.share).total_cmp(&(a.share + b.share)));
-    let maps = pairs.take(MOST_HEAT_MAPS).map(|(a, b)| heat_map(effects, [a, b], goal));
+    let maps = pairs.take(MAX_HEAT_MAPS).map(|(a, b)| heat_map(effects, [a, b], goal));
     json!({
         "axes": Vec::from_iter(axes), "heat_maps": Vec::from_iter(maps), "rest": 100.0 * effects.rest, "confounded": 100.0 * effects.confounded,
         "pairs": Vec::from_iter(interactions),

@@ -9,9 +9,10 @@ use crate::io::atomic;
 use crate::results::standings::REPORT;
 
 pub fn write(folder: &Path, page: &str, context: serde_json::Value) -> Result<()> {
-    let (mut templates, path) = (Environment::new(), folder.join(REPORT));
+    let path = folder.join(REPORT);
+    let mut templates = Environment::new();
     templates.add_template("base.html", include_str!("base.html")).writing(&path)?;
-    // The name's ending turns escaping on.
+    // minijinja escapes HTML because the template's name ends in `.html`.
     let text = templates.render_named_str(REPORT, page, Value::from(minijinja::value::Serde(context)));
     atomic::write(&path, text.writing(&path)?)
 }

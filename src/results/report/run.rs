@@ -46,15 +46,18 @@ pub fn write_run(folder: &Path, summary: &Summary, graph: &[Part], recipe: &str)
     let charts = loss
         .into_iter()
         .chain(by_title)
-        .map(|(title, series)| Chart::new(title, "step", Scale::Whole, series));
-    let by_slot = [
-        (SLOT_ACCURACY, "accuracy, given the true text"),
-        (SLOT_ACCEPTANCE, "share of rounds that accept it"),
-    ];
+        .map(|(title, series)| Chart::new(title, "step", Scale::Integer, series));
+    let by_slot =
+        [(SLOT_ACCURACY, "accuracy with teacher forcing"), (SLOT_ACCEPTANCE, "acceptance rate in decoding")];
     let by_slot = by_slot.map(|(metric, name)| {
         Series::curve(name.into(), (1..).map(f64::from).zip(summary.by_slot(metric)).collect())
     });
-    let charts = charts.chain([Chart::new("Acceptance by slot", "draft slot", Scale::Whole, by_slot.into())]);
+    let charts = charts.chain([Chart::new(
+        "Accuracy and acceptance",
+        "draft slot (position in the draft)",
+        Scale::Integer,
+        by_slot.into(),
+    )]);
     let context = json!({
         "name": summary.name, "id": summary.id, "headline": summary.headline(), "remarks": summary.remarks(),
         "metrics": cells(&summary.table()), "charts": Vec::from_iter(charts.flatten()),
