@@ -16,7 +16,7 @@ pub struct Candidate {
     pub(super) point: Point,
     pub recipe: Recipe,
     pub computed: Vec<Computed>,
-    /// The same with its seed, if the sweep sets that.
+    /// `point` with the seed added, if the sweep sets that.
     seeded: Point,
     origins: Origins,
 }
@@ -26,6 +26,7 @@ fn within(error: Error, point: &Point) -> Error {
 }
 
 impl Candidate {
+    /// Adds the place in the recipe and the trial to an error.
     pub(super) fn blame(&self, error: Error) -> Error {
         within(self.origins.locate(error), &self.seeded)
     }
@@ -43,7 +44,7 @@ fn group(base: &Layered, mut point: Point, seeds: &[Option<u64>]) -> Result<Vec<
     each.collect()
 }
 
-/// The names of the axes; and for each different combination, a candidate for each seed.
+/// The names of the axes; and for each distinct combination, a candidate for each seed.
 pub fn candidates(base: &Layered, monitor: &Monitor) -> Result<(Vec<String>, Vec<Vec<Candidate>>)> {
     let config = base.sweep.as_ref().expect("only a sweep has candidates");
     let points = space::points(config, base.seed(), monitor).map_err(|error| base.origins.locate(error))?;
@@ -51,7 +52,8 @@ pub fn candidates(base: &Layered, monitor: &Monitor) -> Result<(Vec<String>, Vec
     let seeds = space::seeds(config, base.seed());
     let seeds = seeds.map_or(vec![None], |seeds| seeds.into_iter().map(Some).collect());
     let groups: Vec<Result<_>> = points.into_par_iter().map(|point| group(base, point, &seeds)).collect();
-    let (mut groups, mut seen) = (groups.into_iter().collect::<Result<Vec<_>>>()?, BTreeSet::new());
+    let mut groups = groups.into_iter().collect::<Result<Vec<_>>>()?;
+    let mut seen = BTreeSet::new();
     groups.retain(|group| seen.insert(format!("{:?}", group[0].point)));
     Ok((axes, groups))
 }

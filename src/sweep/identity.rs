@@ -1,4 +1,4 @@
-//! What makes a sweep the same one: its settings, its axes' names, and the inputs that no axis chooses.
+//! A sweep's id: a hash of its settings, the names of its axes, and the inputs that all its trials share.
 
 use std::path::Path;
 
@@ -30,38 +30,39 @@ const INPUTS: [(&str, &[&str]); 7] = [
     ),
     ("from", &["train.from"]),
 ];
-/// Where each file is one sample, these choose the files too.
+/// Where each file is one sample, as with audio clips, these keys also decide which files are read.
 const SELECTIONS: [(&str, &str); 3] =
     [("data", "data.limit"), ("data", "data.sample"), ("eval", "eval.limit")];
 
 pub struct Identity {
-    /// Of the settings alone. It is the id of a sweep that did not record its inputs.
+    /// A hash of the settings alone. The first release used it as a sweep's id.
     pub settings: String,
     pub id: String,
-    /// The inputs that count.
+    /// The lock's inputs that enter the id.
     tables: Vec<String>,
 }
 
 impl Identity {
     /// `axes` are all the keys that may differ between the trials, and `lock` is any trial's.
     pub fn new(settings: &Value, axes: &[String], reads_clips: bool, lock: &Lock) -> Self {
-        // A key of one source stands for that of `[data]`, and a whole source for the mixture.
-        let general = Vec::from_iter(axes.iter().map(|axis| match axis.strip_prefix("data.mix.") {
+        // `data.mix.NAME.KEY` counts as `data.KEY`, and `data.mix.NAME` as `data.mix`.
+        let swept_keys = Vec::from_iter(axes.iter().map(|axis| match axis.strip_prefix("data.mix.") {
             Some(rest) => format!("data.{}", rest.split_once('.').map_or("mix", |(_, key)| key)),
             None => axis.clone(),
         }));
         let is_swept =
-            |key: &str| general.iter().any(|axis| key == axis || key.starts_with(&format!("{axis}.")));
+            |key: &str| swept_keys.iter().any(|axis| key == axis || key.starts_with(&format!("{axis}.")));
         let selects =
             |table: &str| reads_clips && SELECTIONS.iter().any(|(own, key)| *own == table && is_swept(key));
         let fixed =
             INPUTS.iter().filter(|(table, keys)| !keys.iter().any(|key| is_swept(key)) && !selects(table));
         let settings = hash::of_json(settings)[..12].into();
         let is_fixed = |table: &&String| {
-            !is_swept(table) && general.iter().all(|axis| !axis.starts_with(&format!("{table}.")))
+            !is_swept(table) && swept_keys.iter().all(|axis| !axis.starts_with(&format!("{table}.")))
         };
-        let judged = lock.data.keys().filter(|table| table.starts_with("eval.")).filter(is_fixed).cloned();
-        let tables = fixed.map(|(table, _)| table.to_string()).chain(judged).collect();
+        let eval_tables =
+            lock.data.keys().filter(|table| table.starts_with("eval.")).filter(is_fixed).cloned();
+        let tables = fixed.map(|(table, _)| table.to_string()).chain(eval_tables).collect();
         let mut identity = Self { settings, id: String::new(), tables };
         identity.id = identity.with_inputs(lock);
         identity

@@ -1,16 +1,18 @@
-//! Sweeps: every trial is an ordinary run in a process or a job of its own, and all are checked before the first starts.
+//! Sweeps. Each trial is an ordinary run in its own process or Slurm job, and all are checked before the first starts.
 
 mod candidates;
-mod cluster;
-mod course;
 mod goal;
 mod halving;
 mod identity;
+mod local;
+mod plan;
+mod progress;
+mod run;
 mod rungs;
+mod slurm;
 mod space;
 mod trial;
-mod trials;
 
 pub use candidates::candidates;
+pub use plan::{Check, Sweep};
 pub use trial::Trial;
-pub use trials::{Check, Sweep};

@@ -12,15 +12,15 @@ use crate::recipe::axes::{same, whole_range};
 use crate::recipe::sweep::{Any, Draw, RandomConfig, Seeds, SweepConfig};
 
 const MAX_TRIALS: usize = 4096;
-/// Enough to meet even the last of so many equally likely combinations.
+/// Enough attempts to find even the last of `trials` equally likely combinations.
 const TRIES_PER_DRAW: usize = 64;
 
 /// Each axis's key, and its value.
 pub type Point = Vec<(String, Value)>;
 
 impl Draw {
-    /// A number has `more` digits than its range needs.
-    fn value(&self, axis: &str, is_whole: bool, key: Key, more: usize) -> Value {
+    /// Draws one value. A float is rounded to the digits that its range needs, plus `extra_digits`.
+    fn value(&self, axis: &str, is_integer: bool, key: Key, extra_digits: usize) -> Value {
         let &[low, high] = match self {
             Self::Choice(values) => return values[key.below(values.len())].clone(),
             Self::Uniform(bounds) | Self::LogUniform(bounds) => bounds,
@@ -29,32 +29,40 @@ impl Draw {
             Self::LogUniform(_) => low * (high / low).powf(key.uniform()),
             _ => low + key.uniform() * (high - low),
         };
-        let as_variable = is_whole && low.fract() == 0.0 && high.fract() == 0.0 && high > 1.0;
+        let is_integer_variable = is_integer && low.fract() == 0.0 && high.fract() == 0.0 && high > 1.0;
         if let Some([first, last]) =
-            whole_range(axis, [low, high]).or(as_variable.then_some([low as i64, high as i64]))
+            whole_range(axis, [low, high]).or(is_integer_variable.then_some([low as i64, high as i64]))
         {
             return (between(first as f64, last as f64 + 1.0).floor() as i64).clamp(first, last).into();
         }
         // Four digits keep the tables readable, and the draws the same on every machine. A narrow range needs more.
         let narrowness = (low.abs().max(high.abs()) / (high - low)).log10() as usize;
-        let decimals = 3 + narrowness.saturating_sub(1) + more;
+        let decimals = 3 + narrowness.saturating_sub(1) + extra_digits;
         let number = between(low, high);
         format!("{number:.decimals$e}").parse().unwrap_or(number).clamp(low, high).into()
     }
 }
 
-/// As many different points as are asked for, or all that there are.
+/// Draws `trials` distinct points, or all there are if that is fewer.
 fn draws(config: &RandomConfig, seed: u64, monitor: &Monitor) -> Vec<Point> {
     let key = Key::new(seed).purpose("sweep");
-    let draw = |index: usize, more: usize| -> Point {
+    let draw = |index: usize, extra_digits: usize| -> Point {
         let value = |axis: &String, draw: &Draw| {
-            draw.value(axis, config.whole_variables.contains(axis), key.purpose(axis).with(index), more)
+            draw.value(
+                axis,
+                config.whole_variables.contains(axis),
+                key.purpose(axis).with(index),
+                extra_digits,
+            )
         };
         config.axes.iter().map(|(axis, Any(draw))| (axis.clone(), value(axis, draw))).collect()
     };
     let mut seen = BTreeSet::new();
     let new = (0..TRIES_PER_DRAW * config.trials).filter_map(|index| {
-        [0, 2, 8].into_iter().map(|more| draw(index, more)).find(|point| seen.insert(format!("{point:?}")))
+        [0, 2, 8]
+            .into_iter()
+            .map(|extra_digits| draw(index, extra_digits))
+            .find(|point| seen.insert(format!("{point:?}")))
     });
     let points = Vec::from_iter(new.take(config.trials));
     if points.len() < config.trials {
@@ -86,13 +94,15 @@ pub fn seeds(config: &SweepConfig, first: u64) -> Option<Vec<u64>> {
 
 pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<Point>> {
     let refuse = |message: String, hint: &str, key: &str| Err(Error::input(message).hint(hint).key(key));
-    let together = config.zip.values().map(|values| values.0.len()).max().unwrap_or(1);
-    if let Some((key, values)) = config.zip.iter().find(|(_, values)| values.0.len() != together) {
-        let message =
-            format!("`{key}` has {} values, and another axis of [sweep.zip] has {together}", values.0.len());
+    let zip_length = config.zip.values().map(|values| values.0.len()).max().unwrap_or(1);
+    if let Some((key, values)) = config.zip.iter().find(|(_, values)| values.0.len() != zip_length) {
+        let message = format!(
+            "`{key}` has {} values, and another axis of [sweep.zip] has {zip_length}",
+            values.0.len()
+        );
         return refuse(
             message,
-            "axes that move together need as many values each",
+            "give each axis of [sweep.zip] as many values as the others",
             &format!("sweep.zip.{key}"),
         );
     }
@@ -103,10 +113,10 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
         .values()
         .map(|values| values.0.len())
         .chain(config.variants.values().map(|own| own.0.len()))
-        .chain([together, trials]);
+        .chain([zip_length, trials]);
     let count = sizes.chain(seeds(config, seed).map(|seeds| seeds.len())).fold(1, usize::saturating_mul);
     if count > MAX_TRIALS {
-        let hint = "use fewer values, or draw some of the axes with [sweep.random]";
+        let hint = "use fewer values, or sample some of the axes with [sweep.random]";
         return refuse(format!("the sweep has more than the limit of {MAX_TRIALS} trials"), hint, "sweep");
     }
     let mut names = Vec::from_iter(
@@ -121,10 +131,14 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
     names.extend(config.seeds.as_ref().map(|_| "seed"));
     names.sort_unstable();
     if let Some(twice) = names.windows(2).find(|pair| pair[0] == pair[1]) {
-        return refuse(format!("`{}` is swept twice", twice[0]), "keep one of its axes", "sweep");
+        return refuse(
+            format!("`{}` is swept twice", twice[0]),
+            "keep one of the axes that set it, and remove the others",
+            "sweep",
+        );
     } else if names.is_empty() || drawn.is_some_and(|axes| axes.is_empty()) {
         return refuse(
-            "the sweep, or its [sweep.random], has no axis".into(),
+            "[sweep] or [sweep.random] has no axis".into(),
             "add one, such as \"optimizer.adamw.lr\" = [1e-3, 3e-3] under [sweep.grid]",
             "sweep",
         );
@@ -139,7 +153,7 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
         .map(|(axis, values)| values.into_iter().map(|value| vec![(axis.clone(), value)]).collect())
         .collect();
     factors.push(
-        (0..together)
+        (0..zip_length)
             .map(|index| {
                 config.zip.iter().map(|(key, Any(values))| (key.clone(), values[index].clone())).collect()
             })
@@ -148,17 +162,17 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
     factors.extend(config.random.as_ref().map(|random| draws(random, seed, monitor)));
     let mut points: Vec<Point> =
         factors.into_iter().multi_cartesian_product().map(|parts| parts.concat()).collect();
-    // Variants go on first, and a table before the keys inside it.
+    // Variants are applied first, and a table before the keys inside it.
     let place = |axis: &String| (!config.variants.contains_key(axis), axis.clone());
     points.iter_mut().for_each(|point| point.sort_by_cached_key(|(axis, _)| place(axis)));
-    if let Some(Any(idle)) = config
+    if let Some(Any(unused)) = config
         .exclude
         .iter()
         .find(|entry| !config.is_pinned && !points.iter().any(|point| matches(point, &entry.0, "")))
     {
         let hint = format!("name values of the axes `{}`", names.join("`, `"));
         return refuse(
-            format!("the exclusion {} matches no trial", Value::from(idle.clone())),
+            format!("the exclusion {} matches no trial", Value::from(unused.clone())),
             &hint,
             "sweep.exclude",
         );
@@ -167,7 +181,11 @@ pub fn points(config: &SweepConfig, seed: u64, monitor: &Monitor) -> Result<Vec<
     let mut seen = BTreeSet::new();
     points.retain(|point| seen.insert(format!("{point:?}")));
     if points.is_empty() {
-        return refuse("the exclusions leave no trial".into(), "remove some", "sweep.exclude");
+        return refuse(
+            "the exclusions leave no trial".into(),
+            "remove some entries of `sweep.exclude`",
+            "sweep.exclude",
+        );
     }
     Ok(points)
 }

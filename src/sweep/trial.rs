@@ -1,4 +1,4 @@
-//! One trial of a sweep, as far as its plan tells.
+//! One planned trial of a sweep.
 
 use std::collections::BTreeMap;
 
@@ -28,7 +28,7 @@ pub struct Trial {
     pub(super) meaning: Meaning,
 }
 
-/// A value for people: text without its quotes, and on one line.
+/// An axis's value for display: on one line, and text without its quotes.
 fn label(axis: &str, value: &toml::Value) -> String {
     let value = shareable(axis, value);
     if let Some(extreme) =
@@ -63,10 +63,10 @@ impl Trial {
     }
 
     fn value(&self, axis: &str) -> Option<&toml::Value> {
-        self.point.iter().find(|(own, _)| own == axis).map(|(_, value)| value)
+        self.point.iter().find(|(name, _)| name == axis).map(|(_, value)| value)
     }
 
-    /// For each axis. One that does not apply to it is empty.
+    /// Its value on each axis for display, empty where the axis does not apply.
     pub fn labels(&self, axes: &[String]) -> Vec<String> {
         axes.iter().map(|axis| self.value(axis).map(|value| label(axis, value)).unwrap_or_default()).collect()
     }

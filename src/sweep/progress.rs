@@ -1,10 +1,10 @@
-//! A sweep under way: what has become of each trial, and keeping the tables current.
+//! A sweep in progress: collecting each trial's result, and keeping the tables and the report up to date.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Instant;
 
-use super::trials::Sweep;
+use super::plan::Sweep;
 use crate::error::{FileContext, Result};
 use crate::io::atomic;
 use crate::recipe::{Meaning, Overrides, Recipe};
@@ -13,22 +13,23 @@ use crate::results::{
     BEST_RECIPE, Entry, Lock, Score, Standings, State, Status, Summary, TRIALS, Verdict, report, show,
 };
 
-/// The tables are rewritten once this many times as long has passed as they last took.
-const WRITING_PAUSE: u32 = 20;
+/// After writing the tables, wait this many times as long as that took before writing them again.
+const WRITE_BACKOFF: u32 = 20;
 
-pub(super) struct Course<'a> {
+pub(super) struct SweepRun<'a> {
     pub sweep: &'a Sweep,
     pub folder: &'a Path,
     pub standings: Standings,
-    /// Whether to stay until Slurm's jobs have ended.
+    /// Whether to wait until Slurm's jobs have ended.
     pub wait: bool,
-    /// Whether the tables on disk are behind, and from when they may be written again.
-    pub stale: bool,
-    pub next_writing: Instant,
+    /// Whether the tables on disk are out of date.
+    pub is_stale: bool,
+    /// When they may next be written.
+    pub next_write: Instant,
 }
 
-impl Course<'_> {
-    /// Keeps the finished trials of an `earlier` table that the axes no longer reach.
+impl SweepRun<'_> {
+    /// Carries over the finished trials of an `earlier` table that are outside the current grid.
     pub(super) fn keep_others(&mut self, earlier: Standings) {
         let current: BTreeSet<&String> = self.sweep.trials.iter().map(|trial| &trial.id).collect();
         let others =
@@ -47,7 +48,7 @@ impl Course<'_> {
             serde_json::from_str(&redact::private(&serde_json::json!(entry.values).to_string())).ok()?;
         Some(Entry {
             status: State::Finished,
-            reason: difference.map(|basis| format!("does not compare: the trials {}", basis.difference())),
+            reason: difference.map(|basis| format!("not comparable: the trials {}", basis.difference())),
             steps: summary.steps,
             metrics: summary.metrics,
             labels: entry.labels.iter().map(|label| redact::shown(label)).collect(),
@@ -56,9 +57,10 @@ impl Course<'_> {
         })
     }
 
-    /// Halving may stop a trial that has finished before, and did better than the winner.
+    /// Adds a note to each stopped trial that an earlier command ran to its end, with a better score than the
+    /// winner.
     pub(super) fn note_better_stopped(&mut self) {
-        let Some(best) = self.standings.best().and_then(|_| self.standings.ranking()[0].mean()) else {
+        let Some(best) = self.standings.best_score() else {
             return;
         };
         let goal = self.standings.goal.clone();
@@ -70,7 +72,7 @@ impl Course<'_> {
             let score = Score::of(finals).filter(|score| score.count == group.trials.len());
             if let Some(score) = score.filter(|score| goal.order(Some(score.mean), Some(best)).is_lt()) {
                 let reason = format!(
-                    "it has finished before with {}, better than the winner",
+                    "an earlier run of it finished with {}, better than the winner",
                     score.show(&goal.metric)
                 );
                 self.standings.trials[group.trials[0]].reason = Some(reason);
@@ -78,7 +80,7 @@ impl Course<'_> {
         }
     }
 
-    /// Takes a trial's metrics from its folder, if it has come as far as `pause` or to its end.
+    /// Reads a trial's metrics from its folder. Returns false if it has reached neither `pause` nor its end.
     pub(super) fn collect(&mut self, trial: usize, pause: Option<u64>) -> Result<bool> {
         atomic::refresh(&Summary::pause_folder(&self.sweep.folder(self.folder, trial), pause.unwrap_or(0)));
         let folder = self.sweep.folder_for(self.folder, trial, pause);
@@ -91,48 +93,55 @@ impl Course<'_> {
         else {
             return Ok(false);
         };
-        let (entry, finished) = (&mut self.standings.trials[trial], summary.status == Status::Finished);
+        let entry = &mut self.standings.trials[trial];
+        let finished = summary.status == Status::Finished;
         let misses =
             Verdict::of_expectations(&self.sweep.trials[trial].recipe.expect, &summary, &folder)?.misses();
         entry.missed = finished && misses > 0;
-        entry.reason = entry.missed.then(|| format!("missed {misses} of its expected figures"));
-        (entry.status, entry.steps, entry.metrics) =
-            (if finished { State::Finished } else { State::Paused }, summary.steps, summary.metrics);
+        entry.reason = entry.missed.then(|| format!("missed {misses} of the values in [expect]"));
+        entry.status = if finished { State::Finished } else { State::Paused };
+        entry.steps = summary.steps;
+        entry.metrics = summary.metrics;
         let goal = &self.standings.goal;
         if goal.ranks && !entry.metrics.contains_key(&goal.metric) {
             entry.status = State::Failed;
             entry.reason = Some(format!("its {} is missing or not finite", goal.metric));
         }
-        self.stale = true;
+        self.is_stale = true;
         Ok(true)
     }
 
+    /// Records and reports the outcome of a trial whose process or job has ended.
     pub(super) fn conclude(
         &mut self,
         trial: usize,
         pause: Option<u64>,
         failure: Option<String>,
     ) -> Result<()> {
-        let (monitor, collected) = (&self.sweep.environment.store.monitor, self.collect(trial, pause)?);
-        let (entry, metric) = (&mut self.standings.trials[trial], &self.standings.goal.metric);
-        let whose = format!("trial {} ({})", entry.id, self.sweep.trials[trial].describe());
-        self.stale = true;
+        let monitor = &self.sweep.environment.store.monitor;
+        let collected = self.collect(trial, pause)?;
+        let entry = &mut self.standings.trials[trial];
+        let metric = &self.standings.goal.metric;
+        let name = format!("trial {} ({})", entry.id, self.sweep.trials[trial].describe());
+        self.is_stale = true;
         if collected {
             let score = entry.metrics.get(metric).map_or("is missing".into(), |&value| show(metric, value));
-            monitor.note(format!("{whose}: {metric} {score} after {} steps", entry.steps));
+            monitor.note(format!("{name}: {metric} {score} after {} steps", entry.steps));
         } else if monitor.proceed().is_err() {
             entry.status = State::Interrupted;
         } else {
-            let reason = failure.unwrap_or("it left no summary".into());
-            monitor.warn(format!("{whose} failed: {reason}"));
+            let reason = failure.unwrap_or("it ended without writing summary.json".into());
+            monitor.warn(format!("{name} failed: {reason}"));
             entry.steps =
                 Summary::read(&self.sweep.folder(self.folder, trial))?.map_or(0, |summary| summary.steps);
-            (entry.status, entry.reason, entry.metrics) =
-                (State::Failed, Some(redact::shown(&reason)), Default::default());
+            entry.status = State::Failed;
+            entry.reason = Some(redact::shown(&reason));
+            entry.metrics.clear();
         }
         Ok(())
     }
 
+    /// Writes the tables, the report and `best.toml`.
     pub(super) fn publish(&mut self) -> Result<()> {
         let start = Instant::now();
         self.standings.write(self.folder)?;
@@ -143,7 +152,8 @@ impl Course<'_> {
             None if path.exists() => std::fs::remove_file(&path).writing(&path)?,
             None => {}
         }
-        (self.stale, self.next_writing) = (false, Instant::now() + start.elapsed() * WRITING_PAUSE);
+        self.is_stale = false;
+        self.next_write = Instant::now() + start.elapsed() * WRITE_BACKOFF;
         Ok(())
     }
 }

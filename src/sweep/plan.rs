@@ -20,9 +20,9 @@ use crate::results::{self, Goal, Lock, REPLAY, RESULTS, Standings, State, Summar
 use crate::run::{self, FinishedRuns, Progress};
 use crate::train::checkpoint;
 
-/// Sees a run's graph before anything starts, and how many will run at once.
+/// Checks a trial's plan before anything starts, given how many trials will run at once.
 pub type Check<'a> = &'a dyn Fn(&Plan, usize) -> Result<()>;
-/// Completes a trial's recipe, as by putting models in the place of the recipes that it names.
+/// Completes a trial's recipe, such as by replacing the parent recipes that it names with their models.
 type Resolve<'a> = &'a mut dyn FnMut(&mut Recipe) -> Result<()>;
 
 pub struct Sweep {
@@ -33,12 +33,12 @@ pub struct Sweep {
     pub axes: Vec<String>,
     pub trials: Vec<Trial>,
     pub(super) recipe: SweepRecipe,
-    /// The models that the names in its recipe stand for.
+    /// For each model name in its recipe, the model that it resolved to.
     pub(super) models: HashMap<String, String>,
     pub(super) environment: Environment,
 }
 
-/// Gives the trials of each different run once.
+/// Plans all candidates. Those with the same run id become one trial.
 fn plan_trials(
     all: Vec<Vec<Candidate>>,
     environment: &Environment,
@@ -53,11 +53,11 @@ fn plan_trials(
         let group = seeds.iter().map(|candidate| plan(candidate).map_err(|error| candidate.blame(error)));
         let group: Vec<Trial> = group.collect::<Result<_>>()?;
         let place = *by_id.entry(group[0].id.clone()).or_insert(groups.len());
-        if let Some(twin) = groups.get_mut(place) {
-            monitor.warn("some trials differ only in what changes no result, and are one run and one row");
-            // Which of them names the row must not depend on the order of a list.
-            if group[0].describe() < twin[0].describe() {
-                *twin = group;
+        if let Some(duplicate) = groups.get_mut(place) {
+            monitor.warn("some trials differ only in settings that do not affect the result, so they share one run and one row");
+            // Which of them labels the row must not depend on the order of an axis's values.
+            if group[0].describe() < duplicate[0].describe() {
+                *duplicate = group;
             }
         } else {
             groups.push(group);
@@ -67,7 +67,7 @@ fn plan_trials(
     let numbered = groups
         .into_iter()
         .enumerate()
-        .flat_map(|(group, own)| own.into_iter().map(move |trial| Trial { group, ..trial }));
+        .flat_map(|(group, seeds)| seeds.into_iter().map(move |trial| Trial { group, ..trial }));
     Ok(numbered.collect())
 }
 
@@ -81,7 +81,9 @@ impl Sweep {
         let sharing_runs = all.iter().map(Vec::len).sum();
         let environment = Environment { store: store.clone(), sharing_runs, ..environment.clone() };
         let at_once = config.parallel.unwrap_or(1).min(sharing_runs);
-        let (mut stored, mut models, mut any_lock) = (base.sweep_recipe(), HashMap::new(), None);
+        let mut stored = base.sweep_recipe();
+        let mut models = HashMap::new();
+        let mut any_lock = None;
         let plan = |Candidate { recipe, point, computed, .. }: &Candidate| {
             let names = |recipe: &mut Recipe| {
                 Vec::from_iter(recipe.models_mut().into_iter().map(|(_, name)| name.clone()))
@@ -101,11 +103,13 @@ impl Sweep {
         let first = &trials[0].recipe;
         if trials.iter().any(|trial| trial.recipe.launch.slurm().is_some() != first.launch.slurm().is_some())
         {
-            let error = Error::input("some trials would run here, and some on Slurm")
-                .hint("give all the same `launch.kind`");
+            let error = Error::input("some trials would run locally, and some on Slurm")
+                .hint("give all trials the same `launch.kind`");
             return Err(locate(error.key("sweep")));
         }
-        config.halving.map_or(Ok(()), |halving| rungs::check(&trials, halving)).map_err(locate)?;
+        if let Some(halving) = config.halving {
+            rungs::check(&trials, halving).map_err(locate)?;
+        }
         let goal = goal::choose(&config, &trials, &store.monitor).map_err(locate)?;
         let settings = json!({ "recipe": base.identity(&axes), "axes": axes, "halving": config.halving });
         let keys = axes.iter().filter(|axis| !config.variants.contains_key(*axis)).cloned();
@@ -129,12 +133,12 @@ impl Sweep {
         &self.identity.id
     }
 
-    /// `results/NAME/ID`; or the folder that it began in before its inputs were part of its id.
+    /// `results/NAME/ID`, or the folder where the first release began it, whose id left out the inputs.
     pub fn default_folder(&self) -> PathBuf {
-        let [earlier, own] = [&self.identity.settings, &self.identity.id]
+        let [earlier, current] = [&self.identity.settings, &self.identity.id]
             .map(|id| PathBuf::from_iter([RESULTS, &self.name, id]));
         let stored = Standings::read(&earlier).ok().flatten();
-        if stored.is_some_and(|stored| self.identity.matches(&stored, &earlier)) { earlier } else { own }
+        if stored.is_some_and(|stored| self.identity.matches(&stored, &earlier)) { earlier } else { current }
     }
 
     /// Whether some trial names a recipe that has yet to run.
@@ -142,7 +146,7 @@ impl Sweep {
         self.models.values().any(|name| self.environment.store.stand_in(name).is_some())
     }
 
-    /// Its tables in `folder`, if it has ended there with exactly these trials and this goal.
+    /// Its results in `folder`, if it has ended there with exactly these trials and this goal.
     pub fn ended_in(&self, folder: &Path) -> Option<Standings> {
         let stored = Standings::read(folder).ok()??;
         let has_trials =
@@ -155,11 +159,12 @@ impl Sweep {
         finished.progress(id, recipe, &self.folder(folder, trial), &self.environment.store)
     }
 
-    /// For each trial: whether nothing is left of it, and what is.
+    /// For each trial, whether it is done, and the estimate of its remaining work.
     pub fn left(&self, folder: &Path, finished: &FinishedRuns) -> Vec<(bool, Estimate)> {
         let ended = self.ended_in(folder);
         let each = self.trials.iter().enumerate().map(|(number, trial)| {
-            let is_stopped = ended.as_ref().is_some_and(|own| own.trials[number].status == State::Stopped);
+            let is_stopped =
+                ended.as_ref().is_some_and(|ended| ended.trials[number].status == State::Stopped);
             let progress =
                 if is_stopped { Progress::Finished } else { self.progress(number, folder, finished) };
             (progress.is_finished(), progress.left_of(&trial.estimate))
@@ -180,14 +185,17 @@ impl Sweep {
         sweep.join(results::TRIALS).join(&self.trials[trial].id)
     }
 
-    /// Where a trial runs to `pause`. Only equal steps compare, so one that went past it unmeasured runs that far again.
+    /// The folder in which a trial runs to `pause`. Trials are compared at equal steps, so one that ran past the
+    /// pause without an evaluation there reruns to it in a subfolder.
     pub(super) fn folder_for(&self, sweep: &Path, trial: usize, pause: Option<u64>) -> PathBuf {
         let folder = self.folder(sweep, trial);
         let Some(pause) = pause.filter(|&step| !Summary::pause_folder(&folder, step).exists()) else {
             return folder;
         };
-        let finished =
-            Summary::read(&folder).ok().flatten().and_then(|own| own.exported_step.map(|_| own.steps));
+        let finished = Summary::read(&folder)
+            .ok()
+            .flatten()
+            .and_then(|summary| summary.exported_step.map(|_| summary.steps));
         let reached = checkpoint::steps(&folder).first().copied().max(finished);
         if reached > Some(pause) { folder.join(REPLAY) } else { folder }
     }
