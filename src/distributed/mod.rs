@@ -1,10 +1,10 @@
 //! The processes that train one model together, as `mpirun` or `srun` starts them.
 
-mod link;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;
+mod process_group;
 mod world;
 
 pub use world::Ranks;

@@ -1,4 +1,4 @@
-//! The link over MPI. Its errors end the job, as is MPI's default.
+//! The process group over MPI. An MPI error ends the job, which is MPI's default.
 
 use std::sync::Mutex;
 
@@ -9,18 +9,18 @@ use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use super::link::Link;
+use super::process_group::ProcessGroup;
 use crate::error::{Error, Result};
 use crate::ops;
 
-/// The numbers in one message, which bounds the memory that a sum takes.
-const PIECE: usize = 1 << 20;
+/// The floats in one message, which bounds the extra memory of an all-reduce.
+const BUCKET: usize = 1 << 20;
 
 /// Dropping the universe finalizes MPI.
 pub struct Mpi(Mutex<Option<Universe>>);
 
 impl Mpi {
-    /// With this rank's number, among the `count` that the launcher started.
+    /// Also returns this process's rank. `count` is the number of ranks that the launcher started.
     pub fn start(count: usize) -> Result<(Self, usize)> {
         let (universe, _) =
             mpi::initialize_with_threading(mpi::Threading::Funneled).expect("a process joins once");
@@ -36,10 +36,11 @@ impl Mpi {
     }
 }
 
-impl Link for Mpi {
+impl ProcessGroup for Mpi {
     fn all_gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
-        // With one byte more, since the address of an empty slice is also MPI's mark for "in place".
-        let (world, own) = (SimpleCommunicator::world(), &[own, &[0]].concat()[..]);
+        // Append a byte, since the address of an empty slice can equal `MPI_IN_PLACE`.
+        let own = &[own, &[0]].concat()[..];
+        let world = SimpleCommunicator::world();
         let mut lengths = vec![0; world.size() as usize];
         world.all_gather_into(&(own.len() as i32), &mut lengths[..]);
         let starts =
@@ -55,12 +56,13 @@ impl Link for Mpi {
 
     /// A GPU's tensors pass through the host.
     fn all_reduce(&self, tensors: &[Tensor]) -> Result<()> {
-        let (world, mut own) = (SimpleCommunicator::world(), Vec::new());
+        let world = SimpleCommunicator::world();
+        let mut own = Vec::new();
         Ok(tensors.iter().try_for_each(|tensor| {
             ops::edit_on_host(tensor, |numbers| {
-                for piece in numbers.chunks_mut(PIECE) {
-                    piece.clone_into(&mut own);
-                    world.all_reduce_into(&own[..], piece, SystemOperation::sum());
+                for bucket in numbers.chunks_mut(BUCKET) {
+                    bucket.clone_into(&mut own);
+                    world.all_reduce_into(&own[..], bucket, SystemOperation::sum());
                 }
             })
         })?)

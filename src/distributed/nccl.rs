@@ -1,11 +1,12 @@
-//! The link for GPUs: NCCL sums their tensors, and MPI carries the rest, NCCL's own id included.
+//! The process group for GPUs. NCCL does the all-reduce, and MPI carries everything else, including NCCL's unique
+//! id.
 
 use std::sync::OnceLock;
 
 use candle_core::Tensor;
 
-use super::link::Link;
 use super::mpi::Mpi;
+use super::process_group::ProcessGroup;
 use crate::error::Result;
 use crate::ops::Communicator;
 
@@ -23,7 +24,7 @@ impl Nccl {
     }
 }
 
-impl Link for Nccl {
+impl ProcessGroup for Nccl {
     fn all_gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
         self.host.all_gather(own)
     }

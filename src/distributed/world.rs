@@ -9,7 +9,7 @@ use candle_core::Tensor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::link::Link;
+use super::process_group::ProcessGroup;
 use crate::error::{Error, Kind, Result};
 use crate::monitor::Monitor;
 use crate::ops;
@@ -20,64 +20,66 @@ pub struct Ranks {
     pub world_size: usize,
     /// How many of them this machine has.
     pub local_world_size: usize,
-    /// With the only monitor that hears signals, so that no rank stops without the others.
-    link: Option<(Arc<dyn Link>, Monitor)>,
+    /// The process group, and the only monitor that receives signals, so that no rank stops without the others.
+    group: Option<(Arc<dyn ProcessGroup>, Monitor)>,
 }
 
-/// What Open MPI, MPICH and Slurm say of the launch, whichever started this process.
-fn launched(names: [&str; 3]) -> Option<usize> {
+/// The first of these environment variables that is set, to cover Open MPI, MPICH and Slurm.
+fn launcher_variable(names: [&str; 3]) -> Option<usize> {
     names.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
 }
 
-/// The link, and this rank's number.
+/// Returns the process group and this process's rank.
 #[cfg(feature = "mpi")]
-fn connect(count: usize) -> Result<(Arc<dyn Link>, usize)> {
-    let (link, index) = super::mpi::Mpi::start(count)?;
+fn connect(count: usize) -> Result<(Arc<dyn ProcessGroup>, usize)> {
+    let (group, index) = super::mpi::Mpi::start(count)?;
     #[cfg(feature = "nccl")]
-    let link = super::nccl::Nccl::new(link, index, count);
-    Ok((Arc::new(link), index))
+    let group = super::nccl::Nccl::new(group, index, count);
+    Ok((Arc::new(group), index))
 }
 
 #[cfg(not(feature = "mpi"))]
-fn connect(count: usize) -> Result<(Arc<dyn Link>, usize)> {
+fn connect(count: usize) -> Result<(Arc<dyn ProcessGroup>, usize)> {
     Err(Error::input(format!(
-        "this was launched as {count} ranks, and this build of runner cannot join them"
+        "this was launched as {count} ranks, and this build of runner has no support for distributed training"
     ))
-    .hint("install it with `--features mpi`, or `--features nccl` for GPUs; or launch one task"))
+    .hint("install it with `--features mpi`, or `--features nccl` for GPUs; or launch a single task"))
 }
 
 impl Ranks {
     pub fn single() -> Self {
-        Self { rank: 0, world_size: 1, local_world_size: 1, link: None }
+        Self { rank: 0, world_size: 1, local_world_size: 1, group: None }
     }
 
-    /// Joins the other ranks, if this process was launched as one of several. Gives the monitor to go on with.
+    /// Joins the other ranks, if this process was launched as one of several. Also returns the monitor to use from
+    /// then on.
     pub fn join(monitor: Monitor) -> Result<(Self, Monitor)> {
-        let world_size = launched(["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]).unwrap_or(1);
+        let world_size =
+            launcher_variable(["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]).unwrap_or(1);
         if world_size == 1 {
             return Ok((Self::single(), monitor));
         }
-        let (link, rank) = connect(world_size)?;
-        let hosts = link.all_gather(sysinfo::System::host_name().unwrap_or_default().as_bytes());
+        let (group, rank) = connect(world_size)?;
+        let hosts = group.all_gather(sysinfo::System::host_name().unwrap_or_default().as_bytes());
         let here = |some: &[Vec<u8>]| some.iter().filter(|host| **host == hosts[rank]).count();
         ops::set_local_rank(here(&hosts[..rank]));
         let own = if rank == 0 { monitor.unstoppable() } else { Monitor::silent() };
-        Ok((Self { rank, world_size, local_world_size: here(&hosts), link: Some((link, monitor)) }, own))
+        Ok((Self { rank, world_size, local_world_size: here(&hosts), group: Some((group, monitor)) }, own))
     }
 
-    /// Ends this process's part in the job, after it has had the chance to `report` its error. A failure
-    /// ends the whole job.
+    /// Leaves the job, after calling `report` with this rank's error if it should be shown. A failure ends the whole
+    /// job.
     pub fn leave(&self, error: Option<&Error>, report: impl FnOnce(&Error)) {
         let failure = error.map(|error| error.0.kind).filter(|kind| !matches!(kind, Kind::Stopped(_)));
-        // All ranks meet most errors, and then the main rank's message should be the only one.
+        // Most errors hit all ranks. Waiting lets the main rank report it and end the job first.
         if !self.is_main() && failure.is_some() {
             std::thread::sleep(std::time::Duration::from_secs(3));
         }
         if let Some(error) = error.filter(|_| self.is_main() || failure.is_some()) {
             report(error);
         }
-        if let Some((link, _)) = &self.link {
-            link.close(failure.map(Kind::exit_code));
+        if let Some((group, _)) = &self.group {
+            group.close(failure.map(Kind::exit_code));
         }
     }
 
@@ -87,16 +89,16 @@ impl Ranks {
 
     /// Every rank's value, in their order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
-        let Some((link, _)) = &self.link else { return Ok(vec![own]) };
+        let Some((group, _)) = &self.group else { return Ok(vec![own]) };
         let all = postcard::to_allocvec(&own)
-            .and_then(|own| link.all_gather(&own).iter().map(|bytes| postcard::from_bytes(bytes)).collect());
+            .and_then(|own| group.all_gather(&own).iter().map(|bytes| postcard::from_bytes(bytes)).collect());
         all.map_err(|error| {
-            Error::failed(format!("the ranks do not understand each other: {error}"))
-                .hint("run the same build on every node")
+            Error::failed(format!("cannot decode a message from another rank: {error}"))
+                .hint("run the same build of runner on every node")
         })
     }
 
-    /// The same, where a rank may have failed to get its value. Then all of them fail.
+    /// `all_gather` for a value that may have failed on some rank. Then all ranks fail.
     pub fn all_gather_results<T: Serialize + DeserializeOwned>(&self, own: Result<T>) -> Result<Vec<T>> {
         let failure = own.as_ref().err().cloned();
         let all = self.all_gather(own.map_err(|error| error.to_string()))?;
@@ -117,10 +119,10 @@ impl Ranks {
         self.broadcast(())
     }
 
-    /// Fails unless all ranks found the same of `what`.
+    /// Fails unless all ranks have the same value. `what` names it in the error.
     pub fn agree<T: Serialize + DeserializeOwned + PartialEq>(&self, what: &str, own: T) -> Result<()> {
         let all = self.all_gather(own)?;
-        all.iter().position(|theirs| *theirs != all[0]).map_or(Ok(()), |rank| {
+        all.iter().position(|value| *value != all[0]).map_or(Ok(()), |rank| {
             Err(Error::failed(format!("ranks 0 and {rank} do not see the same {what}")).hint(
                 "all nodes need the same recipe and inputs, and one shared file system, with working locks, for the run's folder and RUNNER_CACHE",
             ))
@@ -129,16 +131,18 @@ impl Ranks {
 
     /// Fails on every rank once a signal has asked any of them to stop.
     pub fn proceed(&self, monitor: &Monitor) -> Result<()> {
-        let signals = self.all_gather(self.link.as_ref().map_or(monitor, |(_, hearing)| hearing).signal())?;
+        let signals =
+            self.all_gather(self.group.as_ref().map_or(monitor, |(_, receiver)| receiver).signal())?;
         signals.into_iter().flatten().next().map_or(Ok(()), |signal| Err(Error::stopped(signal)))
     }
 
     /// Replaces each f32 tensor by its sum over the ranks.
     pub fn all_reduce(&self, tensors: &[Tensor]) -> Result<()> {
-        self.link.as_ref().map_or(Ok(()), |(link, _)| link.all_reduce(tensors))
+        self.group.as_ref().map_or(Ok(()), |(group, _)| group.all_reduce(tensors))
     }
 
-    /// Deals the items out in rounds, of one for each rank. Every rank then takes all the results, in order.
+    /// Runs `work` on the items round-robin over the ranks. Every rank then gets all results through `take`, in
+    /// order.
     pub fn share<I, R: Serialize + DeserializeOwned>(
         &self,
         monitor: &Monitor,

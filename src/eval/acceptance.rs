@@ -21,9 +21,10 @@ pub const SLOT_ACCEPTANCE: Metric = Metric::new("eval.slot_*.acceptance", Unit::
     .better(Better::Higher)
     .depends_on(ACCEPTANCE_LENGTH.depends_on)
     .detail();
-/// At the number of draft tokens that the speed-up was timed with.
+/// The acceptance length at the number of draft tokens that the speed-up was timed with.
 pub const TIMED_ACCEPTANCE_LENGTH: Metric =
     Metric { name: "eval.speedup_acceptance_length", ..SPEEDUP }.detail();
+/// The fraction of answers that hit a length limit before a stop token.
 const ANSWERS_CUT: Metric = Metric::new("eval.answers_cut", Unit::Fraction).depends_on(SPEEDUP.depends_on);
 
 pub struct Acceptance;
@@ -73,17 +74,18 @@ impl Evaluation for Acceptance {
     }
 
     fn cost(&self, setup: &EvalSetup, work: &Workload) -> Cost {
-        // An untrained draft has every proposal read in vain, and a trained one few of them.
+        // The target also processes rejected proposals: all of them for an untrained draft, and few for a trained
+        // one.
         let proposals = 0.6 * setup.draft_tokens as f64 * work.shape.labels / work.shape.tokens;
-        // Of known answers, the target reads only those whose last round goes past their end.
+        // With known answers, the target runs only where the last round goes past the end of one.
         let reads = if setup.knows_answers { 0.5 } else { 1.0 + proposals };
         let vocab = work.target.vocab_size;
-        // Beside the distributions, sampling holds a chunk of logits, of probabilities and of their copy.
-        let choosing = match setup.config.speculative.as_ref().is_some_and(|config| config.temperature > 0.0)
-        {
-            true => 2.5 * sampling_limit(work.backend, vocab, setup.draft_tokens).1 as f64,
-            false => logits_bytes(work.backend, work.samples * (setup.draft_tokens + 1) as f64, vocab, 0),
-        };
+        // Besides the distributions, sampling holds one chunk each of logits, probabilities and a copy of those.
+        let sampling_bytes =
+            match setup.config.speculative.as_ref().is_some_and(|config| config.temperature > 0.0) {
+                true => 2.5 * sampling_limit(work.backend, vocab, setup.draft_tokens).1 as f64,
+                false => logits_bytes(work.backend, work.samples * (setup.draft_tokens + 1) as f64, vocab, 0),
+            };
         let decoding = Cost {
             flops: work.samples * reads * 1.2 * work.target.flops,
             // The draft's own state and the hidden states that it reads add about a seventh.
@@ -94,7 +96,7 @@ impl Evaluation for Acceptance {
                     work.samples,
                     work.target.weight_bytes,
                 )
-                + choosing,
+                + sampling_bytes,
             disk: 0.0,
         };
         [decoding, speed::cost((timed_prompts(setup) as f64).min(work.samples), work)].into_iter().sum()
@@ -145,12 +147,14 @@ fn mean(rounds: &[usize]) -> f64 {
     rounds.iter().sum::<usize>() as f64 / rounds.len() as f64
 }
 
-/// For each round, the accepted proposals and the target's own token, as vLLM and llama.cpp count them: before
-/// the answer's end cuts any off. And the number of answers that a limit ended.
+/// Returns the tokens of each round, and the number of answers that hit a length limit. A round counts the accepted
+/// proposals and the target's bonus token, even past the answer's end, as vLLM and llama.cpp do.
 fn decode(context: &EvalContext, generator: Generator) -> Result<(Vec<usize>, usize)> {
     let &EvalContext { setup, data, ranks, monitor, .. } = context;
     let layers = &setup.drafting.target_layers;
-    let (mut whole, mut all, mut cut) = (Vec::new(), Vec::new(), 0);
+    let mut whole_rounds = Vec::new();
+    let mut all_rounds = Vec::new();
+    let mut cut = 0;
     let task = monitor.task("decode with the draft", monitor::Unit::Items, 0, data.len() as u64);
     let features = |sample: &Sample| {
         let Some(teacher) = context.teacher.filter(|_| !layers.is_empty()) else { return Ok(None) };
@@ -164,11 +168,11 @@ fn decode(context: &EvalContext, generator: Generator) -> Result<(Vec<usize>, us
     generator.answer_all(ranks, data, 0, &|done| task.advance(done), |_, completions| {
         for Completion { ids, rounds, accepted, .. } in completions {
             cut += usize::from(ids.last().is_none_or(|last| !generator.stop_tokens.contains(last)));
-            whole.extend(accepted.iter().map(|accepted| accepted + 1));
-            all.extend(rounds);
+            whole_rounds.extend(accepted.iter().map(|accepted| accepted + 1));
+            all_rounds.extend(rounds);
         }
         Ok(())
     })?;
     // The context may leave no room for a whole round.
-    Ok((if whole.is_empty() { all } else { whole }, cut))
+    Ok((if whole_rounds.is_empty() { all_rounds } else { whole_rounds }, cut))
 }

@@ -11,7 +11,7 @@ use crate::io::atomic;
 use crate::metric::{Metric, Metrics};
 use crate::models::Model;
 
-/// What is assumed of a task whose rows have not been read.
+/// The estimate's guesses for a task whose rows have not been read yet.
 const GUESSED_ROWS: usize = 2000;
 const GUESSED_TOKENS: usize = 70;
 /// The decoding state of a batch of rows, and a chunk of logits.
@@ -57,12 +57,12 @@ impl Evaluation for Tasks {
 
     fn cost(&self, setup: &EvalSetup, work: &Workload) -> Cost {
         let each = setup.config.tasks.values().map(|task| {
-            let written = if let tasks::TaskKind::Generate { max_new_tokens, .. } = task.kind {
+            let new_tokens = if let tasks::TaskKind::Generate { max_new_tokens, .. } = task.kind {
                 max_new_tokens
             } else {
                 0
             };
-            task.limit.unwrap_or(GUESSED_ROWS).saturating_mul(GUESSED_TOKENS.saturating_add(written))
+            task.limit.unwrap_or(GUESSED_ROWS).saturating_mul(GUESSED_TOKENS.saturating_add(new_tokens))
         });
         Cost {
             flops: work.flops_of(each.fold(0, usize::saturating_add)),
@@ -74,7 +74,7 @@ impl Evaluation for Tasks {
     fn run(&self, context: &EvalContext, model: &dyn Model) -> Result<Metrics> {
         let &EvalContext { setup, ranks, monitor, .. } = context;
         let tokenizer = context.tokenizer.expect("the graph supplies what an evaluation needs");
-        let judge = Judge {
+        let scorer = Judge {
             engine: &context.engine_of(model),
             is_recurrent: setup.is_recurrent,
             tokenizer,
@@ -83,8 +83,8 @@ impl Evaluation for Tasks {
         };
         let mut metrics = Metrics::new();
         for task in context.tasks {
-            let (own, rows) = judge.run(task)?;
-            metrics.extend(own);
+            let (task_metrics, rows) = scorer.run(task)?;
+            metrics.extend(task_metrics);
             if let (Moment::Final(_), Some(folder)) = (context.moment, context.folder) {
                 let lines = String::from_iter(rows.iter().map(|row| format!("{}\n", json!(row))));
                 atomic::write(&folder.join(tasks::FOLDER).join(format!("{}.jsonl", task.name)), lines)?;

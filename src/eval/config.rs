@@ -10,8 +10,8 @@ use crate::data::{DataPath, Order, Overlap, Sha256s};
 use crate::error::{Error, Result};
 use crate::metric::{Better, Metrics};
 
-/// Evaluation, before the first step and after the last too. It reads `path` or `data.holdout`,
-/// with the other keys of `[data]`.
+/// Evaluation on held-out data, which always runs before the first step and after the last. The data is `path` or
+/// `data.holdout`, read with the other keys of `[data]`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct EvalConfig {
@@ -19,18 +19,18 @@ pub struct EvalConfig {
     pub path: Option<DataPath>,
     /// The SHA-256 of the file, or one for each file.
     pub sha256: Option<Sha256s>,
-    /// `exclude`, the default, leaves out of training the files, rows and clips that repeat held-out ones or their
-    /// prompts. `allow` trains on them too.
+    /// `exclude`, the default, drops training files, rows and clips that duplicate held-out ones or their prompts.
+    /// `allow` trains on them anyway.
     pub overlap: Option<Overlap>,
-    /// Also evaluates after every so many steps.
+    /// Also evaluates every this many steps.
     #[schemars(range(min = 1))]
     pub every: Option<u64>,
-    /// Reads only the first so many held-out rows.
+    /// Reads only this many held-out rows, from the start.
     #[schemars(range(min = 1))]
     pub limit: Option<usize>,
-    /// The order in which the loss reads them. Every evaluation of a run reads the same ones.
+    /// The order in which `eval.loss` reads the samples. Every evaluation in a run reads the same ones.
     pub order: Order,
-    /// How many batches the loss reads, by default one pass; of `random` data, 8 windows.
+    /// The number of batches that `eval.loss` is computed on. By default one pass, or 8 windows of `random` data.
     #[schemars(range(min = 1))]
     pub batches: Option<usize>,
     /// The samples in a batch, by default `train.batch_size`.
@@ -38,7 +38,8 @@ pub struct EvalConfig {
     pub batch_size: Option<usize>,
     pub best: Option<BestConfig>,
     pub speculative: Option<SpeculativeConfig>,
-    /// Tasks to judge the model on, each under a name of your choosing, as `[eval.tasks.NAME]`. Its metrics are `eval.NAME.*`.
+    /// Benchmark tasks, each under a name of your choice, as `[eval.tasks.NAME]`. A task's metrics are
+    /// `eval.NAME.*`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub tasks: BTreeMap<String, TaskConfig>,
     pub test: Option<TestConfig>,
@@ -47,18 +48,17 @@ pub struct EvalConfig {
 
 impl Default for EvalConfig {
     fn default() -> Self {
-        let (path, sha256, every, limit, batches, batch_size, best, speculative) = Default::default();
         Self {
-            path,
-            sha256,
+            path: None,
+            sha256: None,
             overlap: None,
-            every,
-            limit,
+            every: None,
+            limit: None,
             order: Order::Sequential,
-            batches,
-            batch_size,
-            best,
-            speculative,
+            batches: None,
+            batch_size: None,
+            best: None,
+            speculative: None,
             tasks: BTreeMap::new(),
             test: None,
             samples: None,
@@ -73,29 +73,30 @@ impl EvalConfig {
     }
 }
 
-/// Data that is read once, for the final model, and chooses nothing. It is read as `eval.path` is, and its metrics are `test.*`.
+/// Test data, evaluated once on the final model and never used for selection. It is read like `eval.path`, and its
+/// metrics are `test.*`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TestConfig {
-    /// In the forms that `data.path` takes.
+    /// The test data, in the forms that `data.path` takes.
     pub path: DataPath,
     /// The SHA-256 of the file, or one for each file.
     pub sha256: Option<Sha256s>,
-    /// Reads only the first so many rows.
+    /// Reads only this many rows, from the start.
     #[schemars(range(min = 1))]
     pub limit: Option<usize>,
 }
 
-/// Text that the model writes at each evaluation, for the report and TensorBoard.
+/// Text that the model generates at each evaluation, shown in the report and in TensorBoard.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SamplesConfig {
-    /// Each is a user's message if the model has a chat template, and else a text to continue.
+    /// Each is a user message if the model has a chat template, and otherwise a text to continue.
     #[schemars(length(min = 1, max = 256))]
     pub prompts: Vec<String>,
-    /// The most tokens of each.
+    /// The most tokens to generate for each prompt.
     #[serde(default = "sample_tokens")]
     #[schemars(range(min = 1, max = 65_536))]
     pub max_new_tokens: usize,
-    /// 0 is greedy.
+    /// The sampling temperature. 0 is greedy.
     #[serde(default)]
     #[schemars(range(min = 0))]
     pub temperature: f64,
@@ -114,7 +115,8 @@ pub struct BestConfig {
     /// A metric that is better when higher, such as `eval.acceptance_length`.
     #[schemars(extend("x-displaces" = ["minimize"]))]
     pub maximize: Option<String>,
-    /// Stops after so many evaluations in a row with no gain. It needs `eval.every`.
+    /// Early stopping: ends training after this many evaluations in a row without improvement. It needs
+    /// `eval.every`.
     #[schemars(range(min = 1))]
     pub patience: Option<u64>,
 }
@@ -139,11 +141,12 @@ impl BestConfig {
     }
 }
 
-/// Decodes the held-out prompts with the model as the target's draft.
+/// Measures the acceptance length and the speed-up, by speculative decoding of the held-out prompts with the model
+/// as the target's draft.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SpeculativeConfig {
-    /// The tokens that the draft proposes in a round, by default 4, or a whole block of DFlash or DSpark.
+    /// The number of tokens that the draft proposes per round: by default 4, or a whole block for DFlash and DSpark.
     #[schemars(range(min = 1, max = 256))]
     pub draft_tokens: Option<usize>,
     /// The most tokens in an answer, by default `data.max_new_tokens` or else 64.
@@ -155,7 +158,7 @@ pub struct SpeculativeConfig {
     /// DSpark stops drafting at the first token whose confidence is below this.
     #[schemars(range(min = 0, max = 1))]
     pub min_confidence: f64,
-    /// How many prompts are timed at the end, with and without the draft. 0 times none.
+    /// How many prompts to time at the end, with and without the draft, for `eval.speedup`. 0 skips the timing.
     pub timed_prompts: usize,
 }
 

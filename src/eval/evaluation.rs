@@ -1,4 +1,4 @@
-//! What an evaluation has to say, and what it is given.
+//! The trait that each evaluation implements, and the context that it gets.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,11 +25,11 @@ pub struct EvalSetup {
     pub config: EvalConfig,
     pub batch_size: usize,
     pub drafting: Drafting,
-    /// How many tokens the model proposes in a round, and how many an answer has at most.
+    /// The number of tokens that the model proposes per round.
     pub draft_tokens: usize,
     pub max_new_tokens: usize,
     pub has_held_out: bool,
-    /// Whether the held-out answers are those that the target gives when it verifies a draft.
+    /// Whether the held-out answers are the target's own greedy ones, so that proposals can be checked against them.
     pub knows_answers: bool,
     /// The names of a mixture's sources that hold out samples of their own.
     pub sources: Vec<String>,
@@ -44,10 +44,10 @@ pub struct EvalSetup {
 /// Which weights are evaluated.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Moment {
-    /// Those of a sweep's pause, or the averaged ones. It leaves no file.
+    /// The weights at a sweep's pause, or the EMA weights. The evaluation writes no files.
     Aside,
     Step(u64),
-    /// The export, with the weights of this step.
+    /// The exported model, which has the weights of this step.
     Final(u64),
 }
 
@@ -55,17 +55,18 @@ pub enum Moment {
 pub struct EvalContext<'a> {
     pub setup: &'a EvalSetup,
     pub data: &'a Dataset,
-    /// There if some evaluation needs the target's states, and its decoding.
+    /// Present if some evaluation needs the target's hidden states.
     pub teacher: Option<&'a dyn Teacher>,
+    /// Present if some evaluation needs the target to generate.
     pub engine: Option<&'a Engine>,
-    /// There if the samples have one.
+    /// Present if the data has a tokenizer.
     pub tokenizer: Option<&'a dyn Tokenizer>,
     pub tasks: &'a [Arc<Task>],
     /// The tokens that end the model's own answers.
     pub stop_tokens: &'a [u32],
     pub logits: &'a LogitsSettings,
     pub moment: Moment,
-    /// The run's, on the rank that writes there.
+    /// The run's folder, on the main rank only.
     pub folder: Option<&'a Path>,
     /// Set in the last evaluation, which also measures timings.
     pub timed_target: Option<&'a BaseModel>,
@@ -76,9 +77,9 @@ pub struct EvalContext<'a> {
 }
 
 impl EvalContext<'_> {
-    /// The model writing on its own.
+    /// An engine that generates with the evaluated model itself.
     pub(super) fn engine_of(&self, model: &dyn Model) -> Engine {
-        let model = model.causal_lm().expect("the graph refuses a model that cannot write on its own");
+        let model = model.causal_lm().expect("the graph refuses a model that cannot generate on its own");
         Engine::new(model, self.stop_tokens, self.logits.clone())
     }
 }
@@ -97,22 +98,23 @@ pub struct Workload<'a> {
 }
 
 impl Workload<'_> {
-    /// Of the model's reading so many tokens.
+    /// The FLOPs of a forward pass of the model over this many tokens.
     pub(super) fn flops_of(&self, tokens: usize) -> f64 {
         tokens as f64 * self.model.flops / self.shape.tokens.max(1.0)
     }
 }
 
 pub trait Evaluation: Sync {
-    /// Its name in the graph: its table, and after a space what it does there.
+    /// Its name in the graph: its recipe table, optionally followed by a space and a word.
     fn name(&self) -> &'static str;
 
-    /// All that it can measure.
+    /// Every metric that it can produce.
     fn metrics(&self) -> Vec<Metric>;
 
     /// All ranks call it together.
     fn run(&self, context: &EvalContext, model: &dyn Model) -> Result<Metrics>;
 
+    /// Whether it runs in this setup.
     fn is_wanted(&self, setup: &EvalSetup) -> bool {
         setup.has_held_out
     }
@@ -127,7 +129,7 @@ pub trait Evaluation: Sync {
         self.names(setup).join(", ")
     }
 
-    /// The metrics that it gives in this run.
+    /// The names of the metrics that it produces in this run.
     fn names(&self, _setup: &EvalSetup) -> Vec<String> {
         self.metrics().iter().map(|metric| metric.name.into()).collect()
     }
@@ -137,12 +139,12 @@ pub trait Evaluation: Sync {
         Vec::new()
     }
 
-    /// Whether it also runs on the averaged weights, as `eval.ema.*`.
+    /// Whether it also runs on the EMA weights, as `eval.ema.*`.
     fn covers_averages(&self) -> bool {
         false
     }
 
-    /// Of one evaluation, without the weights. By default, one pass of the model.
+    /// The cost of one evaluation, without the weights. By default, one forward pass over the samples.
     fn cost(&self, _setup: &EvalSetup, work: &Workload) -> Cost {
         Cost { flops: work.samples * work.model.flops, ..Cost::default() }
     }

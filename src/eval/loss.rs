@@ -1,5 +1,5 @@
-//! The held-out loss and accuracy, given the true text. The loss is always cross-entropy on the data's
-//! labels, with no slot weights, so that runs with different loss terms compare.
+//! The held-out loss and accuracy, with teacher forcing. The loss is always plain cross-entropy on the data's
+//! labels, so that runs with different loss terms are comparable.
 
 use std::collections::HashMap;
 use std::f64::consts::LN_2;
@@ -47,7 +47,8 @@ pub const COVERAGE: Metric = Metric { name: "eval.vocabulary_coverage", chart: N
 const EXPERTS_IN_USE: Metric =
     Metric::new("eval.experts_in_use", Unit::Number).depends_on(&[HeldOutSamples]).chart("Experts in use");
 
-/// Bits for each byte need the probability of the whole text, which a draft of some tokens or slots does not give.
+/// Bits per byte need the probability of the whole text. A draft with a reduced vocabulary, or one that reads the
+/// target, does not give that.
 fn counts_bytes(setup: &EvalSetup) -> bool {
     setup.has_tokenizer && setup.drafting.target_layers.is_empty() && !setup.has_draft_vocabulary
 }
@@ -118,7 +119,7 @@ impl Evaluation for HeldOutLoss {
         let (tally, bytes_per_label) = score(context, model)?;
         if tally.is_empty() {
             return Err(Error::input("no held-out answer is long enough for this draft to predict")
-                .hint("it needs two labelled tokens in a row; hold out more")
+                .hint("it needs two labelled tokens in a row; hold out more samples, or ones with longer answers")
                 .key("eval"));
         }
         let loss = tally.loss("cross_entropy");
@@ -133,7 +134,7 @@ impl Evaluation for HeldOutLoss {
     }
 }
 
-/// With the mean bytes of a label, where those are counted.
+/// Returns the summed scores, and the mean bytes per label if bits per byte are measured.
 fn score(context: &EvalContext, model: &dyn Model) -> Result<(Tally, Option<f64>)> {
     let &EvalContext { setup, data, teacher, backend, ranks, key, monitor, .. } = context;
     let sampler = Sampler::new(setup.config.order, data.len(), setup.batch_size, Some(false), key)?;
@@ -159,25 +160,28 @@ fn score(context: &EvalContext, model: &dyn Model) -> Result<(Tally, Option<f64>
             Some(*token_bytes.entry(token).or_insert_with(|| tokenizer.token_bytes(token)))
         });
         let bytes: usize = bytes.sum();
-        let theirs = TeacherOutputs::of(teacher, &setup.drafting.target_layers, true, batch, rows)?;
-        theirs.check_finite(teacher, batch)?;
+        let teacher_outputs = TeacherOutputs::of(teacher, &setup.drafting.target_layers, true, batch, rows)?;
+        teacher_outputs.check_finite(teacher, batch)?;
         let pass = Pass {
             draws: None,
             batch,
             rows,
-            features: theirs.features.as_ref(),
+            features: teacher_outputs.features.as_ref(),
             guesses: &[],
             state: &state,
         };
         let predictions = model.forward(&Tape::new(backend, false), &pass)?;
         let (scores, _) =
-            losses.score(model.head(), &predictions, &pass, theirs.predictions.as_ref(), None)?;
+            losses.score(model.head(), &predictions, &pass, teacher_outputs.predictions.as_ref(), None)?;
         state = predictions.state;
         Ok((scores.read(backend)?, bytes, rows.predicted.len()))
     };
+    // A recurrent model's batches depend on each other, so every rank reads all of them.
     let sharing = if setup.is_recurrent { &Ranks::single() } else { ranks };
     let mut tally = Tally::default();
-    let (mut done, mut bytes, mut labels) = (0, 0, 0);
+    let mut done = 0;
+    let mut bytes = 0;
+    let mut labels = 0;
     sharing.share(
         monitor,
         batches,

@@ -1,4 +1,4 @@
-//! `[eval.samples]`: text that the model writes at each evaluation, for people to read.
+//! `[eval.samples]`: text that the model generates at each evaluation.
 
 use super::evaluation::{EvalContext, EvalSetup, Evaluation, Moment, Workload};
 use super::texts::{self, Text};
@@ -30,7 +30,10 @@ impl Evaluation for Samples {
     }
 
     fn detail(&self, setup: &EvalSetup) -> String {
-        format!("text for {} prompts", setup.config.samples.as_ref().map_or(0, |own| own.prompts.len()))
+        format!(
+            "text for {} prompts",
+            setup.config.samples.as_ref().map_or(0, |samples| samples.prompts.len())
+        )
     }
 
     fn cost(&self, setup: &EvalSetup, work: &Workload) -> Cost {
@@ -38,13 +41,13 @@ impl Evaluation for Samples {
             .config
             .samples
             .as_ref()
-            .map_or(0, |own| own.prompts.len().saturating_mul(own.max_new_tokens));
+            .map_or(0, |samples| samples.prompts.len().saturating_mul(samples.max_new_tokens));
         Cost { flops: work.flops_of(tokens), ..Cost::default() }
     }
 
     fn run(&self, context: &EvalContext, model: &dyn Model) -> Result<Metrics> {
         let (Moment::Step(step) | Moment::Final(step)) = context.moment else { return Ok(Metrics::new()) };
-        let config = context.setup.config.samples.as_ref().expect("it is wanted");
+        let config = context.setup.config.samples.as_ref().expect("it runs only with [eval.samples]");
         let tokenizer = context.tokenizer.expect("the graph supplies what an evaluation needs");
         let prompts = config
             .prompts
@@ -53,7 +56,7 @@ impl Evaluation for Samples {
         let prompts: Vec<Sample> =
             prompts.collect::<Result<_>>().map_err(|error| error.key("eval.samples.prompts"))?;
         let engine = context.engine_of(model);
-        // Every evaluation has the same draws, so that only the model changes.
+        // Every evaluation uses the same random numbers, so that only the model changes.
         let generator = Generator {
             temperature: config.temperature as f32,
             ..engine.generator(config.max_new_tokens, context.key.purpose("samples"), context.monitor)
@@ -68,6 +71,9 @@ impl Evaluation for Samples {
             }
             Ok(())
         })?;
-        context.folder.map_or(Ok(()), |folder| texts::write(folder, step, written)).map(|()| Metrics::new())
+        if let Some(folder) = context.folder {
+            texts::write(folder, step, written)?;
+        }
+        Ok(Metrics::new())
     }
 }

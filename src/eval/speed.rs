@@ -1,5 +1,5 @@
-//! The wall-clock speed-up of decoding one prompt at a time with a draft. For speech it is counted from the
-//! clip's samples to the last token, so the encoder is part of both sides.
+//! The wall-clock speed-up from a draft, at batch size 1. For speech it runs from the audio samples to the last
+//! token, so the encoder's time counts with and without the draft.
 
 use std::time::Instant;
 
@@ -25,8 +25,8 @@ pub const SPEEDUP_HIGH: Metric = Metric { name: "eval.speedup_high", ..SPEEDUP }
 /// Without the audio encoder.
 pub const DECODER_SPEEDUP: Metric = Metric { name: "eval.speedup_decoder", ..SPEEDUP };
 pub const SPEEDUP_DRAFT_TOKENS: Metric = Metric::new("eval.speedup_draft_tokens", Unit::Count).timing();
-const PLAIN_RATE: Metric = Metric::new("perf.plain_decode_tokens_per_second", Unit::Number).timing();
-const DRAFT_RATE: Metric = Metric::new("perf.draft_decode_tokens_per_second", Unit::Number).timing();
+const PLAIN_THROUGHPUT: Metric = Metric::new("perf.plain_decode_tokens_per_second", Unit::Number).timing();
+const DRAFT_THROUGHPUT: Metric = Metric::new("perf.draft_decode_tokens_per_second", Unit::Number).timing();
 const ENCODER_SECONDS: Metric = Metric::new("perf.encoder_seconds_per_clip", Unit::Number).timing();
 pub const METRICS: [Metric; 8] = [
     SPEEDUP,
@@ -34,16 +34,17 @@ pub const METRICS: [Metric; 8] = [
     SPEEDUP_HIGH,
     DECODER_SPEEDUP,
     SPEEDUP_DRAFT_TOKENS,
-    PLAIN_RATE,
-    DRAFT_RATE,
+    PLAIN_THROUGHPUT,
+    DRAFT_THROUGHPUT,
     ENCODER_SECONDS,
 ];
 
-/// The prompts are timed again until the interval is within this share of the ratio, or one of the limits is met.
+/// Timing repeats until the confidence interval is within this fraction of the speed-up, or one of the limits below
+/// is reached.
 const PRECISION: f64 = 0.02;
-const MOST_PASSES: usize = 16;
-const MOST_SECONDS: f64 = 60.0;
-/// Enough rounds for a steady median, in passes that take turns.
+const MAX_PASSES: usize = 16;
+const MAX_SECONDS: f64 = 60.0;
+/// To find the fastest number of draft tokens, each is probed for this many rounds in this many interleaved passes.
 const PROBE_ROUNDS: usize = 4;
 const PROBE_PASSES: usize = 3;
 /// The probes read only the end of a prompt, since a long prefill would cost more than their rounds.
@@ -66,7 +67,7 @@ pub fn measure(
 ) -> Result<Metrics> {
     let Some((draft, most)) = drafted.draft else { return Ok(Metrics::new()) };
     let task = drafted.monitor.task("time decoding", monitor::Unit::Items, 0, 0);
-    let count = fastest_count(drafted, most, &prompts[0], rounds)?;
+    let count = fastest_draft_tokens(drafted, most, &prompts[0], rounds)?;
     let sides = [Generator { draft: None, ..drafted }, Generator { draft: Some((draft, count)), ..drafted }];
     let processor = prompts[0].audio().map(|_| AudioProcessor::load(target, backend)).transpose()?;
 
@@ -82,11 +83,12 @@ pub fn measure(
         }
     }
 
-    // The sides take turns, also at going first, so that a busy moment slows both. Prefills are included.
+    // Side 0 is plain decoding and side 1 speculative. They alternate, also in who goes first, so that load on the
+    // machine slows both. Prefill is included.
     let mut timings = Timings::new(prompts.len());
     let mut tokens = vec![[0; 2]; prompts.len()];
     let began = Instant::now();
-    for pass in 0..MOST_PASSES {
+    for pass in 0..MAX_PASSES {
         for (index, prompt) in prompts.iter().enumerate() {
             let mut seconds = [0.0; 2];
             for side in [(pass + index) % 2, (pass + index + 1) % 2] {
@@ -97,14 +99,14 @@ pub fn measure(
             timings.push(index, seconds);
             task.advance((pass * prompts.len() + index + 1) as u64);
         }
-        if pass > 0 && (timings.margin() <= PRECISION || began.elapsed().as_secs_f64() > MOST_SECONDS) {
+        if pass > 0 && (timings.margin() <= PRECISION || began.elapsed().as_secs_f64() > MAX_SECONDS) {
             break;
         }
     }
     let seconds = timings.totals();
     let rate = |side: usize, seconds: f64| tokens.iter().map(|own| own[side]).sum::<usize>() as f64 / seconds;
     let [plain, speculative] = [0, 1].map(|side| rate(side, seconds[side]));
-    // Where the drafted side takes `factor` times as long as it was measured to.
+    // The speed-up if speculative decoding took `factor` times as long as measured.
     let speedup =
         |factor: f64| rate(1, factor * seconds[1] + encoder_seconds) / rate(0, seconds[0] + encoder_seconds);
     let mut metrics = Metrics::from([
@@ -112,8 +114,8 @@ pub fn measure(
         SPEEDUP_LOW.is(speedup(timings.margin().exp())),
         SPEEDUP_HIGH.is(speedup((-timings.margin()).exp())),
         SPEEDUP_DRAFT_TOKENS.is(count as f64),
-        PLAIN_RATE.is(plain),
-        DRAFT_RATE.is(speculative),
+        PLAIN_THROUGHPUT.is(plain),
+        DRAFT_THROUGHPUT.is(speculative),
     ]);
     if processor.is_some() {
         metrics.extend([
@@ -124,15 +126,15 @@ pub fn measure(
     Ok(metrics)
 }
 
-/// The number of proposals that decodes fastest. With fewer, a round commits at most one more than their
-/// number, and costs less.
-fn fastest_count(drafted: Generator, most: usize, prompt: &Sample, rounds: &[usize]) -> Result<usize> {
+/// The number of draft tokens, up to `most`, that decodes fastest. Fewer make a round cheaper, but cap what it
+/// commits at their number plus one.
+fn fastest_draft_tokens(drafted: Generator, most: usize, prompt: &Sample, rounds: &[usize]) -> Result<usize> {
     let end = prompt.tokens[prompt.tokens.len().saturating_sub(PROBE_TOKENS)..].to_vec();
     let short = [Sample { encoder_states: prompt.encoder_states.clone(), ..Sample::unlabelled(end) }];
     let tokens = |count: usize| {
         rounds.iter().map(|&tokens| tokens.min(count + 1)).sum::<usize>() as f64 / rounds.len() as f64
     };
-    let mut gaps = vec![Vec::new(); most];
+    let mut round_seconds = vec![Vec::new(); most];
     for count in (0..PROBE_PASSES).flat_map(|_| 1..=most) {
         let probe = Generator {
             draft: drafted.draft.map(|(draft, _)| (draft, count)),
@@ -142,10 +144,10 @@ fn fastest_count(drafted: Generator, most: usize, prompt: &Sample, rounds: &[usi
             ..drafted
         };
         let Completion { times, .. } = probe.generate(&short, 0)?.remove(0);
-        gaps[count - 1].extend(times.windows(2).map(|pair| pair[1] - pair[0]));
+        round_seconds[count - 1].extend(times.windows(2).map(|pair| pair[1] - pair[0]));
     }
-    let rates = (1..)
-        .zip(gaps)
-        .map(|(count, gaps)| (count, median(gaps).map_or(0.0, |seconds| tokens(count) / seconds)));
+    let rates = (1..).zip(round_seconds).map(|(count, round_seconds)| {
+        (count, median(round_seconds).map_or(0.0, |seconds| tokens(count) / seconds))
+    });
     Ok(rates.max_by(|a, b| a.1.total_cmp(&b.1)).map_or(1, |(count, _)| count))
 }

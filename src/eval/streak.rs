@@ -1,5 +1,5 @@
-//! The streak: for how many tokens a draft that runs freely agrees with the target along held-out
-//! text. It is a proxy, since the text soon departs from the draft.
+//! `eval.streak`: how many tokens in a row a free-running draft agrees with the target's argmax on held-out text. It
+//! is only a proxy for the acceptance length, since the target reads the held-out text and not the draft's tokens.
 
 use super::evaluation::{EvalContext, EvalSetup, Evaluation, Workload};
 use crate::cost::Cost;
@@ -18,10 +18,11 @@ const STREAK: Metric = Metric::new("eval.streak", Unit::Number)
 const FIRST_ACCURACY: Metric = Metric::new("eval.first_accuracy", Unit::Fraction)
     .better(Better::Higher)
     .depends_on(&[HeldOutSamples, Labels, Target]);
+/// The number of positions from which the draft starts.
 const ANCHORS: usize = 256;
-/// The anchors lie in so many samples at most, since the target must read each.
+/// The anchors come from at most this many samples, since the target must run on each.
 const SAMPLES: usize = 32;
-/// Most streaks end within so many tokens. Only the others are drafted to their full length.
+/// Most streaks end within this many tokens. Only the others are drafted again at full length.
 const FIRST_TRY: usize = 4;
 
 pub struct Streak;
@@ -53,8 +54,8 @@ impl Evaluation for Streak {
             return Ok(Metrics::new());
         }
         let mean = |total: usize| total as f64 / streaks.len() as f64;
-        let begun = streaks.iter().filter(|&&streak| streak > 0).count();
-        Ok([STREAK.is(mean(streaks.iter().sum())), FIRST_ACCURACY.is(mean(begun))].into())
+        let nonzero = streaks.iter().filter(|&&streak| streak > 0).count();
+        Ok([STREAK.is(mean(streaks.iter().sum())), FIRST_ACCURACY.is(mean(nonzero))].into())
     }
 }
 
@@ -65,11 +66,12 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
     let count = SAMPLES.min(data.len());
     let mut streaks = Vec::new();
     let task = monitor.task("measure the streak", monitor::Unit::Items, 0, count as u64);
-    let follow = |&number: &usize| {
+    let streaks_of_sample = |&number: &usize| {
         let mut streaks = Vec::new();
         let mut samples = [data.get(number * data.len() / count)?];
         samples[0].truncate(target.max_positions());
-        let (text, labelled) = (&samples[0].tokens, &samples[0].labelled);
+        let text = &samples[0].tokens;
+        let labelled = &samples[0].labelled;
         let all = Vec::from_iter((2..text.len()).filter(|&at| labelled[at]).map(|at| at - 2));
         let draws = ANCHORS * number / count..ANCHORS * (number + 1) / count;
         let mut anchors = Vec::from_iter(
@@ -85,11 +87,11 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
             committed: text.len(),
             outputs: text.len() - first,
         }])?;
-        let likeliest = likeliest_tokens(target.head(), &states)?;
+        let target_argmax = likeliest_tokens(target.head(), &states)?;
         let mut drafter = model.drafter(&samples, &[text.len() + drafting.slots])?;
         for anchor in anchors {
-            let (tokens, expected) =
-                ([&text[..=anchor], &[likeliest[anchor - first]]].concat(), &likeliest[anchor - first + 1..]);
+            let tokens = [&text[..=anchor], &[target_argmax[anchor - first]]].concat();
+            let expected = &target_argmax[anchor - first + 1..];
             let mut streak = |count: usize| {
                 let mut drafted = Vec::new();
                 drafter.propose(
@@ -107,7 +109,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
         }
         Ok(streaks)
     };
-    ranks.share(monitor, (0..count).map(Ok), follow, |number, more: Vec<usize>| {
+    ranks.share(monitor, (0..count).map(Ok), streaks_of_sample, |number, more: Vec<usize>| {
         streaks.extend(more);
         task.advance(number as u64 + 1);
         Ok(())

@@ -1,4 +1,4 @@
-//! `samples/`: what the model wrote at each evaluation.
+//! `samples/`: the text that the model generated at each evaluation.
 
 use std::path::Path;
 
@@ -31,13 +31,13 @@ pub(super) fn write(run: &Path, step: u64, samples: Vec<Text>) -> Result<()> {
     )
 }
 
-/// By their steps.
+/// All of a run's texts, sorted by step.
 pub fn read(run: &Path) -> Vec<Texts> {
     let mut all = Vec::from_iter(
         entries(&run.join(FOLDER))
             .iter()
             .filter_map(|file| text::read_stored::<Texts>(file, FORMAT).ok()?.ok()),
     );
-    all.sort_by_key(|own| own.step);
+    all.sort_by_key(|texts| texts.step);
     all
 }

@@ -1,4 +1,5 @@
-//! Repeated timings of two sides on the same prompts, and how sure their ratio is.
+//! Repeated timings of plain and speculative decoding (the two sides) on the same prompts, and the uncertainty of
+//! their ratio.
 
 /// For each prompt, the seconds of both sides in each pass.
 pub struct Timings(Vec<Vec<[f64; 2]>>);
@@ -9,7 +10,7 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
 }
 
 /// The 97.5th percentile of Student's t, within 3%.
-fn student(degrees: usize) -> f64 {
+fn student_t(degrees: usize) -> f64 {
     let degrees = degrees as f64;
     1.96 + 2.37 / degrees + 1.6 / degrees.powi(2) + 6.8 / degrees.powi(3)
 }
@@ -23,7 +24,8 @@ impl Timings {
         self.0[prompt].push(seconds);
     }
 
-    /// The two sides of a pass ran together, so their ratio is steadier than either.
+    /// A prompt's typical seconds for each side. The two ran back to back in each pass, so their ratio is steadier
+    /// than either.
     fn typical(passes: &[[f64; 2]]) -> [f64; 2] {
         let first = median(passes.iter().map(|pass| pass[0]).collect()).unwrap_or(0.0);
         [first, first * median(passes.iter().map(|pass| pass[1] / pass[0]).collect()).unwrap_or(0.0)]
@@ -34,7 +36,7 @@ impl Timings {
         [0, 1].map(|side| self.0.iter().map(|passes| Self::typical(passes)[side]).sum())
     }
 
-    /// Half the width of the 95% interval of the logarithm of their ratio. It takes two passes.
+    /// Half the width of the 95% interval of the logarithm of their ratio. It needs at least two passes.
     pub fn margin(&self) -> f64 {
         let total = self.totals()[1];
         let mut variance = 0.0;
@@ -45,7 +47,7 @@ impl Timings {
             let spread = ratios.iter().map(|ratio| (ratio - mean).powi(2)).sum::<f64>() / (count - 1.0);
             variance += (Self::typical(passes)[1] / total).powi(2) * spread / count;
         }
-        student(self.0.iter().map(|passes| passes.len() - 1).sum()) * variance.sqrt()
+        student_t(self.0.iter().map(|passes| passes.len() - 1).sum()) * variance.sqrt()
     }
 }
 
@@ -57,7 +59,7 @@ mod tests {
     #[test]
     fn the_percentiles_are_those_of_the_tables() {
         for (degrees, expected) in [(1, 12.706), (2, 4.303), (4, 2.776), (8, 2.306), (60, 2.0)] {
-            assert!((student(degrees) / expected - 1.0).abs() < 0.03, "{degrees}: {}", student(degrees));
+            assert!((student_t(degrees) / expected - 1.0).abs() < 0.03, "{degrees}: {}", student_t(degrees));
         }
     }
 

@@ -20,7 +20,7 @@ use crate::monitor::Monitor;
 use crate::ops::{Draw, NONE, Proposal, Sampling};
 use crate::random::Key;
 
-/// A model that generates, as its generation config says.
+/// A model with its generation config: the stop tokens and the settings of the logits processors.
 pub struct Engine {
     pub model: Rc<dyn CausalLm>,
     stop_tokens: Vec<u32>,
@@ -32,7 +32,7 @@ impl Engine {
         Self { model, stop_tokens: stop_tokens.into(), logits }
     }
 
-    /// Greedy, with no draft, as far as the model's context.
+    /// A greedy generator with no draft, limited by the model's context length.
     pub fn generator<'a>(&'a self, max_new_tokens: usize, key: Key, monitor: &'a Monitor) -> Generator<'a> {
         Generator::new(&*self.model, &self.stop_tokens, &self.logits, max_new_tokens, key, monitor)
     }
@@ -47,9 +47,9 @@ pub struct Generator<'a> {
     pub target: &'a dyn CausalLm,
     /// A draft, and how many tokens it proposes in a round.
     pub draft: Option<(&'a dyn Model, usize)>,
-    /// As in a [`DraftRequest`].
+    /// The draft stops proposing below this confidence, as in [`DraftRequest`].
     pub min_confidence: f32,
-    /// Without one, how many tokens prompt lookup proposes in its place.
+    /// Without a draft, how many tokens prompt lookup proposes per round.
     pub lookup_tokens: usize,
     pub max_new_tokens: usize,
     /// The most tokens of a prompt and its answer together.
@@ -58,7 +58,7 @@ pub struct Generator<'a> {
     pub temperature: f32,
     pub stop_tokens: &'a [u32],
     pub logits: &'a LogitsSettings,
-    /// Says of an answer so far whether it is to stop, as at some text.
+    /// An extra stopping criterion on the new tokens, such as a stop string.
     pub has_ended: Option<&'a HasEnded<'a>>,
     /// Whether the draft proposes all its tokens in an answer's last round too, as it does in a server.
     pub whole_rounds: bool,
@@ -77,16 +77,16 @@ pub struct Generator<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Requests<'a> {
     pub prompts: &'a [Sample],
-    /// The same with their known answers, or else none.
+    /// The same samples with their known answers, or empty if those are not used.
     pub answered: &'a [Sample],
-    /// The number of the first one, for its random draws.
+    /// The first prompt's index in the dataset, which seeds its sampling.
     pub first: usize,
     /// How many are decoded at a time.
     pub batch_size: usize,
 }
 
 impl<'a> Generator<'a> {
-    /// Greedy, with no draft, as far as the target's context.
+    /// A greedy generator with no draft, limited by the target's context length.
     pub(super) fn new(
         target: &'a dyn CausalLm,
         stop_tokens: &'a [u32],
@@ -115,7 +115,8 @@ impl<'a> Generator<'a> {
         }
     }
 
-    /// Answers the prompts together. `first` is the number of the first one, for its random draws.
+    /// Generates for the prompts as one batch. `first` is the first one's index in the dataset, which seeds its
+    /// sampling.
     pub fn generate(&self, prompts: &[Sample], first: usize) -> Result<Vec<Completion>> {
         let mut completions = vec![Completion::default(); prompts.len()];
         let requests =
@@ -150,25 +151,25 @@ impl<'a> Generator<'a> {
         self.draft.map_or(self.lookup_tokens, |(draft, count)| count.min(draft.drafting().most))
     }
 
-    /// The length at which a prompt's sequence ends at the latest.
+    /// The greatest length of a prompt with its answer.
     fn end_of(&self, prompt: &Sample) -> usize {
         let length = prompt.tokens.len();
         length + self.max_new_tokens.min(self.max_length.saturating_sub(length))
     }
 
-    /// The most tokens that a prompt's sequence holds.
+    /// The cache length that a prompt needs, including proposals past the answer's end.
     pub(super) fn capacity_of(&self, prompt: &Sample) -> usize {
         self.end_of(prompt) + if self.whole_rounds { self.draft_tokens() } else { 0 }
     }
 
-    fn begin(&self, requests: Requests, index: usize, place: usize) -> Result<Sequence> {
+    fn begin(&self, requests: Requests, index: usize, batch_index: usize) -> Result<Sequence> {
         let prompt = &requests.prompts[index];
         let known = self.known_answers.zip(requests.answered.get(index)).map(|(features, whole)| {
             Ok::<_, Error>(KnownAnswer { tokens: whole.tokens.clone(), features: features(whole)? })
         });
         Ok(Sequence {
             index,
-            place,
+            batch_index,
             tokens: prompt.tokens.clone(),
             prompt_length: prompt.tokens.len(),
             end: self.end_of(prompt),
@@ -180,8 +181,8 @@ impl<'a> Generator<'a> {
         })
     }
 
-    /// Gives `finish` each prompt's completion as it ends, when the next prompt takes its place in the batch.
-    /// `progress` hears how many prompts' worth of work is done.
+    /// Decodes with continuous batching. `finish` gets each completion as it ends, and the next prompt then takes
+    /// its batch index. `progress` gets the number of prompts done, counting partial ones as fractions.
     pub(super) fn run(
         &self,
         requests: Requests,
@@ -199,15 +200,16 @@ impl<'a> Generator<'a> {
         let starting = &prompts[..batch_size];
         let mut session = self.target.start_decoding(starting, &capacities, kept)?;
         let mut drafter = self.draft.map(|(draft, _)| draft.drafter(starting, &capacities)).transpose()?;
-        let mut open: Vec<Sequence> =
+        let mut active: Vec<Sequence> =
             (0..batch_size).map(|index| self.begin(requests, index, index)).collect::<Result<_>>()?;
         let mut waiting = batch_size..prompts.len();
-        while !open.is_empty() {
+        while !active.is_empty() {
             self.monitor.proceed()?;
-            if !open.iter().any(Sequence::has_ended) {
-                let drafts = self.propose(drafter.as_deref_mut(), &*session, &mut open)?;
-                let verdicts = self.verdicts(&mut *session, &mut open, drafts.as_ref(), prompts)?;
-                for (sequence, tokens) in open.iter_mut().zip(verdicts) {
+            if !active.iter().any(Sequence::has_ended) {
+                let draft_probabilities = self.propose(drafter.as_deref_mut(), &*session, &mut active)?;
+                let committed =
+                    self.tokens_to_commit(&mut *session, &mut active, draft_probabilities.as_ref(), prompts)?;
+                for (sequence, tokens) in active.iter_mut().zip(committed) {
                     sequence.commit(tokens, self.stop_tokens);
                     sequence.completion.times.push(start.elapsed().as_secs_f64());
                     if self.has_ended.is_some_and(|has_ended| has_ended(&sequence.completion.ids)) {
@@ -216,25 +218,29 @@ impl<'a> Generator<'a> {
                 }
             }
             let mut joining = Vec::new();
-            for mut ended in open.extract_if(.., |sequence| sequence.has_ended()) {
+            for mut ended in active.extract_if(.., |sequence| sequence.has_ended()) {
                 if self.draft.is_none() && !kept.is_empty() && !ended.completion.ids.is_empty() {
-                    let read = session.features(&[(ended.place, 0..ended.tokens.len() - 1)])?;
+                    let read = session.features(&[(ended.batch_index, 0..ended.tokens.len() - 1)])?;
                     ended.completion.hidden_states = Some(read.force_contiguous()?);
                 }
-                session.free(ended.place);
+                session.free(ended.batch_index);
                 finish(ended.index, ended.completion)?;
-                joining.extend(waiting.next().map(|index| (ended.place, index)));
+                joining.extend(waiting.next().map(|index| (ended.batch_index, index)));
             }
             if !joining.is_empty() {
-                let new = Vec::from_iter(joining.iter().map(|&(place, index)| (place, &prompts[index])));
+                let new = Vec::from_iter(
+                    joining.iter().map(|&(batch_index, index)| (batch_index, &prompts[index])),
+                );
                 session.restart(&new)?;
-                drafter.as_deref_mut().map_or(Ok(()), |drafter| drafter.restart(&new))?;
-                for (place, index) in joining {
-                    open.push(self.begin(requests, index, place)?);
+                if let Some(drafter) = &mut drafter {
+                    drafter.restart(&new)?;
                 }
-                open.sort_by_key(|sequence| sequence.place);
+                for (batch_index, index) in joining {
+                    active.push(self.begin(requests, index, batch_index)?);
+                }
+                active.sort_by_key(|sequence| sequence.batch_index);
             }
-            progress(waiting.start as f64 - open.iter().map(Sequence::share_left).sum::<f64>());
+            progress(waiting.start as f64 - active.iter().map(Sequence::share_left).sum::<f64>());
         }
         Ok(())
     }
@@ -246,7 +252,7 @@ impl<'a> Generator<'a> {
         states: &Tensor,
         histories: &[History],
         draws: &[Draw],
-        drafts: Option<&Tensor>,
+        draft_probabilities: Option<&Tensor>,
         keep: &mut dyn FnMut(Tensor),
     ) -> Result<Vec<u32>> {
         let process = &|logits: &Tensor, rows: Range<usize>| {
@@ -254,108 +260,116 @@ impl<'a> Generator<'a> {
         };
         let &LogitsSettings { top_k, top_p, min_p, .. } = self.logits;
         let sampling = Sampling { temperature: self.temperature, top_k, top_p, min_p };
-        Sampler { head, limit: self.target.vocab_size(), sampling, process, drafts }
+        Sampler { head, limit: self.target.vocab_size(), sampling, process, draft_probabilities }
             .choose(states, draws, keep)
     }
 
-    /// Gives the sequences their proposals. If those were sampled, it returns the probabilities that they came from.
+    /// Sets each sequence's proposals. If they were sampled, returns the draft's probabilities.
     fn propose(
         &self,
         drafter: Option<&mut (dyn Drafter + '_)>,
         target: &dyn Decoding,
-        open: &mut [Sequence],
+        active: &mut [Sequence],
     ) -> Result<Option<Tensor>> {
         let most = self.draft_tokens();
         let room = |sequence: &Sequence| {
             let end = if self.whole_rounds { self.max_length } else { sequence.end };
-            // The target adds a token of its own.
+            // Leave room for the target's bonus token.
             most.min(end - sequence.tokens.len() - 1)
         };
         let is_prefilled = |sequence: &Sequence| !sequence.completion.ids.is_empty();
-        let mut open =
-            Vec::from_iter(open.iter_mut().filter(|sequence| is_prefilled(sequence) && room(sequence) > 0));
-        open.iter_mut().for_each(|sequence| sequence.is_whole_round = room(sequence) == most);
-        let Some(drafter) = drafter.filter(|_| !open.is_empty()) else {
-            for sequence in open {
+        let mut active =
+            Vec::from_iter(active.iter_mut().filter(|sequence| is_prefilled(sequence) && room(sequence) > 0));
+        active.iter_mut().for_each(|sequence| sequence.is_whole_round = room(sequence) == most);
+        let Some(drafter) = drafter.filter(|_| !active.is_empty()) else {
+            for sequence in active {
                 let found = look_up(&sequence.tokens, room(sequence)).iter();
                 sequence.proposals = found.map(|&token| Proposal { token, row: NONE }).collect();
             }
             return Ok(None);
         };
-        let mut drafts = Vec::new();
+        let mut draft_probabilities = Vec::new();
         let mut proposed = 0;
-        let mut proposals: Vec<Vec<Proposal>> = open.iter().map(|_| Vec::new()).collect();
-        let requests = open.iter().map(|sequence| DraftRequest {
-            sequence: sequence.place,
+        let mut proposals: Vec<Vec<Proposal>> = active.iter().map(|_| Vec::new()).collect();
+        let requests = active.iter().map(|sequence| DraftRequest {
+            sequence: sequence.batch_index,
             tokens: &sequence.tokens,
             count: room(sequence),
             min_confidence: self.min_confidence,
         });
         let features = |spans: &[(usize, Range<usize>)]| {
-            let each = spans.iter().map(|(place, span)| {
-                let sequence = &open[open.partition_point(|sequence| sequence.place < *place)];
+            let each = spans.iter().map(|(batch_index, span)| {
+                let sequence =
+                    &active[active.partition_point(|sequence| sequence.batch_index < *batch_index)];
                 match sequence.known.as_ref().and_then(|known| known.features.as_ref()) {
                     Some(all) => Ok(all.narrow(0, span.start, span.len())?),
-                    None => target.features(&[(*place, span.clone())]),
+                    None => target.features(&[(*batch_index, span.clone())]),
                 }
             });
             Ok(Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?)
         };
         drafter.propose(&Vec::from_iter(requests), &features, &mut |head, states, owners| {
-            // A draft that gives several rows of one request at once does not know what each will follow.
-            let texts = Vec::from_iter(open.iter().zip(&proposals).map(|(sequence, own)| sequence.text(own)));
+            // A block draft predicts several positions at once, so the logits processors see only the proposals of
+            // earlier calls.
+            let texts =
+                Vec::from_iter(active.iter().zip(&proposals).map(|(sequence, own)| sequence.text(own)));
             let histories = owners
                 .iter()
-                .map(|&owner| History { tokens: &texts[owner], prompt_length: open[owner].prompt_length });
+                .map(|&owner| History { tokens: &texts[owner], prompt_length: active[owner].prompt_length });
             let mut slots = Vec::from_iter(proposals.iter().map(Vec::len));
             let draws = Vec::from_iter(owners.iter().map(|&owner| {
-                // A fresh draw for each round and slot, so that a rejected one is never met again.
+                // A fresh random number for each round and position, so that a rejected draw is never reused.
                 let key =
-                    open[owner].key.purpose("propose").with(open[owner].tokens.len()).with(slots[owner]);
+                    active[owner].key.purpose("propose").with(active[owner].tokens.len()).with(slots[owner]);
                 slots[owner] += 1;
                 Draw { point: key.uniform(), against: None }
             }));
             let chosen = self.choose(head, states, &Vec::from_iter(histories), &draws, None, &mut |own| {
-                drafts.push(own)
+                draft_probabilities.push(own)
             })?;
             for (&owner, &token) in owners.iter().zip(&chosen) {
-                proposals[owner]
-                    .push(Proposal { token, row: if drafts.is_empty() { NONE } else { proposed } });
+                proposals[owner].push(Proposal {
+                    token,
+                    row: if draft_probabilities.is_empty() { NONE } else { proposed },
+                });
                 proposed += 1;
             }
             Ok(chosen)
         })?;
-        open.into_iter().zip(proposals).for_each(|(sequence, proposals)| sequence.proposals = proposals);
-        Ok((!drafts.is_empty()).then(|| Tensor::cat(&drafts, 0)).transpose()?)
+        active.into_iter().zip(proposals).for_each(|(sequence, proposals)| sequence.proposals = proposals);
+        Ok((!draft_probabilities.is_empty()).then(|| Tensor::cat(&draft_probabilities, 0)).transpose()?)
     }
 
-    /// For each sequence, the accepted proposals and one token more.
-    fn verdicts(
+    /// The tokens that each sequence commits in this round: its accepted proposals, and one token from the target.
+    fn tokens_to_commit(
         &self,
         session: &mut dyn Decoding,
-        open: &mut [Sequence],
-        drafts: Option<&Tensor>,
+        active: &mut [Sequence],
+        draft_probabilities: Option<&Tensor>,
         prompts: &[Sample],
     ) -> Result<Vec<Vec<u32>>> {
-        let known = Vec::from_iter(open.iter_mut().map(Sequence::known_verdict));
-        let unknown = Vec::from_iter(open.iter().filter(|sequence| sequence.known.is_none()));
-        let verified =
-            if unknown.is_empty() { Vec::new() } else { self.verify(session, &unknown, drafts, prompts)? };
+        let known = Vec::from_iter(active.iter_mut().map(Sequence::verify_from_known));
+        let unknown = Vec::from_iter(active.iter().filter(|sequence| sequence.known.is_none()));
+        let verified = if unknown.is_empty() {
+            Vec::new()
+        } else {
+            self.verify(session, &unknown, draft_probabilities, prompts)?
+        };
         let mut verified = verified.into_iter();
-        Ok(known.into_iter().filter_map(|verdict| verdict.or_else(|| verified.next())).collect())
+        Ok(known.into_iter().filter_map(|tokens| tokens.or_else(|| verified.next())).collect())
     }
 
-    /// The same from one pass of the target.
+    /// Finds those tokens with one forward pass of the target.
     fn verify(
         &self,
         session: &mut dyn Decoding,
-        open: &[&Sequence],
-        drafts: Option<&Tensor>,
+        active: &[&Sequence],
+        draft_probabilities: Option<&Tensor>,
         prompts: &[Sample],
     ) -> Result<Vec<Vec<u32>>> {
-        let texts = Vec::from_iter(open.iter().map(|sequence| sequence.text(&sequence.proposals)));
-        let feeds = open.iter().zip(&texts).map(|(sequence, tokens)| Feed {
-            sequence: sequence.place,
+        let texts = Vec::from_iter(active.iter().map(|sequence| sequence.text(&sequence.proposals)));
+        let feeds = active.iter().zip(&texts).map(|(sequence, tokens)| Feed {
+            sequence: sequence.batch_index,
             tokens,
             committed: sequence.tokens.len(),
             outputs: sequence.proposals.len() + 1,
@@ -363,12 +377,12 @@ impl<'a> Generator<'a> {
         let states = session.advance(&feeds.collect::<Vec<_>>())?;
         let head = self.target.head();
         let finite = FiniteCheck::start(&head.backend, &states)?;
-        let histories = open.iter().zip(&texts).flat_map(|(sequence, text)| {
+        let histories = active.iter().zip(&texts).flat_map(|(sequence, text)| {
             let prompt_length = sequence.prompt_length;
             (sequence.tokens.len()..=text.len())
                 .map(move |end| History { tokens: &text[..end], prompt_length })
         });
-        let draws = open.iter().flat_map(|sequence| {
+        let draws = active.iter().flat_map(|sequence| {
             verify::draws(&sequence.proposals, sequence.key.purpose("verify").with(sequence.tokens.len()))
         });
         let chosen = self.choose(
@@ -376,22 +390,22 @@ impl<'a> Generator<'a> {
             &states,
             &Vec::from_iter(histories),
             &Vec::from_iter(draws),
-            drafts,
+            draft_probabilities,
             &mut drop,
         )?;
         if !finite.passes(&head.backend)? {
-            let read = open.iter().zip(texts).map(|(sequence, text)| {
+            let read = active.iter().zip(texts).map(|(sequence, text)| {
                 let prompt = prompts[sequence.index].clone();
                 Sample { labelled: vec![false; text.len()], tokens: text, ..prompt }
             });
             return Err(self.target.explain_overflow(&Batch::from_iter(read)));
         }
         let mut rest = chosen.as_slice();
-        let verdicts = open.iter().map(|sequence| {
+        let committed = active.iter().map(|sequence| {
             let own;
             (own, rest) = rest.split_at(sequence.proposals.len() + 1);
             verify::committed(&sequence.proposals, own).expect("the target chose one token more")
         });
-        Ok(verdicts.collect())
+        Ok(committed.collect())
     }
 }

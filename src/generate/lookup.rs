@@ -1,5 +1,5 @@
-//! Prompt lookup: proposing what followed the text's last few tokens the last time that they occurred. It needs no
-//! model, so it is what a draft has to beat.
+//! Prompt lookup (n-gram) decoding: proposes what followed the most recent earlier occurrence of the last few
+//! tokens. It needs no model, so it is the baseline for a draft.
 
 /// The lengths of the endings that are looked for, the longest first.
 const NGRAMS: [usize; 3] = [4, 3, 2];

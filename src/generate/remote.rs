@@ -1,5 +1,5 @@
-//! Answers from a server's `/completions`, in the terms of vLLM, SGLang and llama.cpp at once. Each passes over
-//! the fields of the others.
+//! Generating through a server's `/completions`. A request carries the fields of vLLM, SGLang and llama.cpp at once,
+//! and each server ignores those of the others.
 
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ use crate::io::server::{Failure, Server};
 use crate::models::LogitsSettings;
 use crate::random::Key;
 
-/// How a request is worded, from the most exact to the one that any server takes.
+/// The form of a request, from the most exact to the one that any server accepts.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Wording {
+enum RequestFormat {
     Ids,
     Text,
     /// With only OpenAI's own fields.
@@ -27,7 +27,7 @@ pub struct RemoteTarget {
     tokenizer: Arc<dyn Tokenizer>,
     stop_tokens: Vec<u32>,
     logits: LogitsSettings,
-    wording: Wording,
+    format: RequestFormat,
 }
 
 #[derive(Clone)]
@@ -43,14 +43,16 @@ pub fn check_remote_settings(logits: &LogitsSettings) -> Result<()> {
     let all = logits.in_effect(1.0).unwrap_or_default();
     let mut keys = all.as_object().into_iter().flat_map(|own| own.keys());
     match keys.find(|key| !["repetition_penalty", "top_k", "top_p", "min_p"].contains(&key.as_str())) {
-        Some(key) => Err(Error::input(format!("a server cannot be told the target's `{key}`"))
-            .hint("set `target.generation_config = false`, or remove [target.server]")),
+        Some(key) => Err(Error::input(format!(
+            "the target's generation config sets `{key}`, which cannot be sent to a server"
+        ))
+        .hint("set `target.generation_config = false`, or remove [target.server]")),
         None => Ok(()),
     }
 }
 
 impl RemoteTarget {
-    /// Finds the wording that the server takes, and gives its answer to the `first` request too.
+    /// Finds the request format that the server accepts. Also returns its answer to the `first` request.
     pub fn connect(
         server: Server,
         model: Option<&str>,
@@ -64,7 +66,7 @@ impl RemoteTarget {
                 [only] => only.clone(),
                 all => {
                     return Err(Error::input(format!("{} serves the models {all:?}", server.name))
-                        .hint("name the target's in `target.server.model`"));
+                        .hint("set `target.server.model` to the one that is the target"));
                 }
             },
         };
@@ -74,21 +76,22 @@ impl RemoteTarget {
             tokenizer,
             stop_tokens: stop_tokens.into(),
             logits: logits.clone(),
-            wording: Wording::Ids,
+            format: RequestFormat::Ids,
         };
         let is_standard = LogitsSettings { top_p: 1.0, ..logits.clone() } == LogitsSettings::default();
         let mut refusal = None;
-        for wording in
-            [Wording::Ids, Wording::Text].into_iter().chain(is_standard.then_some(Wording::StandardText))
+        for format in [RequestFormat::Ids, RequestFormat::Text]
+            .into_iter()
+            .chain(is_standard.then_some(RequestFormat::StandardText))
         {
-            own.wording = wording;
+            own.format = format;
             match own.ask(first)? {
                 Ok(reply) => return own.tokens_of(first, &reply).map(|answer| (own, answer)),
                 Err(failure) if failure.is_bad_request() => refusal = refusal.or(Some(failure)),
                 Err(failure) => return Err(failure.into()),
             }
         }
-        Err(refusal.expect("each wording was refused").into())
+        Err(refusal.expect("each format was refused").into())
     }
 
     /// The new tokens, the stop token included.
@@ -101,9 +104,9 @@ impl RemoteTarget {
         RemoteRequest { prompt, max_new_tokens, temperature, key }: &RemoteRequest,
     ) -> Result<Value> {
         let LogitsSettings { repetition_penalty, top_k, top_p, min_p, .. } = self.logits;
-        let own = match self.wording {
-            Wording::Ids => json!(prompt),
-            // The server adds these itself.
+        let own = match self.format {
+            RequestFormat::Ids => json!(prompt),
+            // The server adds the start tokens itself.
             _ => json!(
                 self.tokenizer
                     .decode_all(prompt.strip_prefix(&self.tokenizer.start_tokens()[..]).unwrap_or(prompt))?
@@ -113,37 +116,43 @@ impl RemoteTarget {
             "model": self.model, "prompt": own, "max_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p,
             "seed": key.below(1 << 31), "frequency_penalty": 0, "presence_penalty": 0,
         });
-        // Each is given even where it is off, since servers have defaults of their own.
-        let further = json!({
+        // Each is sent even when it is off, since servers have their own defaults.
+        let extensions = json!({
             "top_k": if top_k == 0 { -1 } else { top_k as i64 }, "min_p": min_p,
             "repetition_penalty": repetition_penalty, "stop_token_ids": self.stop_tokens, "return_token_ids": true,
             "repeat_penalty": repetition_penalty, "repeat_last_n": prompt.len() + max_new_tokens, "return_tokens": true,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "verbose": true,
         });
-        for (name, value) in
-            further.as_object().filter(|_| self.wording != Wording::StandardText).into_iter().flatten()
+        if self.format != RequestFormat::StandardText
+            && let Value::Object(fields) = extensions
         {
-            body[name] = value.clone();
+            for (name, value) in fields {
+                body[name] = value;
+            }
         }
         Ok(body)
     }
 
     fn ask(&self, request: &RemoteRequest) -> Result<Result<Value, Failure>> {
-        let is_whole = |reply: &Value| {
+        let is_complete = |reply: &Value| {
             let choice = &reply["choices"][0];
             choice["text"].is_string()
                 && choice["finish_reason"] != "abort"
                 && choice["finish_reason"] != "error"
         };
-        Ok(self.server.post("completions", &self.body(request)?, |reply| Some(reply).filter(is_whole)))
+        Ok(self.server.post("completions", &self.body(request)?, |reply| Some(reply).filter(is_complete)))
     }
 
     fn tokens_of(&self, request: &RemoteRequest, reply: &Value) -> Result<Vec<u32>> {
-        let (name, choice, usage) = (&self.server.name, &reply["choices"][0], &reply["usage"]);
+        let name = &self.server.name;
+        let choice = &reply["choices"][0];
+        let usage = &reply["usage"];
         let sent = request.prompt.len();
         if let Some(read) = usage["prompt_tokens"].as_u64().filter(|&read| read != sent as u64) {
-            return Err(Error::input(format!("{name} read {read} tokens of a prompt of {sent}"))
-                .hint("it must have the target's tokenizer, and a context as long as `data.seq_len`"));
+            return Err(Error::input(format!("{name} counted {read} tokens in a prompt that has {sent}"))
+                .hint(
+                    "the server must use the target's tokenizer, and a context of at least `data.seq_len`",
+                ));
         }
         let ids = [&choice["token_ids"], &reply["__verbose"]["tokens"]].into_iter().find_map(|ids| {
             serde_json::from_value::<Vec<u32>>(ids.clone()).ok().filter(|ids| !ids.is_empty())
@@ -158,7 +167,7 @@ impl RemoteTarget {
                 request.max_new_tokens
             ))
             .hint(
-                "give it a context as long as `data.seq_len` for each request, and no lower limit on answers",
+                "start the server with a context of at least `data.seq_len` per request, and no lower limit on new tokens",
             ));
         }
         let mut ids =

@@ -11,25 +11,25 @@ use crate::ops::{self, Draw, Sampling};
 #[derive(Clone, Copy)]
 pub struct Sampler<'a> {
     pub head: &'a Head,
-    /// It chooses among the tokens below this.
+    /// Only token ids below this can be chosen.
     pub limit: usize,
     /// A temperature of 0 is greedy, and reads no draw.
     pub sampling: Sampling,
-    /// It may change each chunk of logits, whose rows it is told.
+    /// The logits processors. They get each chunk of logits, to change in place, and its range of rows.
     pub process: &'a dyn Fn(&Tensor, Range<usize>) -> Result<()>,
-    /// The probabilities that the proposals among the draws came from.
-    pub drafts: Option<&'a Tensor>,
+    /// The draft's probabilities, for the draws that verify a proposal.
+    pub draft_probabilities: Option<&'a Tensor>,
 }
 
 impl<'a> Sampler<'a> {
-    /// With all of the head's logits, as they are.
+    /// Plain sampling over the whole vocabulary, with no logits processors.
     pub fn new(head: &'a Head, temperature: f32) -> Self {
         Self {
             head,
             limit: usize::MAX,
             sampling: Sampling::at(temperature),
             process: &|_, _| Ok(()),
-            drafts: None,
+            draft_probabilities: None,
         }
     }
 
@@ -37,9 +37,10 @@ impl<'a> Sampler<'a> {
         self.sampling.temperature < f32::MIN_POSITIVE
     }
 
-    /// A token for each hidden state, after one wait for the device. `keep` gets each chunk of their probabilities.
+    /// Chooses a token for each hidden state, with one device sync. When sampling, `keep` gets each chunk of
+    /// probabilities.
     pub fn choose(&self, states: &Tensor, draws: &[Draw], keep: &mut dyn FnMut(Tensor)) -> Result<Vec<u32>> {
-        let Self { head, sampling, drafts, .. } = *self;
+        let Self { head, sampling, draft_probabilities, .. } = *self;
         let backend = &head.backend;
         let columns = head.below(self.limit);
         let mut chunks = Vec::new();
@@ -51,7 +52,7 @@ impl<'a> Sampler<'a> {
                 continue;
             }
             let probabilities = ops::probabilities(backend, &logits, columns, head.columns()?, sampling)?;
-            chunks.push(ops::draw(backend, &probabilities, drafts, &draws[rows])?);
+            chunks.push(ops::draw(backend, &probabilities, draft_probabilities, &draws[rows])?);
             keep(probabilities);
         }
         let chosen =
@@ -64,7 +65,7 @@ impl<'a> Sampler<'a> {
     }
 }
 
-/// Each hidden state's likeliest token.
+/// The argmax token of each hidden state.
 pub fn likeliest_tokens(head: &Head, states: &Tensor) -> Result<Vec<u32>> {
     Sampler::new(head, 0.0).choose(states, &[], &mut drop)
 }

@@ -1,4 +1,4 @@
-//! One prompt while it is answered, and its result.
+//! One sequence during generation, and its result.
 
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
@@ -17,24 +17,25 @@ pub struct Completion {
     pub accepted: Vec<usize>,
     /// The seconds from the start of its batch to the end of the prefill, and of each round.
     pub times: Vec<f64>,
-    /// Those of the generator's `kept_layers` side by side, at every token but the last. They stay on their rank.
+    /// The hidden states of the generator's `kept_layers`, concatenated, at every token but the last. They are not
+    /// sent to other ranks.
     #[serde(skip)]
     pub hidden_states: Option<Tensor>,
 }
 
-/// What the target is known to write after a prompt.
+/// The target's greedy answer to a prompt, known in advance.
 pub(super) struct KnownAnswer {
-    /// The prompt's too.
+    /// The prompt and the answer.
     pub tokens: Vec<u32>,
-    /// The hidden states of those that the draft reads.
+    /// The target's hidden states that the draft reads, for those tokens.
     pub features: Option<Tensor>,
 }
 
 pub(super) struct Sequence {
     /// Which prompt it answers.
     pub index: usize,
-    /// Its place in the batch, which it has from an earlier sequence or from the start.
-    pub place: usize,
+    /// Its index in the running batch. A later sequence reuses it.
+    pub batch_index: usize,
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
     /// The length at which it ends.
@@ -43,7 +44,7 @@ pub(super) struct Sequence {
     pub proposals: Vec<Proposal>,
     /// Whether this round had room for all the proposals that a round may have.
     pub is_whole_round: bool,
-    /// Until the target has to read it.
+    /// Dropped once verification goes past its end, after which the target has to run.
     pub known: Option<KnownAnswer>,
     pub completion: Completion,
 }
@@ -58,20 +59,21 @@ impl Sequence {
         self.tokens.len() >= self.end
     }
 
-    /// Of the tokens that its answer may have.
+    /// The fraction of its token budget that is left.
     pub fn share_left(&self) -> f64 {
         (self.end - self.tokens.len()) as f64 / (self.end - self.prompt_length).max(1) as f64
     }
 
-    /// The accepted proposals and one token more, if the known answer reaches that far. If not, it is forgotten.
-    pub fn known_verdict(&mut self) -> Option<Vec<u32>> {
+    /// The accepted proposals and the next token, if the known answer reaches that far. If not, the known answer is
+    /// dropped.
+    pub fn verify_from_known(&mut self) -> Option<Vec<u32>> {
         let known = self.known.take()?;
-        let verdict = committed(&self.proposals, known.tokens.get(self.tokens.len()..)?)?;
+        let tokens = committed(&self.proposals, known.tokens.get(self.tokens.len()..)?)?;
         self.known = Some(known);
-        Some(verdict)
+        Some(tokens)
     }
 
-    /// Takes a round's `tokens`, as far as the answer's end.
+    /// Appends a round's `tokens`, up to the first stop token or the length limit.
     pub fn commit(&mut self, mut tokens: Vec<u32>, stop_tokens: &[u32]) {
         let completion = &mut self.completion;
         self.proposals.clear();

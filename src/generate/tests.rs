@@ -1,4 +1,4 @@
-//! Speculative decoding is lossless, and counts its rounds honestly.
+//! Speculative decoding is lossless, and counts its rounds correctly.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -108,10 +108,10 @@ fn assert_distribution_is_kept(target: &Decoder, sampled: Generator, prompt: Vec
     const DRAWS: usize = 20_000;
     let temperature = sampled.temperature;
 
-    // The exact chance of every likely answer of four tokens, from whole forward passes.
+    // The exact probability of every likely answer of four tokens, from whole forward passes.
     let mut exact = vec![(Vec::new(), 1.0)];
     for _ in 0..4 {
-        let longer = exact.iter().flat_map(|(answer, chance): &(Vec<u32>, f64)| {
+        let longer = exact.iter().flat_map(|(answer, probability): &(Vec<u32>, f64)| {
             let batch: Batch = [Sample::unlabelled([&prompt[..], answer].concat())].into_iter().collect();
             let request = StatesRequest { tokens: &[batch.tokens.len() as u32 - 1], last: true, layers: &[] };
             let states = target.hidden_states(&batch, request).unwrap().last.unwrap();
@@ -119,11 +119,11 @@ fn assert_distribution_is_kept(target: &Decoder, sampled: Generator, prompt: Vec
             let next = candle_nn::ops::softmax(&next, 1).unwrap().to_vec2::<f32>().unwrap().remove(0);
             (0..)
                 .zip(next)
-                .map(move |(token, next)| ([&answer[..], &[token]].concat(), chance * f64::from(next)))
+                .map(move |(token, next)| ([&answer[..], &[token]].concat(), probability * f64::from(next)))
         });
-        exact = longer.filter(|(_, chance)| *chance > 0.002).collect();
+        exact = longer.filter(|(_, probability)| *probability > 0.002).collect();
     }
-    assert!(exact.len() > 10 && exact.iter().map(|(_, chance)| chance).sum::<f64>() > 0.5);
+    assert!(exact.len() > 10 && exact.iter().map(|(_, probability)| probability).sum::<f64>() > 0.5);
 
     let completions = run(sampled, &vec![Sample::unlabelled(prompt); DRAWS]);
     assert!(
@@ -131,8 +131,9 @@ fn assert_distribution_is_kept(target: &Decoder, sampled: Generator, prompt: Vec
     );
     let mut counts: HashMap<&[u32], f64> = HashMap::new();
     completions.iter().for_each(|completion| *counts.entry(&completion.ids).or_default() += 1.0);
-    for (answer, chance) in &exact {
-        let (seen, expected) = (counts.get(answer.as_slice()).copied().unwrap_or(0.0), chance * DRAWS as f64);
+    for (answer, probability) in &exact {
+        let (seen, expected) =
+            (counts.get(answer.as_slice()).copied().unwrap_or(0.0), probability * DRAWS as f64);
         assert!((seen - expected).abs() < 4.0 * expected.sqrt(), "{answer:?}: {seen} times, not {expected}");
     }
 }
@@ -323,6 +324,6 @@ fn a_gpus_batch_follows_its_free_memory_and_its_precision() {
         let long = Generator { max_length: 2048, ..generator(&target, &monitor, 2048) };
         long.batch_size(&prompts, batching::state_budget(&backend, 1))
     };
-    // A sequence takes 1 MiB in f32, and the shim's card has 64.
+    // A sequence takes 1 MiB in f32, and the shim's GPU has 64.
     assert_eq!([batch_size(false, 4), batch_size(true, 4), batch_size(false, 40 << 20)], [44, 88, 16]);
 }

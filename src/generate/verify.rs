@@ -1,15 +1,16 @@
-//! Accepting proposals so that the target's distribution is kept exactly (Leviathan, Kalman and Matias, 2023;
-//! Chen et al., 2023). The target chooses a token for every place at once, and a proposal is accepted if it is that token.
+//! Rejection sampling that keeps the target's distribution exactly (Leviathan, Kalman and Matias, 2023; Chen et al.,
+//! 2023). The target chooses a token for every position at once, and a proposal is accepted if it is that token.
 
 use crate::ops::{Draw, Proposal};
 use crate::random::Key;
 
-/// One for each proposal's place, and for the one after. Only the first rejection counts, so all share one point.
+/// The random numbers for each proposal, and for the bonus token. Only the first rejection counts, so all proposals
+/// share one number for resampling.
 pub fn draws(proposals: &[Proposal], key: Key) -> impl Iterator<Item = Draw> {
     let point = key.purpose("redraw").uniform();
-    let coins = (0..).map(move |slot| key.purpose("accept").with(slot).uniform());
+    let thresholds = (0..).map(move |slot| key.purpose("accept").with(slot).uniform());
     let checks =
-        proposals.iter().copied().zip(coins).map(move |against| Draw { point, against: Some(against) });
+        proposals.iter().copied().zip(thresholds).map(move |against| Draw { point, against: Some(against) });
     checks.chain([Draw { point: key.uniform(), against: None }])
 }
 

@@ -10,11 +10,12 @@ use crate::loss::{Form, LossTerm};
 use crate::models::CONFIDENCE;
 use crate::random::Key;
 
-/// Trains DSpark's confidence head: its binary cross-entropy against the chance that the target accepts the slot's proposal.
+/// Trains DSpark's confidence head, with binary cross-entropy against the probability that the target accepts each
+/// proposal.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Confidence {
-    /// Its weight in the sum.
+    /// This term's weight in the total loss.
     #[schemars(range(min = 0))]
     pub weight: f64,
 }

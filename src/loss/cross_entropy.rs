@@ -12,10 +12,10 @@ use crate::random::Key;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CrossEntropy {
-    /// Its weight in the sum.
+    /// This term's weight in the total loss.
     #[schemars(range(min = 0))]
     pub weight: f64,
-    /// The share of steps, drawn at random, whose labels are the target's argmax.
+    /// The fraction of steps, chosen at random, that use the target's argmax as their labels.
     #[schemars(range(min = 0, max = 1))]
     pub target_label_fraction: f64,
 }

@@ -1,4 +1,5 @@
-//! Scores hidden states through the head, a chunk at a time, so that the full logits never exist.
+//! Computes the loss terms from hidden states, through the LM head a chunk of rows at a time, so that the full
+//! logits never exist.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,7 +20,7 @@ use crate::ops::{self, Objective, Tape, Truth, Value};
 use crate::random::Key;
 use crate::teacher::TeacherPredictions;
 
-/// What the sums of a whole step are divided by.
+/// The denominators of a step's losses, summed over all its micro-batches and ranks.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Normalisers {
     /// The summed weights of all its predictions.
@@ -56,7 +57,8 @@ struct ActiveTerm {
 }
 
 impl ActiveTerm {
-    /// Its weight on rows that are scaled by their share of the step's weight.
+    /// The term's factor on rows that are already divided by the step's total weight. It corrects for a term with
+    /// its own normaliser.
     fn row_weight(&self, step: Option<&Normalisers>) -> f32 {
         self.weight * step.map_or(1.0, |step| (step.weight / step.terms[self.name]) as f32)
     }
@@ -66,7 +68,7 @@ impl ActiveTerm {
 #[derive(Clone)]
 pub struct Losses(Vec<ActiveTerm>);
 
-/// Of the hidden states, which have no name, and of named outputs.
+/// Gradients by the name of the model's output, with `None` for the hidden states.
 type Gradients = Vec<(Option<&'static str>, Tensor)>;
 
 /// What the chunks of one micro-batch share.
@@ -74,8 +76,9 @@ type Gradients = Vec<(Option<&'static str>, Tensor)>;
 struct Scoring<'a> {
     head: &'a Head,
     predictions: &'a Predictions,
-    /// Of each row; and in training, each row's share of the step's.
+    /// Each row's weight.
     weights: &'a Tensor,
+    /// In training, each row's weight divided by the step's total.
     shares: Option<&'a Tensor>,
     pass: &'a Pass<'a>,
     teacher: Option<&'a TeacherPredictions<'a>>,
@@ -94,7 +97,7 @@ impl Losses {
         Self(terms.iter().map(active).collect())
     }
 
-    /// With the terms on the predictions multiplied by `factor`.
+    /// A copy with every per-token term multiplied by `factor`.
     pub fn scaled(&self, factor: f64) -> Self {
         let mut scaled = self.clone();
         for term in scaled.0.iter_mut().filter(|term| !matches!(term.form, Form::PerBatch(..))) {
@@ -116,8 +119,8 @@ impl Losses {
         self.0.iter().any(|term| matches!(term.form, Form::FusedLogits(objective) if objective == on_teacher))
     }
 
-    /// With the normalisers of a training `step`, it adds to a trained head's gradient, and also gives the
-    /// gradients of the model's outputs, which start the backward pass.
+    /// Computes the losses. In training, which passes `step`, it also accumulates the LM head's gradient, and
+    /// returns the gradients of the model's outputs, which seed the backward pass.
     pub fn score(
         &self,
         head: &Head,
@@ -147,7 +150,7 @@ impl Losses {
             ..Scores::default()
         };
         let teacher_head = self.teacher_for_logits(scoring).map(TeacherPredictions::head);
-        let widest = teacher_head.filter(|theirs| theirs.rows() > head.rows()).unwrap_or(head);
+        let widest = teacher_head.filter(|teacher| teacher.rows() > head.rows()).unwrap_or(head);
         // For the hidden states and for named outputs, each chunk's part of the gradient.
         let mut gradients: BTreeMap<Option<&str>, Vec<Tensor>> = BTreeMap::new();
         for rows in widest.chunks(pass.rows.predicted.len()) {
@@ -220,7 +223,7 @@ impl Losses {
                 }
                 Form::PerRow(function) => {
                     let teacher = match &teacher_logits {
-                        Some(theirs) => Some([theirs.logits.clone(), teacher_states()?]),
+                        Some(teacher) => Some([teacher.logits.clone(), teacher_states()?]),
                         None => None,
                     };
                     let states = head.final_states(&tape, &input)?;
@@ -234,9 +237,9 @@ impl Losses {
                 Form::PerBatch(..) | Form::OnAcceptance(..) => {}
             }
         }
-        let is_variation = |(objective, _): &(Objective, f32)| *objective == Objective::TotalVariation;
+        let is_total_variation = |(objective, _): &(Objective, f32)| *objective == Objective::TotalVariation;
         if self.0.iter().any(|term| matches!(term.form, Form::OnAcceptance(..)))
-            && !objectives.iter().any(is_variation)
+            && !objectives.iter().any(is_total_variation)
         {
             objectives.push((Objective::TotalVariation, 0.0));
         }
@@ -251,9 +254,9 @@ impl Losses {
             Vec::from_iter(tape.backward(seeds, &[input])?.pop().flatten().map(|own| (None, own)));
         for term in &self.0 {
             let Form::OnAcceptance(output, function) = &term.form else { continue };
-            let known = objectives.iter().position(is_variation).zip(teacher_logits.as_ref());
-            let (column, theirs) = known.expect("the graph supplies what a term needs");
-            let evidence = [&scored.losses.get_on_dim(1, column)?, &theirs.argmax];
+            let known = objectives.iter().position(is_total_variation).zip(teacher_logits.as_ref());
+            let (column, teacher) = known.expect("the graph supplies what a term needs");
+            let evidence = [&scored.losses.get_on_dim(1, column)?, &teacher.argmax];
             let values = own_rows(&predictions.outputs[output.name])?;
             let (loss, gradient) = score_acceptance(backend, &**function, &values, evidence, scales(term)?)?;
             gradients.extend(gradient.map(|gradient| (Some(output.name), gradient)));
@@ -266,7 +269,7 @@ impl Losses {
             labels,
             losses,
             argmax: scored.argmax,
-            teacher_argmax: teacher_logits.map(|theirs| theirs.argmax),
+            teacher_argmax: teacher_logits.map(|teacher| teacher.argmax),
         };
         Ok((chunk, gradients))
     }

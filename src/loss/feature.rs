@@ -8,11 +8,11 @@ use crate::loss::{Form, LossTerm};
 use crate::ops::smooth_l1;
 use crate::random::Key;
 
-/// The smooth-L1 distance between the model's final state and the target's, as a mean over the width.
+/// The smooth L1 loss between the model's final hidden states and the target's, averaged over the hidden size.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Feature {
-    /// Its weight in the sum.
+    /// This term's weight in the total loss.
     #[schemars(range(min = 0))]
     pub weight: f64,
 }

@@ -12,10 +12,11 @@ use crate::random::Key;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Kl {
-    /// Its weight in the sum.
+    /// This term's weight in the total loss.
     #[schemars(range(min = 0))]
     pub weight: f64,
-    /// Divides both sets of logits. The loss is multiplied by its square.
+    /// The distillation temperature. Both sets of logits are divided by it, and the loss is multiplied by its
+    /// square.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub temperature: f64,
     /// `forward` is KL(target ‖ model), and `reverse` is KL(model ‖ target).

@@ -8,11 +8,12 @@ use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
 use crate::random::Key;
 
-/// Aims at α = Σ min(p, q), the chance that the target accepts a sampled proposal.
+/// The LK loss, which maximises the acceptance rate α = Σ min(p, q): the probability that the target accepts a
+/// sampled proposal.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Lk {
-    /// Its weight in the sum.
+    /// This term's weight in the total loss.
     #[schemars(range(min = 0))]
     pub weight: f64,
     /// `hybrid` is λ·KL + (1 − λ)(1 − α) with λ = exp(−3α), so it moves from KL to total variation as a prediction

@@ -11,12 +11,12 @@ use crate::loss::{Form, LossTerm};
 use crate::models::ROUTER_STATISTICS;
 use crate::random::Key;
 
-/// How unevenly a router spreads its gates over the experts, summed over the layers. It is computed
-/// for each micro-batch, and then averaged.
+/// The auxiliary loss of a mixture of experts: how unevenly the router spreads its gates over the experts, summed
+/// over the layers. It is computed for each micro-batch, and then averaged.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LoadBalance {
-    /// Its weight in the sum.
+    /// This term's weight in the total loss.
     #[schemars(range(min = 0))]
     pub weight: f64,
 }

@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use super::term::RowInputs;
 use crate::ops::{Backend, NONE};
 
-/// A chunk on its way through the plain terms.
+/// A chunk of predictions, prepared for the terms in plain candle.
 pub struct PlainRows {
     inputs: RowInputs,
     /// 1 for each row whose label the model can predict, and else 0.
@@ -62,8 +62,8 @@ pub fn score_output(
     Ok((loss.detach(), gradients.get(&output).map(|gradient| gradient.detach().contiguous()).transpose()?))
 }
 
-/// A term's losses on a column of a named output; and with `scales`, that column's gradient. A proposal is accepted
-/// unless the distributions differ, or the target's choice lies outside the draft's vocabulary.
+/// A term's losses on a one-column named output, and with `scales` its gradient. The acceptance probability is 1
+/// minus the total variation, or 0 where the target's argmax is outside the draft's vocabulary.
 pub fn score_acceptance(
     backend: &Backend,
     term: &dyn Fn(&[Tensor; 2]) -> Result<Tensor>,

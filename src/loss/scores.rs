@@ -1,4 +1,4 @@
-//! A batch's losses while they are still on the device. Reading them waits for it, so a step does that last.
+//! A batch's losses while they are still on the device. Reading them synchronises with it, so a step does that last.
 
 use candle_core::Tensor;
 
@@ -9,7 +9,7 @@ use crate::ops::{Backend, NONE};
 #[derive(Default)]
 pub struct Scores {
     pub(super) chunks: Vec<Chunk>,
-    /// Of the terms that give one number for the batch.
+    /// The losses of the terms that give one number per batch.
     pub(super) batch_losses: Vec<(&'static str, Tensor)>,
     pub(super) normalisers: Vec<(&'static str, f64)>,
     /// Whether a row is correct if it agrees with the teacher, rather than with the data.
@@ -22,7 +22,7 @@ pub(super) struct Chunk {
     pub slots: Vec<u32>,
     pub weights: Tensor,
     pub labels: Vec<u32>,
-    /// Tensors with a row for each prediction and first a column for each of the terms named beside them.
+    /// Tensors of `[predictions, terms]`, each with the names of its leading columns.
     pub losses: Vec<(Vec<&'static str>, Tensor)>,
     pub argmax: Tensor,
     pub teacher_argmax: Option<Tensor>,
@@ -40,11 +40,12 @@ impl Scores {
                     tally.add_losses(name, own.copied().zip(weights.iter().copied()));
                 }
             }
-            let guesses: Vec<u32> = backend.read(argmax)?;
-            let theirs: Vec<u32> = teacher_argmax.as_ref().map_or(Ok(Vec::new()), |own| backend.read(own))?;
-            for (row, guess) in guesses.iter().enumerate() {
-                let agreed = theirs.get(row) == Some(guess);
-                let correct = if self.teacher_labels { agreed } else { *guess == labels[row] };
+            let predicted: Vec<u32> = backend.read(argmax)?;
+            let teacher_tokens: Vec<u32> =
+                teacher_argmax.as_ref().map_or(Ok(Vec::new()), |own| backend.read(own))?;
+            for (row, token) in predicted.iter().enumerate() {
+                let agreed = teacher_tokens.get(row) == Some(token);
+                let correct = if self.teacher_labels { agreed } else { *token == labels[row] };
                 tally.add_prediction(slots[row] as usize, correct, agreed, labels[row] != NONE);
             }
         }

@@ -23,11 +23,11 @@ struct Mean {
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 struct Hits {
     rows: f64,
-    /// Whose argmax is the label.
+    /// Predictions whose argmax is the label.
     correct: f64,
-    /// Whose argmax is the teacher's.
+    /// Predictions whose argmax is the teacher's.
     agreed: f64,
-    /// Whose label the model's vocabulary lacks.
+    /// Predictions whose label is outside the model's vocabulary.
     uncovered: f64,
 }
 
@@ -109,7 +109,7 @@ impl Tally {
         used.map(|(slot, hits)| (slot, hits.correct / hits.rows))
     }
 
-    /// The mean over the layers, if the model has experts.
+    /// The mean number of experts per layer that got a token, if the model has experts.
     pub fn experts_in_use(&self) -> Option<f64> {
         self.experts.last().map(|(last, _)| self.experts.len() as f64 / (last + 1) as f64)
     }

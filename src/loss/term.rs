@@ -1,4 +1,4 @@
-//! What a loss term has to say.
+//! The trait that each loss term implements.
 
 use std::rc::Rc;
 
@@ -23,7 +23,7 @@ pub trait LossTerm {
     /// How it is computed in the step that `key` belongs to.
     fn form(&self, key: Key) -> Form;
 
-    /// What a micro-batch adds to the number that the term's sum over the whole step is divided by.
+    /// A micro-batch's contribution to the denominator of this term's mean over the step.
     fn normaliser(&self, rows: &Rows) -> f64 {
         rows.total_weight()
     }
@@ -50,8 +50,8 @@ pub enum Form {
     PerRow(Plain<RowInputs>),
     /// One number for a micro-batch, from a named output of the model, in plain candle.
     PerBatch(NamedOutput, Plain<Tensor>),
-    /// A loss for each row, in plain candle: from its number in a named output of the model, and from the chance that the
-    /// target accepts a proposal drawn there.
+    /// A loss for each row, in plain candle, from the row's value in a named output of the model and the probability
+    /// that the target accepts a proposal sampled there.
     OnAcceptance(NamedOutput, Plain<[Tensor; 2]>),
     FusedLogits(Objective),
     FusedHiddenStates(HiddenStatesOp),

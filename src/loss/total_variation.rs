@@ -8,12 +8,12 @@ use crate::loss::{Form, LossTerm};
 use crate::ops::Objective;
 use crate::random::Key;
 
-/// Half the summed difference between the two distributions: the chance that sampled
-/// speculative decoding rejects a proposal.
+/// The total variation distance between the target's distribution and the model's. It is the probability that
+/// speculative sampling rejects a proposal.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TotalVariation {
-    /// Its weight in the sum.
+    /// This term's weight in the total loss.
     #[schemars(range(min = 0))]
     pub weight: f64,
 }

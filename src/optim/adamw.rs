@@ -13,11 +13,11 @@ pub struct AdamW {
     /// The peak learning rate.
     #[schemars(range(min = 0))]
     pub lr: f64,
-    /// The decay of the gradient's running mean, and of its square's.
+    /// The decay rates of the running means of the gradient and of its square.
     #[serde(default = "betas")]
     #[schemars(extend("items" = {"type": "number", "minimum": 0, "exclusiveMaximum": 1}))]
     pub betas: [f64; 2],
-    /// Added to the denominator.
+    /// Added to the denominator for numerical stability.
     #[serde(default = "eps")]
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub eps: f64,
@@ -25,10 +25,10 @@ pub struct AdamW {
     #[serde(default = "weight_decay")]
     #[schemars(range(min = 0))]
     pub weight_decay: f64,
-    /// `matrices` spares norms and biases. Embeddings count as matrices.
+    /// Which tensors get weight decay. `matrices` leaves out norms and biases. Embeddings count as matrices.
     #[serde(default)]
     pub weight_decay_on: DecayOn,
-    /// Globs over the trained tensors that it updates. Without it, those that no other optimizer has.
+    /// Glob patterns for the trained tensors that it updates. By default, all that no other optimizer takes.
     #[schemars(length(min = 1))]
     pub params: Option<Vec<String>>,
 }

@@ -1,4 +1,4 @@
-//! `[train.ema]`: a running average of the trained weights.
+//! `[train.ema]`: an exponential moving average (EMA) of the trained weights.
 
 use candle_core::Tensor;
 use schemars::JsonSchema;
@@ -7,13 +7,15 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::ops::{Backend, Param, blend};
 
-/// Averages the weights after every update. Both sets are evaluated and exported.
+/// Keeps an exponential moving average (EMA) of the weights, updated after every optimizer step. Both the plain and
+/// the averaged weights are evaluated and exported.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct EmaConfig {
-    /// The weight of the past.
+    /// The EMA decay: average = decay × average + (1 − decay) × weights.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub decay: f64,
-    /// Starts from zero and divides by 1 − decayᵗ, so that the initial weights have no part in it.
+    /// Bias correction, as in Adam: starts from zero and divides by 1 − decayᵗ, so that the initial weights do not
+    /// count.
     #[serde(default = "debias")]
     pub debias: bool,
 }
@@ -22,7 +24,7 @@ fn debias() -> bool {
     true
 }
 
-/// It holds the average itself, already divided, so that a checkpoint's copy can be used as it is.
+/// It holds the bias-corrected average, so that a checkpoint's copy can be used directly.
 pub struct Ema {
     config: EmaConfig,
     /// Each trained weight, and its average.
@@ -38,10 +40,11 @@ impl Ema {
         Ok(Self { config, averages: copies.collect::<Result<_>>()? })
     }
 
-    /// Takes in the weights after update number `count`, from 1.
+    /// Blends in the weights after update number `count`, from 1.
     pub fn update(&self, backend: &Backend, count: u64) -> Result<()> {
         let EmaConfig { decay, debias } = self.config;
-        let share = (1.0 - decay) / if debias { 1.0 - decay.powf(count as f64) } else { 1.0 };
+        let correction = if debias { 1.0 - decay.powf(count as f64) } else { 1.0 };
+        let share = (1.0 - decay) / correction;
         self.averages.iter().try_for_each(|(param, average)| {
             Ok(blend(backend, average, 1.0 - share, param.master()?, share)?)
         })

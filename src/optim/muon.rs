@@ -7,7 +7,8 @@ use crate::error::Result;
 use crate::ops::{Backend, MuonStep, ParamSpec, Role};
 use crate::optim::{Optimizer, ParamState, Update};
 
-/// Orthogonalised momentum, for hidden matrices. Another optimizer takes embeddings, heads, norms and biases.
+/// Muon: orthogonalised momentum, for the hidden layers' matrices. Embeddings, heads, norms and biases need a second
+/// optimizer.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Muon {
     /// The peak learning rate.
@@ -22,11 +23,11 @@ pub struct Muon {
     #[schemars(range(min = 0))]
     pub weight_decay: f64,
     /// An `[out, in]` matrix's update is multiplied by √max(1, out / in) with `original`, or by
-    /// 0.2·√max(out, in) with `match_adamw`, which lets it share AdamW's rate.
+    /// 0.2·√max(out, in) with `match_adamw`, which lets it share AdamW's learning rate.
     #[serde(default)]
     pub scale: Scale,
-    /// Globs over the trained tensors, of which it takes the hidden matrices. Without it, all that
-    /// no other optimizer names.
+    /// Glob patterns for the trained tensors, of which it updates only the hidden matrices. By default, all that no
+    /// other optimizer names.
     #[schemars(length(min = 1))]
     pub params: Option<Vec<String>>,
 }
@@ -60,10 +61,11 @@ impl Optimizer for Muon {
         vec![("mean", spec.shape.clone())]
     }
 
-    /// Five rounds of two long matmuls and a square one.
+    /// Five Newton-Schulz iterations, each with two rectangular matmuls and a square one.
     fn flops(&self, spec: &ParamSpec) -> f64 {
         let (outs, ins) = spec.outs_and_ins();
-        let (short, long) = (outs.min(ins) as f64, outs.max(ins) as f64);
+        let short = outs.min(ins) as f64;
+        let long = outs.max(ins) as f64;
         spec.count() as f64 * (200.0 + 10.0 * short * (2.0 + short / long))
     }
 
@@ -78,7 +80,9 @@ impl Optimizer for Muon {
     fn step(&self, update: &Update, params: &[ParamState]) -> Result<()> {
         let steps = params.iter().map(|&(param, state)| {
             let (outs, ins) = param.spec().outs_and_ins();
-            let (rows, cols, lr) = (outs as f64, ins as f64, self.lr * update.lr_multiplier);
+            let rows = outs as f64;
+            let cols = ins as f64;
+            let lr = self.lr * update.lr_multiplier;
             let scale = match self.scale {
                 Scale::Original => (rows / cols).max(1.0).sqrt(),
                 Scale::MatchAdamw => 0.2 * rows.max(cols).sqrt(),

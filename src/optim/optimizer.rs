@@ -1,4 +1,4 @@
-//! What an optimizer has to do, and what is done for it.
+//! The trait that each optimizer implements.
 
 use candle_core::Tensor;
 
@@ -25,7 +25,7 @@ pub trait Optimizer {
     /// The globs that choose its tensors, if the recipe gives any.
     fn patterns(&self) -> Option<&[String]>;
 
-    /// The one role that it can update, if it is so limited.
+    /// The only kind of tensor that it can update, if it is limited to one.
     fn only(&self) -> Option<Role> {
         None
     }
@@ -62,7 +62,7 @@ pub trait Optimizer {
 
     /// The time of one weight's update, as the FLOPs of a matmul that takes as long.
     fn flops(&self, spec: &ParamSpec) -> f64 {
-        // It waits for memory: the weight, the gradient twice, and the state.
+        // It is memory-bound: it reads the weight, the gradient twice, and the state.
         30.0 * (3 * spec.count() + self.state_size(spec)) as f64
     }
 }

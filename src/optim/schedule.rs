@@ -5,16 +5,16 @@ use std::f64::consts::PI;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Multiplies every learning rate.
+/// The learning-rate schedule: a multiplier on every optimizer's `lr`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ScheduleConfig {
     #[serde(flatten)]
     pub kind: Shape,
-    /// The steps of linear warm-up, none by default. Step s, counted from 0, has
-    /// `warmup_from` + (1 − `warmup_from`)·s / `warmup_steps`.
+    /// The steps of linear warm-up, none by default. At step s, counted from 0, the multiplier is `warmup_from` + (1
+    /// − `warmup_from`)·s / `warmup_steps`.
     #[schemars(extend("x-displaces" = ["warmup_fraction"]))]
     pub warmup_steps: Option<u64>,
-    /// The warm-up as a share of the steps, rounded to the nearest step.
+    /// The warm-up as a fraction of all steps, rounded to the nearest step.
     #[schemars(range(min = 0, max = 1), extend("x-displaces" = ["warmup_steps"]))]
     pub warmup_fraction: Option<f64>,
     /// The multiplier of the first step of warm-up.
@@ -30,15 +30,15 @@ pub enum Shape {
     /// Stays at 1 after the warm-up.
     #[default]
     Constant,
-    /// Falls in a straight line over the steps after the warm-up.
+    /// Decays linearly after the warm-up.
     Linear(Decay),
-    /// Falls along half a cosine over the steps after the warm-up.
+    /// Decays along a cosine after the warm-up.
     Cosine(Decay),
-    /// Holds 1 after the warm-up, and falls in a straight line over the last steps.
+    /// Warmup-stable-decay: stays at 1 after the warm-up, and decays linearly over the last steps.
     Wsd {
         #[serde(flatten)]
         decay: Decay,
-        /// The share of the steps over which it falls, rounded to the nearest step.
+        /// The fraction of all steps over which it decays, rounded to the nearest step.
         #[serde(default = "decay_fraction")]
         #[schemars(range(min = 0, max = 1))]
         decay_fraction: f64,
@@ -47,7 +47,7 @@ pub enum Shape {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Decay {
-    /// The multiplier that it falls to.
+    /// The final multiplier: the minimum learning rate as a fraction of the peak.
     #[serde(default)]
     #[schemars(range(min = 0, max = 1))]
     pub floor: f64,

@@ -7,17 +7,17 @@ use crate::error::Result;
 use crate::ops::{ParamSpec, SgdStep};
 use crate::optim::{Optimizer, ParamState, Update};
 
-/// Gradient descent with momentum, as in PyTorch.
+/// Stochastic gradient descent with momentum, as in PyTorch.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Sgd {
     /// The peak learning rate.
     #[schemars(range(min = 0))]
     pub lr: f64,
-    /// The velocity is this times the last one, plus the gradient.
+    /// The momentum factor: velocity = momentum × velocity + gradient.
     #[serde(default)]
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub momentum: f64,
-    /// Globs over the trained tensors that it updates. Without it, those that no other optimizer has.
+    /// Glob patterns for the trained tensors that it updates. By default, all that no other optimizer takes.
     #[schemars(length(min = 1))]
     pub params: Option<Vec<String>>,
 }

@@ -21,8 +21,8 @@ const FORMAT: u32 = 1;
 const STATE: &str = "state.json";
 const WEIGHTS: &str = "weights.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
-const AVERAGES: &str = "ema.safetensors";
-const CARRY: &str = "carry.safetensors";
+const EMA_WEIGHTS: &str = "ema.safetensors";
+const RECURRENT_STATE: &str = "carry.safetensors";
 /// The folder of a run that holds them.
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const BEST: &str = "best";
@@ -38,10 +38,10 @@ pub struct Progress {
     pub best: Option<Best>,
     /// The lines of `metrics.jsonl` that lead up to here.
     pub log_lines: usize,
-    /// The steps that the run has taken, for as long as none has given a gradient.
+    /// The number of steps so far, as long as none has produced a gradient.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_steps: Option<u64>,
-    /// Of all its steps, unless it began in a release that did not count them.
+    /// The tokens of all steps so far, unless the run began in a release that did not count them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens: Option<u64>,
 }
@@ -49,7 +49,7 @@ pub struct Progress {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Best {
     pub step: u64,
-    /// Lower is better.
+    /// The `[eval.best]` metric, negated if needed so that lower is better.
     pub cost: f64,
 }
 
@@ -60,7 +60,7 @@ pub struct Origin {
     /// The hash of the source's files.
     pub source: String,
     pub layers: Vec<usize>,
-    /// The hash of the tokenizer that a model from scratch took from its data.
+    /// The hash of the tokenizer, for a model that is trained from scratch.
     pub tokenizer: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vocabulary: Option<Vocabulary>,
@@ -103,7 +103,7 @@ pub fn steps(run: &Path) -> Vec<u64> {
     steps
 }
 
-/// What the lock of a run that reads a checkpoint knows it by: its checksum, or one of its files' hashes.
+/// The hashes by which another run's lock may refer to this checkpoint: those of its files, and its checksum.
 pub fn hashes(folder: &Path) -> Vec<String> {
     let Ok(Envelope { checksum, state }) = text::read_json(&folder.join(STATE)) else { return Vec::new() };
     let files = state["files"].as_object().into_iter().flatten().filter_map(|(_, hash)| hash.as_str());
@@ -118,7 +118,7 @@ fn weights_of(params: &[Param]) -> Result<Vec<(String, Tensor)>> {
         .collect()
 }
 
-fn averages_of(ema: &Ema) -> Vec<(String, Tensor)> {
+fn ema_weights_of(ema: &Ema) -> Vec<(String, Tensor)> {
     ema.averages.iter().map(|(param, average)| (param.name().into(), average.clone())).collect()
 }
 
@@ -134,11 +134,14 @@ impl Checkpoint {
     ) -> Result<()> {
         atomic::write_folder(folder, |folder| {
             let mut files = BTreeMap::new();
-            for (name, tensors) in [(WEIGHTS, weights_of(params)?), (OPTIMIZER, optimizers.state()?)]
-                .into_iter()
-                .chain(ema.map(|ema| (AVERAGES, averages_of(ema))))
-                .chain((!state.0.is_empty()).then(|| (CARRY, Vec::from_iter(state.0.clone()))))
-            {
+            let mut contents = vec![(WEIGHTS, weights_of(params)?), (OPTIMIZER, optimizers.state()?)];
+            if let Some(ema) = ema {
+                contents.push((EMA_WEIGHTS, ema_weights_of(ema)));
+            }
+            if !state.0.is_empty() {
+                contents.push((RECURRENT_STATE, Vec::from_iter(state.0.clone())));
+            }
+            for (name, tensors) in contents {
                 let tensors: Vec<Pending> =
                     tensors.into_iter().map(|(name, tensor)| Pending::ready(name, tensor)).collect();
                 weights::write(&folder.join(name), &tensors)?;
@@ -157,7 +160,7 @@ impl Checkpoint {
         })
     }
 
-    /// Fails for a format that is too new. The inner result says whether the checkpoint is whole.
+    /// Fails for a format that is too new. The inner result is an error if the checkpoint is damaged.
     pub fn inspect(folder: &Path) -> Result<Result<Self>> {
         text::check_format(&folder.join(STATE), FORMAT)?;
         Ok(Self::verify(folder)
@@ -175,7 +178,7 @@ impl Checkpoint {
         let state: State = text::from_json(&state)?;
         for name in [WEIGHTS, OPTIMIZER]
             .into_iter()
-            .chain([AVERAGES, CARRY].into_iter().filter(|name| state.files.contains_key(*name)))
+            .chain([EMA_WEIGHTS, RECURRENT_STATE].into_iter().filter(|name| state.files.contains_key(*name)))
         {
             if state.files.get(name) != Some(&hash::of_file(&folder.join(name))?) {
                 return Err(mismatch(name));
@@ -184,7 +187,7 @@ impl Checkpoint {
         Ok(Self { folder: folder.into(), state, checksum })
     }
 
-    /// A checkpoint's folder, or a run's, which stands for its newest checkpoint.
+    /// Opens a checkpoint's folder, or the newest checkpoint in a run's folder.
     pub fn open(path: &Path) -> Result<Self> {
         let folder = steps(path).first().map_or(path.into(), |&step| step_folder(path, step));
         if ![STATE, WEIGHTS].iter().any(|name| folder.join(name).exists()) {
@@ -192,7 +195,7 @@ impl Checkpoint {
                 "{} is neither a checkpoint nor a run that has one",
                 path.display()
             ))
-            .hint("name a folder such as results/NAME/ID/checkpoints/step-000050; after `runner clean`, or with `steps = 0`, a run has only its model/, which `model.source` takes"));
+            .hint("name a folder such as results/NAME/ID/checkpoints/step-000050; a run has no checkpoints after `runner clean` or with `steps = 0`, so set `model.source` to its model/ instead"));
         }
         Self::inspect(&folder)?
     }
@@ -204,11 +207,14 @@ impl Checkpoint {
 
     /// Refuses weights that were trained as part of another model.
     pub fn check_fit(&self, origin: &Origin, trained: &[ParamSpec]) -> Result<()> {
-        let (folder, ours) = (self.folder.display(), &self.state.origin);
+        let folder = self.folder.display();
+        let ours = &self.state.origin;
         let stored: BTreeSet<String> = weights::list(&self.folder.join(WEIGHTS))?.into_keys().collect();
         let wanted: BTreeSet<String> = trained.iter().map(|spec| spec.name.clone()).collect();
         let problem = if ours.source != origin.source {
-            format!("{folder} was trained from other source files, sizes or [lora] settings than these")
+            format!(
+                "{folder} was trained with other source files, model sizes or [lora] settings than the recipe's"
+            )
         } else if ours
             .tokenizer
             .as_ref()
@@ -219,51 +225,45 @@ impl Checkpoint {
         } else if ours.layers != origin.layers {
             format!("{folder} keeps the layers {:?}, and the recipe keeps {:?}", ours.layers, origin.layers)
         } else if ours.vocabulary != origin.vocabulary {
-            format!("{folder} has another `draft_vocab_size` than the recipe")
+            format!("{folder} has a different `draft_vocab_size` from the recipe")
         } else if let Some(name) = stored.symmetric_difference(&wanted).next() {
-            format!("{name} trains in only one of {folder} and the recipe")
+            format!("{name} is trainable in only one of {folder} and the recipe")
         } else {
             return Ok(());
         };
         Err(Error::input(problem).hint(
-            "to start a different model from it, export it and name that as `model.source` or `model.init`",
+            "to start a different model from it, export it and set `model.source` or `model.init` to the export",
         ))
     }
 
     pub fn recurrent_state(&self) -> Result<RecurrentState> {
-        let stored = self
-            .state
-            .files
-            .contains_key(CARRY)
-            .then(|| weights::list(&self.folder.join(CARRY)))
-            .transpose()?;
-        stored
-            .into_iter()
-            .flatten()
-            .map(|(name, stored)| Ok((name, stored.read()?)))
-            .collect::<Result<_>>()
-            .map(RecurrentState)
+        if !self.state.files.contains_key(RECURRENT_STATE) {
+            return Ok(RecurrentState::default());
+        }
+        let stored = weights::list(&self.folder.join(RECURRENT_STATE))?;
+        let tensors = stored.into_iter().map(|(name, stored)| Ok((name, stored.read()?)));
+        tensors.collect::<Result<_>>().map(RecurrentState)
     }
 
-    pub fn has_averages(&self) -> bool {
-        self.state.files.contains_key(AVERAGES)
+    pub fn has_ema(&self) -> bool {
+        self.state.files.contains_key(EMA_WEIGHTS)
     }
 
-    /// Gives the model the trained weights, or their running averages.
+    /// Loads the trained weights into the model, or with `averaged` their EMA.
     pub fn restore_weights(&self, params: &[Param], averaged: bool) -> Result<()> {
-        if averaged && !self.has_averages() {
-            return Err(Error::input(format!("{} has no averaged weights", self.folder.display()))
+        if averaged && !self.has_ema() {
+            return Err(Error::input(format!("{} has no averaged (EMA) weights", self.folder.display()))
                 .hint("its run had no [train.ema]"));
         }
         let trained: Vec<&Param> = params.iter().filter(|param| param.trains()).collect();
-        self.restore(if averaged { AVERAGES } else { WEIGHTS }, &weights_of(params)?, |index, value| {
+        self.restore(if averaged { EMA_WEIGHTS } else { WEIGHTS }, &weights_of(params)?, |index, value| {
             Ok(trained[index].set(&value)?)
         })
     }
 
-    /// Without stored averages, they stay at the weights that they were made from.
-    pub fn restore_averages(&self, ema: &Ema) -> Result<()> {
-        if self.has_averages() { self.restore_in_place(AVERAGES, &averages_of(ema)) } else { Ok(()) }
+    /// If the checkpoint has no EMA weights, `ema` stays as it was initialised.
+    pub fn restore_ema(&self, ema: &Ema) -> Result<()> {
+        if self.has_ema() { self.restore_in_place(EMA_WEIGHTS, &ema_weights_of(ema)) } else { Ok(()) }
     }
 
     fn restore_in_place(&self, file: &str, state: &[(String, Tensor)]) -> Result<()> {
@@ -285,23 +285,20 @@ impl Checkpoint {
     ) -> Result<()> {
         let path = self.folder.join(file);
         let mut stored = weights::list(&path)?;
-        let misfit = |problem: String| {
+        let mismatch = |problem: String| {
             Error::input(format!("{} {problem}", path.display())).hint(
                 "the recipe must train the same tensors, with the same optimizers, as the checkpoint's run",
             )
         };
-        for (index, (name, like)) in wanted.iter().enumerate() {
-            let found = stored.remove(name).filter(|found| found.shape == like.dims());
-            set(
-                index,
-                found
-                    .ok_or_else(|| misfit(format!("has no {name} of the shape {:?}", like.dims())))?
-                    .read()?,
-            )?;
+        for (index, (name, tensor)) in wanted.iter().enumerate() {
+            let Some(found) = stored.remove(name).filter(|found| found.shape == tensor.dims()) else {
+                return Err(mismatch(format!("has no {name} of the shape {:?}", tensor.dims())));
+            };
+            set(index, found.read()?)?;
         }
-        stored
-            .keys()
-            .next()
-            .map_or(Ok(()), |name| Err(misfit(format!("holds {name}, which the recipe does not train"))))
+        match stored.keys().next() {
+            Some(name) => Err(mismatch(format!("holds {name}, which the recipe does not train"))),
+            None => Ok(()),
+        }
     }
 }

@@ -13,40 +13,40 @@ use crate::optim::EmaConfig;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TrainConfig {
-    /// How many updates to make. 0 only evaluates and exports.
+    /// The number of optimizer steps. With 0, the run only evaluates and exports.
     #[schemars(extend("x-displaces" = ["epochs"]))]
     pub steps: Option<u64>,
-    /// How many passes to make over the data, instead of `steps`.
+    /// The number of passes over the data, instead of `steps`.
     #[schemars(extend("exclusiveMinimum" = 0, "x-displaces" = ["steps"]))]
     pub epochs: Option<f64>,
     /// Another run's checkpoint, whose weights, optimizer state, data position and step this run
     /// starts from. `--from` sets it.
     #[schemars(extend("format" = "path", "x-outside-id" = true))]
     pub from: Option<String>,
-    /// The samples in a micro-batch.
+    /// The number of samples in a micro-batch, on each rank.
     #[schemars(range(min = 1, max = 1_000_000), extend("x-outside-id" = true))]
     pub batch_size: usize,
-    /// The micro-batches in a step, on each rank.
+    /// Gradient accumulation: the number of micro-batches in a step, on each rank.
     #[schemars(range(min = 1, max = 1_000_000), extend("x-outside-id" = true))]
     pub accumulate: usize,
-    /// The largest norm of the whole gradient, or `false` for no clipping.
+    /// Clips the global gradient norm to this value. `false` turns clipping off.
     pub clip_norm: Clip,
     /// `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if the build and the machine have one.
     #[schemars(extend("x-outside-id" = true))]
     pub device: String,
-    /// `auto` is bf16 on a GPU, and f32 on a CPU. There `bf16` is faster if `runner doctor` shows AVX512-BF16.
-    /// Sums, trained weights and the optimizer's state stay f32.
+    /// The precision of matmuls. `auto` is `bf16` on a GPU and `f32` on a CPU. On a CPU, `bf16` is faster if `runner
+    /// doctor` shows AVX512-BF16. Accumulation, trained weights and optimizer state stay in f32.
     pub precision: Precision,
     /// CPU threads, by default one for each core. Results do not depend on it.
     #[schemars(range(min = 1, max = 4096), extend("x-outside-id" = true))]
     pub threads: Option<usize>,
-    /// Runs each layer again in the backward pass instead of keeping its activations.
+    /// Gradient checkpointing: recomputes each layer in the backward pass instead of keeping its activations.
     #[schemars(extend("x-outside-id" = true))]
     pub recompute: bool,
     /// The steps between progress lines when stderr is not a terminal. `metrics.jsonl` has every step.
     #[schemars(range(min = 1), extend("x-outside-id" = true))]
     pub log_every: u64,
-    /// The steps between checkpoints. The last step, and a stop by a signal, are saved too.
+    /// The steps between checkpoints. One is also saved at the last step, and when a signal stops the run.
     #[schemars(range(min = 1), extend("x-outside-id" = true))]
     pub checkpoint_every: u64,
     /// How many of the newest checkpoints to keep, besides the best. By default all of them.
@@ -104,7 +104,7 @@ impl TrainConfig {
         self.batch_size * self.accumulate * ranks
     }
 
-    /// How many checkpoints of steps a run of so many leaves.
+    /// How many checkpoints a run of `steps` leaves, not counting the best.
     pub fn kept_checkpoints(&self, steps: u64) -> u64 {
         steps.div_ceil(self.checkpoint_every).min(self.keep_checkpoints.map_or(u64::MAX, |keep| keep as u64))
     }
@@ -116,7 +116,7 @@ impl TrainConfig {
         }
     }
 
-    /// The length of the run, if it follows from the steps in an epoch as far as they are known.
+    /// The number of steps. With `epochs` it is known only once `steps_per_epoch` is.
     pub fn total_steps(&self, steps_per_epoch: Option<usize>) -> Option<u64> {
         self.steps.or_else(|| Some((self.epochs? * steps_per_epoch? as f64 - 1e-9).ceil().max(1.0) as u64))
     }

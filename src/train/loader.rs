@@ -9,15 +9,15 @@ use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::teacher::ReadAhead;
 
-/// Once so much of a step has been read ahead, the rest is read as it is needed.
+/// The most bytes of a step to prefetch. The rest is read when it is needed.
 const READ_AHEAD_BYTES: usize = 4 << 20;
 
-/// This rank's micro-batches of a step, which are dealt out in turn.
+/// This rank's micro-batches of a step. They are assigned to the ranks round-robin.
 pub struct StepData<'a> {
     data: &'a Dataset,
     picks: Vec<Pick>,
     batch_size: usize,
-    /// The first of them.
+    /// The micro-batches that were prefetched.
     ready: Vec<Batch>,
 }
 
@@ -40,7 +40,9 @@ impl StepData<'_> {
         let mut bytes = 0;
         while self.ready.len() < self.len() && bytes < READ_AHEAD_BYTES {
             let Ok(batch) = self.get(self.ready.len()) else { return };
-            teacher.inspect(|read_ahead| read_ahead(&batch));
+            if let Some(read_ahead) = teacher {
+                read_ahead(&batch);
+            }
             bytes += batch.memory();
             self.ready.push(batch);
         }
@@ -77,7 +79,7 @@ impl<'a> DataLoader<'a> {
         Self(receiver)
     }
 
-    /// With the position after the step.
+    /// The next step's data, and the sampler's position after it.
     pub fn next(&self) -> (StepData<'a>, Position) {
         self.0.recv().expect("the thread lives as long as its receiver")
     }

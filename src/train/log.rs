@@ -14,11 +14,11 @@ use crate::metric::{Metric, Metrics, Unit};
 
 pub const FILE: &str = "metrics.jsonl";
 pub const STEP_SECONDS: Metric = Metric::new("perf.step_seconds", Unit::Number).timing();
-/// The sums over the steps so far. The tokens, like the steps, go on from those of `train.from`.
+/// Running totals. Like the step, the tokens continue from those of `train.from`.
 pub const TOTAL_TOKENS: Metric = Metric::new("train.total_tokens", Unit::Count);
 pub const TOTAL_SECONDS: Metric = Metric::new("perf.total_seconds", Unit::Number).timing();
 
-/// The default one writes nothing.
+/// `Log::default()` writes nothing, for ranks other than the main one.
 #[derive(Default)]
 pub struct Log {
     files: Option<(File, Events)>,
@@ -26,7 +26,7 @@ pub struct Log {
     pub overview: Overview,
 }
 
-/// What a summary needs of all the lines.
+/// The totals and latest values of a log, from which the run's summary is made.
 #[derive(Default)]
 pub struct Overview {
     pub lines: usize,
@@ -39,7 +39,7 @@ pub struct Overview {
 }
 
 impl Overview {
-    fn absorb(&mut self, step: u64, metrics: &Metrics) {
+    fn add_line(&mut self, step: u64, metrics: &Metrics) {
         if let (Some(tokens), Some(seconds)) = (metrics.get(TOKENS.name), metrics.get(STEP_SECONDS.name)) {
             self.tokens += tokens;
             self.seconds += seconds;
@@ -59,8 +59,10 @@ impl Log {
     pub fn open(folder: &Path, lines: usize) -> Result<Self> {
         let path = folder.join(FILE);
         let file = File::options().create(true).read(true).append(true).open(&path).writing(&path)?;
-        let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
-        let (mut overview, mut length) = (Overview::default(), 0);
+        let mut reader = BufReader::new(&file);
+        let mut line = Vec::new();
+        let mut overview = Overview::default();
+        let mut length = 0;
         let (mut events, known) = Events::open(folder, lines)?;
         while overview.lines < lines && reader.read_until(b'\n', &mut line).reading(&path)? > 0 {
             let Some(fields) =
@@ -71,7 +73,7 @@ impl Log {
             let mut metrics: Metrics =
                 fields.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?))).collect();
             let step = metrics.remove("step").unwrap_or(0.0) as u64;
-            overview.absorb(step, &metrics);
+            overview.add_line(step, &metrics);
             if overview.lines > known {
                 events.append(step, &metrics)?;
             }
@@ -91,7 +93,7 @@ impl Log {
             metrics.entry(TOTAL_TOKENS.name.into()).or_insert(self.overview.tokens + tokens);
             metrics.extend([TOTAL_SECONDS.is(self.overview.seconds + seconds)]);
         }
-        self.overview.absorb(step, metrics);
+        self.overview.add_line(step, metrics);
         let Some((file, events)) = &mut self.files else { return Ok(()) };
         let values = metrics.iter().map(|(name, &value)| (name.as_str(), Value::from(value)));
         let line: Value = [("step", Value::from(step))].into_iter().chain(values).collect();
@@ -99,7 +101,7 @@ impl Log {
         events.append(step, metrics)
     }
 
-    /// Gives TensorBoard the texts of `[eval.samples]` that it does not have yet.
+    /// Sends TensorBoard the texts of `[eval.samples]` that it does not have yet.
     pub fn show_texts(&self) -> Result<()> {
         let Some(run) = self.path.parent().filter(|_| self.files.is_some()) else { return Ok(()) };
         let all = texts::read(run);
@@ -108,7 +110,7 @@ impl Log {
         }
         let (mut events, known) =
             Events::open_in(&run.join(tensorboard::FOLDER).join(texts::FOLDER), all.len())?;
-        all[known..].iter().try_for_each(|own| events.append_texts(own))
+        all[known..].iter().try_for_each(|texts| events.append_texts(texts))
     }
 
     /// The metrics of the evaluation after a step.
@@ -119,7 +121,7 @@ impl Log {
         Ok(fields.filter_map(|(name, value)| Some((name.clone(), value.as_f64()?))).collect())
     }
 
-    /// Called before a checkpoint, which counts on these lines.
+    /// Flushes the log to disk. A checkpoint refers to its lines, so call this before saving one.
     pub fn sync(&self) -> Result<()> {
         self.files.iter().try_for_each(|(file, _)| file.sync_data().writing(&self.path))
     }

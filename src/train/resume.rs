@@ -14,7 +14,8 @@ pub struct Start<'a> {
 }
 
 impl<'a> Start<'a> {
-    /// The run's own newest whole checkpoint; or else `from`, another run's; or else step 0 at `position`.
+    /// Starts from the run's own newest intact checkpoint; or else from another run's, `from`; or else at step 0 and
+    /// `position`.
     pub fn find(
         folder: &Path,
         run: &str,
@@ -30,15 +31,16 @@ impl<'a> Start<'a> {
                     if progress.best.is_some()
                         && let Err(damage) = Checkpoint::inspect(&folder.join(CHECKPOINTS).join(BEST))?
                     {
-                        monitor
-                            .warn(format!("{damage}; the best is chosen among the evaluations from here on"));
+                        monitor.warn(format!("{damage}; only later evaluations can become the best"));
                         progress.best = None;
                     }
                     return Ok(Self { progress, own: Some(own), from });
                 }
                 Ok(other) => monitor
-                    .warn(format!("{} belongs to another run, and is passed over", other.folder.display())),
-                Err(damage) => monitor.warn(format!("{damage}; falling back to what came before it")),
+                    .warn(format!("{} belongs to another run, so it is ignored", other.folder.display())),
+                Err(damage) => {
+                    monitor.warn(format!("{damage}; falling back to an earlier checkpoint, or to the start"))
+                }
             }
         }
         let inherited =

@@ -12,31 +12,31 @@ use crate::models::Head;
 use crate::ops::{Draw, Tape, Value};
 use crate::random::Key;
 
-/// Makes some of the model's inputs its own predictions. The labels stay as they are.
+/// Replaces some of the model's input tokens with its own predictions. The labels do not change.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct ScheduledSampling {
-    /// `replace` mixes the predictions of a pass without gradient into the only training pass.
-    /// `second_pass` trains on the clean batch and then on the mixed one: with an update each if
-    /// `accumulate` is 1, and else within the step's one update.
+    /// `replace` predicts without gradients, and then trains once on the mixed batch. `second_pass` trains on the
+    /// clean batch and then on the mixed one. Each pass gets its own optimizer update if `accumulate` is 1;
+    /// otherwise they share one.
     pub mode: Mode,
-    /// The share of steps that are mixed, or with `second_pass` of micro-batches.
+    /// The fraction of steps that use mixed inputs; with `second_pass`, the fraction of micro-batches.
     #[serde(default = "one")]
     #[schemars(range(min = 0, max = 1))]
     pub batch_fraction: f64,
-    /// The chance that an input becomes the prediction for its place.
-    #[serde(default = "fifth")]
+    /// The probability that an input token is replaced by the model's prediction for its position.
+    #[serde(default = "default_token_fraction")]
     #[schemars(range(min = 0, max = 1))]
     pub token_fraction: f64,
-    /// At which the predictions are sampled. 0 is the argmax.
+    /// The temperature for sampling the predictions. 0 takes the argmax.
     #[serde(default)]
     #[schemars(range(min = 0))]
     pub temperature: f64,
-    /// Multiplies the loss of a second pass.
+    /// The weight of the second pass's loss.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub weight: f64,
-    /// Runs a second pass from the carried state as it was before the first, and keeps the first's.
-    /// Otherwise it sees a state that already holds the clean chunk.
+    /// For a recurrent model, starts the second pass from the state before the first pass, and carries on the first
+    /// pass's state. Otherwise the second pass starts from a state that has already seen the clean chunk.
     #[serde(default)]
     pub restore_carry: bool,
 }
@@ -52,20 +52,24 @@ fn one() -> f64 {
     1.0
 }
 
-fn fifth() -> f64 {
+fn default_token_fraction() -> f64 {
     0.2
 }
 
 impl ScheduledSampling {
     pub fn check(&self, is_recurrent: bool) -> Result<()> {
         if self.mode == Mode::Replace && self.weight != 1.0 {
-            return Err(Error::input("`weight` belongs to a second pass, and `replace` makes none")
-                .hint("remove it, or set `mode = \"second_pass\"`")
-                .key("train.scheduled_sampling.weight"));
+            return Err(Error::input(
+                "`weight` applies only to a second pass, and `mode = \"replace\"` has none",
+            )
+            .hint("remove it, or set `mode = \"second_pass\"`")
+            .key("train.scheduled_sampling.weight"));
         } else if self.restore_carry && (self.mode == Mode::Replace || !is_recurrent) {
-            return Err(Error::input("`restore_carry` needs a second pass of a model that carries a state")
-                .hint("remove it")
-                .key("train.scheduled_sampling.restore_carry"));
+            return Err(Error::input(
+                "`restore_carry` needs `mode = \"second_pass\"` and a recurrent model, which carries a state",
+            )
+            .hint("remove it")
+            .key("train.scheduled_sampling.restore_carry"));
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ pub const LOSS: Metric = Metric::new("train.loss", Unit::Number)
         Objective,
     ])
     .chart("Loss");
-/// Of each term, unweighted, and of each pass that a step policy adds.
+/// The unweighted value of each loss term, and the loss of each extra pass of a step policy.
 pub const TERM: Metric = Metric::new("loss.*", Unit::Number)
     .better(Better::Lower)
     .depends_on(&[
@@ -50,7 +50,7 @@ pub const TERM: Metric = Metric::new("loss.*", Unit::Number)
     ])
     .chart("Loss terms");
 pub const LR: Metric = Metric::new("train.lr", Unit::Number).chart("Learning rate");
-/// Where there are several optimizers.
+/// Logged only when there are several optimizers.
 pub const OPTIMIZER_LR: Metric = Metric::new("lr.*", Unit::Number).chart("Learning rate");
 pub const ACCURACY: Metric = Metric::new("train.accuracy", Unit::Fraction)
     .better(Better::Higher)
@@ -63,17 +63,17 @@ pub const TOKENS: Metric = Metric::new("train.tokens", Unit::Count);
 pub const METRICS: [Metric; 9] =
     [LOSS, TERM, LR, OPTIMIZER_LR, ACCURACY, SLOT_ACCURACY, EXPERTS_IN_USE, GRAD_NORM, TOKENS];
 
-/// Reading scores waits for the device, so they are held until the step ends or there are so many rows of them.
-const MOST_HELD_ROWS: usize = 1 << 17;
+/// Reading scores synchronises with the device, so they stay there until the step ends or they have this many rows.
+const MAX_HELD_ROWS: usize = 1 << 17;
 
 pub type MicroBatches<'a> = dyn Iterator<Item = Result<MicroBatch>> + 'a;
 
 /// Decides which passes a step makes.
 pub trait StepPolicy {
-    /// Adds the micro-batches' gradients. The step's last update follows.
+    /// Accumulates the micro-batches' gradients. The caller then makes the step's final optimizer update.
     fn accumulate(&self, step: &mut Step, micro_batches: &mut MicroBatches) -> Result<()>;
 
-    /// The time of its passes, in units of one forward and backward pass.
+    /// Its cost, in units of one forward and backward pass.
     fn passes(&self) -> f64 {
         1.0
     }
@@ -98,7 +98,7 @@ impl StepPolicy for TeacherForcing {
     }
 }
 
-/// One that has something to predict.
+/// A micro-batch with at least one token to predict.
 pub struct MicroBatch {
     /// Its place among this rank's micro-batches.
     pub index: usize,
@@ -110,9 +110,9 @@ pub struct MicroBatch {
 /// How a pass differs from a plain one.
 #[derive(Default)]
 pub struct PassOptions<'a> {
-    /// Rows, and the tokens to read in place of the ones that those predict.
+    /// Pairs of a row and a token, which replaces the true token of that row in the input.
     pub guesses: &'a [(usize, u32)],
-    /// A name under which its loss is reported apart, and a factor on that loss.
+    /// For an extra pass: the name that its loss is logged under, and the weight of that loss.
     pub extra: Option<(&'static str, f64)>,
 }
 
@@ -120,9 +120,9 @@ pub struct PassOptions<'a> {
 #[derive(Clone, Copy)]
 pub struct StepContext<'a> {
     pub model: &'a dyn Model,
-    /// There only if a loss term or the model reads it.
+    /// Present only if a loss term or the model needs it.
     pub teacher: Option<&'a dyn Teacher>,
-    /// Whether each label is known to be the teacher's likeliest token.
+    /// Whether each label is known to be the teacher's argmax.
     pub labels_are_argmax: bool,
     pub terms: &'a [NamedTerm],
     pub batch_size: usize,
@@ -145,7 +145,7 @@ pub struct Step<'a, 'b> {
     lr_multiplier: f64,
     losses: Losses,
     normalisers: Normalisers,
-    /// By the name of an extra pass. Those of the main passes have none.
+    /// Scores that are still on the device, each with the name of its extra pass, or `None` for a main pass.
     scores: Vec<(Option<&'static str>, Scores)>,
     held_rows: usize,
     /// The sums of the scores that have been read.
@@ -156,12 +156,12 @@ pub struct Step<'a, 'b> {
 pub struct Outcome {
     pub metrics: Metrics,
     pub state: RecurrentState,
-    /// Why the weights are no longer sound, if so.
+    /// Set if the loss or the gradient was not finite.
     pub divergence: Option<String>,
 }
 
 impl<'a, 'b> Step<'a, 'b> {
-    /// `number` steps came before it.
+    /// `number` is the number of steps before this one.
     pub fn new(
         context: StepContext<'b>,
         number: u64,
@@ -186,7 +186,8 @@ impl<'a, 'b> Step<'a, 'b> {
         }
     }
 
-    /// On one rank it can be abandoned between micro-batches, since only the gradients have changed then.
+    /// Runs the step. On a single rank a signal can abandon it between micro-batches, when only gradients have
+    /// changed.
     pub fn take(mut self, policy: &dyn StepPolicy, data: &StepData) -> Result<Outcome> {
         let StepContext { model, terms, batch_size, ranks, monitor, .. } = self.context;
         ranks.proceed(monitor)?;
@@ -244,7 +245,8 @@ impl<'a, 'b> Step<'a, 'b> {
         Ok(self.context.model.forward(&tape, &pass)?.hidden_states.detach())
     }
 
-    /// The same, adding the pass's share to the gradients and the scores, and taking on its recurrent state.
+    /// A forward and backward pass. It accumulates gradients and scores, updates the recurrent state, and returns
+    /// the hidden states.
     pub fn backward(
         &mut self,
         micro_batch: &MicroBatch,
@@ -274,9 +276,9 @@ impl<'a, 'b> Step<'a, 'b> {
         )?;
         tape.backward(seeds, &[])?;
         self.scores.push((options.extra.map(|(name, _)| name), scores));
-        // A batch's own tensors weigh about as much as 64 rows.
+        // A batch's fixed overhead is about that of 64 rows.
         self.held_rows += rows.predicted.len() + 64;
-        if self.held_rows > MOST_HELD_ROWS {
+        if self.held_rows > MAX_HELD_ROWS {
             self.read_scores()?;
         }
         self.state = predictions.state;
@@ -337,9 +339,8 @@ impl<'a, 'b> Step<'a, 'b> {
         metrics.extend(main.accuracy_by_slot().map(|(slot, share)| (SLOT_ACCURACY.of_slot(slot), share)));
         metrics.extend(main.experts_in_use().map(|count| EXPERTS_IN_USE.is(count)));
         let norm: f64 = norms.iter().sum();
-        let is_sound = total.is_finite() && norm.is_finite();
-        let divergence =
-            (!is_sound).then(|| format!("the loss is {total} and the gradient's norm is {norm}"));
+        let is_finite = total.is_finite() && norm.is_finite();
+        let divergence = (!is_finite).then(|| format!("the loss is {total} and the gradient norm is {norm}"));
         Ok(Outcome { metrics, state: self.state, divergence })
     }
 }

@@ -37,8 +37,8 @@ fn frame_size(reader: &mut impl Read) -> Option<u64> {
 }
 
 impl Events {
-    /// Keeps the events of the log's first `lines`, with their times, so that a resume leaves no step twice. It
-    /// returns how many of those the file had.
+    /// Truncates the file to the events of the log's first `lines`, so that a resume repeats no step. Returns how
+    /// many of those events the file had.
     pub fn open(run: &Path, lines: usize) -> Result<(Self, usize)> {
         Self::open_in(&run.join(FOLDER), lines)
     }
@@ -74,11 +74,14 @@ impl Events {
     /// Each is a tensor of one string, for the `text` plugin. That shows Markdown, so the text is indented as code.
     pub fn append_texts(&mut self, texts: &Texts) -> Result<()> {
         const DT_STRING: u64 = 7;
-        let (mut plugin, mut metadata, mut summary) = (Vec::new(), Vec::new(), Vec::new());
+        let mut plugin = Vec::new();
+        let mut metadata = Vec::new();
+        let mut summary = Vec::new();
         string::encode(1, &"text".to_owned(), &mut plugin);
         bytes::encode(1, &plugin, &mut metadata);
         for (number, sample) in texts.samples.iter().enumerate() {
-            let (mut tensor, mut value) = (Vec::new(), Vec::new());
+            let mut tensor = Vec::new();
+            let mut value = Vec::new();
             uint64::encode(1, &DT_STRING, &mut tensor);
             let shown = format!("    {}\n\n→ {}", sample.prompt, sample.text)
                 .replace('\r', " ")

@@ -22,17 +22,17 @@ use crate::ops::{Clipping, Param};
 use crate::optim::{Ema, Optimizers, ParamGroup, ScheduleConfig};
 
 pub const SMOOTHED_LOSS: Metric = Metric { name: "train.loss_smoothed", ..LOSS };
-/// The weight of the past in it.
+/// The decay of the smoothed loss.
 const SMOOTHING: f64 = 0.98;
-/// A run fails once it has taken so many steps, or all of its own, with no gradient.
-const MOST_IDLE_STEPS: u64 = 100;
+/// A run fails if its first steps, this many or all that it has, produce no gradient.
+const MAX_IDLE_STEPS: u64 = 100;
 
 /// What a run is made of.
 #[derive(Clone, Copy)]
 pub struct Training<'a> {
     pub config: &'a TrainConfig,
     pub steps: u64,
-    /// A step to save and return at, if it comes before the last.
+    /// A step at which to save and return early, for a sweep's halving.
     pub pause: Option<u64>,
     pub context: StepContext<'a>,
     pub groups: &'a [ParamGroup],
@@ -52,19 +52,19 @@ struct Trainer<'a> {
     state: RecurrentState,
     progress: Progress,
     log: &'a mut Log,
-    /// The step that has a checkpoint, or needs none.
+    /// The latest step that has a checkpoint, or the step at which the run started.
     saved: u64,
-    /// The steps of its checkpoints up to there, the oldest first.
+    /// The steps of the checkpoints on disk, the oldest first.
     kept: VecDeque<u64>,
-    /// The optimizers' count of updates when the weights, the progress and the log last agreed, unless they
-    /// are being changed now.
+    /// The optimizer's update count when the weights, the progress and the log last agreed. `None` while they are
+    /// being changed.
     consistent_at: Option<u64>,
 }
 
 pub enum Trained {
     /// The main rank's model holds the weights to export, which are those of `step`.
     Finished { step: u64, ema: Option<Ema> },
-    /// With an evaluation that the log does not hold, so that the pause leaves no trace in the run.
+    /// The evaluation at the pause. It is not logged, so a paused run ends up identical to an uninterrupted one.
     Paused(Metrics),
 }
 
@@ -78,7 +78,7 @@ pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained>
     let mut optimizers = Optimizers::new(groups, &params, context.backend);
     if let Some(checkpoint) = start.checkpoint() {
         checkpoint.restore_weights(&params, false)?;
-        // At the last step the state is only saved again, with a best checkpoint.
+        // With no steps left, the optimizer state is needed only to save a new best checkpoint.
         let may_save = steps > 0 && evaluator.is_some_and(|evaluator| evaluator.config().best.is_some());
         if start.progress.step < steps || may_save {
             checkpoint.restore_optimizers(&mut optimizers)?;
@@ -86,7 +86,7 @@ pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained>
     }
     let ema = config.ema.map(|config| Ema::new(config, &params)).transpose()?;
     if let (Some(ema), Some(checkpoint)) = (&ema, start.checkpoint()) {
-        checkpoint.restore_averages(ema)?;
+        checkpoint.restore_ema(ema)?;
     }
     let state = start.checkpoint().map(Checkpoint::recurrent_state).transpose()?.unwrap_or_default();
     let state = sharding::shard(context.ranks, state, config.batch_size)?;
@@ -105,7 +105,7 @@ pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained>
     });
     match &outcome {
         Err(error) if error.is_stop() => trainer.save()?,
-        Err(error) => trainer.rescue(error),
+        Err(error) => trainer.save_after_failure(error),
         Ok(_) => {}
     }
     match outcome? {
@@ -114,7 +114,7 @@ pub fn train(training: Training, start: Start, log: &mut Log) -> Result<Trained>
     }
 }
 
-/// A draft needs a few labels in a row, which samples that do have labels may all lack.
+/// Fails if no sample has anything to predict. A draft needs consecutive labelled tokens, which short answers lack.
 fn check_data(Training { context, data, .. }: &Training) -> Result<()> {
     for index in 0..data.len() {
         if !context.model.rows(&data.gather([index])?, Draws { key: context.key, first: 0 }).is_empty() {
@@ -122,7 +122,7 @@ fn check_data(Training { context, data, .. }: &Training) -> Result<()> {
         }
     }
     Err(Error::input("no sample has an answer that is long enough for this draft to train on")
-        .hint("it needs two labelled tokens in a row; raise `seq_len` or `max_new_tokens`")
+        .hint("it needs two labelled tokens in a row; raise `data.seq_len` or `data.max_new_tokens`")
         .key("data"))
 }
 
@@ -134,15 +134,19 @@ fn diverged(folder: &Path, step: u64, why: &str) -> Error {
         None => "no checkpoint had been saved yet".into(),
     };
     Error::failed(format!("training became non-finite at step {step}: {why}"))
-        .hint(format!("lower `lr`, or lengthen the warm-up; {kept}"))
+        .hint(format!("lower the learning rate (`lr`), or raise `schedule.warmup_steps`; {kept}"))
 }
 
 impl Trainer<'_> {
-    /// Saves what a failure would lose, if the weights are those of a whole step. Ranks can save only together.
-    fn rescue(&mut self, error: &Error) {
+    /// Saves a checkpoint after a failure, if the weights are those of a completed step. Ranks can only save
+    /// together, so all of them must have hit the error.
+    fn save_after_failure(&mut self, error: &Error) {
         let StepContext { ranks, monitor, .. } = self.training.context;
-        let is_sound = self.consistent_at == Some(self.optimizers.updates);
-        if !is_sound || self.saved == self.progress.step || ranks.world_size > 1 && !error.0.is_collective {
+        let is_consistent = self.consistent_at == Some(self.optimizers.updates);
+        if !is_consistent
+            || self.saved == self.progress.step
+            || ranks.world_size > 1 && !error.0.is_collective
+        {
             return;
         }
         // The first error is the one to report.
@@ -152,7 +156,7 @@ impl Trainer<'_> {
         _ = ranks.barrier();
     }
 
-    /// Gives the metrics at a pause, or nothing at the end.
+    /// Returns the metrics at a pause, or `None` at the end.
     fn run(&mut self, loader: Option<&DataLoader>) -> Result<Option<Metrics>> {
         let Training { config, steps, pause, context, .. } = self.training;
         let mut task = None;
@@ -166,16 +170,16 @@ impl Trainer<'_> {
             }
             if has_ended {
                 if step < steps {
-                    context
-                        .monitor
-                        .note(format!("stopping at step {step}, since the evaluations have stopped gaining"));
+                    let reason = "the metric of [eval.best] has not improved for `patience` evaluations";
+                    context.monitor.note(format!("stopping at step {step}, since {reason}"));
                 }
                 return Ok(None);
             } else if pauses {
-                return metrics
-                    .map_or_else(|| self.measure(Moment::Aside), Ok)
-                    .and_then(|now| self.or_best(now))
-                    .map(Some);
+                let metrics = match metrics {
+                    Some(metrics) => metrics,
+                    None => self.measure(Moment::Aside)?,
+                };
+                return self.or_best(metrics).map(Some);
             }
             let task = task.get_or_insert_with(|| context.monitor.task("train", Unit::Items, step, steps));
             self.step(loader.expect("the graph refuses steps without data"), task)?;
@@ -206,10 +210,9 @@ impl Trainer<'_> {
         self.consistent_at = None;
         let has_gradient = metrics.get(GRAD_NORM.name).is_some_and(|&norm| norm > 0.0);
         self.progress.idle_steps = self.progress.idle_steps.filter(|_| !has_gradient).map(|idle| idle + 1);
-        if let Some(idle) = self.progress.idle_steps.filter(|&idle| idle >= MOST_IDLE_STEPS || step == steps)
-        {
+        if let Some(idle) = self.progress.idle_steps.filter(|&idle| idle >= MAX_IDLE_STEPS || step == steps) {
             return Err(Error::failed(format!("no trained tensor got a gradient in {idle} steps"))
-                .hint("check `model.trainable` against the loss terms"));
+                .hint("make sure that the loss depends on the tensors that `model.trainable` selects"));
         }
         metrics.extend([STEP_SECONDS.is(start.elapsed().as_secs_f64())]);
         if let Some((total, tokens)) = self.progress.tokens.as_mut().zip(metrics.get(TOKENS.name).copied()) {
@@ -224,7 +227,7 @@ impl Trainer<'_> {
                 .warn(format!("the answers of step {step} are too short to train on, so it makes no update"));
             return self.log.append(step, &metrics);
         };
-        // Dividing by the weight so far keeps the first loss from lingering.
+        // Bias correction, as in Adam, keeps the first loss from dominating.
         let share = (1.0 - SMOOTHING) / (1.0 - SMOOTHING.powf(step as f64));
         let smoothed = self.progress.smoothed_loss.map_or(loss, |past| past + share * (loss - past));
         self.progress.smoothed_loss = Some(smoothed);
@@ -234,7 +237,8 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// It follows from the progress alone, so a resumed run stops where an unbroken one does.
+    /// Early stopping. It depends only on the saved progress, so a resumed run stops where an uninterrupted one
+    /// does.
     fn is_out_of_patience(&self) -> bool {
         let Some(config) = self.training.evaluator.map(Evaluator::config) else { return false };
         let patience = config.best.as_ref().and_then(|best| best.patience);
@@ -250,7 +254,8 @@ impl Trainer<'_> {
         if evaluated == Some(step) {
             return false;
         }
-        // The last evaluation is of the export, so here it runs only if it can change which weights those are.
+        // The exported model is evaluated later anyway, so evaluate here only if that could change the best
+        // checkpoint.
         if step >= self.training.steps {
             return evaluator.config().best.is_some() && evaluated.is_some();
         }
@@ -281,7 +286,7 @@ impl Trainer<'_> {
         Ok(Some(metrics))
     }
 
-    /// These metrics, or the best evaluation's if an end here would export that.
+    /// The current metrics, or the best evaluation's if stopping here would export that checkpoint.
     fn or_best(&self, now: Metrics) -> Result<Metrics> {
         let cost = self.training.evaluator.and_then(|evaluator| evaluator.config().best.as_ref()?.cost(&now));
         // Only the main rank has the log, and reports.
@@ -330,10 +335,8 @@ impl Trainer<'_> {
 
         let backend = self.training.context.backend;
         for param in self.params.iter().filter(|param| param.trains()) {
-            if !Clipping::new(backend, std::slice::from_ref(param.master()?), None)?
-                .norm(backend)?
-                .is_finite()
-            {
+            let norm = Clipping::new(backend, std::slice::from_ref(param.master()?), None)?.norm(backend)?;
+            if !norm.is_finite() {
                 return Err(diverged(
                     self.training.folder,
                     self.progress.step,
@@ -363,7 +366,7 @@ impl Trainer<'_> {
         let best = Checkpoint::open(&self.training.folder.join(CHECKPOINTS).join(BEST))?;
         best.restore_weights(&self.params, false)?;
         if let Some(ema) = &self.ema {
-            best.restore_averages(ema)?;
+            best.restore_ema(ema)?;
         }
         Ok(best.state.progress.step)
     }

@@ -1,9 +1,9 @@
-//! What a draft gains on some prompts, with no recipe: in runner's own decoder, or in a running server.
+//! A draft's acceptance length and speed-up for `runner eval`: in runner's own decoder, or in a running server.
 
-mod figures;
 mod local;
 mod served;
+mod statistics;
 
-pub use figures::Gain;
 pub use local::measure;
 pub use served::{ServedModel, measure_served};
+pub use statistics::Gain;

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::figures::{Gain, Measurements, Timing, groups};
+use super::statistics::{Gain, Measurements, Timing, groups};
 use crate::error::{Error, Result};
 use crate::io::server::{Server, ServerConfig, concurrently};
 use crate::monitor::{Monitor, Unit};
 
 /// A server may count a request a moment after it has answered it.
-const SETTLING: Duration = Duration::from_millis(100);
-const MOST_READINGS: usize = 30;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_POLLS: usize = 30;
 
 #[derive(Clone)]
 pub struct ServedModel {
@@ -19,8 +19,13 @@ pub struct ServedModel {
     model: String,
 }
 
-/// Since the server started: the rounds with a draft, and their proposed and accepted tokens.
-type Counters = [f64; 3];
+/// A server's speculative decoding counters, since it started.
+#[derive(Clone, Copy, PartialEq)]
+struct Counters {
+    rounds: f64,
+    proposed: f64,
+    accepted: f64,
+}
 
 /// The sum of a counter over its labels.
 fn counter(metrics: &str, name: &str) -> Option<f64> {
@@ -47,7 +52,7 @@ impl ServedModel {
         Ok(Self { server, model })
     }
 
-    /// How many tokens it wrote. The `request` has `messages`, or a `prompt`.
+    /// Sends a `request` with `messages` or a `prompt`, and returns the number of generated tokens.
     fn answer(&self, mut request: Value) -> Result<f64> {
         request["model"] = json!(self.model);
         let path = if request["messages"].is_null() { "completions" } else { "chat/completions" };
@@ -55,7 +60,9 @@ impl ServedModel {
     }
 
     fn time(&self, requests: &[Value], concurrency: usize, monitor: &Monitor) -> Result<Timing> {
-        let (own, start, mut tokens) = (self.clone(), Instant::now(), 0.0);
+        let own = self.clone();
+        let start = Instant::now();
+        let mut tokens = 0.0;
         concurrently(
             concurrency,
             monitor,
@@ -70,10 +77,11 @@ impl ServedModel {
     }
 
     fn no_counters(&self) -> Error {
-        Error::input(format!("{} counts no drafted tokens", self.server.name))
-            .hint("start it with a draft, and llama-server also with --metrics; a server without a draft goes to --baseline")
+        Error::input(format!("{} reports no speculative decoding metrics", self.server.name))
+            .hint("start it with a draft model (llama-server also needs --metrics); pass a server without a draft as --baseline")
     }
 
+    /// Polls until two readings agree.
     fn counters(&self) -> Result<Counters> {
         let read = || {
             let metrics =
@@ -84,24 +92,25 @@ impl ServedModel {
             let [rounds, proposed, accepted] =
                 ["drafts", "draft_tokens", "accepted_tokens"].map(|name| counter(&metrics, name));
             let (rounds, accepted) = rounds.zip(accepted).ok_or_else(|| self.no_counters())?;
-            Ok::<_, Error>([rounds, proposed.unwrap_or(0.0), accepted])
+            Ok::<_, Error>(Counters { rounds, proposed: proposed.unwrap_or(0.0), accepted })
         };
         let mut last = read()?;
-        for _ in 0..MOST_READINGS {
-            std::thread::sleep(SETTLING);
+        for _ in 0..MAX_POLLS {
+            std::thread::sleep(POLL_INTERVAL);
             if std::mem::replace(&mut last, read()?) == last {
                 return Ok(last);
             }
         }
         Err(Error::input(format!(
-            "{} is answering other requests, which its counters include",
+            "{} is serving other requests, which would distort the measurement",
             self.server.name
         ))
         .hint("measure it while it is idle"))
     }
 }
 
-/// With the tokens that the server proposes in a round. The `baseline` is a server without the draft.
+/// Returns the gain, and the number of tokens that the server proposes per round. The `baseline` is a server without
+/// the draft.
 pub fn measure_served(
     drafted: &ServedModel,
     baseline: Option<&ServedModel>,
@@ -115,7 +124,8 @@ pub fn measure_served(
         side.time(&requests[..1], 1, monitor)?;
     }
     let groups = groups(requests.len(), concurrency);
-    let task = monitor.task(format!("ask {concurrency} at a time"), Unit::Items, 0, groups.len() as u64);
+    let task =
+        monitor.task(format!("send requests, {concurrency} at a time"), Unit::Items, 0, groups.len() as u64);
     let mut all = vec![Measurements::default(); 2];
     let first = drafted.counters()?;
     let mut before = first;
@@ -125,13 +135,14 @@ pub fn measure_served(
         }
         if pass == 0 {
             let now = drafted.counters()?;
-            let rounds = now[0] - before[0];
-            all[0].rounds.push((rounds + now[2] - before[2], rounds));
+            let rounds = now.rounds - before.rounds;
+            all[0].rounds.push((rounds + now.accepted - before.accepted, rounds));
             before = now;
         }
         task.advance(number as u64 + 1);
     }
-    let [rounds, proposed] = [0, 1].map(|which| before[which] - first[which]);
+    let rounds = before.rounds - first.rounds;
+    let proposed = before.proposed - first.proposed;
     if rounds <= 0.0 {
         return Err(drafted.no_counters());
     }

@@ -9,29 +9,30 @@ use crate::data::{DataPath, Sha256s};
 pub struct TaskConfig {
     #[serde(flatten)]
     pub kind: TaskKind,
-    /// Its rows, in the forms that `data.path` takes.
+    /// The task's rows, in the forms that `data.path` takes.
     pub path: DataPath,
     /// The SHA-256 of the file, or one for each file.
     pub sha256: Option<Sha256s>,
-    /// Reads only the first so many rows.
+    /// Reads only this many rows, from the start.
     #[schemars(range(min = 1))]
     pub limit: Option<usize>,
-    /// A minijinja template over a row's columns, or the name of one.
+    /// The prompt: a minijinja template over a row's columns, or a column's name.
     pub prompt: String,
-    /// The same for the right answer. In multiple choice it is an index from 0, or the choice's text.
+    /// The correct answer, as a template or a column's name. In multiple choice it is an index from 0, or the
+    /// choice's text.
     pub answer: String,
-    /// What stands between a prompt and its answer.
+    /// The text between a prompt and its answer.
     #[serde(default = "space")]
     pub delimiter: String,
-    /// How many solved examples come before each prompt: the first rows of `shots_path`.
+    /// The number of few-shot examples before each prompt. They are the first rows of `shots_path`.
     #[serde(default)]
     #[schemars(range(max = 1024))]
     pub shots: usize,
-    /// Their rows.
+    /// The rows of the few-shot examples.
     pub shots_path: Option<DataPath>,
     /// The SHA-256 of that file, or one for each file.
     pub shots_sha256: Option<Sha256s>,
-    /// Puts the prompt in the chat template, as a user's message after a turn for each example.
+    /// Applies the chat template. The prompt is a user message, after a user and an assistant turn for each example.
     #[serde(default)]
     pub chat: bool,
 }
@@ -43,20 +44,22 @@ fn space() -> String {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum TaskKind {
-    /// The choice with the highest log-probability wins. It gives `accuracy`, and `accuracy_norm`, which divides each by its characters.
+    /// The choice with the highest log-probability wins. The metrics are `accuracy`, and `accuracy_norm`, which
+    /// divides each log-probability by the choice's length in characters.
     MultipleChoice {
-        /// A template for each; or one column or expression that holds their list.
+        /// A list with a template for each choice; or one column or expression that holds the list of choices.
         choices: Texts,
     },
-    /// Scores the answer. It gives `accuracy`, where greedy decoding writes all of it, and `perplexity`.
+    /// Scores the given answer. The metrics are `perplexity`, and `accuracy`: how often greedy decoding would
+    /// produce the whole answer.
     Loglikelihood,
-    /// Writes an answer greedily, and gives `exact_match`.
+    /// Generates an answer greedily. The metric is `exact_match`.
     Generate {
         /// The most tokens in an answer.
         #[serde(default = "answer_tokens")]
         #[schemars(range(min = 1))]
         max_new_tokens: usize,
-        /// An answer ends before this text, or the first of these.
+        /// A stop string, or a list of them. The answer ends before the first one.
         stop: Option<Texts>,
         /// A regex. Its last match, or that match's first group, is compared in place of the whole text.
         extract: Option<String>,

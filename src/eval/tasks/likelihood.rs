@@ -9,12 +9,12 @@ use crate::error::Result;
 use crate::models::{CausalLm, Feed};
 use crate::ops::{self, Objective, Truth};
 
-const MOST_ROWS: usize = 256;
+const MAX_ROWS: usize = 256;
 
 /// A continuation's log-probability, and whether greedy decoding gives all of it.
 pub type Likelihood = (f64, bool);
 
-/// The tokens that are read to score one. What does not fit the context is cut from the prompt's start.
+/// The input tokens for scoring one continuation. A prompt that does not fit the context is truncated from the left.
 fn input(question: &Question, continuation: &[u32], context: usize) -> Vec<u32> {
     let all = [&question.prompt[..], &continuation[..continuation.len() - 1]].concat();
     all[all.len().saturating_sub(context)..].into()
@@ -25,12 +25,12 @@ fn longest_input(question: &Question, context: usize) -> Vec<u32> {
     input(question, longest.expect("a scored question has a continuation"), context)
 }
 
-/// As many rows at a time as have a small decoding state together.
+/// Splits the questions into batches whose decoding state (the KV cache) fits a fixed budget.
 pub fn batches<'a>(model: &dyn CausalLm, mut questions: &'a [Question]) -> Vec<&'a [Question]> {
     let budget = if model.head().backend.is_gpu() { 4 << 30 } else { 256 << 20 };
     let mut batches = Vec::new();
     while !questions.is_empty() {
-        let sums = questions.iter().take(MOST_ROWS).scan(0, |bytes, question| {
+        let sums = questions.iter().take(MAX_ROWS).scan(0, |bytes, question| {
             *bytes += model.state_bytes(longest_input(question, model.max_positions()).len());
             Some(*bytes)
         });
@@ -41,9 +41,10 @@ pub fn batches<'a>(model: &dyn CausalLm, mut questions: &'a [Question]) -> Vec<&
     batches
 }
 
-/// Of one label after each hidden state.
-fn read_labels(model: &dyn CausalLm, states: &Tensor, labels: &[u32]) -> Result<Vec<Likelihood>> {
-    let (head, mut all) = (model.head(), Vec::new());
+/// The likelihood of one label after each hidden state.
+fn score_labels(model: &dyn CausalLm, states: &Tensor, labels: &[u32]) -> Result<Vec<Likelihood>> {
+    let head = model.head();
+    let mut all = Vec::new();
     for rows in head.chunks(labels.len()) {
         let truth = Truth { labels: &labels[rows.clone()], target: None };
         let objective = [(Objective::CrossEntropy { target_labels: false }, 1.0)];
@@ -61,7 +62,7 @@ fn read_labels(model: &dyn CausalLm, states: &Tensor, labels: &[u32]) -> Result<
     Ok(all)
 }
 
-/// For each question, those of its continuations. A recurrent model gives one hidden state at a time.
+/// The likelihoods of each question's continuations. A recurrent model gives only one hidden state per pass.
 pub fn score(
     model: &dyn CausalLm,
     is_recurrent: bool,
@@ -72,8 +73,9 @@ pub fn score(
         Vec::from_iter(questions.iter().map(|question| Sample::unlabelled(longest_input(question, context))));
     let capacities = Vec::from_iter(room.iter().map(|longest| longest.tokens.len()));
     let mut session = model.start_decoding(&room, &capacities, &[])?;
-    // Each read is a continuation's number, and so many of its tokens, of which the last so many are scored.
-    let reads = Vec::from_iter(questions.iter().map(|question| {
+    // Each question's passes, as (continuation's index, tokens of it to read, how many of the last of those to
+    // score).
+    let passes = Vec::from_iter(questions.iter().map(|question| {
         let each = question.continuations.iter().enumerate().flat_map(|(number, (own, _))| {
             let scored = if is_recurrent { 1 } else { own.len() };
             (scored..=own.len()).map(move |length| (number, length, scored))
@@ -82,10 +84,12 @@ pub fn score(
     }));
     let mut results =
         Vec::from_iter(questions.iter().map(|question| vec![(0.0, true); question.continuations.len()]));
-    for round in 0..reads.iter().map(Vec::len).max().unwrap_or(0) {
-        let (mut inputs, mut labels, mut owners) = (Vec::new(), Vec::new(), Vec::new());
+    for round in 0..passes.iter().map(Vec::len).max().unwrap_or(0) {
+        let mut inputs = Vec::new();
+        let mut labels = Vec::new();
+        let mut owners = Vec::new();
         for (row, question) in questions.iter().enumerate() {
-            let Some(&(number, length, scored)) = reads[row].get(round) else { continue };
+            let Some(&(number, length, scored)) = passes[row].get(round) else { continue };
             let continuation = &question.continuations[number].0[..length];
             inputs.push((row, input(question, continuation, context), length, scored));
             labels.extend(&continuation[length - scored..]);
@@ -99,7 +103,7 @@ pub fn score(
         });
         let states = session.advance(&Vec::from_iter(feeds))?;
         for ((row, number), (more, is_greedy)) in
-            owners.into_iter().zip(read_labels(model, &states, &labels)?)
+            owners.into_iter().zip(score_labels(model, &states, &labels)?)
         {
             let own = &mut results[row][number];
             *own = (own.0 + more, own.1 && is_greedy);

@@ -20,8 +20,8 @@ pub struct TaskFiles {
     pub shots: Vec<DataFile>,
 }
 
-/// One row, as text.
-struct Written {
+/// One row with its templates filled in.
+struct RenderedRow {
     place: String,
     prompt: String,
     choices: Vec<String>,
@@ -30,9 +30,9 @@ struct Written {
 
 pub struct Question {
     pub prompt: Vec<u32>,
-    /// Those that are scored: the choices, or the answer alone. Each with its number of characters.
+    /// What is scored: the choices, or the answer alone. Each has its tokens and its length in characters.
     pub continuations: Vec<(Vec<u32>, usize)>,
-    /// The index of the right one, and its text.
+    /// The index of the correct continuation.
     pub right: usize,
     pub answer: String,
 }
@@ -50,7 +50,7 @@ impl TaskFiles {
             row_files(store, &config.path, config.sha256.as_ref()).map_err(|error| error.key("path"))?;
         let shots = match (&config.shots_path, config.shots) {
             (None, 1..) => {
-                return Err(Error::input("the task has `shots`, and no rows to take them from")
+                return Err(Error::input("the task sets `shots`, but has no rows to take the examples from")
                     .hint("set `shots_path`")
                     .key("shots"));
             }
@@ -102,17 +102,17 @@ impl Templates {
         })
     }
 
-    fn write(&self, row: &Row) -> Result<Written> {
+    fn render(&self, row: &Row) -> Result<RenderedRow> {
         let choices = match self.is_list {
             true => self.choices[0].list(row)?,
             false => self.choices.iter().map(|choice| choice.text(row)).collect::<Result<_>>()?,
         };
         if choices.iter().any(String::is_empty) || self.is_list && choices.is_empty() {
-            return Err(Error::input("a choice is empty, or there is none")
+            return Err(Error::input("a choice is empty, or the row has no choices")
                 .hint("fill it in, or remove the row")
                 .key("choices"));
         }
-        Ok(Written {
+        Ok(RenderedRow {
             place: row.place.clone(),
             prompt: self.prompt.text(row)?,
             choices,
@@ -120,14 +120,19 @@ impl Templates {
         })
     }
 
-    /// Each of the first rows, with the index and the text of its answer.
-    fn read(&self, store: &Store, files: &[DataFile], limit: usize) -> Result<Vec<(Written, usize, String)>> {
+    /// Reads up to `limit` rows, each with the index and the text of its correct answer.
+    fn read(
+        &self,
+        store: &Store,
+        files: &[DataFile],
+        limit: usize,
+    ) -> Result<Vec<(RenderedRow, usize, String)>> {
         let all = [&self.prompt, &self.answer].into_iter().chain(&self.choices);
         let columns = Vec::from_iter(all.flat_map(|template| &template.columns).map(String::as_str));
         let mut rows = Vec::new();
         read_rows(store, files, &columns, &mut |row| {
             store.monitor.proceed()?;
-            rows.push(self.write(&row).map_err(|error| error.within(&row.place))?);
+            rows.push(self.render(&row).map_err(|error| error.within(&row.place))?);
             Ok(if rows.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
         let answers = rows
@@ -147,12 +152,12 @@ impl Templates {
 }
 
 /// All the answers are indices, or all are texts. Where choices are numbers themselves, they may be either.
-fn right_choices(rows: &[Written], answers: &[String]) -> Result<Vec<usize>> {
-    let as_index = |(row, answer): (&Written, &String)| {
+fn right_choices(rows: &[RenderedRow], answers: &[String]) -> Result<Vec<usize>> {
+    let as_index = |(row, answer): (&RenderedRow, &String)| {
         // A table library writes whole numbers as `1.0` once their column has had a gap.
         answer.trim().trim_end_matches(".0").parse().ok().filter(|&index| index < row.choices.len())
     };
-    let as_text = |(row, answer): (&Written, &String)| {
+    let as_text = |(row, answer): (&RenderedRow, &String)| {
         row.choices.iter().position(|choice| choice.trim() == answer.trim())
     };
     let pairs = || rows.iter().zip(answers);
@@ -181,16 +186,16 @@ fn right_choices(rows: &[Written], answers: &[String]) -> Result<Vec<usize>> {
                 row.place,
                 row.choices.len()
             ))
-            .hint("give every row's as an index from 0, or every row's as the choice's text; `| int` turns true and false into indices"))
+            .hint("give all answers as indices from 0, or all as the choice's text; `| int` turns true and false into indices"))
         }
     }
 }
 
 /// What comes before a row's answer.
 enum Prompt {
-    /// To be given the tokens that every text begins with, or not.
+    /// The text, and whether the tokenizer should add its special start tokens, such as BOS.
     Text(String, bool),
-    /// Of a chat format whose text does not give the same tokens again.
+    /// Token ids, for a chat format whose text would not encode back to the same ids.
     Tokens(Vec<u32>),
 }
 
@@ -218,7 +223,7 @@ impl Prompt {
         Ok(if tokenizer.encode(&text)? == ids { Self::Text(text, false) } else { Self::Tokens(ids) })
     }
 
-    /// Whole, to be continued. An empty one is the token that begins or parts documents.
+    /// The whole prompt's tokens. An empty prompt becomes the end-of-text token.
     fn tokens(&self, tokenizer: &dyn Tokenizer) -> Result<Vec<u32>> {
         let ids = match self {
             Self::Text(text, true) => tokenizer.raw(text)?,
@@ -234,14 +239,15 @@ impl Prompt {
         }
     }
 
-    /// White space at its end belongs to the continuations. Each is what it adds to the tokens of the whole text.
+    /// The tokens of the prompt and of each continuation. Trailing white space moves to the continuations, and each
+    /// is the tokens of the joined text after the prompt's.
     fn split(
         &self,
         continuations: &[String],
         tokenizer: &dyn Tokenizer,
     ) -> Result<(Vec<u32>, Vec<Vec<u32>>)> {
-        let (text, is_raw) = match self {
-            Self::Text(text, is_raw) if !text.trim().is_empty() => (text, *is_raw),
+        let (text, adds_start) = match self {
+            Self::Text(text, adds_start) if !text.trim().is_empty() => (text, *adds_start),
             _ => {
                 return Ok((
                     self.tokens(tokenizer)?,
@@ -249,9 +255,9 @@ impl Prompt {
                 ));
             }
         };
-        let prompt = Self::Text(text.trim_end().into(), is_raw).tokens(tokenizer)?;
+        let prompt = Self::Text(text.trim_end().into(), adds_start).tokens(tokenizer)?;
         let each = continuations.iter().map(|own| {
-            let whole = Self::Text(format!("{text}{own}"), is_raw).tokens(tokenizer)?;
+            let whole = Self::Text(format!("{text}{own}"), adds_start).tokens(tokenizer)?;
             Ok(whole.get(prompt.len()..).unwrap_or_default().into())
         });
         let each = each.collect::<Result<_>>()?;
@@ -260,7 +266,7 @@ impl Prompt {
 }
 
 impl Task {
-    /// It finds all that is wrong with the rows, for models with this vocabulary and context.
+    /// Reads, checks and tokenizes the rows, for a model with this vocabulary size and context length.
     pub fn read(
         name: &str,
         config: &TaskConfig,
@@ -270,10 +276,10 @@ impl Task {
         store: &Store,
     ) -> Result<Self> {
         let templates = Templates::new(config)?;
-        // One more, for a row that is itself among them.
+        // One spare example, in case a row is itself among the examples.
         let examples = templates.read(store, &files.shots, config.shots + 1)?;
         let delimiter = if config.chat { "" } else { &config.delimiter };
-        let question = |(row, right, answer): &(Written, usize, String)| {
+        let question = |(row, right, answer): &(RenderedRow, usize, String)| {
             let others = examples
                 .iter()
                 .filter(|(other, ..)| (&other.prompt, &other.choices) != (&row.prompt, &row.choices));
@@ -300,14 +306,14 @@ impl Task {
             };
             if continuations.iter().any(|own| own.is_empty() || own.len() > context) {
                 return Err(Error::input(format!(
-                    "an answer adds no token to its prompt, or more than the model's {context}"
+                    "an answer has no tokens of its own, or more than the model's context of {context}"
                 ))
                 .hint("check the row, and the task's `delimiter`"));
             } else if let Some(id) =
                 continuations.iter().flatten().chain(&prompt).find(|&&id| id as usize >= vocab)
             {
                 return Err(Error::input(format!(
-                    "the id {id} lies outside the model's vocabulary of {vocab}"
+                    "the token id {id} is outside the model's vocabulary of {vocab}"
                 )));
             }
             let continuations =

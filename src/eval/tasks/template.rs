@@ -63,7 +63,8 @@ impl RowTemplate {
         Ok(own)
     }
 
-    /// In a list of them, a bare word such as `yes` is the choice itself.
+    /// A template of `choices`. In a list of choices, a bare word such as `yes` is the choice itself and not a
+    /// column.
     pub fn choice(source: &str, gives_all: bool) -> Result<Self> {
         Ok(Self { takes_names: gives_all, ..Self::new("choices", source)? })
     }
@@ -79,9 +80,10 @@ impl RowTemplate {
         missing.unwrap_or_else(|| Error::input(format!("`{}` fails: {error}", self.key))).key(self.key)
     }
 
-    /// With its type, if it is a column's name or one expression alone.
+    /// The template's value for a row. A column's name or a lone expression keeps its type, and anything else is
+    /// text.
     pub fn value(&self, row: &Row) -> Result<Value> {
-        // One word that names no column is a misspelt one, unless it is a number.
+        // A single word is taken as a column's name, so that a misspelt one is an error. A number is not.
         let is_name = self.source.starts_with(char::is_alphabetic)
             && self.source.chars().all(|c| c.is_alphanumeric() || "_.".contains(c));
         if self.takes_names && self.is_plain() && (is_name || row.cell(&self.source).is_some()) {
@@ -124,7 +126,11 @@ impl RowTemplate {
             Value::String(text) => Ok(text),
             Value::Number(number) => Ok(number.to_string()),
             Value::Bool(truth) => Ok(if truth { "True" } else { "False" }.into()),
-            _ => Err(Error::input(format!("`{}` gives something that is not text", self.key)).key(self.key)),
+            _ => Err(Error::input(format!(
+                "`{}` gives a value that is not text, a number or a boolean",
+                self.key
+            ))
+            .key(self.key)),
         }
     }
 

@@ -1,24 +1,24 @@
-//! From measurements of groups of prompts to figures with standard errors.
+//! Turns measurements of groups of prompts into metrics with standard errors.
 
 use std::ops::Range;
 
 use serde::Serialize;
 
-/// A standard error needs at least so many timings.
-const LEAST_TIMINGS: usize = 3;
-/// A group of prompts fills its batch up to so many times, so that most of it runs at the full size.
+/// The fewest timings for a standard error.
+const MIN_TIMINGS: usize = 3;
+/// A group has up to this many batches of prompts, so that most of it runs at the full batch size.
 const GROUP_BATCHES: usize = 4;
 
-/// The groups of so many prompts that are timed one after the other, with the pass that each is in. Where they are
-/// few, they are repeated.
+/// Splits the prompts into groups to time, each with the number of its pass. With too few groups, there are several
+/// passes.
 pub fn groups(prompts: usize, batch_size: usize) -> Vec<(usize, Range<usize>)> {
     let size = if batch_size == 1 {
         1
     } else {
-        (prompts / LEAST_TIMINGS).clamp(batch_size, GROUP_BATCHES * batch_size)
+        (prompts / MIN_TIMINGS).clamp(batch_size, GROUP_BATCHES * batch_size)
     };
     let count = (prompts / size).max(1);
-    let passes = 0..LEAST_TIMINGS.div_ceil(count);
+    let passes = 0..MIN_TIMINGS.div_ceil(count);
     passes
         .flat_map(|pass| {
             (0..count).map(move |group| (pass, prompts * group / count..prompts * (group + 1) / count))
@@ -28,10 +28,13 @@ pub fn groups(prompts: usize, batch_size: usize) -> Vec<(usize, Range<usize>)> {
 
 /// The ratio of two sums over independent pairs, and with two pairs or more its standard error.
 fn ratio(pairs: &[(f64, f64)]) -> Option<(f64, Option<f64>)> {
-    let (top, bottom) = pairs.iter().fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
-    let (ratio, count) = (top / bottom, pairs.len() as f64);
-    let squares: f64 = pairs.iter().map(|(top, bottom)| (top - ratio * bottom).powi(2)).sum();
-    let error = (count > 1.0).then(|| (squares * count / (count - 1.0)).sqrt() / bottom);
+    let (numerator, denominator) =
+        pairs.iter().fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
+    let ratio = numerator / denominator;
+    let count = pairs.len() as f64;
+    let squares: f64 =
+        pairs.iter().map(|(numerator, denominator)| (numerator - ratio * denominator).powi(2)).sum();
+    let error = (count > 1.0).then(|| (squares * count / (count - 1.0)).sqrt() / denominator);
     ratio.is_finite().then_some((ratio, error))
 }
 
@@ -104,7 +107,7 @@ mod tests {
     fn the_groups_of_a_pass_cover_each_prompt_once() {
         for (prompts, batch_size) in [(1, 1), (7, 1), (5, 8), (67, 4)] {
             let all = groups(prompts, batch_size);
-            assert!(all.len() >= LEAST_TIMINGS);
+            assert!(all.len() >= MIN_TIMINGS);
             assert!(all.into_iter().filter(|(pass, _)| *pass == 0).flat_map(|(_, own)| own).eq(0..prompts));
         }
     }
