@@ -2,6 +2,12 @@
 
 use std::sync::LazyLock;
 
+use crate::error::{Error, Result};
+
+const VARIABLE: &str = "RUNNER_SIMD";
+/// Its values. Each is valid on any processor, since it is only an upper limit.
+const CAPS: [&str; 3] = ["portable", "avx2", "avx512"];
+
 /// An instruction set. A processor that has one has the earlier ones too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
@@ -29,7 +35,7 @@ impl Level {
     /// The supported level that `cap` names, or else the widest.
     fn capped(cap: &str) -> Self {
         let supported = Self::supported();
-        let named = supported.iter().find(|level| level.name().to_lowercase() == cap);
+        let named = supported.iter().find(|level| level.name().eq_ignore_ascii_case(cap));
         *named.unwrap_or(&supported[supported.len() - 1])
     }
 
@@ -53,11 +59,29 @@ thread_local! {
     static THREAD_LEVEL: std::cell::Cell<Option<Level>> = const { std::cell::Cell::new(None) };
 }
 
+/// The value of `RUNNER_SIMD`, which is empty if it is not set.
+fn cap() -> String {
+    std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into()
+}
+
+/// Fails if `RUNNER_SIMD` has an unknown value. [`level`] cannot fail, so a command calls this when it starts.
+pub fn check_simd_variable() -> Result<()> {
+    check_cap(&cap())
+}
+
+fn check_cap(cap: &str) -> Result<()> {
+    if cap.is_empty() || CAPS.iter().any(|known| known.eq_ignore_ascii_case(cap)) {
+        return Ok(());
+    }
+    let valid = CAPS.join("`, `");
+    Err(Error::input(format!("the environment variable {VARIABLE} has the unknown value {cap:?}"))
+        .hint(format!("choose from `{valid}`; or unset it to use the best instructions of this CPU")))
+}
+
 /// The widest instructions that this processor has. `RUNNER_SIMD=avx2` or `portable` caps them.
 #[inline]
 pub fn level() -> Level {
-    static LEVEL: LazyLock<Level> =
-        LazyLock::new(|| Level::capped(&std::env::var("RUNNER_SIMD").unwrap_or_default()));
+    static LEVEL: LazyLock<Level> = LazyLock::new(|| Level::capped(&cap()));
     #[cfg(test)]
     if let Some(level) = THREAD_LEVEL.get() {
         return level;
@@ -65,12 +89,10 @@ pub fn level() -> Level {
     *LEVEL
 }
 
-/// Whether instructions for narrow types may be used beside the level's own. `RUNNER_SIMD` rules them out.
+/// Whether the bf16 and int8 instructions (AVX512-BF16, VNNI) may be used. Setting `RUNNER_SIMD` turns them off.
 pub fn allows_extensions() -> bool {
-    static WIDEST: LazyLock<Option<Level>> = LazyLock::new(|| {
-        let is_capped = std::env::var("RUNNER_SIMD").is_ok_and(|cap| !cap.is_empty());
-        Level::supported().pop().filter(|_| !is_capped)
-    });
+    static WIDEST: LazyLock<Option<Level>> =
+        LazyLock::new(|| Level::supported().pop().filter(|_| cap().is_empty()));
     *WIDEST == Some(level())
 }
 
@@ -91,6 +113,17 @@ mod tests {
         assert_eq!(Level::capped("portable"), Level::Portable);
         assert_eq!(Level::capped("avx2"), *supported.get(1).unwrap_or(&Level::Portable));
         assert_eq!(Level::capped("avx512"), widest);
+    }
+
+    #[test]
+    fn an_unknown_cap_is_refused_with_the_valid_ones() {
+        for cap in ["", "portable", "avx2", "AVX2", "avx512"] {
+            assert!(check_cap(cap).is_ok(), "{cap}");
+        }
+        assert_eq!(Level::capped("PORTABLE"), Level::Portable);
+        let error = check_cap("sse2").unwrap_err();
+        assert!(error.to_string().contains("RUNNER_SIMD has the unknown value \"sse2\""));
+        assert!(error.0.hint.unwrap().contains("`portable`, `avx2`, `avx512`"));
     }
 
     #[test]

@@ -8,7 +8,7 @@ mod vector;
 pub mod x86;
 
 pub(in crate::ops) use dispatch::wide;
-pub use level::{Level, allows_extensions, instructions, level};
+pub use level::{Level, allows_extensions, check_simd_variable, instructions, level};
 pub use portable::Portable;
 #[cfg(not(target_arch = "x86_64"))]
 pub use portable::prefetch;
