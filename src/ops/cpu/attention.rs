@@ -11,11 +11,11 @@ use super::memory::{assume_init, filled, row, uninit};
 use super::simd::{LANES, prefetch, wide};
 use crate::ops::Heads;
 
-/// Rows in a tile: queries times the heads that share a key head.
+/// Rows in a tile: queries times the query heads that share a KV head.
 const TILE: usize = 96;
 
-/// A tile of so few queries spends its time waiting for the cache of keys and values.
-const DECODED: usize = 8;
+/// A tile with at most this many queries, as in decoding, is bound by reading the KV cache.
+const DECODE_QUERIES: usize = 8;
 
 pub struct Keys<'a> {
     pub keys: &'a [f32],
@@ -30,7 +30,7 @@ pub struct Attention<'a> {
     pub gemm: Gemm,
 }
 
-/// Some queries, for all the heads that read one key head.
+/// A range of queries, for all the query heads that share one KV head.
 struct Tile {
     queries: Range<usize>,
     kv_head: usize,
@@ -57,8 +57,8 @@ impl Attention<'_> {
         let logsumexp_view = Out::uninit(&mut logsumexp, count, heads);
         let tiles: Vec<Tile> = self.tasks().into_iter().flatten().collect();
         tiles.into_par_iter().for_each(|tile| {
-            if tile.queries.len() <= DECODED {
-                self.request_values(&tile);
+            if tile.queries.len() <= DECODE_QUERIES {
+                self.prefetch_values(&tile);
             }
             let (_, mut weights) = self.scores(&tile);
             let mut log_totals = Vec::with_capacity(tile.queries.len() * group);
@@ -72,7 +72,7 @@ impl Attention<'_> {
                 log_totals.push(top + total.ln());
                 totals.push(total);
             });
-            let mut mixed = self.mix(&tile, &weights, |segment| segment.values);
+            let mut mixed = self.matmul(&tile, &weights, |segment| segment.values);
             for (mixed, total) in mixed.chunks_exact_mut(dim).zip(totals).filter(|(_, total)| *total != 0.0) {
                 mixed.iter_mut().for_each(|value| *value /= total);
             }
@@ -105,7 +105,7 @@ impl Attention<'_> {
                 let (queries, mut weights) = self.scores(&tile);
                 let d_mixed = self.gather(&tile, gradient, 1.0);
                 let mixed = self.gather(&tile, output, 1.0);
-                let mut d_scores = self.compare(&tile, &d_mixed, |segment| segment.values);
+                let mut d_scores = self.matmul_transposed(&tile, &d_mixed, |segment| segment.values);
                 let lines = weights.chunks_exact_mut(tile.width).zip(d_scores.chunks_exact_mut(tile.width));
                 wide!(for (index, (weights, d_scores)) in lines.enumerate() {
                     let query = tile.queries.start + index / group;
@@ -128,7 +128,7 @@ impl Attention<'_> {
                         self.gemm.serial(out, left.t(), Matrix::new(right, rows, dim), true);
                     }
                 }
-                let d_tile = self.mix(&tile, &d_scores, |segment| segment.keys);
+                let d_tile = self.matmul(&tile, &d_scores, |segment| segment.keys);
                 // SAFETY: tiles differ in their queries or their heads.
                 unsafe { self.scatter(&tile, &d_tile, self.heads.scale(), &d_queries) };
             }
@@ -194,8 +194,8 @@ impl Attention<'_> {
         total
     }
 
-    /// So that they arrive while the keys are read. They lie too far apart for the processor to foresee.
-    fn request_values(&self, tile: &Tile) {
+    /// Prefetches the values while the keys are read. They lie too far apart for the hardware prefetcher.
+    fn prefetch_values(&self, tile: &Tile) {
         for (values, _) in self.seen(tile, |segment| segment.values) {
             for key in 0..values.dims().0 {
                 let start = values.at(key, 0).as_ptr();
@@ -207,12 +207,17 @@ impl Attention<'_> {
     /// The tile's scaled queries, and their dot products with its keys.
     fn scores(&self, tile: &Tile) -> (Vec<f32>, Vec<f32>) {
         let queries = self.gather(tile, self.queries, self.heads.scale());
-        let scores = self.compare(tile, &queries, |segment| segment.keys);
+        let scores = self.matmul_transposed(tile, &queries, |segment| segment.keys);
         (queries, scores)
     }
 
     /// `[rows, dim]` times the transposed keys or values that the tile sees.
-    fn compare(&self, tile: &Tile, left: &[f32], pick: impl for<'k> Fn(&Keys<'k>) -> &'k [f32]) -> Vec<f32> {
+    fn matmul_transposed(
+        &self,
+        tile: &Tile,
+        left: &[f32],
+        pick: impl for<'k> Fn(&Keys<'k>) -> &'k [f32],
+    ) -> Vec<f32> {
         let rows = left.len() / self.heads.dim;
         let mut out = vec![0.0; rows * tile.width];
         for (right, first) in self.seen(tile, pick) {
@@ -223,7 +228,7 @@ impl Attention<'_> {
     }
 
     /// `[rows, width]` times the keys or values that the tile sees.
-    fn mix(&self, tile: &Tile, left: &[f32], pick: impl for<'k> Fn(&Keys<'k>) -> &'k [f32]) -> Vec<f32> {
+    fn matmul(&self, tile: &Tile, left: &[f32], pick: impl for<'k> Fn(&Keys<'k>) -> &'k [f32]) -> Vec<f32> {
         let rows = left.len() / tile.width;
         let mut out = vec![0.0; rows * self.heads.dim];
         for (right, first) in self.seen(tile, pick) {

@@ -1,10 +1,10 @@
 //! bf16 operands: how numbers are rounded, and the processor's instruction that multiplies two pairs at once.
 //!
-//! The product of two bf16 numbers is exact in f32. So the f32 kernel on rounded operands is the instruction's
-//! portable twin, and gives the same bits.
+//! The product of two bf16 numbers is exact in f32. So the f32 kernel on rounded operands is a portable
+//! equivalent of the instruction, and gives the same bits.
 
 /// The bits of 2⁻⁵⁶. Smaller numbers become 0, so that no sum is ever subnormal: the instruction would drop one
-/// that its twin keeps.
+/// that the f32 kernel keeps.
 const SMALLEST: u32 = (127 - 56) << 23;
 
 /// To the nearest bf16, and at a tie to the even one.
@@ -55,7 +55,7 @@ pub mod native {
         unsafe { transmute(order) }
     }
 
-    /// Of neighbours in one row, and of the same column in two rows.
+    /// The pairings of neighbours in one row, and of the same column in two rows.
     pub const ALONG: __m512i = pairing(2, 1);
     pub const ACROSS: __m512i = pairing(1, 16);
 

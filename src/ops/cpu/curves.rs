@@ -49,8 +49,8 @@ impl Curve for Silu {
 
     #[inline(always)]
     fn times_slope(self, factor: f32, x: f32) -> f32 {
-        let open = sigmoid(x);
-        factor * open * (1.0 + x * (1.0 - open))
+        let gate = sigmoid(x);
+        factor * gate * (1.0 + x * (1.0 - gate))
     }
 }
 
@@ -65,8 +65,8 @@ impl Curve for Sigmoid {
 
     #[inline(always)]
     fn times_slope(self, factor: f32, x: f32) -> f32 {
-        let open = sigmoid(x);
-        factor * open * (1.0 - open)
+        let gate = sigmoid(x);
+        factor * gate * (1.0 - gate)
     }
 }
 
@@ -104,19 +104,19 @@ const STEEPNESS: f32 = 2.0 * SQRT_2_OVER_PI as f32;
 
 /// The tanh approximation of Φ.
 #[inline(always)]
-fn nearly_normal(x: f32) -> f32 {
+fn tanh_cdf(x: f32) -> f32 {
     sigmoid(STEEPNESS * x * (1.0 + CUBIC as f32 * x * x))
 }
 
 impl Curve for TanhGelu {
     #[inline(always)]
     fn times_value(self, factor: f32, x: f32) -> f32 {
-        factor * (x * nearly_normal(x))
+        factor * (x * tanh_cdf(x))
     }
 
     #[inline(always)]
     fn times_slope(self, factor: f32, x: f32) -> f32 {
-        let cdf = nearly_normal(x);
+        let cdf = tanh_cdf(x);
         factor * (cdf + x * cdf * (1.0 - cdf) * STEEPNESS * (1.0 + 3.0 * CUBIC as f32 * x * x))
     }
 }

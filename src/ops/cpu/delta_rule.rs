@@ -10,8 +10,8 @@ use super::math::dot;
 use super::simd::wide;
 
 const BLOCK: usize = 64;
-/// The decay's gradient follows from that of the token before. So that rounding does not pile up, it is worked
-/// out afresh after so many tokens.
+/// The decay's gradient is updated from the previous token's. It is recomputed every this many tokens, so that
+/// rounding errors do not pile up.
 pub const RESTART: usize = 64;
 
 type Lanes = [f32; BLOCK];
@@ -174,7 +174,7 @@ impl Head<'_> {
         let d_values = Features { data: &all.values, step: dim, dim };
         let mut block = Block::zeros(dim);
         let mut restarts = Vec::new();
-        // What each key gets for being written, as against read.
+        // Each key's gradient through the state's update, as opposed to through reading the state.
         let mut d_written = vec![[0.0; BLOCK]; tokens];
         wide!({
             for token in (0..tokens).rev() {

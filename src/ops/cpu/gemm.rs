@@ -15,16 +15,17 @@ use super::pack::Operands;
 use super::simd::{Element, LANES};
 use super::tasks::{HEIGHT, Tasks, split};
 
-/// Up to this many rows, B is read where it lies, since a packed copy would hardly be reused.
+/// Up to this many rows of A, B is read in place, since a packed copy would hardly be reused.
 const FEW_ROWS: usize = 4 * STRIP;
-/// Panels are also read where they lie while A has no more words than this, and so stays in the L2 cache.
+/// A B in panels is also read in place while A has at most this many 32-bit words, and so stays in the L2 cache.
 const SMALL_A: usize = 112 << 10;
-/// Beside AVX-512 they are for any number of rows, in groups of about so many words, unless k has more than this.
+/// With AVX-512, panels are read in place for any number of rows, in groups of about this many words of A.
 const GROUP_WORDS: usize = 64 << 10;
+/// That holds only while a row of A has at most this many words.
 const LONGEST_IN_PLACE: usize = 3072;
 
 /// Whether the processor has AVX-512, and with it a larger L2 cache.
-fn is_wide() -> bool {
+fn has_avx512() -> bool {
     #[cfg(target_arch = "x86_64")]
     if super::simd::level() == super::simd::Level::Avx512 {
         return true;
@@ -34,10 +35,10 @@ fn is_wide() -> bool {
 
 /// The most rows and columns of a packed block of B, which stays in the L2 cache.
 fn block_size() -> (usize, usize) {
-    if is_wide() { (384, 384) } else { (288, 288) }
+    if has_avx512() { (384, 384) } else { (288, 288) }
 }
 
-/// One way to multiply.
+/// A matmul's precision and kernels.
 #[derive(Debug, Clone, Copy)]
 pub struct Gemm {
     pub operands: Operands,
@@ -66,7 +67,7 @@ impl Gemm {
             let rows = kernel.quantize(a);
             Tasks::by_columns(dims, width, true)
                 .run(c, |c, corner| kernel.multiply(c, &rows, weights, corner, add));
-        } else if is_wide()
+        } else if has_avx512()
             && m >= 2 * HEIGHT
             && words <= LONGEST_IN_PLACE
             && !a.is_transposed()
@@ -192,8 +193,8 @@ impl Gemm {
         });
     }
 
-    /// Whether B is better left unpacked, for so many rows of A. In bf16 only panels of that type can be, which
-    /// were rounded when they were laid out.
+    /// Whether B is better read in place than packed, for this many rows of A. In bf16 that needs bf16 panels, which
+    /// are already rounded.
     fn reads_in_place<E: Element>(self, b: &Matrix<E>, rows: usize) -> bool {
         let k = b.dims().0;
         let per_word = self.operands.per_word();
@@ -308,7 +309,7 @@ fn checked_dims<E: Element>(c: &Out, a: &Matrix<f32>, b: &Matrix<E>, add: bool) 
     (m, n, k)
 }
 
-/// Lends so many of this thread's floats, from the start of a cache line.
+/// Calls `work` with this many floats of thread-local scratch memory, aligned to a cache line.
 fn with_scratch(floats: usize, work: impl FnOnce(&mut [f32])) {
     thread_local! {
         static SCRATCH: RefCell<Vec<Tile>> = const { RefCell::new(Vec::new()) };

@@ -136,7 +136,7 @@ impl<E: Element> Strip<E> {
         unsafe {
             let mut sums = [[M::Vector::splat(0.0); P]; R];
             for r in 0..R {
-                // With each tile one more line of the next strip of A, and the tile of C below this one.
+                // Each tile prefetches one more cache line of the next strip of A, and the tile of C below it.
                 prefetch(self.a.wrapping_add((R + r) * self.a_row + self.cols - LANES));
                 for p in 0..P {
                     prefetch(self.c.wrapping_add((R + r) * self.c_row + p * LANES));
@@ -147,8 +147,7 @@ impl<E: Element> Strip<E> {
             }
             let mut a = self.a;
             let mut b = self.b;
-            // Unrolled, the loop spends its instructions on numbers rather than on addresses. That counts
-            // most when another thread shares the core.
+            // Unrolling saves address arithmetic, which matters most when another thread shares the core.
             let rounds = if self.b_step == LANES { self.depth / UNROLL } else { 0 };
             for _ in 0..rounds {
                 for k in 0..UNROLL {
@@ -183,7 +182,7 @@ impl<E: Element> Strip<E> {
             let mut panels = [M::Vector::splat(0.0); P];
             for p in 0..P {
                 panels[p] = M::load(b.add(p * self.b_jump));
-                prefetch(b.wrapping_add(p * self.b_jump + AHEAD));
+                prefetch(b.wrapping_add(p * self.b_jump + PREFETCH_DISTANCE));
             }
             for r in 0..R {
                 let value = M::Vector::splat(*a.add(r * self.a_row));
@@ -197,5 +196,5 @@ impl<E: Element> Strip<E> {
 
 const UNROLL: usize = 4;
 
-/// How many elements of a panel are requested before they are needed.
-const AHEAD: usize = 32 * LANES;
+/// The prefetch distance in a panel, in elements.
+const PREFETCH_DISTANCE: usize = 32 * LANES;

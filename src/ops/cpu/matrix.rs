@@ -44,7 +44,7 @@ impl<'a, E: Element> Matrix<'a, E> {
     }
 
     pub fn strided(data: &'a [E], rows: usize, cols: usize, step: usize) -> Self {
-        assert!(rows == 0 || (rows - 1) * step + cols <= data.len(), "a matrix outruns its memory");
+        assert!(rows == 0 || (rows - 1) * step + cols <= data.len(), "a matrix is larger than its buffer");
         Self {
             data,
             rows,
@@ -59,7 +59,7 @@ impl<'a, E: Element> Matrix<'a, E> {
 
     /// Panels of 16 columns, each `[rows, 16]`: the form that a matmul reads fastest.
     pub fn panels(data: &'a [E], rows: usize, cols: usize) -> Self {
-        assert!(rows * cols.next_multiple_of(LANES) <= data.len(), "panels outrun their memory");
+        assert!(rows * cols.next_multiple_of(LANES) <= data.len(), "the panels are larger than their buffer");
         Self {
             data,
             rows,
@@ -88,7 +88,7 @@ impl<'a, E: Element> Matrix<'a, E> {
         }
     }
 
-    /// Those of the stored form's element (r, c) and of the ones after it.
+    /// The FP8 scales, starting with that of the stored form's element (r, c).
     #[inline(always)]
     fn fp8_scales(&self, values: &'a [f32], block: usize, r: usize, c: usize) -> &'a [f32] {
         let blocks = (self.jump / LANES).div_ceil(block);

@@ -27,7 +27,7 @@ impl Operands {
         }
     }
 
-    /// The room that so many steps of k take, in whole tiles.
+    /// The words that `depth` steps of k take, rounded up to whole tiles.
     pub fn padded(self, depth: usize) -> usize {
         depth.div_ceil(self.per_word()).next_multiple_of(LANES)
     }

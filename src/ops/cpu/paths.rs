@@ -1,5 +1,5 @@
-//! Which instructions the bf16 and int8 matmuls use. Each is compared with its portable twin before its first
-//! use, and the twin takes its place if a single bit differs.
+//! Which instructions the bf16 and int8 matmuls use. Each native kernel is compared with the portable one before its
+//! first use, and the portable one replaces it if a single bit differs.
 
 use std::sync::OnceLock;
 use std::time::Instant;
@@ -17,11 +17,11 @@ impl Gemm {
     pub const F32: Self = Self { operands: Operands::F32, int8: int8_kernel };
 
     pub fn new(is_bf16: bool) -> Self {
-        static VERDICT: OnceLock<bool> = OnceLock::new();
+        static AGREES: OnceLock<bool> = OnceLock::new();
         if !is_bf16 {
             return Self::F32;
         }
-        let native = native_bf16().filter(|&own| remembered(&VERDICT, || bf16_agrees(own)));
+        let native = native_bf16().filter(|&own| cached(&AGREES, || bf16_agrees(own)));
         Self { operands: native.unwrap_or(Operands::Rounded), ..Self::F32 }
     }
 }
@@ -35,15 +35,16 @@ fn native_bf16() -> Option<Operands> {
 }
 
 fn int8_kernel() -> Kernel {
-    static VERDICTS: [OnceLock<bool>; 4] = [const { OnceLock::new() }; 4];
-    let agrees = |&kernel: &Kernel| remembered(&VERDICTS[kernel.index()], || int8_agrees(kernel));
+    static AGREES: [OnceLock<bool>; 4] = [const { OnceLock::new() }; 4];
+    let agrees = |&kernel: &Kernel| cached(&AGREES[kernel.index()], || int8_agrees(kernel));
     Kernel::supported().into_iter().rfind(agrees).unwrap_or(Kernel::PORTABLE)
 }
 
-/// It holds no lock during the check, since a thread that waits for others may take on work that asks again.
-fn remembered(verdict: &OnceLock<bool>, check: impl FnOnce() -> bool) -> bool {
-    let found = verdict.get().copied().unwrap_or_else(check);
-    *verdict.get_or_init(|| found)
+/// Caches a check's result. It holds no lock during the check, since a rayon thread that waits may steal work that
+/// asks again.
+fn cached(cell: &OnceLock<bool>, check: impl FnOnce() -> bool) -> bool {
+    let found = cell.get().copied().unwrap_or_else(check);
+    *cell.get_or_init(|| found)
 }
 
 /// The name of the instructions that bf16 matmuls use.
@@ -65,15 +66,15 @@ pub fn int8_time_share() -> f64 {
     if int8_path().ends_with("VNNI") { 0.5 } else { 0.85 }
 }
 
-/// For each of the processor's own paths: its type, its name, and whether it gives its twin's bits.
+/// For each of the processor's own paths: its type, its name, and whether it gives the portable kernel's bits.
 pub fn check_twins() -> Vec<(&'static str, &'static str, bool)> {
     let bf16 = native_bf16().map(|own| ("bf16", "AVX512-BF16", bf16_agrees(own)));
     let int8 = Kernel::supported().into_iter().filter(|&kernel| kernel != Kernel::PORTABLE);
     bf16.into_iter().chain(int8.map(|kernel| ("int8", kernel.name(), int8_agrees(kernel)))).collect()
 }
 
-/// Of both signs, and of sizes from 2⁻⁷⁰ to 4.
-fn numbers(seed: u32, count: usize) -> Vec<f32> {
+/// Pseudo-random values of both signs, with magnitudes from 2⁻⁷⁰ to 4.
+fn test_values(seed: u32, count: usize) -> Vec<f32> {
     let each = (0..count as u32).map(|index| {
         let bits = (index ^ seed << 20).wrapping_mul(0x9e37_79b9).rotate_left(15).wrapping_mul(0x85eb_ca6b);
         let exponent = 128 - if bits.is_multiple_of(11) { bits % 71 } else { bits % 5 };
@@ -88,9 +89,9 @@ fn bits(results: &[Vec<f32>]) -> Vec<u32> {
 
 fn bf16_agrees(native: Operands) -> bool {
     SIZES.into_iter().all(|[m, n, k]| {
-        let (a, b) = (numbers(1, m * k), numbers(2, k * n.next_multiple_of(LANES)));
+        let (a, b) = (test_values(1, m * k), test_values(2, k * n.next_multiple_of(LANES)));
         let panels = Vec::from_iter(b.iter().map(|&value| half::bf16::from_f32(super::bf16::round(value))));
-        let [own, twin] = [native, Operands::Rounded].map(|operands| {
+        let [own, portable] = [native, Operands::Rounded].map(|operands| {
             let gemm = Gemm { operands, ..Gemm::F32 };
             bits(&[
                 gemm.matmul(Matrix::new(&a, m, k), Matrix::new(&b, n, k).t()),
@@ -98,19 +99,19 @@ fn bf16_agrees(native: Operands) -> bool {
                 gemm.matmul(Matrix::new(&a, m, k), Matrix::panels(&panels, k, n)),
             ])
         });
-        own == twin
+        own == portable
     })
 }
 
 fn int8_agrees(kernel: Kernel) -> bool {
     SIZES.into_iter().all(|[m, n, k]| {
-        let a = numbers(1, m * k);
-        let bytes = int8::to_panels(&int8::quantize(&numbers(2, n * k), k).0, n, k);
+        let a = test_values(1, m * k);
+        let bytes = int8::to_panels(&int8::quantize(&test_values(2, n * k), k).0, n, k);
         let scales =
-            Vec::from_iter(numbers(3, bytes.len() / int8::BLOCK).into_iter().map(half::bf16::from_f32));
+            Vec::from_iter(test_values(3, bytes.len() / int8::BLOCK).into_iter().map(half::bf16::from_f32));
         let weights = int8::Panels::new(&bytes, &scales, 0, n, k);
-        let [own, twin] = [kernel, Kernel::PORTABLE].map(|kernel| {
-            let mut c = numbers(4, m * n);
+        let [own, portable] = [kernel, Kernel::PORTABLE].map(|kernel| {
+            let mut c = test_values(4, m * n);
             kernel.multiply(
                 Out::new(&mut c, m, n),
                 &kernel.quantize(Matrix::new(&a, m, k)),
@@ -120,7 +121,7 @@ fn int8_agrees(kernel: Kernel) -> bool {
             );
             bits(&[c])
         });
-        own == twin
+        own == portable
     })
 }
 

@@ -10,9 +10,9 @@ use super::simd::LANES;
 
 /// Rows of A that are packed at a time: whole strips and whole tiles.
 pub const HEIGHT: usize = 48;
-/// Rows that are worth packing B once more for.
+/// The fewest rows for a task, since each task packs B again.
 const TASK_ROWS: usize = 192;
-/// Multiply-adds that are worth a second thread.
+/// The fewest multiply-adds for which a second thread pays off.
 const WORTH_SPLITTING: usize = 1 << 16;
 /// A B with more columns than this is cut up even where no task packs it, so that each part comes from memory once.
 const MANY_COLUMNS: usize = 2048;
@@ -47,7 +47,7 @@ impl Tasks {
         Self { rows: (row_tasks, HEIGHT), cols: (column_tasks, LANES) }
     }
 
-    /// For a B that is read where it lies. Each task has its own rows of A, and at most so many.
+    /// For a B that is read in place. Each task has its own rows of A, at most `most` of them.
     pub fn by_rows((m, n, _): (usize, usize, usize), most: usize) -> Self {
         let threads = rayon::current_num_threads();
         let needed = m.div_ceil(most);

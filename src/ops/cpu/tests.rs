@@ -121,7 +121,7 @@ fn a_matmul_of_several_blocks_is_the_same_chain() {
 }
 
 #[test]
-fn the_processors_own_instructions_agree_with_their_twins() {
+fn native_kernels_agree_with_the_portable_ones() {
     assert!(check_twins().iter().all(|(.., agrees)| *agrees), "{:?}", check_twins());
 }
 

@@ -1,6 +1,6 @@
 //! The pool of threads that the CPU's ops share.
 
-/// Elements that are worth handing to another thread.
+/// The fewest elements that are worth handing to another thread.
 pub const GRAIN: usize = 1 << 14;
 
 /// Sets the number of threads, once for a process, and returns the number in use.

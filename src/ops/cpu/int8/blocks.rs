@@ -12,9 +12,9 @@ pub(super) const QUADS: usize = BLOCK / 4;
 /// A weight is stored as its value plus this, since the instructions want one side unsigned.
 pub(super) const OFFSET: u8 = 128;
 
-/// The bits of the largest size. Those of a NaN are larger than any number's.
+/// The largest magnitude. It compares bits, so a NaN wins and is passed on.
 #[inline(always)]
-fn largest(values: &[f32; BLOCK]) -> f32 {
+fn max_abs(values: &[f32; BLOCK]) -> f32 {
     let mut bits = 0;
     for value in values {
         let size = value.to_bits() & 0x7fff_ffff;
@@ -23,10 +23,10 @@ fn largest(values: &[f32; BLOCK]) -> f32 {
     f32::from_bits(bits)
 }
 
-/// The nearest multiples of `scale`, which is at least a 127th of the largest.
+/// Each value divided by `scale` and rounded. `scale` is at least 1/127 of the largest magnitude.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-fn multiples(values: &[f32; BLOCK], scale: f32) -> [i32; BLOCK] {
+fn quantized(values: &[f32; BLOCK], scale: f32) -> [i32; BLOCK] {
     // Adding 1.5·2²³ rounds to a whole number, and leaves it in the low bits.
     const ROUND: f32 = 12_582_912.0;
     let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
@@ -37,7 +37,7 @@ fn multiples(values: &[f32; BLOCK], scale: f32) -> [i32; BLOCK] {
     out
 }
 
-/// In f32, and filled up with zeros.
+/// Converts a block to f32, padded with zeros.
 #[inline(always)]
 unsafe fn widened<V: Vector, E: Element>(values: &[E]) -> [f32; BLOCK] {
     let mut block = [0.0; BLOCK];
@@ -63,8 +63,8 @@ pub fn quantize<E: Element>(weights: &[E], width: usize) -> (Vec<u8>, Vec<f32>) 
             for (index, bytes) in bytes.chunks_mut(BLOCK).enumerate() {
                 // SAFETY: `wide!` chose instructions that the processor has.
                 let values = unsafe { widened::<V, E>(&weights[index * BLOCK..]) };
-                scales[index] = f32::from_bits(((largest(&values) / 127.0).to_bits() + 0xffff) & 0xffff_0000);
-                let stored = multiples(&values, scales[index]);
+                scales[index] = f32::from_bits(((max_abs(&values) / 127.0).to_bits() + 0xffff) & 0xffff_0000);
+                let stored = quantized(&values, scales[index]);
                 for (at, byte) in bytes.iter_mut().enumerate() {
                     *byte = stored[at] as u8 ^ OFFSET;
                 }
@@ -76,7 +76,7 @@ pub fn quantize<E: Element>(weights: &[E], width: usize) -> (Vec<u8>, Vec<f32>) 
 
 /// Where the byte of input `k` and of output `lane` lies in its panel.
 #[inline(always)]
-fn place(k: usize, lane: usize) -> usize {
+fn panel_offset(k: usize, lane: usize) -> usize {
     k / 4 * 4 * LANES + 4 * lane + k % 4
 }
 
@@ -90,24 +90,26 @@ pub fn to_panels(bytes: &[u8], outs: usize, ins: usize) -> Vec<u8> {
         for lane in 0..LANES.min(outs - first) {
             let (quads, rest) = bytes[(index / each * outs + first + lane) * ins..][..ins].as_chunks::<4>();
             for (at, quad) in quads.iter().enumerate() {
-                panel[place(4 * at, lane)..][..4].copy_from_slice(quad);
+                panel[panel_offset(4 * at, lane)..][..4].copy_from_slice(quad);
             }
             for (at, &byte) in rest.iter().enumerate() {
-                panel[place(4 * quads.len() + at, lane)] = byte;
+                panel[panel_offset(4 * quads.len() + at, lane)] = byte;
             }
         }
     });
     panels
 }
 
-/// The reverse.
+/// The inverse of [`to_panels`].
 pub fn from_panels(panels: &[u8], outs: usize, ins: usize) -> Vec<u8> {
     let size = ins.next_multiple_of(BLOCK) * LANES;
     let rows = panels
         .chunks_exact(outs.div_ceil(LANES) * size)
         .flat_map(|matrix| (0..outs).map(move |out| (matrix, out)));
-    rows.flat_map(|(matrix, out)| (0..ins).map(move |k| matrix[out / LANES * size + place(k, out % LANES)]))
-        .collect()
+    rows.flat_map(|(matrix, out)| {
+        (0..ins).map(move |k| matrix[out / LANES * size + panel_offset(k, out % LANES)])
+    })
+    .collect()
 }
 
 /// A weight as `[ins, outs]`. Each panel of 16 outputs has, for every four inputs, each output's four bytes.
@@ -133,7 +135,7 @@ impl<'a> Panels<'a> {
 
     pub fn get(&self, k: usize, out: usize) -> f32 {
         let first = out / LANES * self.blocks;
-        let byte = self.bytes[first * BLOCK * LANES + place(k, out % LANES)];
+        let byte = self.bytes[first * BLOCK * LANES + panel_offset(k, out % LANES)];
         f32::from((byte ^ OFFSET) as i8) * self.scales[(first + k / BLOCK) * LANES + out % LANES].to_f32()
     }
 
@@ -145,9 +147,9 @@ impl<'a> Panels<'a> {
     pub unsafe fn read_lines<V: Vector>(&self, k: usize, out: usize, lines: &mut [[f32; LANES]]) {
         let first = out / LANES * self.blocks;
         let scales = unsafe { V::load_bf16(self.scales[(first + k / BLOCK) * LANES..][..LANES].as_ptr()) };
-        let bytes = &self.bytes[first * BLOCK * LANES + place(k, 0)..][..LANES * LANES];
+        let bytes = &self.bytes[first * BLOCK * LANES + panel_offset(k, 0)..][..LANES * LANES];
         for (index, line) in lines.iter_mut().enumerate() {
-            let from = bytes[place(index / 4 * 4, 0)..].as_ptr();
+            let from = bytes[panel_offset(index / 4 * 4, 0)..].as_ptr();
             prefetch(from.wrapping_add(2048));
             // SAFETY: there are four bytes for each of the 16 outputs.
             let quads = unsafe { from.cast::<[u32; LANES]>().read_unaligned() };
@@ -164,7 +166,7 @@ impl<'a> Panels<'a> {
 /// [`OFFSET`] adds to the block's sum, and the second is the scale.
 pub(super) const HEADER: usize = 2;
 
-/// Activations in blocks.
+/// Rows of activations, quantised in blocks.
 pub struct Rows {
     pub(super) words: Vec<i32>,
     pub(super) blocks: usize,
@@ -204,8 +206,8 @@ impl Rows {
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 fn write_block(values: &[f32; BLOCK], is_wide: bool, out: &mut [i32]) {
-    let scale = largest(values) / 127.0;
-    let whole = multiples(values, scale);
+    let scale = max_abs(values) / 127.0;
+    let whole = quantized(values, scale);
     let mut sum = 0;
     let mut bytes = [0i8; BLOCK];
     for at in 0..BLOCK {

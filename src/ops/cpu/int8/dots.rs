@@ -22,7 +22,7 @@ pub trait Dots: Copy {
     unsafe fn to_floats(self) -> Self::Floats;
 }
 
-/// The twin of the others, for any processor.
+/// The portable form, against which the others are checked.
 #[derive(Clone, Copy)]
 pub struct PortableDots([i32; LANES]);
 

@@ -9,10 +9,10 @@ use super::x86;
 use crate::ops::cpu::matrix::{Matrix, Out};
 use crate::ops::cpu::simd::{self, LANES, Vector, prefetch};
 
-/// So many words of activations stay in the L2 cache while the weights pass by.
+/// This many words of activations stay in the L2 cache while the weights stream past.
 const CACHED_WORDS: usize = 72 << 10;
-/// How many bytes of weights are requested before they are needed.
-const AHEAD: usize = 2048;
+/// The prefetch distance for weights, in bytes.
+const PREFETCH_DISTANCE: usize = 2048;
 
 /// Only [`Kernel::supported`] and [`Kernel::PORTABLE`] give one, so the processor has its instructions.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -48,7 +48,7 @@ impl Kernel {
         vec![Self::PORTABLE]
     }
 
-    /// A number of its own, below 4.
+    /// A distinct index for each kernel, below 4.
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -86,7 +86,7 @@ impl Kernel {
         assert!(weights.blocks == blocks && rows.is_wide == self.is_wide() && left.is_multiple_of(LANES));
         let (c, c_row) = c.raw();
         let scales = left * blocks..(left + n).next_multiple_of(LANES) * blocks;
-        let all = Product {
+        let all = Matmul {
             rows: m,
             cols: n,
             blocks,
@@ -98,7 +98,7 @@ impl Kernel {
             c_row,
             add,
         };
-        // SAFETY: the product lies inside the slices above and inside C, and the processor has the instructions.
+        // SAFETY: the matmul lies inside the slices above and inside C, and the processor has the instructions.
         unsafe {
             match self.0 {
                 Instructions::Portable => all.run::<PortableDots>(),
@@ -124,7 +124,7 @@ impl Kernel {
 
 /// Some rows of activations times some panels of weights.
 #[derive(Clone, Copy)]
-struct Product {
+struct Matmul {
     rows: usize,
     cols: usize,
     blocks: usize,
@@ -137,8 +137,8 @@ struct Product {
     add: bool,
 }
 
-impl Product {
-    /// So many rows and columns at most, from this row and column on.
+impl Matmul {
+    /// The part that starts at (`row`, `col`), with at most `rows` and `cols`.
     #[inline(always)]
     fn part(self, (row, rows): (usize, usize), (col, cols): (usize, usize)) -> Self {
         Self {
@@ -229,7 +229,7 @@ impl Product {
                 for quad in 0..QUADS {
                     for p in 0..P {
                         let from = self.bytes.add(((p * self.blocks + block) * QUADS + quad) * 4 * LANES);
-                        prefetch(from.wrapping_add(AHEAD));
+                        prefetch(from.wrapping_add(PREFETCH_DISTANCE));
                         let weights = D::load(from);
                         for r in 0..R {
                             dots[r][p] = dots[r][p].add(
@@ -241,7 +241,7 @@ impl Product {
                 }
                 for p in 0..P {
                     let from = self.scales.add((p * self.blocks + block) * LANES);
-                    prefetch(from.wrapping_add(AHEAD / BLOCK * 2));
+                    prefetch(from.wrapping_add(PREFETCH_DISTANCE / BLOCK * 2));
                     let scales = D::Floats::load_bf16(from);
                     for r in 0..R {
                         let both = scales.mul(D::Floats::splat(*a.add(r * self.a_row + 1).cast::<f32>()));
