@@ -88,7 +88,7 @@ impl Monitor {
     }
 
     /// Fails once a signal has asked for a stop. Long work calls it wherever stopping is safe.
-    pub fn proceed(&self) -> Result<()> {
+    pub fn check_stop(&self) -> Result<()> {
         self.signal().map_or(Ok(()), |signal| Err(Error::stopped(signal)))
     }
 }

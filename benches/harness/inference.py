@@ -149,7 +149,7 @@ def decode(job: Job, model: Path, precision: str, kinds: list[str]) -> Inference
     prompt, new_tokens = (len(json.loads(runs[0].stdout)[key]) for key in ("prompt_ids", "ids"))
     result = Inference(job.name, f"{new_tokens} tokens after {prompt}", "llama.cpp")
     if job.ours:
-        found = [re.findall(r"([\d.]+) a second after the prefill", run.stderr) for run in runs]
+        found = [re.findall(r"([\d.]+) tokens/s after the prefill", run.stderr) for run in runs]
         rate = statistics.median(float(rates[0]) for rates in found)
         result.ours = Rate(rate, max(run.peak_bytes for run in runs))
         progress(f"  runner: {rate:.1f} tokens a second")

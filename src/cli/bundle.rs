@@ -144,7 +144,7 @@ impl Bundle<'_> {
     }
 
     fn copy(&mut self, file: &Path) -> Result<()> {
-        self.store.monitor.proceed()?;
+        self.store.monitor.check_stop()?;
         if file.is_file() && self.copied.insert(file.into()) {
             atomic::copy(file, &self.place(file))
         } else {

@@ -155,7 +155,7 @@ pub fn main(commit: Option<&'static str>) -> ExitCode {
     let is_verbatim = matches!(cli.command, Some(Command::Generate(_)));
     let trains = matches!(cli.command, None | Some(Command::Reproduce(_) | Command::Job { .. }));
     let join = |monitor| if trains { Ranks::join(monitor) } else { Ok((Ranks::single(), monitor)) };
-    let joined = terminal::monitor().and_then(join);
+    let joined = ops::check_simd_variable().and_then(|()| terminal::monitor()).and_then(join);
     let ranks = joined.as_ref().map_or_else(|_| Ranks::single(), |(ranks, _)| ranks.clone());
     let outcome = joined.and_then(|(ranks, monitor)| {
         dispatch(cli, &Environment::new(Store::from_env(monitor), ranks, commit))

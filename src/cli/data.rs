@@ -76,7 +76,7 @@ impl View<'_> {
             .iter()
             .flat_map(|split| (0..split.training.len().min(limit)).map(|index| split.training.get(index)));
         for sample in each {
-            self.plan.environment.store.monitor.proceed()?;
+            self.plan.environment.store.monitor.check_stop()?;
             let Sample { tokens, labelled, .. } = sample?;
             let text = self.tokenizer.map(|own| own.decode_all(&tokens)).transpose()?;
             let mask = Vec::from_iter(labelled.into_iter().map(u8::from));

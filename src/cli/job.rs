@@ -10,14 +10,19 @@ use crate::error::{Error, Kind, Result};
 use crate::graph::{self, Environment, Plan};
 use crate::io::atomic::FolderLock;
 use crate::launch::slurm::{self, Task};
-use crate::launch::{Orders, STAGES};
+use crate::launch::{LaunchRequest, STAGES};
 use crate::recipe::Recipe;
 use crate::results::Status;
 use crate::{ops, run};
 
 /// Plans the run again in this process. Fails if its inputs have changed, so that it no longer has the
 /// expected `id`.
-fn plan_of(orders: &Orders, id: Option<&str>, folder: &Path, environment: &Environment) -> Result<Plan> {
+fn plan_of(
+    orders: &LaunchRequest,
+    id: Option<&str>,
+    folder: &Path,
+    environment: &Environment,
+) -> Result<Plan> {
     let recipe = Recipe::from_text(&orders.recipe)?;
     ops::set_local_rank(orders.local_rank);
     set_threads(recipe.train.threads.or(orders.threads), &environment.ranks);
@@ -46,7 +51,7 @@ fn run_and_check(plan: &Plan, folder: &Path, pause: Option<u64>) -> Result<()> {
 
 /// What a local sweep starts for each of its trials.
 pub fn trial(folder: &Path, environment: &Environment) -> Result<()> {
-    let orders = Orders::receive(&environment.store.monitor)?;
+    let orders = LaunchRequest::receive(&environment.store.monitor)?;
     run_and_check(&plan_of(&orders, orders.id.as_deref(), folder, environment)?, folder, orders.pause)
 }
 

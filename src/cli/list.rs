@@ -265,7 +265,7 @@ fn sort(items: &mut [Item], by: &String, store: &Store) {
 impl ListArguments {
     pub fn execute(self, store: &Store) -> Result<String> {
         let root = match &self.folder {
-            Some(folder) => results::with_id(folder)?.unwrap_or(folder.clone()),
+            Some(folder) => results::find_by_id_prefix(folder)?.unwrap_or(folder.clone()),
             None => RESULTS.into(),
         };
         if self.folder.is_some() && !root.is_dir() {

@@ -16,7 +16,7 @@ use crate::train::checkpoint::{self, CHECKPOINTS, Checkpoint};
 /// The folder of a run or a sweep, given the folder itself, the start of its id, or its recipe.
 pub fn stored(name: &Path, environment: &Environment) -> Result<PathBuf> {
     if !name.is_file() || name.extension().is_none_or(|end| end != "toml") {
-        return Ok(results::with_id(name)?.unwrap_or(name.into()));
+        return Ok(results::find_by_id_prefix(name)?.unwrap_or(name.into()));
     }
     let layered = Layered::load(name, &Overrides { environment: true, ..Overrides::default() })?;
     let folder = Parents::new(environment, &|_, _| Ok(())).plan(&layered, environment)?.0.default_folder();
@@ -55,7 +55,7 @@ pub fn with_parents<T>(
 /// exported to a temporary folder, which is deleted when the returned `TempDir` is dropped.
 pub fn model(name: &str, environment: &Environment) -> Result<(String, Option<TempDir>)> {
     let name = locate_source(name, &std::env::current_dir().reading(Path::new("the working folder"))?);
-    let folder = results::with_id(name.as_ref())?.unwrap_or(name.clone().into());
+    let folder = results::find_by_id_prefix(name.as_ref())?.unwrap_or(name.clone().into());
     let (run, step) = match folder.parent().filter(|parent| parent.ends_with(CHECKPOINTS) && folder.is_dir())
     {
         Some(parent) => (parent.with_file_name(""), Some(Checkpoint::open(&folder)?.state.progress.step)),

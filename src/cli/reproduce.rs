@@ -37,7 +37,7 @@ impl ReproduceArguments {
     pub fn execute(self, environment: &Environment) -> Result<Output> {
         self.out.as_deref().map_or(Ok(()), check_utf8_path)?;
         let overrides = Overrides { environment: false, unset: self.edits.unset, set: self.edits.set };
-        let source = results::with_id(&self.source)?.unwrap_or(self.source);
+        let source = results::find_by_id_prefix(&self.source)?.unwrap_or(self.source);
         let mut reproduction = Reproduction {
             environment,
             set: &overrides.set,

@@ -114,7 +114,7 @@ impl RunArguments {
                 .hint("`runner new --shipped` writes the recipes that come with runner"));
         }
         let from = self.from.map(|from| {
-            let run = results::best_run(&results::with_id(from.as_ref())?.unwrap_or(from.into()))?;
+            let run = results::best_run(&results::find_by_id_prefix(from.as_ref())?.unwrap_or(from.into()))?;
             Ok::<_, Error>(format!("train.from={}", toml::Value::from(run.to_string_lossy().as_ref())))
         });
         let set = self.edits.set.into_iter().chain(from.transpose()?).collect();

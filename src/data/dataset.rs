@@ -169,7 +169,7 @@ impl Dataset {
         let Source::Samples(samples) = &self.source else { return Ok(None) };
         let mut all = Vec::with_capacity(self.range.len());
         for start in self.range.clone().step_by(1 << 12) {
-            monitor.proceed()?;
+            monitor.check_stop()?;
             let indices = (start..self.range.end.min(start + (1 << 12))).into_par_iter();
             all.extend(indices.map(|index| samples.contents(index)).collect::<Result<Vec<_>>>()?);
         }

@@ -10,7 +10,7 @@ use crate::random::Key;
 const WHOLE: u128 = 1 << 48;
 
 #[derive(Clone)]
-pub struct Ingredient {
+pub struct MixSource {
     pub samples: Dataset,
     pub weight: f64,
     pub order: Order,
@@ -18,12 +18,12 @@ pub struct Ingredient {
 
 struct Mixture {
     /// Each source, its share of the draws that the earlier sources leave, and its random key.
-    sources: Vec<(Ingredient, u128, Key)>,
+    sources: Vec<(MixSource, u128, Key)>,
 }
 
 /// The mixture's length, one epoch, is the total number of samples in the sources with nonzero weight. Indices past
 /// that keep drawing, and each source starts a new pass when it runs out.
-pub fn mix(sources: Vec<Ingredient>, key: Key) -> Dataset {
+pub fn mix(sources: Vec<MixSource>, key: Key) -> Dataset {
     let weights = Vec::from_iter(sources.iter().map(|source| source.weight));
     let drawn =
         sources.into_iter().enumerate().filter(|(_, source)| source.weight > 0.0).map(|(index, source)| {
@@ -40,7 +40,7 @@ impl Samples for Mixture {
 
     /// The sources take turns as evenly as their shares allow.
     fn get(&self, mut draw: usize) -> Result<Sample> {
-        for (Ingredient { samples, order, .. }, share, key) in &self.sources {
+        for (MixSource { samples, order, .. }, share, key) in &self.sources {
             let among_first = |draws: usize| ((draws as u128 * share + WHOLE / 2) / WHOLE) as usize;
             let before = among_first(draw);
             if among_first(draw + 1) > before {
@@ -89,7 +89,7 @@ proptest::proptest! {
         proptest::prop_assume!(sources.iter().any(|(weight, _)| *weight > 0));
         let ingredient = |(source, &(weight, count)): (u32, &(u32, u32))| {
             let samples = Vec::from_iter((0..count).map(|index| Sample::unlabelled(vec![source, index])));
-            Ingredient { samples: Dataset::new(samples), weight: weight.into(), order: Order::Shuffled }
+            MixSource { samples: Dataset::new(samples), weight: weight.into(), order: Order::Shuffled }
         };
         let mixture = mix((0..).zip(&sources).map(ingredient).collect(), Key::new(0));
         let total: u32 = sources.iter().map(|(weight, _)| weight).sum();

@@ -34,7 +34,7 @@ pub use dataset::{Dataset, Pick, Samples, Stream};
 pub use file::DataFile;
 pub use id_type::IdType;
 pub use kind::{DataKind, row_files};
-pub use mixture::{Ingredient, interleave, mix};
+pub use mixture::{MixSource, interleave, mix};
 pub use path::{DataPath, Sha256s};
 pub use readers::prompts::Prompts;
 pub use readers::pseudo_labels::LabelFile;

@@ -72,7 +72,7 @@ impl DataPath {
             } else {
                 let paths = search.local(store, Path::new(entry))?;
                 let hashed = paths.par_iter().take(limit.saturating_sub(files.len())).map(|path| {
-                    store.monitor.proceed()?;
+                    store.monitor.check_stop()?;
                     Ok(DataFile::local(path, store.pin(path)?))
                 });
                 files.extend(hashed.collect::<Result<Vec<_>>>()?);

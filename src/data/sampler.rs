@@ -73,7 +73,7 @@ impl Sampler {
     }
 
     /// For a mixture, whose sources do not start again with each epoch.
-    pub fn numbering_draws(self) -> Self {
+    pub fn with_running_index(self) -> Self {
         Self { numbers_draws: true, ..self }
     }
 

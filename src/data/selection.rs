@@ -115,7 +115,7 @@ pub fn read_selected_rows(
             let mut sample = Selector::new(selection);
             let mut position = 0;
             read_rows(store, files, columns, &mut |row| {
-                store.monitor.proceed()?;
+                store.monitor.check_stop()?;
                 let contents = columns.iter().filter_map(|&column| Some((column, row.find(column)?.clone())));
                 sample.offer(Some(hash::of_json(&Value::from_iter(contents))), position);
                 position += 1;
@@ -137,7 +137,7 @@ fn read_rows_at(
     let mut positions = positions.peekable();
     let mut position = 0;
     read_rows(store, files, columns, &mut |row| {
-        store.monitor.proceed()?;
+        store.monitor.check_stop()?;
         let is_selected = positions.next_if_eq(&position).is_some();
         position += 1;
         let flow = if is_selected { visit(row)? } else { ControlFlow::Continue(()) };

@@ -55,7 +55,7 @@ fn is_data_folder(path: &Path) -> bool {
 }
 
 fn entries(folder: &Path, monitor: &Monitor) -> Result<Vec<PathBuf>> {
-    monitor.proceed()?;
+    monitor.check_stop()?;
     let listed = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
     let mut paths = Vec::new();
     for entry in fs::read_dir(listed).reading(folder)? {

@@ -130,7 +130,7 @@ impl Ranks {
     }
 
     /// Fails on every rank once a signal has asked any of them to stop.
-    pub fn proceed(&self, monitor: &Monitor) -> Result<()> {
+    pub fn check_stop(&self, monitor: &Monitor) -> Result<()> {
         let signals =
             self.all_gather(self.group.as_ref().map_or(monitor, |(_, receiver)| receiver).signal())?;
         signals.into_iter().flatten().next().map_or(Ok(()), |signal| Err(Error::stopped(signal)))
@@ -155,7 +155,7 @@ impl Ranks {
             if round.is_empty() {
                 return Ok(());
             }
-            self.proceed(monitor)?;
+            self.check_stop(monitor)?;
             let results = self.all_gather_results(round.get(self.rank).map(&mut work).transpose())?;
             round
                 .into_iter()

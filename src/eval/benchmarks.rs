@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::evaluation::{EvalContext, EvalSetup, Evaluation, Moment, Workload};
-use super::tasks::{self, Judge};
+use super::evaluation::{EvalContext, EvalPoint, EvalSetup, Evaluation, Workload};
+use super::tasks::{self, TaskScorer};
 use crate::cost::Cost;
 use crate::error::Result;
 use crate::flow::Flow;
@@ -51,7 +51,7 @@ impl Evaluation for Tasks {
         vec![Flow::Questions]
     }
 
-    fn covers_averages(&self) -> bool {
+    fn runs_on_ema(&self) -> bool {
         true
     }
 
@@ -74,7 +74,7 @@ impl Evaluation for Tasks {
     fn run(&self, context: &EvalContext, model: &dyn Model) -> Result<Metrics> {
         let &EvalContext { setup, ranks, monitor, .. } = context;
         let tokenizer = context.tokenizer.expect("the graph supplies what an evaluation needs");
-        let scorer = Judge {
+        let scorer = TaskScorer {
             engine: &context.engine_of(model),
             is_recurrent: setup.is_recurrent,
             tokenizer,
@@ -85,7 +85,7 @@ impl Evaluation for Tasks {
         for task in context.tasks {
             let (task_metrics, rows) = scorer.run(task)?;
             metrics.extend(task_metrics);
-            if let (Moment::Final(_), Some(folder)) = (context.moment, context.folder) {
+            if let (EvalPoint::Final(_), Some(folder)) = (context.moment, context.folder) {
                 let lines = String::from_iter(rows.iter().map(|row| format!("{}\n", json!(row))));
                 atomic::write(&folder.join(tasks::FOLDER).join(format!("{}.jsonl", task.name)), lines)?;
             }

@@ -43,9 +43,9 @@ pub struct EvalSetup {
 
 /// Which weights are evaluated.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Moment {
+pub enum EvalPoint {
     /// The weights at a sweep's pause, or the EMA weights. The evaluation writes no files.
-    Aside,
+    Unlogged,
     Step(u64),
     /// The exported model, which has the weights of this step.
     Final(u64),
@@ -65,7 +65,7 @@ pub struct EvalContext<'a> {
     /// The tokens that end the model's own answers.
     pub stop_tokens: &'a [u32],
     pub logits: &'a LogitsSettings,
-    pub moment: Moment,
+    pub moment: EvalPoint,
     /// The run's folder, on the main rank only.
     pub folder: Option<&'a Path>,
     /// Set in the last evaluation, which also measures timings.
@@ -140,7 +140,7 @@ pub trait Evaluation: Sync {
     }
 
     /// Whether it also runs on the EMA weights, as `eval.ema.*`.
-    fn covers_averages(&self) -> bool {
+    fn runs_on_ema(&self) -> bool {
         false
     }
 

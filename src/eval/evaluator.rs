@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::config::EvalConfig;
-use super::evaluation::{EvalContext, EvalSetup, Evaluation, Moment};
+use super::evaluation::{EvalContext, EvalPoint, EvalSetup, Evaluation};
 use crate::data::{Dataset, Order};
 use crate::error::Result;
 use crate::generate::Engine;
@@ -60,7 +60,7 @@ pub fn metric_names(evaluations: &[&dyn Evaluation], setup: &EvalSetup, has_ema:
             setup.sources.iter().flat_map(|source| untimed.iter().map(|name| of_source(name, source))),
         );
         names.extend(own.iter().cloned());
-        if has_ema && evaluation.covers_averages() {
+        if has_ema && evaluation.runs_on_ema() {
             names.extend(own.iter().map(|name| of_ema(name)));
         }
     }
@@ -99,7 +99,7 @@ impl Evaluator<'_> {
     pub fn run(
         &self,
         model: &dyn Model,
-        moment: Moment,
+        moment: EvalPoint,
         timed_target: Option<&BaseModel>,
     ) -> Result<Metrics> {
         self.run_some(model, moment, timed_target, |_| true)
@@ -107,14 +107,15 @@ impl Evaluator<'_> {
 
     /// The `eval.ema.*` metrics, of a model that has the EMA weights swapped in.
     pub fn run_averaged(&self, model: &dyn Model) -> Result<Metrics> {
-        let metrics = self.run_some(model, Moment::Aside, None, |evaluation| evaluation.covers_averages())?;
+        let metrics =
+            self.run_some(model, EvalPoint::Unlogged, None, |evaluation| evaluation.runs_on_ema())?;
         Ok(metrics.into_iter().map(|(name, value)| (of_ema(&name), value)).collect())
     }
 
     fn run_some(
         &self,
         model: &dyn Model,
-        moment: Moment,
+        moment: EvalPoint,
         timed_target: Option<&BaseModel>,
         wanted: fn(&dyn Evaluation) -> bool,
     ) -> Result<Metrics> {
@@ -138,7 +139,7 @@ impl Evaluator<'_> {
                 metrics.extend(own.into_iter().map(|(name, value)| (of_source(&name, source), value)));
             }
         }
-        if let (Moment::Final(_), Some((data, evaluations))) = (moment, self.test) {
+        if let (EvalPoint::Final(_), Some((data, evaluations))) = (moment, self.test) {
             // All of it is read, in order.
             let config = EvalConfig { order: Order::Sequential, batches: None, ..self.config().clone() };
             let setup = &EvalSetup { config, ..context.setup.clone() };

@@ -89,7 +89,7 @@ impl Evaluation for HeldOutLoss {
         Vec::from_iter(setup.has_target.then_some(Flow::TargetStates))
     }
 
-    fn covers_averages(&self) -> bool {
+    fn runs_on_ema(&self) -> bool {
         true
     }
 
@@ -193,7 +193,7 @@ fn score(context: &EvalContext, model: &dyn Model) -> Result<(Tally, Option<f64>
             done += 1;
             task.advance(done);
             // Ranks that each read all batches still stop together.
-            if setup.is_recurrent { ranks.proceed(monitor) } else { Ok(()) }
+            if setup.is_recurrent { ranks.check_stop(monitor) } else { Ok(()) }
         },
     )?;
     Ok((tally, tokenizer.map(|_| bytes as f64 / labels as f64)))

@@ -13,7 +13,7 @@ pub mod texts;
 mod timings;
 
 pub use config::EvalConfig;
-pub use evaluation::{EvalContext, EvalSetup, Evaluation, Moment, Workload};
+pub use evaluation::{EvalContext, EvalPoint, EvalSetup, Evaluation, Workload};
 pub use evaluator::{Evaluator, TEST, metric_names, test_metric_names};
 
 crate::parts::register_list! {

@@ -1,6 +1,6 @@
 //! `[eval.samples]`: text that the model generates at each evaluation.
 
-use super::evaluation::{EvalContext, EvalSetup, Evaluation, Moment, Workload};
+use super::evaluation::{EvalContext, EvalPoint, EvalSetup, Evaluation, Workload};
 use super::texts::{self, Text};
 use crate::cost::Cost;
 use crate::data::tokenizer::Conversation;
@@ -46,7 +46,9 @@ impl Evaluation for Samples {
     }
 
     fn run(&self, context: &EvalContext, model: &dyn Model) -> Result<Metrics> {
-        let (Moment::Step(step) | Moment::Final(step)) = context.moment else { return Ok(Metrics::new()) };
+        let (EvalPoint::Step(step) | EvalPoint::Final(step)) = context.moment else {
+            return Ok(Metrics::new());
+        };
         let config = context.setup.config.samples.as_ref().expect("it runs only with [eval.samples]");
         let tokenizer = context.tokenizer.expect("the graph supplies what an evaluation needs");
         let prompts = config

@@ -5,7 +5,7 @@ use super::evaluation::{EvalContext, EvalSetup, Evaluation, Workload};
 use crate::cost::Cost;
 use crate::error::Result;
 use crate::flow::Flow;
-use crate::generate::likeliest_tokens;
+use crate::generate::argmax_tokens;
 use crate::metric::Basis::{HeldOutSamples, Labels, Predictions, Target};
 use crate::metric::{Better, Metric, Metrics, Unit};
 use crate::models::{DraftRequest, Feed, Model};
@@ -87,7 +87,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
             committed: text.len(),
             outputs: text.len() - first,
         }])?;
-        let target_argmax = likeliest_tokens(target.head(), &states)?;
+        let target_argmax = argmax_tokens(target.head(), &states)?;
         let mut drafter = model.drafter(&samples, &[text.len() + drafting.slots])?;
         for anchor in anchors {
             let tokens = [&text[..=anchor], &[target_argmax[anchor - first]]].concat();
@@ -98,8 +98,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
                     &[DraftRequest { sequence: 0, tokens: &tokens, count, min_confidence: 0.0 }],
                     &|spans| session.features(spans),
                     &mut |head, states, _| {
-                        likeliest_tokens(head, states)
-                            .inspect(|chosen| drafted.extend(chosen.iter().copied()))
+                        argmax_tokens(head, states).inspect(|chosen| drafted.extend(chosen.iter().copied()))
                     },
                 )?;
                 Result::<_>::Ok(drafted.iter().zip(expected).take_while(|(a, b)| a == b).count())

@@ -39,7 +39,7 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
         tasks: &[],
         stop_tokens: &[],
         logits: &Default::default(),
-        moment: Moment::Aside,
+        moment: EvalPoint::Unlogged,
         folder: None,
         timed_target: None,
         backend: &Backend::CPU,
@@ -49,7 +49,7 @@ fn the_manuals_metric_is_measured_and_shown_beside_the_others() {
     };
     let evaluations: &[&dyn Evaluation] = &[&loss::HeldOutLoss, &answer_length::AnswerLength];
     let evaluator = Evaluator { evaluations, context, sources: &[], test: None, teacher: None, engine: None };
-    let metrics = evaluator.run(&*model, Moment::Aside, None).unwrap();
+    let metrics = evaluator.run(&*model, EvalPoint::Unlogged, None).unwrap();
     let mut declared = metric_names(evaluations, &setup, false);
     declared.sort();
     assert!(metrics.keys().eq(&declared), "{metrics:?}");

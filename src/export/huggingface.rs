@@ -52,7 +52,7 @@ pub(super) fn write_state(state: StateDict, folder: &Path) -> Result<()> {
     if let Some(vocabulary) = vocabulary {
         vocabulary.write(folder)?;
     }
-    carry_files(source, folder)?;
+    copy_side_files(source, folder)?;
     if let Some(config) = generation_config {
         atomic::write_json(&folder.join("generation_config.json"), &config)?;
     }
@@ -79,7 +79,7 @@ pub fn write_stand_in(model: &ModelPlan, folder: &Path) -> Result<()> {
         config["draft_vocab_size"] = size.into();
     }
     write_config(config, model.spec.base().map_or(Ok(DType::F32), |base| base.dtype())?, folder)?;
-    carry_files(&model.spec.files().source, folder)
+    copy_side_files(&model.spec.files().source, folder)
 }
 
 /// The names of the files in a model's folder that a run may read, besides its config and its weights.
@@ -88,7 +88,7 @@ pub fn side_files() -> impl Iterator<Item = &'static str> {
 }
 
 /// The tokenizer, processor and generation files, downloaded if need be.
-pub fn carried_files(source: &Source) -> Result<Vec<(&'static str, PathBuf)>> {
+pub fn fetch_side_files(source: &Source) -> Result<Vec<(&'static str, PathBuf)>> {
     let mut files = Vec::new();
     for file in side_files().filter(|file| source.has(file)) {
         match source.fetch(file) {
@@ -102,6 +102,6 @@ pub fn carried_files(source: &Source) -> Result<Vec<(&'static str, PathBuf)>> {
     Ok(files)
 }
 
-pub fn carry_files(source: &Source, folder: &Path) -> Result<()> {
-    carried_files(source)?.into_iter().try_for_each(|(file, from)| atomic::copy(&from, &folder.join(file)))
+pub fn copy_side_files(source: &Source, folder: &Path) -> Result<()> {
+    fetch_side_files(source)?.into_iter().try_for_each(|(file, from)| atomic::copy(&from, &folder.join(file)))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::DType;
 use serde_json::Value;
 
-use super::huggingface::carry_files;
+use super::huggingface::copy_side_files;
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::io::Source;
@@ -123,5 +123,5 @@ pub fn merge(models: &[Named], folder: &Path) -> Result<()> {
     }
     crate::io::atomic::write_json(&folder.join("config.json"), &first.config)?;
     weights::write_model(folder, &tensors)?;
-    carry_files(&models[0].source, folder)
+    copy_side_files(&models[0].source, folder)
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::huggingface::{carry_files, write_state};
+use super::huggingface::{copy_side_files, write_state};
 use crate::error::{Error, FileContext, Result};
 use crate::io::weights::{self, Pending};
 use crate::io::{ADAPTER_CONFIG, OWN_BASE, Source, atomic, text};
@@ -72,5 +72,5 @@ pub fn write(model: &dyn Model, folder: &Path, destination: &Path) -> Result<()>
         })
     });
     weights::write(&folder.join(ADAPTER_WEIGHTS), &Vec::from_iter(tensors))?;
-    carry_files(source, folder)
+    copy_side_files(source, folder)
 }

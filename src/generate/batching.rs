@@ -35,7 +35,7 @@ fn gpu_budget(total: u64, free: u64) -> u64 {
 }
 
 /// The most bytes of decoding state (the KV cache) that a batch may use now, with `local_ranks` sharing the host.
-pub(super) fn state_budget(backend: &Backend, local_ranks: usize) -> usize {
+pub fn state_budget(backend: &Backend, local_ranks: usize) -> usize {
     let bytes = match backend.device_memory() {
         Some(memory) => gpu_budget(memory.total_bytes, memory.free_bytes),
         None => host_budget(machine::available_memory().map(|bytes| bytes / local_ranks as u64)),
@@ -133,7 +133,7 @@ impl Generator<'_> {
         mut take: impl FnMut(Vec<Sample>, Vec<Completion>) -> Result<()>,
     ) -> Result<()> {
         let backend = &self.target.head().backend;
-        let budget = state_budget(backend, ranks.local_world_size);
+        let budget = self.state_budget.unwrap_or_else(|| state_budget(backend, ranks.local_world_size));
         let most = (WINDOW_BATCHES * self.max_sequences()).min(samples.len().div_ceil(ranks.world_size));
         let mut windows = std::iter::from_fn(|| {
             let window = (first < samples.len()).then(|| self.read_window(samples, first, most))?;

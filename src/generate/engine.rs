@@ -69,6 +69,8 @@ pub struct Generator<'a> {
     pub kept_layers: &'a [HiddenLayer],
     /// The most sequences that are decoded together.
     pub max_batch_size: usize,
+    /// The bytes of decoding state that a batch of `answer_all` may fill. By default it follows the free memory.
+    pub state_budget: Option<usize>,
     pub key: Key,
     pub monitor: &'a Monitor,
 }
@@ -110,6 +112,7 @@ impl<'a> Generator<'a> {
             known_answers: None,
             kept_layers: &[],
             max_batch_size: usize::MAX,
+            state_budget: None,
             key,
             monitor,
         }
@@ -204,7 +207,7 @@ impl<'a> Generator<'a> {
             (0..batch_size).map(|index| self.begin(requests, index, index)).collect::<Result<_>>()?;
         let mut waiting = batch_size..prompts.len();
         while !active.is_empty() {
-            self.monitor.proceed()?;
+            self.monitor.check_stop()?;
             if !active.iter().any(Sequence::has_ended) {
                 let draft_probabilities = self.propose(drafter.as_deref_mut(), &*session, &mut active)?;
                 let committed =

@@ -11,8 +11,8 @@ mod sequence;
 mod tests;
 mod verify;
 
-pub use batching::{batch_state_bytes, sampling_limit};
+pub use batching::{batch_state_bytes, sampling_limit, state_budget};
 pub use engine::{Engine, Generator};
 pub use remote::{RemoteRequest, RemoteTarget, check_remote_settings};
-pub use sampling::{Sampler, likeliest_tokens};
+pub use sampling::{Sampler, argmax_tokens};
 pub use sequence::Completion;

@@ -66,6 +66,6 @@ impl<'a> Sampler<'a> {
 }
 
 /// The argmax token of each hidden state.
-pub fn likeliest_tokens(head: &Head, states: &Tensor) -> Result<Vec<u32>> {
+pub fn argmax_tokens(head: &Head, states: &Tensor) -> Result<Vec<u32>> {
     Sampler::new(head, 0.0).choose(states, &[], &mut drop)
 }

@@ -217,7 +217,7 @@ fn check_from(plan: &Plan) -> Result<()> {
         .vocabulary
         .clone()
         .filter(|own| Some(own.len()) == plan.models.model.vocabulary_size);
-    from.check_fit(&plan.origin(layers, vocabulary), &plan.models.model.trained)
+    from.check_compatible(&plan.origin(layers, vocabulary), &plan.models.model.trained)
 }
 
 fn check_position(plan: &Plan) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::data::{DataConfig, tokenizer};
 use crate::error::{Error, Result};
 use crate::eval::Workload;
 use crate::io::machine;
-use crate::models::scored_logits_bytes;
+use crate::models::training_logits_bytes;
 use crate::ops;
 use crate::stages::SampleCounts;
 
@@ -197,14 +197,14 @@ impl<'a> Costs<'a> {
         let batch_size = train.batch_size as f64;
         let tokens = self.shape.tokens + (self.shape.longest - self.shape.tokens) / batch_size.sqrt();
         let mut footprint = models.model.spec.footprint(SampleShape { tokens, ..self.shape });
-        footprint.layers = footprint.layers.saturating_sub(models.model.untouched_layers()).max(1);
+        footprint.layers = footprint.layers.saturating_sub(models.model.leading_frozen_layers()).max(1);
         if backend.is_gpu() {
             footprint.saved_per_layer +=
-                models.model.spec.gpu_surplus((batch_size * tokens) as usize) / batch_size;
+                models.model.spec.gpu_extra_floats((batch_size * tokens) as usize) / batch_size;
         }
         let activations =
             backend.dtype().size_in_bytes() as f64 * batch_size * footprint.activations(train.recompute);
-        let logits = scored_logits_bytes(
+        let logits = training_logits_bytes(
             backend,
             batch_size * footprint.outputs,
             self.model.vocab_size,
@@ -242,7 +242,7 @@ impl<'a> Costs<'a> {
             };
             let each = evaluations.parts.iter().map(|part| {
                 let cost = part.cost(&evaluations.setup, &work);
-                let repeats = if recipe.train.ema.is_some() && part.covers_averages() { 2.0 } else { 1.0 };
+                let repeats = if recipe.train.ema.is_some() && part.runs_on_ema() { 2.0 } else { 1.0 };
                 Cost { flops: repeats * cost.flops, ..cost }
             });
             each.sum::<Cost>()

@@ -16,5 +16,5 @@ pub use estimate::{Estimate, check_memory, estimate};
 pub use nodes::files::Files;
 pub use nodes::{Input, Models};
 pub use plan::{Environment, Plan};
-pub use states::{Teachers, prepare_teachers, choose_states_mode};
+pub use states::{Teachers, choose_states_mode, prepare_teachers};
 pub use wiring::Node;

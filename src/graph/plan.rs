@@ -178,7 +178,7 @@ impl Plan {
         let order = if data.mix.is_empty() { data.order } else { Order::Sequential };
         let sampler = Sampler::new(order, count, self.samples_per_step(), data.drop_last, self.key("order"))?;
         if !data.mix.is_empty() {
-            return Ok(sampler.numbering_draws());
+            return Ok(sampler.with_running_index());
         }
         // A recurrent state passes from each micro-batch to the next, and so must each row's text.
         let is_recurrent = self.models.model.spec.is_recurrent();

@@ -156,7 +156,7 @@ impl FolderLock {
                 announced = true;
                 monitor.note(format!("waiting for another process that is writing {}", folder.display()));
             }
-            monitor.proceed()?;
+            monitor.check_stop()?;
             std::thread::sleep(Duration::from_millis(100));
         }
     }

@@ -87,7 +87,7 @@ impl Store {
         let mut buffer = vec![0; 1 << 16];
         let mut done = 0;
         while let count @ 1.. = response.read(&mut buffer).map_err(|error| failed(error.to_string()))? {
-            self.monitor.proceed()?;
+            self.monitor.check_stop()?;
             hasher.update(&buffer[..count]);
             file.write_all(&buffer[..count]).writing(path)?;
             done += count as u64;

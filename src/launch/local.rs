@@ -21,7 +21,7 @@ pub const POLL: Duration = Duration::from_millis(100);
 
 /// What another process needs to start a run.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Orders {
+pub struct LaunchRequest {
     /// The resolved recipe as TOML, with absolute paths.
     pub recipe: String,
     /// The id that its inputs gave when it was planned.
@@ -39,9 +39,9 @@ pub struct Orders {
     pub trials: Option<usize>,
 }
 
-pub enum News {
+pub enum ProcessEvent {
     /// A line of its stderr.
-    Said(String),
+    StderrLine(String),
     /// It has exited. If it failed, this has the reason.
     Ended(Option<String>),
 }
@@ -62,10 +62,10 @@ pub struct Process(ChildStdin);
 impl Process {
     /// Starts the subprocess. Its events are sent to `events`, tagged with `number`.
     pub fn start(
-        orders: &Orders,
+        orders: &LaunchRequest,
         folder: &Path,
         number: usize,
-        events: Sender<(usize, News)>,
+        events: Sender<(usize, ProcessEvent)>,
     ) -> Result<Self> {
         fs::create_dir_all(folder).writing(folder)?;
         let mut log =
@@ -83,7 +83,7 @@ impl Process {
                 // Errors are ignored: the log is optional, and a sweep that no longer listens is ending.
                 _ = writeln!(log, "{line}");
                 reason = self::reason(&line).map(String::from).or(reason);
-                _ = events.send((number, News::Said(line)));
+                _ = events.send((number, ProcessEvent::StderrLine(line)));
             }
             let failure = match child.wait().map(|status| (status.code(), status.signal())) {
                 Ok((Some(0), _)) => None,
@@ -93,7 +93,7 @@ impl Process {
                 Ok((code, _)) => reason.or(Some(format!("exited with code {}", code.unwrap_or(1)))),
                 Err(error) => Some(error.to_string()),
             };
-            _ = events.send((number, News::Ended(failure)));
+            _ = events.send((number, ProcessEvent::Ended(failure)));
         });
         // If it has ended already, its thread says why.
         _ = writeln!(input, "{}", serde_json::json!(orders));
@@ -106,7 +106,7 @@ impl Process {
     }
 }
 
-impl Orders {
+impl LaunchRequest {
     /// For a Slurm job. This is written to disk, so URLs lose their secrets; the data is already downloaded
     /// by then.
     pub fn for_job(recipe: &Recipe, pause: Option<u64>) -> Result<Self> {

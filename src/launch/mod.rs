@@ -5,5 +5,5 @@ mod script;
 pub mod single;
 pub mod slurm;
 
-pub use local::Orders;
+pub use local::LaunchRequest;
 pub use script::STAGES;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::mpsc;
 
-use super::local::{News, Orders, POLL, Process};
+use super::local::{LaunchRequest, POLL, Process, ProcessEvent};
 use super::slurm::{Queue, Task};
 use crate::error::{Error, FileContext, Result};
 use crate::graph::{self, Plan};
@@ -17,7 +17,7 @@ use crate::run;
 pub fn run_in_subprocess(plan: &Plan, folder: &Path) -> Result<()> {
     let (monitor, name) = (&plan.environment.store.monitor, plan.recipe.name());
     drop(FolderLock::wait(folder, monitor)?);
-    let orders = Orders {
+    let orders = LaunchRequest {
         recipe: plan.recipe.text()?,
         id: Some(plan.id.clone()),
         pause: None,
@@ -28,23 +28,23 @@ pub fn run_in_subprocess(plan: &Plan, folder: &Path) -> Result<()> {
     let (sender, events) = mpsc::channel();
     let mut process = Process::start(&orders, folder, 0, sender)?;
     let failure = loop {
-        if monitor.proceed().is_err() {
+        if monitor.check_stop().is_err() {
             process.stop();
         }
         match events.recv_timeout(POLL) {
-            Ok((_, News::Said(line))) => monitor.note(format!("{name}: {line}")),
-            Ok((_, News::Ended(failure))) => break failure,
+            Ok((_, ProcessEvent::StderrLine(line))) => monitor.note(format!("{name}: {line}")),
+            Ok((_, ProcessEvent::Ended(failure))) => break failure,
             Err(_) => {}
         }
     };
-    monitor.proceed()?;
+    monitor.check_stop()?;
     failure.map_or(Ok(()), |why| {
         Err(Error::failed(why).hint(format!("see {}", folder.join(TRIAL_LOG).display())))
     })
 }
 
 fn task(plan: &Plan, folder: &Path) -> Result<Task> {
-    let orders = Orders::for_job(&plan.recipe, None)?;
+    let orders = LaunchRequest::for_job(&plan.recipe, None)?;
     Ok(Task {
         id: plan.id.clone(),
         folder: std::path::absolute(folder).reading(folder)?,

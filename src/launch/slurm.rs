@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::local::{Orders, reason};
+use super::local::{LaunchRequest, reason};
 use super::script::{STAGES, Work};
 use crate::error::{Error, FileContext, Result};
 use crate::io::atomic::{self, FolderLock};
@@ -31,7 +31,7 @@ pub struct Task {
     pub id: String,
     /// Absolute.
     pub folder: PathBuf,
-    pub orders: Orders,
+    pub orders: LaunchRequest,
     /// Whether the job that prepares the shared stages should run this task's stages.
     pub prepares: bool,
 }
@@ -258,7 +258,7 @@ impl Queue {
         let until = Instant::now()
             + (self.opened.elapsed() / 10).clamp(Duration::from_secs(1), Duration::from_secs(60));
         while Instant::now() < until {
-            monitor.proceed().map_err(|error| {
+            monitor.check_stop().map_err(|error| {
                 error.hint("the jobs keep running; run the same command to check on them")
             })?;
             std::thread::sleep(Duration::from_millis(100));

@@ -122,7 +122,7 @@ impl ModelSpec for CausalLmSpec {
         self.decoder.footprint(sample)
     }
 
-    fn gpu_surplus(&self, tokens: usize) -> f64 {
+    fn gpu_extra_floats(&self, tokens: usize) -> f64 {
         let each = self.decoder.layers.iter().filter_map(|layer| layer.moe()).map(|moe| {
             let padding = padding_rows(tokens * moe.router.top_k, moe.router.linear.out_features);
             padding * (2 * self.decoder.hidden_size + 3 * moe.intermediate_size)

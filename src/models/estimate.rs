@@ -39,7 +39,7 @@ impl ModelPlan {
     }
 
     /// The number of leading layers that get no gradient, and so save no activations.
-    pub fn untouched_layers(&self) -> usize {
+    pub fn leading_frozen_layers(&self) -> usize {
         let first = |spec: &ParamSpec| match in_layer(&spec.name) {
             Some((layer, _)) => layer,
             None if spec.name == HEAD || spec.name.starts_with("norm.") => usize::MAX,

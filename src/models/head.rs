@@ -20,7 +20,7 @@ pub fn logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: u
 }
 
 /// [`logits_bytes`] in training. A CPU overwrites the logits with their gradient, and a GPU needs a second buffer.
-pub fn scored_logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: usize) -> f64 {
+pub fn training_logits_bytes(backend: &Backend, rows: f64, vocab: usize, teacher_vocab: usize) -> f64 {
     let gradient = if backend.is_gpu() { backend.dtype().size_in_bytes() * vocab } else { 0 };
     logits_bytes(backend, rows, vocab, teacher_vocab)
         * (1.0 + gradient as f64 / (4 * (vocab + teacher_vocab)) as f64)

@@ -31,7 +31,7 @@ pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, FiniteCheck,
 #[cfg(test)]
 pub use decoding::{Choose, Features};
 pub use drafts::is_draft_config;
-pub use head::{Head, logits_bytes, scored_logits_bytes};
+pub use head::{Head, logits_bytes, training_logits_bytes};
 pub use loading::{
     ADAPTER_PREFIX, ADAPTER_WEIGHTS, BaseModel, GenerationConfig, Lineage, LogitsSettings, ModelFiles,
     random_decoder, weight_files, weights_hash,

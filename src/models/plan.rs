@@ -243,7 +243,7 @@ impl ModelPlan {
             let shape = spec.shape.clone();
             let stored = matched.remove(&spec.name);
             let produce = Box::new(move || {
-                base.files.source.store.monitor.proceed()?;
+                base.files.source.store.monitor.check_stop()?;
                 stored.as_ref().map_or_else(|| base.read(&spec), Stored::read_finite)
             });
             Pending { name, shape, dtype: DType::F32, produce }

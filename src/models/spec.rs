@@ -124,7 +124,7 @@ pub trait ModelSpec {
     fn footprint(&self, sample: SampleShape) -> Footprint;
     /// How many more floats than the footprint says a layer saves on a GPU, for a batch of `tokens` tokens. It may be
     /// negative.
-    fn gpu_surplus(&self, _tokens: usize) -> f64 {
+    fn gpu_extra_floats(&self, _tokens: usize) -> f64 {
         0.0
     }
     /// Maps a tensor of `model.init` to this model's tensor names, splitting it if it is fused.

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
-use super::cpu::curves::{Curve, with_curve};
+use super::cpu::curves::{ActivationFn, with_activation};
 use super::cpu::simd::wide;
 use super::cpu::{self, GRAIN, map_rows, read, row};
 use super::{Activation, Backend, Param, Tape, Value, reference};
@@ -22,7 +22,11 @@ fn map(a: &Tensor, b: &Tensor, each: impl Fn(f32, f32) -> f32 + Sync) -> Result<
 }
 
 /// The gradients of the gate and of what it multiplies.
-fn glu_backward(curve: impl Curve, [gate, up]: &[Tensor; 2], grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
+fn glu_backward(
+    curve: impl ActivationFn,
+    [gate, up]: &[Tensor; 2],
+    grad: &Tensor,
+) -> Result<Vec<Option<Tensor>>> {
     let (rows, width) = gate.dims2()?;
     let gate = &*read::<f32>(gate)?;
     let up = &*read::<f32>(up)?;
@@ -34,7 +38,7 @@ fn glu_backward(curve: impl Curve, [gate, up]: &[Tensor; 2], grad: &Tensor) -> R
     blocks.for_each(|(block, (d_gate, d_up))| {
         let inputs = gate[block * GRAIN..].iter().zip(&up[block * GRAIN..]).zip(&grad[block * GRAIN..]);
         wide!(for ((d_gate, d_up), ((&gate, up), &grad)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
-            d_gate.write(curve.times_slope(grad * up, gate));
+            d_gate.write(curve.times_derivative(grad * up, gate));
             d_up.write(curve.times_value(grad, gate));
         })
     });
@@ -60,18 +64,18 @@ impl Tape {
             return self.plain(&[x], &[], |t| reference::layers::activate(&t[0], activation));
         }
         let input = x.detach();
-        let output = with_curve!(activation, |curve| map(
+        let output = with_activation!(activation, |curve| map(
             &input,
             &input,
             #[inline(always)]
             |x, _| curve.value(x)
         ))?;
         self.record(&[x], &[], output, move |grad| {
-            let d_x = with_curve!(activation, |curve| map(
+            let d_x = with_activation!(activation, |curve| map(
                 &grad,
                 &input,
                 #[inline(always)]
-                |grad, x| curve.times_slope(grad, x)
+                |grad, x| curve.times_derivative(grad, x)
             ));
             Ok(vec![Some(d_x?)])
         })
@@ -87,14 +91,14 @@ impl Tape {
         } else if !self.backend.fast() {
             return self.plain(&[gate, up], &[], |t| reference::layers::activate(&t[0], activation)? * &t[1]);
         }
-        let output = with_curve!(activation, |curve| map(
+        let output = with_activation!(activation, |curve| map(
             &saved[0],
             &saved[1],
             #[inline(always)]
             |gate, up| curve.value(gate) * up
         ))?;
         self.record(&[gate, up], &[], output, move |grad| {
-            with_curve!(activation, |curve| glu_backward(curve, &saved, &grad))
+            with_activation!(activation, |curve| glu_backward(curve, &saved, &grad))
         })
     }
 

@@ -46,7 +46,7 @@ pub use backend::Backend;
 pub use cpu::edit_on_host;
 pub use cpu::paths::{bf16_path, int8_path, int8_time_share, matmul_rate};
 pub use cpu::set_threads;
-pub use cpu::simd::instructions;
+pub use cpu::simd::{check_simd_variable, instructions};
 #[cfg(feature = "nccl")]
 pub use cuda::Communicator;
 #[cfg(test)]

@@ -51,7 +51,7 @@ impl Ema {
     }
 
     /// Runs `work` while the model has the averaged weights.
-    pub fn swapped_in<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with_ema_weights<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.swap()?;
         let outcome = work();
         self.swap().and(outcome)

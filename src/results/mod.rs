@@ -29,7 +29,9 @@ pub use location::Location;
 pub use lock::{Lock, LockedFile, LockedModel, LockedParent, Setup};
 pub use metric_table::{Column, MetricTable, Row, TableFormat};
 pub use score::Score;
-pub use search::{RESULTS, best_run, exporter_of, find_all, is_run, lost_export, model_of, with_id};
+pub use search::{
+    RESULTS, best_run, exporter_of, find_all, find_by_id_prefix, is_run, lost_export, model_of,
+};
 pub use split::{SplitRecord, TrainedStream};
 pub use standings::{BEST_RECIPE, Entry, Goal, Group, REPLAY, REPORT, Standings, State, TRIAL_LOG, TRIALS};
 pub use summary::{PAUSES, Status, Summary, stored_name};

@@ -46,7 +46,7 @@ pub fn find_all(root: &Path, with_trials: bool) -> Vec<PathBuf> {
 
 /// The run or sweep under `results/` whose id has this prefix, unless a file of that name exists. Of several copies,
 /// it takes the most complete.
-pub fn with_id(prefix: &Path) -> Result<Option<PathBuf>> {
+pub fn find_by_id_prefix(prefix: &Path) -> Result<Option<PathBuf>> {
     let is_hex = |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     let Some(prefix) = prefix.to_str().filter(is_hex).filter(|_| !prefix.exists()) else { return Ok(None) };
     let id_of = |folder: &Path| match Standings::is_in(folder) {
@@ -89,7 +89,7 @@ pub fn best_run(folder: &Path) -> Result<PathBuf> {
 
 /// The exported model of a run, or of a sweep's best trial, if `name` is its absolute path or a prefix of its id.
 pub fn model_of(name: &Path) -> Result<Option<PathBuf>> {
-    let folder = with_id(name)?.or(name.is_absolute().then(|| name.into()));
+    let folder = find_by_id_prefix(name)?.or(name.is_absolute().then(|| name.into()));
     let Some(folder) = folder.filter(|folder| !folder.join("config.json").exists()) else { return Ok(None) };
     let run = best_run(&folder)?;
     if !is_run(&run) && run == folder {
@@ -129,7 +129,7 @@ pub fn lost_export(model: &Path, locks: &[Lock]) -> Option<PathBuf> {
         .flat_map(|lock| lock.parents.iter().map(|(table, parent)| (lock.models.get(table), parent)));
     let (_, parent) =
         parents.find(|(locked, _)| locked.is_some_and(|locked| is_same_model(&locked.source)))?;
-    Some(with_id(parent.id.as_ref()).ok()??.canonicalize().ok()?.join(model.file_name()?))
+    Some(find_by_id_prefix(parent.id.as_ref()).ok()??.canonicalize().ok()?.join(model.file_name()?))
 }
 
 /// The finished run that exported this folder, even if the folder has been removed since.

@@ -63,7 +63,7 @@ pub fn export(store: &Store, run: &Path, options: &ExportOptions, out: &Path) ->
     let models = Models::open(&recipe, store, tokenizer).map_err(|error| origins.locate(error))?;
 
     let origin = Origin { source: models.model.frozen_origin(), ..stored.clone() };
-    read_checkpoint(run, step, |checkpoint| checkpoint.check_fit(&origin, &models.model.trained))?;
+    read_checkpoint(run, step, |checkpoint| checkpoint.check_compatible(&origin, &models.model.trained))?;
     let model = models.model.build(BuildOptions {
         vocabulary: stored.vocabulary.as_ref(),
         ..BuildOptions::frozen(&Backend::CPU, &stored.layers)

@@ -7,7 +7,7 @@ use super::{leaks, lineage, record};
 use crate::data::Dataset;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::{Error, FileContext, Result};
-use crate::eval::{EvalContext, Evaluator, Moment, loss, tasks, texts};
+use crate::eval::{EvalContext, EvalPoint, Evaluator, loss, tasks, texts};
 use crate::export::{Card, huggingface, peft};
 use crate::graph::{Environment, Plan};
 use crate::io::atomic::FolderLock;
@@ -267,7 +267,7 @@ impl<'a> Run<'a> {
             tasks: &prepared.tasks,
             stop_tokens,
             logits,
-            moment: Moment::Aside,
+            moment: EvalPoint::Unlogged,
             folder: Some(self.folder).filter(|_| plan.environment.ranks.is_main()),
             timed_target: None,
             backend: &plan.backend,
@@ -312,7 +312,7 @@ impl<'a> Run<'a> {
         };
         write(MODEL, ADAPTER)?;
         if let Some(ema) = ema {
-            ema.swapped_in(|| write(AVERAGED_MODEL, AVERAGED_ADAPTER))?;
+            ema.with_ema_weights(|| write(AVERAGED_MODEL, AVERAGED_ADAPTER))?;
             self.card(step, None).write(&self.folder.join(AVERAGED_MODEL))?;
         }
         let exported = Source::folder(&self.plan.environment.store, &self.folder.join(MODEL))?;
@@ -336,7 +336,7 @@ impl<'a> Run<'a> {
             .load(backend)
         };
         let metrics = &mut self.summary.metrics;
-        metrics.extend(evaluator.run(&*reopen(MODEL)?, Moment::Final(step), models.target.as_deref())?);
+        metrics.extend(evaluator.run(&*reopen(MODEL)?, EvalPoint::Final(step), models.target.as_deref())?);
         if recipe.train.ema.is_some() {
             metrics.extend(evaluator.run_averaged(&*reopen(AVERAGED_MODEL)?)?);
         }

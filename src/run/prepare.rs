@@ -11,7 +11,7 @@ use crate::data::tokens::Windows;
 use crate::data::{Dataset, Position, Sampler, Split};
 use crate::error::{Error, Result};
 use crate::eval::tasks::Task;
-use crate::export::huggingface::carried_files;
+use crate::export::huggingface::fetch_side_files;
 use crate::graph::{
     Environment, Plan, Teachers, check_data, check_inputs, check_memory, choose_states_mode,
     prepare_teachers, warn_of_lr_jump,
@@ -74,7 +74,7 @@ pub fn prepare(plan: &Plan, folder: &Path) -> Result<(Prepared, SplitRecord)> {
         check_memory(plan, ranks.local_world_size)?;
     }
     // Download the files that the export copies now, since the hub may be unreachable by then.
-    carried_files(&plan.models.model.spec.files().source)?;
+    fetch_side_files(&plan.models.model.spec.files().source)?;
 
     let splits = (plan.split.splits)()?;
     let record = leaks::check(plan, &splits)?;
@@ -102,7 +102,7 @@ pub fn prepare(plan: &Plan, folder: &Path) -> Result<(Prepared, SplitRecord)> {
         warn_of_lr_jump(plan, steps);
     }
     if let Some(from) = plan.from.as_ref().filter(|from| !from.is_gone).map(|from| &from.checkpoint) {
-        from.check_fit(&origin, &plan.models.model.trained)?;
+        from.check_compatible(&origin, &plan.models.model.trained)?;
         let reached = from.state.progress.step;
         if (1..=reached).contains(&steps) {
             return Err(Error::input(format!(

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::error::{FileContext, Result};
-use crate::export::huggingface::carry_files;
+use crate::export::huggingface::copy_side_files;
 use crate::graph::{self, Environment, Input, Plan};
 use crate::io::text::read_text;
 use crate::io::{Source, atomic};
@@ -172,7 +172,7 @@ pub fn write(plan: &Plan, folder: &RunFolder, donor: Option<Lock>) -> Result<()>
     // `runner export` reads no data, which is where a model from scratch gets its tokenizer.
     let files = plan.models.model.spec.files();
     if files.is_from_scratch() && plan.models.tokenizer.is_some() {
-        carry_files(&files.source, &here.join(TOKENIZER))?;
+        copy_side_files(&files.source, &here.join(TOKENIZER))?;
     }
     Ok(())
 }

@@ -65,7 +65,7 @@ impl Agreement {
         );
         let mut choices = Vec::new();
         for index in 0..data.len().min(Self::SAMPLES) {
-            monitor.proceed()?;
+            monitor.check_stop()?;
             let mut sample = data.get(index)?;
             sample.truncate(decoder.spec.max_positions);
             let batch: Batch = [sample].into_iter().collect();

@@ -15,7 +15,7 @@ use super::states::States;
 use crate::cost::{Cost, SampleShape};
 use crate::data::{Dataset, Prompts, Sample};
 use crate::error::{Error, Result};
-use crate::generate::{Engine, Generator, batch_state_bytes};
+use crate::generate::{Engine, Generator, batch_state_bytes, state_budget};
 use crate::io::server::ServerConfig;
 use crate::monitor::{Task, Unit};
 use crate::random::Key;
@@ -123,6 +123,19 @@ impl Answer {
         outcome.and(writer.map_or(Ok(()), Writer::commit))
     }
 
+    /// On a GPU, the budget for decoding state. All ranks use the same one, since a resume may give a prompt to
+    /// another rank. Every rank must call it, with the target loaded.
+    fn gpu_budget(&self, is_resumed: bool) -> Result<Option<usize>> {
+        let Request { backend, ranks, .. } = &self.request;
+        if !backend.is_gpu() {
+            return Ok(None);
+        }
+        let budgets = ranks.all_gather(state_budget(backend, ranks.local_world_size))?;
+        let smallest = budgets.into_iter().min().expect("there is at least one rank");
+        let chosen = if ranks.is_main() { self.entry().fixed_budget(0, smallest, is_resumed) } else { Ok(0) };
+        Ok(Some(ranks.all_gather_results(chosen)?[0]))
+    }
+
     fn fill(
         &self,
         engine: &Engine,
@@ -137,6 +150,7 @@ impl Answer {
         let generator = Generator {
             kept_layers: kept_layers.as_deref().unwrap_or_default(),
             max_length: *seq_len,
+            state_budget: self.gpu_budget(done > 0)?,
             temperature: self.config.temperature as f32,
             ..engine.generator(self.config.max_new_tokens, self.random_key(), &store.monitor)
         };

@@ -49,7 +49,7 @@ impl LayerImportance {
         let task = monitor.task("rank layers", Unit::Items, 0, count as u64);
         let (mut cosines, mut tokens) = (vec![0.0; decoder.spec.layers.len()], 0);
         for index in 0..count {
-            monitor.proceed()?;
+            monitor.check_stop()?;
             let mut sample = data.get(index)?;
             sample.truncate(decoder.spec.max_positions);
             let batch: Batch = [sample].into_iter().collect();

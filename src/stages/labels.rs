@@ -98,7 +98,7 @@ impl Labels {
     }
 
     /// The label files that the recipe names.
-    pub fn own_files(&self) -> Transcripts {
+    pub fn recipe_files(&self) -> Transcripts {
         let labels = self.request.files.iter().map(|file| Transcript {
             name: file.name.clone(),
             contents: Contents::of_file(&file.hash),
@@ -122,7 +122,7 @@ impl Labels {
         let task =
             store.monitor.task("read labels", Unit::Items, writer.counts.rows as u64, labels.len() as u64);
         for batch in labels[writer.counts.rows..].chunks(BATCH_FILES) {
-            store.monitor.proceed()?;
+            store.monitor.check_stop()?;
             let read = |transcript: &Transcript| match &transcript.label {
                 Label::File(file) => self.read(file).map(Some),
                 Label::TooLong(_) => Ok(None),
@@ -222,7 +222,7 @@ impl Stage for Labels {
         if self.upstream.is_some() {
             return Ok(None);
         }
-        let transcripts = self.own_files();
+        let transcripts = self.recipe_files();
         let cache = self.entry().samples(|writer| self.fill(&transcripts, writer))?;
         self.report(&cache, &transcripts).map(|()| Some(cache.len()))
     }

@@ -3,6 +3,7 @@
 
 mod agreement;
 mod answer;
+mod budget;
 mod counts;
 mod entry;
 mod importance;

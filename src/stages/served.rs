@@ -112,7 +112,7 @@ impl Served<'_> {
         let round = if ranks.world_size > 1 { ROUND * self.server.concurrency } else { count };
         let mut target = None;
         while first < count {
-            ranks.proceed(&store.monitor)?;
+            ranks.check_stop(&store.monitor)?;
             let mut work = || match &target {
                 Some(target) => {
                     self.ask(target, first..count.min(first + round), temperature, take).map(|()| round)

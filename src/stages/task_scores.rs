@@ -6,7 +6,7 @@ use super::entry::Entry;
 use crate::data::tokenizer::Tokenizer;
 use crate::distributed::Ranks;
 use crate::error::Result;
-use crate::eval::tasks::{Judge, Task, metric_names, of_target};
+use crate::eval::tasks::{Task, TaskScorer, metric_names, of_target};
 use crate::generate::Engine;
 use crate::io::Store;
 use crate::io::atomic::FolderLock;
@@ -49,7 +49,7 @@ impl TargetScores<'_> {
                 let engine =
                     &Engine::new(std::rc::Rc::new(target.load(backend)?), stop_tokens, logits.clone());
                 let (metrics, _) =
-                    Judge { engine, is_recurrent: false, tokenizer, ranks, monitor: &store.monitor }
+                    TaskScorer { engine, is_recurrent: false, tokenizer, ranks, monitor: &store.monitor }
                         .run(task)?;
                 let values = Vec::from_iter(names.iter().map(|name| metrics[name]));
                 if ranks.is_main() { entry.numbers(|| Ok(values))? } else { values }

@@ -80,7 +80,7 @@ impl TokenizeText {
             }
             task.advance(writer.counts.tokens as u64);
             writer.commit()?;
-            store.monitor.proceed()
+            store.monitor.check_stop()
         };
         let mut pieces = Vec::new();
         let mut seen = 0;

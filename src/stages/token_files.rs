@@ -76,7 +76,7 @@ impl TokenFiles {
         };
         let task = store.monitor.task(format!("check {path}"), Unit::Items, 0, shard.count as u64);
         for first in (0..shard.count).step_by(16 * BLOCK) {
-            store.monitor.proceed()?;
+            store.monitor.check_stop()?;
             let end = shard.count.min(first + 16 * BLOCK);
             let blocks = (first..end).into_par_iter().step_by(BLOCK).map(check_block);
             blocks.find_first(Result::is_err).transpose()?;

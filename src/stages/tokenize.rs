@@ -91,7 +91,7 @@ impl Tokenize {
             }
             task.advance(writer.counts.rows as u64);
             writer.commit()?;
-            store.monitor.proceed()
+            store.monitor.check_stop()
         };
         let mut rows = Vec::new();
         let mut seen = 0;

@@ -52,7 +52,7 @@ impl Corpus<'_> {
                 &self.config.document_keys(store, self.held_out)?,
                 &mut |piece| {
                     bytes += piece.text.len();
-                    store.monitor.proceed()
+                    store.monitor.check_stop()
                 },
             )?;
             Ok(vec![bytes])
@@ -118,7 +118,7 @@ fn build_from_characters(store: &Store, corpora: &[Corpus]) -> Result<Files> {
         config.read(store, all_files, &HashSet::new(), &mut |piece| {
             alphabet.extend(piece.text.chars());
             documents += usize::from(piece.opens_document);
-            store.monitor.proceed()
+            store.monitor.check_stop()
         })?;
         if documents == 0 {
             return Err(Error::input(format!("{} holds no text", all_files[0].name)));
@@ -145,7 +145,7 @@ fn train(store: &Store, corpora: &[Corpus], size: usize) -> Result<Files> {
                     // Sending fails only if the trainer has stopped, and it reports its own error.
                     let _ = sender.send(piece.text);
                 }
-                store.monitor.proceed()
+                store.monitor.check_stop()
             });
             config.read(store, files, &config.document_keys(store, held_out)?, &mut send)?;
         }

@@ -22,7 +22,7 @@ use crate::data::audio::{self, Audio, Clips};
 use crate::data::{Contents, DataFile, Dataset, LabelFile};
 use crate::distributed::Ranks;
 use crate::error::{Error, Kind, Result};
-use crate::generate::{Engine, batch_state_bytes};
+use crate::generate::{Engine, Generator, batch_state_bytes, state_budget};
 use crate::io::atomic::{self, FolderLock};
 use crate::io::{hash, text};
 use crate::models::{AudioProcessor, AudioPrompt};
@@ -193,7 +193,10 @@ impl Transcribe {
         }
         let mut clips = clips.into_iter();
         let progress = |done| worker.task.advance(batch.start as u64 + done);
-        let generator = worker.engine.generator(self.config.max_new_tokens, Key::new(0), &store.monitor);
+        let generator = Generator {
+            state_budget: worker.gpu_budget,
+            ..worker.engine.generator(self.config.max_new_tokens, Key::new(0), &store.monitor)
+        };
         generator.answer_all(
             &Ranks::single(),
             &Dataset::new(prompts),
@@ -214,6 +217,17 @@ impl Transcribe {
         )?;
         atomic::write_json(&self.receipt_path(batch), &receipt)?;
         Ok(receipt)
+    }
+
+    /// On a GPU, this rank's budget for decoding state. The target must be loaded. Each rank stores its own, since
+    /// it gets the same batches after a resume.
+    fn gpu_budget(&self, is_resumed: bool) -> Result<Option<usize>> {
+        let Request { backend, ranks, .. } = &self.request;
+        if !backend.is_gpu() {
+            return Ok(None);
+        }
+        let available = state_budget(backend, ranks.local_world_size);
+        self.entry.fixed_budget(ranks.rank, available, is_resumed).map(Some)
     }
 
     fn is_too_many(&self, failed: usize, clips: usize) -> bool {
@@ -260,6 +274,7 @@ impl Transcribe {
             atomic::sweep(&self.entry.folder);
         }
         ranks.barrier()?;
+        let is_resumed = batches(clips.len()).any(|batch| self.receipt_path(&batch).exists());
         ranks.agree("cached stage", ranks.is_main() || FolderLock::is_held(&self.entry.folder))?;
         let mut worker = None;
         let receipt = |batch: &Range<usize>| match (self.verified_receipt(batch), &mut worker) {
@@ -271,7 +286,9 @@ impl Transcribe {
                 let task =
                     store.monitor.task("transcribe", Unit::Items, batch.start as u64, clips.len() as u64);
                 let processor = AudioProcessor::load(self.request.target(), backend)?;
-                self.transcribe(batch, earlier, worker.insert(Worker { processor, engine: load()?, task }))
+                let engine = load()?;
+                let gpu_budget = self.gpu_budget(is_resumed)?;
+                self.transcribe(batch, earlier, worker.insert(Worker { processor, engine, gpu_budget, task }))
             }
         };
         let mut labels = Vec::new();
@@ -304,6 +321,7 @@ impl Transcribe {
 struct Worker {
     processor: AudioProcessor,
     engine: Rc<Engine>,
+    gpu_budget: Option<usize>,
     task: Task,
 }
 

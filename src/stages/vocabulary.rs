@@ -48,7 +48,7 @@ impl TokenCounts {
         let indices = (0..data.len()).step_by(data.len().div_ceil(MAX_SAMPLES));
         let task = monitor.task("count the labels", Unit::Items, 0, indices.len() as u64);
         for (done, index) in (1..).zip(indices) {
-            monitor.proceed()?;
+            monitor.check_stop()?;
             let sample = data.get(index)?;
             let labels = sample.tokens.iter().zip(&sample.labelled).filter(|(_, labelled)| **labelled);
             labels.for_each(|(&token, _)| counts[token as usize] += 1);

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::progress::SweepRun;
 use crate::error::Result;
-use crate::launch::local::{News, Orders, POLL, Process};
+use crate::launch::local::{LaunchRequest, POLL, Process, ProcessEvent};
 use crate::monitor::Unit;
 use crate::results::State;
 
@@ -34,15 +34,15 @@ impl SweepRun<'_> {
             if self.is_stale && Instant::now() >= self.next_write {
                 self.publish()?;
             }
-            let proceed = monitor.proceed();
-            if proceed.is_ok()
+            let check_stop = monitor.check_stop();
+            if check_stop.is_ok()
                 && running.len() < parallel
                 && let Some(trial) = waiting.next()
             {
                 let local_rank = (0..parallel)
                     .find(|&local_rank| running.values().all(|(taken, _)| *taken != local_rank))
                     .unwrap_or(0);
-                let orders = Orders {
+                let orders = LaunchRequest {
                     recipe: sweep.trials[trial].recipe.text()?,
                     id: Some(sweep.trials[trial].id.clone()),
                     pause,
@@ -57,16 +57,16 @@ impl SweepRun<'_> {
                 continue;
             }
             if running.is_empty() {
-                return proceed;
+                return check_stop;
             }
-            if proceed.is_err() {
+            if check_stop.is_err() {
                 running.values_mut().for_each(|(_, process)| process.stop());
             }
             match receiver.recv_timeout(POLL) {
-                Ok((trial, News::Said(line))) => {
+                Ok((trial, ProcessEvent::StderrLine(line))) => {
                     task.report(done, format!("{}: {line}", sweep.trials[trial].id), false)
                 }
-                Ok((trial, News::Ended(failure))) => {
+                Ok((trial, ProcessEvent::Ended(failure))) => {
                     running.remove(&trial);
                     self.conclude(trial, pause, failure)?;
                     done += 1;

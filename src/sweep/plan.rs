@@ -49,7 +49,7 @@ fn plan_trials(
     let mut groups: Vec<Vec<Trial>> = Vec::new();
     let mut by_id = HashMap::new();
     for (done, seeds) in (1..).zip(all) {
-        monitor.proceed()?;
+        monitor.check_stop()?;
         let group = seeds.iter().map(|candidate| plan(candidate).map_err(|error| candidate.blame(error)));
         let group: Vec<Trial> = group.collect::<Result<_>>()?;
         let place = *by_id.entry(group[0].id.clone()).or_insert(groups.len());

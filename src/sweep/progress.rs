@@ -127,7 +127,7 @@ impl SweepRun<'_> {
         if collected {
             let score = entry.metrics.get(metric).map_or("is missing".into(), |&value| show(metric, value));
             monitor.note(format!("{name}: {metric} {score} after {} steps", entry.steps));
-        } else if monitor.proceed().is_err() {
+        } else if monitor.check_stop().is_err() {
             entry.status = State::Interrupted;
         } else {
             let reason = failure.unwrap_or("it ended without writing summary.json".into());

@@ -36,7 +36,7 @@ impl Sweep {
             .write(folder, &|path| relative(self.models.get(path).map_or(path, String::as_str), &here))?;
         Location::write(&here)?;
         for (number, trial) in self.trials.iter().enumerate() {
-            self.environment.store.monitor.proceed()?;
+            self.environment.store.monitor.check_stop()?;
             if let Progress::Elsewhere { .. } = self.progress(number, folder, finished) {
                 let plan = graph::plan(trial.recipe.clone(), &self.environment)?;
                 // If its inputs have changed since planning, its own process reports that.

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::plan::Sweep;
 use super::progress::SweepRun;
 use crate::error::{FileContext, Result};
-use crate::launch::Orders;
+use crate::launch::LaunchRequest;
 use crate::launch::slurm::{Job, Queue, Task};
 use crate::recipe::launch::Slurm;
 use crate::results::{self, State};
@@ -20,7 +20,10 @@ impl Sweep {
             let task = Task {
                 id: trial.id.clone(),
                 folder: std::path::absolute(self.folder_for(folder, number, pause)).reading(folder)?,
-                orders: Orders { trials: Some(self.trials.len()), ..Orders::for_job(&trial.recipe, pause)? },
+                orders: LaunchRequest {
+                    trials: Some(self.trials.len()),
+                    ..LaunchRequest::for_job(&trial.recipe, pause)?
+                },
                 prepares: trial.pending_stages.as_ref().is_some_and(|key| stages.insert(key)),
             };
             Ok((trial.recipe.launch.slurm().expect("the plan has one kind of launch"), task))

@@ -206,7 +206,7 @@ impl Checkpoint {
     }
 
     /// Refuses weights that were trained as part of another model.
-    pub fn check_fit(&self, origin: &Origin, trained: &[ParamSpec]) -> Result<()> {
+    pub fn check_compatible(&self, origin: &Origin, trained: &[ParamSpec]) -> Result<()> {
         let folder = self.folder.display();
         let ours = &self.state.origin;
         let stored: BTreeSet<String> = weights::list(&self.folder.join(WEIGHTS))?.into_keys().collect();

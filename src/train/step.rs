@@ -190,7 +190,7 @@ impl<'a, 'b> Step<'a, 'b> {
     /// changed.
     pub fn take(mut self, policy: &dyn StepPolicy, data: &StepData) -> Result<Outcome> {
         let StepContext { model, terms, batch_size, ranks, monitor, .. } = self.context;
-        ranks.proceed(monitor)?;
+        ranks.check_stop(monitor)?;
         let key = self.key;
         let micro_batch = |index: usize| {
             let batch = data.get(index)?;
@@ -220,7 +220,7 @@ impl<'a, 'b> Step<'a, 'b> {
 
     pub fn run_teacher(&self, micro_batch: &MicroBatch) -> Result<TeacherOutputs<'b>> {
         let StepContext { model, teacher, monitor, .. } = self.context;
-        monitor.proceed()?;
+        monitor.check_stop()?;
         let MicroBatch { batch, rows, .. } = micro_batch;
         let layers = &model.drafting().target_layers;
         let mut outputs = TeacherOutputs::of(teacher, layers, self.losses.reads_teacher(), batch, rows)?;

@@ -13,7 +13,7 @@ use super::sharding;
 use super::step::{GRAD_NORM, LOSS, Outcome, Step, StepContext, TOKENS};
 use crate::data::{Dataset, Draws, Sampler};
 use crate::error::{Error, Result};
-use crate::eval::{Evaluator, Moment};
+use crate::eval::{EvalPoint, Evaluator};
 use crate::io::atomic;
 use crate::metric::{Metric, Metrics};
 use crate::monitor::{Task, Unit};
@@ -177,7 +177,7 @@ impl Trainer<'_> {
             } else if pauses {
                 let metrics = match metrics {
                     Some(metrics) => metrics,
-                    None => self.measure(Moment::Aside)?,
+                    None => self.measure(EvalPoint::Unlogged)?,
                 };
                 return self.or_best(metrics).map(Some);
             }
@@ -268,7 +268,7 @@ impl Trainer<'_> {
             return Ok(None);
         };
         let step = self.progress.step;
-        let metrics = self.measure(Moment::Step(step))?;
+        let metrics = self.measure(EvalPoint::Step(step))?;
         self.log.show_texts()?;
         self.consistent_at = None;
         self.log.append(step, &metrics)?;
@@ -298,12 +298,12 @@ impl Trainer<'_> {
         better.map_or(Ok(now), |best| self.log.evaluation(best.step))
     }
 
-    fn measure(&self, moment: Moment) -> Result<Metrics> {
+    fn measure(&self, moment: EvalPoint) -> Result<Metrics> {
         let Some(evaluator) = self.training.evaluator else { return Ok(Metrics::new()) };
         self.params.iter().for_each(Param::drop_gradient);
         let mut metrics = evaluator.run(self.training.context.model, moment, None)?;
         if let Some(ema) = &self.ema {
-            metrics.extend(ema.swapped_in(|| evaluator.run_averaged(self.training.context.model))?);
+            metrics.extend(ema.with_ema_weights(|| evaluator.run_averaged(self.training.context.model))?);
         }
         Ok(metrics)
     }

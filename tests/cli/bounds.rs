@@ -94,8 +94,8 @@ fn templates_and_json_files_are_held_to_their_limits() {
     );
     let start = "{% set ns = namespace(a='x') %}";
     for (template, said) in [
-        ("{% set ns.a = ns %}{{ ns }}".to_owned(), "holds itself"),
-        ("{% set ns.a = {'k': [ns]} -%}{{ ns }}".into(), "holds itself"),
+        ("{% set ns.a = ns %}{{ ns }}".to_owned(), "contains itself"),
+        ("{% set ns.a = {'k': [ns]} -%}{{ ns }}".into(), "contains itself"),
         ("{% for _ in range(99999) %}{% set ns.a = [ns.a] %}{% endfor %}{{ ns.a }}".into(), "limit of 128"),
         ("{% set a = [a] %}".repeat(50_000), "limit of 128"),
         (

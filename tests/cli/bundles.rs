@@ -36,7 +36,7 @@ fn a_chain_is_trained_again_from_its_bundle() {
     project.write("rows.jsonl", noise_rows(1..41));
     project
         .command(&format!("bundle {draft} --out gift"))
-        .expect(2, &["rows.jsonl is not what the run read"]);
+        .expect(2, &["rows.jsonl has changed since the run read it"]);
     project.write("rows.jsonl", rows);
     let colleague = handed_over(project, &draft);
     assert_eq!(
@@ -82,7 +82,7 @@ fn a_sweep_reproduces_from_its_own_folder_and_from_its_bundle() {
         "{again:?}"
     );
     let changed = project.command(&format!("reproduce {sweep} --set train.steps=9")).expect(3, &[]).stdout;
-    assert!(changed.contains("not the recorded ones: train.steps"), "{changed}");
+    assert!(changed.contains("differ from the record: train.steps"), "{changed}");
 
     let colleague = handed_over(project, &sweep);
     assert!(colleague.command("reproduce in/gift").expect(0, &[]).stdout.contains("verdict: bit-identical"));

@@ -33,7 +33,7 @@ fn one_command_runs_what_is_missing_and_a_change_only_what_depends_on_it() {
     assert_eq!([&before["parents"][0]["name"], &before["parents"][1]["name"]], ["recipe", "tune"]);
     assert!(before["id"].is_null() && before["parents"][1]["id"].is_null() && before["total"]["steps"] == 10);
     assert!(
-        project.command("plan draft.toml").stdout.contains("The whole chain")
+        project.command("plan draft.toml").stdout.contains("Total, including the parents")
             && !project.path("results").exists()
     );
 

@@ -106,7 +106,11 @@ fn each_compiled_example_is_quoted_whole() {
     let quoted = Vec::from_iter(blocks(&page).into_iter().map(|(_, text, _)| lines(text)));
     for example in files("docs/examples/*") {
         let text = fs::read_to_string(&example).unwrap();
-        assert!(quoted.contains(&lines(&text)), "docs/contributing/extending.md does not quote {}", example.display());
+        assert!(
+            quoted.contains(&lines(&text)),
+            "docs/contributing/extending.md does not quote {}",
+            example.display()
+        );
     }
 }
 

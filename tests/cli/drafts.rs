@@ -165,7 +165,7 @@ fn transcribe_with_drafts(settings: &str) -> [Vec<f64>; 4] {
         let rounds =
             assert_lossless(&project, "recipes/data/voxtral_smoke/model", &format!("{run}/model"), clip);
         let card = project.text(&format!("{run}/model/README.md"));
-        let unfit = card.split_once("## Not for").unwrap().1;
+        let unfit = card.split_once("## Not supported").unwrap().1;
         assert!(
             card.contains("--audio CLIP") && unfit.contains("- vLLM") && unfit.contains("- SGLang"),
             "{card}"
@@ -321,18 +321,18 @@ fn what_a_draft_cannot_do_is_refused_by_name() {
     for (settings, phrases) in [
         (
             format!("{DFLASH} train.scheduled_sampling.mode=replace"),
-            ["[train.scheduled_sampling]", "only masks"],
+            ["[train.scheduled_sampling]", "reads mask tokens"],
         ),
-        (format!("{narrow} loss.feature={{}}"), ["[loss.feature]", "as wide as"]),
+        (format!("{narrow} loss.feature={{}}"), ["[loss.feature]", "same hidden size"]),
         (format!("{DFLASH} prune.keep=2"), ["no layers to prune", "[prune]"]),
         (format!("{DFLASH} target=false"), ["no target", "[target]"]),
         (format!("{DFLASH} model.target_layers=[1,4]"), ["[1, 4]", "0 to 3"]),
         (format!("{DFLASH} model.mask_token_id=320"), ["mask token 320", "vocabulary"]),
-        (format!("{EAGLE3} model.draft_vocab_size=321"), ["only 320 tokens", "lower it"]),
+        (format!("{EAGLE3} model.draft_vocab_size=321"), ["only 320 tokens", "lower `draft_vocab_size`"]),
         (format!("{LITE} model.block_size=3"), ["does nothing", "dflash"]),
         (format!("{DFLASH} loss.confidence={{}}"), ["[loss.confidence]", "dspark"]),
         (format!("{DFLASH} model.slot_weighting=dpace"), ["dpace", "remove `slot_decay_gamma`"]),
-        (format!("{DFLASH} model.sliding_window=3"), ["a window of 3", "raise"]),
+        (format!("{DFLASH} model.sliding_window=3"), ["`sliding_window` is 3", "raise"]),
         (
             format!("{DSPARK} data.holdout=2 eval.speculative.min_confidence=0.5"),
             ["no loss term trains", "add [loss.confidence]"],

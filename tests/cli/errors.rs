@@ -44,9 +44,12 @@ fn parts_that_do_not_fit_are_refused() {
     for (settings, said) in [
         (
             "target=false model.source=target loss.kl={}",
-            &["[loss.kl] needs the target's states", "add a [target]"][..],
+            &["[loss.kl] needs the target's final hidden states", "add a [target]"][..],
         ),
-        ("target=false model.source=target data.kind=prompts", &["[data] needs the target's decoding"]),
+        (
+            "target=false model.source=target data.kind=prompts",
+            &["[data] needs text generation by the target"],
+        ),
         ("target=false", &["the model has no source"]),
         ("model.source=qwen2 prune=false", &["nothing uses the [target]", "recipe.toml:1"]),
         ("model.source=other loss.kl={}", &["different tokenizers", "<|other|>"]),
@@ -63,7 +66,7 @@ fn parts_that_do_not_fit_are_refused() {
         ("model.trainable=['model.layers.*']", &["matches no tensor"]),
         (
             "optimizer.adamw.params=['layers.0.*']",
-            &["layers.1.self_attn.q_proj.weight trains, and no optimizer has it"],
+            &["layers.1.self_attn.q_proj.weight is trainable, but no optimizer updates it"],
         ),
         ("optimizer=false", &["no optimizer"]),
         ("loss.kl.weight=0", &["no term with any weight"]),
@@ -93,8 +96,8 @@ fn what_the_decoder_does_not_implement_is_refused_by_name() {
         ("hidden_size", json!("32"), "hidden_size"),
         ("num_attention_heads", json!(0), "`num_attention_heads` is 0"),
         ("intermediate_size", json!(45), "gate_proj.weight is [44, 32]"),
-        ("attention_bias", json!(true), "lack layers.0.self_attn.q_proj.bias"),
-        ("tie_word_embeddings", json!(true), "but they differ"),
+        ("attention_bias", json!(true), "have no tensor layers.0.self_attn.q_proj.bias"),
+        ("tie_word_embeddings", json!(true), "but their weights differ"),
     ] {
         let input = format!("{key} = {value}");
         project.write("target/config.json", &original);
@@ -118,12 +121,12 @@ fn damaged_weights_are_named() {
         refusals.add(&project, damage, project.attempt("run", "").expect(2, &[said]))
     };
     project.halve("target/model.safetensors");
-    refuse("half a file", "model.safetensors is not a whole safetensors file");
+    refuse("half a file", "model.safetensors is not a valid safetensors file");
     project.write("target/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
     refuse("a pointer file", "Git LFS");
     tensors.insert("model.layers.1.mlp.extra".into(), Tensor::zeros(2, DType::F32, &Device::Cpu).unwrap());
     candle_core::safetensors::save(&tensors, project.path("target/model.safetensors")).unwrap();
-    refuse("an extra tensor", "model.layers.1.mlp.extra has no place");
+    refuse("an extra tensor", "unexpected tensor, model.layers.1.mlp.extra");
     std::fs::rename(project.path("target/model.safetensors"), project.path("outside.safetensors")).unwrap();
     project
         .write("target/model.safetensors.index.json", r#"{"weight_map": {"a": "../outside.safetensors"}}"#);

@@ -199,10 +199,14 @@ fn what_they_do_not_implement_is_refused_by_name() {
     }
     let gemma = project("gemma4");
     refusals.attempt(&gemma, "prune.keep_layers=[0,4]", &["layer 4 reads the keys and values"]);
-    refusals.attempt(&gemma, "prune.keep_layers=[1,2]", &["must end with a layer of full attention"]);
+    refusals.attempt(&gemma, "prune.keep_layers=[1,2]", &["must end with a full-attention layer"]);
     let draft = "prune=false model={kind='eagle3',trainable=['*']}";
     refusals.attempt(&project("gemma3"), &format!("{draft} export.serve_with=['vllm']"), &["hidden states"]);
-    refusals.attempt(&gemma, &format!("{draft} export.serve_with=['llama.cpp']"), &["no GGUF export"]);
+    refusals.attempt(
+        &gemma,
+        &format!("{draft} export.serve_with=['llama.cpp']"),
+        &["cannot be exported to GGUF"],
+    );
     refusals.attempt(
         &project("qwen3_5"),
         "prune.keep_layers=[1,2] export.serve_with=['vllm']",

@@ -104,7 +104,7 @@ fn a_tokenizer_is_trained_on_the_training_text_alone_and_exported() {
     project.command("cache clear").expect(0, &[]);
     project.run("again", text);
     project.assert_same_run("run", "again");
-    project.attempt("bad", &format!("{text} data.holdout=4")).expect(2, &["as a share"]);
+    project.attempt("bad", &format!("{text} data.holdout=4")).expect(2, &["as a fraction"]);
     project.attempt("bad", &format!("{text} data.tokenizer=char")).expect(2, &["tokenizer_size"]);
 }
 

@@ -175,7 +175,7 @@ fn the_mean_of_independent_runs_is_a_model_and_a_start() {
     project.run("a", "model.routing=token");
     project.run("b", "model.routing=token seed=1 data.start_token=72");
     std::fs::rename(project.path("b/model"), project.path("b-model")).unwrap();
-    project.command("merge a b --out mean").expect(0, &["b has not finished"]);
+    project.command("merge a b --out mean").expect(0, &["b has no model/ folder"]);
     let [a, b, mean] =
         ["a/model", "b-model", "mean"].map(|folder| project.tensors(&format!("{folder}/model.safetensors")));
     assert_eq!(project.list("mean"), ["README.md", "config.json", "lineage.json", "model.safetensors"]);

@@ -118,5 +118,6 @@ fn a_server_is_measured_by_what_its_counters_gain() {
         json!(["/v1/chat/completions", "tiny", "One two"])
     );
     assert!(command(format!("--server {}", drafted.address)).expect(0, &[]).json()[0]["speedup"].is_null());
-    command(format!("--server {}", plain.address)).expect(2, &["counts no drafted tokens", "--metrics"]);
+    command(format!("--server {}", plain.address))
+        .expect(2, &["reports no speculative decoding metrics", "--metrics"]);
 }

@@ -215,11 +215,11 @@ fn what_a_server_cannot_load_is_refused_by_name_and_left_off_the_card() {
         ("llama.cpp", format!("{OWN} {EAGLE3} target.source=qwen2"), "qwen2"),
         ("llama.cpp", "target.source=mistral prune.keep_layers=[0]".into(), "`sliding_window`"),
         ("llama.cpp", "model.draft_vocab_size=50".into(), "draft vocabulary"),
-        ("llama.cpp", format!("{OWN} {EAGLE3} model.target_layers=[0,1]"), "three layers"),
+        ("llama.cpp", format!("{OWN} {EAGLE3} model.target_layers=[0,1]"), "three target layers"),
         ("sglang", format!("{OWN} {DFLASH} target.source=qwen2"), "Qwen2"),
         ("sglang", format!("{OWN} {DFLASH} model.draft_vocab_size=50"), "draft vocabulary"),
         ("sglang", format!("{OWN} {EAGLE3} model.target_layers=[0,1,3]"), "last layer"),
-        ("vllm", format!("{OWN} {EAGLE3} model.target_layers=[0,1,1]"), "only once"),
+        ("vllm", format!("{OWN} {EAGLE3} model.target_layers=[0,1,1]"), "to a draft twice"),
         ("vllm", format!("{OWN} model.kind=eagle_lite"), "kind"),
         ("ollama", String::new(), "llama.cpp"),
     ] {

@@ -56,7 +56,7 @@ fn held_out_documents_stay_out_of_a_token_stream() {
     let settings = "data={kind='text',tokenizer='char',seq_len=8} eval.path=val.jsonl";
     project
         .attempt("both", &format!("{settings} data.path=both.jsonl"))
-        .expect(0, &["4 documents are held out too"]);
+        .expect(0, &["4 documents are also in the held-out data"]);
     project.run("own", &format!("{settings} data.path=own.jsonl"));
     project.assert_same_run("both", "own");
 }

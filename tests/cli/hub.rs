@@ -99,7 +99,9 @@ fn a_dataset_without_a_sha256_is_checked_against_the_hubs_listing() {
     let hub = serve(&mut project);
     let settings = "data.path=hf://datasets/owner/rows/samples.jsonl";
     hub.state().fault = Some(("resolve.*samples", Fault::Corrupt, usize::MAX));
-    project.attempt("run", settings).expect(1, &["samples.jsonl of owner/rows arrived damaged twice"]);
+    project
+        .attempt("run", settings)
+        .expect(1, &["samples.jsonl of owner/rows was damaged in two downloads in a row"]);
     hub.state().fault = None;
     project.run("run", settings);
     project.run("local", "");
@@ -213,7 +215,7 @@ fn slow_a_hub_that_stalls_or_keeps_failing_gives_a_message() {
         ("/api/", Fault::Stall, 99, 2, "timed out"),
         ("HEAD .*model.safetensors", Fault::Stall, 99, 1, "timed out"),
         (WEIGHTS, Fault::Stall, 99, 2, "timed out"),
-        (WEIGHTS, Fault::Status(429), 99, 1, "limiting requests"),
+        (WEIGHTS, Fault::Status(429), 99, 1, "rate-limiting"),
         (WEIGHTS, Fault::Cut, 99, 2, "check the network"),
     ]);
 }

@@ -138,6 +138,15 @@ fn checkpoints_hold_only_the_adapter_and_resume_exactly() {
 }
 
 #[test]
+fn the_same_adapter_has_the_same_id() {
+    let project = Project::new();
+    let id = |lora: &str| project.plan(&format!("prune=false lora={lora}"))["id"].clone();
+    let plain = id("{rank=2,modules=['q_proj','v_proj']}");
+    assert_eq!(id("{rank=2,alpha=2,modules=['v_proj','q_proj']}"), plain);
+    assert_ne!(id("{rank=2,alpha=4,modules=['q_proj','v_proj']}"), plain);
+}
+
+#[test]
 fn an_int8_base_trains_alike_and_is_merged_exactly() {
     let project = Project::new();
     let settings = format!("{LORA} lora.modules=['v_proj']");
@@ -178,6 +187,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("alpha_pattern", json!({ "q_proj": 4 })),
         ("a_later_variant", json!(1)),
         ("r", json!(8)),
+        ("target_modules", json!(["q_proj"])),
     ];
     for (key, value) in changes {
         project.edit_json("peft/adapter_config.json", |config| config[key] = value);

@@ -51,7 +51,8 @@ fn the_card_gives_each_command_with_its_own_figure() {
         .map(|ending| project.metric("run", &format!("eval.speedup{ending}")));
     assert!(low < speedup && speedup < high && length <= count + 1.0);
     let card = project.text("run/model/README.md");
-    let promise = format!("Proposing {count} a round, its acceptance length is {length:.2}.");
+    let promise =
+        format!("At a draft length of {count}, runner measured an acceptance length of {length:.2}.");
     assert_eq!(card.matches(&promise).count(), 4, "{card}");
     assert!(
         card.contains(&format!("--draft-tokens {count} ")) && card.contains(&format!("tokens\":{count}}}")),

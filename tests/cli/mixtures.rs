@@ -62,7 +62,7 @@ fn weights_are_swept_on_one_held_out_set() {
     let best: toml::Table = project.text("sweep/best.toml").parse().unwrap();
     assert_eq!(json!(best)["data"]["mix"][1]["weight"], 9.0);
     project.write("recipe.toml", format!("{MIXTURE}[sweep.grid]\n'data.mix.0.holdout' = [2, 3]"));
-    project.attempt("other", "").expect(2, &["does not compare"]);
+    project.attempt("other", "").expect(2, &["is not comparable"]);
 }
 
 #[test]

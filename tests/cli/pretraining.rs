@@ -91,14 +91,14 @@ fn muon_takes_only_the_hidden_matrices() {
     assert_eq!([names("muon").len(), names("adamw").len()], [7, 3 * 7 + 4 * 2 + 3]);
     project
         .attempt("run", "optimizer.adamw=false")
-        .expect(2, &["embed_tokens.weight trains, and no optimizer has it"]);
+        .expect(2, &["embed_tokens.weight is trainable, but no optimizer updates it"]);
     project
         .attempt("run", "optimizer.muon.params=['lm_head.weight']")
         .expect(2, &["[optimizer.muon] has no tensor"]);
     project.attempt("run", "optimizer.sgd.lr=1").expect(2, &["[optimizer.sgd] has no tensor"]);
     project
         .attempt("run", "optimizer.muon.params=['layers.*'] optimizer.adamw.params=['*']")
-        .expect(2, &["two optimizers name"]);
+        .expect(2, &["two optimizers both match"]);
 }
 
 #[test]
@@ -147,12 +147,12 @@ fn bad_token_files_say_where() {
     let mut refusals = Refusals::default();
     for (settings, said) in [
         ("data.path=odd.bin", &["odd.bin has 101 bytes"][..]),
-        ("data.path=short.bin", &["16 tokens", "takes 17"]),
+        ("data.path=short.bin", &["16 tokens", "needs 17"]),
         ("data.path=large.bin", &["large.bin: token 777", "vocabulary of 320"]),
         ("data.path=ids/train_llmc.bin", &["its header's 1500"]),
         ("data.path=ids/train_i32.npy", &["its header's 1500"]),
         ("data.path=ids/train_llmc_u32.bin data.dtype=u16", &["an id has 4 bytes"]),
-        ("data.path=play.txt", &["no file of ids"]),
+        ("data.path=play.txt", &["not a file of token ids"]),
         (&format!("{LLAMA} model.num_attention_heads=5"), &["must divide"]),
         (GPT2, &["`model.vocab_size` is missing"]),
         (&format!("{GPT2} model.vocab_size=320 data.seq_len=17"), &["made for 16 positions"]),

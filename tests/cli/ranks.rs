@@ -175,7 +175,7 @@ mod over_mpi {
         on(&mut project, 1)
             .attempt("resumed", &format!("{settings} train.batch_size=4"))
             .expect(2, &["use 2 again", "recurrent state"]);
-        project.command("reproduce whole").expect(2, &["launch it as 2"]);
+        project.command("reproduce whole").expect(2, &["launch it on 2 ranks"]);
         on(&mut project, 2).attempt("resumed", settings).expect(0, &["resuming from step 3"]);
         project.assert_same_run("whole", "resumed");
     }

@@ -13,7 +13,7 @@ fn expected_figures_pass_or_exit_with_3() {
         "[expect]\n'eval.loss' = {{ value = {}, tolerance = 1e-3, source = 'PyTorch' }}\n'train.loss' = {{ value = {}, tolerance = 1e-3 }}",
         expected["eval_loss"], expected["loss"]
     );
-    project.command("reproduce recipe.toml").expect(2, &["expects no figure"]);
+    project.command("reproduce recipe.toml").expect(2, &["has no expected metrics"]);
     project.write("recipe.toml", project.text("recipe.toml") + &table);
     project.variables.push(("RUNNER__TRAIN__STEPS", "3".into()));
     let passed = project.command("reproduce recipe.toml --out run").expect(0, &[]).stdout;
@@ -51,7 +51,7 @@ fn a_record_reproduces_from_another_checkout_and_says_what_differs() {
         0,
         &["within tolerance", "`batch_size` was 2"],
     );
-    verdict("--set optimizer.muon.lr=0.1", 3, &["different from", "the recipe's settings"]);
+    verdict("--set optimizer.muon.lr=0.1", 3, &["different from", "these settings differ from the record"]);
     second.edit_json("results/record/lock.json", |lock| {
         (lock["version"], lock["device"]) = (json!("0.0.1"), json!("cuda"))
     });

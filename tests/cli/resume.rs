@@ -129,7 +129,7 @@ fn from_continues_with_the_optimizer_and_the_data_position() {
     project.attempt("bad", "--from=short prune.keep_layers=[1,2]").expect(2, &["keeps the layers [0, 3]"]);
     project
         .attempt("bad", "--from=short --unset=model.trainable")
-        .expect(2, &["embed_tokens.weight trains in only one"]);
+        .expect(2, &["embed_tokens.weight is trainable in only one"]);
     project.attempt("bad", "--from=target").expect(2, &["neither a checkpoint"]);
     assert!(!project.path("bad").exists());
 }
@@ -189,7 +189,7 @@ fn damaged_answers_are_made_again() {
     );
     project.run("run", settings);
     project.halve(&format!("{}/tokens.bin", project.stage("answer").unwrap()));
-    project.attempt("again", settings).expect(0, &["is damaged, and is made again"]);
+    project.attempt("again", settings).expect(0, &["is damaged, and will be rebuilt"]);
     project.assert_same_run("run", "again");
 }
 

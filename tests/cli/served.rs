@@ -167,7 +167,7 @@ fn the_key_goes_only_to_its_server_and_into_no_record() {
         elsewhere.requests().is_empty()
             && server.requests().iter().all(|own| own.head.contains(&format!("Bearer {KEY}")))
     );
-    project.command("reproduce run").expect(2, &["would send your variable THE_KEY"]);
+    project.command("reproduce run").expect(2, &["would send your environment variable THE_KEY"]);
     project.command("reproduce run --set target.server.api_key_env=THE_KEY").expect(0, &[]);
     project
         .attempt("pasted", &format!("{} target.server.api_key_env=hf_aB3", on(&server)))
@@ -185,7 +185,7 @@ fn another_model_a_short_context_and_settings_that_cannot_be_sent_are_refused() 
     project.run("other", "");
     let others = Answers::of(&project, "other/model");
     let other = MockServer::start(move |request| others.reply(request));
-    project.attempt("refused", &on(&other)).expect(2, &["seems to serve another model"]);
+    project.attempt("refused", &on(&other)).expect(2, &["seems to serve a different model"]);
     let short = MockServer::start(move |request| match answers.number(request) {
         12 => ok(json!({ "choices": [{ "text": "a", "token_ids": [70], "finish_reason": "length" }] })),
         _ => answers.reply(request),

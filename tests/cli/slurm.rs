@@ -86,10 +86,10 @@ fn a_dry_run_prints_scripts_in_which_users_text_is_only_text() {
     for (setting, phrase) in [
         (r#"launch.partition="a\nb""#, "one line"),
         ("launch.flags=['-p']", "one long option"),
-        ("launch.flags=['--array=1-2']", "`--array` is runner's own"),
-        ("launch.time='4h'", "no time limit"),
+        ("launch.flags=['--array=1-2']", "`--array` is set by runner"),
+        ("launch.time='4h'", "not a Slurm time limit"),
         ("launch.time='2:00'", "as soon as it began"),
-        ("launch.kind=local", "this recipe runs here"),
+        ("launch.kind=local", "this recipe runs locally"),
     ] {
         refusals.attempt(&project, &format!("--dry-run {setting}"), &[phrase]);
     }
@@ -157,7 +157,7 @@ fn a_chain_submits_each_recipe_once_its_parents_have_finished() {
         project.write(file, project.text(file) + LAUNCH);
     }
     let first = project.command("draft.toml").expect(0, &["submitted 1 run"]);
-    assert!(first.stdout.contains("What builds on it") && !project.path("results/tune").exists());
+    assert!(first.stdout.contains("to start what builds on it") && !project.path("results/tune").exists());
     let draft = project.folder_after("draft.toml --wait");
     assert_eq!(project.log(&draft), local.log(&local.folder_after("draft.toml")));
     assert_eq!(

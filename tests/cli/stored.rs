@@ -82,7 +82,7 @@ fn checkpoints_resume_and_records_reproduce() {
                 .command(&format!("reproduce {folder}"))
                 .expect(0, &[])
                 .stdout
-                .contains("settings are not")
+                .contains("settings differ from the record")
         );
         project.remove("results");
         fs::remove_file(project.path(&folder).join("summary.json")).unwrap();

@@ -223,7 +223,7 @@ fn a_bad_sweep_is_refused_before_any_trial() {
         ("seeds = 2\nminimize = 'train.los'", ["no `train.los`", "`train.loss`"]),
         ("grid.seed = [1]\nexclude = [{ seed = 2 }]", ["matches no trial", "`seed`"]),
         ("random.'optimizer.adamw.lr' = { log_uniform = [0, 1] }", ["positive", "log_uniform"]),
-        ("random.'optimizer.adamw.lr' = { normal = [0, 1] }", ["how it is drawn", "choice"]),
+        ("random.'optimizer.adamw.lr' = { normal = [0, 1] }", ["needs a distribution", "choice"]),
         ("parallel = 2", ["no axis", "[sweep.grid]"]),
         (&format!("grid = {{ seed = {wide}, 'train.steps' = {wide} }}"), ["limit of 4096", "[sweep.random]"]),
     ] {

@@ -63,7 +63,7 @@ fn tables_and_the_report_give_the_trials_figures() {
     assert!(page.find(&opening) < page.find("<h2>") && printed.contains(&opening), "{printed}");
     assert_eq!(page.contains("edge of its range"), winner["vars.lr"] != "0.01");
     for part in [
-        "spread over seeds",
+        "standard deviation across seeds",
         "class=\"heat\"",
         "on a log scale",
         "by tokens",
@@ -85,10 +85,10 @@ fn a_lead_is_held_against_the_spread_over_seeds() {
     for (scores, phrase) in [
         (
             [1.0, 1.2, 2.0, 2.2],
-            "lead of 1.0 over the runner-up (optimizer.adamw.lr = 0.01) is larger than the spread over seeds, 0.14.",
+            "lead of 1.0 over the runner-up (optimizer.adamw.lr = 0.01) is larger than the standard deviation across seeds (0.14).",
         ),
-        ([1.0, 2.0, 1.1, 2.1], "is within the spread over seeds, 0.71"),
-        ([1.0, 2.0, 1.1, 2.1], "No axis alone moves the metric"),
+        ([1.0, 2.0, 1.1, 2.1], "is within the standard deviation across seeds (0.71)"),
+        ([1.0, 2.0, 1.1, 2.1], "No single axis has a significant effect on train.loss_smoothed"),
     ] {
         project.edit_json("sweep/sweep.json", |sweep| {
             (0..4).for_each(|trial| {
@@ -118,7 +118,7 @@ fn only_seeds_share_a_row() {
     project.write("rows.jsonl", noise_rows(40..80));
     project.run("e", "seed=2");
     assert_eq!(counts("a b e"), [2, 1]);
-    project.command("table a e").expect(0, &["does not compare"]);
+    project.command("table a e").expect(0, &["is not comparable"]);
     project.run("f", "seed=2 optimizer.adamw.lr=0.1");
     project.command("table a c e f --by optimizer.adamw.lr").expect(2, &["cannot be averaged"]);
 

@@ -97,7 +97,7 @@ fn the_target_is_scored_once_and_a_task_chooses_and_ranks() {
     assert_eq!(project.metric("run", "eval.quiz.target_accuracy"), target);
     let highest = project.series("run", "eval.quiz.accuracy_norm").into_iter().fold(0.0, f64::max);
     assert_eq!(project.metric("run", "eval.quiz.accuracy_norm"), highest);
-    assert!(first.stdout.contains("eval.quiz.accuracy_norm chose this checkpoint"));
+    assert!(first.stdout.contains("checkpoint was selected by eval.quiz.accuracy_norm,"));
 
     let figures = format!("{}/figures.json", project.stage("scores").unwrap());
     let written = || project.path(&figures).metadata().unwrap().modified().unwrap();

@@ -43,7 +43,7 @@ fn runs_are_filtered_sorted_and_named_by_the_start_of_their_ids() {
     ] {
         project.command(&command).expect(0, &[]);
     }
-    project.command("report 0000000").expect(2, &["no id under results/ starts so"]);
+    project.command("report 0000000").expect(2, &["no id under results/ starts with that"]);
     project.edit_json("results/b/lock.json", |lock| lock["id"] = format!("{a}000000").into());
     project.command(&format!("report {a}")).expect(2, &["2 ids start with"]);
 

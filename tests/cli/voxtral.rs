@@ -121,7 +121,7 @@ fn bad_label_files_are_named_and_run_no_code() {
     candle_core::safetensors::save(&file, project.path("voxtral/labels/odd.safetensors")).unwrap();
     project.attempt("bad", GOLDEN).expect(2, &["odd.safetensors", "[3, 24]", "2 audio tokens"]);
     project.halve("voxtral/labels/0001.pt");
-    project.attempt("bad", GOLDEN).expect(2, &["0001.pt", "cut short"]);
+    project.attempt("bad", GOLDEN).expect(2, &["0001.pt", "truncated"]);
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn transcripts_match_transformers_with_and_without_a_draft() {
             "the draft must hear the audio too"
         );
     }
-    project.command("generate target --audio long.wav").expect(2, &["takes no audio"]);
+    project.command("generate target --audio long.wav").expect(2, &["does not take audio"]);
 }
 
 #[test]
@@ -281,7 +281,7 @@ fn transcription_goes_on_from_its_whole_batches() {
         |name: &str| std::fs::metadata(project.path(&stage).join(name)).unwrap().modified().unwrap();
     let before = written("000003.safetensors");
     project.halve(&format!("{stage}/000009.safetensors"));
-    project.attempt("second", settings).expect(0, &["is damaged, and is made again"]);
+    project.attempt("second", settings).expect(0, &["is damaged, and will be rebuilt"]);
     assert_eq!(written("000003.safetensors"), before);
     project.assert_same_run("first", "second");
 }

@@ -31,7 +31,7 @@ fn names_map_through_the_pruning() {
         let settings = format!("prune.keep_layers=[1,2] model.init={init}");
         project
             .attempt("bad", &settings)
-            .expect(2, &["has the source's layers [0, 3], and the model keeps [1, 2]"]);
+            .expect(2, &["has the source's layers [0, 3], but the model keeps [1, 2]"]);
     }
 }
 
@@ -78,10 +78,10 @@ fn a_model_from_scratch_takes_its_unset_keys_from_init() {
     }
     let warm = format!("{common} model={{kind='llama',init='llama'}}");
     for (key, phrase) in [
-        ("rope_theta=10000", "`rope_theta` 1000.0, and the model has 10000.0"),
+        ("rope_theta=10000", "`rope_theta` 1000.0, but the model has 10000.0"),
         ("rms_norm_eps=1e-6", "epsilon"),
-        ("num_hidden_layers=2", "no place for: layers.2."),
-        ("tie_word_embeddings=true", "lm_head.weight of its own"),
+        ("num_hidden_layers=2", "the model does not have: layers.2."),
+        ("tie_word_embeddings=true", "separate lm_head.weight"),
     ] {
         project.attempt("bad", &format!("{warm} model.{key}")).expect(2, &[phrase]);
     }
@@ -95,7 +95,7 @@ fn a_model_from_scratch_takes_its_unset_keys_from_init() {
     project.run("gpt2", &format!("{common} model={{kind='gpt2',init='untied/model'}}"));
     same_evaluation(&project, "untied", "gpt2");
     let file = format!("{common} model={{{sizes},init='untied/model/model.safetensors'}}");
-    project.attempt("bad", &file).expect(2, &["lm_head.weight of its own"]);
+    project.attempt("bad", &file).expect(2, &["separate lm_head.weight"]);
 }
 
 #[test]

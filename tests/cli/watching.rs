@@ -13,7 +13,10 @@ fn test_data_is_read_once_and_chooses_nothing() {
     let printed = project.run("run", "eval.test.path=test.jsonl").stdout;
     assert_eq!(project.series("run", "eval.loss"), project.series("plain", "eval.loss"));
     for text in [printed, project.text("run/model/README.md"), project.text("run/report.html")] {
-        assert!(text.contains("eval.loss chose this checkpoint") && text.contains("read once"), "{text}");
+        assert!(
+            text.contains("checkpoint was selected by eval.loss,") && text.contains("read once"),
+            "{text}"
+        );
     }
     project.run("again", "model.init=run train.steps=0 eval.path=test.jsonl");
     assert_near(&[project.metric("run", "test.loss")], &[project.metric("again", "eval.loss")], 1e-6);
@@ -109,7 +112,7 @@ fn generate_takes_a_checkpoint_a_live_run_and_a_file() {
     let outcome = project.command("generate live --prompt Hello --max-new-tokens 2");
     signal(&child, "KILL");
     child.wait().unwrap();
-    outcome.expect(0, &["this is step"]);
+    outcome.expect(0, &["using the checkpoint at step"]);
 }
 
 #[test]

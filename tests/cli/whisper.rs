@@ -134,9 +134,9 @@ fn what_a_whisper_cannot_take_is_refused() {
     for (settings, said) in [
         ("data.path=long.wav", &["long.wav", "30 s at most"][..]),
         ("data.language=sv", &["does not know the language `sv`", "data.language"]),
-        ("data={kind='tokenized',path='samples.jsonl'}", &["attends to a clip", "kind = \"audio\""]),
-        ("data={kind='prompts',path='prompts.jsonl'}", &["attends to a clip", "kind = \"audio\""]),
-        ("data={kind='text',path='prompts.jsonl'}", &["attends to a clip", "kind = \"audio\""]),
+        ("data={kind='tokenized',path='samples.jsonl'}", &["needs audio", "kind = \"audio\""]),
+        ("data={kind='prompts',path='prompts.jsonl'}", &["needs audio", "kind = \"audio\""]),
+        ("data={kind='text',path='prompts.jsonl'}", &["needs audio", "kind = \"audio\""]),
     ] {
         refusals.attempt(&project, settings, said);
     }

@@ -61,7 +61,7 @@ impl Report<'_> {
     fn add(&mut self, name: &str, work: impl FnOnce() -> Result<Outcome>) -> Result<()> {
         let start = Instant::now();
         let outcome = work();
-        self.monitor.proceed()?;
+        self.monitor.check_stop()?;
         let Outcome { passed, summary, details } = outcome.unwrap_or_else(|error| Outcome {
             passed: false,
             summary: redact::shown(&error.to_string()),

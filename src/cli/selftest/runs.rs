@@ -160,11 +160,11 @@ impl<'a> Runs<'a> {
         command.arg("--out=run").stdout(Stdio::null()).stderr(Stdio::null());
         let mut child = command.spawn().reading(&self.program)?;
         let saved = || checkpoint::steps(&self.folder.path().join("run")).into_iter().max();
-        while saved().is_none() && monitor.proceed().is_ok() && matches!(child.try_wait(), Ok(None)) {
+        while saved().is_none() && monitor.check_stop().is_ok() && matches!(child.try_wait(), Ok(None)) {
             std::thread::sleep(Duration::from_millis(1));
         }
         let status = child.kill().and_then(|()| child.wait()).reading(&self.program)?;
-        monitor.proceed()?;
+        monitor.check_stop()?;
         let step = saved().filter(|_| status.code().is_none());
         let (resumed, _) = self.train(RECIPE, self.device, &SETTINGS)?;
         let step = step.ok_or_else(|| Error::failed("the run ended before it could be killed"))?;

@@ -90,7 +90,7 @@ impl Clips {
         let fetch = |candidate| match candidate {
             Candidate::Row(clip) => Ok(clip),
             Candidate::Loose(file) => {
-                store.monitor.proceed()?;
+                store.monitor.check_stop()?;
                 Ok(Place::File { name: file.name.clone(), path: file.fetch(store)? })
             }
         };
@@ -159,14 +159,14 @@ impl Clips {
     ) -> Vec<Result<T>> {
         let encoded = Vec::from_iter(range.map(|index| (index, self.encoded(index))));
         let each = encoded.into_par_iter().map(|(index, clip)| {
-            self.store.monitor.proceed()?;
+            self.store.monitor.check_stop()?;
             decode(clip?, Path::new(&self.name(index)))
         });
         each.collect()
     }
 
     fn encoded(&self, index: usize) -> Result<Encoded<'_>> {
-        self.store.monitor.proceed()?;
+        self.store.monitor.check_stop()?;
         let (group, row) = match &self.clips[index] {
             Place::File { path, .. } => return Ok(Encoded::File(path)),
             Place::Row(group, row) => (*group, row),

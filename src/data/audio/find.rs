@@ -91,7 +91,7 @@ fn listed_clips(store: &Store, manifest: &DataFile, config: &Audio, limit: usize
     })?;
     // A missing clip gets an empty hash. The transcribe stage counts it as unreadable.
     let hashed = |path: &PathBuf| {
-        store.monitor.proceed()?;
+        store.monitor.check_stop()?;
         Ok(DataFile::local(path, store.pin(path).unwrap_or_default()))
     };
     paths.par_iter().map(hashed).collect()

@@ -97,7 +97,7 @@ impl Shard {
             let column = reader.get_row_group(group).and_then(|group| group.get_column_reader(self.column));
             let mut column = get_typed_column_reader::<ByteArrayType>(column.reading(name)?);
             for row in rows {
-                store.monitor.proceed()?;
+                store.monitor.check_stop()?;
                 let mut values = Vec::new();
                 let read = column.read_records(1, Some(&mut Vec::new()), None, &mut values);
                 file.check()?;

@@ -96,7 +96,7 @@ impl Text {
         for file in files.iter().filter(|file| has_rows(file)) {
             self.documents(store, file, &mut |text, _| {
                 keys.insert(ContentKey::of_bytes(text));
-                store.monitor.proceed()
+                store.monitor.check_stop()
             })?;
         }
         Ok(keys)

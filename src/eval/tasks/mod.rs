@@ -8,4 +8,4 @@ mod template;
 
 pub use config::{TaskConfig, TaskKind};
 pub use questions::{Task, TaskFiles};
-pub use scoring::{FOLDER, Judge, METRICS, main_metric, metric_names, of_target};
+pub use scoring::{FOLDER, METRICS, TaskScorer, main_metric, metric_names, of_target};

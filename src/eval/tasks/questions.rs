@@ -131,7 +131,7 @@ impl Templates {
         let columns = Vec::from_iter(all.flat_map(|template| &template.columns).map(String::as_str));
         let mut rows = Vec::new();
         read_rows(store, files, &columns, &mut |row| {
-            store.monitor.proceed()?;
+            store.monitor.check_stop()?;
             rows.push(self.render(&row).map_err(|error| error.within(&row.place))?);
             Ok(if rows.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;

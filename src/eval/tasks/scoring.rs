@@ -55,7 +55,7 @@ pub fn of_target(metric: &str) -> Option<String> {
 }
 
 /// Scores a model on tasks. All ranks call it together.
-pub struct Judge<'a> {
+pub struct TaskScorer<'a> {
     pub engine: &'a Engine,
     pub is_recurrent: bool,
     pub tokenizer: &'a dyn Tokenizer,
@@ -107,7 +107,7 @@ impl Task {
     }
 }
 
-impl Judge<'_> {
+impl TaskScorer<'_> {
     /// The task's metrics, and each row's scores or text.
     pub fn run(&self, task: &Task) -> Result<(Metrics, Vec<Value>)> {
         let progress = self.monitor.task(

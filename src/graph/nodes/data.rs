@@ -99,7 +99,7 @@ impl Input {
             DataKind::PseudoLabels => {
                 let (stage, node) = input.add(graph, Labels::new(request, None));
                 node.requires(sources.audio.as_ref(), Flow::AudioInput)?;
-                once(move || stage.run(stage.own_files()))
+                once(move || stage.run(stage.recipe_files()))
             }
             DataKind::Text(config) => {
                 let (stage, node) = input.add(graph, TokenizeText::new(config, request)?);

@@ -149,6 +149,10 @@ impl Models {
     /// Writes the defaults that depend on the models into the recipe, so that they are part of the run's id.
     pub fn resolve_defaults(&self, recipe: &mut Recipe) {
         recipe.model.settle(&*self.model.spec);
+        // An `alpha` that equals its default trains the same adapter, and so must give the same id.
+        if let Some(lora) = &mut recipe.lora {
+            lora.alpha = lora.alpha.filter(|&alpha| alpha != lora.rank as f64);
+        }
         let is_open =
             recipe.data.seq_len.is_none() && !recipe.released_defaults().contains(&"data.seq_len".into());
         let target = self.target.as_ref().map(|target| target.decoder.max_positions);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::data::Input;
 use super::files::Files;
 use crate::data::{
-    Contents, DataConfig, DataKind, Dataset, Holdout, HoldoutFrom, Ingredient, Overlap, Selection, Split,
+    Contents, DataConfig, DataKind, Dataset, Holdout, HoldoutFrom, MixSource, Overlap, Selection, Split,
     interleave, mix, text,
 };
 use crate::error::{Error, Result};
@@ -175,7 +175,7 @@ impl SplitOutputs {
                 (splits.clone(), data.clone(), Key::new(recipe.seed).purpose("mixture"));
             move || {
                 let splits = splits()?;
-                let each = splits.iter().zip(&data.mix).map(|(split, entry)| Ingredient {
+                let each = splits.iter().zip(&data.mix).map(|(split, entry)| MixSource {
                     samples: split.training.clone(),
                     weight: entry.weight,
                     order: entry.data.order,

@@ -148,7 +148,7 @@ impl Remote {
             }
             match self.download_with_hf_hub(client.clone(), store, name, size)? {
                 // Another program is fetching it, and hf-hub waits for only ten seconds.
-                Err(HFError::CacheLockTimeout { .. }) => store.monitor.proceed()?,
+                Err(HFError::CacheLockTimeout { .. }) => store.monitor.check_stop()?,
                 outcome => return outcome.map_err(|error| self.explain(error)),
             }
         }
@@ -212,7 +212,7 @@ impl Remote {
                     return Err(Error::failed(format!("the hub does not answer for {}: timed out", self.id))
                         .hint("run the same command again later"));
                 }
-                Err(std::sync::mpsc::RecvTimeoutError::Timeout) => store.monitor.proceed()?,
+                Err(std::sync::mpsc::RecvTimeoutError::Timeout) => store.monitor.check_stop()?,
                 Err(error) => {
                     return Err(Error::failed(format!(
                         "the download from {} stopped unexpectedly: {error}",

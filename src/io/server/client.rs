@@ -159,7 +159,11 @@ impl Server {
             let until =
                 Instant::now() + requested_wait.max(LONGEST_WAIT.min(FIRST_WAIT * (1 << retries.min(10))));
             while Instant::now() < until {
-                self.monitor.proceed().map_err(|error| Failure { status: None, error, retry_after: None })?;
+                self.monitor.check_stop().map_err(|error| Failure {
+                    status: None,
+                    error,
+                    retry_after: None,
+                })?;
                 std::thread::sleep(POLL);
             }
             retries += 1;

@@ -47,7 +47,7 @@ pub fn concurrently<J: Send + 'static, R: Send + 'static>(
         }
         early.extend(results.recv_timeout(POLL).ok().into_iter().chain(results.try_iter()));
         let mut ready = Vec::new();
-        let mut outcome = monitor.proceed();
+        let mut outcome = monitor.check_stop();
         while let Some(result) = early.remove(&(taken + ready.len())) {
             match result {
                 Ok(result) => ready.push(result),

@@ -81,7 +81,7 @@ impl Encoder {
         x = tape.add(&x, &tape.embedding(&self.positions, &frames)?)?;
         let input = LayerInput::new(Positions::packed(&frames));
         for layer in &self.layers {
-            self.monitor.proceed()?;
+            self.monitor.check_stop()?;
             x = layer.forward(&tape, &x, &input)?;
         }
         let output = tape.norm(&x, &self.norm)?.detach();

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use candle_core::{DType, Device, Tensor};
 
 use crate::data::{Batch, Draws, Rows, Sample};
-use crate::generate::{Engine, Generator, likeliest_tokens};
+use crate::generate::{Engine, Generator, argmax_tokens};
 use crate::io::Store;
 use crate::loss::{LossConfig, Losses, Normalisers, Tally};
 use crate::models::{BuildContext, BuildOptions, Model, ModelConfig, Pass};
@@ -204,7 +204,7 @@ fn eagle_lite_matches_pytorch_with_and_without_scheduled_sampling() {
         let case = Case::new("eagle_lite", "", way);
         let rows = Rows::chains(&case.batch, case.anchors().into_iter().map(|t| t + 1), &[1.0; 5]);
         let guesses =
-            likeliest_tokens(case.model.head(), &case.states(&rows, &case.read(&rows).features.unwrap()))
+            argmax_tokens(case.model.head(), &case.states(&rows, &case.read(&rows).features.unwrap()))
                 .unwrap();
         let guesses = Vec::from_iter(guesses.into_iter().enumerate().filter(|_| mixed));
         let terms = [("cross_entropy", cross_entropy(!mixed)), ("feature", "feature.weight = 0.5")];

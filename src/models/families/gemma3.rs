@@ -116,8 +116,8 @@ fn ropes(config: &Value, sizes: &Sizes) -> Result<[Arc<Rope>; 2]> {
 fn parse(config: &Value) -> Result<DecoderSpec> {
     check_implemented(config, &json!({ "use_bidirectional_attention": false, "per_layer_config": null }))?;
     let sizes = Sizes::parse(config)?;
-let gemma = Gemma::parse(config)?;
-let own = from_json::<Config>(config)?;
+    let gemma = Gemma::parse(config)?;
+    let own = from_json::<Config>(config)?;
     check_positive("query_pre_attn_scalar", own.query_pre_attn_scalar)?;
     let norm = sizes.norm(NormKind::ZeroCentered);
     let [full, sliding] = ropes(config, &sizes)?;

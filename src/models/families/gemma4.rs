@@ -124,10 +124,10 @@ impl Config {
 fn parse(config: &Value) -> Result<DecoderSpec> {
     check_implemented(config, &json!({ "use_bidirectional_attention": "vision", "rope_scaling": null }))?;
     let sizes = Sizes::parse(config)?;
-let gemma = Gemma::parse(config)?;
-let own = from_json::<Config>(config)?;
+    let gemma = Gemma::parse(config)?;
+    let own = from_json::<Config>(config)?;
     let depth = sizes.num_hidden_layers;
-let norm = sizes.norm(NormKind::RmsNorm);
+    let norm = sizes.norm(NormKind::RmsNorm);
     let mut windows = gemma.windows(depth, 6)?;
     // Whatever the config says, `transformers` makes the last layer a full one.
     windows[depth - 1] = None;
@@ -137,7 +137,7 @@ let norm = sizes.norm(NormKind::RmsNorm);
     let mut layers = Vec::new();
     for (index, window) in windows.into_iter().enumerate() {
         let is_full = window.is_none();
-let shares = own.num_kv_shared_layers >= depth - index;
+        let shares = own.num_kv_shared_layers >= depth - index;
         let heads = own.heads(sizes.heads(), index, is_full)?;
         let kind = if is_full { "full_attention" } else { "sliding_attention" };
         let rope = match &kinds[usize::from(is_full)] {

@@ -170,11 +170,11 @@ impl Family for Gpt2 {
         let mut packed = Vec::new();
         for (name, in_layer, pieces) in groups {
             let mut shape = pieces[0].shape.clone();
-let dtype = pieces[0].dtype;
+            let dtype = pieces[0].dtype;
             shape[0] *= pieces.len();
             if !has_biases && (in_layer || shape.len() == 1) {
                 let name = name.replace(".weight", ".bias");
-let size = shape[0];
+                let size = shape[0];
                 packed.push(Pending {
                     name,
                     shape: vec![size],

@@ -10,7 +10,8 @@ use super::layer_types::LayerType;
 use crate::error::Result;
 use crate::io::text::from_json;
 use crate::models::checks::{
-    check_architecture, check_heads, check_implemented, check_plain_decoder, check_sizes, check_sliding_window,
+    check_architecture, check_heads, check_implemented, check_plain_decoder, check_sizes,
+    check_sliding_window,
 };
 use crate::models::decoder::DecoderSpec;
 use crate::nn::{AttentionSpec, LayerSpec, Mask, MlpSpec, NormKind, NormSpec, Projections, Rope};
@@ -132,7 +133,13 @@ impl Family for Llama {
             LayerSpec::transformer(attention, mlp)
         });
         let tied = own.tie_word_embeddings == Some(true);
-        Ok(DecoderSpec::new(own.vocab_size, layers.collect(), norm, max_positions.max(rope.scaled_context), tied))
+        Ok(DecoderSpec::new(
+            own.vocab_size,
+            layers.collect(),
+            norm,
+            max_positions.max(rope.scaled_context),
+            tied,
+        ))
     }
 
     fn write_layers(&self, decoder: &DecoderSpec, config: &mut Value) {

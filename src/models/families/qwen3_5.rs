@@ -121,7 +121,7 @@ fn parse(config: &Value) -> Result<DecoderSpec> {
         check_implemented(config, &json!({ "output_gate_type": "swish" }))?;
     }
     let sizes = Sizes::parse(config)?;
-let own = from_json::<Config>(config)?;
+    let own = from_json::<Config>(config)?;
     let norm = sizes.norm(NormKind::ZeroCentered);
     let attention = SublayerSpec::Attention(attention(config, &sizes, norm.named("input_layernorm"))?);
     let delta_net = SublayerSpec::DeltaNet(own.delta_net(norm.named("input_layernorm"))?);

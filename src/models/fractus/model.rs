@@ -163,7 +163,7 @@ impl ModelSpec for FractusSpec {
         }
     }
 
-    fn gpu_surplus(&self, tokens: usize) -> f64 {
+    fn gpu_extra_floats(&self, tokens: usize) -> f64 {
         let padding = padding_rows(tokens * self.shape.top_k, self.shape.n_experts);
         // The fused router keeps only its gates, in f32.
         let saving = router_floats(self.shape) - 2 * self.shape.n_experts;
@@ -180,7 +180,7 @@ impl ModelSpec for FractusSpec {
 
     fn build(&self, options: &BuildOptions) -> Result<Box<dyn Model>> {
         let params = self.shape.tensors().into_iter().map(|(spec, initializer)| {
-            self.files.source.store.monitor.proceed()?;
+            self.files.source.store.monitor.check_stop()?;
             options.param(&spec, || initializer.draw(&spec, self.init))
         });
         let network = Network::new(self.shape, self.chunk, params.collect::<Result<_>>()?, options)?;

@@ -275,7 +275,7 @@ impl BaseModel {
     pub fn build(&self, options: &BuildOptions) -> Result<Decoder> {
         let config = self.decoder.keep(options.layers);
         let load = |spec: ParamSpec| {
-            self.files.source.store.monitor.proceed()?;
+            self.files.source.store.monitor.check_stop()?;
             let origin =
                 ParamSpec { name: DecoderSpec::name_in_source(&spec.name, options.layers), ..spec.clone() };
             if options.keeps_source_weight(&spec) {

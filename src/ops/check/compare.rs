@@ -70,7 +70,7 @@ pub fn run(backend: &Backend, monitor: &Monitor) -> error::Result<Vec<Finding>> 
     let task =
         monitor.task(format!("check the {precision} kernels"), Unit::Items, 0, cases::ALL.len() as u64);
     let each = (1..).zip(cases::ALL).map(|(done, &(_, op, case))| {
-        monitor.proceed()?;
+        monitor.check_stop()?;
         let finding = finding(backend, op, case, true);
         task.advance(done);
         Ok(finding)
@@ -80,7 +80,7 @@ pub fn run(backend: &Backend, monitor: &Monitor) -> error::Result<Vec<Finding>> 
 
 /// The CPU's own bf16 and int8 instructions, against their portable twins. Every bit must agree.
 pub fn twins() -> Vec<Finding> {
-    let each = paths::check_twins().into_iter().map(|(precision, name, agrees)| Finding {
+    let each = paths::check_native_kernels().into_iter().map(|(precision, name, agrees)| Finding {
         op: format!("matmul by {name}"),
         precision,
         error: agrees.then_some(0.0),

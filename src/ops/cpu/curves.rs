@@ -3,11 +3,11 @@
 use super::math::{exp, sigmoid};
 use crate::ops::reference::layers::{CUBIC, SQRT_2_OVER_PI};
 
-pub trait Curve: Copy + Sync {
+pub trait ActivationFn: Copy + Sync {
     /// `factor · f(x)`
     fn times_value(self, factor: f32, x: f32) -> f32;
     /// `factor · f′(x)`
-    fn times_slope(self, factor: f32, x: f32) -> f32;
+    fn times_derivative(self, factor: f32, x: f32) -> f32;
 
     #[inline(always)]
     fn value(self, x: f32) -> f32 {
@@ -16,9 +16,9 @@ pub trait Curve: Copy + Sync {
 }
 
 /// Evaluates `$body` with `$curve` bound to the activation's own type.
-macro_rules! with_curve {
+macro_rules! with_activation {
     ($activation:expr, |$curve:ident| $body:expr) => {
-        $crate::ops::cpu::curves::with_curve!($activation, $curve, $body,
+        $crate::ops::cpu::curves::with_activation!($activation, $curve, $body,
             Activation::Silu => curves::Silu,
             Activation::Sigmoid => curves::Sigmoid,
             Activation::Gelu(Gelu::Erf) => curves::ErfGelu,
@@ -36,19 +36,19 @@ macro_rules! with_curve {
         }
     }};
 }
-pub(in crate::ops) use with_curve;
+pub(in crate::ops) use with_activation;
 
 #[derive(Clone, Copy)]
 pub struct Silu;
 
-impl Curve for Silu {
+impl ActivationFn for Silu {
     #[inline(always)]
     fn times_value(self, factor: f32, x: f32) -> f32 {
         factor * x * sigmoid(x)
     }
 
     #[inline(always)]
-    fn times_slope(self, factor: f32, x: f32) -> f32 {
+    fn times_derivative(self, factor: f32, x: f32) -> f32 {
         let gate = sigmoid(x);
         factor * gate * (1.0 + x * (1.0 - gate))
     }
@@ -57,14 +57,14 @@ impl Curve for Silu {
 #[derive(Clone, Copy)]
 pub struct Sigmoid;
 
-impl Curve for Sigmoid {
+impl ActivationFn for Sigmoid {
     #[inline(always)]
     fn times_value(self, factor: f32, x: f32) -> f32 {
         factor * sigmoid(x)
     }
 
     #[inline(always)]
-    fn times_slope(self, factor: f32, x: f32) -> f32 {
+    fn times_derivative(self, factor: f32, x: f32) -> f32 {
         let gate = sigmoid(x);
         factor * gate * (1.0 - gate)
     }
@@ -84,14 +84,14 @@ fn normal(x: f32) -> (f32, f32) {
     (if x < 0.0 { tail } else { 1.0 - tail }, pdf)
 }
 
-impl Curve for ErfGelu {
+impl ActivationFn for ErfGelu {
     #[inline(always)]
     fn times_value(self, factor: f32, x: f32) -> f32 {
         factor * (x * normal(x).0)
     }
 
     #[inline(always)]
-    fn times_slope(self, factor: f32, x: f32) -> f32 {
+    fn times_derivative(self, factor: f32, x: f32) -> f32 {
         let (cdf, pdf) = normal(x);
         factor * (cdf + x * pdf)
     }
@@ -108,14 +108,14 @@ fn tanh_cdf(x: f32) -> f32 {
     sigmoid(STEEPNESS * x * (1.0 + CUBIC as f32 * x * x))
 }
 
-impl Curve for TanhGelu {
+impl ActivationFn for TanhGelu {
     #[inline(always)]
     fn times_value(self, factor: f32, x: f32) -> f32 {
         factor * (x * tanh_cdf(x))
     }
 
     #[inline(always)]
-    fn times_slope(self, factor: f32, x: f32) -> f32 {
+    fn times_derivative(self, factor: f32, x: f32) -> f32 {
         let cdf = tanh_cdf(x);
         factor * (cdf + x * cdf * (1.0 - cdf) * STEEPNESS * (1.0 + 3.0 * CUBIC as f32 * x * x))
     }
@@ -132,14 +132,14 @@ fn tanh(x: f32) -> f32 {
     if square < 0.04 { series } else { 2.0 * sigmoid(2.0 * x) - 1.0 }
 }
 
-impl Curve for SoftCap {
+impl ActivationFn for SoftCap {
     #[inline(always)]
     fn times_value(self, factor: f32, x: f32) -> f32 {
         factor * self.0 * tanh(x / self.0)
     }
 
     #[inline(always)]
-    fn times_slope(self, factor: f32, x: f32) -> f32 {
+    fn times_derivative(self, factor: f32, x: f32) -> f32 {
         let share = tanh(x / self.0);
         factor * (1.0 - share * share)
     }

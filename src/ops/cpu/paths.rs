@@ -67,7 +67,7 @@ pub fn int8_time_share() -> f64 {
 }
 
 /// For each of the processor's own paths: its type, its name, and whether it gives the portable kernel's bits.
-pub fn check_twins() -> Vec<(&'static str, &'static str, bool)> {
+pub fn check_native_kernels() -> Vec<(&'static str, &'static str, bool)> {
     let bf16 = native_bf16().map(|own| ("bf16", "AVX512-BF16", bf16_agrees(own)));
     let int8 = Kernel::supported().into_iter().filter(|&kernel| kernel != Kernel::PORTABLE);
     bf16.into_iter().chain(int8.map(|kernel| ("int8", kernel.name(), int8_agrees(kernel)))).collect()

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use super::gemm::Gemm;
 use super::int8::{self, Kernel};
 use super::matrix::{Matrix, Out};
-use super::paths::check_twins;
+use super::paths::check_native_kernels;
 use super::simd::{Element, Level};
 use crate::ops::Backend;
 use crate::ops::check::cases;
@@ -122,7 +122,7 @@ fn a_matmul_of_several_blocks_is_the_same_chain() {
 
 #[test]
 fn native_kernels_agree_with_the_portable_ones() {
-    assert!(check_twins().iter().all(|(.., agrees)| *agrees), "{:?}", check_twins());
+    assert!(check_native_kernels().iter().all(|(.., agrees)| *agrees), "{:?}", check_native_kernels());
 }
 
 #[test]
