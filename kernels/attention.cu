@@ -10,9 +10,7 @@
 //
 // `bounds` has each query's first key and the one past its last; neither decreases. `logsumexp` and
 // `means` are `[key heads, rows]`: log₂ of the softmax's denominator, and the row's gradient · its output.
-#include "tiles.cuh"
-
-constexpr float LOG2_E = 1.4426950409f;
+#include "tile_matmuls.cuh"
 
 // One key head's share of the tensors.
 struct View {
@@ -25,9 +23,9 @@ struct View {
     // Exact while rows · group < 2³².
     __device__ int query(int row) const { return row * reciprocal >> 32; }
     __device__ i64 row_offset(int row) const {
-        return ((i64)row + (i64)(query(row) * (kv_heads - 1) + kv_head) * group) * DIM;
+        return (i64)(row + (query(row) * (kv_heads - 1) + kv_head) * group) * DIM;
     }
-    __device__ i64 key_offset(int key) const { return ((i64)key * kv_heads + kv_head) * DIM; }
+    __device__ i64 key_offset(int key) const { return (i64)key * (kv_heads * DIM) + kv_head * DIM; }
     __device__ i64 statistic(int row) const { return (i64)kv_head * rows + row; }
 
     template <int COUNT>
@@ -66,9 +64,8 @@ struct Asking {
         }
     }
 
-    // Scales the scores of the keys from `key` on, and makes the unseen ones so low that their weight is 0.
-    __device__ void mask(Scores& scores, int key, float scale) const {
-        EACH_ENTRY(n, entry, STEP) scores[n][entry] *= scale;
+    // Of the keys from `key` on, the unseen ones get scores so low that their weight is 0.
+    __device__ void mask(Scores& scores, int key) const {
         if (key >= first_common && key + STEP <= end_common) return;
         EACH_ENTRY(n, entry, STEP) {
             int own = key + entry_column(n, entry);
@@ -120,28 +117,32 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
         top[half] = at(logsumexp, view.statistic(own.row[half]));
         total[half] = top[half] == EMPTY ? 0.0f : 0.25f;
     }
-    finish_copies();
-    __syncthreads();
+    finish_tiles();
     Warp<real> asking(query_tile);
+    float scale2 = scale * LOG2_E;
     for (int key = own.first_key, turn = 0; key < own.end_key; key += STEP, turn++) {
+        Scores scores;
+        asking.compare(scores, buffer(buffers, turn, 0));
         overlap(key + STEP >= own.end_key, [&] { start(turn + 1, key + STEP); }, [&] {
-            Scores scores = {};
-            asking.compare(scores, buffer(buffers, turn, 0));
-            own.mask(scores, key, scale * LOG2_E);
-            float highest[2] = {top[0], top[1]}, fade[2];
+            finish(scores);
+            own.mask(scores, key);
+            float highest[2] = {LOWEST, LOWEST}, fade[2];
             EACH_ENTRY(n, entry, STEP) highest[entry / 2] = fmaxf(highest[entry / 2], scores[n][entry]);
             UNROLL for (int half = 0; half < 2; half++) {
-                highest[half] = over_warp<4>(highest[half], Max());
-                fade[half] = exp2f(top[half] - highest[half]);
+                highest[half] = fmaxf(top[half], over_warp<4>(highest[half], Max()) * scale2);
+                fade[half] = fast_exp2(top[half] - highest[half]);
                 top[half] = highest[half];
                 total[half] *= fade[half];
             }
-            EACH_ENTRY(n, entry, STEP) total[entry / 2] += scores[n][entry] = exp2f(scores[n][entry] - top[entry / 2]);
+            EACH_ENTRY(n, entry, STEP) {
+                scores[n][entry] = fast_exp2(scores[n][entry] * scale2 - top[entry / 2]);
+                total[entry / 2] += scores[n][entry];
+            }
             EACH_ENTRY(n, entry, PADDED) sums[n][entry] *= fade[entry / 2];
             Warp<real>::mix(sums, scores, buffer(buffers, turn, 1));
+            finish(sums);
         });
-        finish_copies();
-        __syncthreads();
+        finish_tiles();
     }
     UNROLL for (int half = 0; half < 2; half++) {
         float whole = over_warp<4>(total[half], Sum()), share = whole == 0.0f ? 0.0f : 1.0f / whole;
@@ -158,26 +159,24 @@ __device__ inline i64 statistic_of(i64 head, i64 count, i64 kv_heads, i64 group)
     return (head / group % kv_heads * count + head / (kv_heads * group)) * group + head % group;
 }
 
-// A thread for each pack of each query and head.
+// A thread for each number of the result.
 extern "C" __global__ void attention_merge(const float* parts, const float* part_logsumexp, float* after, real* out,
                                            float* logsumexp, i64 splits, i64 count, i64 kv_heads, i64 group) {
-    i64 heads = count * kv_heads * group;
-    Place place(heads, DIM);
-    if (place.left == 0) return;
-    i64 statistic = statistic_of(place.row, count, kv_heads, group);
-    float top = EMPTY, total = 0.0f;
-    for (i64 split = 0; split < splits; split++) top = fmaxf(top, at(part_logsumexp, split * heads + statistic));
-    Pack sum = {};
-    for (i64 split = 0; split < splits; split++) {
-        float weight = exp2f(at(part_logsumexp, split * heads + statistic) - top);
-        Pack part = place.read(parts + split * heads * DIM);
-        EACH(i) sum[i] += weight * part[i];
+    i64 heads = count * kv_heads * group, index = thread_index();
+    if (index >= heads * DIM) return;
+    i64 statistic = statistic_of(index / DIM, count, kv_heads, group);
+    float top = EMPTY, total = 0.0f, sum = 0.0f;
+    _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
+        top = fmaxf(top, at(part_logsumexp, split * heads + statistic));
+    }
+    _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
+        float weight = fast_exp2(at(part_logsumexp, split * heads + statistic) - top);
+        sum += weight * at(parts, split * heads * DIM + index);
         total += weight;
     }
-    EACH(i) sum[i] /= total;
-    if (after) place.write(after, sum);
-    else place.write(out, sum);
-    if (place.column == 0) at(logsumexp, statistic) = top == EMPTY ? EMPTY : top + log2f(total);
+    if (after) put(after, index, sum / total);
+    else put(out, index, sum / total);
+    if (index % DIM == 0) at(logsumexp, statistic) = top == EMPTY ? EMPTY : top + log2f(total);
 }
 
 // Eight lanes for each query and head.
@@ -219,23 +218,24 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
         normaliser[half] = at(logsumexp, view.statistic(own.row[half]));
         mean[half] = at(means, view.statistic(own.row[half]));
     }
-    finish_copies();
-    __syncthreads();
+    finish_tiles();
     Warp<real> asking(query_tile), answered(grad_tile);
     for (int key = own.first_key, turn = 0; key < own.end_key; key += STEP, turn++) {
+        Scores weights, d_scores;
+        asking.compare(weights, buffer(buffers, turn, 0));
+        answered.compare(d_scores, buffer(buffers, turn, 1));
         overlap(key + STEP >= own.end_key, [&] { start(turn + 1, key + STEP); }, [&] {
-            Scores scores = {}, d_weights = {};
-            asking.compare(scores, buffer(buffers, turn, 0));
-            answered.compare(d_weights, buffer(buffers, turn, 1));
-            own.mask(scores, key, scale * LOG2_E);
+            finish<1>(weights);
+            own.mask(weights, key);
             EACH_ENTRY(n, entry, STEP) {
-                float weight = exp2f(scores[n][entry] - normaliser[entry / 2]);
-                scores[n][entry] = weight * (d_weights[n][entry] - mean[entry / 2]);
+                weights[n][entry] = fast_exp2(weights[n][entry] * (scale * LOG2_E) - normaliser[entry / 2]);
             }
-            Warp<real>::mix(sums, scores, buffer(buffers, turn, 0));
+            finish(d_scores);
+            EACH_ENTRY(n, entry, STEP) weights[n][entry] *= d_scores[n][entry] - mean[entry / 2];
+            Warp<real>::mix(sums, weights, buffer(buffers, turn, 0));
+            finish(sums);
         });
-        finish_copies();
-        __syncthreads();
+        finish_tiles();
     }
     UNROLL for (int half = 0; half < 2; half++) {
         if (own.row[half] >= own.end) continue;
@@ -274,38 +274,48 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS)
     auto start = [&](int turn, int from) {
         view.start_rows<STEP>(buffer(buffers, turn, 0), queries, from, end);
         view.start_rows<STEP>(buffer(buffers, turn, 1), grads, from, end);
-        int row = from + threadIdx.x;
-        if (threadIdx.x >= STEP || row >= end) return Asker{};
-        return Asker{at(logsumexp, view.statistic(row)), at(means, view.statistic(row)),
+        if (threadIdx.x >= STEP || from >= end) return Asker{};
+        // A row past the end has the last one's bounds, and a normaliser that makes its weights 0.
+        bool exists = from + threadIdx.x < end;
+        int row = exists ? from + threadIdx.x : end - 1;
+        return Asker{exists ? at(logsumexp, view.statistic(row)) : -EMPTY, at(means, view.statistic(row)),
                      (int)at(bounds, 2 * view.query(row)), (int)at(bounds, 2 * view.query(row) + 1)};
     };
-    auto finish = [&](int turn, Asker asker) {
+    auto arrive = [&](int turn, Asker asker) {
         if (threadIdx.x < STEP) askers[turn % 2 * STEP + threadIdx.x] = asker;
-        finish_copies();
-        __syncthreads();
+        finish_tiles();
     };
     view.start_keys<ROWS>(key_tile, keys, first_key, key_count);
     view.start_keys<ROWS>(value_tile, values, first_key, key_count);
-    finish(0, start(0, first));
+    arrive(0, start(0, first));
 
     Heads key_sums = {}, value_sums = {};
     for (int row = first, turn = 0; row < end; row += STEP, turn++) {
         Asker next = {};
+        const Asker* asker = askers + turn % 2 * STEP;
+        Scores weights, d_scores;
+        Warp<real>(key_tile).compare(weights, buffer(buffers, turn, 0));
+        Warp<real>(value_tile).compare(d_scores, buffer(buffers, turn, 1));
         overlap(row + STEP >= end, [&] { next = start(turn + 1, row + STEP); }, [&] {
-            Scores weights = {}, d_scores = {};
-            Warp<real>(key_tile).compare(weights, buffer(buffers, turn, 0));
-            Warp<real>(value_tile).compare(d_scores, buffer(buffers, turn, 1));
+            finish<1>(weights);
+            // Unless every row sees all of the warp's keys.
+            if (asker[STEP - 1].low > own_key || asker[0].high < own_key + 16) EACH_ENTRY(n, entry, STEP) {
+                int key = own_key + entry_row(entry), column = entry_column(n, entry);
+                if (key < asker[column].low || key >= asker[column].high) weights[n][entry] = LOWEST;
+            }
             EACH_ENTRY(n, entry, STEP) {
-                Asker asker = askers[turn % 2 * STEP + entry_column(n, entry)];
-                int key = own_key + entry_row(entry);
-                bool seen = key >= asker.low && key < asker.high;
-                weights[n][entry] = seen ? exp2f(weights[n][entry] * (scale * LOG2_E) - asker.normaliser) : 0.0f;
-                d_scores[n][entry] = weights[n][entry] * (d_scores[n][entry] - asker.mean);
+                weights[n][entry] = fast_exp2(weights[n][entry] * (scale * LOG2_E) - asker[entry_column(n, entry)].normaliser);
+            }
+            finish(d_scores);
+            EACH_ENTRY(n, entry, STEP) {
+                d_scores[n][entry] = weights[n][entry] * (d_scores[n][entry] - asker[entry_column(n, entry)].mean);
             }
             Warp<real>::mix(value_sums, weights, buffer(buffers, turn, 1));
             Warp<real>::mix(key_sums, d_scores, buffer(buffers, turn, 0));
+            finish(value_sums);
+            finish(key_sums);
         });
-        finish(turn + 1, next);
+        arrive(turn + 1, next);
     }
     UNROLL for (int half = 0; half < 2; half++) {
         int key = own_key + entry_row(2 * half);

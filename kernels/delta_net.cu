@@ -1,35 +1,5 @@
-// Gated DeltaNet: its causal convolution, and its recurrence, which src/ops/delta_rule.rs defines.
-//
-// The scans give each thread one column of a head's state, or one row, in shared memory. Those depend on no
-// other, so no thread waits for another. src/ops/cpu/delta_rule.rs has the same sweeps.
-#include "common.cuh"
-
-// Each row sees `before[row]` earlier ones. With `backward`, it sums over the rows that see it.
-extern "C" __global__ void causal_conv(const real* x, const real* weights, const u32* before, real* out, i64 rows,
-                                       i64 width, i64 taps, i64 backward) {
-    Place place(rows, width);
-    if (place.left == 0) return;
-    Pack sum = {};
-    for (i64 back = 0; back < taps; back++) {
-        i64 reader = backward ? place.row + back : place.row, source = backward ? reader : reader - back;
-        if (reader >= rows || at(before, reader) < back) continue;
-        Pack value = load(x + source * width + place.column, place.left);
-        EACH(i) if (i < place.left) sum[i] += value[i] * get(weights, (place.column + i + 1) * taps - 1 - back);
-    }
-    place.write(out, sum);
-}
-
-// A thread for each tap and channel.
-extern "C" __global__ void conv_weight_backward(const real* x, const real* grads, const u32* before, float* totals,
-                                                i64 rows, i64 width, i64 taps) {
-    i64 channel = thread_index() % width, back = thread_index() / width;
-    if (back >= taps) return;
-    float sum = 0.0f;
-    for (i64 row = 0; row < rows; row++) {
-        if (at(before, row) >= back) sum += get(grads, row * width + channel) * get(x, (row - back) * width + channel);
-    }
-    at(totals, (channel + 1) * taps - 1 - back) += sum;
-}
+// Gated DeltaNet's recurrence, which src/ops/delta_rule.rs defines. src/ops/cpu/delta_rule.rs has the same scans.
+#include "scan.cuh"
 
 // As in src/ops/cpu/delta_rule.rs.
 constexpr i64 RESTART = 64;
@@ -56,93 +26,86 @@ struct Head {
     __device__ const real* key(i64 row) const { return keys + index(row) / group * key_dim; }
 };
 
-// A thread's place in blocks of one warp, which share out the `width` lines of each head of each span.
-struct Line {
-    i64 span, head, line, first, end;
-    float* held;
+// A thread's line of one head's state, and the rows of its span.
+struct SpanPlace : LinePlace {
+    i64 span, head, first, end;
 
-    __device__ Line(const u32* spans, i64 heads, i64 width) : held((float*)dynamic_shared() + lane()) {
-        i64 warps = (width + 31) / 32;
-        span = blockIdx.x / warps / heads, head = blockIdx.x / warps % heads, line = blockIdx.x % warps * 32 + lane();
-        first = at(spans, 4 * span), end = at(spans, 4 * span + 1);
-    }
-    __device__ float& operator[](i64 i) const { return held[32 * i]; }
+    __device__ SpanPlace(const u32* spans, i64 heads, i64 count)
+        : LinePlace(count), span(state / heads), head(state % heads), first(at(spans, 4 * span)), end(at(spans, 4 * span + 1)) {}
 };
 
 // `states` and `errors` may be null.
 extern "C" __global__ void delta_forward(SCAN, const real* values, float* states, real* out, float* errors) {
-    Line own(spans, heads, value_dim);
-    if (own.line >= value_dim) return;
+    SpanPlace own(spans, heads, value_dim);
+    if (own.is_warp_spare) return;
     Head head = HEAD(own.head);
-    i64 state = (at(spans, 4 * own.span + 2) * heads + own.head) * key_dim * value_dim + own.line;
-    for (i64 i = 0; i < key_dim; i++) own[i] = states ? at(states, state + i * value_dim) : 0.0f;
+    i64 origin = (at(spans, 4 * own.span + 2) * heads + own.head) * key_dim * value_dim + own.line;
+    i64 kept_end = own.first + at(spans, 4 * own.span + 3);
+    Line state = states ? Line::read(states + origin, key_dim, value_dim) : Line{};
     for (i64 row = own.first; row < own.end; row++) {
-        const real *query = head.query(row), *key = head.key(row);
+        Line query = Line::read(head.query(row), key_dim), key = Line::read(head.key(row), key_dim);
         i64 place = head.index(row) * value_dim + own.line;
-        float decay = head.decay(row), held = 0.0f, output = 0.0f;
-        for (i64 i = 0; i < key_dim; i++) held += get(key, i) * own[i];
-        float error = get(values, place) - decay * held, delta = head.beta(row) * error;
-        for (i64 i = 0; i < key_dim; i++) output += get(query, i) * (own[i] = decay * own[i] + get(key, i) * delta);
-        put(out, place, output);
-        if (errors) at(errors, place) = error;
-        if (!states || row + 1 != own.first + at(spans, 4 * own.span + 3)) continue;
-        for (i64 i = 0; i < key_dim; i++) at(states, state + i * value_dim) = own[i];
+        float value = get(values, place), beta = head.beta(row), decay = head.decay(row);
+        float error = value - decay * key.dot(state);
+        EACH_HELD(i) state[i] = decay * state[i] + key[i] * (beta * error);
+        float output = query.dot(state);
+        if (own.writes()) put(out, place, output);
+        if (own.writes() && errors) at(errors, place) = error;
+        if (states && own.exists && row + 1 == kept_end) state.write(states + origin, key_dim, value_dim);
     }
 }
 
 // The gradient of each δ.
 extern "C" __global__ void delta_values_backward(SCAN, const real* grads, float* d_deltas) {
-    Line own(spans, heads, value_dim);
-    if (own.line >= value_dim) return;
+    SpanPlace own(spans, heads, value_dim);
+    if (own.is_warp_spare) return;
     Head head = HEAD(own.head);
-    for (i64 i = 0; i < key_dim; i++) own[i] = 0.0f;
+    Line d_state = {};
     for (i64 row = own.end - 1; row >= own.first; row--) {
-        const real *query = head.query(row), *key = head.key(row);
+        Line query = Line::read(head.query(row), key_dim), key = Line::read(head.key(row), key_dim);
         i64 place = head.index(row) * value_dim + own.line;
-        float grad = get(grads, place), decay = head.decay(row), d_delta = 0.0f;
-        for (i64 i = 0; i < key_dim; i++) d_delta += get(key, i) * (own[i] += get(query, i) * grad);
-        at(d_deltas, place) = d_delta;
-        float d_held = -head.beta(row) * d_delta;
-        for (i64 i = 0; i < key_dim; i++) own[i] = decay * (own[i] + get(key, i) * d_held);
+        float grad = get(grads, place), beta = head.beta(row), decay = head.decay(row);
+        EACH_HELD(i) d_state[i] += query[i] * grad;
+        float d_delta = key.dot(d_state);
+        if (own.writes()) at(d_deltas, place) = d_delta;
+        EACH_HELD(i) d_state[i] = decay * (d_state[i] - key[i] * (beta * d_delta));
     }
 }
 
 // Each value head's share in the gradients of its query and key, and each row's of the state in that of ln γ.
-// `restarts` has room for a state of each head, for each span and each RESTART rows.
+// `restarts` has room for a state of each head, for each span and each RESTART rows. A lane reads only what it wrote.
 extern "C" __global__ void delta_keys_backward(SCAN, const real* grads, const float* errors, const float* d_deltas,
                                                float* restarts, float* d_queries, float* d_keys, float* d_log_decays) {
-    Line own(spans, heads, key_dim);
-    if (own.line >= key_dim) return;
+    SpanPlace own(spans, heads, key_dim);
+    if (own.is_warp_spare) return;
     Head head = HEAD(own.head);
-    auto restart = [&](i64 row, i64 j) -> float& {
-        return at(restarts, (((row / RESTART + own.span) * heads + own.head) * value_dim + j) * key_dim + own.line);
+    auto restart = [&](i64 row) {
+        return restarts + (((row / RESTART + own.span) * heads + own.head) * key_dim + own.line) * value_dim;
     };
     auto restarts_at = [&](i64 row) { return row == own.first || row % RESTART == 0; };
-    for (i64 j = 0; j < value_dim; j++) own[j] = 0.0f;
+    auto of_row = [&](auto* all, i64 row) { return Line::read(all + head.index(row) * value_dim, value_dim); };
+    Line d_state = {};
     for (i64 row = own.end - 1; row >= own.first; row--) {
+        Line grad = of_row(grads, row), error = of_row(errors, row), d_delta = of_row(d_deltas, row);
         float query = get(head.query(row), own.line), key = get(head.key(row), own.line);
-        float decay = head.decay(row), beta = head.beta(row), d_written = 0.0f;
-        for (i64 j = 0, place = head.index(row) * value_dim; j < value_dim; j++, place++) {
-            float d_state = own[j] + query * get(grads, place);
-            d_written += d_state * beta * at(errors, place);
-            own[j] = decay * (d_state - key * beta * at(d_deltas, place));
-            if (restarts_at(row)) restart(row, j) = own[j];
-        }
-        at(d_keys, head.index(row) * key_dim + own.line) = d_written;
+        float decay = head.decay(row), beta = head.beta(row);
+        EACH_HELD(j) d_state[j] += query * grad[j];
+        float d_written = beta * d_state.dot(error);
+        EACH_HELD(j) d_state[j] = decay * (d_state[j] - key * beta * d_delta[j]);
+        if (own.exists && restarts_at(row)) d_state.write(restart(row), value_dim, 1);
+        if (own.writes()) at(d_keys, head.index(row) * key_dim + own.line) = d_written;
     }
-    for (i64 j = 0; j < value_dim; j++) own[j] = 0.0f;
+    Line state = {};
     float d_log_decay = 0.0f;
     for (i64 row = own.first; row < own.end; row++) {
+        Line grad = of_row(grads, row), error = of_row(errors, row), d_delta = of_row(d_deltas, row);
         float query = get(head.query(row), own.line), key = get(head.key(row), own.line);
-        float decay = head.decay(row), beta = head.beta(row), d_read = 0.0f, d_query = 0.0f;
-        if (restarts_at(row)) {
-            d_log_decay = 0.0f;
-            for (i64 j = 0; j < value_dim; j++) d_log_decay += restart(row, j) * own[j];
-        }
-        for (i64 j = 0, place = head.index(row) * value_dim; j < value_dim; j++, place++) {
-            d_read -= decay * own[j] * beta * at(d_deltas, place);
-            d_query += get(grads, place) * (own[j] = decay * own[j] + key * beta * at(errors, place));
-        }
+        float decay = head.decay(row), beta = head.beta(row);
+        if (restarts_at(row)) d_log_decay = state.dot(own.exists ? Line::read(restart(row), value_dim) : Line{});
+        float d_read = -decay * beta * state.dot(d_delta);
+        EACH_HELD(j) state[j] = decay * state[j] + key * beta * error[j];
+        float d_query = state.dot(grad);
+        if (!own.writes()) continue;
         i64 place = head.index(row) * key_dim + own.line;
         float d_written = at(d_keys, place);
         at(d_queries, place) = d_query, at(d_keys, place) = d_written + d_read, at(d_log_decays, place) = d_log_decay;

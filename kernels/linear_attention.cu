@@ -3,7 +3,7 @@
 //
 // `count` is the rows times the heads. Between the kernels, each of those has a line of numbers for each level. The
 // values' lines end with a 1, which makes the denominator one more column of the numerator.
-#include "common.cuh"
+#include "scan.cuh"
 
 // As in src/ops/reference/linear_attention.rs.
 constexpr float SMALLEST_SUM = 1e-10f;
@@ -36,24 +36,26 @@ extern "C" __global__ void level_features(const real* queries, const real* keys,
 
 // Row t of `out` is aₜ·(state + Σ bⱼ·cⱼᵀ), over the rows j of its span up to t, or in `reverse` from t on. Span i has the
 // rows from `starts[i]` to `starts[i + 1]`, and a row has so many `lines`. A state is `[inner, width]`; `before` and
-// `after` may be null. Each thread keeps one column of a state in shared memory, and waits for no other.
+// `after` may be null.
 extern "C" __global__ void linear_scan(const float* a, const float* b, const float* c, const u32* starts,
                                        const float* before, float* after, float* out, i64 lines, i64 inner, i64 width,
                                        i64 is_before_transposed, i64 reverse) {
-    i64 warps = (width + 31) / 32, state = blockIdx.x / warps, column = blockIdx.x % warps * 32 + lane();
-    if (column >= width) return;
-    float* held = (float*)dynamic_shared() + lane();
-    i64 origin = state * inner * width, first = at(starts, state / lines), end = at(starts, state / lines + 1);
-    for (i64 i = 0; i < inner; i++) {
-        held[32 * i] = before ? at(before, origin + (is_before_transposed ? column * inner + i : i * width + column)) : 0.0f;
+    LinePlace own(width);
+    if (own.is_warp_spare) return;
+    i64 column = own.line, origin = own.state * inner * width;
+    i64 first = at(starts, own.state / lines), end = at(starts, own.state / lines + 1);
+    Line state = {};
+    if (before && is_before_transposed) state = Line::read(before + origin + column * inner, inner);
+    else if (before) state = Line::read(before + origin + column, inner, width);
+    i64 line = (reverse ? end - 1 : first) * lines + own.state % lines;
+    for (i64 done = 0; done < end - first; done++, line += reverse ? -lines : lines) {
+        Line query = Line::read(a + line * inner, inner), key = Line::read(b + line * inner, inner);
+        float value = at(c, line * width + column);
+        EACH_HELD(i) state[i] += key[i] * value;
+        float sum = query.dot(state);
+        if (own.writes()) at(out, line * width + column) = sum;
     }
-    for (i64 done = 0; done < end - first; done++) {
-        i64 line = (reverse ? end - 1 - done : first + done) * lines + state % lines;
-        float value = at(c, line * width + column), sum = 0.0f;
-        for (i64 i = 0; i < inner; i++) sum += at(a, line * inner + i) * (held[32 * i] += at(b, line * inner + i) * value);
-        at(out, line * width + column) = sum;
-    }
-    for (i64 i = 0; after && i < inner; i++) at(after, origin + i * width + column) = held[32 * i];
+    if (after && own.exists) state.write(after + origin + column, inner, width);
 }
 
 // A thread for each number of `out`.

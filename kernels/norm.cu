@@ -1,7 +1,24 @@
-// RMS and layer norms, with a warp for each row. `statistics` holds each row's mean and scale.
+// RMS and layer norms. `statistics` holds each row's mean and scale.
 #include "common.cuh"
 
-#define ALONG_ROW(column) for (i64 column = lane() * PACK; column < width; column += 32 * PACK)
+// The threads that share a row: a power of two of them within a warp, or more than 32 as a whole block.
+struct Team {
+    u32 size;
+    i64 row;
+    // It is 0 past the last row, whose threads still take part in the sums.
+    int width;
+
+    __device__ Team(u32 size, i64 rows, i64 width)
+        : size(size), row((i64)blockIdx.x * (blockDim.x / size) + threadIdx.x / size), width(row < rows ? width : 0) {}
+    __device__ int rank() const { return threadIdx.x % size; }
+    __device__ float sum(float value) const {
+        if (size > 32) return over_block(value, Sum());
+        for (int gap = size / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(ALL_LANES, value, gap);
+        return value;
+    }
+};
+
+#define ALONG_ROW(column) for (int column = team.rank() * PACK; column < team.width; column += team.size * PACK)
 
 // Null `gains` are zeros.
 __device__ inline Pack load_gain(const real* gains, i64 column, i64 width, float offset) {
@@ -12,9 +29,9 @@ __device__ inline Pack load_gain(const real* gains, i64 column, i64 width, float
 
 extern "C" __global__ void norm_forward(const real* x, const real* gains, const real* biases, real* out,
                                         float* statistics, i64 rows, i64 width, float eps, i64 layer_norm,
-                                        float offset) {
-    i64 row = warp_index();
-    if (row >= rows) return;
+                                        float offset, i64 threads) {
+    Team team(threads, rows, width);
+    i64 row = team.row;
     x += row * width;
     float mean = 0.0f, variance = 0.0f;
     if (layer_norm) {
@@ -22,14 +39,14 @@ extern "C" __global__ void norm_forward(const real* x, const real* gains, const 
             Pack value = load(x + column, width - column);
             EACH(i) mean += value[i];
         }
-        mean = over_warp(mean, Sum()) / width;
+        mean = team.sum(mean) / width;
     }
     ALONG_ROW(column) {
         Pack value = load(x + column, width - column, mean);
         EACH(i) variance += (value[i] - mean) * (value[i] - mean);
     }
-    float scale = 1.0f / sqrtf(over_warp(variance, Sum()) / width + eps);
-    if (lane() < 2) at(statistics, 2 * row + lane()) = lane() ? scale : mean;
+    float scale = 1.0f / sqrtf(team.sum(variance) / width + eps);
+    if (row < rows && team.rank() == 0) at(statistics, 2 * row) = mean, at(statistics, 2 * row + 1) = scale;
     ALONG_ROW(column) {
         i64 left = width - column;
         Pack value = load(x + column, left), gain = load_gain(gains, column, width, offset);
@@ -41,12 +58,13 @@ extern "C" __global__ void norm_forward(const real* x, const real* gains, const 
 
 extern "C" __global__ void norm_backward(const real* x, const real* gains, const real* grads,
                                          const float* statistics, real* d_x, i64 rows, i64 width, i64 layer_norm,
-                                         float offset) {
-    i64 row = warp_index();
-    if (row >= rows) return;
+                                         float offset, i64 threads) {
+    Team team(threads, rows, width);
+    i64 row = team.row;
     x += row * width;
     grads += row * width;
-    float mean = at(statistics, 2 * row), scale = at(statistics, 2 * row + 1), along = 0.0f, level = 0.0f;
+    float mean = 0.0f, scale = 0.0f, along = 0.0f, level = 0.0f;
+    if (row < rows) mean = at(statistics, 2 * row), scale = at(statistics, 2 * row + 1);
     ALONG_ROW(column) {
         i64 left = width - column;
         Pack value = load(x + column, left), grad = load(grads + column, left);
@@ -56,8 +74,8 @@ extern "C" __global__ void norm_backward(const real* x, const real* gains, const
             level += grad[i] * gain[i];
         }
     }
-    along = over_warp(along, Sum()) * scale / width;
-    level = layer_norm ? over_warp(level, Sum()) / width : 0.0f;
+    along = team.sum(along) * scale / width;
+    level = layer_norm ? team.sum(level) / width : 0.0f;
     ALONG_ROW(column) {
         i64 left = width - column;
         Pack value = load(x + column, left), grad = load(grads + column, left);

@@ -25,7 +25,7 @@ __device__ inline float lk(Term& term, const float* logits, const float* target,
     ALONG_ROW(column, width) {
         Pack z = load(logits + column, width - column), t = load(target + column, width - column);
         EACH(i) if (column + i < width) {
-            float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = expf(log_q), p = expf(log_p);
+            float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = fast_exp(log_q), p = fast_exp(log_p);
             divergence += p * (log_p - log_q), overlap += fminf(q, p), below += q < p ? q : 0.0f;
         }
     }
@@ -49,7 +49,7 @@ __device__ inline float compare(Term& term, const float* logits, const float* ta
     ALONG_ROW(column, width) {
         Pack z = load(logits + column, width - column), t = load(target + column, width - column);
         EACH(i) if (column + i < width) {
-            float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = expf(log_q), p = expf(log_p);
+            float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = fast_exp(log_q), p = fast_exp(log_p);
             if (term.kind == TOTAL_VARIATION) loss += 0.5f * fabsf(q - p), mean += q * sign_of(q, p);
             else loss += term.kind == REVERSE_KL ? q * (log_q - log_p) : p * (log_p - log_q);
         }
@@ -62,7 +62,7 @@ __device__ inline float compare(Term& term, const float* logits, const float* ta
 
 // `objectives` has a kind, a temperature and a weight for each. With `scales`, it also gives the gradient
 // of Σ scale·weight·loss. Distributions are compared on the columns that both have.
-extern "C" __global__ void __launch_bounds__(512)
+extern "C" __global__ void __launch_bounds__(512, 2)
     score(const float* logits, const float* target, const u32* labels, const u32* target_labels,
           const float* objectives, const float* scales, float* losses, u32* argmax, real* gradient, i64 count,
           i64 width, i64 target_width, i64 pitch, i64 target_pitch, i64 gradient_pitch) {
@@ -85,16 +85,17 @@ extern "C" __global__ void __launch_bounds__(512)
     if (!scales) return;
     __syncthreads();
     ALONG_ROW(column, width) {
-        Pack z = load(logits + column, width - column), t = load(target + column, shared - column), total = {};
+        Pack z = load(logits + column, width - column), total = {};
         for (int index = 0; index < count; index++) {
-            Term term = terms[index];
+            const Term& term = terms[index];
             if (term.label == NONE) continue;
             if (term.kind <= TARGET_ENTROPY) {
                 EACH(i) total[i] += term.factor * (whole.prob(z[i]) - (float)(column + i == term.label));
                 continue;
             }
+            Pack t = load(target + column, shared - column);
             EACH(i) if (column + i < shared) {
-                float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = expf(log_q), p = expf(log_p);
+                float log_q = term.q.log_prob(z[i]), log_p = term.p.log_prob(t[i]), q = fast_exp(log_q), p = fast_exp(log_p);
                 if (term.kind >= HYBRID_LK) {
                     total[i] += term.kl_factor * (q - p) + term.factor * q * (term.mean - (float)(q < p));
                     continue;

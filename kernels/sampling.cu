@@ -24,12 +24,13 @@ __device__ inline float mass_from(const float* probabilities, i64 width, float l
 }
 
 // The largest number from which on the probabilities' sum, or with `counts` their number, reaches `goal`. Floats from
-// 0 to 1 rise with their 30 bits, so each pass over the row finds three of those, and nothing is sorted.
-__device__ inline float threshold(const float* probabilities, i64 width, float goal, bool counts) {
+// 0 to 1 rise with their 30 bits, so each pass over the row finds three of those, and nothing is sorted. A thread
+// skips a pass if the `largest` of its own probabilities is too small to count.
+__device__ inline float threshold(const float* probabilities, i64 width, float largest, float goal, bool counts) {
     u32 bits = 0;
     for (int shift = 27; shift >= 0; shift -= 3) {
         float sums[7] = {};
-        ALONG_ROW(column, width) {
+        if (__float_as_uint(largest) >= bits + (1u << shift)) ALONG_ROW(column, width) {
             Pack p = load(probabilities + column, width - column);
             EACH(i) UNROLL for (u32 digit = 1; digit < 8; digit++) {
                 if (__float_as_uint(p[i]) >= bits + (digit << shift)) sums[digit - 1] += counts ? 1.0f : p[i];
@@ -61,9 +62,12 @@ extern "C" __global__ void __launch_bounds__(512)
         store(out + token, width - token, p);
     }
     if (top_k == 0 && top_p >= 1.0f && min_p <= 0.0f) return;
+    float least = top_k > 0 ? threshold(out, width, top, top_k, true) : 0.0f;
+    if (top_p < 1.0f) {
+        float goal = top_p * mass_from(out, width, least);
+        least = fmaxf(least, threshold(out, width, top >= least ? top : 0.0f, goal, false));
+    }
     top = over_block(top, Max());
-    float least = top_k > 0 ? threshold(out, width, top_k, true) : 0.0f;
-    if (top_p < 1.0f) least = fmaxf(least, threshold(out, width, top_p * mass_from(out, width, least), false));
     least = fminf(fmaxf(least, min_p * top), top);
     float total = mass_from(out, width, least);
     ALONG_ROW(token, width) {

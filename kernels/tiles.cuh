@@ -1,4 +1,4 @@
-// Tiles of attention heads in shared memory, and a warp's two matmuls with them on tensor cores.
+// Tiles of attention heads in shared memory, and their results in registers.
 //
 // A warp owns 16 rows. A `[16, 8·N]` result is `float[N][4]` in each lane: entries 0 and 1 lie in row
 // lane / 4, entries 2 and 3 eight rows below, and each pair in the columns 8·n + 2·(lane % 4) and the next.
@@ -7,7 +7,7 @@
 #include "common.cuh"
 
 // A head's size; the rows that a block owns, 16 for each warp; the rows that it takes in at a time; and
-// how many such steps shared memory has room for.
+// how many such steps shared memory has room for. WARPGROUPS chooses Hopper's matmuls.
 #ifndef DIM
 #define DIM 64
 #define ROWS 64
@@ -16,9 +16,24 @@
 #endif
 
 constexpr int PADDED = (DIM + 15) / 16 * 16;
-// The numbers in 16 bytes. One such piece after each row keeps rows out of each other's banks.
+// The numbers in 16 bytes.
 constexpr int PIECE = 16 / sizeof(real);
+
+#if WARPGROUPS
+// A tile is cut into slabs of 64 columns. In each row of a slab the pieces are permuted, as wgmma's 128-byte swizzle has it.
+constexpr int PITCH = DIM, SLAB = 64;
+template <int COUNT>
+__device__ inline u32 tile_offset(u32 row, u32 column) {
+    return (column / SLAB * COUNT + row) * SLAB + (column % SLAB / PIECE ^ row % 8) * PIECE;
+}
+#else
+// One piece after each row keeps rows out of each other's banks.
 constexpr int PITCH = PADDED + PIECE;
+template <int COUNT>
+__device__ inline u32 tile_offset(u32 row, u32 column) {
+    return row * PITCH + column;
+}
+#endif
 
 typedef float Scores[STEP / 8][4];
 typedef float Heads[PADDED / 8][4];
@@ -32,105 +47,28 @@ __device__ inline int entry_column(int n, int entry) { return 8 * n + lane() % 4
 // Starts loading COUNT rows, of which the first `present` lie at `from + offset(row)`. The rest is zeros.
 template <int COUNT, class Offset>
 __device__ inline void start_tile(real* tile, const real* from, int present, Offset offset) {
-    constexpr int PIECES = PADDED / PIECE;
-    UNROLL for (int base = 0; base < COUNT * PIECES; base += 2 * ROWS) {
-        int piece = base + threadIdx.x, row = piece / PIECES, column = piece % PIECES * PIECE;
+    constexpr u32 PIECES = PADDED / PIECE, THREADS = 2 * ROWS;
+    UNROLL for (u32 base = 0; base < COUNT * PIECES; base += THREADS) {
+        u32 piece = base + threadIdx.x % THREADS, row = piece / PIECES, column = piece % PIECES * PIECE;
         if (row >= COUNT) break;
-        real* to = tile + row * PITCH + column;
-        if (row >= present || column >= DIM) {
-            *(Words*)to = Words{};
-        } else if constexpr (DIM % PIECE == 0) {
-            start_copy(to, from + offset(row) + column);
+        real* to = tile + tile_offset<COUNT>(row, column);
+        bool exists = (int)row < present && column < DIM;
+        if constexpr (DIM % PIECE == 0) {
+            start_copy(to, from + offset(row) + column, exists);
         } else {
-            for (int i = 0; i < PIECE; i++) to[i] = column + i < DIM ? at(from, offset(row) + column + i) : real{};
+            for (int i = 0; i < PIECE; i++) to[i] = exists && column + i < DIM ? at(from, offset(row) + column + i) : real{};
         }
     }
 }
 
-template <class T>
-struct Warp;
-
-// Only f32 heads get steps of 8.
-#if STEP % 16 == 0
-template <>
-struct Warp<bf16> {
-    u32 held[PADDED / 16][4];
-
-    // Takes this warp's rows of a tile into registers.
-    __device__ explicit Warp(const bf16* tile) {
-        tile += (threadIdx.x / 32 * 16 + lane() % 16) * PITCH + lane() / 16 * 8;
-        UNROLL for (int k = 0; k < PADDED / 16; k++) load_matrices<false>(held[k], tile + 16 * k);
-    }
-
-    // scores += its rows · tileᵀ
-    __device__ void compare(Scores& scores, const bf16* tile) const {
-        tile += (lane() / 16 * 8 + lane() % 8) * PITCH + lane() / 8 % 2 * 8;
-        UNROLL for (int k = 0; k < PADDED / 16; k++) UNROLL for (int n = 0; n < STEP / 8; n += 2) {
-            u32 b[4];
-            load_matrices<false>(b, tile + 8 * n * PITCH + 16 * k);
-            mma_bf16(scores[n], held[k], b[0], b[1]);
-            mma_bf16(scores[n + 1], held[k], b[2], b[3]);
-        }
-    }
-
-    // sums += weights · tile
-    __device__ static void mix(Heads& sums, const Scores& weights, const bf16* tile) {
-        tile += lane() % 16 * PITCH + lane() / 16 * 8;
-        UNROLL for (int k = 0; k < STEP / 8; k += 2) {
-            u32 a[4], b[4];
-            UNROLL for (int i = 0; i < 4; i++) {
-                a[i] = to_bf16_pair(weights[k + i / 2][i % 2 * 2], weights[k + i / 2][i % 2 * 2 + 1]);
-            }
-            UNROLL for (int n = 0; n < PADDED / 8; n += 2) {
-                load_matrices<true>(b, tile + 8 * k * PITCH + 8 * n);
-                mma_bf16(sums[n], a, b[0], b[1]);
-                mma_bf16(sums[n + 1], a, b[2], b[3]);
-            }
-        }
-    }
-};
+// Waits until the whole block's tiles have arrived.
+__device__ inline void finish_tiles() {
+    finish_copies();
+#if WARPGROUPS
+    publish_shared();
 #endif
-
-// Each f32 operand is split into two tf32 ones, and three of their four products keep nearly all its bits.
-template <>
-struct Warp<float> {
-    const float* own;
-
-    __device__ explicit Warp(const float* tile) : own(tile + (threadIdx.x / 32 * 16 + lane() / 4) * PITCH + lane() % 4) {}
-
-    __device__ static u32 high(float x) { return __float_as_uint(x) & 0xffffe000u; }
-    __device__ static u32 low(float x) { return __float_as_uint(x - __uint_as_float(high(x))); }
-
-    __device__ static void multiply(float (&c)[4], const float (&a)[4], float b0, float b1) {
-        u32 highs[4] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])};
-        u32 lows[4] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
-        // Tensor cores truncate their sums, so the long sum is kept outside them.
-        float part[4] = {};
-        mma_tf32(part, lows, high(b0), high(b1));
-        mma_tf32(part, highs, low(b0), low(b1));
-        mma_tf32(part, highs, high(b0), high(b1));
-        UNROLL for (int entry = 0; entry < 4; entry++) c[entry] += part[entry];
-    }
-
-    __device__ void compare(Scores& scores, const float* tile) const {
-        tile += lane() / 4 * PITCH + lane() % 4;
-        for (int k = 0; k < PADDED; k += 8) {
-            float a[4] = {own[k], own[8 * PITCH + k], own[k + 4], own[8 * PITCH + k + 4]};
-            UNROLL for (int n = 0; n < STEP / 8; n++) multiply(scores[n], a, tile[8 * n * PITCH + k], tile[8 * n * PITCH + k + 4]);
-        }
-    }
-
-    // A sum may take its terms in any order, so each lane uses the two columns that it holds.
-    __device__ static void mix(Heads& sums, const Scores& weights, const float* tile) {
-        tile += lane() % 4 * 2 * PITCH + lane() / 4;
-        UNROLL for (int k = 0; k < STEP / 8; k++) {
-            float a[4] = {weights[k][0], weights[k][2], weights[k][1], weights[k][3]};
-            UNROLL for (int n = 0; n < PADDED / 8; n++) {
-                multiply(sums[n], a, tile[8 * k * PITCH + 8 * n], tile[(8 * k + 1) * PITCH + 8 * n]);
-            }
-        }
-    }
-};
+    __syncthreads();
+}
 
 // The lane's part of one of its two rows (`half`), to or from the head at `head`.
 template <class T>

@@ -1,6 +1,9 @@
 // The gradient's norm and the optimizers. Weights, gradients and state are f32. An update zeroes the
 // gradient, and refreshes the `copy` that ops read, if there is one. `clipping` holds the gradient's
 // norm and then its multiplier, so that neither visits the host.
+//
+// With 4 floats for each thread, a warp's stores cover whole sectors of memory.
+#define PACK 4
 #include "common.cuh"
 
 // Each of x's rows of `size` numbers is split among `parts` blocks, and each block gives its sum of squares.

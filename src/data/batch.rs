@@ -160,9 +160,9 @@ impl Batch {
     pub fn through(&self, wanted: &[u32]) -> (Self, Vec<u32>) {
         let kept = self.needed(wanted);
         let pick = |from: &[u32]| kept.iter().map(|&index| from[index as usize]).collect();
-        let moved = |indices: &[u32]| {
-            indices.iter().map(|index| kept.partition_point(|other| other < index) as u32).collect()
-        };
+        let mut new_indices = vec![0; self.tokens.len()];
+        (0..).zip(&kept).for_each(|(new, &old)| new_indices[old as usize] = new);
+        let moved = |indices: &[u32]| indices.iter().map(|&index| new_indices[index as usize]).collect();
         // Overrides lie before their sample's labels, so either all of them stay or the whole sample goes.
         let overrides = self
             .overrides

@@ -198,10 +198,14 @@ impl<'a, 'b> Step<'a, 'b> {
             Ok(MicroBatch { index, rows: model.rows(&batch, draws), batch, draws })
         };
         let mut tokens = 0;
+        // The normalisers need every micro-batch. Only the first is kept, and the others are built again in turn.
+        let mut first = None;
         let each = (0..data.len()).map(|index| {
             let own: MicroBatch = micro_batch(index)?;
             tokens += own.batch.tokens.len();
-            Ok(Normalisers::of(terms, &own.rows))
+            let normalisers = Normalisers::of(terms, &own.rows);
+            first.get_or_insert(own);
+            Ok(normalisers)
         });
         let own = each.sum::<Result<Normalisers>>().map(|normalisers| (normalisers, tokens));
         let (normalisers, tokens): (Vec<_>, Vec<_>) = ranks.all_gather_results(own)?.into_iter().unzip();
@@ -213,7 +217,8 @@ impl<'a, 'b> Step<'a, 'b> {
             return Ok(Outcome { metrics, state: self.state, divergence: None });
         }
         let is_empty = |own: &Result<MicroBatch>| own.as_ref().is_ok_and(|own| own.rows.is_empty());
-        policy.accumulate(&mut self, &mut (0..data.len()).map(micro_batch).filter(|own| !is_empty(own)))?;
+        let all = first.map(Ok).into_iter().chain((1..data.len()).map(micro_batch));
+        policy.accumulate(&mut self, &mut all.filter(|own| !is_empty(own)))?;
         self.update()?;
         self.report(metrics)
     }

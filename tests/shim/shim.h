@@ -35,6 +35,13 @@ struct Launch {
     unsigned long long count, blocks, threads, shared_bytes;
 };
 
+// Of Hopper, and of every GPU from sm_80 on.
+#if WARPGROUPS
+constexpr size_t MOST_SHARED_BYTES = 227 << 10;
+#else
+constexpr size_t MOST_SHARED_BYTES = 99 << 10;
+#endif
+
 static thread_local const Launch* launch;
 alignas(16) static thread_local char shared[256 << 10];
 
@@ -64,8 +71,8 @@ template <class... Types, size_t... Places>
 static const char* run(void (*kernel)(Types...), const Launch* own, std::index_sequence<Places...>) {
     if (own->count != sizeof...(Types) || !(fits<Types>(own->arguments[Places]) && ...)) {
         return "the arguments do not fit the kernel's";
-    } else if (own->threads % 32 || own->threads - 1 >= 1024 || own->blocks - 1 >= (1u << 31) - 1 || own->shared_bytes > 99 << 10) {
-        return "the launch is not one that every GPU from sm_80 on takes";
+    } else if (own->threads % 32 || own->threads - 1 >= 1024 || own->blocks - 1 >= (1u << 31) - 1 || own->shared_bytes > MOST_SHARED_BYTES) {
+        return "the launch is not one that every GPU of its kind takes";
     }
     if (!owned) owned.reset(new Block());
     launch = own, current = owned.get();
@@ -121,8 +128,10 @@ static void check_access(const void* address, long long bytes) {
 static char* dynamic_shared() { return shim::shared; }
 
 // A copy lands only when it is waited for, and spoils its place until then.
-static void start_copy(void* to, const void* from) {
-    check_access(from, 16);
+static void start_copy(void* to, const void* from, bool exist) {
+    static const char ZEROS[16] = {};
+    if (exist) check_access(from, 16);
+    else from = ZEROS;
     shim::check_shared(to);
     memset(to, 0xff, 16);
     shim::fiber().copies.push_back({to, from});
@@ -132,6 +141,8 @@ static void finish_copies() {
     for (auto [to, from] : shim::fiber().copies) memcpy(to, from, 16);
     shim::fiber().copies.clear();
 }
+
+static float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 
 static unsigned to_bf16_pair(float low, float high) {
     auto round = [](float value) {
@@ -169,3 +180,52 @@ static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1)
 
 static void mma_bf16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { mma<2>(c, a, b0, b1); }
 static void mma_tf32(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { mma<1>(c, a, b0, b1); }
+
+// Hopper's matmuls end at once here, so only a card shows a result that is used too early.
+static void publish_shared() {}
+static void wgmma_begin() {}
+static void wgmma_commit() {}
+template <int PENDING>
+static void wgmma_wait() {}
+template <class T>
+static void pin(T&) {}
+
+static unsigned long long matrix_descriptor(const void* start) {
+    size_t offset = (const char*)start - shim::shared;
+    if (offset % 1024) shim::fail("a swizzled matrix does not start at a multiple of 1,024 bytes");
+    return offset / 16;
+}
+
+// The swizzle adds bits 7 to 9 of an address to its bits 4 to 6, without carry.
+static float swizzled(unsigned long long descriptor, unsigned row, unsigned column) {
+    size_t offset = 16 * descriptor + 128 * row + 2 * column;
+    offset ^= offset >> 3 & 0x70;
+    if (offset >= shim::launch->shared_bytes) shim::fail("a stray access to shared memory");
+    return __uint_as_float(*(const unsigned short*)(shim::shared + offset) << 16);
+}
+
+// `term(row, column, k)` is one product, for a row of the warp's 16.
+template <class Term>
+static void add_products(float (*c)[4], Term term) {
+    for (unsigned n = 0; n < 8; n++) {
+        for (unsigned entry = 0; entry < 4; entry++) {
+            unsigned row = threadIdx.x % 32 / 4 + entry / 2 * 8, column = 8 * n + threadIdx.x % 4 * 2 + entry % 2;
+            for (unsigned k = 0; k < 16; k++) c[n][entry] += term(row, column, k);
+        }
+    }
+}
+
+template <bool ADD>
+static void wgmma_transposed(float (*c)[4], unsigned long long a, unsigned long long b) {
+    unsigned first_row = threadIdx.x % 128 / 32 * 16;
+    if (!ADD) memset(c, 0, 8 * sizeof *c);
+    add_products(c, [&](unsigned row, unsigned column, unsigned k) { return swizzled(a, first_row + row, k) * swizzled(b, column, k); });
+}
+
+static void wgmma(float (*c)[4], const unsigned (&a)[4], unsigned long long b) {
+    shim::Shown<std::array<unsigned, 4>> lanes({a[0], a[1], a[2], a[3]});
+    add_products(c, [&](unsigned row, unsigned column, unsigned k) {
+        unsigned word = lanes[row % 8 * 4 + k / 2 % 4][row / 8 + k / 8 * 2];
+        return __uint_as_float(word >> 16 * (k % 2) << 16) * swizzled(b, k, column);
+    });
+}

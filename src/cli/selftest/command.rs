@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::decoding::Timing;
 use super::runs::{Outcome, Runs, SMOKE};
 use crate::cli::output::{Ending, Output, table};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::{Store, atomic};
 use crate::monitor::Monitor;
 use crate::ops::{self, Backend};
@@ -29,6 +29,9 @@ pub struct SelftestArguments {
     /// Use only tiny models, whose timings mean nothing
     #[arg(long)]
     tiny: bool,
+    /// Run only the parts whose name contains this text, such as `decoding`. It can be repeated
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -49,9 +52,9 @@ struct Report<'a> {
 
 impl Report<'_> {
     fn write(&self, is_complete: bool) -> Result<()> {
-        let SelftestArguments { device, out, tiny } = self.arguments;
+        let SelftestArguments { device, out, tiny, only } = self.arguments;
         let report = json!({
-            "format": FORMAT, "version": env!("CARGO_PKG_VERSION"), "commit": self.commit, "device": device, "tiny": tiny,
+            "format": FORMAT, "version": env!("CARGO_PKG_VERSION"), "commit": self.commit, "device": device, "tiny": tiny, "only": only,
             "complete": is_complete, "parts": self.parts,
         });
         atomic::write_json(out, &report)
@@ -59,6 +62,10 @@ impl Report<'_> {
 
     /// The report is written after each part, since a fault on the device may end the process.
     fn add(&mut self, name: &str, work: impl FnOnce() -> Result<Outcome>) -> Result<()> {
+        let only = &self.arguments.only;
+        if !only.is_empty() && !only.iter().any(|text| name.contains(text)) {
+            return Ok(());
+        }
         let start = Instant::now();
         let outcome = work();
         self.monitor.check_stop()?;
@@ -101,6 +108,10 @@ impl SelftestArguments {
         for context in timing.contexts() {
             report.add(&format!("decoding after {context} tokens"), || timing.decoding(context))?;
         }
+        if report.parts.is_empty() {
+            return Err(Error::input("`--only` matches no part of the self-test")
+                .hint("the parts are `kernels`, `smoke`, `kill and resume`, `step`, `labelling` and `decoding`"));
+        }
         report.write(true)?;
 
         let row = |Part { name, passed, summary, .. }: &Part| {
@@ -114,7 +125,7 @@ impl SelftestArguments {
         };
         let text = format!(
             "{}{verdict} on {}, in {:.0} s\nreport: {}\n",
-            table(["part", "verdict", "what was seen"].map(String::from), report.parts.iter().map(row)),
+            table(["part", "verdict", "result"].map(String::from), report.parts.iter().map(row)),
             card.map_or("the CPU".into(), |card| format!("the {}", card.name)),
             report.parts.iter().map(|part| part.seconds).sum::<f64>(),
             self.out.display(),

@@ -64,6 +64,12 @@ fn finding(backend: &Backend, op: &str, case: Case, thorough: bool) -> Finding {
     Finding { op: op.into(), precision, error: worst.ok(), failure, tolerance }
 }
 
+/// The short check of one op, which a run makes before it first uses it.
+pub fn quick_check(backend: &Backend, op: Op) -> Finding {
+    let &(_, name, case) = cases::ALL.iter().find(|(own, ..)| *own == op).expect("every op has a case");
+    finding(backend, name, case, false)
+}
+
 /// The thorough check of every op.
 pub fn run(backend: &Backend, monitor: &Monitor) -> error::Result<Vec<Finding>> {
     let precision = if backend.bf16 { "bf16" } else { "f32" };
@@ -108,8 +114,7 @@ fn check_once(gpu: &Gpu, op: Op, device: &str, marks: &Path) -> Result<()> {
         return Ok(());
     }
     let backend = Backend { gpu: Some(gpu.clone()), bf16: gpu.real == DType::BF16, ..Backend::CPU };
-    let &(_, name, case) = cases::ALL.iter().find(|(own, ..)| *own == op).expect("every op has a case");
-    let finding = finding(&backend, name, case, false);
+    let finding = quick_check(&backend, op);
     if finding.agrees() {
         // Without the mark, the next run only checks again.
         _ = atomic::write(&mark, device);
@@ -117,9 +122,9 @@ fn check_once(gpu: &Gpu, op: Op, device: &str, marks: &Path) -> Result<()> {
     }
     let how = finding.failure.unwrap_or(format!("it is off by {:.1e}", finding.error.unwrap_or(0.0)));
     Err(candle_core::Error::Msg(format!(
-        "the {} kernel for {name} fails its check on the {device}: {how}. Runs that do not use it are not affected, \
+        "the {} kernel for {} fails its check on the {device}: {how}. Runs that do not use it are not affected, \
          `device = \"cpu\"` needs no kernel, and `runner selftest` writes a report that you can send us",
-        finding.precision
+        finding.precision, finding.op
     )))
 }
 

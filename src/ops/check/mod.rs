@@ -3,4 +3,6 @@
 pub(super) mod cases;
 mod compare;
 
+#[cfg(test)]
+pub(super) use compare::quick_check;
 pub use compare::{Finding, matmul_rate, run, twins};

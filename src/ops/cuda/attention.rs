@@ -4,41 +4,37 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::driver::{Argument, Grid, Source, arguments};
+use super::driver::{Argument, Grid, LARGEST_HEAD, Source, Tiling, arguments};
 use super::gpu::Gpu;
 use crate::ops::{Heads, Segment, Tape, Value};
 
-const LARGEST_HEAD: usize = 512;
 /// So many blocks keep a large card busy.
 const ENOUGH_BLOCKS: usize = 256;
 /// Fewer keys are not worth a block of their own.
 const SPLIT_KEYS: usize = 256;
 
-struct Tiling {
-    /// The rows that a block owns, and that it takes in at a time.
-    rows: usize,
-    step: usize,
-    buffers: usize,
-    /// Of one row in shared memory.
-    bytes: usize,
-}
+impl Tiling {
+    /// Wider rows get smaller tiles, which fit in the shared memory that every GPU has.
+    pub(super) fn new(dim: usize, real: DType, architecture: u32) -> Self {
+        if architecture == 90 && real == DType::BF16 && [64, 128].contains(&dim) {
+            return Self { dim, rows: 128, step: 64, buffers: 2, warpgroups: true };
+        }
+        let (rows, step, buffers) = match dim * real.size_in_bytes() {
+            ..=128 => (64, 64, 2),
+            129..=256 => (64, 32, 2),
+            257..=512 => (32, 16, 2),
+            513..=1024 => (16, 16, 2),
+            _ => (16, 8, 1),
+        };
+        Self { dim, rows, step, buffers, warpgroups: false }
+    }
 
-/// Wider rows get smaller tiles, which fit in the shared memory that every GPU has.
-fn tiling(dim: usize, real: DType) -> Tiling {
-    let bytes = dim.next_multiple_of(16) * real.size_in_bytes() + 16;
-    let (rows, step, buffers) = match bytes {
-        ..=144 => (64, 64, 2),
-        145..=272 => (64, 32, 2),
-        273..=528 => (32, 16, 2),
-        529..=1040 => (16, 16, 2),
-        _ => (16, 8, 1),
-    };
-    Tiling { rows, step, buffers, bytes }
-}
-
-pub(super) fn source(dim: usize, real: DType) -> Source {
-    let Tiling { rows, step, buffers, .. } = tiling(dim, real);
-    Source::Attention { dim, rows, step, buffers }
+    /// For a kernel that holds `owned` tiles of its own rows, beside the buffers.
+    fn shared_bytes(self, owned: usize, real: DType) -> usize {
+        let Self { dim, rows, step, buffers, warpgroups } = self;
+        let row_bytes = dim.next_multiple_of(16) * real.size_in_bytes() + if warpgroups { 0 } else { 16 };
+        (owned * rows + 2 * buffers * step) * row_bytes + 2 * step * 16
+    }
 }
 
 /// The first row of each tile, and the end of the last. A tile ends early at a query that shares no key
@@ -78,6 +74,7 @@ struct DeviceSegment {
 struct Attention {
     gpu: Gpu,
     heads: Heads,
+    tiling: Tiling,
     queries: Tensor,
     segments: Vec<DeviceSegment>,
     logsumexp: Tensor,
@@ -89,13 +86,12 @@ type Sums<'a> = (Option<&'a Tensor>, Option<&'a Tensor>, &'a Tensor);
 impl Attention {
     /// For a kernel with so many blocks for each key head, which holds `owned` tiles of its own rows.
     fn launch(&self, name: &'static str, blocks: usize, owned: usize, own: &[Argument]) -> Result<()> {
-        let Self { gpu, heads, .. } = self;
+        let Self { gpu, heads, tiling, .. } = self;
         let count = self.queries.dim(0)?;
-        let Tiling { rows, step, buffers, bytes } = tiling(heads.dim, gpu.real);
-        let shared_bytes = (owned * rows + 2 * buffers * step) * bytes + 2 * step * 16;
-        let grid = Grid { blocks: blocks * heads.kv, threads: 2 * rows, shared_bytes };
+        let shared_bytes = tiling.shared_bytes(owned, gpu.real);
+        let grid = Grid { blocks: blocks * heads.kv, threads: 2 * tiling.rows, shared_bytes };
         let all = [own, arguments![count, heads.kv, heads.group(), heads.scale()]].concat();
-        gpu.launch(source(heads.dim, gpu.real), name, grid, &all)
+        gpu.launch(Source::Attention(self.tiling), name, grid, &all)
     }
 
     /// `add` adds each segment to the sum.
@@ -139,9 +135,9 @@ impl Attention {
                 heads.group()
             ];
             gpu.launch(
-                source(heads.dim, gpu.real),
+                Source::Attention(self.tiling),
                 "attention_merge",
-                Grid::packs(count * heads.query, heads.dim),
+                Grid::threads(out.elem_count()),
                 own,
             )
         })
@@ -154,7 +150,7 @@ impl Attention {
         let means = gpu.like(logsumexp)?;
         let arguments = arguments![output, &grad, &means, count, heads.kv, heads.group()];
         gpu.launch(
-            source(heads.dim, gpu.real),
+            Source::Attention(self.tiling),
             "attention_means",
             Grid::threads(count * heads.query * 8),
             arguments,
@@ -174,7 +170,7 @@ impl Attention {
             let own = arguments![
                 queries, keys, values, bounds, logsumexp, &means, &grad, &d_keys, &d_values, count
             ];
-            self.launch("attention_keys_backward", count.div_ceil(tiling(heads.dim, gpu.real).rows), 2, own)?;
+            self.launch("attention_keys_backward", count.div_ceil(self.tiling.rows), 2, own)?;
             all.extend([Some(d_keys), Some(d_values)]);
         }
         Ok(all)
@@ -196,19 +192,21 @@ impl Gpu {
                 "attention: a GPU takes heads of up to {LARGEST_HEAD}, and not {count} queries of {heads:?}"
             );
         }
+        let tiling = Tiling::new(heads.dim, self.real, self.driver()?.architecture());
         let seen = segments.iter().map(|Segment { keys, values, bounds }| {
             Ok(DeviceSegment {
                 keys: self.operand(&keys.tensor)?,
                 values: self.operand(&values.tensor)?,
-                bounds: self
-                    .list(&Vec::from_iter(bounds.iter().flat_map(|range| [range.start, range.end])))?,
-                tiles: self.list(&tiles(bounds, heads.group(), tiling(heads.dim, self.real).rows))?,
+                bounds: self.repeated_list(&Vec::from_iter(
+                    bounds.iter().flat_map(|range| [range.start, range.end]),
+                ))?,
+                tiles: self.repeated_list(&tiles(bounds, heads.group(), tiling.rows))?,
             })
         });
         let seen: Vec<DeviceSegment> = seen.collect::<Result<_>>()?;
         let splits = splits(&segments[0].bounds, (seen[0].tiles.elem_count() - 1) * heads.kv);
         let logsumexp = self.empty(count * heads.query, DType::F32)?;
-        let attention = Attention { gpu: self.clone(), heads, queries, segments: seen, logsumexp };
+        let attention = Attention { gpu: self.clone(), heads, tiling, queries, segments: seen, logsumexp };
         let output = attention.forward(splits)?;
         tape.record(inputs, &[], output.clone(), move |grad| attention.backward(&output, &grad))
     }
@@ -226,4 +224,14 @@ fn tiles_part_decoded_sequences_and_join_short_ranges() {
 fn a_long_context_is_split_until_the_card_is_busy() {
     let of = |keys: u32, blocks: usize| splits(&[0..1, 0..keys], blocks);
     assert_eq!([of(300, 8), of(2048, 8), of(32_768, 8), of(32_768, 2048)], [1, 8, 32, 1]);
+}
+
+/// The other tests' shim stands in for a Hopper card.
+#[cfg(test)]
+#[test]
+fn cards_without_warpgroups_agree_too() {
+    let gpu = super::host::gpu_with_architecture(usize::MAX, 80).of(DType::BF16);
+    let backend = crate::ops::Backend { gpu: Some(gpu), bf16: true, ..crate::ops::Backend::CPU };
+    let finding = crate::ops::check::quick_check(&backend, super::Op::Attention);
+    assert!(finding.agrees(), "{finding:?}");
 }

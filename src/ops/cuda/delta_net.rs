@@ -1,8 +1,8 @@
-//! Gated DeltaNet's convolution and recurrence. `kernels/delta_net.cu` explains the arguments.
+//! Gated DeltaNet's convolution and recurrence. `kernels/conv.cu` and `kernels/delta_net.cu` explain the arguments.
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::driver::{Argument, Grid, LONGEST_LINE, Source, arguments};
+use super::driver::{Argument, Grid, LARGEST_HEAD, LINE_LANES, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::cpu::delta_rule::RESTART;
 use crate::ops::{DeltaHeads, DeltaRule, Param, Span, Tape, Value};
@@ -29,12 +29,13 @@ impl Scan {
             spans
         ];
         let sizes = arguments![heads.value, heads.group(), heads.key_dim, heads.value_dim];
-        gpu.launch(Source::DeltaNet, name, grid, &[&tensors[..], sizes, own].concat())
+        let held = heads.key_dim.max(heads.value_dim).div_ceil(LINE_LANES);
+        gpu.launch(Source::DeltaNet { held }, name, grid, &[&tensors[..], sizes, own].concat())
     }
 
-    /// With a thread for each of a state's `lines`, of this `length`.
-    fn grid(&self, lines: usize, length: usize) -> Result<Grid> {
-        Ok(Grid::lines(self.spans.dim(0)? * self.rule.heads.value, lines, length))
+    /// For states of so many `lines`.
+    fn grid(&self, lines: usize) -> Result<Grid> {
+        Ok(Grid::lines(self.spans.dim(0)? * self.rule.heads.value, lines))
     }
 
     fn backward(&self, errors: &Tensor, grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
@@ -43,13 +44,13 @@ impl Scan {
         let rows = grad.dim(0)?;
         let grad = gpu.operand(grad)?;
         let d_deltas = gpu.like(errors)?;
-        self.launch("delta_values_backward", self.grid(value_dim, key_dim)?, arguments![&grad, &d_deltas])?;
+        self.launch("delta_values_backward", self.grid(value_dim)?, arguments![&grad, &d_deltas])?;
         let restarts =
-            gpu.empty((rows / RESTART + self.spans.dim(0)?, heads, value_dim, key_dim), DType::F32)?;
+            gpu.empty((rows / RESTART + self.spans.dim(0)?, heads, key_dim, value_dim), DType::F32)?;
         let shares = gpu.empty((3, rows, heads, key_dim), DType::F32)?;
         let [of_queries, of_keys, of_decays] = [shares.get(0)?, shares.get(1)?, shares.get(2)?];
         let own = arguments![&grad, errors, &d_deltas, &restarts, &of_queries, &of_keys, &of_decays];
-        self.launch("delta_keys_backward", self.grid(key_dim, value_dim)?, own)?;
+        self.launch("delta_keys_backward", self.grid(key_dim)?, own)?;
         let grads = inputs.iter().map(|input| gpu.like(input)).collect::<Result<Vec<_>>>()?;
         let of_params = [gpu.empty((rows, heads), DType::F32)?, gpu.empty((rows, heads), DType::F32)?];
         let read = [errors, &d_deltas, &of_queries, &of_keys, &of_decays];
@@ -74,14 +75,14 @@ impl Gpu {
         let convolve = move |gpu: &Gpu, x: &Tensor, weight: &Param, before: &Tensor, backward: bool| {
             let out = gpu.like(x)?;
             let arguments = arguments![x, weight.stored(), before, &out, rows, width, taps, backward];
-            gpu.launch(Source::DeltaNet, "causal_conv", Grid::packs(rows, width), arguments).map(|()| out)
+            gpu.launch(Source::Conv, "causal_conv", Grid::packs(rows, width), arguments).map(|()| out)
         };
         tape.record(&[x], &[weight], convolve(self, &input, weight, &before, false)?, move |grad| {
             let grad = gpu.operand(&grad)?;
             if owner.trains() {
                 let totals = owner.gradient()?;
                 let arguments = arguments![&input, &grad, &before, &totals, rows, width, taps];
-                gpu.launch(Source::DeltaNet, "conv_weight_backward", Grid::threads(width * taps), arguments)?;
+                gpu.launch(Source::Conv, "conv_weight_backward", Grid::threads(width * taps), arguments)?;
             }
             Ok(vec![Some(convolve(&gpu, &grad, &owner, &before, true)?)])
         })
@@ -96,8 +97,8 @@ impl Gpu {
         states: Option<&Tensor>,
     ) -> Result<Value> {
         let DeltaHeads { key_dim, value_dim, .. } = rule.heads;
-        if key_dim.max(value_dim) > LONGEST_LINE {
-            bail!("delta_rule: a GPU takes heads of up to {LONGEST_LINE}, and not {:?}", rule.heads);
+        if key_dim.max(value_dim) > LARGEST_HEAD {
+            bail!("delta_rule: a GPU takes heads of up to {LARGEST_HEAD}, and not {:?}", rule.heads);
         }
         let numbers = spans.iter().flat_map(|span| [span.rows.start, span.rows.end, span.state, span.kept]);
         let scan = Scan {
@@ -113,11 +114,7 @@ impl Gpu {
         let out = self.like(values)?;
         let errors =
             tape.tracks(&inputs, &params).then(|| self.empty(values.shape(), DType::F32)).transpose()?;
-        scan.launch(
-            "delta_forward",
-            scan.grid(value_dim, key_dim)?,
-            arguments![values, states, &out, &errors],
-        )?;
+        scan.launch("delta_forward", scan.grid(value_dim)?, arguments![values, states, &out, &errors])?;
         tape.record(&inputs, &params, out, move |grad| {
             scan.backward(&errors.expect("a tracked op keeps them"), &grad)
         })

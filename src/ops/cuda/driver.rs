@@ -13,6 +13,8 @@ pub struct DeviceInfo {
 
 pub trait Driver: Send + Sync {
     fn device(&self) -> &Device;
+    /// As in `sm_90`.
+    fn architecture(&self) -> u32;
     fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor>;
     /// Copies a contiguous host tensor of f32, bf16 or u32.
     fn send(&self, tensor: &Tensor) -> Result<Tensor>;
@@ -51,20 +53,31 @@ pub enum Op {
     Muon,
 }
 
+/// The sizes that `tiles.cuh` explains.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    pub dim: usize,
+    pub rows: usize,
+    pub step: usize,
+    pub buffers: usize,
+    /// Whether it uses Hopper's matmuls, which need the target `sm_90a`.
+    pub warpgroups: bool,
+}
+
 /// A file of `kernels/`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Source {
     Activation,
-    /// With the sizes that `tiles.cuh` explains.
-    Attention {
-        dim: usize,
-        rows: usize,
-        step: usize,
-        buffers: usize,
+    Attention(Tiling),
+    Conv,
+    /// With the numbers of a line that each lane keeps, as `scan.cuh` explains.
+    DeltaNet {
+        held: usize,
     },
-    DeltaNet,
     Experts,
-    LinearAttention,
+    LinearAttention {
+        held: usize,
+    },
     Norm,
     Objective,
     /// With so many of them in each lane of a warp.
@@ -82,10 +95,10 @@ impl Source {
     pub fn op(self) -> Op {
         match self {
             Self::Activation => Op::Activations,
-            Self::Attention { .. } => Op::Attention,
-            Self::DeltaNet => Op::DeltaNet,
+            Self::Attention(_) => Op::Attention,
+            Self::Conv | Self::DeltaNet { .. } => Op::DeltaNet,
             Self::Experts => Op::Experts,
-            Self::LinearAttention => Op::LinearAttention,
+            Self::LinearAttention { .. } => Op::LinearAttention,
             Self::Norm => Op::Norms,
             Self::Objective => Op::Losses,
             Self::Oscillators { .. } => Op::Oscillators,
@@ -103,8 +116,14 @@ macro_rules! file {
     };
 }
 
-pub const HEADERS: [(&str, &str); 4] =
-    [file!("common.cuh"), file!("intrinsics.cuh"), file!("softmax.cuh"), file!("tiles.cuh")];
+pub const HEADERS: [(&str, &str); 6] = [
+    file!("common.cuh"),
+    file!("intrinsics.cuh"),
+    file!("scan.cuh"),
+    file!("softmax.cuh"),
+    file!("tile_matmuls.cuh"),
+    file!("tiles.cuh"),
+];
 
 /// What is compiled as one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -118,14 +137,15 @@ impl Module {
     pub fn file(self) -> (&'static str, &'static str) {
         match self.source {
             Source::Activation => file!("activation.cu"),
-            Source::Attention { .. } => file!("attention.cu"),
-            Source::DeltaNet => file!("delta_net.cu"),
+            Source::Attention(_) => file!("attention.cu"),
+            Source::Conv => file!("conv.cu"),
+            Source::DeltaNet { .. } => file!("delta_net.cu"),
             Source::Experts => file!("experts.cu"),
             Source::Norm => file!("norm.cu"),
             Source::Objective => file!("objective.cu"),
             Source::Rope => file!("rope.cu"),
             Source::Rows => file!("rows.cu"),
-            Source::LinearAttention => file!("linear_attention.cu"),
+            Source::LinearAttention { .. } => file!("linear_attention.cu"),
             Source::Oscillators { .. } => file!("oscillators.cu"),
             Source::Sampling => file!("sampling.cu"),
             Source::Update => file!("update.cu"),
@@ -135,12 +155,20 @@ impl Module {
     pub fn options(self) -> Vec<String> {
         let real = if self.real == DType::BF16 { "bf16" } else { "float" };
         let mut options = vec!["-std=c++17".into(), format!("-DREAL={real}")];
-        if let Source::Attention { dim, rows, step, buffers } = self.source {
-            let sizes = [("DIM", dim), ("ROWS", rows), ("STEP", step), ("BUFFERS", buffers)];
-            options.extend(sizes.map(|(name, size)| format!("-D{name}={size}")));
-        } else if let Source::Oscillators { held } = self.source {
-            options.push(format!("-DHELD={held}"));
-        }
+        let sizes = match self.source {
+            Source::Attention(Tiling { dim, rows, step, buffers, warpgroups }) => vec![
+                ("DIM", dim),
+                ("ROWS", rows),
+                ("STEP", step),
+                ("BUFFERS", buffers),
+                ("WARPGROUPS", warpgroups.into()),
+            ],
+            Source::DeltaNet { held } | Source::LinearAttention { held } | Source::Oscillators { held } => {
+                vec![("HELD", held)]
+            }
+            _ => Vec::new(),
+        };
+        options.extend(sizes.into_iter().map(|(name, size)| format!("-D{name}={size}")));
         options
     }
 }
@@ -154,10 +182,11 @@ pub struct Grid {
 
 /// The numbers that a thread moves at once, as in `common.cuh`.
 pub const PACK: usize = 8;
-/// The shared memory that a block may have on every GPU.
-const SHARED_BYTES: usize = 99 << 10;
-/// The most numbers that each thread of a warp can keep in that.
-pub const LONGEST_LINE: usize = SHARED_BYTES / (32 * size_of::<f32>());
+/// The lanes that share a line of a recurrent state, and the lines of a block, as in `scan.cuh`.
+pub const LINE_LANES: usize = 8;
+const BLOCK_LINES: usize = 16;
+/// Heads must fit in registers and shared memory.
+pub const LARGEST_HEAD: usize = 512;
 const BLOCK: usize = 256;
 
 impl Grid {
@@ -183,13 +212,9 @@ impl Grid {
         Self::blocks(groups * width.div_ceil(32 * PACK))
     }
 
-    /// For a scan: a thread for each of the `lines` of each state, which keeps its `length` numbers in shared memory.
-    pub fn lines(states: usize, lines: usize, length: usize) -> Self {
-        Self {
-            blocks: states * lines.div_ceil(32),
-            threads: 32,
-            shared_bytes: 32 * length * size_of::<f32>(),
-        }
+    /// For a kernel's `LinePlace`.
+    pub fn lines(states: usize, lines: usize) -> Self {
+        Self { threads: BLOCK_LINES * LINE_LANES, ..Self::blocks(states * lines.div_ceil(BLOCK_LINES)) }
     }
 
     /// A block for each row, no larger than the row can feed.

@@ -1,6 +1,6 @@
 //! A handle to one GPU: its memory, its launches and its matmuls.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
@@ -11,8 +11,14 @@ use super::traffic::Meter;
 use crate::error;
 use crate::io::Store;
 
+/// Enough for the masks and cache rows of two kinds of layer.
+const KEPT_LISTS: usize = 8;
+
 /// Fails if an op disagrees with its reference on this GPU.
 type Check = dyn Fn(&Gpu, Op) -> Result<()> + Send + Sync;
+
+/// A list, and its copy on the device.
+type SentList = (Vec<u32>, Tensor);
 
 #[derive(Default)]
 struct Checks {
@@ -25,6 +31,8 @@ pub struct Gpu {
     ordinal: Option<usize>,
     driver: Arc<OnceLock<Box<dyn Driver>>>,
     checks: Arc<Checks>,
+    /// The newest of [`Self::repeated_list`], first.
+    lists: Arc<Mutex<VecDeque<SentList>>>,
     pub meter: Meter,
     /// The type of activations and of the weights that matmuls read.
     pub real: DType,
@@ -36,7 +44,14 @@ impl Gpu {
     }
 
     fn unchecked(ordinal: Option<usize>, driver: Arc<OnceLock<Box<dyn Driver>>>) -> Self {
-        Self { ordinal, driver, checks: Arc::default(), meter: Meter::default(), real: DType::F32 }
+        Self {
+            ordinal,
+            driver,
+            checks: Arc::default(),
+            lists: Arc::default(),
+            meter: Meter::default(),
+            real: DType::F32,
+        }
     }
 
     #[cfg(test)]
@@ -115,6 +130,18 @@ impl Gpu {
 
     pub fn list<T: candle_core::WithDType>(&self, items: &[T]) -> Result<Tensor> {
         self.send(&Tensor::new(items, &candle_core::Device::Cpu)?)
+    }
+
+    /// For a list that every layer asks for, such as an attention mask. It is sent once, and kernels must only read it.
+    pub(super) fn repeated_list(&self, items: &[u32]) -> Result<Tensor> {
+        let mut lists = self.lists.lock().expect("no holder of this lock panics");
+        if let Some((_, sent)) = lists.iter().find(|(known, _)| known == items) {
+            return Ok(sent.clone());
+        }
+        lists.truncate(KEPT_LISTS - 1);
+        let sent = self.list(items)?;
+        lists.push_front((items.into(), sent.clone()));
+        Ok(sent)
     }
 
     /// Contiguous, and in f32 or bf16.

@@ -20,13 +20,19 @@ use crate::io::hash;
 /// Of the card that it stands in for.
 const MEMORY_BYTES: u64 = 64 << 20;
 
+/// It runs out of memory after so many `allocations`.
 pub fn gpu(allocations: usize) -> Gpu {
+    gpu_with_architecture(allocations, 90)
+}
+
+pub fn gpu_with_architecture(allocations: usize, architecture: u32) -> Gpu {
     host_memory::watch();
-    Gpu::with_driver(Box::new(HostDriver { allocations: allocations.into() }))
+    Gpu::with_driver(Box::new(HostDriver { allocations: allocations.into(), architecture }))
 }
 
 struct HostDriver {
     allocations: AtomicUsize,
+    architecture: u32,
 }
 
 /// The bits, the bytes and the kind, as in `shim.h`.
@@ -160,6 +166,10 @@ impl<'a> Blas<'a> {
 impl Driver for HostDriver {
     fn device(&self) -> &Device {
         &Device::Cpu
+    }
+
+    fn architecture(&self) -> u32 {
+        self.architecture
     }
 
     /// Filled with what spoils any result that reads it.

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::driver::{Argument, Grid, LONGEST_LINE, Source, arguments};
+use super::driver::{Argument, Grid, LARGEST_HEAD, LINE_LANES, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::{Levels, Tape, Value};
 
@@ -29,10 +29,15 @@ struct Attention {
 }
 
 impl Attention {
+    /// The values' lines are one longer than a head.
+    fn source(&self) -> Source {
+        Source::LinearAttention { held: (self.dim + 1).div_ceil(LINE_LANES) }
+    }
+
     fn launch(&self, name: &'static str, grid: Grid, tensors: &[&Tensor]) -> Result<()> {
         let sizes = [self.count, self.levels, self.dim].map(Argument::from);
         let all = Vec::from_iter(tensors.iter().copied().map(Argument::from).chain(sizes));
-        self.gpu.launch(Source::LinearAttention, name, grid, &all)
+        self.gpu.launch(self.source(), name, grid, &all)
     }
 
     fn lines(&self, width: usize) -> Result<Tensor> {
@@ -61,8 +66,8 @@ impl Attention {
         let tensors = arguments![a, b, c, &self.starts, before, after, &out];
         let rest =
             arguments![lines, inner, width, sweep == Sweep::FromTransposedState, sweep == Sweep::Reverse];
-        let grid = Grid::lines(sequences * lines, width, inner);
-        self.gpu.launch(Source::LinearAttention, "linear_scan", grid, &[&tensors[..], rest].concat())?;
+        let grid = Grid::lines(sequences * lines, width);
+        self.gpu.launch(self.source(), "linear_scan", grid, &[&tensors[..], rest].concat())?;
         Ok(out)
     }
 
@@ -108,8 +113,8 @@ impl Gpu {
         Levels { offsets, spans, state }: &Levels,
     ) -> Result<(Value, Tensor)> {
         let (_, heads, levels, dim, _) = state.dims5()?;
-        if dim >= LONGEST_LINE {
-            bail!("linear_attention: a GPU takes heads of under {LONGEST_LINE}, and not {dim}");
+        if dim > LARGEST_HEAD {
+            bail!("linear_attention: a GPU takes heads of up to {LARGEST_HEAD}, and not {dim}");
         }
         let [queries, keys, values, level_logits] = inputs.map(|input| self.operand(&input.tensor));
         let starts = [0].into_iter().chain(spans.iter().map(|span| span.end as u32));

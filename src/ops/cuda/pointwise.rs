@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::driver::{Grid, Source, arguments};
+use super::driver::{Grid, PACK, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::{Activation, Gelu, Norm, Param, Tape, Value};
 
@@ -17,12 +17,24 @@ fn kind(activation: Activation) -> (usize, f32) {
     }
 }
 
+/// The threads that share a row of a norm, each with up to two packs of it, and their grid.
+fn norm_team(rows: usize, width: usize) -> (usize, Grid) {
+    let packs = width.div_ceil(PACK);
+    if packs <= 64 {
+        let threads = packs.next_power_of_two().min(32);
+        return (threads, Grid::threads(rows * threads));
+    }
+    let threads = packs.div_ceil(2).next_multiple_of(32).min(512);
+    (threads, Grid { threads, ..Grid::blocks(rows) })
+}
+
 impl Gpu {
     pub fn norm(&self, tape: &Tape, x: &Value, norm: &Norm) -> Result<Value> {
         let input = self.operand(&x.tensor)?;
         let gain = norm.weight.as_ref().map(Param::stored);
         let width = norm.size;
         let rows = input.elem_count() / width;
+        let (team, grid) = norm_team(rows, width);
         let out = self.like(&input)?;
         let statistics = self.empty((rows, 2), DType::F32)?;
         let bias = norm.bias.as_ref().map(Param::stored);
@@ -36,9 +48,10 @@ impl Gpu {
             width,
             norm.eps,
             norm.layer_norm,
-            norm.offset
+            norm.offset,
+            team
         ];
-        self.launch(Source::Norm, "norm_forward", Grid::warps(rows), arguments)?;
+        self.launch(Source::Norm, "norm_forward", grid, arguments)?;
         let gpu = self.clone();
         let Norm { weight, offset, bias, layer_norm, .. } = norm.clone();
         tape.record(&[x], &Vec::from_iter(norm.params()), out, move |grad| {
@@ -46,8 +59,8 @@ impl Gpu {
             let d_x = gpu.like(&input)?;
             let gain = weight.as_ref().map(Param::stored);
             let arguments =
-                arguments![&input, gain, &grad, &statistics, &d_x, rows, width, layer_norm, offset];
-            gpu.launch(Source::Norm, "norm_backward", Grid::warps(rows), arguments)?;
+                arguments![&input, gain, &grad, &statistics, &d_x, rows, width, layer_norm, offset, team];
+            gpu.launch(Source::Norm, "norm_backward", grid, arguments)?;
             if let Some(weight) = weight.filter(Param::trains) {
                 gpu.sum_down(&weight.gradient()?, rows, |parts, unit| {
                     let arguments = arguments![&input, &grad, &statistics, parts, unit, rows, width];

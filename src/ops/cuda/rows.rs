@@ -49,7 +49,7 @@ impl Gpu {
     pub fn write_rows(&self, cache: &Tensor, cache_rows: &[u32], rows: &Tensor) -> Result<()> {
         let (count, width) = rows.dims2()?;
         let rows = self.cast(rows, cache.dtype())?;
-        let cache_rows = self.list(cache_rows)?;
+        let cache_rows = self.repeated_list(cache_rows)?;
         let arguments = arguments![&rows, &cache_rows, cache, count, width];
         self.of(cache.dtype()).launch(Source::Rows, "scatter_rows", Grid::packs(count, width), arguments)
     }

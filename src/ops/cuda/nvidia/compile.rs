@@ -8,7 +8,7 @@ use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 
 use crate::io::{Store, atomic, hash};
-use crate::ops::cuda::driver::{HEADERS, Module};
+use crate::ops::cuda::driver::{HEADERS, Module, Source};
 
 pub fn version() -> Result<String> {
     let mut major = 0;
@@ -40,7 +40,9 @@ fn compile(module: Module, architecture: u32) -> Result<Vec<u8>> {
     let [name, text] = terminated(module.file());
     let headers = HEADERS.map(terminated);
     let [names, texts] = [0, 1].map(|part| headers.each_ref().map(|header| header[part].as_ptr()));
-    let options = [module.options(), vec![format!("--gpu-architecture=sm_{architecture}")]].concat();
+    let suffix =
+        if matches!(module.source, Source::Attention(tiling) if tiling.warpgroups) { "a" } else { "" };
+    let options = [module.options(), vec![format!("--gpu-architecture=sm_{architecture}{suffix}")]].concat();
     let mut program = std::ptr::null_mut();
     let mut size = 0;
     let count = headers.len() as i32;
@@ -75,16 +77,17 @@ fn compile(module: Module, architecture: u32) -> Result<Vec<u8>> {
 fn every_module_compiles_and_is_then_read_from_the_cache() {
     use candle_core::DType;
 
-    use crate::ops::cuda::attention::source;
     use crate::ops::cuda::driver::Source::*;
+    use crate::ops::cuda::driver::Tiling;
 
     let (store, _folder) = Store::temporary();
     for (real, architecture) in [(DType::BF16, 90), (DType::F32, 80)] {
         for source in [
             Activation,
-            DeltaNet,
+            Conv,
+            DeltaNet { held: 2 },
             Experts,
-            LinearAttention,
+            LinearAttention { held: 2 },
             Norm,
             Objective,
             Oscillators { held: 2 },
@@ -92,9 +95,9 @@ fn every_module_compiles_and_is_then_read_from_the_cache() {
             Rope,
             Rows,
             Update,
-            source(128, real),
-            source(6, real),
-            source(512, real),
+            Attention(Tiling::new(128, real, architecture)),
+            Attention(Tiling::new(6, real, architecture)),
+            Attention(Tiling::new(512, real, architecture)),
         ] {
             let [first, second] =
                 [(); 2].map(|()| cached(Module { source, real }, architecture, &store).unwrap());

@@ -152,6 +152,10 @@ impl Driver for NvidiaDriver {
         &self.device
     }
 
+    fn architecture(&self) -> u32 {
+        self.info.architecture
+    }
+
     fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor> {
         // SAFETY: the memory is on the device, and every caller has a kernel or a copy fill it.
         let memory = unsafe { Tensor::empty(shape.elem_count().max(1), dtype, &self.device) }?;
