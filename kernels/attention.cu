@@ -12,6 +12,9 @@
 // `means` are `[key heads, rows]`: log₂ of the softmax's denominator, and the row's gradient · its output.
 #include "tile_matmuls.cuh"
 
+// One block's softmax overlaps another's matmuls. On an H100, a third block is worth having fewer registers.
+constexpr int RESIDENT_BLOCKS = WARPGROUPS && DIM == 64 ? 3 : 1;
+
 // One key head's share of the tensors.
 struct View {
     int kv_head, kv_heads, group, rows;
@@ -92,7 +95,7 @@ __device__ inline void overlap(bool is_last, Load load, Work work) {
     load();
 }
 
-extern "C" __global__ void __launch_bounds__(2 * ROWS)
+extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
     attention_forward(const real* queries, const real* keys, const real* values, const u32* bounds, const u32* tiles,
                       const float* before, float* after, real* out, float* logsumexp, i64 splits, i64 count,
                       i64 kv_heads, i64 group, float scale) {
@@ -193,7 +196,7 @@ extern "C" __global__ void attention_means(const real* outputs, const real* grad
     if (query < count && lane() % 8 == 0) at(means, statistic_of(head, count, kv_heads, group)) = sum;
 }
 
-extern "C" __global__ void __launch_bounds__(2 * ROWS)
+extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
     attention_queries_backward(const real* queries, const real* keys, const real* values, const u32* bounds,
                                const u32* tiles, const float* before, float* after, real* out,
                                const float* logsumexp, const float* means, const real* grads, i64 count,
@@ -261,7 +264,7 @@ struct alignas(16) Asker {
 };
 
 // A block for each ROWS keys and key head. It takes in the rows that see any of them.
-extern "C" __global__ void __launch_bounds__(2 * ROWS)
+extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
     attention_keys_backward(const real* queries, const real* keys, const real* values, const u32* bounds,
                             const float* logsumexp, const float* means, const real* grads, real* d_keys,
                             real* d_values, i64 key_count, i64 count, i64 kv_heads, i64 group, float scale) {

@@ -83,10 +83,11 @@ extern "C" __global__ void delta_keys_backward(SCAN, const real* grads, const fl
         return restarts + (((row / RESTART + own.span) * heads + own.head) * key_dim + own.line) * value_dim;
     };
     auto restarts_at = [&](i64 row) { return row == own.first || row % RESTART == 0; };
-    auto of_row = [&](auto* all, i64 row) { return Line::read(all + head.index(row) * value_dim, value_dim); };
     Line d_state = {};
     for (i64 row = own.end - 1; row >= own.first; row--) {
-        Line grad = of_row(grads, row), error = of_row(errors, row), d_delta = of_row(d_deltas, row);
+        i64 start = head.index(row) * value_dim;
+        Line grad = Line::read(grads + start, value_dim), error = Line::read(errors + start, value_dim);
+        Line d_delta = Line::read(d_deltas + start, value_dim);
         float query = get(head.query(row), own.line), key = get(head.key(row), own.line);
         float decay = head.decay(row), beta = head.beta(row);
         EACH_HELD(j) d_state[j] += query * grad[j];
@@ -98,7 +99,9 @@ extern "C" __global__ void delta_keys_backward(SCAN, const real* grads, const fl
     Line state = {};
     float d_log_decay = 0.0f;
     for (i64 row = own.first; row < own.end; row++) {
-        Line grad = of_row(grads, row), error = of_row(errors, row), d_delta = of_row(d_deltas, row);
+        i64 start = head.index(row) * value_dim;
+        Line grad = Line::read(grads + start, value_dim), error = Line::read(errors + start, value_dim);
+        Line d_delta = Line::read(d_deltas + start, value_dim);
         float query = get(head.query(row), own.line), key = get(head.key(row), own.line);
         float decay = head.decay(row), beta = head.beta(row);
         if (restarts_at(row)) d_log_decay = state.dot(own.exists ? Line::read(restart(row), value_dim) : Line{});

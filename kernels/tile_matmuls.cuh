@@ -26,25 +26,23 @@ __device__ inline void round_weights(u32 (&a)[4], const float (*weights)[4]) {
 }
 
 #if WARPGROUPS
+static_assert(ROWS == 64 && STEP == 64, "a block is one warpgroup, and every tile has one matmul's rows");
+
 // The tensor cores read the tiles from shared memory themselves, once for all four warps.
 template <>
 struct Warp<bf16> {
     unsigned long long own;
 
-    __device__ explicit Warp(const bf16* tile) : own(matrix_descriptor(tile + threadIdx.x / 128 * 64 * SLAB)) {}
+    __device__ explicit Warp(const bf16* tile) : own(matrix_descriptor(tile)) {}
 
-    // How far a descriptor moves on, to a row and a column of a tile with `count` rows.
-    __device__ static int ahead(int count, int row, int column) {
-        return ((column / SLAB * count + row) * SLAB + column % SLAB) / PIECE;
-    }
+    // How far a descriptor moves on, to a row and a column of a tile.
+    __device__ static int ahead(int row, int column) { return ((column / SLAB * 64 + row) * SLAB + column % SLAB) / PIECE; }
 
     __device__ void compare(Scores& scores, const bf16* tile) const {
         unsigned long long other = matrix_descriptor(tile);
         wgmma_begin();
-        UNROLL for (int k = 0; k < DIM; k += 16) UNROLL for (int n = 0; n < STEP; n += 64) {
-            if (k == 0) wgmma_transposed<false>(scores + n / 8, own, other + ahead(STEP, n, 0));
-            else wgmma_transposed<true>(scores + n / 8, own + ahead(ROWS, 0, k), other + ahead(STEP, n, k));
-        }
+        wgmma_transposed<false>(scores, own, other);
+        UNROLL for (int k = 16; k < DIM; k += 16) wgmma_transposed<true>(scores, own + ahead(0, k), other + ahead(0, k));
         wgmma_commit();
     }
 
@@ -58,7 +56,7 @@ struct Warp<bf16> {
         EACH_ENTRY(n, entry, DIM) pin(sums[n][entry]);
         wgmma_begin();
         UNROLL for (int k = 0; k < STEP; k += 16) UNROLL for (int n = 0; n < DIM; n += 64) {
-            wgmma(sums + n / 8, a[k / 16], other + ahead(STEP, k, n));
+            wgmma(sums + n / 8, a[k / 16], other + ahead(k, n));
         }
         wgmma_commit();
     }

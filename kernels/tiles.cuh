@@ -13,6 +13,7 @@
 #define ROWS 64
 #define STEP 64
 #define BUFFERS 2
+#define WARPGROUPS 0
 #endif
 
 constexpr int PADDED = (DIM + 15) / 16 * 16;

@@ -2,7 +2,8 @@
 // gradient, and refreshes the `copy` that ops read, if there is one. `clipping` holds the gradient's
 // norm and then its multiplier, so that neither visits the host.
 //
-// With 4 floats for each thread, a warp's stores cover whole sectors of memory.
+// A kernel reads all that it needs before it writes anything. A store that follows a load of the same place, and does not
+// wait for its result, halves the speed.
 #define PACK 4
 #include "common.cuh"
 
@@ -27,11 +28,10 @@ extern "C" __global__ void clip(const float* sums, double* clipping, i64 count, 
     if (threadIdx.x < 2) at(clipping, threadIdx.x) = threadIdx.x ? scale : norm;
 }
 
-__device__ inline Pack take_gradient(const Place& place, float* gradient, const double* clipping) {
+__device__ inline Pack clipped(const Place& place, const float* gradient, const double* clipping) {
     Pack grad = place.read(gradient);
     float scale = (float)at(clipping, 1);
     EACH(i) grad[i] *= scale;
-    place.write(gradient, Pack{});
     return grad;
 }
 
@@ -49,27 +49,26 @@ extern "C" __global__ void adamw(float* weights, bf16* copy, float* gradient, co
                                  float* mean_squares, i64 count, float beta1, float rest1, float beta2, float rest2,
                                  float keep, float rate, float correction, float eps) {
     Place place(1, count);
-    Pack mean = place.read(means), square = place.read(mean_squares), grad = take_gradient(place, gradient, clipping);
+    Pack mean = place.read(means), square = place.read(mean_squares), grad = clipped(place, gradient, clipping);
     EACH(i) {
         mean[i] = mean[i] * beta1 + grad[i] * rest1;
         square[i] = square[i] * beta2 + grad[i] * grad[i] * rest2;
         grad[i] = mean[i] / (sqrtf(square[i]) * correction + eps);
     }
+    descend(place, weights, copy, grad, keep, rate);
     place.write(means, mean);
     place.write(mean_squares, square);
-    descend(place, weights, copy, grad, keep, rate);
+    place.write(gradient, Pack{});
 }
 
 extern "C" __global__ void sgd(float* weights, bf16* copy, float* gradient, const double* clipping, float* velocities,
                                i64 count, float momentum, float rate) {
     Place place(1, count);
-    Pack grad = take_gradient(place, gradient, clipping);
-    if (velocities) {
-        Pack velocity = place.read(velocities);
-        EACH(i) grad[i] += velocity[i] * momentum;
-        place.write(velocities, grad);
-    }
+    Pack velocity = velocities ? place.read(velocities) : Pack{}, grad = clipped(place, gradient, clipping);
+    EACH(i) grad[i] += velocity[i] * momentum;
     descend(place, weights, copy, grad, 1.0f, rate);
+    if (velocities) place.write(velocities, grad);
+    place.write(gradient, Pack{});
 }
 
 // x ← keep·x + scale·other: the running average of the weights.

@@ -35,7 +35,17 @@ pub enum SlotWeighting {
 impl Rows {
     /// One row of weight 1 for each labelled token.
     pub fn next_token(batch: &Batch) -> Self {
-        Self::chains(batch, 0..batch.tokens.len() as u32, &[1.0])
+        let is_predicted = |&at: &u32| batch.labelled[at as usize] && batch.positions[at as usize] > 0;
+        let predicted = Vec::from_iter((0..batch.tokens.len() as u32).filter(is_predicted));
+        let count = predicted.len();
+        Self {
+            weights: vec![1.0; count],
+            chains: (0..count as u32).collect(),
+            slots: vec![0; count],
+            anchors: predicted.iter().map(|at| at - 1).collect(),
+            predicted,
+            weighting: SlotWeighting::default(),
+        }
     }
 
     /// One chain for each anchor, with a slot for each of `weights`. Only slots that predict a labelled token of the

@@ -35,13 +35,6 @@ struct Launch {
     unsigned long long count, blocks, threads, shared_bytes;
 };
 
-// Of Hopper, and of every GPU from sm_80 on.
-#if WARPGROUPS
-constexpr size_t MOST_SHARED_BYTES = 227 << 10;
-#else
-constexpr size_t MOST_SHARED_BYTES = 99 << 10;
-#endif
-
 static thread_local const Launch* launch;
 alignas(16) static thread_local char shared[256 << 10];
 
@@ -71,8 +64,8 @@ template <class... Types, size_t... Places>
 static const char* run(void (*kernel)(Types...), const Launch* own, std::index_sequence<Places...>) {
     if (own->count != sizeof...(Types) || !(fits<Types>(own->arguments[Places]) && ...)) {
         return "the arguments do not fit the kernel's";
-    } else if (own->threads % 32 || own->threads - 1 >= 1024 || own->blocks - 1 >= (1u << 31) - 1 || own->shared_bytes > MOST_SHARED_BYTES) {
-        return "the launch is not one that every GPU of its kind takes";
+    } else if (own->threads % 32 || own->threads - 1 >= 1024 || own->blocks - 1 >= (1u << 31) - 1 || own->shared_bytes > 99 << 10) {
+        return "the launch is not one that every GPU from sm_80 on takes";
     }
     if (!owned) owned.reset(new Block());
     launch = own, current = owned.get();
@@ -217,7 +210,7 @@ static void add_products(float (*c)[4], Term term) {
 
 template <bool ADD>
 static void wgmma_transposed(float (*c)[4], unsigned long long a, unsigned long long b) {
-    unsigned first_row = threadIdx.x % 128 / 32 * 16;
+    unsigned first_row = threadIdx.x / 32 * 16;
     if (!ADD) memset(c, 0, 8 * sizeof *c);
     add_products(c, [&](unsigned row, unsigned column, unsigned k) { return swizzled(a, first_row + row, k) * swizzled(b, column, k); });
 }

@@ -109,8 +109,9 @@ impl SelftestArguments {
             report.add(&format!("decoding after {context} tokens"), || timing.decoding(context))?;
         }
         if report.parts.is_empty() {
-            return Err(Error::input("`--only` matches no part of the self-test")
-                .hint("the parts are `kernels`, `smoke`, `kill and resume`, `step`, `labelling` and `decoding`"));
+            return Err(Error::input("`--only` matches no part of the self-test").hint(
+                "the parts are `kernels`, `smoke`, `kill and resume`, `step`, `labelling` and `decoding`",
+            ));
         }
         report.write(true)?;
 

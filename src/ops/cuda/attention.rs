@@ -17,7 +17,7 @@ impl Tiling {
     /// Wider rows get smaller tiles, which fit in the shared memory that every GPU has.
     pub(super) fn new(dim: usize, real: DType, architecture: u32) -> Self {
         if architecture == 90 && real == DType::BF16 && [64, 128].contains(&dim) {
-            return Self { dim, rows: 128, step: 64, buffers: 2, warpgroups: true };
+            return Self { dim, rows: 64, step: 64, buffers: 2, warpgroups: true };
         }
         let (rows, step, buffers) = match dim * real.size_in_bytes() {
             ..=128 => (64, 64, 2),
@@ -194,12 +194,11 @@ impl Gpu {
         }
         let tiling = Tiling::new(heads.dim, self.real, self.driver()?.architecture());
         let seen = segments.iter().map(|Segment { keys, values, bounds }| {
+            let pairs = Vec::from_iter(bounds.iter().map(|range| [range.start, range.end]));
             Ok(DeviceSegment {
                 keys: self.operand(&keys.tensor)?,
                 values: self.operand(&values.tensor)?,
-                bounds: self.repeated_list(&Vec::from_iter(
-                    bounds.iter().flat_map(|range| [range.start, range.end]),
-                ))?,
+                bounds: self.repeated_list(pairs.as_flattened())?,
                 tiles: self.repeated_list(&tiles(bounds, heads.group(), tiling.rows))?,
             })
         });
