@@ -143,9 +143,11 @@ def main() -> None:
             probe: Callable[[], Table] = partial(
                 probe_machine, args.device, args.precision, args.threads, Path(shared)
             )
+            # A GPU's rate does not drift as a shared CPU's does.
+            if args.tiny or args.device == "cuda":
+                probe = cache(probe)
             if args.tiny:
-                # Times mean nothing, and the models are small enough to keep.
-                probe, args.keep = cache(probe), args.keep or Path(shared)
+                args.keep = args.keep or Path(shared)
             for name in args.workload:
                 with tempfile.TemporaryDirectory() as scratch:
                     results.append(measure(name, args, probe, Path(scratch)))

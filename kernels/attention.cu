@@ -42,14 +42,14 @@ struct View {
 };
 
 // A block's rows, from `tiles[i]` to `tiles[i + 1]`, and the keys that they see.
-struct Asking {
+struct QueryTile {
     int first, end, first_key, end_key, split;
     // The keys that all of them see.
     int first_common, end_common;
     // Of the lane's two rows.
     int row[2], low[2], high[2];
 
-    __device__ Asking(const View& view, const u32* tiles, const u32* bounds, int splits = 1) {
+    __device__ QueryTile(const View& view, const u32* tiles, const u32* bounds, int splits = 1) {
         // In causal attention the last tiles take longest, so they start first.
         int tile = (gridDim.x - 1 - blockIdx.x) / view.kv_heads / splits;
         split = blockIdx.x / view.kv_heads % splits;
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
                       const float* before, float* after, real* out, float* logsumexp, i64 splits, i64 count,
                       i64 kv_heads, i64 group, float scale) {
     View view(count, kv_heads, group);
-    Asking own(view, tiles, bounds, splits);
+    QueryTile own(view, tiles, bounds, splits);
     if (after) after += own.split * count * kv_heads * group * DIM;
     logsumexp += own.split * count * kv_heads * group;
     real *query_tile = (real*)dynamic_shared(), *buffers = query_tile + ROWS * PITCH;
@@ -121,28 +121,28 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
         total[half] = top[half] == EMPTY ? 0.0f : 0.25f;
     }
     finish_tiles();
-    Warp<real> asking(query_tile);
+    Warp<real> query_rows(query_tile);
     float scale2 = scale * LOG2_E;
     for (int key = own.first_key, turn = 0; key < own.end_key; key += STEP, turn++) {
         Scores scores;
-        asking.compare(scores, buffer(buffers, turn, 0));
+        query_rows.score(scores, buffer(buffers, turn, 0));
         overlap(key + STEP >= own.end_key, [&] { start(turn + 1, key + STEP); }, [&] {
             finish(scores);
             own.mask(scores, key);
-            float highest[2] = {LOWEST, LOWEST}, fade[2];
+            float highest[2] = {LOWEST, LOWEST}, rescale[2];
             EACH_ENTRY(n, entry, STEP) highest[entry / 2] = fmaxf(highest[entry / 2], scores[n][entry]);
             UNROLL for (int half = 0; half < 2; half++) {
                 highest[half] = fmaxf(top[half], over_warp<4>(highest[half], Max()) * scale2);
-                fade[half] = fast_exp2(top[half] - highest[half]);
+                rescale[half] = fast_exp2(top[half] - highest[half]);
                 top[half] = highest[half];
-                total[half] *= fade[half];
+                total[half] *= rescale[half];
             }
             EACH_ENTRY(n, entry, STEP) {
                 scores[n][entry] = fast_exp2(scores[n][entry] * scale2 - top[entry / 2]);
                 total[entry / 2] += scores[n][entry];
             }
-            EACH_ENTRY(n, entry, PADDED) sums[n][entry] *= fade[entry / 2];
-            Warp<real>::mix(sums, scores, buffer(buffers, turn, 1));
+            EACH_ENTRY(n, entry, PADDED) sums[n][entry] *= rescale[entry / 2];
+            Warp<real>::accumulate(sums, scores, buffer(buffers, turn, 1));
             finish(sums);
         });
         finish_tiles();
@@ -202,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
                                const float* logsumexp, const float* means, const real* grads, i64 count,
                                i64 kv_heads, i64 group, float scale) {
     View view(count, kv_heads, group);
-    Asking own(view, tiles, bounds);
+    QueryTile own(view, tiles, bounds);
     real *query_tile = (real*)dynamic_shared(), *grad_tile = query_tile + ROWS * PITCH;
     real* buffers = grad_tile + ROWS * PITCH;
     auto start = [&](int turn, int key) {
@@ -222,11 +222,11 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
         mean[half] = at(means, view.statistic(own.row[half]));
     }
     finish_tiles();
-    Warp<real> asking(query_tile), answered(grad_tile);
+    Warp<real> query_rows(query_tile), grad_rows(grad_tile);
     for (int key = own.first_key, turn = 0; key < own.end_key; key += STEP, turn++) {
         Scores weights, d_scores;
-        asking.compare(weights, buffer(buffers, turn, 0));
-        answered.compare(d_scores, buffer(buffers, turn, 1));
+        query_rows.score(weights, buffer(buffers, turn, 0));
+        grad_rows.score(d_scores, buffer(buffers, turn, 1));
         overlap(key + STEP >= own.end_key, [&] { start(turn + 1, key + STEP); }, [&] {
             finish<1>(weights);
             own.mask(weights, key);
@@ -235,7 +235,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
             }
             finish(d_scores);
             EACH_ENTRY(n, entry, STEP) weights[n][entry] *= d_scores[n][entry] - mean[entry / 2];
-            Warp<real>::mix(sums, weights, buffer(buffers, turn, 0));
+            Warp<real>::accumulate(sums, weights, buffer(buffers, turn, 0));
             finish(sums);
         });
         finish_tiles();
@@ -258,7 +258,8 @@ __device__ inline int queries_below(const u32* bounds, int count, int side, u32 
     return low;
 }
 
-struct alignas(16) Asker {
+// What the keys' gradients need of a query row.
+struct alignas(16) RowInfo {
     float normaliser, mean;
     int low, high;
 };
@@ -273,19 +274,19 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
     int first = queries_below(bounds, count, 1, first_key + 1) * group;
     int end = queries_below(bounds, count, 0, first_key + ROWS) * group;
     real *key_tile = (real*)dynamic_shared(), *value_tile = key_tile + ROWS * PITCH, *buffers = value_tile + ROWS * PITCH;
-    Asker* askers = (Asker*)(buffers + 2 * BUFFERS * STEP * PITCH);
+    RowInfo* row_infos = (RowInfo*)(buffers + 2 * BUFFERS * STEP * PITCH);
     auto start = [&](int turn, int from) {
         view.start_rows<STEP>(buffer(buffers, turn, 0), queries, from, end);
         view.start_rows<STEP>(buffer(buffers, turn, 1), grads, from, end);
-        if (threadIdx.x >= STEP || from >= end) return Asker{};
+        if (threadIdx.x >= STEP || from >= end) return RowInfo{};
         // A row past the end has the last one's bounds, and a normaliser that makes its weights 0.
         bool exists = from + threadIdx.x < end;
         int row = exists ? from + threadIdx.x : end - 1;
-        return Asker{exists ? at(logsumexp, view.statistic(row)) : -EMPTY, at(means, view.statistic(row)),
+        return RowInfo{exists ? at(logsumexp, view.statistic(row)) : -EMPTY, at(means, view.statistic(row)),
                      (int)at(bounds, 2 * view.query(row)), (int)at(bounds, 2 * view.query(row) + 1)};
     };
-    auto arrive = [&](int turn, Asker asker) {
-        if (threadIdx.x < STEP) askers[turn % 2 * STEP + threadIdx.x] = asker;
+    auto arrive = [&](int turn, RowInfo info) {
+        if (threadIdx.x < STEP) row_infos[turn % 2 * STEP + threadIdx.x] = info;
         finish_tiles();
     };
     view.start_keys<ROWS>(key_tile, keys, first_key, key_count);
@@ -294,27 +295,27 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
 
     Heads key_sums = {}, value_sums = {};
     for (int row = first, turn = 0; row < end; row += STEP, turn++) {
-        Asker next = {};
-        const Asker* asker = askers + turn % 2 * STEP;
+        RowInfo next = {};
+        const RowInfo* info = row_infos + turn % 2 * STEP;
         Scores weights, d_scores;
-        Warp<real>(key_tile).compare(weights, buffer(buffers, turn, 0));
-        Warp<real>(value_tile).compare(d_scores, buffer(buffers, turn, 1));
+        Warp<real>(key_tile).score(weights, buffer(buffers, turn, 0));
+        Warp<real>(value_tile).score(d_scores, buffer(buffers, turn, 1));
         overlap(row + STEP >= end, [&] { next = start(turn + 1, row + STEP); }, [&] {
             finish<1>(weights);
             // Unless every row sees all of the warp's keys.
-            if (asker[STEP - 1].low > own_key || asker[0].high < own_key + 16) EACH_ENTRY(n, entry, STEP) {
+            if (info[STEP - 1].low > own_key || info[0].high < own_key + 16) EACH_ENTRY(n, entry, STEP) {
                 int key = own_key + entry_row(entry), column = entry_column(n, entry);
-                if (key < asker[column].low || key >= asker[column].high) weights[n][entry] = LOWEST;
+                if (key < info[column].low || key >= info[column].high) weights[n][entry] = LOWEST;
             }
             EACH_ENTRY(n, entry, STEP) {
-                weights[n][entry] = fast_exp2(weights[n][entry] * (scale * LOG2_E) - asker[entry_column(n, entry)].normaliser);
+                weights[n][entry] = fast_exp2(weights[n][entry] * (scale * LOG2_E) - info[entry_column(n, entry)].normaliser);
             }
             finish(d_scores);
             EACH_ENTRY(n, entry, STEP) {
-                d_scores[n][entry] = weights[n][entry] * (d_scores[n][entry] - asker[entry_column(n, entry)].mean);
+                d_scores[n][entry] = weights[n][entry] * (d_scores[n][entry] - info[entry_column(n, entry)].mean);
             }
-            Warp<real>::mix(value_sums, weights, buffer(buffers, turn, 1));
-            Warp<real>::mix(key_sums, d_scores, buffer(buffers, turn, 0));
+            Warp<real>::accumulate(value_sums, weights, buffer(buffers, turn, 1));
+            Warp<real>::accumulate(key_sums, d_scores, buffer(buffers, turn, 0));
             finish(value_sums);
             finish(key_sums);
         });

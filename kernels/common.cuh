@@ -23,10 +23,8 @@ typedef REAL real;
 // The index of a row or token that does not exist.
 constexpr u32 NONE = 0xffffffffu;
 constexpr u32 ALL_LANES = 0xffffffffu;
-// The numbers that a thread moves at once. A file of f32 kernels sets 4 before it includes this one.
-#ifndef PACK
-#define PACK 8
-#endif
+// The numbers that a thread moves at once.
+constexpr int PACK = 8;
 constexpr float LOG2_E = 1.4426950409f;
 // Finite, so that differences from it are too.
 constexpr float LOWEST = -3.0e38f;
@@ -55,52 +53,42 @@ struct Pack {
     __device__ float operator[](int i) const { return value[i]; }
 };
 
-// A pack in memory: one or two pieces of up to 16 bytes, each of which is one access.
-template <class T>
-struct Packed {
-    static constexpr int BYTES = PACK * sizeof(T), PIECES = (BYTES + 15) / 16, WORDS = BYTES / PIECES / 4;
-    struct alignas(4 * WORDS) Piece {
-        u32 word[WORDS];
-    };
-    Piece pieces[PIECES];
-
-    __device__ u32& operator[](int i) { return pieces[i / WORDS].word[i % WORDS]; }
-    __device__ static bool fits(const T* address, i64 left) {
-        return left >= PACK && (unsigned long long)address % sizeof(Piece) == 0;
-    }
+struct alignas(16) Words {
+    u32 word[4];
 };
+
+__device__ inline bool is_aligned(const void* address) { return (unsigned long long)address % 16 == 0; }
 
 // The next `left` numbers, as far as a pack holds them. The rest of it is `padding`.
 template <class T>
 __device__ inline Pack load(const T* from, i64 left, float padding = 0.0f) {
     Pack pack;
-    Packed<T> words;
-    if (!words.fits(from, left)) {
+    if (left < PACK || !is_aligned(from)) {
         EACH(i) pack[i] = i < left ? get(from, i) : padding;
-        return pack;
-    }
-    UNROLL for (int i = 0; i < words.PIECES; i++) words.pieces[i] = at((const typename Packed<T>::Piece*)from, i);
-    if constexpr (sizeof(T) == 2) {
-        EACH(i) pack[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else if constexpr (sizeof(T) == 2) {
+        Words all = at((const Words*)from, 0);
+        EACH(i) pack[i] = __uint_as_float(i % 2 ? all.word[i / 2] & 0xffff0000u : all.word[i / 2] << 16);
     } else {
-        EACH(i) pack[i] = __uint_as_float(words[i]);
+        Words halves[2] = {at((const Words*)from, 0), at((const Words*)from, 1)};
+        EACH(i) pack[i] = __uint_as_float(halves[i / 4].word[i % 4]);
     }
     return pack;
 }
 
 template <class T>
 __device__ inline void store(T* to, i64 left, const Pack& pack) {
-    Packed<T> words;
-    if (!words.fits(to, left)) {
+    if (left < PACK || !is_aligned(to)) {
         EACH(i) if (i < left) put(to, i, pack[i]);
-        return;
-    }
-    if constexpr (sizeof(T) == 2) {
-        UNROLL for (int i = 0; i < PACK / 2; i++) words[i] = to_bf16_pair(pack[2 * i], pack[2 * i + 1]);
+    } else if constexpr (sizeof(T) == 2) {
+        Words all;
+        UNROLL for (int i = 0; i < 4; i++) all.word[i] = to_bf16_pair(pack[2 * i], pack[2 * i + 1]);
+        at((Words*)to, 0) = all;
     } else {
-        EACH(i) words[i] = __float_as_uint(pack[i]);
+        Words halves[2];
+        EACH(i) halves[i / 4].word[i % 4] = __float_as_uint(pack[i]);
+        at((Words*)to, 0) = halves[0];
+        at((Words*)to, 1) = halves[1];
     }
-    UNROLL for (int i = 0; i < words.PIECES; i++) at((typename Packed<T>::Piece*)to, i) = words.pieces[i];
 }
 
 __device__ inline i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }

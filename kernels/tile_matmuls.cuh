@@ -1,7 +1,7 @@
 // Attention's two matmuls, on tensor cores. `Warp<real>(tile)` stands for a warp's 16 rows of a block's own tile.
 //
-//     compare(scores, tile)      scores = its rows · tileᵀ
-//     mix(sums, weights, tile)   sums += weights · tile
+//     score(scores, tile)               scores = its rows · tileᵀ
+//     accumulate(sums, weights, tile)   sums += weights · tile
 //
 // Both only start the work. A result may be used after `finish`.
 #pragma once
@@ -38,7 +38,7 @@ struct Warp<bf16> {
     // How far a descriptor moves on, to a row and a column of a tile.
     __device__ static int ahead(int row, int column) { return ((column / SLAB * 64 + row) * SLAB + column % SLAB) / PIECE; }
 
-    __device__ void compare(Scores& scores, const bf16* tile) const {
+    __device__ void score(Scores& scores, const bf16* tile) const {
         unsigned long long other = matrix_descriptor(tile);
         wgmma_begin();
         wgmma_transposed<false>(scores, own, other);
@@ -46,7 +46,7 @@ struct Warp<bf16> {
         wgmma_commit();
     }
 
-    __device__ static void mix(Heads& sums, const Scores& weights, const bf16* tile) {
+    __device__ static void accumulate(Heads& sums, const Scores& weights, const bf16* tile) {
         unsigned long long other = matrix_descriptor(tile);
         u32 a[STEP / 16][4];
         UNROLL for (int k = 0; k < STEP / 16; k++) {
@@ -74,7 +74,7 @@ struct Warp<bf16> {
         UNROLL for (int k = 0; k < PADDED / 16; k++) load_matrices<false>(held[k], tile + 16 * k);
     }
 
-    __device__ void compare(Scores& scores, const bf16* tile) const {
+    __device__ void score(Scores& scores, const bf16* tile) const {
         EACH_ENTRY(n, entry, STEP) scores[n][entry] = 0.0f;
         tile += (lane() / 16 * 8 + lane() % 8) * PITCH + lane() / 8 % 2 * 8;
         UNROLL for (int k = 0; k < PADDED / 16; k++) UNROLL for (int n = 0; n < STEP / 8; n += 2) {
@@ -85,7 +85,7 @@ struct Warp<bf16> {
         }
     }
 
-    __device__ static void mix(Heads& sums, const Scores& weights, const bf16* tile) {
+    __device__ static void accumulate(Heads& sums, const Scores& weights, const bf16* tile) {
         tile += lane() % 16 * PITCH + lane() / 16 * 8;
         UNROLL for (int k = 0; k < STEP / 8; k += 2) {
             u32 a[4], b[4];
@@ -121,7 +121,7 @@ struct Warp<float> {
         UNROLL for (int entry = 0; entry < 4; entry++) c[entry] += part[entry];
     }
 
-    __device__ void compare(Scores& scores, const float* tile) const {
+    __device__ void score(Scores& scores, const float* tile) const {
         EACH_ENTRY(n, entry, STEP) scores[n][entry] = 0.0f;
         tile += lane() / 4 * PITCH + lane() % 4;
         for (int k = 0; k < PADDED; k += 8) {
@@ -131,7 +131,7 @@ struct Warp<float> {
     }
 
     // A sum may take its terms in any order, so each lane uses the two columns that it holds.
-    __device__ static void mix(Heads& sums, const Scores& weights, const float* tile) {
+    __device__ static void accumulate(Heads& sums, const Scores& weights, const float* tile) {
         tile += lane() % 4 * 2 * PITCH + lane() / 4;
         UNROLL for (int k = 0; k < STEP / 8; k++) {
             float a[4] = {weights[k][0], weights[k][2], weights[k][1], weights[k][3]};

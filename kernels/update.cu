@@ -2,9 +2,8 @@
 // gradient, and refreshes the `copy` that ops read, if there is one. `clipping` holds the gradient's
 // norm and then its multiplier, so that neither visits the host.
 //
-// A kernel reads all that it needs before it writes anything. A store that follows a load of the same place, and does not
-// wait for its result, halves the speed.
-#define PACK 4
+// A kernel reads all that it needs before it writes anything. On an H100, zeroing the gradient right after the load of it
+// halves the speed.
 #include "common.cuh"
 
 // Each of x's rows of `size` numbers is split among `parts` blocks, and each block gives its sum of squares.

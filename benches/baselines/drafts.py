@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import (
     binary_cross_entropy_with_logits,
     embedding,
@@ -90,6 +90,28 @@ class EagleLite(Draft):
             return self.own_loss(ids, states, *slots)
 
 
+def block_mask(positions: Tensor, context: int) -> BlockMask:
+    """A block sees the context before its anchor, and itself."""
+    (rows, blocks, size), anchors = positions.shape, positions[..., 0].contiguous()
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        block = (query // size).clamp(max=blocks - 1)
+        own = (key >= context) & ((key - context) // size == block)
+        return own | (key < anchors[row, block])
+
+    queries = blocks * size
+    return create_block_mask(visible, rows, None, queries, context + queries, positions.device)
+
+
+def sparse(mask: BlockMask) -> Attention:
+    def attention(q: Tensor, k: list[Tensor], v: list[Tensor]) -> Tensor:
+        parts = [x.transpose(1, 2) for x in (q, torch.cat(k, 1), torch.cat(v, 1))]
+        mixed = flex_attention(*parts, block_mask=mask, enable_gqa=True)
+        return mixed.transpose(1, 2).flatten(2)
+
+    return attention
+
+
 class Blocks(Draft):
     def __init__(self, setting: Setting, ahead: int) -> None:
         model = setting.case.model
@@ -98,7 +120,10 @@ class Blocks(Draft):
         super().__init__(setting, decay * (slots > 0), ahead)
         self.taps, self.mask_token = model["target_layers"], self.layers.sizes.vocab - 1
         # Flex attention skips what is masked, but it has a backward pass only on a GPU.
-        self.sparse = setting.compiled and setting.device.type == "cuda"
+        is_sparse = setting.compiled and setting.device.type == "cuda"
+        # The masks are made before the timing starts. Inside the graph they take minutes to compile.
+        context = setting.case.length - ahead
+        self.masks = [block_mask(each, context) if is_sparse else None for each in self.positions]
 
     def dense_attention(self, positions: Tensor, context: int) -> Attention:
         """Groups of blocks, each with the context and only its own keys."""
@@ -123,32 +148,18 @@ class Blocks(Draft):
 
         return attention
 
-    def sparse_attention(self, positions: Tensor, context: int) -> Attention:
-        (rows, blocks, size), anchors = positions.shape, positions[..., 0].contiguous()
+    def slots(self, step: int) -> tuple[Tensor, Tensor, Tensor, BlockMask | None]:
+        return self.positions[step], self.live[step], self.shares[step], self.masks[step]
 
-        def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            block = (query // size).clamp(max=blocks - 1)
-            own = (key >= context) & ((key - context) // size == block)
-            return own | (key < anchors[row, block])
-
-        queries = blocks * size
-        mask = create_block_mask(visible, rows, None, queries, context + queries, positions.device)
-
-        def attention(q: Tensor, k: list[Tensor], v: list[Tensor]) -> Tensor:
-            parts = [x.transpose(1, 2) for x in (q, torch.cat(k, 1), torch.cat(v, 1))]
-            mixed = flex_attention(*parts, block_mask=mask, enable_gqa=True)
-            return mixed.transpose(1, 2).flatten(2)
-
-        return attention
-
-    def fill(self, ids: Tensor, features: Tensor, positions: Tensor) -> Tensor:
+    def fill(
+        self, ids: Tensor, features: Tensor, positions: Tensor, mask: BlockMask | None
+    ) -> Tensor:
         layers, length, labels = self.layers, features.shape[1], pick(ids, positions)
         context = layers.norm(linear(features, self.outer["fc"]), self.outer["hidden_norm"])
         tokens = torch.where(positions == positions[..., :1], labels, self.mask_token)
         x = self.target.embed(tokens.flatten(1))
         past, new = layers.angles(slice(length)), layers.angles(positions.flatten(1))
-        masked = self.sparse_attention if self.sparse else self.dense_attention
-        attention = masked(positions, length)
+        attention = self.dense_attention(positions, length) if mask is None else sparse(mask)
         for w in self.weights:
             u = layers.norm(x, w["input_layernorm"])
             k = [layers.project(w, "k", context, past), layers.project(w, "k", u, new)]
@@ -163,16 +174,21 @@ class Dflash(Blocks):
         self.own_loss = setting.compile(self.forward)
 
     def forward(
-        self, ids: Tensor, features: Tensor, positions: Tensor, live: Tensor, shares: Tensor
+        self,
+        ids: Tensor,
+        features: Tensor,
+        positions: Tensor,
+        live: Tensor,
+        shares: Tensor,
+        mask: BlockMask | None,
     ) -> Tensor:
-        x = self.fill(ids, features, positions)
+        x = self.fill(ids, features, positions, mask)
         return (self.score(x, pick(ids, positions), live)[1] * shares).sum()
 
     def loss(self, step: int, ids: Tensor) -> Tensor:
         features = self.target.features(ids, self.taps)
-        slots = self.positions[step], self.live[step], self.shares[step]
         with self.setting.autocast():
-            return self.own_loss(ids, features, *slots)
+            return self.own_loss(ids, features, *self.slots(step))
 
 
 class Dspark(Blocks):
@@ -189,8 +205,9 @@ class Dspark(Blocks):
         positions: Tensor,
         live: Tensor,
         shares: Tensor,
+        mask: BlockMask | None,
     ) -> Tensor:
-        x, own = self.fill(ids, features, positions), self.trained
+        x, own = self.fill(ids, features, positions, mask), self.trained
         states = self.layers.norm(x.flatten(0, -2).index_select(0, live), self.outer["norm"])
         previous = pick(ids, positions).flatten()[live]
         bigram = embedding(previous, own["markov_head.markov_w1.weight"])
@@ -216,6 +233,5 @@ class Dspark(Blocks):
 
     def loss(self, step: int, ids: Tensor) -> Tensor:
         read = self.target.features_and_states(ids[:, :-1], self.taps, self.first)
-        slots = self.positions[step], self.live[step], self.shares[step]
         with self.setting.autocast():
-            return self.own_loss(ids, *read, *slots)
+            return self.own_loss(ids, *read, *self.slots(step))

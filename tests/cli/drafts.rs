@@ -214,7 +214,7 @@ fn a_warm_start_keeps_the_sizes_and_the_vocabulary_on_other_data() {
         .expect(2, &["draft vocabulary of 50"]);
     project
         .attempt("bad", &format!("{again} model.intermediate_size=24"))
-        .expect(2, &["gate_proj.weight as [20, 32]", "init_mismatch"]);
+        .expect(2, &["gate_proj.weight with shape [20, 32]", "init_mismatch"]);
     project
         .attempt(
             "skip",

@@ -95,7 +95,7 @@ fn what_the_decoder_does_not_implement_is_refused_by_name() {
         ("architectures", json!(["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
         ("hidden_size", json!("32"), "hidden_size"),
         ("num_attention_heads", json!(0), "`num_attention_heads` is 0"),
-        ("intermediate_size", json!(45), "gate_proj.weight is [44, 32]"),
+        ("intermediate_size", json!(45), "gate_proj.weight has shape [44, 32]"),
         ("attention_bias", json!(true), "have no tensor layers.0.self_attn.q_proj.bias"),
         ("tie_word_embeddings", json!(true), "but their weights differ"),
     ] {

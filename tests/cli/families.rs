@@ -151,7 +151,7 @@ fn what_they_do_not_implement_is_refused_by_name() {
     };
     for (family, key, value, said) in [
         ("qwen3_moe", "num_experts_per_tok", json!(6), "only 5 experts"),
-        ("qwen3_moe", "num_experts", json!(6), "gate.weight is [5, 20]"),
+        ("qwen3_moe", "num_experts", json!(6), "gate.weight has shape [5, 20]"),
         (
             "qwen3_moe_fp8",
             "quantization_config",

@@ -154,7 +154,7 @@ fn every_switch_changes_the_losses_and_the_flaws_are_real() {
 fn a_checkpoint_of_other_sizes_is_cropped_skipped_and_reported() {
     let project = project();
     let smaller = "model.n_experts=6 model.n_layers=1 model.coupling_rank=3";
-    project.attempt("bad", smaller).expect(2, &["coupling_u as [4, 2]", "init_mismatch"]);
+    project.attempt("bad", smaller).expect(2, &["coupling_u with shape [4, 2]", "init_mismatch"]);
     let report = ["cropped 8", "moe.V1 [8, 16, 4] to [6, 16, 4]", "skipped 2", "ignored 34"];
     project.attempt("run", &format!("{smaller} model.init_mismatch=crop train.steps=0")).expect(0, &report);
     project.run("whole", "train.steps=0");

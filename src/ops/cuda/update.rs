@@ -12,11 +12,6 @@ use crate::ops::{MuonStep, Param, ParamSpec};
 /// The most numbers that Muon orthogonalises as one stack, unless a single tensor has more.
 const STACK: usize = 1 << 27;
 
-/// As [`Grid::packs`], for the packs of 4 that `update.cu` has.
-fn packs(rows: usize, width: usize) -> Grid {
-    Grid::threads(rows * width.div_ceil(4))
-}
-
 /// The blocks that share a sum of so many squares.
 fn parts(size: usize, most: usize) -> usize {
     size.div_ceil(1 << 14).min(most)
@@ -65,7 +60,12 @@ impl Gpu {
 
     pub fn blend(&self, tensor: &Tensor, keep: f64, other: &Tensor, scale: f64) -> Result<()> {
         let count = tensor.elem_count();
-        self.launch(Source::Update, "blend", packs(1, count), arguments![tensor, other, count, keep, scale])
+        self.launch(
+            Source::Update,
+            "blend",
+            Grid::packs(1, count),
+            arguments![tensor, other, count, keep, scale],
+        )
     }
 
     /// Runs an optimizer's kernel, which takes its state and its constants.
@@ -82,7 +82,7 @@ impl Gpu {
         let mut all = arguments![param.master()?, param.rounded(), &gradient, clipping].to_vec();
         all.extend(state.iter().map(|&tensor| Argument::from(tensor)).chain([count.into()]));
         all.extend(constants.iter().map(|&constant| Argument::from(constant)));
-        self.launch(Source::Update, name, packs(1, count), &all)
+        self.launch(Source::Update, name, Grid::packs(1, count), &all)
     }
 
     /// Matrices of one shape share their matmuls.
@@ -106,7 +106,7 @@ impl Gpu {
         let size = rows * cols;
         let side = rows.min(cols);
         let each = count / (rows * cols);
-        let flat = packs(1, count);
+        let flat = Grid::packs(1, count);
         let mut x = self.empty((steps.len() * each, rows, cols), self.real)?;
         let parts = parts(size, 64);
         let sums = self.empty(each * parts, DType::F32)?;
@@ -117,7 +117,7 @@ impl Gpu {
             self.launch(Source::Update, "muon_momentum", flat, arguments)?;
             self.squares(&gradient, &sums, size, parts)?;
             let arguments = arguments![&gradient, &sums, &own, each, size, parts, SMALLEST_NORM];
-            self.launch(Source::Update, "muon_normalise", packs(each, size), arguments)?;
+            self.launch(Source::Update, "muon_normalise", Grid::packs(each, size), arguments)?;
         }
         let squared = self.empty((x.dim(0)?, side, side), DType::F32)?;
         let [a, b, c] = QUINTIC;
@@ -128,7 +128,7 @@ impl Gpu {
             let lines = x.dim(0)? * side;
             self.matmul_into(&squared, &factor, &factor, false)?;
             let arguments = arguments![&factor, &squared, lines, side, a, b, c];
-            self.launch(Source::Update, "muon_polynomial", packs(lines, side), arguments)?;
+            self.launch(Source::Update, "muon_polynomial", Grid::packs(lines, side), arguments)?;
             x = if rows > cols { self.matmul(&x, &factor) } else { self.matmul(&factor, &x) }?;
         }
         steps.iter().enumerate().try_for_each(|(index, &&MuonStep { param, keep, rate, .. })| {
