@@ -121,7 +121,7 @@ class Blocks(Draft):
         self.taps, self.mask_token = model["target_layers"], self.layers.sizes.vocab - 1
         # Flex attention skips what is masked, but it has a backward pass only on a GPU.
         is_sparse = setting.compiled and setting.device.type == "cuda"
-        # The masks are made before the timing starts. Inside the graph they take minutes to compile.
+        # The masks are made before the timing starts, and outside the compiled graph.
         context = setting.case.length - ahead
         self.masks = [block_mask(each, context) if is_sparse else None for each in self.positions]
 
