@@ -86,7 +86,7 @@ impl Backend {
 
     /// What has passed between the host and its GPU since this was last asked.
     pub fn take_traffic(&self) -> Option<Traffic> {
-        self.gpu.as_ref().map(|gpu| gpu.meter.take())
+        self.gpu.as_ref().map(Gpu::take_traffic)
     }
 
     pub fn device(&self) -> Result<&Device> {

@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Shape, Tensor, bail};
 
 use super::devices::{not_built, select};
 use super::driver::{Argument, DeviceInfo, Driver, Gemm, Grid, Module, Op, PACK, Source, arguments};
-use super::traffic::Meter;
+use super::traffic::{Meter, Traffic};
 use crate::error;
 use crate::io::Store;
 
@@ -142,6 +142,12 @@ impl Gpu {
         let sent = self.list(items)?;
         lists.push_front((items.into(), sent.clone()));
         Ok(sent)
+    }
+
+    /// The counts since they were last taken. It forgets the repeated lists, so that counts do not depend on earlier work.
+    pub fn take_traffic(&self) -> Traffic {
+        self.lists.lock().expect("no holder of this lock panics").clear();
+        self.meter.take()
     }
 
     /// Contiguous, and in f32 or bf16.
