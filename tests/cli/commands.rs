@@ -190,7 +190,7 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
                 "target.source=recipes/data/voxtral_smoke/model data.path=recipes/data/voxtral_smoke/clips data.holdout=1 \
                  sweep.grid.\"prune.keep_layers\"=[[0]]"
             }
-            name if name.starts_with("whisper") => {
+            name if name.starts_with("speech/whisper") => {
                 "target.source=whisper prune.keep=2 data.path=recipes/data/voxtral_smoke/clips eval.path=clip.wav"
             }
             "sweeps/smollm_layers_and_losses.toml" => {
@@ -227,6 +227,21 @@ fn the_starter_and_the_shipped_recipes_are_valid() {
     );
     let plan = project.command("plan recipes/fractus_1b.toml --set data.path=shard.npy --json");
     assert_eq!(plan.json()["parameters"], 1_048_631_458);
+}
+
+#[test]
+fn the_page_of_shipped_recipes_names_every_one() {
+    let project = Project::new();
+    project.command("new --shipped").expect(0, &[]);
+    let page = project.text("recipes/README.md");
+    let folder = project.path("recipes");
+    let recipes = Vec::from_iter(glob::glob(folder.join("**/*.toml").to_str().unwrap()).unwrap());
+    assert!(!recipes.is_empty());
+    for recipe in recipes {
+        let recipe = recipe.unwrap();
+        let name = recipe.strip_prefix(&folder).unwrap().display();
+        assert!(page.contains(&format!("| `{name}` |")), "recipes/README.md has no row for {name}");
+    }
 }
 
 #[test]
