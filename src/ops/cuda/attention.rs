@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::driver::{Argument, Grid, LARGEST_HEAD, Source, Tiling, arguments};
+use super::driver::{Argument, Grid, Source, Tiling, arguments};
 use super::gpu::Gpu;
 use crate::ops::{Heads, Segment, Tape, Value};
 
+/// Its tiles must fit in shared memory.
+const LARGEST_HEAD: usize = 512;
 /// So many blocks keep a large card busy.
 const ENOUGH_BLOCKS: usize = 256;
 /// Fewer keys are not worth a block of their own.

@@ -1,8 +1,8 @@
 //! Gated DeltaNet's convolution and recurrence. `kernels/conv.cu` and `kernels/delta_net.cu` explain the arguments.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
-use super::driver::{Argument, Grid, LARGEST_HEAD, LINE_LANES, Source, arguments};
+use super::driver::{Argument, Grid, LINE_LANES, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::cpu::delta_rule::RESTART;
 use crate::ops::{DeltaHeads, DeltaRule, Param, Span, Tape, Value};
@@ -97,9 +97,6 @@ impl Gpu {
         states: Option<&Tensor>,
     ) -> Result<Value> {
         let DeltaHeads { key_dim, value_dim, .. } = rule.heads;
-        if key_dim.max(value_dim) > LARGEST_HEAD {
-            bail!("delta_rule: a GPU takes heads of up to {LARGEST_HEAD}, and not {:?}", rule.heads);
-        }
         let numbers = spans.iter().flat_map(|span| [span.rows.start, span.rows.end, span.state, span.kept]);
         let scan = Scan {
             gpu: self.clone(),

@@ -185,8 +185,6 @@ pub const PACK: usize = 8;
 /// The lanes that share a line of a recurrent state, and the lines of a block, as in `scan.cuh`.
 pub const LINE_LANES: usize = 8;
 const BLOCK_LINES: usize = 16;
-/// Heads must fit in registers and shared memory.
-pub const LARGEST_HEAD: usize = 512;
 const BLOCK: usize = 256;
 
 impl Grid {

@@ -1,8 +1,8 @@
 //! Linear attention. `kernels/linear_attention.cu` explains the arguments.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
-use super::driver::{Argument, Grid, LARGEST_HEAD, LINE_LANES, Source, arguments};
+use super::driver::{Argument, Grid, LINE_LANES, Source, arguments};
 use super::gpu::Gpu;
 use crate::ops::{Levels, Tape, Value};
 
@@ -113,9 +113,6 @@ impl Gpu {
         Levels { offsets, spans, state }: &Levels,
     ) -> Result<(Value, Tensor)> {
         let (_, heads, levels, dim, _) = state.dims5()?;
-        if dim > LARGEST_HEAD {
-            bail!("linear_attention: a GPU takes heads of up to {LARGEST_HEAD}, and not {dim}");
-        }
         let [queries, keys, values, level_logits] = inputs.map(|input| self.operand(&input.tensor));
         let starts = [0].into_iter().chain(spans.iter().map(|span| span.end as u32));
         let attention = Attention {
