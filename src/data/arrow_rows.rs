@@ -44,7 +44,7 @@ pub fn read(
                 let mut value = blank.clone();
                 for field in needed.iter().map(|&index| &fields[index]) {
                     value[field.name()] = row[field.name()].take();
-                    parse_json_fields(&mut value[field.name()], field);
+                    decode_fields(&mut value[field.name()], field);
                 }
                 number += 1;
                 if !emit(format!("{name}, row {number}"), value)? {
@@ -63,18 +63,19 @@ fn as_json(batch: &RecordBatch, path: &Path) -> Result<Vec<Value>> {
     serde_json::from_slice(&writer.into_inner()).reading(path)
 }
 
-fn parse_json_fields(value: &mut Value, field: &Field) {
+/// Parses JSON columns, and reads binary columns as text.
+fn decode_fields(value: &mut Value, field: &Field) {
     match (field.data_type(), value) {
         (
             DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _),
             Value::Array(items),
         ) => {
-            items.iter_mut().for_each(|inner| parse_json_fields(inner, item));
+            items.iter_mut().for_each(|inner| decode_fields(inner, item));
         }
         (DataType::Struct(fields), value) => {
             for field in fields {
                 if let Some(inner) = value.get_mut(field.name()) {
-                    parse_json_fields(inner, field);
+                    decode_fields(inner, field);
                 }
             }
         }
@@ -83,6 +84,21 @@ fn parse_json_fields(value: &mut Value, field: &Field) {
                 *value = parsed;
             }
         }
+        // The JSON writer gives bytes in hexadecimal.
+        (data_type, value) if is_binary(data_type) => {
+            *value =
+                value.as_str().and_then(|digits| String::from_utf8(hex::decode(digits).ok()?).ok()).into();
+        }
         _ => {}
+    }
+}
+
+fn is_binary(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Dictionary(_, values) => is_binary(values),
+        DataType::Binary | DataType::LargeBinary | DataType::BinaryView | DataType::FixedSizeBinary(_) => {
+            true
+        }
+        _ => false,
     }
 }

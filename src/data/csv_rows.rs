@@ -10,6 +10,8 @@ use super::quotes::QuoteChecker;
 use super::row::is_read;
 use crate::error::{Error, FileContext, Result};
 
+const DELIMITERS: [u8; 4] = *b",;\t|";
+
 struct Dialect {
     delimiter: u8,
     has_quoting: bool,
@@ -21,23 +23,31 @@ struct Dialect {
 impl Dialect {
     /// Detects it from the file's first line, since spreadsheets choose the delimiter by locale.
     fn detect(first_line: &[u8], name: &str, columns: &[&str], is_manifest: bool) -> Self {
-        let first_delimiter = first_line.iter().find(|byte| b",;\t|".contains(byte));
+        let first_delimiter = first_line.iter().find(|byte| DELIMITERS.contains(byte));
         let is_piped_manifest = is_manifest && first_delimiter == Some(&b'|');
         let sniffed = csv_nose::Sniffer::new().sniff_bytes(first_line).map(|found| found.dialect.delimiter);
-        let delimiter = match sniffed {
+        let likeliest = match sniffed {
             _ if is_piped_manifest => b'|',
-            Ok(found) if b",;\t|".contains(&found) && first_line.contains(&found) => found,
+            Ok(found) if DELIMITERS.contains(&found) && first_line.contains(&found) => found,
             _ if name.to_lowercase().contains(".tsv") => b'\t',
             _ => b',',
         };
-        let is_tabbed_manifest = is_manifest && delimiter == b'\t';
+        let header = String::from_utf8_lossy(first_line);
         let names_a_column =
-            || String::from_utf8_lossy(first_line).split('|').any(|cell| is_read(cell.trim(), columns));
+            |delimiter: &u8| header.split(char::from(*delimiter)).any(|cell| is_read(cell.trim(), columns));
+        // A column's name may contain another delimiter, as in `prompt;notes, if any`.
+        let is_quoted = header.contains('"');
+        let delimiter = match is_piped_manifest || is_quoted || names_a_column(&likeliest) {
+            true => likeliest,
+            false => DELIMITERS.into_iter().find(names_a_column).unwrap_or(likeliest),
+        };
+        let is_tabbed_manifest = is_manifest && delimiter == b'\t';
+        let mut outside_quotes = first_line.split(|byte| *byte == b'"').step_by(2);
         Self {
             delimiter,
             has_quoting: !is_piped_manifest && !is_tabbed_manifest,
-            has_header: !is_piped_manifest || names_a_column(),
-            is_spaced: first_line.windows(2).any(|pair| pair == [delimiter, b' ']),
+            has_header: !is_piped_manifest || names_a_column(&delimiter),
+            is_spaced: outside_quotes.any(|part| part.windows(2).any(|pair| pair == [delimiter, b' '])),
         }
     }
 
@@ -56,6 +66,13 @@ impl Dialect {
         }
         self.unquoted(cell).replace("\r\n", "\n")
     }
+}
+
+/// Joining files with `cat`, or appending to one with pandas, repeats the header. With a single column, such a line
+/// could as well be data.
+fn repeats_header(record: &csv::StringRecord, header: &csv::StringRecord) -> bool {
+    let names = record.iter().map(|cell| cell.trim_matches(['\u{feff}', '"', ' ']));
+    header.len() > 1 && names.eq(header)
 }
 
 /// Passes each row and its location to `emit`, until that returns false. The first line must be in `text`'s buffer.
@@ -99,7 +116,7 @@ pub fn read(
     for record in reader.records() {
         let record = record.reading(path).map_err(unreadable)?;
         let place = format!("{name}:{}", record.position().map_or(0, csv::Position::line));
-        if record.iter().all(|cell| cell.trim().is_empty()) {
+        if record.iter().all(|cell| cell.trim().is_empty()) || repeats_header(&record, &header) {
             continue;
         }
         if has_quoting && is_spaced && record.iter().any(|cell| cell.starts_with(" \"")) {

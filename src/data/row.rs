@@ -99,7 +99,9 @@ impl Row {
             Value::Array(items) => Ok(items.into()),
             Value::String(text) => serde_json::from_str::<Vec<Value>>(text)
                 .map(Cow::from)
-                .map_err(|error| not_a_list(format!(" in JSON: {error}"))),
+                .map_err(|error| {
+ not_a_list(format!(" in JSON: {error}")).hint("write the cell with `json.dumps`, or save the table as JSONL or Parquet, which keep lists")
+ }),
             _ => Err(not_a_list(String::new())),
         }
     }

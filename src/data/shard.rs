@@ -15,9 +15,11 @@ use crate::io::InputFile;
 const LLMC_HEADER_BYTES: usize = 1024;
 const LLMC_KINDS: [(u32, u32, IdType); 2] = [(20_240_520, 1, IdType::U16), (20_240_801, 7, IdType::U32)];
 /// The magic bytes of files that are not raw token ids, each with a description and a hint.
-const FOREIGN: [(&[u8], &str, &str); 6] = [
+const FOREIGN: [(&[u8], &str, &str); 8] = [
     (b"\x1f\x8b\x08", "is gzipped", "unpack it with `gunzip`"),
     (b"\x28\xb5\x2f\xfd", "is compressed with zstd", "unpack it with `unzstd`"),
+    (b"\xfd7zXZ\0", "is compressed with xz", "unpack it with `unxz`"),
+    (b"BZh91AY&SY", "is compressed with bzip2", "unpack it with `bunzip2`"),
     (
         b"PK\x03\x04",
         "is a zip archive, as `torch.save` and `numpy.savez` write",

@@ -79,6 +79,29 @@ fn read(
     Ok(())
 }
 
+/// An error quotes the text at fault, which may be invisible or look valid, like Python's `NaN`.
+fn parse_line(line: &[u8], place: &str) -> Result<Value> {
+    serde_json::from_slice(line).map_err(|error| {
+        let mut message = format!("{place}: {}", error.to_string().replace(" at line 1 ", " at "));
+        if let Some(rest) = line.get(error.column().saturating_sub(1)..).filter(|_| !error.is_eof()) {
+            let excerpt: String = String::from_utf8_lossy(rest).chars().take(16).collect();
+            message += &format!(", near {excerpt:?}");
+        }
+        Error::input(message)
+            .hint("each line must be one JSON object in UTF-8, or the whole file one array of them")
+    })
+}
+
+/// Whether it has the default layout of pandas' `to_json`: `{"column": {"0": ..., "1": ...}}`.
+fn is_data_frame(value: &Value) -> bool {
+    let is_column = |column: &Value| {
+        column
+            .as_object()
+            .is_some_and(|cells| !cells.is_empty() && cells.keys().all(|index| index.parse::<u64>().is_ok()))
+    };
+    value.as_object().is_some_and(|columns| !columns.is_empty() && columns.values().all(is_column))
+}
+
 #[derive(Clone, Copy, Default)]
 struct Size {
     bytes: usize,
@@ -145,10 +168,14 @@ impl Table<'_, '_> {
             } else if line.trim_ascii().is_empty() {
                 continue;
             }
-            let value = serde_json::from_slice(line.trim_ascii_end()).map_err(|error| {
-                Error::input(format!("{place}: {}", error.to_string().replace(" at line 1 ", " at ")))
-                    .hint("each line must be one JSON object in UTF-8, or the whole file one array of them")
-            })?;
+            let value = parse_line(line.trim_ascii_end(), &place)?;
+            if number == 1
+                && is_data_frame(&value)
+                && text.fill_buf().reading(self.path())?.trim_ascii().is_empty()
+            {
+                return Err(Error::input(format!("{} holds a table by columns, not by rows", self.name))
+                    .hint("in pandas, save it with `to_json(path, orient=\"records\", lines=True)`"));
+            }
             if !self.emit(place, value)? {
                 break;
             }
@@ -250,6 +277,37 @@ mod tests {
     }
 
     #[test]
+    fn a_header_may_repeat_or_contain_a_delimiter() {
+        for (name, text) in [
+            ("appended.csv", "q,a\nx, y\nq,a\nx, y\n"),
+            ("joined.csv", "\u{feff}\"q\",\"a\"\nx, y\n\u{feff}\"q\",\"a\"\nx, y\n"),
+            ("quoted.csv", "q,a,\"notes, if any\"\nx, y,\nx, y,\n"),
+            ("semicolons.csv", "q;a;notes, if any\nx; y;\nx; y;\n"),
+            ("a.tsv", "q\ta\tnotes, if any, or not\nx\t y\t\nx\t y\t\n"),
+        ] {
+            let rows = saved(name, text).unwrap();
+            assert!(
+                rows.len() == 2 && rows.iter().all(|row| row["q"] == "x" && row["a"] == " y"),
+                "{name}: {rows:?}"
+            );
+        }
+        assert_eq!(saved("one_column.csv", "q\nx\nq\n").unwrap().len(), 2);
+    }
+
+    #[test]
+    fn text_that_arrow_holds_as_bytes_is_text() {
+        let column: arrow_array::ArrayRef =
+            std::sync::Arc::new(arrow_array::BinaryArray::from_vec(vec!["Café".as_bytes()]));
+        let batch = arrow_array::RecordBatch::try_from_iter([("q", column)]).unwrap();
+        let mut file = arrow_ipc::writer::StreamWriter::try_new(Vec::new(), &batch.schema()).unwrap();
+        file.write(&batch).unwrap();
+        assert_eq!(
+            saved("a.arrow", file.into_inner().unwrap()).unwrap(),
+            [serde_json::json!({ "q": "Café" })]
+        );
+    }
+
+    #[test]
     fn text_that_parquet_holds_as_bytes_is_text() {
         let schema =
             parquet::schema::parser::parse_message_type("message rows { required binary q; }").unwrap();
@@ -274,6 +332,8 @@ mod tests {
         for (name, bytes, place) in [
             ("a.jsonl", &b"{}\n\n{\"q\": }\n"[..], "a.jsonl:3"),
             ("a.jsonl", b"{}\n{\"q\": \"\xe9\"}\n", "a.jsonl:2"),
+            ("a.jsonl", b"{\"q\": NaN}\n", "near \"NaN}\""),
+            ("a.json", b"{\"q\":{\"0\":\"x\",\"1\":\"y\"}}", "by columns"),
             ("a.json", b"[{}, 7]", "a.json, row 2"),
             ("a.json", b"[{},\n{}", "line 2"),
             ("a.csv", b"q,a\n1,2\n1,2,3\n", "a.csv:3"),

@@ -58,6 +58,7 @@ fn token_files_say_their_type_or_are_refused() {
     project.write("text.bin", "It was a dark and stormy night. ".repeat(9));
     project.write("lit.bin", [&b"LITPKDS"[..], &[1; 193]].concat());
     write("narrow.bin", 2);
+    copy(&fixture("formats/rows.jsonl.xz"), &project.path("packed.bin.xz"));
     for (path, phrase) in [
         ("bare.npy", "dtype = \"u32\""),
         ("wide.bin data.dtype=u32", "dtype = \"i64\""),
@@ -65,6 +66,7 @@ fn token_files_say_their_type_or_are_refused() {
         ("megatron data.dtype=u16", "remove `dtype`"),
         ("lfs.bin", "git lfs pull"),
         ("text.bin", "holds text"),
+        ("packed.bin.xz", "unxz"),
         ("lit.bin", "tail -c +25"),
     ] {
         project.attempt("run", &format!("{} data.seq_len=8", with(path))).expect(2, &[phrase]);

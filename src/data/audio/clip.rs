@@ -12,6 +12,8 @@ use crate::io::InputFile;
 
 pub const SAMPLE_RATE: usize = 16_000;
 const MAX_BYTES: u64 = 2 << 30;
+/// Full scale is 1. Float samples may exceed it a little, but far larger ones are integers that were never scaled.
+const MAX_AMPLITUDE: f32 = 100.0;
 
 /// The bytes of an audio file.
 pub enum Encoded<'a> {
@@ -52,7 +54,14 @@ impl Encoded<'_> {
                 file.read_exact_at(&mut bytes, 0).map(|()| bytes.into())?
             }
         };
-        with_context(decode(bytes), name)
+        let decoded = with_context(decode(bytes), name)?;
+        if let Some(sample) = decoded.samples.iter().find(|sample| sample.abs() > MAX_AMPLITUDE) {
+            return Err(Error::input(format!(
+                "{} has a sample of {sample:.0}, but float samples must be from -1 to 1; divide 16-bit values by 32768",
+                name.display()
+            )));
+        }
+        Ok(decoded)
     }
 }
 
@@ -90,6 +99,17 @@ mod tests {
 
     use super::*;
     use crate::testing::fixture;
+
+    #[test]
+    fn float_samples_on_the_scale_of_integers_are_refused() {
+        let read = |sample: f32| {
+            let header = b"RIFF\x64\0\0\0WAVEfmt \x10\0\0\0\x03\0\x01\0\x80\x3e\0\0\0\xfa\0\0\x04\0\x20\0data\x40\0\0\0";
+            Encoded::Memory([&header[..], &sample.to_le_bytes().repeat(16)].concat().into())
+                .read("a.wav".as_ref())
+        };
+        assert_eq!(read(1.5).unwrap(), [1.5; 16]);
+        assert!(read(9000.0).unwrap_err().to_string().contains("a sample of 9000"));
+    }
 
     #[test]
     fn every_format_rate_and_channel_count_gives_the_signal() {

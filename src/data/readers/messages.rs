@@ -12,9 +12,20 @@ const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 pub fn are_in(row: &Row, column: &str) -> bool {
     let is_message = |item: &Value| ["role", "from"].iter().any(|key| item.get(key).is_some());
     match row.find(column) {
-        Some(Value::String(_)) => row.list(column).is_ok_and(|items| items.first().is_some_and(is_message)),
+        Some(Value::String(text)) => {
+            is_python_repr(text) || row.list(column).is_ok_and(|items| items.first().is_some_and(is_message))
+        }
         other => other.is_some_and(|value| value.is_array() || value.is_object()),
     }
+}
+
+/// pandas and `datasets` write messages to CSV in Python's notation. `read` refuses those, so that the notation is not
+/// trained on as if it were text.
+fn is_python_repr(text: &str) -> bool {
+    let has_all = |keys: [&str; 2]| keys.iter().all(|key| text.contains(key));
+    text.starts_with("[{'")
+        && text.ends_with("}]")
+        && (has_all(["'role': '", "'content': "]) || has_all(["'from': '", "'value': "]))
 }
 
 pub fn read(row: &Row, column: &str) -> Result<Vec<Value>> {
@@ -155,4 +166,18 @@ fn text_parts(
         }
     }
     Ok(if texts.is_empty() { json!("") } else { texts.into() })
+}
+
+#[cfg(test)]
+#[test]
+fn messages_in_pythons_notation_are_refused() {
+    let row =
+        |text: &str| Row { place: String::new(), fields: Map::from_iter([("prompt".into(), text.into())]) };
+    for text in ["[{'content': 'Hi', 'role': 'user'}]", "[{'from': 'human', 'value': 'Hi'}]"] {
+        assert!(are_in(&row(text), "prompt"), "{text}");
+        assert!(read(&row(text), "prompt").unwrap_err().to_string().contains("not a list in JSON"));
+    }
+    for text in ["[{'name': 'Ann', 'role': 'nurse'}]", "Explain [{'role': 'user', 'content': 'Hi'}]"] {
+        assert!(!are_in(&row(text), "prompt"), "{text}");
+    }
 }

@@ -78,6 +78,10 @@ impl Text {
         file: &DataFile,
         visit: &mut dyn FnMut(&str, &str) -> Result<()>,
     ) -> Result<()> {
+        if !FILE_TYPES.extensions.contains(&file.format().0.as_str()) {
+            return Err(Error::input(format!("the format of {} is not known", file.name))
+                .hint(format!("its name must end in .{}", FILE_TYPES.extensions.join(", ."))));
+        }
         read_rows(store, std::slice::from_ref(file), &[&self.text_column], &mut |row| {
             let is_blank = |text: &serde_json::Value| {
                 text.as_str().map_or(text.is_null(), |text| text.trim().is_empty())

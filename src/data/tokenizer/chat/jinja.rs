@@ -40,8 +40,10 @@ pub fn environment(source: &str) -> Result<Environment<'static>, Error> {
         format!("{}{}{}", &found[1], if found.get(2).is_some() { "endif" } else { "if true" }, &found[3])
     });
     // Jinja reads any line ending as a newline.
-    environment
-        .add_template_owned(NAME, guard::guarded(&with_items_as_method(&source.replace("\r\n", "\n"))))?;
+    environment.add_template_owned(
+        NAME,
+        guard::guarded(&with_items_as_method(&source.replace("\r\n", "\n").replace('\r', "\n"))),
+    )?;
     Ok(environment)
 }
 
