@@ -20,7 +20,7 @@ pub fn temperature(text: &str) -> Result<f32, &'static str> {
 pub fn read(store: &Store, file: &Path, column: &str, limit: usize) -> Result<Vec<(String, Conversation)>> {
     let mut prompts = Vec::new();
     if file.extension().is_some_and(|end| end.eq_ignore_ascii_case("txt")) {
-        let text = read_text(file, 256 << 20)?;
+        let text = read_text(file, 256 << 20)?.replace("\r\n", "\n").replace('\r', "\n");
         let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).take(limit);
         prompts.extend(lines.map(|(number, line)| {
             (format!("{}, line {number}", file.display()), Conversation::asking(line))

@@ -45,6 +45,14 @@ pub fn extension(name: &str) -> (String, bool) {
     )
 }
 
+fn decompressed(bytes: Box<dyn Read>) -> Result<Box<dyn Read>, niffler::Error> {
+    Ok(match niffler::sniff(bytes)? {
+        // niffler's own decoder would silently stop after the first stream of files that were joined with `cat`.
+        (bytes, niffler::Format::Lzma) => Box::new(liblzma::read::XzDecoder::new_multi_decoder(bytes)),
+        (bytes, _) => niffler::get_reader(bytes)?.0,
+    })
+}
+
 impl DataFile {
     pub fn local(path: &Path, hash: String) -> Self {
         Self { name: path.to_string_lossy().into(), hash, id_type: None, origin: Origin::Local }
@@ -117,7 +125,7 @@ impl DataFile {
         }
         let mut bytes: Box<dyn Read> = Box::new(InputFile::open(&self.fetch(store)?)?);
         if self.format().1 {
-            bytes = niffler::get_reader(bytes).reading(self.name.as_ref())?.0;
+            bytes = decompressed(bytes).reading(self.name.as_ref())?;
         }
         Ok(BufReader::with_capacity(1 << 16, text::decoded(bytes)))
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::data::tokenizer::{TEMPLATE, TOOL_TEMPLATE};
 use crate::error::{FileContext, Result};
-use crate::io::{InputFile, Source, Store, atomic};
+use crate::io::{InputFile, Source, Store, atomic, text};
 use crate::models::GenerationConfig;
 
 const GENERATION: &str = "generation_config.json";
@@ -24,7 +24,7 @@ impl TrainedFormat {
         if let Some(template) = &self.chat_template {
             atomic::write(
                 &folder.join(TEMPLATE),
-                std::io::read_to_string(InputFile::open(template)?).reading(template)?,
+                std::io::read_to_string(text::decoded(InputFile::open(template)?)).reading(template)?,
             )?;
             let for_tools = folder.join(TOOL_TEMPLATE);
             if for_tools.exists() {

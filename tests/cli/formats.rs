@@ -22,6 +22,11 @@ fn packed_nested_and_saved_rows_read_as_plain_ones() {
     for path in ["rows.jsonl.zst", "rows.jsonl.xz", "rows.parquet", "saved/train"] {
         assert_eq!(read(path), plain, "{path}");
     }
+    for packed in ["rows.jsonl.zst", "rows.jsonl.xz"] {
+        let twice = fs::read(project.path(&format!("f/{packed}"))).unwrap().repeat(2);
+        project.write(&format!("f/joined_{packed}"), twice);
+        assert_eq!(read(&format!("joined_{packed}")).len(), 2 * plain.len(), "{packed}");
+    }
     project.attempt("run", "data.path=f/saved").expect(2, &["the splits `", "name the folder of one"]);
     project.write("packed/a.jsonl.lz4", "x");
     project.attempt("run", "data.path=packed").expect(2, &["a.jsonl.lz4", "unlz4"]);

@@ -99,9 +99,12 @@ impl RowTemplate {
             .key(self.key));
         }
         let inner = self.source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
+        // `cell` also finds a column whose name differs in letter case.
+        let mut fields = row.fields.clone();
+        fields.extend(self.columns.iter().filter_map(|name| Some((name.clone(), row.cell(name)?.clone()))));
         let value =
             match inner.and_then(|inner| self.environment.compile_expression_owned(inner.to_owned()).ok()) {
-                Some(expression) => expression.eval(Serde(&row.fields)).and_then(|value| match value.len() {
+                Some(expression) => expression.eval(Serde(&fields)).and_then(|value| match value.len() {
                     _ if value.is_undefined() || value.is_none() => Err(ErrorKind::UndefinedError.into()),
                     Some(length) if length > MAX_BYTES => {
                         Err(minijinja::Error::new(ErrorKind::InvalidOperation, "its result is too long"))
@@ -111,7 +114,7 @@ impl RowTemplate {
                 None => self
                     .environment
                     .get_template(NAME)
-                    .and_then(|own| own.render(Serde(&row.fields)))
+                    .and_then(|own| own.render(Serde(&fields)))
                     .map(Value::from),
             };
         value.map_err(|error| self.failure(row, error))
