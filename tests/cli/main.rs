@@ -45,6 +45,7 @@ mod slurm;
 mod speech_files;
 mod states;
 mod stored;
+mod stored_v2;
 mod support;
 mod sweeps;
 mod tables;

@@ -23,6 +23,21 @@ fn as_first_written(run: &str) -> String {
     format!("{run}.toml {kept}")
 }
 
+/// Plans the stored recipe of the run in `folder`.
+#[track_caller]
+pub fn assert_same_id_and_cached_stages(project: &Project, folder: &str) {
+    let plan = project.command(&format!("plan {folder}/recipe.toml --json")).expect(0, &[]).json();
+    assert!(plan["nodes"].as_array().unwrap().iter().all(|node| node["cached"] != false), "{plan}");
+    assert_eq!(plan["id"], project.json(&format!("{folder}/lock.json"))["id"], "{folder}");
+}
+
+/// The ids of a short greedy continuation.
+#[track_caller]
+pub fn generate(project: &Project, models: &str) -> Vec<f64> {
+    let done = project.command(&format!("generate {models} --ids 5,6 --max-new-tokens 6 --json"));
+    numbers(&done.expect(0, &[]).json()["ids"])
+}
+
 #[test]
 fn a_run_that_kept_no_record_of_its_split_is_not_evaluated_on_what_it_trained_on() {
     let project = project();
@@ -42,24 +57,18 @@ fn runs_and_their_stages_open() {
         for recipe in [as_first_written(run), format!("runs/{run}/recipe.toml")] {
             project.command(&format!("{recipe} --out runs/{run}")).expect(0, &["already finished"]);
         }
-        let plan = project.command(&format!("plan runs/{run}/recipe.toml --json")).expect(0, &[]).json();
-        assert!(plan["nodes"].as_array().unwrap().iter().all(|node| node["cached"] != false), "{plan}");
+        assert_same_id_and_cached_stages(&project, &format!("runs/{run}"));
         project.command(&format!("export runs/{run} --out {run}")).expect(0, &[]);
         let stored = match run {
             "speech" => project.text("speech.sha256")[..64].into(),
             _ => sha256(&project.bytes(&format!("runs/{run}/model/model.safetensors"))),
         };
         assert_eq!(sha256(&project.bytes(&format!("{run}/model.safetensors"))), stored, "{run}");
-        assert_eq!(plan["id"], project.json(&format!("runs/{run}/lock.json"))["id"], "{run}");
     }
-    let generate = |models: &str| {
-        let done = project.command(&format!("generate {models} --ids 5,6 --max-new-tokens 6 --json"));
-        numbers(&done.expect(0, &[]).json()["ids"])
-    };
-    assert_eq!(generate("runs/fractus/model").len(), 6);
-    let plain = generate("target");
+    assert_eq!(generate(&project, "runs/fractus/model").len(), 6);
+    let plain = generate(&project, "target");
     for draft in ["pruned", "eagle_lite", "eagle3", "dflash"] {
-        assert_eq!(generate(&format!("target --draft runs/{draft}/model")), plain, "{draft}");
+        assert_eq!(generate(&project, &format!("target --draft runs/{draft}/model")), plain, "{draft}");
     }
 }
 
