@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use signal_hook::low_level::signal_name;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The kind of failure, which decides the exit code.
@@ -66,7 +68,12 @@ impl Error {
     }
 
     pub fn stopped(signal: u8) -> Self {
-        Self::new(Kind::Stopped(signal), format!("stopped by signal {signal}"))
+        let name = match signal_name(signal.into()) {
+            Some("SIGINT") => "Ctrl-C (SIGINT)".into(),
+            Some(name) => name.into(),
+            None => format!("signal {signal}"),
+        };
+        Self::new(Kind::Stopped(signal), format!("stopped by {name}"))
             .hint("run the same command to continue")
     }
 

@@ -89,7 +89,7 @@ def label(job: Job, recipe: Path, precision: str, notes: list[str]) -> tuple[Rat
     flags: Command = ["--set", f"target.precision={precision}", "--out", scratch / "run"]
     done = run_child([job.runner, recipe, *flags], scratch)
     answers = cached_answers(scratch / "cache")
-    took = re.search(r"^answer .* took ([\d.]+) s$", done.stderr, re.MULTILINE)
+    took = re.search(r"^generating answers for .*: took ([\d.]+) s$", done.stderr, re.MULTILINE)
     if not took:
         notes.append("runner gave no time for so short a stage: its whole run counts")
     seconds = float(took[1]) if took else done.seconds

@@ -141,8 +141,8 @@ impl GenerateArguments {
             ..engine.generator(self.max_new_tokens, Key::new(self.seed), &store.monitor)
         };
         let mut printed = Vec::new();
-        let task =
-            (prompts.len() > 1).then(|| store.monitor.task("answer", Unit::Items, 0, prompts.len() as u64));
+        let task = (prompts.len() > 1)
+            .then(|| store.monitor.task("generating answers", Unit::Items, 0, prompts.len() as u64));
         let progress = |done| {
             if let Some(task) = &task {
                 task.advance(done);

@@ -23,23 +23,25 @@ pub fn next_steps(plan: &Plan, summary: &Summary, folder: &Path) -> Option<Strin
     let [speedup, low, count] =
         [SPEEDUP, SPEEDUP_LOW, SPEEDUP_DRAFT_TOKENS].map(|metric| summary.metrics.get(metric.name).copied());
     let speedup = speedup?;
-    let gain = match low.unwrap_or(speedup) > 1.0 {
-        true => format!("The draft makes decoding {speedup:.2}× as fast on held-out prompts."),
-        false => {
-            "The draft gives no clear speed-up yet. More prompts and more training steps help most.".into()
-        }
+    let is_speech = target.audio.is_some();
+    let samples = if is_speech { "clips" } else { "prompts" };
+    let gain = if low.unwrap_or(speedup) > 1.0 {
+        format!("The draft makes decoding {speedup:.2}× as fast on held-out {samples}.")
+    } else {
+        format!("The draft gives no clear speed-up yet. More {samples} and more training steps help most.")
     };
-    let input = if target.audio.is_some() { "--audio CLIP" } else { "--prompt \"YOUR PROMPT\"" };
+    let input = if is_speech { "--audio CLIP" } else { "--prompt \"YOUR PROMPT\"" };
     let program = program();
     let [source, draft] =
         [target.files.source.name.as_str(), &*folder.join(MODEL).to_string_lossy()].map(quoted);
     let mut steps =
         vec![("Try it", format!("generate {source} --draft {draft} --draft-tokens {} {input}", count?))];
-    if target.audio.is_none() {
+    // `eval` and the starter recipe take only text.
+    if !is_speech {
         let command = format!("eval {source} --draft {draft} --draft ngram --prompts FILE");
         steps.push(("Measure it on your own prompts, and compare it with prompt lookup", command));
+        steps.push(("Start a recipe for another model or other prompts", "new my_draft.toml".into()));
     }
-    steps.push(("Start a recipe for another model or other prompts", "new my_draft.toml".into()));
     let steps = steps.into_iter().map(|(purpose, command)| format!("{purpose}:\n  {program} {command}\n"));
     Some(format!("\n{gain}\n{}", String::from_iter(steps)))
 }

@@ -75,7 +75,7 @@ impl Screen {
             Event::Warning(text) => self.print(&format!("warning: {text}")),
             Event::Begin { name, unit, done, total } => {
                 let template = match (unit, total) {
-                    (Unit::Items, 0) => "{prefix} {pos}",
+                    (Unit::Items, 0) => "{prefix}: {pos} done",
                     (Unit::Items, _) => "{prefix} {wide_bar} {pos}/{len}, {eta} left  {msg}",
                     (Unit::Bytes, _) => {
                         "{prefix} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left"
@@ -107,7 +107,7 @@ impl Screen {
                 self.bars.remove(&task.bar);
                 if task.bar.elapsed() > Duration::from_secs(1) {
                     self.print(&format!(
-                        "{} took {:.1} s",
+                        "{}: took {:.1} s",
                         task.bar.prefix(),
                         task.bar.elapsed().as_secs_f64()
                     ));
@@ -123,10 +123,12 @@ impl Running {
         let amount = |count: u64| {
             if self.unit == Unit::Bytes { DecimalBytes(count).to_string() } else { count.to_string() }
         };
-        let mut line = format!("{} {}", self.bar.prefix(), amount(done));
-        if total > 0 {
-            line += &format!("/{}", amount(total));
-        }
+        let name = self.bar.prefix();
+        let mut line = if total > 0 {
+            format!("{name} {}/{}", amount(done), amount(total))
+        } else {
+            format!("{name}: {} done", amount(done))
+        };
         let detail = self.bar.message();
         if !detail.is_empty() {
             line += &format!(", {detail}");

@@ -155,7 +155,7 @@ fn decode(context: &EvalContext, generator: Generator) -> Result<(Vec<usize>, us
     let mut whole_rounds = Vec::new();
     let mut all_rounds = Vec::new();
     let mut cut = 0;
-    let task = monitor.task("decode with the draft", monitor::Unit::Items, 0, data.len() as u64);
+    let task = monitor.task("measuring the acceptance length", monitor::Unit::Items, 0, data.len() as u64);
     let features = |sample: &Sample| {
         let Some(teacher) = context.teacher.filter(|_| !layers.is_empty()) else { return Ok(None) };
         let tokens = &[sample.tokens.len() as u32 - 2];

@@ -139,7 +139,7 @@ fn score(context: &EvalContext, model: &dyn Model) -> Result<(Tally, Option<f64>
     let &EvalContext { setup, data, teacher, backend, ranks, key, monitor, .. } = context;
     let sampler = Sampler::new(setup.config.order, data.len(), setup.batch_size, Some(false), key)?;
     let count = setup.config.batches.unwrap_or(sampler.steps_per_epoch());
-    let task = monitor.task("evaluate", monitor::Unit::Items, 0, count as u64);
+    let task = monitor.task("computing the held-out loss", monitor::Unit::Items, 0, count as u64);
     let batches = sampler.batches().take(count);
     let batches =
         batches.scan(0, |first, picks| Some(Ok((std::mem::replace(first, *first + picks.len()), picks))));

@@ -66,7 +66,7 @@ pub fn measure(
     backend: &Backend,
 ) -> Result<Metrics> {
     let Some((draft, most)) = drafted.draft else { return Ok(Metrics::new()) };
-    let task = drafted.monitor.task("time decoding", monitor::Unit::Items, 0, 0);
+    let task = drafted.monitor.task("measuring the speed-up", monitor::Unit::Items, 0, 0);
     let count = fastest_draft_tokens(drafted, most, &prompts[0], rounds)?;
     let sides = [Generator { draft: None, ..drafted }, Generator { draft: Some((draft, count)), ..drafted }];
     let processor = prompts[0].audio().map(|_| AudioProcessor::load(target, backend)).transpose()?;

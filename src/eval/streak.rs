@@ -65,7 +65,7 @@ fn streaks(context: &EvalContext, model: &dyn Model) -> Result<Vec<usize>> {
     let drafting = model.drafting();
     let count = SAMPLES.min(data.len());
     let mut streaks = Vec::new();
-    let task = monitor.task("measure the streak", monitor::Unit::Items, 0, count as u64);
+    let task = monitor.task("measuring the draft's streak", monitor::Unit::Items, 0, count as u64);
     let streaks_of_sample = |&number: &usize| {
         let mut streaks = Vec::new();
         let mut samples = [data.get(number * data.len() / count)?];

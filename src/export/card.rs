@@ -17,7 +17,7 @@ const THIS_FOLDER: &str = "Download this model, and replace `THIS_FOLDER` below 
 
 const DRAFT_TERMS: &str = "The *draft length* is the number of tokens that the draft proposes at a time. The \
     *acceptance length* is the mean number of tokens generated per forward pass of the target: 1 without a draft, and \
-    higher is better. The values below come from held-out prompts, and will differ on other kinds of text.";
+    higher is better. The values below come from held-out data, and will differ on other kinds of input.";
 
 const METRIC_NAMES: &str = "`eval.*` metrics were measured on held-out data, `train.*` and `loss.*` at the last \
     training step, and `perf.*` on the machine that trained the model.";

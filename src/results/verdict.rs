@@ -13,7 +13,7 @@ use super::escape::{Escape, code_cell};
 use super::summary::Summary;
 use crate::error::Result;
 use crate::io::atomic;
-use crate::metric::Metrics;
+use crate::metric::{Metrics, Unit};
 use crate::train::step::LOSS;
 
 /// The relative tolerance for a reproduced metric that has none in the recipe.
@@ -43,6 +43,7 @@ pub enum ExpectedValue {
 
 struct Line {
     metric: String,
+    unit: Unit,
     expected: f64,
     measured: Option<f64>,
     tolerance: f64,
@@ -57,6 +58,16 @@ impl Line {
     fn passes(&self) -> bool {
         self.gap() <= self.tolerance
     }
+
+    /// Formats a value as `[expect]` would have it, and with more digits than a summary shows.
+    fn show(&self, value: f64) -> String {
+        match self.unit {
+            // The tolerance of a count may have decimals.
+            Unit::Count | Unit::Bytes => ((value * 100.0).round() / 100.0).to_string(),
+            Unit::Number | Unit::Fraction if value == 0.0 || value.abs() >= 1e-3 => format!("{value:.4}"),
+            Unit::Number | Unit::Fraction => format!("{value:.2e}"),
+        }
+    }
 }
 
 pub struct Verdict(Vec<Line>);
@@ -65,8 +76,9 @@ impl Verdict {
     pub fn of_expectations(expectations: &Expectations, summary: &Summary, folder: &Path) -> Result<Self> {
         let mut lines = Vec::new();
         for (metric, Expectation { value, tolerance, source }) in expectations {
-            let line = |metric, expected, measured| Line {
-                metric,
+            let line = |label, expected, measured| Line {
+                metric: label,
+                unit: catalog::metric(metric).unit,
                 expected,
                 measured,
                 tolerance: *tolerance,
@@ -98,7 +110,8 @@ impl Verdict {
             let tolerance = expectations
                 .get(metric)
                 .map_or(RELATIVE_TOLERANCE * expected.abs(), |expected| expected.tolerance);
-            Line { metric: label, expected, measured, tolerance, source: "the record".into() }
+            let unit = catalog::metric(metric).unit;
+            Line { metric: label, unit, expected, measured, tolerance, source: "the record".into() }
         };
         let untimed = recorded.iter().filter(|(metric, _)| !catalog::metric(metric).is_timing);
         let mut lines: Vec<Line> = untimed
@@ -127,19 +140,16 @@ impl Verdict {
     }
 
     pub fn table(&self, escape: Escape) -> Table {
-        let number = |value: f64| {
-            if value == 0.0 || value.abs() >= 1e-3 { format!("{value:.4}") } else { format!("{value:.2e}") }
-        };
         let mut table = Table::new();
         table.set_header(["metric", "expected", "measured", "tolerance", "source", "verdict"]);
         for line in &self.0 {
-            let measured = line.measured.map_or("none".into(), number);
+            let measured = line.measured.map_or("none".into(), |value| line.show(value));
             let verdict = if line.passes() { "pass" } else { "MISS" };
             table.add_row([
                 escape(&line.metric),
-                number(line.expected),
+                line.show(line.expected),
                 measured,
-                number(line.tolerance),
+                line.show(line.tolerance),
                 escape(&line.source),
                 verdict.into(),
             ]);
@@ -151,4 +161,13 @@ impl Verdict {
         let mut table = self.table(code_cell);
         atomic::write(&folder.join(FILE), format!("{}\n", table.load_style(presets::ASCII_MARKDOWN)))
     }
+}
+
+#[cfg(test)]
+#[test]
+fn counts_are_shown_without_decimals() {
+    let metrics = Metrics::from_iter([(crate::train::step::TOKENS.name.to_owned(), 104_192.0)]);
+    let verdict = Verdict::of_record(&Expectations::new(), [&metrics, &metrics], None).unwrap();
+    let table = verdict.table(str::to_owned).to_string();
+    assert!(table.contains(" 104192 ") && table.contains(" 1041.92 "), "{table}");
 }

@@ -58,7 +58,7 @@ impl Agreement {
     fn argmax_tokens(&self, target: &BaseModel, data: &Dataset) -> Result<Vec<u32>> {
         let (decoder, monitor) = (target.load(&self.backend)?, &target.files.source.store.monitor);
         let task = monitor.task(
-            "compare the int8 target with the unquantized one",
+            "comparing the int8 target with the unquantized one",
             monitor::Unit::Items,
             0,
             Self::LABELS as u64,

@@ -83,7 +83,7 @@ impl Answer {
     }
 
     fn task(&self, done: usize, prompts: &Dataset) -> Task {
-        let name = format!("answer {}", self.request.input());
+        let name = format!("generating answers for {}", self.request.input());
         self.request.store.monitor.task(name, Unit::Items, done as u64, prompts.len() as u64)
     }
 

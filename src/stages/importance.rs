@@ -46,7 +46,7 @@ impl LayerImportance {
     fn measure(&self, data: &Dataset) -> Result<Vec<f64>> {
         let (decoder, monitor) = (self.model.load(&self.backend)?, &self.model.files.source.store.monitor);
         let count = self.samples.min(data.len());
-        let task = monitor.task("rank layers", Unit::Items, 0, count as u64);
+        let task = monitor.task("ranking the layers", Unit::Items, 0, count as u64);
         let (mut cosines, mut tokens) = (vec![0.0; decoder.spec.layers.len()], 0);
         for index in 0..count {
             monitor.check_stop()?;

@@ -119,8 +119,12 @@ impl Labels {
     fn fill(&self, transcripts: &Transcripts, writer: &mut Writer) -> Result<()> {
         let Transcripts { labels, max_new_tokens, .. } = transcripts;
         let Request { store, seq_len, .. } = &self.request;
-        let task =
-            store.monitor.task("read labels", Unit::Items, writer.counts.rows as u64, labels.len() as u64);
+        let task = store.monitor.task(
+            "reading the labels",
+            Unit::Items,
+            writer.counts.rows as u64,
+            labels.len() as u64,
+        );
         for batch in labels[writer.counts.rows..].chunks(BATCH_FILES) {
             store.monitor.check_stop()?;
             let read = |transcript: &Transcript| match &transcript.label {

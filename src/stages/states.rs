@@ -209,7 +209,7 @@ impl States {
                 None => worker.insert((
                     target.load_first(self.spec.depth(), backend)?,
                     store.monitor.task(
-                        "store the target's hidden states",
+                        "storing the target's hidden states",
                         Unit::Items,
                         next as u64,
                         samples.len() as u64,

@@ -66,7 +66,7 @@ impl TokenizeText {
         let Request { store, files, .. } = &self.request;
         let first_held_out = Cell::new(None);
         let done = writer.counts.rows;
-        let task = store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, 0, 0);
+        let task = store.monitor.task(format!("tokenizing {}", self.request.input()), Unit::Items, 0, 0);
         let mut flush = |pieces: Vec<Piece>| {
             let start = writer.counts.rows;
             let encode = |(index, piece): (usize, &Piece)| {

@@ -74,7 +74,12 @@ impl TokenFiles {
                 shard.width
             )))
         };
-        let task = store.monitor.task(format!("check {path}"), Unit::Items, 0, shard.count as u64);
+        let task = store.monitor.task(
+            format!("checking the token ids in {path}"),
+            Unit::Items,
+            0,
+            shard.count as u64,
+        );
         for first in (0..shard.count).step_by(16 * BLOCK) {
             store.monitor.check_stop()?;
             let end = shard.count.min(first + 16 * BLOCK);

@@ -78,7 +78,7 @@ impl Tokenize {
         };
         let done = writer.counts.rows;
         let task =
-            store.monitor.task(format!("tokenize {}", self.request.input()), Unit::Items, done as u64, 0);
+            store.monitor.task(format!("tokenizing {}", self.request.input()), Unit::Items, done as u64, 0);
         let mut flush = |rows: Vec<Row>| {
             for samples in rows
                 .par_iter()

@@ -135,7 +135,7 @@ fn build_from_characters(store: &Store, corpora: &[Corpus]) -> Result<Files> {
 fn train(store: &Store, corpora: &[Corpus], size: usize) -> Result<Files> {
     let (sender, texts) = mpsc::sync_channel(64);
     let read = move || {
-        let task = store.monitor.task("train the tokenizer", Unit::Bytes, 0, 0);
+        let task = store.monitor.task("training the tokenizer", Unit::Bytes, 0, 0);
         let mut bytes = 0;
         for corpus @ Corpus { config, files, held_out, .. } in corpora {
             let mut send = holding_out(corpus.holdout_start(store)?, |piece, is_held_out| {

@@ -283,8 +283,12 @@ impl Transcribe {
             }
             (earlier, Some(worker)) => self.transcribe(batch, earlier, worker),
             (earlier, worker) => {
-                let task =
-                    store.monitor.task("transcribe", Unit::Items, batch.start as u64, clips.len() as u64);
+                let task = store.monitor.task(
+                    "transcribing the clips",
+                    Unit::Items,
+                    batch.start as u64,
+                    clips.len() as u64,
+                );
                 let processor = AudioProcessor::load(self.request.target(), backend)?;
                 let engine = load()?;
                 let gpu_budget = self.gpu_budget(is_resumed)?;

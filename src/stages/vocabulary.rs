@@ -46,7 +46,7 @@ impl TokenCounts {
         let monitor = &self.entry.store.monitor;
         let mut counts = vec![0; self.vocab];
         let indices = (0..data.len()).step_by(data.len().div_ceil(MAX_SAMPLES));
-        let task = monitor.task("count the labels", Unit::Items, 0, indices.len() as u64);
+        let task = monitor.task("choosing the draft vocabulary", Unit::Items, 0, indices.len() as u64);
         for (done, index) in (1..).zip(indices) {
             monitor.check_stop()?;
             let sample = data.get(index)?;

@@ -21,7 +21,8 @@ impl SweepRun<'_> {
                 waiting.push(trial);
             }
         }
-        let name = pause.map_or("trials".into(), |step| format!("trials to step {step}"));
+        let name =
+            pause.map_or("running the trials".into(), |step| format!("running the trials to step {step}"));
         let mut done = (trials.len() - waiting.len()) as u64;
         let task = monitor.task(name, Unit::Items, done, trials.len() as u64);
         let parallel = sweep.at_once().min(waiting.len()).max(1);

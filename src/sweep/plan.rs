@@ -45,7 +45,7 @@ fn plan_trials(
     mut plan: impl FnMut(&Candidate) -> Result<Trial>,
 ) -> Result<Vec<Trial>> {
     let monitor = &environment.store.monitor;
-    let task = monitor.task("check the trials", Unit::Items, 0, all.len() as u64);
+    let task = monitor.task("checking the trials", Unit::Items, 0, all.len() as u64);
     let mut groups: Vec<Vec<Trial>> = Vec::new();
     let mut by_id = HashMap::new();
     for (done, seeds) in (1..).zip(all) {

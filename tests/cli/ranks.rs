@@ -144,7 +144,7 @@ mod over_mpi {
         assert_ne!(interrupt(&project, "killed", &halves, 12, "KILL").code, Some(0));
         copy(&project.path("killed"), &project.path("moved"));
         interrupt(&project, "killed", &halves, 40, "USR1")
-            .expect(138, &["resuming from step", "stopped by signal 10"]);
+            .expect(138, &["resuming from step", "stopped by SIGUSR1"]);
         assert_eq!(project.json("killed/summary.json")["status"], "interrupted");
         project.attempt("killed", &halves).expect(0, &["resuming from step"]);
         project.assert_same_run("whole", "killed");

@@ -28,8 +28,12 @@ pub fn measure(
             .generate(&prompts[..1], 0)?;
     }
     let groups = groups(prompts.len(), batch_size);
-    let task =
-        plain.monitor.task(format!("decode {batch_size} at a time"), Unit::Items, 0, groups.len() as u64);
+    let task = plain.monitor.task(
+        format!("decoding (batch size {batch_size})"),
+        Unit::Items,
+        0,
+        groups.len() as u64,
+    );
     let mut all = vec![Measurements::default(); generators.len()];
     for (number, (pass, group)) in groups.into_iter().enumerate() {
         for index in (0..generators.len()).map(|turn| (number + turn) % generators.len()) {

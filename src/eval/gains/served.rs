@@ -124,8 +124,12 @@ pub fn measure_served(
         side.time(&requests[..1], 1, monitor)?;
     }
     let groups = groups(requests.len(), concurrency);
-    let task =
-        monitor.task(format!("send requests, {concurrency} at a time"), Unit::Items, 0, groups.len() as u64);
+    let task = monitor.task(
+        format!("sending requests ({concurrency} at a time)"),
+        Unit::Items,
+        0,
+        groups.len() as u64,
+    );
     let mut all = vec![Measurements::default(); 2];
     let first = drafted.counters()?;
     let mut before = first;

@@ -111,7 +111,7 @@ impl TaskScorer<'_> {
     /// The task's metrics, and each row's scores or text.
     pub fn run(&self, task: &Task) -> Result<(Metrics, Vec<Value>)> {
         let progress = self.monitor.task(
-            format!("task {}", task.name),
+            format!("evaluating on {}", task.name),
             monitor::Unit::Items,
             0,
             task.questions.len() as u64,

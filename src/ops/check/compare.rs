@@ -74,7 +74,7 @@ pub fn quick_check(backend: &Backend, op: Op) -> Finding {
 pub fn run(backend: &Backend, monitor: &Monitor) -> error::Result<Vec<Finding>> {
     let precision = if backend.bf16 { "bf16" } else { "f32" };
     let task =
-        monitor.task(format!("check the {precision} kernels"), Unit::Items, 0, cases::ALL.len() as u64);
+        monitor.task(format!("checking the {precision} kernels"), Unit::Items, 0, cases::ALL.len() as u64);
     let each = (1..).zip(cases::ALL).map(|(done, &(_, op, case))| {
         monitor.check_stop()?;
         let finding = finding(backend, op, case, true);
