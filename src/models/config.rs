@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::build::WeightPrecision;
 use super::drafts::{self, blocks, dflash, dspark, eagle_lite, eagle3};
@@ -118,10 +119,10 @@ impl Default for ModelKind {
 
 impl ModelKind {
     /// The kind that a `config.json` describes, or `None` for a standard decoder.
-    pub(super) fn of(config: &serde_json::Value) -> Option<Self> {
+    pub(super) fn of(config: &Value) -> Option<Self> {
         let is_fractus = config["model_type"] == fractus::MODEL_TYPE;
         let kind = drafts::method_of(config).or(is_fractus.then_some(fractus::MODEL_TYPE))?;
-        serde_json::from_value(serde_json::json!({ "kind": kind })).ok()
+        serde_json::from_value(json!({ "kind": kind })).ok()
     }
 
     pub(super) fn plan(&self, context: &BuildContext) -> Result<Box<dyn ModelSpec>> {
@@ -145,6 +146,22 @@ impl ModelConfig {
         if let ModelKind::Eagle3(config) = &mut self.kind {
             config.settle_depth(spec.drafting().slots);
         }
+    }
+
+    /// The settings that decide the weights which start at random, or `None` if all of them are loaded. A run's
+    /// lineage hashes this, so its form must not change.
+    pub fn random_init(&self, seed: u64, has_init: bool) -> Option<Value> {
+        if has_init && self.warm.requires_every_tensor() {
+            return None;
+        }
+        Some(match &self.kind {
+            ModelKind::Pretrained(_) => return None,
+            ModelKind::Llama(config) => json!([seed, config.initializer_range, null, null]),
+            ModelKind::Gpt2(config) => json!([seed, config.initializer_range, null, null]),
+            ModelKind::Fractus(config) => json!([seed, null, config.embedding_std, null]),
+            ModelKind::Eagle3(config) => json!([seed, null, null, config.head_from_target]),
+            _ => json!([seed, null, null, null]),
+        })
     }
 
     /// The models that this table refers to, with their keys.

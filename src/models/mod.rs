@@ -4,6 +4,7 @@ mod audio;
 mod build;
 mod causal_lm;
 mod checks;
+mod comparable;
 mod config;
 mod decoder;
 mod decoding;
@@ -25,6 +26,7 @@ pub mod vocabulary;
 
 pub use audio::{AudioProcessor, AudioPrompt, AudioSpec};
 pub use build::{BuildOptions, WeightPrecision};
+pub use comparable::ModelSettings;
 pub use config::{ModelConfig, StatesMode, TargetConfig};
 pub use decoder::{Decoder, HiddenStates, StatesRequest};
 pub use decoding::{CausalLm, Decoding, DraftRequest, Drafter, Feed, FiniteCheck, HiddenLayer, is_finite};

@@ -9,6 +9,7 @@ use crate::eval::TEST;
 use crate::flow::Flow;
 use crate::io::hash;
 use crate::metric::Basis;
+use crate::models::ModelSettings;
 use crate::results::{self, Lock};
 
 /// The keys that say what is read of a file.
@@ -131,19 +132,18 @@ impl Meaning {
         ])
     }
 
+    fn model(&self) -> ModelSettings<impl Fn(&str) -> Value> {
+        ModelSettings(|key: &str| self.get(&format!("model.{key}")).clone())
+    }
+
     fn predictions(&self) -> Value {
-        let slots = ["model.depth", "model.block_size", "model.chain"];
-        if slots.iter().all(|key| self.get(key).is_null()) && self.get("model.anchors").is_null() {
-            return Value::Null;
-        }
+        let model = self.model();
+        let Some(predictions) = model.predictions() else { return Value::Null };
         // The first revision of the held-out loss applied the draft positions' loss weights.
-        let has_weights = self.get("model.depth_decay").as_f64().is_some_and(|decay| decay != 1.0)
-            || self.get("model.slot_decay_gamma").is_number();
         let is_evaluated = !self.held_out.is_null() || !self.get("data.holdout").is_null();
-        let slots = self.all(&slots);
-        let is_one_slot = slots[0] == 1 || slots[1] == 2;
-        let kept_weights = has_weights && is_evaluated && !is_one_slot && self.revisions["eval"].is_null();
-        json!([self.get("model.kind"), slots, kept_weights, self.get("model.sample_from_anchor")])
+        let was_weighted =
+            model.has_decaying_slot_weights() && is_evaluated && self.revisions["eval"].is_null();
+        json!([predictions, was_weighted])
     }
 
     /// The task that a metric belongs to, without the keys that only say where its files are.
@@ -186,7 +186,7 @@ impl Meaning {
                 json!(self.get("model.draft_vocab_size").as_u64().map(|size| (size, self.selection())))
             }
             Basis::Predictions => self.predictions(),
-            Basis::Causality => json!(self.get("model.routing") == "last"),
+            Basis::Causality => json!(self.model().is_causal()),
             Basis::Objective => self.get("loss").clone(),
             Basis::OwnTerm => {
                 let mut term = self.get(metric).clone();
@@ -197,9 +197,7 @@ impl Meaning {
             }
             Basis::SlotWeights => {
                 let mixing = self.get("train.scheduled_sampling");
-                let weights =
-                    self.all(&["model.depth_decay", "model.slot_decay_gamma", "model.slot_weighting"]);
-                json!([weights, (mixing["mode"] == "replace").then_some(mixing)])
+                json!([self.model().slot_weights(), (mixing["mode"] == "replace").then_some(mixing)])
             }
             Basis::Target => json!([self.target, self.get("target.precision") == "int8"]),
             Basis::Decoding => json!([

@@ -25,20 +25,12 @@ pub fn of(folder: &Path) -> Result<Option<Lineage>> {
             run.map(of).transpose()?.flatten().map_or(from.hash.clone(), |parent| parent.start)
         }
         None => {
-            let model = json!(recipe.model);
             let files = ["model", "init"].map(|table| lock.models.get(table).map(|own| &own.files));
             let has_init = files[1].is_some();
-            let is_fully_loaded =
-                model["kind"] == "pretrained" || has_init && model["init_mismatch"] == "error";
-            let random_init = (!is_fully_loaded).then(|| {
-                json!([
-                    recipe.seed,
-                    model["initializer_range"],
-                    model["embedding_std"],
-                    model["head_from_target"]
-                ])
-            });
-            hash::of_json(&json!([files, layers, random_init, model["init_key"], model["init_rename"]]))
+            let random_init = recipe.model.random_init(recipe.seed, has_init);
+            let warm = &recipe.model.warm;
+            let renames = (!warm.init_rename.is_empty()).then_some(&warm.init_rename);
+            hash::of_json(&json!([files, layers, random_init, warm.init_key, renames]))
         }
     };
     Ok(Some(Lineage::new(start, if recipe.prune.is_some() { layers } else { Vec::new() })))

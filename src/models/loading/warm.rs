@@ -52,6 +52,13 @@ pub enum Mismatch {
     Crop,
 }
 
+impl WarmConfig {
+    /// Whether `init` must supply every tensor, so that none is left at random.
+    pub fn requires_every_tensor(&self) -> bool {
+        matches!(self.init_mismatch, Mismatch::Error)
+    }
+}
+
 pub struct WarmStart {
     pub source: Source,
     /// The `config.json` beside the weights, or that of their checkpoint's run; or null.
