@@ -30,6 +30,17 @@ impl Kind {
     }
 }
 
+/// What went wrong, for the few errors that a caller treats specially.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// A key that takes whole numbers has an invalid value.
+    ExpectedInteger,
+    /// A key that takes any number has an invalid value.
+    ExpectedNumber,
+    /// An expression reads a name that the recipe does not have.
+    UnknownName,
+}
+
 /// A stretch of text that a user wrote, to be underlined.
 #[derive(Debug, Clone)]
 pub struct Place {
@@ -42,6 +53,7 @@ pub struct Place {
 #[derive(Debug, Clone)]
 pub struct Details {
     pub kind: Kind,
+    pub cause: Option<Cause>,
     pub message: String,
     pub hint: Option<String>,
     /// The dotted recipe key to blame. Parts name keys; only the recipe knows where they were written.
@@ -56,7 +68,15 @@ pub struct Error(pub Box<Details>);
 
 impl Error {
     fn new(kind: Kind, message: String) -> Self {
-        Self(Box::new(Details { kind, message, hint: None, key: None, place: None, is_collective: false }))
+        Self(Box::new(Details {
+            kind,
+            cause: None,
+            message,
+            hint: None,
+            key: None,
+            place: None,
+            is_collective: false,
+        }))
     }
 
     pub fn input(message: impl Into<String>) -> Self {
@@ -79,6 +99,11 @@ impl Error {
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());
+        self
+    }
+
+    pub fn caused_by(mut self, cause: Cause) -> Self {
+        self.0.cause = Some(cause);
         self
     }
 

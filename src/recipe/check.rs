@@ -5,7 +5,7 @@ use toml::{Table, Value};
 
 use super::schema::Node;
 use super::template::is_template;
-use crate::error::{Error, Result, suggest};
+use crate::error::{Cause, Error, Result, suggest};
 
 pub fn join(table: &str, key: &str) -> String {
     if table.is_empty() { key.into() } else { format!("{table}.{key}") }
@@ -50,8 +50,19 @@ pub fn fits(node: Node, value: &Value) -> bool {
     }
 }
 
+/// Whether a key takes a value of this JSON Schema type, or a list of such values.
+fn takes(node: Node, type_name: &str) -> bool {
+    node.0["type"] == type_name
+        || node.list("anyOf").chain(node.0.get("items").map(Node)).any(|inner| takes(inner, type_name))
+}
+
 fn invalid_value(node: Node, key: &str, value: &Value) -> Error {
-    let error = Error::input(format!("`{key}` must be {}", node.expects())).key(key);
+    let mut error = Error::input(format!("`{key}` must be {}", node.expects())).key(key);
+    if takes(node, "integer") {
+        error = error.caused_by(Cause::ExpectedInteger);
+    } else if takes(node, "number") {
+        error = error.caused_by(Cause::ExpectedNumber);
+    }
     let unquoted = value.as_str().and_then(|text| text.parse::<Value>().ok());
     match value {
         Value::String(text) if node.0["enum"].is_array() => {
@@ -181,7 +192,8 @@ pub fn layer(node: Node, table: &Table, path: &str) -> Result<()> {
     Ok(())
 }
 
-/// Checks the merged recipe for missing keys and for keys of other kinds, and fills in default kinds.
+/// Checks the merged recipe for missing keys, keys of other kinds and values outside their own kind's limits, and
+/// fills in default kinds.
 pub fn whole(node: Node, table: &mut Table, path: &str) -> Result<()> {
     if let Some(kind) = node.default_kind() {
         table.entry("kind").or_insert(kind.into());
@@ -218,6 +230,11 @@ pub fn whole(node: Node, table: &mut Table, path: &str) -> Result<()> {
             ))
             .key(&key)
         })?;
+        // `layer` does not know the kind, so it passes a value that is valid for any kind with this key.
+        let is_in_several_kinds = node.keys(None).filter(|(other, _)| other == name).count() > 1;
+        if is_in_several_kinds && !child.has_keys() && !fits(child, value) {
+            return Err(invalid_value(child, &key, value));
+        }
         if let Some(inner) = value.as_table_mut().filter(|_| !child.is_any()) {
             whole(child, inner, &key)?;
         }

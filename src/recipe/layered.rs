@@ -14,7 +14,7 @@ use super::stored_sweep::SweepRecipe;
 use super::sweep::SweepConfig;
 use super::variables::{Computed, Evaluator, conform};
 use super::{axes, check, mixture, paths, pins, scope, template, unused, variants};
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
 use crate::results::RECIPE;
 
 /// All the layers of a recipe merged, which a sweep's axes may yet complete.
@@ -110,7 +110,7 @@ impl Layered {
         if let Err(error) = unused::check(&layers, &layered.values) {
             // Where a variable is misspelt in its only use, the unknown name says more.
             let misspelt = layered.sweep.is_none().then(|| layered.evaluate().err()).flatten();
-            let misspelt = misspelt.filter(|own| own.0.message.contains("unknown name"));
+            let misspelt = misspelt.filter(|own| own.0.cause == Some(Cause::UnknownName));
             return Err(misspelt.unwrap_or_else(|| layered.origins.locate(error)));
         }
         layered.values.remove("sweep");

@@ -12,7 +12,7 @@ use super::schema::Node;
 use super::scope::{Address, Scope, find};
 use super::template::{self, Piece};
 use super::{check, paths};
-use crate::error::{Error, Result, suggest};
+use crate::error::{Cause, Error, Result, suggest};
 use crate::results::Location;
 
 /// The longest chain of expressions that depend on each other.
@@ -95,11 +95,11 @@ impl<'a> Evaluator<'a> {
             return error;
         };
         error.0.message += &format!(", and `{}` gives {}", own.template, own.shown());
-        match own.value {
-            Value::Float(_) if error.0.message.contains("whole") => {
+        match (&own.value, error.0.cause) {
+            (Value::Float(_), Some(Cause::ExpectedInteger)) => {
                 error.hint("`//` divides whole numbers, and `| round | int` makes one")
             }
-            Value::String(_) if error.0.message.contains("number") => error.hint(
+            (Value::String(_), Some(Cause::ExpectedInteger | Cause::ExpectedNumber)) => error.hint(
                 "to get a number, the string must be a single expression that gives one, with \
                  no text around it",
             ),
@@ -250,7 +250,9 @@ impl<'a> Evaluator<'a> {
         } else {
             suggest(name, written)
         };
-        Error::input(format!("`${{{source}}}` reads the unknown name `{key}`")).hint(hint)
+        Error::input(format!("`${{{source}}}` reads the unknown name `{key}`"))
+            .hint(hint)
+            .caused_by(Cause::UnknownName)
     }
 }
 

@@ -32,9 +32,10 @@ const DEFAULT_DEPTH: usize = 7;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Eagle3Config {
-    /// The three target layers whose hidden states the draft reads, counted from 0. For a target with L layers, by
-    /// default 1, ⌊L/2⌋ − 1 and L − 4. For a target with few layers, they are spread so that none repeats.
-    #[schemars(length(min = 3, max = 3))]
+    /// The target layers whose hidden states the draft reads, counted from 0. For a target with L layers, by default
+    /// 1, ⌊L/2⌋ − 1 and L − 4. For a target with few layers, they are spread so that none repeats. EAGLE-3 as
+    /// published reads three layers, and llama.cpp loads no other number.
+    #[schemars(length(min = 1, max = 256))]
     pub target_layers: Option<Vec<usize>>,
     /// How many tokens ahead the draft predicts in training: SpecForge's `ttt_length`. By default that of the `init`
     /// draft, or else 7.
@@ -45,7 +46,7 @@ pub struct Eagle3Config {
     pub depth_decay: f64,
     /// Initializes the draft's LM head as a copy of the target's, rather than at random.
     pub head_from_target: bool,
-    /// Applies a separate RMS norm to each of the three hidden states. Without it, the large hidden states of a
+    /// Applies a separate RMS norm to each target layer's hidden state. Without it, the large hidden states of a
     /// target's deep layers can dominate the output of the draft's own layer until late in training. Off by default.
     pub fc_norm: Option<bool>,
     #[serde(flatten)]
