@@ -37,6 +37,22 @@ pub fn rename_base(source: &Source, folder: &Path, destination: &Path) -> Result
     atomic::write_json(&path, &config)
 }
 
+/// The adapter's model card. It names its base only if that is a hub model, since a local path means nothing to a
+/// reader.
+fn card(hub_base: Option<&str>, rank: usize) -> String {
+    let base_model = hub_base.map(|name| format!("base_model: {name}\n")).unwrap_or_default();
+    format!(
+        "---\nlibrary_name: peft\n{base_model}tags:\n- runner\n- lora\n---\n\n\
+         # A LoRA adapter\n\n\
+         This adapter of rank {rank} was trained with runner, a command-line tool that trains models from TOML \
+         recipes.\n\n\
+         ## Usage\n\n\
+         Load the model that `base_model_name_or_path` in `{ADAPTER_CONFIG}` names as `base_model`, and replace \
+         `THIS_FOLDER` with the path of the adapter's folder.\n\n\
+         ```python\nfrom peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, \"THIS_FOLDER\")\n```\n"
+    )
+}
+
 /// Fills `folder`, which is then renamed to `destination`.
 pub fn write(model: &dyn Model, folder: &Path, destination: &Path) -> Result<()> {
     let no_adapter = || {
@@ -51,6 +67,7 @@ pub fn write(model: &dyn Model, folder: &Path, destination: &Path) -> Result<()>
         write_state(state, &inside)?;
     }
     let (base, revision) = base_of(source, folder, destination)?;
+    atomic::write(&folder.join("README.md"), card(revision.map(|_| base.as_str()), rank))?;
     let config = json!({
         "peft_type": "LORA",
         "task_type": (!has_audio).then_some("CAUSAL_LM"),

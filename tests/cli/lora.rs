@@ -133,6 +133,7 @@ fn checkpoints_hold_only_the_adapter_and_resume_exactly() {
             .iter()
             .all(|own| adapter(own) == adapter("run/adapter"))
     );
+    assert!(project.text("run/adapter/README.md").starts_with("---\nlibrary_name: peft\ntags:"));
     assert!(adapter("run/adapter-ema") != adapter("run/adapter"));
     assert_eq!(project.json("run/adapter/base/config.json")["num_hidden_layers"], 2);
 }
