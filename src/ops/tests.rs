@@ -167,13 +167,7 @@ proptest! {
 
     #[test]
     fn objectives_match(rows in 1..9usize, width in 2..700usize, padding in -1..2isize) {
-        let objectives = [
-            (Objective::CrossEntropy { target_labels: false }, 0.3),
-            (Objective::CrossEntropy { target_labels: true }, 0.9),
-            (Objective::Kl { temperature: 2.0, reverse: false }, 0.5),
-            (Objective::Kl { temperature: 0.7, reverse: true }, 1.5),
-            (Objective::TotalVariation, 0.7),
-        ];
+        let objectives = &check::cases::OBJECTIVES[..5];
         let target = (random(2, &[rows, width.saturating_add_signed(padding)]) * 4.0).unwrap();
         let tokens = |step: usize, gap: usize| Vec::from_iter((0..rows).map(|row| if row % gap == 1 { NONE } else { (row * step % width) as u32 }));
         let labels = tokens(37, 4);
@@ -181,7 +175,7 @@ proptest! {
         let teacher_logits = TeacherLogits { logits: target.clone(), argmax: Tensor::new(tokens(11, 3), &Device::Cpu).unwrap() };
         let truth = Truth { labels: &labels, target: Some(&teacher_logits) };
         let run = |backend: &Backend| {
-            let scored = score(backend, (random(1, &[rows, width]) * 4.0).unwrap(), &truth, &objectives, Some(&scales)).unwrap();
+            let scored = score(backend, (random(1, &[rows, width]) * 4.0).unwrap(), &truth, objectives, Some(&scales)).unwrap();
             [scored.argmax, scored.losses, scored.gradient.unwrap(), probabilities(backend, &target, width - 1, None, Sampling::at(0.8)).unwrap()]
         };
         let slow = run(&REFERENCE);
