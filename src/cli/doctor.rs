@@ -14,7 +14,7 @@ pub struct DoctorArguments {
     /// The device to check: `auto`, `cpu`, `cuda` or `cuda:N`
     #[arg(long, default_value = "auto")]
     device: String,
-    /// Print it as JSON
+    /// Print the report as JSON
     #[arg(long)]
     json: bool,
 }
@@ -29,10 +29,10 @@ impl DoctorArguments {
         let (bf16_path, int8_path) = (ops::bf16_path(), ops::int8_path());
         let checked = backend.open_unchecked(store)?.unwrap_or("CPU".into());
         let [f32, bf16] = [false, true].map(|bf16| check::run(&backend.in_precision(bf16), &store.monitor));
-        let findings = Vec::from_iter(f32?.into_iter().chain(bf16?).chain(check::twins()));
+        let findings = Vec::from_iter(f32?.into_iter().chain(bf16?).chain(check::native_matmuls()));
         let wrong = findings.iter().filter(|finding| !finding.agrees()).count();
         let ending = if wrong == 0 { Ending::Done } else { Ending::Failed };
-        // A kernel that faults takes the device with it.
+        // After a kernel has crashed, the device cannot be used any more.
         let rate = (wrong == 0).then(|| check::matmul_rate(&backend)).transpose()?;
         let version = env!("CARGO_PKG_VERSION");
         if self.json {
@@ -51,15 +51,15 @@ impl DoctorArguments {
         let header = ["op", "precision", "largest error", "tolerance", "verdict"].map(String::from);
         let verdict = match rate {
             Some(rate) => format!(
-                "all agree; a large matmul ({}) runs at {:.0} GFLOP/s",
+                "all checks passed; a large matmul ({}) runs at {:.0} GFLOP/s",
                 backend.arithmetic(),
                 rate / 1e9
             ),
-            None => format!("{wrong} of {} DISAGREE", findings.len()),
+            None => format!("{wrong} of {} checks FAILED", findings.len()),
         };
         let built_from = commit.map(|commit| format!(" ({commit})")).unwrap_or_default();
         let text = format!(
-            "runner: {version}{built_from}\nCPU:    {cpu}; bf16 by {bf16_path}, int8 by {int8_path}\n{gpus}cache:  {}\n\nKernels on the {checked}, against their references:\n{}{verdict}\n",
+            "runner: {version}{built_from}\nCPU:    {cpu}; bf16 matmul: {bf16_path}, int8 matmul: {int8_path}\n{gpus}cache:  {}\n\nKernels on the {checked}, compared with their reference implementations:\n{}{verdict}\n",
             store.cache.display(),
             table(header, findings.iter().map(row)),
         );

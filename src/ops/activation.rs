@@ -1,4 +1,4 @@
-//! Ops on each number alone: activations, gated linear units and scaling.
+//! Elementwise ops: activations, gated linear units and scaling.
 
 use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
@@ -21,9 +21,9 @@ fn map(a: &Tensor, b: &Tensor, each: impl Fn(f32, f32) -> f32 + Sync) -> Result<
     })
 }
 
-/// The gradients of the gate and of what it multiplies.
+/// The gradients of `gate` and `up`.
 fn glu_backward(
-    curve: impl ActivationFn,
+    function: impl ActivationFn,
     [gate, up]: &[Tensor; 2],
     grad: &Tensor,
 ) -> Result<Vec<Option<Tensor>>> {
@@ -38,8 +38,8 @@ fn glu_backward(
     blocks.for_each(|(block, (d_gate, d_up))| {
         let inputs = gate[block * GRAIN..].iter().zip(&up[block * GRAIN..]).zip(&grad[block * GRAIN..]);
         wide!(for ((d_gate, d_up), ((&gate, up), &grad)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
-            d_gate.write(curve.times_derivative(grad * up, gate));
-            d_up.write(curve.times_value(grad, gate));
+            d_gate.write(function.times_derivative(grad * up, gate));
+            d_up.write(function.times_value(grad, gate));
         })
     });
     // SAFETY: the inputs are as long as these, so the loop wrote every element.
@@ -64,18 +64,18 @@ impl Tape {
             return self.plain(&[x], &[], |t| reference::layers::activate(&t[0], activation));
         }
         let input = x.detach();
-        let output = with_activation!(activation, |curve| map(
+        let output = with_activation!(activation, |function| map(
             &input,
             &input,
             #[inline(always)]
-            |x, _| curve.value(x)
+            |x, _| function.value(x)
         ))?;
         self.record(&[x], &[], output, move |grad| {
-            let d_x = with_activation!(activation, |curve| map(
+            let d_x = with_activation!(activation, |function| map(
                 &grad,
                 &input,
                 #[inline(always)]
-                |grad, x| curve.times_derivative(grad, x)
+                |grad, x| function.times_derivative(grad, x)
             ));
             Ok(vec![Some(d_x?)])
         })
@@ -91,14 +91,14 @@ impl Tape {
         } else if !self.backend.fast() {
             return self.plain(&[gate, up], &[], |t| reference::layers::activate(&t[0], activation)? * &t[1]);
         }
-        let output = with_activation!(activation, |curve| map(
+        let output = with_activation!(activation, |function| map(
             &saved[0],
             &saved[1],
             #[inline(always)]
-            |gate, up| curve.value(gate) * up
+            |gate, up| function.value(gate) * up
         ))?;
         self.record(&[gate, up], &[], output, move |grad| {
-            with_activation!(activation, |curve| glu_backward(curve, &saved, &grad))
+            with_activation!(activation, |function| glu_backward(function, &saved, &grad))
         })
     }
 
@@ -106,10 +106,10 @@ impl Tape {
         if factor == 1.0 { Ok(x.clone()) } else { self.scale_with(x, factor, None) }
     }
 
-    /// Multiplies by the one number of a buffer.
+    /// Multiplies by a scalar that is stored as a buffer.
     pub fn scale_by(&self, x: &Value, buffer: &Param) -> Result<Value> {
         if buffer.trains() || buffer.spec().count() != 1 {
-            bail!("scale_by: {} is not one frozen number", buffer.name());
+            bail!("scale_by: {} is not a frozen scalar", buffer.name());
         }
         self.scale_with(x, 1.0, Some(buffer.clone()))
     }

@@ -1,4 +1,4 @@
-//! The arguments and results that an op shares with its CPU, CUDA and reference forms.
+//! The arguments and results that an op shares between its CPU, CUDA and reference implementations.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub struct Linear {
     pub lora: Option<Lora>,
 }
 
-/// It adds `scale·x·Aᵀ·Bᵀ` to a linear layer's output.
+/// A LoRA adapter, which adds `scale·x·Aᵀ·Bᵀ` to a linear layer's output.
 #[derive(Clone)]
 pub struct Lora {
     /// `[rank, in]` and `[out, rank]`
@@ -38,7 +38,7 @@ impl Linear {
     }
 }
 
-/// It multiplies by `weight + offset`, or without a weight by `offset`.
+/// An RMS norm or a layer norm. Its gain is `weight + offset`, or just `offset` if it has no weight.
 #[derive(Clone)]
 pub struct Norm {
     pub size: usize,
@@ -89,7 +89,7 @@ pub struct Heads {
 }
 
 impl Heads {
-    /// Query heads for each key head.
+    /// The number of query heads that share each KV head.
     pub fn group(&self) -> usize {
         self.query / self.kv
     }
@@ -99,7 +99,7 @@ impl Heads {
     }
 }
 
-/// Keys and values, `[keys, kv heads · dim]`, and the range of them that each query sees.
+/// Keys and values, `[keys, kv heads · dim]`, and the range of them that each query attends to.
 /// Neither end of the ranges may decrease from one query to the next.
 #[derive(Clone)]
 pub struct Segment {
@@ -111,14 +111,16 @@ pub struct Segment {
 /// What linear attention needs beside its queries, keys and values.
 #[derive(Clone)]
 pub struct Levels {
+    /// For each level, what is added to the queries and keys before the feature map.
     pub offsets: Arc<[f32]>,
     /// The rows of each sequence. They follow each other, from row 0.
     pub spans: Arc<[Range<usize>]>,
-    /// Before those rows, as `[sequences, heads, levels, dim, dim + 1]`. No gradient reaches it.
+    /// The recurrent state before those rows, as `[sequences, heads, levels, dim, dim + 1]`. No gradient reaches it.
     pub state: Tensor,
 }
 
-/// A router: one step of coupled oscillators, whose mean phase points at some experts on a circle.
+/// A Kuramoto router. The experts are points on a circle. After one step of the coupled oscillators, a token goes to
+/// the experts that are nearest to their mean phase.
 #[derive(Clone)]
 pub struct Oscillators {
     /// The frequencies, and the coupling's two factors: `[count]`, `[count, rank]` and `[rank]`.
@@ -145,11 +147,11 @@ impl DeltaHeads {
     }
 }
 
-/// What the gated delta rule needs beside its rows.
+/// The shape and the parameters of the gated delta rule.
 #[derive(Clone)]
 pub struct DeltaRule {
     pub heads: DeltaHeads,
-    /// Each has a number for each value head.
+    /// This and `dt_bias` have one element for each value head.
     pub a_log: Param,
     pub dt_bias: Param,
 }
@@ -158,7 +160,7 @@ pub struct DeltaRule {
 #[derive(Debug, Clone)]
 pub struct Span {
     pub rows: Range<usize>,
-    /// Which of the stored states it starts from. That becomes the state after the first `kept` rows.
+    /// The index of the stored state that it starts from. That is overwritten with the state after the first `kept` rows.
     pub state: usize,
     pub kept: usize,
 }
@@ -176,8 +178,9 @@ pub enum Objective {
     Lk { log: bool },
 }
 
-/// The 3 in LK's λ, and the least overlap whose logarithm is taken.
+/// The 3 in LK's λ = exp(−3α).
 pub const LK_DECAY: f32 = 3.0;
+/// The overlap is clamped to at least this before its logarithm is taken.
 pub const LK_FLOOR: f32 = 1e-5;
 
 impl Objective {
@@ -187,13 +190,13 @@ impl Objective {
 }
 
 /// What the rows of a chunk are compared with. A token that the model's vocabulary lacks is [`NONE`],
-/// and an objective that rests on it is zero in that row.
+/// and an objective that needs that token is zero in that row.
 pub struct Truth<'a> {
     pub labels: &'a [u32],
     pub target: Option<&'a TeacherLogits>,
 }
 
-/// The target's view of those rows.
+/// The target's logits for the rows of a chunk.
 pub struct TeacherLogits {
     /// Where two vocabularies differ in size, the tokens that only one has are padding, and are left out.
     pub logits: Tensor,
@@ -205,23 +208,23 @@ pub(super) struct ScoreArgs<'a> {
     pub truth: &'a Truth<'a>,
     pub target_argmax: Vec<u32>,
     pub objectives: &'a [(Objective, f32)],
-    /// The columns that both vocabularies have.
+    /// The number of columns that both vocabularies have.
     pub shared: usize,
 }
 
 impl ScoreArgs<'_> {
-    /// For each row, the token that the objective rests on.
+    /// For each row, the objective's label: the data's token or the target's argmax.
     pub fn tokens(&self, objective: Objective) -> &[u32] {
         if objective.reads_target() { &self.target_argmax } else { self.truth.labels }
     }
 }
 
-/// It stays on the device.
+/// The results of `score`, which stay on the device.
 pub struct Scored {
     /// `[rows, objectives]`
     pub losses: Tensor,
     pub argmax: Tensor,
-    /// Of Σ scale·weight·loss, over rows and objectives.
+    /// The gradient of Σ scale·weight·loss, summed over rows and objectives, with respect to the logits.
     pub gradient: Option<Tensor>,
 }
 
@@ -256,26 +259,27 @@ impl Sampling {
 #[derive(Debug, Clone, Copy)]
 pub struct Proposal {
     pub token: u32,
-    /// Which row of the draft's probabilities it was drawn from, or [`NONE`] if it was certain.
+    /// The row of the draft's probabilities that it was sampled from, or [`NONE`] if it was chosen deterministically.
     pub row: u32,
 }
 
 /// The random numbers, from 0 to 1, that choose one token.
 #[derive(Debug, Clone, Copy)]
 pub struct Draw {
+    /// The point of the cumulative distribution at which the token is taken.
     pub point: f64,
-    /// A proposal for this place, and the coin that decides on it.
+    /// A draft's proposal for this position, and the random number that accepts or rejects it.
     pub against: Option<(Proposal, f64)>,
 }
 
 /// Muon's update of one tensor. The last two axes are a matrix's, so a stack updates as its separate matrices.
 pub struct MuonStep<'a> {
     pub param: &'a Param,
-    /// The gradient's running mean.
+    /// The momentum buffer: the gradient's running mean.
     pub mean: &'a Tensor,
     /// The learning rate, times the scale for the matrix's shape.
     pub rate: f64,
-    /// What weight decay leaves of the weight.
+    /// The factor that weight decay multiplies the weight by.
     pub keep: f64,
     pub momentum: f64,
 }

@@ -10,7 +10,7 @@ use super::{Heads, Segment, Tape, Value, reference};
 fn check(queries: &Tensor, segments: &[Segment], heads: Heads) -> Result<()> {
     let (rows, width) = queries.dims2()?;
     if !heads.query.is_multiple_of(heads.kv) {
-        bail!("attention: the query heads of {heads:?} are no multiple of its key heads");
+        bail!("attention: the query heads of {heads:?} are not a multiple of its KV heads");
     }
     for Segment { keys, values, bounds } in segments {
         let (count, key_width) = keys.tensor.dims2()?;
@@ -45,7 +45,7 @@ fn on_cpu<R>(
 }
 
 impl Tape {
-    /// The segments share one softmax. A query that sees nothing gives zeros.
+    /// The segments share one softmax. A query that attends to no key gives zeros.
     pub fn attention(&self, queries: &Value, segments: &[Segment], heads: Heads) -> Result<Value> {
         check(&queries.tensor, segments, heads)?;
         let pairs = segments.iter().flat_map(|segment| [&segment.keys, &segment.values]);

@@ -8,11 +8,11 @@ use candle_core::{Result, Tensor, Var, bail};
 use super::cpu::{map_rows, read, row};
 use super::{Backend, Param};
 
-/// An activation. Only ops can compute with it, so nothing cuts its gradient unseen.
+/// An activation. Only ops can compute with it, so nothing can silently cut its gradient.
 #[derive(Debug, Clone)]
 pub struct Value {
     pub(super) tensor: Tensor,
-    /// Its place on the tape, if a gradient flows through it.
+    /// Its id on the tape, if a gradient flows through it.
     id: Option<usize>,
 }
 
@@ -21,7 +21,7 @@ impl Value {
         Self { tensor, id: None }
     }
 
-    /// The numbers, without their gradient.
+    /// The tensor, detached from the tape.
     pub fn detach(&self) -> Tensor {
         self.tensor.clone()
     }
@@ -31,7 +31,7 @@ impl Value {
     }
 }
 
-/// Takes the outputs' gradients, adds to the parameters' own, and gives the inputs'.
+/// Takes the outputs' gradients, accumulates the parameters' gradients, and returns the inputs' gradients.
 type Backward = Box<dyn FnOnce(Vec<Tensor>) -> Result<Vec<Option<Tensor>>>>;
 
 struct Node {
@@ -61,7 +61,7 @@ impl Tape {
         Value { tensor, id: self.recording.then(|| self.next_id.replace(self.next_id.get() + 1)) }
     }
 
-    /// Adds an op with any number of outputs. If nothing before it trains, `backward` is dropped.
+    /// Adds an op with any number of outputs. If no input or parameter needs a gradient, `backward` is dropped.
     pub(super) fn record_many(
         &self,
         inputs: &[&Value],
@@ -130,8 +130,8 @@ impl Tape {
         })
     }
 
-    /// Runs the pure function `f` without keeping its activations, and again in the backward pass.
-    /// `params` are those that it uses.
+    /// Activation checkpointing: runs the pure function `f` without keeping its activations, and again in the
+    /// backward pass. `params` are the parameters that it uses.
     pub fn recompute(
         &self,
         inputs: &[&Value],
@@ -150,7 +150,7 @@ impl Tape {
         })
     }
 
-    /// [`Self::recompute`], or with `wanted` off just `f`.
+    /// [`Self::recompute`] if `wanted`, and otherwise a plain call of `f`.
     pub fn recompute_if(
         &self,
         wanted: bool,
@@ -168,22 +168,23 @@ impl Tape {
         self.record(&[a, b], &[], add(&self.backend, &a.tensor, &b.tensor)?, |grad| Ok(vec![Some(grad); 2]))
     }
 
-    /// Sends the `seeds`' gradients back, freeing each node as it goes. Parameters keep their own
-    /// gradients; those of `leaves` are returned.
+    /// Backpropagates from `seeds`, which are outputs with their gradients, and frees each node as it goes.
+    /// Parameters accumulate their own gradients, and those of `leaves` are returned.
     pub fn backward(self, seeds: Vec<(Value, Tensor)>, leaves: &[Value]) -> Result<Vec<Option<Tensor>>> {
         let Self { backend, nodes, .. } = self;
         let mut grads: HashMap<usize, Tensor> = HashMap::new();
-        let deposit = |grads: &mut HashMap<usize, Tensor>, id: Option<usize>, grad: Tensor| -> Result<()> {
-            let Some(id) = id else { return Ok(()) };
-            let total = match grads.remove(&id) {
-                Some(earlier) => add(&backend, &earlier, &grad)?,
-                None => grad,
+        let accumulate =
+            |grads: &mut HashMap<usize, Tensor>, id: Option<usize>, grad: Tensor| -> Result<()> {
+                let Some(id) = id else { return Ok(()) };
+                let total = match grads.remove(&id) {
+                    Some(earlier) => add(&backend, &earlier, &grad)?,
+                    None => grad,
+                };
+                grads.insert(id, backend.round(total)?);
+                Ok(())
             };
-            grads.insert(id, backend.round(total)?);
-            Ok(())
-        };
         for (value, grad) in seeds {
-            deposit(&mut grads, value.id, grad)?;
+            accumulate(&mut grads, value.id, grad)?;
         }
         for node in nodes.into_inner().into_iter().rev() {
             if node.outputs.iter().all(|(id, _)| !grads.contains_key(id)) {
@@ -196,7 +197,7 @@ impl Tape {
             let downstream = (node.backward)(upstream.collect::<Result<_>>()?)?;
             for (id, grad) in node.inputs.into_iter().zip(downstream) {
                 if let Some(grad) = grad {
-                    deposit(&mut grads, id, grad)?;
+                    accumulate(&mut grads, id, grad)?;
                 }
             }
         }

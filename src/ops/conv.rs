@@ -1,4 +1,4 @@
-//! A short causal convolution of each channel along its sequence.
+//! A short causal depthwise convolution along the sequence.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::cpu::simd::wide;
 use super::cpu::{map_rows, read, row, write};
 use super::{Param, Tape, Value, reference};
 
-/// The channels that one task sums a weight's gradient for.
+/// The number of channels in one parallel task of the weight's gradient.
 const CHANNELS: usize = 256;
 
 #[inline(always)]

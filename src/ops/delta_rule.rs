@@ -3,7 +3,7 @@
 //! Each value head has a state S of `[key_dim, value_dim]`. With γ = exp(−exp(A_log)·softplus(a + dt_bias)) and
 //! β = sigmoid(b), a token makes S ← γS, then S ← S + k·δᵀ with δ = β(v − Sᵀk), and gives Sᵀq.
 //!
-//! Every form scans in token order. A scan in chunks would differ from decoding in its last bits, and drafts would
+//! Every implementation scans in token order. A scan in chunks would differ from decoding in its last bits, and drafts would
 //! then change the target's output.
 
 use std::sync::Arc;
@@ -79,7 +79,7 @@ impl Scan {
         })
     }
 
-    /// Each task's outputs and errors.
+    /// Each task's outputs, and its prediction errors v − Sᵀk, which the backward pass needs.
     fn forward(&self, states: Option<&Tensor>) -> Result<Vec<[Vec<f32>; 2]>> {
         let DeltaHeads { value: heads, key_dim, value_dim, .. } = self.rule.heads;
         let Some(states) = states else {
@@ -106,21 +106,21 @@ impl Scan {
             let mut all =
                 own.backward(&errors, features(grad, rows.start, head, heads.value, heads.value_dim));
             // From here on, `log_decays` and `betas` hold the gradients of a and b.
-            let mut of_params = [0.0; 2];
+            let mut d_params = [0.0; 2];
             for (token, row) in rows.clone().enumerate() {
                 let (a, beta) = (a[row * heads.value + head], own.betas[token]);
-                of_params[0] += all.log_decays[token] * self.log_decay(head, a);
+                d_params[0] += all.log_decays[token] * self.log_decay(head, a);
                 all.log_decays[token] *= -self.rates[head] * sigmoid(a + self.biases[head]);
-                of_params[1] += all.log_decays[token];
+                d_params[1] += all.log_decays[token];
                 all.betas[token] *= beta * (1.0 - beta);
             }
-            (all, of_params)
+            (all, d_params)
         })?;
-        let (results, of_params): (Vec<Gradients>, Vec<[f32; 2]>) = results.into_iter().unzip();
+        let (results, d_params): (Vec<Gradients>, Vec<[f32; 2]>) = results.into_iter().unzip();
         for (index, param) in [&self.rule.a_log, &self.rule.dt_bias].into_iter().enumerate() {
             if param.trains() {
                 write(&param.gradient()?, |total| {
-                    of_params
+                    d_params
                         .iter()
                         .enumerate()
                         .for_each(|(task, own)| total[task % heads.value] += own[index]);
@@ -143,8 +143,9 @@ fn features(data: &[f32], first_row: usize, head: usize, heads: usize, dim: usiz
 }
 
 impl Tape {
-    /// `inputs` are the queries, keys, values, a and b. The spans follow each other from row 0. They start from
-    /// zeros; or while decoding from `states`, which is f32 `[sequences, value heads, key_dim, value_dim]`, and changes in place.
+    /// `inputs` are the queries, keys, values, a and b. The spans follow each other from row 0. In training they start
+    /// from a zero state. In decoding they start from `states`, an f32 `[sequences, value heads, key_dim, value_dim]`
+    /// that is updated in place.
     pub fn delta_rule(
         &self,
         inputs: [&Value; 5],
@@ -171,7 +172,9 @@ impl Tape {
                 || !spans.is_sorted_by(|a, b| a.state < b.state)
                 || spans.iter().any(|span| span.state >= states.dims()[0]))
         {
-            bail!("delta_rule: {states:?} must fit {spans:?}, and pass no gradient on");
+            bail!(
+                "delta_rule: {states:?} must fit {spans:?}, and cannot be used when gradients are recorded"
+            );
         }
         if let Some(gpu) = &self.backend.gpu {
             return gpu.delta_rule(self, inputs, rule, spans, states);

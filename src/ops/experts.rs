@@ -1,4 +1,4 @@
-//! Sending each token to its k experts, and back. In between, rows are sorted by expert, so that each
+//! Dispatching each token to its top k experts, and combining their outputs. In between, rows are sorted by expert, so that each
 //! expert's weights are read once.
 
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use super::cuda::Tiles;
 use super::{Backend, Linear, Tape, Value, reference};
 
 pub struct Dispatch {
-    /// `[tokens, k]`, the likeliest first.
+    /// Each token's experts, as `[tokens, k]`, with the highest gate first.
     pub choices: Tensor,
-    /// For each expert, its tokens.
+    /// The number of tokens that each expert gets.
     pub counts: Tensor,
     order: Order,
 }
@@ -67,7 +67,8 @@ impl Dispatch {
         })
     }
 
-    /// For each token, the softmax of its own row of `logits` at its choices; with `renormalise`, among those alone.
+    /// The routing weights: each token's softmax of `logits`, at its chosen experts. With `renormalise`, the softmax
+    /// is over the chosen experts only.
     pub fn weights(&self, tape: &Tape, logits: &Value, renormalise: bool) -> Result<Value> {
         let (tokens, k) = self.choices.dims2()?;
         let (rows, experts) = logits.tensor.dims2()?;
@@ -82,32 +83,37 @@ impl Dispatch {
         }
         let choices: Vec<u32> = self.choices.flatten_all()?.to_vec1()?;
         let all = &*read::<f32>(&logits.tensor)?;
-        let shares = map_rows(tokens, experts, |token, shares| {
+        let probabilities = map_rows(tokens, experts, |token, probabilities| {
             let logits = row(all, token, experts);
             let top = max(logits);
-            let counts = |expert: &usize| !renormalise || row(&choices, token, k).contains(&(*expert as u32));
-            (0..experts).filter(counts).for_each(|expert| shares[expert] = exp(logits[expert] - top));
-            let total: f32 = shares.iter().sum();
-            shares.iter_mut().for_each(|share| *share /= total);
+            let is_included =
+                |expert: &usize| !renormalise || row(&choices, token, k).contains(&(*expert as u32));
+            (0..experts)
+                .filter(is_included)
+                .for_each(|expert| probabilities[expert] = exp(logits[expert] - top));
+            let total: f32 = probabilities.iter().sum();
+            probabilities.iter_mut().for_each(|probability| *probability /= total);
         })?;
-        let weights = shares.gather(&self.choices, 1)?;
+        let weights = probabilities.gather(&self.choices, 1)?;
         tape.record(&[logits], &[], weights.clone(), move |grad| {
-            let (shares, weights, grad) =
-                (&*read::<f32>(&shares)?, &*read::<f32>(&weights)?, &*read::<f32>(&grad)?);
+            let (probabilities, weights, grad) =
+                (&*read::<f32>(&probabilities)?, &*read::<f32>(&weights)?, &*read::<f32>(&grad)?);
             let d_logits = map_rows(tokens, experts, |token, out| {
-                let (shares, grad) = (row(shares, token, experts), row(grad, token, k));
+                let (probabilities, grad) = (row(probabilities, token, experts), row(grad, token, k));
                 row(&choices, token, k)
                     .iter()
                     .zip(grad)
                     .for_each(|(&expert, &grad)| out[expert as usize] = grad);
                 let mean = dot(grad, row(weights, token, k));
-                out.iter_mut().zip(shares).for_each(|(out, share)| *out = share * (*out - mean));
+                out.iter_mut()
+                    .zip(probabilities)
+                    .for_each(|(out, probability)| *out = probability * (*out - mean));
             });
             Ok(vec![Some(d_logits?)])
         })
     }
 
-    /// From a row for each token, to the sorted rows.
+    /// Copies each token's row once for each of its experts, sorted by expert.
     pub fn spread(&self, tape: &Tape, x: &Value) -> Result<Value> {
         match &self.order {
             Order::Sorted { sources, .. } => tape.select_rows(x, sources),
@@ -115,7 +121,7 @@ impl Dispatch {
         }
     }
 
-    /// Each sorted row through its expert's layer of the stack.
+    /// Applies to each sorted row its expert's linear layer in the stack.
     pub fn project(&self, tape: &Tape, x: &Value, stack: &Linear) -> Result<Value> {
         match &self.order {
             Order::Sorted { counts, .. } => tape.grouped(x, stack, counts),
@@ -123,7 +129,7 @@ impl Dispatch {
         }
     }
 
-    /// Each sorted row times its expert's number in the column `scales`.
+    /// Multiplies each sorted row by its expert's element of the column `scales`.
     pub fn scale(&self, tape: &Tape, x: &Value, scales: &Value) -> Result<Value> {
         let factors = match &self.order {
             Order::Sorted { owners, .. } => tape.select_rows(scales, owners)?,
@@ -132,7 +138,7 @@ impl Dispatch {
         tape.scale_rows(x, &factors)
     }
 
-    /// For each token, the sum of its sorted rows under `weights`, which is `[tokens, k]`.
+    /// For each token, the weighted sum of its experts' rows. `weights` is `[tokens, k]`.
     pub fn combine(&self, tape: &Tape, x: &Value, weights: &Value) -> Result<Value> {
         match &self.order {
             Order::Sorted { places, .. } => tape.mix_rows(x, places, weights),

@@ -1,4 +1,4 @@
-//! Rows that are grouped by expert: a matmul with each group's own matrix, and the mix back into tokens.
+//! The grouped matmul for rows that are sorted by expert, and the weighted sum that combines them into tokens again.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -46,7 +46,7 @@ impl Groups {
         let mut data = cpu::uninit(rows * width);
         let mut rest = &mut data[..];
         let parts = self.spans().map(|(group, rows)| {
-            let out = rest.split_off_mut(..rows.len() * width).expect("the groups share out the rows");
+            let out = rest.split_off_mut(..rows.len() * width).expect("the groups partition the rows");
             (group, rows, out)
         });
         Vec::from_iter(parts).into_par_iter().for_each(|(group, rows, out)| {
@@ -75,7 +75,7 @@ impl Groups {
         with_matrices!(weight, |stack| self.matmul(x, |group| stack.get(group).t(), bias, *outs))
     }
 
-    /// Adds to the parameters' gradients, and gives the input's.
+    /// Accumulates the parameters' gradients, and returns the input's.
     fn backward(&self, x: &[f32], grad: &[f32]) -> Result<Tensor> {
         let Self { stack: Linear { weight, bias, .. }, outs, ins, .. } = self;
         let each_group = |param: &Param, add: &(dyn Fn(&Range<usize>, &mut [f32]) + Sync)| {
@@ -132,12 +132,12 @@ impl Tape {
         })
     }
 
-    /// Each row times its number in the column `factors`.
+    /// Multiplies each row by its element of the column `factors`.
     pub fn scale_rows(&self, x: &Value, factors: &Value) -> Result<Value> {
         self.mix_rows(x, &(0..x.tensor.dim(0)? as u32).collect(), factors)
     }
 
-    /// For `weights` of `[rows, k]`, row t is Σ weights[t, j] · x[sources[t·k + j]]. No source is named twice.
+    /// For `weights` of `[rows, k]`, row t is Σ weights[t, j] · x[sources[t·k + j]]. The sources must be distinct.
     pub(super) fn mix_rows(&self, x: &Value, sources: &Arc<[u32]>, weights: &Value) -> Result<Value> {
         let (count, width) = x.tensor.dims2()?;
         let (rows, k) = weights.tensor.dims2()?;

@@ -27,28 +27,28 @@ impl Tape {
         Ok(layers.map(|_| outputs.next().expect("one output for each layer")))
     }
 
-    /// An adapter is two narrow layers beside its own, so the frozen weight gets no gradient and is never merged.
+    /// A LoRA adapter runs as two extra low-rank layers, so the frozen weight gets no gradient and is never merged.
     fn project(&self, x: &Value, layers: &[&Linear], residual: Option<&Value>) -> Result<Vec<Value>> {
         if layers.iter().all(|layer| layer.lora.is_none()) {
             return self.project_plain(x, layers, residual);
         }
         let frozen = layers.iter().map(|layer| Linear::new(layer.weight.clone(), layer.bias.clone()));
-        let narrowing =
+        let lora_a =
             layers.iter().filter_map(|layer| Some(Linear::new(layer.lora.as_ref()?.a.clone(), None)));
-        let all = Vec::from_iter(frozen.chain(narrowing));
+        let all = Vec::from_iter(frozen.chain(lora_a));
         let all = Vec::from_iter(&all);
         let mut outputs = match residual {
             Some(_) => [self.project_plain(x, &all[..1], residual)?, self.project_plain(x, &all[1..], None)?]
                 .concat(),
             None => self.project_plain(x, &all, None)?,
         };
-        let narrow = outputs.split_off(layers.len());
+        let low_rank = outputs.split_off(layers.len());
         let adapted =
             outputs.iter_mut().zip(layers).filter_map(|(output, layer)| Some((output, layer.lora.as_ref()?)));
-        for ((output, lora), narrow) in adapted.zip(narrow) {
+        for ((output, lora), low_rank) in adapted.zip(low_rank) {
             *output = self.linear_onto(
                 output,
-                &self.scale(&narrow, lora.scale)?,
+                &self.scale(&low_rank, lora.scale)?,
                 &Linear::new(lora.b.clone(), None),
             )?;
         }
@@ -133,7 +133,7 @@ impl Linear {
         cpu::tensor(with_matrix!(&self.weight, |weight| matmul_onto(gemm, start, x, weight.t())), rows, outs)
     }
 
-    /// The input's gradient, added to `earlier`: that from other layers on the same input.
+    /// The input's gradient, added to `earlier`, which is its gradient from other layers on the same input.
     fn input_gradient(&self, gemm: Gemm, grad: &Tensor, earlier: Option<Vec<f32>>) -> Result<Vec<f32>> {
         let data = read::<f32>(grad)?;
         let d_y = Matrix::new(&data, grad.dim(0)?, self.dims().0);
@@ -165,7 +165,7 @@ impl Linear {
     }
 }
 
-/// `start + A·B` in the memory of `start`, or without one `A·B`.
+/// `start + A·B`, computed in place in `start`, or just `A·B` if there is no `start`.
 fn matmul_onto<E: Element>(gemm: Gemm, start: Option<Vec<f32>>, a: Matrix<f32>, b: Matrix<E>) -> Vec<f32> {
     let Some(mut sum) = start else { return gemm.matmul(a, b) };
     gemm.parallel(Out::new(&mut sum, a.dims().0, b.dims().1), a, b, true);

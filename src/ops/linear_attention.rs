@@ -1,4 +1,4 @@
-//! Causal linear attention at several levels, from a carried state.
+//! Causal linear attention at several levels, starting from a recurrent state.
 //!
 //! With ψ(u) = exp(min(u, 0)) + max(u, 0), a level reads q̃ = ψ(q + offset) and k̃ = ψ(k + offset). Its
 //! state is `[dim, dim + 1]`: the sum of k̃·vᵀ, and in the last column the sum of k̃.
@@ -30,7 +30,7 @@ impl Levels {
 }
 
 impl Tape {
-    /// The levels' outputs, weighted by the softmax of the row `level_logits`; and the state after the rows.
+    /// Returns the sum of the levels' outputs, weighted by the softmax of `level_logits`, and the new state.
     pub fn linear_attention(
         &self,
         [q, k, v]: [&Value; 3],

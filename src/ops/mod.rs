@@ -1,11 +1,11 @@
 //! Differentiable operations over candle's tensors.
 //!
-//! An op's file checks its arguments, chooses a form, and holds the fast CPU form with its hand-written
-//! backward, built from the pieces in `cpu`. `cuda` has the GPU's forms, and `reference` those in plain
-//! candle, which define the ops. Activations are `[rows, width]`.
+//! An op's file checks its arguments and dispatches to one of three implementations. The fast CPU one is in that file,
+//! with a hand-written backward pass, and is built from the pieces in `cpu`. `cuda` has the GPU's, and `reference` has
+//! the one in plain candle, which defines the op. Activations are `[rows, width]`, with a row for each token.
 //!
 //! On the CPU every sum runs in an order that depends on neither the number of threads nor the
-//! other rows. Exact resumes and lossless speculative decoding both rest on that.
+//! other rows. Exact resumes and lossless speculative decoding both depend on that.
 
 mod activation;
 mod args;

@@ -49,7 +49,7 @@ fn orthogonalise(backend: &Backend, x: &mut [f32], rows: usize, cols: usize) {
 }
 
 impl MuonStep<'_> {
-    /// Updates the weights and their means in place, and zeroes the gradients.
+    /// Updates the weights and their momentum buffers in place, and zeroes the gradients.
     pub fn apply_all(backend: &Backend, clipping: &Clipping, steps: &[Self]) -> Result<()> {
         if let Some(gpu) = &backend.gpu {
             return gpu.muon(steps, &clipping.0);
@@ -64,20 +64,21 @@ impl MuonStep<'_> {
         let gradient = param.gradient()?;
         let rows = weight.dim(weight.rank() - 2)?;
         let cols = weight.dim(weight.rank() - 1)?;
-        let past = self.momentum;
-        let fresh = (1.0 - self.momentum) * gradient_scale;
+        let momentum = self.momentum;
+        let gradient_weight = (1.0 - self.momentum) * gradient_scale;
         if !backend.fast() {
-            return reference::optim::muon(self, past, fresh);
+            return reference::optim::muon(self, momentum, gradient_weight);
         }
-        let [past, fresh, keep, rate] = [past, fresh, self.keep, self.rate].map(|value| value as f32);
+        let [momentum, gradient_weight, keep, rate] =
+            [momentum, gradient_weight, self.keep, self.rate].map(|value| value as f32);
         let fused = |w: &mut [f32], g: &mut [f32], m: &mut [f32]| {
             let size = rows * cols;
             (w.par_chunks_mut(size), g.par_chunks_mut(size), m.par_chunks_mut(size))
                 .into_par_iter()
                 .for_each(|(w, g, m)| {
                     for (g, m) in g.iter_mut().zip(m) {
-                        *m = *m * past + *g * fresh;
-                        *g = *g * fresh + *m * past;
+                        *m = *m * momentum + *g * gradient_weight;
+                        *g = *g * gradient_weight + *m * momentum;
                     }
                     orthogonalise(backend, g, rows, cols);
                     w.iter_mut().zip(g).for_each(|(w, g)| *w = *w * keep - rate * std::mem::take(g));

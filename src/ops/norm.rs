@@ -9,7 +9,7 @@ use super::cpu::{self, GRAIN, map_rows, read, row, write};
 use super::{Norm, Param, Tape, Value, reference};
 
 impl Norm {
-    /// The mean to subtract, and the factor that then gives unit size.
+    /// The mean to subtract, and the reciprocal of the standard deviation (or of the RMS).
     #[inline(always)]
     fn statistics(&self, x: &[f32]) -> (f32, f32) {
         let mean = if self.layer_norm { sum3(x, x, x, |x, _, _| x) / x.len() as f32 } else { 0.0 };
@@ -25,7 +25,7 @@ impl Norm {
         if self.offset == 0.0 { Ok(weight) } else { weight + f64::from(self.offset) }
     }
 
-    /// The input's gradient, and for each fixed block of rows the weight's and the bias's.
+    /// The input's gradient, and the partial sums of the weight's and the bias's gradients for each block of rows.
     fn backward(&self, input: &[f32], gain: &[f32], grad: &[f32]) -> (Vec<f32>, Vec<[Vec<f32>; 2]>) {
         let width = gain.len();
         let block = GRAIN.next_multiple_of(width);
@@ -39,13 +39,14 @@ impl Norm {
                 let x = row(input, index, width);
                 let d_y = row(grad, index, width);
                 let (mean, scale) = self.statistics(x);
-                let along = sum3(x, d_y, gain, |x, d_y, gain| (x - mean) * d_y * gain) * scale / width as f32;
-                let level = if self.layer_norm { dot(d_y, gain) / width as f32 } else { 0.0 };
+                let projection =
+                    sum3(x, d_y, gain, |x, d_y, gain| (x - mean) * d_y * gain) * scale / width as f32;
+                let mean_gradient = if self.layer_norm { dot(d_y, gain) / width as f32 } else { 0.0 };
                 let inputs = x.iter().zip(d_y).zip(gain);
                 for ((d_x, d_gain), ((x, d_y), gain)) in d_x.iter_mut().zip(&mut d_gain).zip(inputs) {
-                    let unit = (x - mean) * scale;
-                    d_x.write(scale * (d_y * gain - level - unit * along));
-                    *d_gain += d_y * unit;
+                    let normalised = (x - mean) * scale;
+                    d_x.write(scale * (d_y * gain - mean_gradient - normalised * projection));
+                    *d_gain += d_y * normalised;
                 }
                 add_scaled(&mut d_bias, 1.0, d_y);
             });
@@ -58,7 +59,7 @@ impl Norm {
 }
 
 impl Tape {
-    /// Normalises each stretch of a row that has the norm's size.
+    /// Normalises each group of `norm.size` consecutive features: a whole row, or one head.
     pub fn norm(&self, x: &Value, norm: &Norm) -> Result<Value> {
         let params: Vec<&Param> = norm.params().collect();
         let input = x.detach();

@@ -9,7 +9,7 @@ use super::cpu::simd::wide;
 use super::cpu::{self, read, row, write};
 use super::{Backend, NONE, Objective, Truth, reference};
 
-/// Scores `logits` under weighted objectives. With `scales`, one for each row, it also gives the
+/// Computes each weighted objective's loss on `logits`. With `scales`, one for each row, it also returns the
 /// gradient, for which it may reuse the memory of `logits`.
 pub fn score(
     backend: &Backend,
@@ -43,7 +43,7 @@ pub fn score(
     Ok(Scored { losses, argmax, gradient })
 }
 
-/// Each row's mean smooth-L1 distance from `target`, with β = 1; and with `scales`, its gradient times those.
+/// Each row's mean smooth-L1 distance from `target`, with β = 1. With `scales`, also its gradient, with each row scaled.
 pub fn smooth_l1(
     backend: &Backend,
     states: &Tensor,
@@ -58,7 +58,7 @@ pub fn smooth_l1(
     reference::objective::smooth_l1(states, target, scales)
 }
 
-/// Each row's first largest logit among its first `limit`.
+/// Each row's argmax over its first `limit` logits. A tie goes to the lowest index.
 pub fn argmax(backend: &Backend, logits: &Tensor, limit: usize) -> Result<Tensor> {
     if let Some(gpu) = &backend.gpu {
         return gpu.argmax(logits, limit);
@@ -114,7 +114,7 @@ impl ScoreArgs<'_> {
     }
 }
 
-/// One row: the model's logits z, the target's t, and room for their distributions. Each method
+/// One row: the model's logits z, the target's t, and buffers for their softmaxes q and p. Each method
 /// returns its loss, and adds `scale` times its gradient.
 struct RowLoss<'a> {
     z: &'a [f32],
@@ -167,15 +167,15 @@ impl RowLoss<'_> {
             let overlap = sum3(q, p, p, |q, p, _| if q < p { q } else { p });
             let below = sum3(q, p, p, |q, p, _| if q < p { q } else { 0.0 });
             // The loss, and the weights of the gradients of KL and of −α.
-            let (loss, of_kl, of_overlap) = if log {
+            let (loss, kl_weight, overlap_weight) = if log {
                 (-overlap.max(LK_FLOOR).ln(), 0.0, if overlap > LK_FLOOR { 1.0 / overlap } else { 0.0 })
             } else {
-                let share = math::exp(-LK_DECAY * overlap);
+                let lambda = math::exp(-LK_DECAY * overlap);
                 let divergence = sum3(p, z, t, |p, z, t| p * (t - z + shift));
-                (share * divergence + (1.0 - share) * (1.0 - overlap), share, 1.0 - share)
+                (lambda * divergence + (1.0 - lambda) * (1.0 - overlap), lambda, 1.0 - lambda)
             };
             for ((gradient, &q), &p) in self.gradient.iter_mut().zip(&*q).zip(&*p) {
-                *gradient += scale * (of_kl * (q - p) + of_overlap * q * (below - f32::from(q < p)));
+                *gradient += scale * (kl_weight * (q - p) + overlap_weight * q * (below - f32::from(q < p)));
             }
             loss
         })

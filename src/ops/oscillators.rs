@@ -1,4 +1,4 @@
-//! Routing tokens to experts by coupled oscillators. The work is so small that a CPU uses the reference form.
+//! Routing tokens to experts by coupled oscillators. The work is so small that a CPU uses the reference implementation.
 
 use std::sync::Arc;
 
@@ -8,15 +8,15 @@ use super::{Dispatch, Oscillators, Tape, Value, reference};
 
 pub struct Routes {
     pub dispatch: Dispatch,
-    /// Of each token's experts, as `[tokens, top_k]`.
+    /// The routing weights of each token's experts, as `[tokens, top_k]`.
     pub weights: Value,
-    /// E·Σ(P − 1/E)², where P is an expert's mean gate.
+    /// The load-balancing loss E·Σ(P − 1/E)², where P is an expert's mean gate.
     pub balance: Value,
 }
 
 impl Tape {
-    /// Routes token t by row `gate_rows[t]` of the column `signal`. Experts are chosen by f32 gates, since neighbours'
-    /// would tie in bf16.
+    /// Routes token t by row `gate_rows[t]` of the column `signal`. Experts are chosen by f32 gates, since the gates
+    /// of neighbouring experts would tie in bf16.
     pub fn route_by_phase(
         &self,
         signal: &Value,

@@ -8,10 +8,10 @@ use super::Backend;
 use crate::error;
 use crate::io::weights::ByteFormat;
 
-/// What a tensor does in its model, which decides its optimizer and its decay.
+/// What a tensor does in its model, which decides its optimizer and its weight decay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// An embedding or a head.
+    /// An embedding or an LM head.
     Table,
     /// A hidden matrix, or a stack of them.
     Matrix,
@@ -21,7 +21,7 @@ pub enum Role {
     Buffer,
 }
 
-/// A parameter before it has any numbers.
+/// A parameter's name, shape and role, without its values.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ParamSpec {
     pub name: String,
@@ -38,7 +38,7 @@ impl ParamSpec {
         Self { name: name.into(), alias: None, shape: shape.to_vec(), role, inputs_first: false }
     }
 
-    /// Of a matrix, or of each in a stack.
+    /// `(out_features, in_features)` of a matrix, or of each matrix in a stack.
     pub fn outs_and_ins(&self) -> (usize, usize) {
         let rows = self.shape[self.shape.len() - 2];
         let cols = self.shape[self.shape.len() - 1];
@@ -61,26 +61,27 @@ pub struct Param {
     pub(super) inner: Arc<Inner>,
 }
 
-/// Gives a weight as it came.
+/// Returns a weight as it was loaded, before any rounding or quantization.
 pub type Original = Arc<dyn Fn() -> error::Result<Tensor> + Send + Sync>;
 
-/// What makes weights of a tensor's bytes.
+/// What is needed to dequantize a tensor's bytes.
 pub(super) struct Quantization {
-    /// Each row's, laid out as the bytes are.
+    /// Each row's scales, in the same layout as the bytes.
     pub scales: Tensor,
-    /// The columns that share one.
+    /// The number of columns that share one scale.
     pub block: usize,
     pub format: ByteFormat,
 }
 
 pub(super) struct Inner {
+    /// The weight that ops read.
     pub compute: Tensor,
     /// Whether `compute` holds each matrix transposed and in panels, as `[matrices, ⌈out / 16⌉, in, 16]`.
     pub panels: bool,
     pub quantization: Option<Quantization>,
     /// The f32 weight that the optimizer updates. Unless a GPU reads it rounded, it shares its memory with `compute`.
     master: Option<Tensor>,
-    /// Set if a frozen weight lost bits on its way into `compute`.
+    /// Set if a frozen weight lost precision when it was converted into `compute`.
     pub original: Option<Original>,
     gradient: Mutex<Option<Tensor>>,
 }
@@ -133,7 +134,7 @@ impl Param {
         Ok(value.to_device(&Device::Cpu)?)
     }
 
-    /// A frozen weight that was rounded holds its original too. With this it reads that again instead.
+    /// A frozen weight that was rounded keeps its original in memory. This frees it, and calls `read` when it is needed.
     pub fn rereading(mut self, read: Original) -> Self {
         if let Some(inner) = Arc::get_mut(&mut self.inner).filter(|inner| inner.original.is_some()) {
             inner.original = Some(read);
@@ -141,7 +142,7 @@ impl Param {
         self
     }
 
-    /// The bf16 copy that ops read of a trained weight, if they do not read the master.
+    /// The bf16 copy of a trained weight, if ops read such a copy and not the master weight.
     pub(super) fn rounded(&self) -> Option<&Tensor> {
         Some(&self.inner.compute).filter(|compute| compute.dtype() != DType::F32)
     }
@@ -179,7 +180,7 @@ impl Param {
         gradient.slice_set(&(&gradient + more)?, 0, 0)
     }
 
-    /// Gives the gradient's memory back.
+    /// Frees the gradient's memory.
     pub fn drop_gradient(&self) {
         *self.inner.gradient.lock().expect("no holder of this lock panics") = None;
     }

@@ -6,7 +6,8 @@ use super::cpu::simd::wide;
 use super::cpu::{map_rows, read, row};
 use super::{Backend, Tape, Value, reference};
 
-/// The cosines and sines for some rows, each `[rows, pairs]`. They turn the first features of each head, and leave the rest.
+/// The cosines and sines for some rows, each `[rows, pairs]`. They rotate the first `2 * pairs` features of
+/// each head, and leave the rest unchanged.
 #[derive(Clone)]
 pub struct Rotation {
     cos: Tensor,

@@ -1,4 +1,4 @@
-//! Ops that only move numbers: embedding, selection, replacement, joining, splitting, and writing into a cache.
+//! Ops that only move data: embedding, selection, replacement, joining, splitting, and writing into a cache.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -9,7 +9,7 @@ use super::{Backend, Param, Tape, Value, blend, reference};
 
 fn check(op: &str, indices: &[u32], rows: usize) -> Result<()> {
     match indices.iter().find(|&&index| index as usize >= rows) {
-        Some(index) => bail!("{op}: row {index} of {rows}"),
+        Some(index) => bail!("{op}: index {index} is out of range for size {rows}"),
         None => Ok(()),
     }
 }
@@ -67,7 +67,7 @@ impl Tape {
         })
     }
 
-    /// The parts one below the other (`axis` 0), or side by side (1).
+    /// Concatenates along `axis`, as `torch.cat` does.
     pub fn join(&self, parts: &[&Value], axis: usize) -> Result<Value> {
         let tensors: Vec<&Tensor> = parts.iter().map(|part| &part.tensor).collect();
         let sizes: Vec<usize> = tensors.iter().map(|tensor| tensor.dim(axis)).collect::<Result<_>>()?;
@@ -80,7 +80,7 @@ impl Tape {
         })
     }
 
-    /// Its columns, in parts of these widths.
+    /// Splits the columns into parts of these widths.
     pub fn split<const N: usize>(&self, x: &Value, widths: [usize; N]) -> Result<[Value; N]> {
         if widths.iter().sum::<usize>() != x.tensor.dim(1)? {
             bail!("split: {widths:?} do not fit {x:?}");
@@ -96,7 +96,7 @@ impl Tape {
         Ok(std::array::from_fn(|index| parts[index].clone()))
     }
 
-    /// The same numbers in rows of another width.
+    /// Reshapes to `[-1, width]`.
     pub fn reshape(&self, x: &Value, width: usize) -> Result<Value> {
         let shape = x.tensor.shape().clone();
         self.record(&[x], &[], x.tensor.reshape((shape.elem_count() / width, width))?, move |grad| {
@@ -104,7 +104,7 @@ impl Tape {
         })
     }
 
-    /// No column is named twice.
+    /// The indices must be distinct.
     pub fn select_columns(&self, x: &Value, indices: &[u32]) -> Result<Value> {
         let (rows, width) = x.tensor.dims2()?;
         check("select_columns", indices, width)?;

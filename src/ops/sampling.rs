@@ -1,4 +1,4 @@
-//! Choosing tokens where the logits are: penalties, truncated probabilities, and draws.
+//! Sampling on the device that holds the logits: penalties, truncated probabilities, and drawing tokens.
 
 use candle_core::{Device, Result, Tensor, bail};
 use rayon::prelude::*;
@@ -8,18 +8,18 @@ use super::cpu::math::softmax;
 use super::cpu::{map_rows, read, row, write};
 use super::{Backend, Draw, NONE, Penalty, Sampling, reference};
 
-/// Changes some logits in place. `places` are distinct, and count along the rows.
-pub fn penalise(backend: &Backend, logits: &Tensor, places: &[u32], penalty: Penalty) -> Result<()> {
-    if places.iter().any(|&place| place as usize >= logits.elem_count()) {
-        bail!("penalise: a place lies outside {logits:?}");
-    } else if places.is_empty() {
+/// Changes some logits in place. `indices` are distinct indices into the flattened logits.
+pub fn penalise(backend: &Backend, logits: &Tensor, indices: &[u32], penalty: Penalty) -> Result<()> {
+    if indices.iter().any(|&index| index as usize >= logits.elem_count()) {
+        bail!("penalise: an index is out of range for {logits:?}");
+    } else if indices.is_empty() {
         return Ok(());
     } else if let Some(gpu) = &backend.gpu {
-        return gpu.penalise(logits, places, penalty);
+        return gpu.penalise(logits, indices, penalty);
     }
     write(logits, |logits| {
-        for &place in places {
-            let logit = &mut logits[place as usize];
+        for &index in indices {
+            let logit = &mut logits[index as usize];
             *logit = match penalty {
                 Penalty::Repetition(factor) if *logit < 0.0 => *logit * factor,
                 Penalty::Repetition(factor) => *logit / factor,
@@ -30,8 +30,8 @@ pub fn penalise(backend: &Backend, logits: &Tensor, places: &[u32], penalty: Pen
     })
 }
 
-/// For each row, each token's probability under the first `limit` logits. If those stand for only some tokens, `columns` has
-/// each token's column, or [`NONE`].
+/// The softmax of each row's first `limit` logits, truncated as `sampling` says. If the logits cover only part of the
+/// vocabulary, `columns` has each token's column, or [`NONE`].
 pub fn probabilities(
     backend: &Backend,
     logits: &Tensor,
@@ -76,33 +76,34 @@ fn truncate(Sampling { top_k, top_p, min_p, .. }: Sampling, probabilities: &mut 
     if top_k == 0 && top_p >= 1.0 && min_p <= 0.0 {
         return;
     }
-    let falling = |a: &f32, b: &f32| b.total_cmp(a);
+    let descending = |a: &f32, b: &f32| b.total_cmp(a);
     let mut kept = probabilities.to_vec();
-    let mut least = 0.0;
+    let mut threshold = 0.0;
     if (1..kept.len()).contains(&top_k) {
-        least = *kept.select_nth_unstable_by(top_k - 1, falling).1;
-        kept.retain(|&probability| probability >= least);
+        threshold = *kept.select_nth_unstable_by(top_k - 1, descending).1;
+        kept.retain(|&probability| probability >= threshold);
     }
     if top_p < 1.0 {
-        kept.sort_unstable_by(falling);
+        kept.sort_unstable_by(descending);
         let enough = top_p * kept.iter().copied().map(f64::from).sum::<f64>();
         let mut total = 0.0;
         let last = kept.iter().find(|&&probability| {
             total += f64::from(probability);
             total >= enough
         });
-        least = last.copied().unwrap_or(least);
+        threshold = last.copied().unwrap_or(threshold);
     }
-    least = least.max(min_p as f32 * kept.iter().copied().fold(0.0, f32::max));
+    threshold = threshold.max(min_p as f32 * kept.iter().copied().fold(0.0, f32::max));
     let total: f64 =
-        probabilities.iter().filter(|&&probability| probability >= least).copied().map(f64::from).sum();
+        probabilities.iter().filter(|&&probability| probability >= threshold).copied().map(f64::from).sum();
     for probability in probabilities {
-        *probability = if *probability >= least { (f64::from(*probability) / total) as f32 } else { 0.0 };
+        *probability = if *probability >= threshold { (f64::from(*probability) / total) as f32 } else { 0.0 };
     }
 }
 
-/// A token for each row of `probabilities`, p. A proposal that was drawn from q, a row of `drafts`, is kept with the chance
-/// p / q. If it is not, the token is drawn in proportion to how far p exceeds q. Either way it follows p.
+/// Samples a token from each row p of `probabilities`. With a proposal, this is speculative sampling: a token that was
+/// drawn from q, a row of `drafts`, is accepted with probability min(1, p / q), and otherwise replaced by a sample from
+/// max(0, p − q). Either way the result is distributed as p.
 pub fn draw(
     backend: &Backend,
     probabilities: &Tensor,

@@ -49,10 +49,10 @@ impl Param {
             (with_floats!(value, E, to_panels::<E>(&value, &spec))?, true)
         };
         let param = Self::new(spec, Inner::of(compute, panels));
-        Ok(if is_exact { param } else { param.holding(value) })
+        Ok(if is_exact { param } else { param.with_original(value) })
     }
 
-    /// The same from FP8 or int8 matrices, which stay that small on every device.
+    /// A frozen weight from FP8 or int8 matrices, which stay quantized on every device.
     pub fn frozen_quantized(spec: ParamSpec, value: Quantized, backend: &Backend) -> Result<Self> {
         if backend.reference || !spec.is_out_in() {
             return Self::frozen(spec, value.dequantize()?, backend);
@@ -79,7 +79,7 @@ impl Param {
         Ok(Self::new(spec, inner))
     }
 
-    /// The same with `[out, in]` matrices rounded to int8, in blocks of 32 inputs.
+    /// A frozen weight whose `[out, in]` matrices are quantized to int8, in blocks of 32 inputs.
     pub fn frozen_int8(spec: ParamSpec, value: Tensor, backend: &Backend) -> Result<Self> {
         if !spec.is_out_in() {
             return Self::frozen(spec, value, backend);
@@ -97,7 +97,7 @@ impl Param {
             block: int8::BLOCK,
             format: ByteFormat::Int8,
         };
-        Ok(Self::frozen_quantized(spec, quantized, backend)?.holding(value))
+        Ok(Self::frozen_quantized(spec, quantized, backend)?.with_original(value))
     }
 
     /// Another frozen weight, in int8 if this one is.
@@ -106,7 +106,7 @@ impl Param {
         if is_int8 { Self::frozen_int8(spec, value, backend) } else { Self::frozen(spec, value, backend) }
     }
 
-    fn holding(mut self, original: Tensor) -> Self {
+    fn with_original(mut self, original: Tensor) -> Self {
         let inner = Arc::get_mut(&mut self.inner).expect("a new weight has no other handle");
         inner.original = Some(Arc::new(move || Ok(original.clone())));
         self
@@ -165,7 +165,7 @@ fn to_panels<E: Element>(rows: &Tensor, spec: &ParamSpec) -> Result<Tensor> {
     Tensor::from_vec(panels, (count, outs.div_ceil(LANES), width, LANES), rows.device())
 }
 
-/// The reverse, as one matrix of all the rows.
+/// The inverse of `to_panels`. It returns the rows of all the matrices as one matrix.
 fn from_panels(panels: &Tensor, spec: &ParamSpec) -> Result<Tensor> {
     panels.transpose(2, 3)?.flatten(1, 2)?.narrow(1, 0, spec.outs_and_ins().0)?.flatten_to(1)
 }

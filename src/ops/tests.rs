@@ -1,4 +1,4 @@
-//! Every fast path against its reference form, forwards and backwards, at awkward sizes.
+//! Every fast path against its reference implementation, forwards and backwards, at uneven sizes.
 
 use std::ops::Range;
 
@@ -284,7 +284,7 @@ fn arguments_that_would_leave_part_of_a_result_unwritten_are_refused() {
     let segment = Segment { keys: constant(&[1, 2]), values: constant(&[1, 2]), bounds };
     let error =
         tape.attention(&constant(&[1, 3]), &[segment], Heads { query: 3, kv: 2, dim: 1 }).unwrap_err();
-    assert!(error.to_string().contains("are no multiple of its key heads"));
+    assert!(error.to_string().contains("are not a multiple of its KV heads"));
 }
 
 #[test]

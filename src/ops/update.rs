@@ -8,11 +8,11 @@ use super::cpu::simd::wide;
 use super::cpu::{GRAIN, read, write};
 use super::{Backend, Param, reference};
 
-/// The norm of some tensors, and what clipping multiplies them by: two f64 that stay on the device.
+/// The total norm of some tensors, and the factor that clips them: two f64 values that stay on the device.
 pub struct Clipping(pub(super) Tensor);
 
 impl Clipping {
-    /// Clips to `limit` as PyTorch does.
+    /// Computes the factor as `clip_grad_norm_` does, with `limit` as its `max_norm`.
     pub fn new(backend: &Backend, tensors: &[Tensor], limit: Option<f64>) -> Result<Self> {
         if let Some(gpu) = &backend.gpu {
             return gpu.clipping(tensors, limit).map(Self);
@@ -24,7 +24,7 @@ impl Clipping {
             .map(Self)
     }
 
-    /// Waits for the device.
+    /// The norm before clipping. Reading it synchronises with the device.
     pub fn norm(&self, backend: &Backend) -> Result<f64> {
         Ok(backend.read(&self.0)?[0])
     }
@@ -106,7 +106,7 @@ pub struct AdamWStep {
     pub betas: [f64; 2],
     pub eps: f64,
     pub weight_decay: f64,
-    /// Which update this is, from 1.
+    /// The number of this step, counted from 1, for the bias correction.
     pub count: u64,
 }
 

@@ -1,10 +1,10 @@
-//! The memory that a GPU's ops take for a moment, beside weights and activations. A CPU's take next to none.
+//! The temporary memory that ops need on a GPU, beside weights and activations. On a CPU it is negligible.
 
 use super::{Backend, ParamSpec, Role, cuda};
 
 impl Backend {
-    /// For a weight's matmul. A quantised weight is widened. Each of a stack's matrices is copied for each tile of
-    /// its rows, of which it has two at most on average, and in training so is its gradient.
+    /// The workspace of a weight's matmul. A quantized weight is dequantized into a copy. In a stack of experts, each
+    /// matrix is copied once for each tile of its tokens, at most twice on average, and in training so is its gradient.
     pub fn copy_bytes(&self, spec: &ParamSpec, is_quantized: bool, trains: bool) -> f64 {
         let Some(gpu) = &self.gpu else { return 0.0 };
         let size = gpu.real.size_in_bytes();

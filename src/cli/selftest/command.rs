@@ -23,10 +23,10 @@ pub struct SelftestArguments {
     /// The device to test: `auto`, `cpu`, `cuda` or `cuda:N`
     #[arg(long, default_value = "auto")]
     device: String,
-    /// Where the report goes
+    /// The file to write the report to
     #[arg(long, value_name = "FILE", default_value = "runner-selftest.json")]
     out: PathBuf,
-    /// Use only tiny models, whose timings mean nothing
+    /// Use only tiny models. This is quick, but the timings are not meaningful
     #[arg(long)]
     tiny: bool,
     /// Run only the parts whose name contains this text, such as `decoding`. It can be repeated
@@ -91,8 +91,8 @@ impl SelftestArguments {
     pub fn execute(self, store: &Store, commit: Option<&str>) -> Result<Output> {
         ops::set_threads(None);
         let backend = Backend::choose(&self.device, None)?;
-        let card = backend.device_info()?;
-        let device = card.as_ref().map_or("cpu".into(), |card| format!("cuda:{}", card.ordinal));
+        let gpu = backend.device_info()?;
+        let device = gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.ordinal));
         let mut report = Report { arguments: &self, commit, monitor: &store.monitor, parts: Vec::new() };
         report.write(false)?;
 
@@ -103,7 +103,7 @@ impl SelftestArguments {
         }
         report.add("kill and resume", || runs.kill_and_resume(&store.monitor))?;
         report.add("step", || runs.time_step(self.tiny))?;
-        let timing = Timing::new(&backend, card.as_ref(), self.tiny, store);
+        let timing = Timing::new(&backend, gpu.as_ref(), self.tiny, store);
         report.add("labelling", || timing.labelling())?;
         for context in timing.contexts() {
             report.add(&format!("decoding after {context} tokens"), || timing.decoding(context))?;
@@ -127,7 +127,7 @@ impl SelftestArguments {
         let text = format!(
             "{}{verdict} on {}, in {:.0} s\nreport: {}\n",
             table(["part", "verdict", "result"].map(String::from), report.parts.iter().map(row)),
-            card.map_or("the CPU".into(), |card| format!("the {}", card.name)),
+            gpu.map_or("the CPU".into(), |gpu| format!("the {}", gpu.name)),
             report.parts.iter().map(|part| part.seconds).sum::<f64>(),
             self.out.display(),
         );

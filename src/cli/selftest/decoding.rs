@@ -16,8 +16,8 @@ use crate::models::{LogitsSettings, random_decoder};
 use crate::ops::{Backend, DeviceInfo};
 use crate::random::Key;
 
-/// A smaller card gets the smaller model.
-const LARGE_CARD_BYTES: u64 = 23_000_000_000;
+/// A GPU with less memory than this gets the smaller model.
+const LARGE_GPU_BYTES: u64 = 23_000_000_000;
 
 /// How much is timed.
 struct Work {
@@ -37,10 +37,10 @@ pub struct Timing<'a> {
 }
 
 impl<'a> Timing<'a> {
-    pub fn new(backend: &'a Backend, card: Option<&DeviceInfo>, tiny: bool, store: &'a Store) -> Self {
-        let (name, [width, inner, layers, heads]) = match card {
+    pub fn new(backend: &'a Backend, gpu: Option<&DeviceInfo>, tiny: bool, store: &'a Store) -> Self {
+        let (name, [width, inner, layers, heads]) = match gpu {
             _ if tiny => ("a tiny Qwen3", [16, 32, 1, 8]),
-            Some(card) if card.memory_bytes >= LARGE_CARD_BYTES => ("Qwen3-8B", [4096, 12_288, 36, 32]),
+            Some(gpu) if gpu.memory_bytes >= LARGE_GPU_BYTES => ("Qwen3-8B", [4096, 12_288, 36, 32]),
             _ => ("Qwen3-0.6B", [1024, 3072, 28, 16]),
         };
         let config = json!({
@@ -48,7 +48,7 @@ impl<'a> Timing<'a> {
             "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": 8, "head_dim": 128,
             "max_position_embeddings": 40_960, "rope_theta": 1e6, "rms_norm_eps": 1e-6,
         });
-        let work = match card {
+        let work = match gpu {
             Some(_) if !tiny => Work { prompts: 256, contexts: [128, 8192], new_tokens: 64 },
             _ => Work { prompts: 8, contexts: [16, 256], new_tokens: 16 },
         };
@@ -72,7 +72,7 @@ impl<'a> Timing<'a> {
 
     fn prompt(number: usize, length: usize) -> Sample {
         let key = Key::new(1).with(number);
-        Sample::unlabelled((0..length).map(|place| key.with(place).below(100_000) as u32).collect())
+        Sample::unlabelled((0..length).map(|position| key.with(position).below(100_000) as u32).collect())
     }
 
     pub fn labelling(&self) -> Result<Outcome> {
@@ -95,7 +95,7 @@ impl<'a> Timing<'a> {
         let rate = tokens as f64 / start.elapsed().as_secs_f64();
         Ok(Outcome {
             passed: tokens == prompts * new_tokens,
-            summary: format!("{}: {rate:.0} tokens a second, for {prompts} prompts of {length}", self.name),
+            summary: format!("{}: {rate:.0} tokens/s, for {prompts} prompts of {length} tokens", self.name),
             details: json!({
                 "model": self.name, "arithmetic": self.backend.arithmetic(), "prompts": prompts, "prompt_tokens": length,
                 "new_tokens": tokens, "tokens_per_second": rate,
@@ -111,16 +111,14 @@ impl<'a> Timing<'a> {
             let times = generator.generate(&[Self::prompt(0, context)], 0)?.remove(0).times;
             Result::<_>::Ok((times, self.backend.take_traffic()))
         };
-        let (_, of_prefill) = decode(1)?;
-        let (times, of_all) = decode(1 + count)?;
+        let (_, prefill_traffic) = decode(1)?;
+        let (times, total_traffic) = decode(1 + count)?;
         let rate = count as f64 / (times[count] - times[0]);
-        let traffic = of_all.zip(of_prefill).map(|(all, prefill)| all.beyond(prefill, count as u64));
+        let traffic =
+            total_traffic.zip(prefill_traffic).map(|(all, prefill)| all.beyond(prefill, count as u64));
         Ok(Outcome {
             passed: true,
-            summary: format!(
-                "{}: {rate:.1} tokens a second, after a prefill of {:.2} s",
-                self.name, times[0]
-            ),
+            summary: format!("{}: {rate:.1} tokens/s, after a prefill of {:.2} s", self.name, times[0]),
             details: json!({
                 "model": self.name, "arithmetic": self.backend.arithmetic(), "prefill_seconds": times[0],
                 "tokens_per_second": rate, "for_each_token": traffic,

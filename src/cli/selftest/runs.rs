@@ -1,4 +1,4 @@
-//! The parts that run this binary again, as a user would. A kernel that faults then ends only its own process.
+//! The parts that run this binary again, as a user would. A kernel that crashes then ends only its own process.
 
 use std::fs;
 use std::path::PathBuf;
@@ -16,9 +16,9 @@ use crate::train::checkpoint;
 use crate::train::log::STEP_SECONDS;
 use crate::train::step::{LOSS, TOKENS};
 
-/// How far a loss may lie from the CPU's in f32, as a share of that loss or of 1.
+/// How far a loss may differ from the CPU's in f32, relative to that loss or to 1, whichever is larger.
 const TOLERANCES: [(&str, f64); 2] = [("f32", 1e-3), ("bf16", 2e-2)];
-/// Over more, the rounding of two devices drifts apart.
+/// Over more steps, rounding differences between two devices grow too large.
 const COMPARED_STEPS: &str = "train.steps=4";
 
 pub struct Outcome {
@@ -89,7 +89,7 @@ impl<'a> Runs<'a> {
         Err(Error::failed(reason.map_or_else(|| format!("it ended with {}", output.status), String::from)))
     }
 
-    /// Runs or resumes in `run/`, which it then removes. It gives the summary, and each step's metrics.
+    /// Runs or resumes in `run/`, which it then removes. Returns the summary, and each step's metrics.
     fn train(&self, recipe: &str, device: &str, settings: &[&str]) -> Result<(Value, Vec<Value>)> {
         let run = self.folder.path().join("run");
         let read = |_| {
@@ -120,7 +120,7 @@ impl<'a> Runs<'a> {
         let wrong = checks.iter().filter(|check| !agrees(check));
         let wrong = Vec::from_iter(wrong.map(|check| format!("{} in {}", check["op"], check["precision"])));
         let summary = match passed {
-            true => format!("all {} agree with their references", checks.len()),
+            true => format!("all {} checks match the reference implementations", checks.len()),
             false => format!("wrong: {}", wrong.join(", ")),
         };
         Ok(Outcome { passed, summary, details })
@@ -171,7 +171,7 @@ impl<'a> Runs<'a> {
         let hashes = [&unbroken["weights_sha256"], &resumed["weights_sha256"]];
         let passed = hashes[0].is_string() && hashes[0] == hashes[1];
         let summary =
-            format!("resumed from step {step}, to {} weights", if passed { "the same" } else { "OTHER" });
+            format!("resumed from step {step}, to {} weights", if passed { "the same" } else { "DIFFERENT" });
         Ok(Outcome { passed, summary, details: json!({ "step": step, "weights_sha256": hashes }) })
     }
 
@@ -201,7 +201,7 @@ impl<'a> Runs<'a> {
         Ok(Outcome {
             passed: true,
             summary: format!(
-                "{name}: {mean:.3} s for {tokens} tokens, in {} where `plan` says {}",
+                "{name}: {mean:.3} s per step of {tokens} tokens; peak memory {}, and `plan` estimated {}",
                 DecimalBytes(peak),
                 DecimalBytes(planned)
             ),

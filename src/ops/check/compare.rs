@@ -1,4 +1,4 @@
-//! Runs the cases on a backend and on the reference forms, and measures how far apart they are.
+//! Runs the cases on a backend and on the reference implementations, and measures how far apart they are.
 
 use std::path::Path;
 use std::time::Instant;
@@ -14,8 +14,7 @@ use crate::ops::Backend;
 use crate::ops::cpu::paths;
 use crate::ops::cuda::{Gpu, Op};
 
-/// How far a result may lie from its reference, as a share of the reference's largest number. That of
-/// bf16 is four units in its last place.
+/// The largest allowed error, as a fraction of the reference's largest absolute value. For bf16 it is four ULPs.
 const F32_TOLERANCE: f64 = 1e-4;
 const BF16_TOLERANCE: f64 = 1.0 / 32.0;
 
@@ -23,7 +22,7 @@ const BF16_TOLERANCE: f64 = 1.0 / 32.0;
 pub struct Finding {
     pub op: String,
     pub precision: &'static str,
-    /// The largest of any of its results, or why there is none.
+    /// The largest error in any of the op's results. If it could not run, this is `None` and `failure` says why.
     pub error: Option<f64>,
     pub failure: Option<String>,
     pub tolerance: f64,
@@ -35,7 +34,7 @@ impl Finding {
     }
 }
 
-/// Whole numbers must be equal. A NaN counts as infinitely far.
+/// The largest error: relative for floats, and absolute for integers. A NaN or a wrong shape counts as infinite.
 fn distance(found: &Tensor, expected: &Tensor) -> Result<f64> {
     let numbers = |tensor: &Tensor| {
         tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()
@@ -84,20 +83,20 @@ pub fn run(backend: &Backend, monitor: &Monitor) -> error::Result<Vec<Finding>> 
     each.collect()
 }
 
-/// The CPU's own bf16 and int8 instructions, against their portable twins. Every bit must agree.
-pub fn twins() -> Vec<Finding> {
+/// Compares the CPU's native bf16 and int8 matmuls with their portable versions. Every bit must agree.
+pub fn native_matmuls() -> Vec<Finding> {
     let each = paths::check_native_kernels().into_iter().map(|(precision, name, agrees)| Finding {
-        op: format!("matmul by {name}"),
+        op: format!("matmul with {name}"),
         precision,
         error: agrees.then_some(0.0),
-        failure: (!agrees).then(|| "WRONG: runs use its portable twin".into()),
+        failure: (!agrees).then(|| "WRONG: runs use the portable kernel instead".into()),
         tolerance: 0.0,
     });
     each.collect()
 }
 
 impl Backend {
-    /// Takes the GPU, if it has one. Each op is then checked on it before its first use.
+    /// Opens the GPU, if the backend has one. Each op is then checked on it before its first use.
     pub fn open(&self, store: &Store) -> error::Result<()> {
         let Some((device, gpu)) = self.open_unchecked(store)?.zip(self.gpu.as_ref()) else { return Ok(()) };
         let program = store.hash(&std::env::current_exe().reading("this program".as_ref())?)?;
@@ -107,7 +106,7 @@ impl Backend {
     }
 }
 
-/// A pass is remembered in a file whose name starts as `marks` does.
+/// Checks an op unless it has passed before. A pass is recorded in a marker file, whose path starts with `marks`.
 fn check_once(gpu: &Gpu, op: Op, device: &str, marks: &Path) -> Result<()> {
     let mark = marks.with_extension(format!("{op:?}.{}.checked", gpu.real.as_str()));
     if mark.exists() {
@@ -120,7 +119,8 @@ fn check_once(gpu: &Gpu, op: Op, device: &str, marks: &Path) -> Result<()> {
         _ = atomic::write(&mark, device);
         return Ok(());
     }
-    let how = finding.failure.unwrap_or(format!("it is off by {:.1e}", finding.error.unwrap_or(0.0)));
+    let how =
+        finding.failure.unwrap_or(format!("its relative error is {:.1e}", finding.error.unwrap_or(0.0)));
     Err(candle_core::Error::Msg(format!(
         "the {} kernel for {} fails its check on the {device}: {how}. Runs that do not use it are not affected, \
          `device = \"cpu\"` needs no kernel, and `runner selftest` writes a report that you can send us",
@@ -128,7 +128,7 @@ fn check_once(gpu: &Gpu, op: Op, device: &str, marks: &Path) -> Result<()> {
     )))
 }
 
-/// The backend's large matmul, in FLOP/s.
+/// The backend's speed on a large matmul, in FLOP/s.
 pub fn matmul_rate(backend: &Backend) -> Result<f64> {
     const SIDE: usize = 8192;
     const REPEATS: usize = 8;

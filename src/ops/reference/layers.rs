@@ -71,7 +71,7 @@ pub fn sigmoid(x: &Tensor) -> Result<Tensor> {
 }
 
 pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
-    // Written out, since the derivatives of candle's own GELUs have short constants.
+    // Written out, since the derivatives of candle's own GELUs use constants with too few digits.
     let odd = match activation {
         Activation::Silu => return x.silu(),
         Activation::Sigmoid => return sigmoid(x),
@@ -84,7 +84,7 @@ pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
     x * odd.affine(0.5, 0.5)?
 }
 
-/// `cos` and `sin` are `[rows, pairs]`, and turn the first features of each head.
+/// `cos` and `sin` are `[rows, pairs]`, and rotate the first features of each head.
 pub fn rope(x: &Tensor, cos: &Tensor, sin: &Tensor, head_dim: usize) -> Result<Tensor> {
     let (rows, half) = cos.dims2()?;
     let heads = x.reshape((rows, (), head_dim))?;
@@ -102,7 +102,7 @@ pub fn rope(x: &Tensor, cos: &Tensor, sin: &Tensor, head_dim: usize) -> Result<T
     Tensor::cat(&parts, 2)?.reshape(x.shape())
 }
 
-/// The softmax of each row's logits at its `choices`; with `renormalise`, among those alone.
+/// The softmax of each row's logits at its `choices`. With `renormalise`, it is over the choices only.
 pub fn routing_weights(logits: &Tensor, choices: &Tensor, renormalise: bool) -> Result<Tensor> {
     if renormalise {
         return candle_nn::ops::softmax(&logits.gather(choices, 1)?, 1);

@@ -1,4 +1,4 @@
-//! Linear attention, with a square of scores for each sequence.
+//! Linear attention, in its quadratic form, with a matrix of scores for each sequence.
 
 use candle_core::{D, DType, Result, Tensor};
 

@@ -1,5 +1,5 @@
-//! The ops in plain candle. These forms define the ops and run on any device. The tests and
-//! `runner doctor` compare the CPU's and the GPU's forms with them.
+//! The reference implementations, in plain candle. They define the ops and run on any device. The tests and
+//! `runner doctor` compare the CPU's and the GPU's kernels with them.
 //!
 //! They avoid candle's fused ops, which cut the gradient, so `Tape::plain` can differentiate them.
 

@@ -1,5 +1,5 @@
-//! Losses and probabilities. Those of logits are computed in f64, since candle sums a long row one number
-//! after the other.
+//! Losses and probabilities. Softmaxes are computed in f64, since candle sums a long row sequentially, which loses
+//! precision in f32.
 
 use candle_core::{D, DType, Result, Tensor, Var};
 use candle_nn::ops::{log_softmax, softmax};
@@ -36,8 +36,8 @@ pub fn score(args: &ScoreArgs, logits: Tensor, scales: Option<&[f32]>) -> Result
             if log {
                 return overlap.maximum(f64::from(LK_FLOOR))?.log()?.neg();
             }
-            let share = (overlap.detach() * -f64::from(LK_DECAY))?.exp()?;
-            (&share * (p.exp()? * (p - q)?)?.sum(1)?)? + ((1.0 - share)? * (1.0 - overlap)?)?
+            let lambda = (overlap.detach() * -f64::from(LK_DECAY))?.exp()?;
+            (&lambda * (p.exp()? * (p - q)?)?.sum(1)?)? + ((1.0 - lambda)? * (1.0 - overlap)?)?
         }
     });
     let each = each.zip(args.objectives).map(|(losses, &(objective, _))| {
@@ -60,7 +60,7 @@ pub fn score(args: &ScoreArgs, logits: Tensor, scales: Option<&[f32]>) -> Result
     Ok((losses.detach().to_dtype(DType::F32)?, gradient.transpose()?))
 }
 
-/// Each row's mean smooth-L1 distance from `target`; and with `scales`, its gradient times those.
+/// Each row's mean smooth-L1 distance from `target`. With `scales`, also its gradient, with each row scaled.
 pub fn smooth_l1(
     states: &Tensor,
     target: &Tensor,

@@ -9,8 +9,8 @@ pub const QUINTIC: [f64; 3] = [3.4445, -4.7750, 2.0315];
 pub const ITERATIONS: usize = 5;
 pub const SMALLEST_NORM: f64 = 1e-7;
 
-/// `scale` clips the gradient. `rest1` and `rest2` are 1 − β, `keep` is what weight decay leaves, and `rate` and
-/// `correction` hold the two bias corrections.
+/// `scale` clips the gradient. `rest1` and `rest2` are 1 − β, and `keep` is the weight decay factor. `rate` is the
+/// learning rate with the first bias correction, and `correction` is the second.
 pub fn adamw(
     param: &Param,
     [first, second]: [&Tensor; 2],
@@ -26,14 +26,18 @@ pub fn adamw(
     param.set(&((param.master()? * keep)? - step)?)
 }
 
-/// The running mean becomes `past · mean + fresh · gradient`.
-pub fn muon(&MuonStep { param, mean, rate, keep, .. }: &MuonStep, past: f64, fresh: f64) -> Result<()> {
+/// The running mean becomes `momentum · mean + gradient_weight · gradient`.
+pub fn muon(
+    &MuonStep { param, mean, rate, keep, .. }: &MuonStep,
+    momentum: f64,
+    gradient_weight: f64,
+) -> Result<()> {
     let weight = param.master()?;
     let gradient = param.gradient()?;
     let rows = weight.dim(weight.rank() - 2)?;
     let cols = weight.dim(weight.rank() - 1)?;
-    mean.slice_set(&((mean * past)? + (&gradient * fresh)?)?, 0, 0)?;
-    let stack = ((&gradient * fresh)? + (mean * past)?)?.reshape(((), rows, cols))?;
+    mean.slice_set(&((mean * momentum)? + (&gradient * gradient_weight)?)?, 0, 0)?;
+    let stack = ((&gradient * gradient_weight)? + (mean * momentum)?)?.reshape(((), rows, cols))?;
     let steps: Vec<Tensor> =
         (0..stack.dim(0)?).map(|index| orthogonalise(&stack.get(index)?)).collect::<Result<_>>()?;
     gradient.zero_set()?;

@@ -9,7 +9,7 @@ use crate::ops::Oscillators;
 const STEP: f64 = 0.1;
 const DAMPING: f64 = 0.01;
 
-/// The gates `[rows, experts]` of one number for each row.
+/// The gates, as `[rows, experts]`. `signal` has one number for each row.
 pub fn gates(
     oscillators: &Oscillators,
     signal: &Tensor,
@@ -19,7 +19,7 @@ pub fn gates(
     let spread =
         Tensor::from_iter((0..count).map(|n| (TAU * n as f64 / count as f64) as f32), signal.device())?;
     let theta = (signal * TAU)?.broadcast_add(&spread)?;
-    // Only the damping sees the wrap, so the step's end needs none.
+    // Wraps the phases into [0, 2π). Only the damping depends on that, so they are not wrapped again after the step.
     let theta = (&theta - ((theta.detach() / TAU)?.floor()? * TAU)?)?;
     let coupling = factor.broadcast_mul(strengths)?.matmul(&factor.t()?)?;
     let slope = |theta: &Tensor| {
@@ -35,7 +35,7 @@ pub fn gates(
         total = (total + (&last * weight)?)?;
     }
     let theta = (theta + (total * (STEP / 6.0))?)?;
-    // The cosine of the gap between two angles is the product of their unit vectors.
+    // The cosine of the gap between two angles is the dot product of their unit vectors.
     let mean = Tensor::cat(&[theta.cos()?.sum_keepdim(1)?, theta.sin()?.sum_keepdim(1)?], 1)?;
     let unit = mean.broadcast_div(&(mean.sqr()?.sum_keepdim(1)? + 1e-24)?.sqrt()?)?;
     candle_nn::ops::softmax(&(unit.matmul(&oscillators.directions)? * oscillators.sharpness)?, 1)
