@@ -19,7 +19,7 @@ EXPERT = [f"moe.{name}{half}" for half in "12" for name in ("V", "scale", "U", "
 UNUSED = ("confidence_head", "salience_head")
 
 # The attention's sums: [rows, heads, d, d] and [rows, heads, d].
-Carry = tuple[Tensor, Tensor]
+State = tuple[Tensor, Tensor]
 
 
 def expert_directions(experts: int) -> Tensor:
@@ -37,20 +37,20 @@ def expert(u: Tensor, *weights: Tensor) -> Tensor:
     """One expert, or a batch of them, from the tensors that EXPERT names."""
 
     def half(x: Tensor, down: Tensor, scale: Tensor, up: Tensor, bias: Tensor) -> Tensor:
-        add_product = torch.addmm if x.dim() == 2 else torch.baddbmm
-        return add_product(bias.unsqueeze(-2), x @ down * scale, up.mT)
+        addmm = torch.addmm if x.dim() == 2 else torch.baddbmm
+        return addmm(bias.unsqueeze(-2), x @ down * scale, up.mT)
 
     return half(gelu(half(u, *weights[:4]), approximate="tanh"), *weights[4:])
 
 
-def experts_by_row(w: Weights, u: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+def experts_by_row(w: Weights, u: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
     rows, _, top = chosen.shape
     weights = [w[name].index_select(0, chosen.flatten()) for name in EXPERT]
     outputs = expert(u.repeat_interleave(top, 0), *weights).unflatten(0, (rows, top))
-    return (outputs * shares.view(rows, top, 1, 1)).sum(1)
+    return (outputs * gates.view(rows, top, 1, 1)).sum(1)
 
 
-def experts_by_token(w: Weights, u: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+def experts_by_token(w: Weights, u: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
     """Not compiled, since the sizes of the groups change at every step."""
     order = chosen.flatten().argsort()
     counts = chosen.flatten().bincount(minlength=len(w["moe.b1"])).tolist()
@@ -58,7 +58,7 @@ def experts_by_token(w: Weights, u: Tensor, chosen: Tensor, shares: Tensor) -> T
     groups = flat.index_select(0, tokens).split(counts)
     each = zip(groups, *(w[name].unbind() for name in EXPERT), strict=True)
     outputs = torch.cat([expert(group, *weights) for group, *weights in each if len(group)])
-    weighted = outputs * shares.flatten()[order, None]
+    weighted = outputs * gates.flatten()[order, None]
     return weighted.new_zeros(flat.shape).index_add(0, tokens, weighted).view(u.shape)
 
 
@@ -79,17 +79,17 @@ class Fractus:
             self.probe = (0.5 - torch.arange(width, device=device) % 2) / math.sqrt(width)
 
         sums = torch.zeros(case.batch, heads, head, head, device=device)
-        self.carries = [(sums, sums[..., 0].clone())] * len(self.weights)
+        self.states = [(sums, sums[..., 0].clone())] * len(self.weights)
         self.thought = torch.zeros(case.batch, 1, width, device=device)
         self.by_row = config["routing"] == "last"
         # One block is compiled for all of them, which takes a fraction of the time.
         self.block, self.head_loss = setting.compile(self.mix), setting.compile(self.score)
 
-    def attention(self, w: Weights, h: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
-        """Inside, the axes are [rows, heads, levels, sub-blocks, slots, d]."""
+    def attention(self, w: Weights, h: Tensor, state: State) -> tuple[Tensor, State]:
+        """Inside, the axes are [rows, heads, levels, sub-blocks, positions, d]."""
         (rows, length, width), dtype = h.shape, self.setting.dtype
         x = norm(w, "norm_attn", h).flatten(0, 1).to(dtype)
-        shape = (rows, 1, -1, math.gcd(length, SUB_BLOCK), *carry[1].shape[1:])
+        shape = (rows, 1, -1, math.gcd(length, SUB_BLOCK), *state[1].shape[1:])
         q, k, v = (
             torch.addmm(bias, x, matrix).view(shape).movedim(4, 1).contiguous()
             for matrix, bias in zip(w["attn.w_qkv"].unbind(), w["attn.b_qkv"].unbind(), strict=True)
@@ -97,7 +97,7 @@ class Fractus:
         q, k = (elu(part + self.offsets.view(-1, 1, 1, 1).to(dtype)) + 1 for part in (q, k))
         added = (k.mT @ v).float(), k.sum(-2, dtype=torch.float32)
         sums, totals = (
-            new.cumsum(3) + old[:, :, None, None] for new, old in zip(added, carry, strict=True)
+            new.cumsum(3) + old[:, :, None, None] for new, old in zip(added, state, strict=True)
         )
         scores = (q @ k.mT).tril()
         above = scores @ v + q @ (sums - added[0])
@@ -127,12 +127,12 @@ class Fractus:
         return (mean @ self.directions * (SHARPNESS / self.config["gate_temperature"])).softmax(-1)
 
     def mix(
-        self, w: Weights, h: Tensor, carry: Carry
-    ) -> tuple[Tensor, Carry, Tensor, list[Tensor] | None]:
-        """A block, with its load balance. With routing by token, it leaves the experts' inputs."""
-        mixed, carry = self.attention(w, h, carry)
+        self, w: Weights, h: Tensor, state: State
+    ) -> tuple[Tensor, State, Tensor, list[Tensor] | None]:
+        """A block and its balance loss. With routing by token, the caller runs the experts."""
+        mixed, state = self.attention(w, h, state)
         h = h + mixed
-        # Neighbours' gates would tie in bf16.
+        # The gates of neighbouring experts would tie in bf16.
         with torch.autocast(h.device.type, enabled=False):
             gates = self.gates(w, h[:, -1:] if self.by_row else h)
         experts = gates.shape[-1]
@@ -141,8 +141,8 @@ class Fractus:
         u = norm(w, "norm_moe", h).to(self.setting.dtype)
         routed = [u, chosen, best / best.sum(-1, keepdim=True)]
         if self.by_row:
-            return h + experts_by_row(w, *routed), carry, balance, None
-        return h, carry, balance, routed
+            return h + experts_by_row(w, *routed), state, balance, None
+        return h, state, balance, routed
 
     def score(self, h: Tensor, labels: Tensor) -> Tensor:
         return nll_loss(log_probabilities(h, self.trained["observe.weight"]), labels.flatten())
@@ -153,7 +153,7 @@ class Fractus:
         h = h + pad(self.thought, (0, 0, 0, h.shape[1] - 1))
         with self.setting.autocast():
             for index, w in enumerate(self.weights):
-                h, self.carries[index], balance, routed = self.block(w, h, self.carries[index])
+                h, self.states[index], balance, routed = self.block(w, h, self.states[index])
                 if routed:
                     h = h + experts_by_token(w, *routed)
                 balances.append(balance)

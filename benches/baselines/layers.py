@@ -26,7 +26,7 @@ class Task(Protocol):
 class Setting:
     case: Case
     device: torch.device
-    dtype: torch.dtype  # Of the matrix products, and of frozen weights.
+    dtype: torch.dtype  # Of the matmuls, and of frozen weights.
     compiled: bool
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +47,7 @@ class Setting:
 
 
 def under(weights: Weights, prefix: str) -> Weights:
-    """The weights whose names begin so, by the rest of their names, less any `.weight`."""
+    """The weights whose names start with `prefix`, without that prefix or a final `.weight`."""
     return {
         name.removeprefix(prefix).removesuffix(".weight"): weight
         for name, weight in weights.items()
@@ -61,19 +61,19 @@ def rotate(x: Tensor, angles: Angles) -> Tensor:
 
 
 class Layers:
-    """Activations are [rows, slots, width], or [rows, slots, heads, head size]."""
+    """Activations are [rows, positions, width], or [rows, positions, heads, head size]."""
 
     def __init__(self, setting: Setting, sizes: Sizes, positions: int) -> None:
         self.sizes, self.dtype = sizes, setting.dtype
-        rates = 1 / sizes.rope_base ** (torch.arange(0, sizes.head, 2) / sizes.head)
-        angles = (torch.arange(positions)[:, None, None] * rates).to(setting.device)
+        inv_freq = 1 / sizes.rope_base ** (torch.arange(0, sizes.head, 2) / sizes.head)
+        angles = (torch.arange(positions)[:, None, None] * inv_freq).to(setting.device)
         self.cos, self.sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
 
     def angles(self, positions: Tensor | slice) -> Angles:
         return self.cos[positions], self.sin[positions]
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Rounded once here, rather than by each product that reads it."""
+        """Rounded once here, rather than by each matmul that reads it."""
         return rms_norm(x, weight.shape, weight.to(x.dtype), self.sizes.eps).to(self.dtype)
 
     def project(self, w: Weights, name: str, x: Tensor, angles: Angles | None = None) -> Tensor:
@@ -105,12 +105,12 @@ class Layers:
         return x + linear(inner, w["mlp.down_proj"])
 
     def causal(self, w: Weights, x: Tensor, first: int = 0) -> Tensor:
-        """A layer's outputs from slot `first` on."""
+        """A layer's outputs from position `first` on."""
         u, length, bias = self.norm(x, w["input_layernorm"]), x.shape[1], None
         k, v = self.project(w, "k", u, self.angles(slice(length))), self.project(w, "v", u)
         if first:
-            slots = torch.arange(length, device=x.device)
-            bias = self.bias(slots <= slots[first:, None])[None]
+            positions = torch.arange(length, device=x.device)
+            bias = self.bias(positions <= positions[first:, None])[None]
             x, u = x[:, first:], u[:, first:].contiguous()
         q = self.project(w, "q", u, self.angles(slice(first, length)))
         return self.finish(w, x, self.attend(q, k, v, bias))
@@ -147,26 +147,26 @@ class Target:
         return self.layers.norm(self.layer(self.weights[-1], x, first), self.final_norm)
 
     @torch.no_grad()
-    def features(self, ids: Tensor, taps: Iterable[int]) -> Tensor:
+    def features(self, ids: Tensor, layer_ids: Iterable[int]) -> Tensor:
         x, outputs = embedding(ids, self.embedding).to(self.layers.dtype), []
         for index, w in enumerate(self.weights):
             x = self.layer(w, x)
-            if index in taps:
+            if index in layer_ids:
                 outputs.append(x)
         return torch.cat(outputs, -1)
 
     @torch.no_grad()
     def features_and_states(
-        self, ids: Tensor, taps: Iterable[int], first: int
+        self, ids: Tensor, layer_ids: Iterable[int], first: int
     ) -> tuple[Tensor, Tensor]:
-        """Both of the above in one pass. The last layer cannot be a tap."""
+        """`features` and `final_states` in one pass. `layer_ids` cannot include the last layer."""
         x, outputs = embedding(ids, self.embedding).to(self.layers.dtype), {}
         for index, w in enumerate(self.weights[:-1]):
             x = self.layer(w, x)
-            if index in taps:
+            if index in layer_ids:
                 outputs[index] = x
         states = self.layers.norm(self.layer(self.weights[-1], x, first), self.final_norm)
-        return torch.cat([outputs[tap] for tap in taps], -1), states
+        return torch.cat([outputs[index] for index in layer_ids], -1), states
 
 
 def log_probabilities(states: Tensor, head: Tensor) -> Tensor:

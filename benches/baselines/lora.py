@@ -1,7 +1,6 @@
 """The PEFT side of the LoRA benchmark: run its recipe, and write metrics as runner does."""
 
 import argparse
-import json
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benches.baselines.train import read_batches
 from benches.harness.case import Case
+from benches.harness.files import write_run
 
 
 def main() -> None:
@@ -43,11 +43,9 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         seconds = time.perf_counter() - start
-        figures = {"train.loss": loss.item(), "train.grad_norm": norm.item()}
-        log.append(figures | {"perf.step_seconds": seconds})
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
-    (args.out / "summary.json").write_text(json.dumps({"metrics": {}}) + "\n")
+        values = {"train.loss": loss.item(), "train.grad_norm": norm.item()}
+        log.append(values | {"perf.step_seconds": seconds})
+    write_run(args.out, log, {})
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """A model of `transformers` in f32, trained by a recipe of `benches.tools.families`."""
 
 import argparse
-import json
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from benches.baselines.layers import Setting
 from benches.baselines.train import train
 from benches.harness.case import Case
+from benches.harness.files import write_run
 
 # runner holds a part of each in every layer of a Gemma 4.
 PER_LAYER = ("embed_tokens_per_layer.weight", "per_layer_model_projection.weight")
@@ -50,9 +50,7 @@ def main() -> None:
     torch.set_num_threads(case.train["threads"])
     setting = Setting(case, torch.device("cpu"), torch.float32, args.compile)
     log = train(setting, Pretrained(setting, args.experts))
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
-    (args.out / "summary.json").write_text('{"metrics": {}}\n')
+    write_run(args.out, log, {})
 
 
 if __name__ == "__main__":

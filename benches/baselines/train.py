@@ -20,7 +20,7 @@ from benches.baselines.fractus import Fractus
 from benches.baselines.layers import Setting, Task, Weights
 from benches.harness.case import Case, layer_of
 from benches.harness.costs import NEWTON_SCHULZ_STEPS
-from benches.harness.files import Table
+from benches.harness.files import Table, write_run
 
 TASKS: dict[str, Callable[[Setting], Task]] = {
     "pretrained": Pruned,
@@ -35,7 +35,7 @@ TASKS: dict[str, Callable[[Setting], Task]] = {
 
 
 def orthogonalize(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each of a batch of matrices that are no taller than wide."""
+    """Newton-Schulz on a batch of matrices, which have no more rows than columns."""
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
@@ -48,8 +48,8 @@ def orthogonalize(x: Tensor, dtype: torch.dtype) -> Tensor:
 class Muon:
     """Matrices of one shape form a batch. torch.optim.Muon takes one at a time, always in bf16."""
 
-    def __init__(self, matrices: list[Tensor], setting: Setting, rule: Table) -> None:
-        self.rule, self.dtype = rule, setting.dtype
+    def __init__(self, matrices: list[Tensor], setting: Setting, config: Table) -> None:
+        self.config, self.dtype = config, setting.dtype
         self.orthogonalize = setting.compile(orthogonalize)
         by_shape = defaultdict(list)
         for matrix in matrices:
@@ -58,28 +58,28 @@ class Muon:
 
     @torch.no_grad()
     def step(self) -> None:
-        lr, momentum = self.rule["lr"], self.rule["momentum"]
+        lr, momentum = self.config["lr"], self.config["momentum"]
         for matrices, mean in self.groups:
             (rows, cols), gradients = mean.shape[1:], torch.stack([m.grad for m in matrices])
-            ahead = gradients.lerp_(mean.lerp_(gradients, 1 - momentum), momentum)
+            nesterov = gradients.lerp_(mean.lerp_(gradients, 1 - momentum), momentum)
             if rows > cols:
-                updates = self.orthogonalize(ahead.mT, self.dtype).mT.contiguous()
+                updates = self.orthogonalize(nesterov.mT, self.dtype).mT.contiguous()
             else:
-                updates = self.orthogonalize(ahead, self.dtype)
-            torch._foreach_mul_(matrices, 1 - lr * self.rule["weight_decay"])
+                updates = self.orthogonalize(nesterov, self.dtype)
+            torch._foreach_mul_(matrices, 1 - lr * self.config["weight_decay"])
             torch._foreach_add_(matrices, updates.unbind(), alpha=-lr * max(1, rows / cols) ** 0.5)
 
 
 def updates(setting: Setting, trained: Weights) -> list[Callable[[], object]]:
-    """The steps of the optimizers, and of the average."""
-    rules, rest = setting.case.recipe["optimizer"], dict(trained)
+    """The steps of the optimizers, and of the EMA."""
+    configs, rest = setting.case.recipe["optimizer"], dict(trained)
     steps: list[Callable[[], object]] = []
-    if "muon" in rules:
+    if "muon" in configs:
         names = [name for name, w in rest.items() if w.dim() == 2 and layer_of(name) is not None]
-        steps.append(Muon([rest.pop(name) for name in names], setting, rules["muon"]).step)
+        steps.append(Muon([rest.pop(name) for name in names], setting, configs["muon"]).step)
     for name, optimizer in {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}.items():
-        if name in rules:
-            steps.append(optimizer(list(rest.values()), fused=True, **rules[name]).step)
+        if name in configs:
+            steps.append(optimizer(list(rest.values()), fused=True, **configs[name]).step)
     if ema := setting.case.train.get("ema"):
         weights = [weight.detach() for weight in trained.values()]
         averages = [torch.zeros_like(weight) for weight in weights]
@@ -112,8 +112,8 @@ def train(setting: Setting, task: Task) -> list[Table]:
         if setting.device.type == "cuda":
             torch.cuda.synchronize()
         seconds = time.perf_counter() - start
-        figures = {"train.loss": loss.item(), "train.grad_norm": norm.item()}
-        log.append({"step": step + 1, **figures, "perf.step_seconds": seconds})
+        values = {"train.loss": loss.item(), "train.grad_norm": norm.item()}
+        log.append({"step": step + 1, **values, "perf.step_seconds": seconds})
     return log
 
 
@@ -136,9 +136,7 @@ def main() -> None:
 
     if setting.device.type == "cuda":
         metrics["perf.peak_device_memory_bytes"] = torch.cuda.max_memory_reserved()
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
-    (args.out / "summary.json").write_text(json.dumps({"metrics": metrics}) + "\n")
+    write_run(args.out, log, metrics)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,4 @@
-"""The workloads, and how their sides are run, measured and compared. It imports no torch."""
+"""The workloads, and how each is run, measured and compared. It does not import torch.
+
+A "side" is one program's run of a workload: runner, or PyTorch in eager or compiled mode.
+"""

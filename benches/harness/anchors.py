@@ -39,15 +39,18 @@ class Key:
 
 
 def draw_anchors(case: Case, step: int) -> list[list[int]]:
-    """For each row of a step, counted from 0, its anchors in rising order."""
+    """The sorted anchor positions of each row in a step's batch. Steps are counted from 0."""
     root = Key().at(case.recipe.get("seed", 0)).purpose("train")
     key, wanted = root.purpose("step").at(step).purpose("anchors"), case.model["anchors"]
 
     def draw(key: Key) -> list[int]:
         if case.model["kind"] in ("dflash", "dspark"):
-            places = range(case.prompt, case.length - 1)
-            return [places[key.permute(i, len(places))] for i in range(min(wanted, len(places)))]
-        places = range(case.prompt - 1, case.length - 1)
-        return [places[key.at(i).below(len(places))] for i in range(wanted)]
+            positions = range(case.prompt, case.length - 1)
+            return [
+                positions[key.permute(i, len(positions))]
+                for i in range(min(wanted, len(positions)))
+            ]
+        positions = range(case.prompt - 1, case.length - 1)
+        return [positions[key.at(i).below(len(positions))] for i in range(wanted)]
 
     return [sorted(draw(key.at(row))) for row in range(case.batch)]

@@ -1,4 +1,4 @@
-"""A workload's folder as it is read back, by the PyTorch side and by the count of its costs."""
+"""Reading a workload's folder, for the PyTorch baselines and for counting FLOPs and bytes."""
 
 import json
 import math
@@ -15,7 +15,7 @@ VOCABULARY_TABLES = ("d2t", "t2d")
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of a decoder like Llama."""
+    """The sizes of a Llama-like decoder. `head` is the size of one attention head."""
 
     vocab: int
     width: int
@@ -70,8 +70,8 @@ class Case:
         """How many of the target's layers a step runs."""
         if self.model["kind"] == "dflash":
             return max(self.model["target_layers"]) + 1
-        teaches = self.model["kind"] in ("eagle_lite", "dspark") or "kl" in self.losses
-        return Sizes.of(self.target).layers if teaches else 0
+        needs_all_layers = self.model["kind"] in ("eagle_lite", "dspark") or "kl" in self.losses
+        return Sizes.of(self.target).layers if needs_all_layers else 0
 
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:

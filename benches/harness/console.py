@@ -13,7 +13,7 @@ RELEASE_BUILD = ROOT / "target/release/runner"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> None:
-    """Markdown, with the columns after the first `labels` aligned right."""
+    """Print a Markdown table, with the columns after the first `labels` aligned right."""
     print(f"| {' | '.join(header)} |")
     print("|" + "---|" * labels + "---:|" * (len(header) - labels))
     for row in rows:

@@ -1,8 +1,8 @@
-"""What a step needs at least, whoever runs it: FLOPs of matrix products, and bytes of state.
+"""The least that any program needs for a step: matmul FLOPs, and bytes of weights and state.
 
-A product costs 2 FLOPs for each multiplication, once more for the gradient of each operand that
-needs one. Attention counts only the pairs that see each other, a head only the labelled rows, and
-a last layer only the rows that are read, but for its keys and values. Nothing is computed twice.
+A matmul costs 2 FLOPs per multiplication, and as much again for each operand that needs a gradient.
+Attention counts only unmasked pairs, and an LM head only the labelled rows. The last layer counts
+only the rows whose outputs are used, except for its keys and values. Nothing is recomputed.
 """
 
 import statistics
@@ -11,6 +11,7 @@ from benches.harness.anchors import draw_anchors
 from benches.harness.case import Case, Sizes, layer_of, stored_counts, stored_shapes
 from benches.harness.files import read_json
 
+# FLOPs per multiplication of the forward pass, with gradients for 0, 1 and 2 operands.
 FROZEN, ONE_GRADIENT, TRAINED = 2, 4, 6
 NEWTON_SCHULZ_STEPS = 5
 
@@ -20,14 +21,14 @@ def triangle(count: int) -> int:
 
 
 def layer(sizes: Sizes, queries: int, keys: int, pairs: int) -> int:
-    """Like the next, it counts the multiplications of a forward pass."""
+    """The multiplications in one layer's forward pass, with `pairs` unmasked query-key pairs."""
     each_query = sizes.width * (2 * sizes.heads * sizes.head + 3 * sizes.mlp)
     each_key = sizes.width * 2 * sizes.kv_heads * sizes.head
     return queries * each_query + keys * each_key + pairs * 2 * sizes.heads * sizes.head
 
 
 def decoder(sizes: Sizes, depth: int, length: int, read: int) -> int:
-    """Of one row, of which the last `read` outputs are read."""
+    """The multiplications in a forward pass over one sample, whose last `read` outputs are used."""
     last = layer(sizes, read, length, triangle(length) - triangle(length - read))
     return (depth - 1) * layer(sizes, length, length, triangle(length)) + last
 
@@ -141,7 +142,7 @@ def step_flops(case: Case) -> float:
 
 
 def state_bytes(case: Case) -> int:
-    """Trained weights, their gradients, optimizer state and average in f32; frozen ones in bf16."""
+    """Trained weights, their gradients, optimizer state and EMA in f32; frozen weights in bf16."""
     frozen, kept = 0, case.recipe.get("prune", {}).get("keep_layers", [])
     if "target" in case.recipe:
         run = [None, *range(case.target_depth())]

@@ -1,4 +1,4 @@
-"""Writing a recipe, and reading what a run recorded."""
+"""Writing a recipe, and reading and writing what a run records."""
 
 import json
 import statistics
@@ -31,3 +31,10 @@ def read_steps(run: Path) -> list[Table]:
 def median_seconds(steps: list[Table]) -> float:
     """The first fifth of the steps, and at least one, is warm-up."""
     return statistics.median(step["perf.step_seconds"] for step in steps[max(1, len(steps) // 5) :])
+
+
+def write_run(out: Path, steps: list[Table], metrics: Table) -> None:
+    """Write a baseline's metrics.jsonl and summary.json in runner's format."""
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
+    (out / "summary.json").write_text(json.dumps({"metrics": metrics}) + "\n")

@@ -64,7 +64,7 @@ def cached_answers(cache: Path) -> list[list[int]]:
 
 
 def labelling_recipe(job: Job) -> tuple[Path, str]:
-    """One whose only work is to answer prompts, and its size in words."""
+    """A recipe whose only work is to answer prompts, and a description of its size."""
     prompts, new_tokens = {"usual": (64, 64), "other": (23, 100), "tiny": (4, 8)}[job.size]
     lines = PROMPTS.read_bytes().splitlines(keepends=True)
     (job.folder / "prompts.jsonl").write_bytes(b"".join(lines[:prompts]))
@@ -91,7 +91,9 @@ def label(job: Job, recipe: Path, precision: str, notes: list[str]) -> tuple[Rat
     answers = cached_answers(scratch / "cache")
     took = re.search(r"^generating answers for .*: took ([\d.]+) s$", done.stderr, re.MULTILINE)
     if not took:
-        notes.append("runner gave no time for so short a stage: its whole run counts")
+        notes.append(
+            "the stage was too short for runner to print its time, so the whole run counts"
+        )
     seconds = float(took[1]) if took else done.seconds
     progress(f"  runner, {precision}: {seconds:.1f} s")
     return Rate(sum(map(len, answers)) / seconds, done.peak_bytes), answers
@@ -113,14 +115,14 @@ def labelling(job: Job) -> Inference:
     if len(answers) == 2:
         result.equal_share = sum(a == b for a, b in zip(*answers, strict=True)) / len(answers[0])
     result.notes.append(
-        "new tokens a second, with the prefill and without loading the model: by runner's own time "
-        "for its `answer` stage, and by the time inside eager `generate`, in f32 and in one batch"
+        "new tokens per second, including the prefill but not loading the model. runner's time is "
+        "its `answer` stage, and transformers' is eager `generate`, in f32 and in one batch"
     )
     return result
 
 
 def llama_cpp(job: Job, source: Path, kind: str, prompt: int, new_tokens: int) -> Rate:
-    """The better of its two forms of attention."""
+    """llama.cpp's rate with or without flash attention, whichever is higher."""
     model = job.folder / f"{kind}.gguf"
     if not model.is_file():
         flags: Command = ["--format", "gguf", "--dtype", kind.lower(), "--out", model]
@@ -131,7 +133,7 @@ def llama_cpp(job: Job, source: Path, kind: str, prompt: int, new_tokens: int) -
     ]
     done = run_child(command, job.scratch)
     rate = max(statistics.median(test["samples_ts"]) for test in json.loads(done.stdout))
-    progress(f"  llama.cpp, {kind}: {rate:.1f} tokens a second")
+    progress(f"  llama.cpp, {kind}: {rate:.1f} tokens/s")
     return Rate(rate, done.peak_bytes)
 
 
@@ -140,7 +142,7 @@ def decoding(job: Job) -> Inference:
 
 
 def decode(job: Job, model: Path, precision: str, kinds: list[str]) -> Inference:
-    """Against the best of llama.cpp's files of these kinds."""
+    """Compare runner with llama.cpp on the fastest of these GGUF types."""
     copies, new_tokens = {"usual": (1, 96), "other": (50, 48), "tiny": (1, 8)}[job.size]
     command: Command = [job.runner, "generate", model, "--json", "--precision", precision]
     command = [*command, "--prompt", " ".join([STORY] * copies), "--max-new-tokens", new_tokens]
@@ -152,7 +154,7 @@ def decode(job: Job, model: Path, precision: str, kinds: list[str]) -> Inference
         found = [re.findall(r"([\d.]+) tokens/s after the prefill", run.stderr) for run in runs]
         rate = statistics.median(float(rates[0]) for rates in found)
         result.ours = Rate(rate, max(run.peak_bytes for run in runs))
-        progress(f"  runner: {rate:.1f} tokens a second")
+        progress(f"  runner: {rate:.1f} tokens/s")
     if job.theirs and not shutil.which("llama-bench"):
         result.notes.append("llama.cpp is skipped, since `llama-bench` is not on PATH")
     elif job.theirs:

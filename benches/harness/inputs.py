@@ -36,7 +36,7 @@ def digest(value: object) -> str:
 
 
 def random_target(config: Table, folder: Path, scratch: Path) -> Path:
-    """Workloads with equal configs share it."""
+    """The folder of a target with random weights. Workloads with equal configs share it."""
     model = folder.parent / "models" / digest(config)
     if not (model / "config.json").is_file():
         run_child(module("tools.random_weights", json.dumps(config), model), scratch)

@@ -45,8 +45,8 @@ def five_rows(job: Job) -> Inference:
         for row in json.loads(done.stdout)
     )
     note = (
-        "passes a second over five sequences, against over one, with their short prefills. A "
-        "draft's five tokens share their keys, and so cost no more"
+        "forward passes per second at batch size 5 against batch size 1, including short prefills. "
+        "Verifying five draft tokens costs no more, since they share one KV cache"
     )
     return Inference(job.name, "5 rows", "1 row", five, one, notes=[note])
 

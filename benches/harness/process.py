@@ -19,7 +19,7 @@ Command = Sequence[str | int | Path]
 
 
 class ChildFailed(SystemExit):
-    """Unless it is caught, it shows the child's last words and exits with 1."""
+    """Unless it is caught, it prints the end of the child's output and exits with 1."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def run_child(
     child.returncode = os.waitstatus_to_exitcode(status)
     stdout, stderr = (log.read_text(errors="replace") for log in logs)
     if child.returncode not in success:
-        last_words = (stdout + stderr)[-4000:]
-        raise ChildFailed(f"{last_words}\n{' '.join(words)} exited with {child.returncode}")
+        tail = (stdout + stderr)[-4000:]
+        raise ChildFailed(f"{tail}\n{' '.join(words)} exited with {child.returncode}")
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Finished(stdout, stderr, seconds, peak_bytes)
 

@@ -1,4 +1,4 @@
-"""The results as Markdown. Every ratio is above 1 where runner is the better."""
+"""The results as Markdown. Every ratio is above 1 where runner is better."""
 
 import statistics
 
@@ -13,22 +13,22 @@ def cell(value: float | None, form: str) -> str:
     return "–" if value is None else format(value, form)
 
 
-def over(above: float | None, below: float | None) -> float | None:
+def divide(above: float | None, below: float | None) -> float | None:
     return None if above is None or below is None else above / below
 
 
-def figures(result: Training, name: str) -> tuple[float | None, float | None]:
-    """One of a side's figures for runner, and the lower of eager's and compiled's."""
+def both_sides(result: Training, name: str) -> tuple[float | None, float | None]:
+    """A field of `Side` for runner, and for PyTorch the lower of its eager and compiled values."""
     values = {side: getattr(measured, name) for side, measured in result.sides.items()}
     theirs = [values[side] for side in ("eager", "compiled") if values.get(side) is not None]
     return values.get("runner"), min(theirs, default=None)
 
 
 def ratios(result: Training | Inference) -> Ratios:
-    """Of speed, and of memory."""
+    """The speed ratio and the memory ratio."""
     if isinstance(result, Training):
-        seconds, peaks = figures(result, "seconds"), figures(result, "peak_bytes")
-        return over(seconds[1], seconds[0]), over(peaks[1], peaks[0])
+        seconds, peaks = both_sides(result, "seconds"), both_sides(result, "peak_bytes")
+        return divide(seconds[1], seconds[0]), divide(peaks[1], peaks[0])
     ours, theirs = result.ours, result.theirs
     if ours is None or theirs is None:
         return None, None
@@ -37,23 +37,23 @@ def ratios(result: Training | Inference) -> Ratios:
 
 def speed_row(result: Training) -> list[str]:
     seconds = {side: measured.seconds for side, measured in result.sides.items()}
-    both, rate = figures(result, "seconds"), result.machine["flops_per_second"]
+    both, rate = both_sides(result, "seconds"), result.machine["flops_per_second"]
     return [
         result.name,
         result.shape,
         *(cell(seconds.get(side), "#.3g") for side in ("runner", "eager", "compiled")),
-        *(cell(over(result.tokens, each), ",.0f") for each in both),
+        *(cell(divide(result.tokens, each), ",.0f") for each in both),
         cell(ratios(result)[0], ".2f"),
         f"{result.flops / 1e9:,.1f}",
         f"{rate / 1e9:,.0f}",
-        *(cell(over(result.flops / rate, each), ".0%") for each in both),
+        *(cell(divide(result.flops / rate, each), ".0%") for each in both),
         cell(result.loss_gap(), ".1e"),
     ]
 
 
 def memory_row(result: Training) -> list[str]:
-    peaks, imports = figures(result, "peak_bytes"), figures(result, "import_bytes")[1]
-    sizes = [cell(over(size, MIB), ",.0f") for size in (result.state_bytes, *peaks, imports)]
+    peaks, imports = both_sides(result, "peak_bytes"), both_sides(result, "import_bytes")[1]
+    sizes = [cell(divide(size, MIB), ",.0f") for size in (result.state_bytes, *peaks, imports)]
     return [result.name, *sizes, cell(ratios(result)[1], ".2f")]
 
 
@@ -120,11 +120,11 @@ def print_report(training: list[Training], inference: list[Inference], threads: 
     print("\n- A ratio above 1 favours runner.")
     if training:
         print(
-            "- A time is the median of a turn's steps, after the first fifth and at least one, and "
-            "then the mean of the turns. PyTorch gets the better of eager and compiled, for time "
-            "and for memory apart.\n"
-            "- A share is the FLOP/s of the matrix products that the step needs, over the median "
-            "of a large product's between the turns.\n"
+            "- A time is the median step of a run, averaged over the runs. The first fifth of the "
+            "steps, and at least one, is warm-up. PyTorch gets the better of eager and compiled, "
+            "separately for time and for memory.\n"
+            "- A share is the FLOP/s of the matmuls that the step needs, divided by the median "
+            "FLOP/s of a large matmul that is timed between the runs.\n"
             "- State is the weights, gradients and optimizer's state, with frozen weights in bf16. "
             "A peak is the process's RSS, or on a GPU what the allocator reserved. runner's "
             "includes its checkpoint and export."

@@ -16,7 +16,7 @@ from benches.harness.process import ChildFailed, Command, module, run_child
 from benches.harness.workloads import Workload
 
 SIDES = ("runner", "eager", "compiled", "padded")
-# As shares of the value. On random ids the loss says little of a model, so the first norm counts.
+# Relative. On random ids the loss says little, so the first gradient norm is checked too.
 LOSS_TOLERANCE = {"f32": 2e-4, "bf16": 1e-2}
 NORM_TOLERANCE = {"f32": 1e-2, "bf16": 1e-1}
 
@@ -74,7 +74,7 @@ def run_side(command: Command, on_gpu: bool, scratch: Path) -> Side:
 
 
 def mean_of(turns: list[Side]) -> Side:
-    """With the lowest peak, since a first turn's may be that of compiling."""
+    """The mean time and the lowest peak memory, since the first peak may include compiling."""
     seconds = statistics.mean(turn.seconds for turn in turns)
     return replace(min(turns, key=lambda turn: turn.peak_bytes), seconds=seconds)
 
@@ -115,7 +115,7 @@ def measure_training(
             if side != "compiled":
                 raise
             progress(str(failure))
-            notes.append("torch.compile failed, so eager stands for PyTorch")
+            notes.append("torch.compile failed, so PyTorch's results are from eager mode")
             queue = [other for other in queue if other != side] + ["eager"] * ("eager" not in turns)
             continue
         turns.setdefault(side, []).append(done)

@@ -32,10 +32,10 @@ class Workload:
         return replace(self, tables=self.tables | tables)
 
     def in_precision(self, precision: str) -> "Workload":
-        """A new draft's first steps overshoot. In bf16 not even PyTorch's two sides then agree."""
+        """In bf16 drafts get a lower learning rate, or even eager and compiled PyTorch disagree."""
         is_draft = self.tables["model"]["kind"] in DRAFTS
-        calmer = adamw(1e-5) if is_draft and precision == "bf16" else {}
-        return replace(self.having(calmer), precision=precision)
+        lower_lr = adamw(1e-5) if is_draft and precision == "bf16" else {}
+        return replace(self.having(lower_lr), precision=precision)
 
     def describe(self) -> str:
         partly = self.answer is not None and self.answer < self.length - 1
@@ -192,7 +192,7 @@ DFLASH = Workload(
 DSPARK = DFLASH.sized(kind="dspark", block_size=7, markov_rank=256).having(
     losses(cross_entropy=0.1, total_variation=1.8, confidence=1.0)
 )
-# The settings of recipes/fractus_1b.toml, less the second pass that a quarter of its steps draw.
+# The settings of recipes/fractus_1b.toml, without the second pass of scheduled sampling.
 FRACTUS_1B = Workload(
     {
         "model": fractus(1280, 16, 128, 2048, 64) | {"vocab_size": 50257, "routing": "last"},
@@ -202,7 +202,8 @@ FRACTUS_1B = Workload(
     batch=4,
     length=128,
 )
-# With the published router rounding picks the experts, so no two programs agree to f32's precision.
+# This changes the router: in the published one, rounding errors pick the experts, so no two
+# programs agree to f32 precision.
 FRACTUS = FRACTUS_1B.sized(
     **fractus(512, 6, 32, 1024, 32),
     vocab_size=16384,

@@ -1,4 +1,4 @@
-"""How soon a draft of SmolLM2-135M-Instruct is made. Each part starts from an empty cache.
+"""How long training a draft for SmolLM2-135M-Instruct takes. Each part starts from an empty cache.
 
 step: a step of smollm_eagle3.toml on stored states, against a live target.
 recipe: all of smollm_eagle3.toml, against the recipe and the binary of an earlier checkout.
@@ -70,8 +70,8 @@ def recipe(args: argparse.Namespace, scratch: Path) -> None:
 def first(args: argparse.Namespace, scratch: Path) -> None:
     done = run(args.runner, ROOT / "recipes/quickstart.toml", scratch, "run", args.set)
     names = ["eval.acceptance_length", "eval.speedup", "eval.speedup_low", "eval.speedup_high"]
-    figures = [f"{metric(scratch / 'run', name):.2f}" for name in names]
-    print_table(["Seconds", *names], [[f"{done.seconds:.0f}", *figures]], labels=0)
+    cells = [f"{metric(scratch / 'run', name):.2f}" for name in names]
+    print_table(["Seconds", *names], [[f"{done.seconds:.0f}", *cells]], labels=0)
 
 
 def main() -> None:

@@ -45,8 +45,8 @@ def main() -> None:
 
         def measure(size: str, label: str, command: Command) -> Side:
             side = run_side(command, False, folder)
-            figures = [f"{side.seconds:.2f}", f"{side.peak_bytes / MIB:,.0f}"]
-            rows.append([size, label, *figures, f"{side.losses[-1]:.4f}"])
+            cells = [f"{side.seconds:.2f}", f"{side.peak_bytes / MIB:,.0f}"]
+            rows.append([size, label, *cells, f"{side.losses[-1]:.4f}"])
             progress(", ".join(rows[-1]))
             return side
 

@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benches.harness.console import parse_with_runner
+from benches.harness.console import MIB, parse_with_runner, print_table
 from benches.harness.files import ROOT
 from benches.harness.process import Command, module, run_child
 
@@ -20,7 +20,7 @@ RECIPE = ROOT / "recipes/published/nanogpt_shakespeare.toml"
 STEPS = 2000
 SEEDS = [1337, 1338, 1339]
 # runner's exit code for a finished run that missed the published loss, as a shortened one will.
-MISSED_FIGURE = 3
+MISSED_EXPECTATION = 3
 
 
 @dataclass(frozen=True)
@@ -54,21 +54,20 @@ def pytorch_command(text: Path, steps: int, threads: int, seed: int) -> Command:
 def measure(command: Command) -> Measurement:
     with tempfile.TemporaryDirectory() as temporary:
         out = Path(temporary, "run")
-        done = run_child([*command, "--out", out], Path(temporary), success=(0, MISSED_FIGURE))
+        done = run_child([*command, "--out", out], Path(temporary), success=(0, MISSED_EXPECTATION))
         metrics = json.loads((out / "summary.json").read_bytes())["metrics"]
     return Measurement(
         done.seconds, metrics["perf.train_seconds"], metrics["eval.loss"], done.peak_bytes
     )
 
 
-def print_table(results: dict[str, Measurement]) -> None:
-    print("| Program | Whole process, s | In steps, s | Validation loss | Peak MiB |")
-    print("|---|" + "---:|" * 4)
+def print_results(results: dict[str, Measurement]) -> None:
+    header = ["Program", "Whole process, s", "In steps, s", "Validation loss", "Peak MiB"]
+    rows = []
     for name, result in results.items():
-        print(
-            f"| {name} | {result.wall_seconds:.1f} | {result.train_seconds:.1f} "
-            f"| {result.loss:.4f} | {result.peak_bytes / 2**20:.0f} |"
-        )
+        seconds = [f"{result.wall_seconds:.1f}", f"{result.train_seconds:.1f}"]
+        rows.append([name, *seconds, f"{result.loss:.4f}", f"{result.peak_bytes / MIB:.0f}"])
+    print_table(header, rows)
 
 
 def parse_args() -> argparse.Namespace:
@@ -90,8 +89,8 @@ def main() -> None:
         settings = (args.text, args.steps, args.threads, seed)
         results[f"runner, seed {seed}"] = measure(runner_command(args.runner, *settings))
         results[f"PyTorch, seed {seed}"] = measure(pytorch_command(*settings))
-    print_table(results)
-    print(f"\nSteps: {args.steps}; threads: {args.threads}.")
+    print_results(results)
+    print(f"Steps: {args.steps}; threads: {args.threads}.")
 
 
 if __name__ == "__main__":

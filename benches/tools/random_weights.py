@@ -19,8 +19,8 @@ from benches.harness.files import Table
 SEED = 0
 STD = 0.02
 POOL = 1 << 24
-# A prime, so that runs do not start where rows do.
-RUN = 1_000_003
+# Values copied from the pool at a time. A prime, so that chunks do not align with rows.
+CHUNK = 1_000_003
 DTYPES = {"BF16": torch.bfloat16, "F32": torch.float32}
 Shapes = dict[str, tuple[int, ...]]
 
@@ -34,16 +34,16 @@ def byte_size(name: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * DTYPES[stored_as(name)].itemsize
 
 
-def runs(name: str, count: int, pool: torch.Tensor) -> Iterator[torch.Tensor]:
+def chunks(name: str, count: int, pool: torch.Tensor) -> Iterator[torch.Tensor]:
     """A tensor's values, a part at a time."""
     if name.endswith(("norm.weight", "layer_scalar")):
         # Gemma 4 does not scale its scores. With keys of unit size, rounding would decide them.
         yield torch.ones(count) * (count**-0.5 if "k_norm" in name and count >= 256 else 1)
         return
     rng = random.Random(name)
-    for done in range(0, count, RUN):
-        start = rng.randrange(POOL - RUN)
-        yield pool[start : start + min(RUN, count - done)]
+    for done in range(0, count, CHUNK):
+        start = rng.randrange(POOL - CHUNK)
+        yield pool[start : start + min(CHUNK, count - done)]
 
 
 def write_shard(path: Path, shapes: Shapes, pool: torch.Tensor) -> None:
@@ -59,7 +59,7 @@ def write_shard(path: Path, shapes: Shapes, pool: torch.Tensor) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            for values in runs(name, math.prod(shapes[name]), pool):
+            for values in chunks(name, math.prod(shapes[name]), pool):
                 file.write(values.to(DTYPES[stored_as(name)]).view(torch.uint8).numpy())
 
 
@@ -83,7 +83,7 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     write_shard(args.out / WEIGHTS, decoder_shapes(args.config), random_pool())
-    # Last, so that a folder which has it is whole.
+    # Written last, so that a folder with a config.json is complete.
     (args.out / "config.json").write_text(json.dumps(args.config, indent=2) + "\n")
 
 

@@ -135,7 +135,7 @@ class Bench:
             return self.measure("--server", server, "--concurrency", self.args.concurrency)
 
 
-def figure(row: Table, name: str) -> str:
+def with_error(row: Table, name: str) -> str:
     known = (row[key] for key in (name, f"{name}_error") if row[key] is not None)
     return " ± ".join(f"{value:.3f}" for value in known)
 
@@ -144,10 +144,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the drafts, which a second run reuses")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
-    parser.add_argument("--steps", type=int, default=120, help="of training; default: 120")
+    parser.add_argument("--steps", type=int, default=120, help="training steps; default: 120")
     parser.add_argument("--limit", type=int, default=24, help="prompts, up to 32; default: 24")
-    parser.add_argument("--dtype", default="f16", help="of the GGUF files; default: f16")
-    parser.add_argument("--concurrency", type=int, default=8, help="in vLLM; default: 8")
+    parser.add_argument("--dtype", default="f16", help="the GGUF files' dtype; default: f16")
+    parser.add_argument("--concurrency", type=int, default=8, help="requests to vLLM; default: 8")
     bench = Bench(parse_with_runner(parser))
     servers = [("llama.cpp", "LLAMA_SERVER", bench.in_llama_cpp), ("vLLM", "VLLM", bench.in_vllm)]
     for name, variable, _ in servers:
@@ -164,8 +164,12 @@ def main() -> None:
         for name, row in rows.items():
             gap = row["acceptance_length"] / ours["acceptance_length"] - 1
             agree &= abs(gap) <= TOLERANCE
-            figures = [figure(row, "acceptance_length"), f"{gap:+.1%}", figure(row, "speedup")]
-            table.append([kind, name, *figures])
+            cells = [
+                with_error(row, "acceptance_length"),
+                f"{gap:+.1%}",
+                with_error(row, "speedup"),
+            ]
+            table.append([kind, name, *cells])
             progress(", ".join(table[-1]))
     print_table(["Draft", "In", "Acceptance length", "Against runner", "Speed-up"], table, labels=2)
     if not agree:
