@@ -342,6 +342,8 @@ fn what_a_draft_cannot_do_is_refused_by_name() {
         refusals.add(&project, &settings, project.attempt("bad", &settings).expect(2, &phrases));
     }
     refusals.assert_snapshot("drafts");
+    // DFlash's `anchors` has no upper limit, which must not lift that of another kind.
+    project.attempt("bad", &format!("{LITE} model.anchors=65537")).expect(2, &["`model.anchors`", "≤ 65536"]);
     project.write("mixed.jsonl", project.text("short.jsonl") + "\n" + &project.text("samples.jsonl"));
     project
         .attempt("mixed", &format!("{DFLASH} data.path=mixed.jsonl train.batch_size=1"))
