@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use signal_hook::low_level::signal_name;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The kind of failure, which decides the exit code.
@@ -28,6 +30,17 @@ impl Kind {
     }
 }
 
+/// What went wrong, for the few errors that a caller treats specially.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// A key that takes whole numbers has an invalid value.
+    ExpectedInteger,
+    /// A key that takes any number has an invalid value.
+    ExpectedNumber,
+    /// An expression reads a name that the recipe does not have.
+    UnknownName,
+}
+
 /// A stretch of text that a user wrote, to be underlined.
 #[derive(Debug, Clone)]
 pub struct Place {
@@ -40,6 +53,7 @@ pub struct Place {
 #[derive(Debug, Clone)]
 pub struct Details {
     pub kind: Kind,
+    pub cause: Option<Cause>,
     pub message: String,
     pub hint: Option<String>,
     /// The dotted recipe key to blame. Parts name keys; only the recipe knows where they were written.
@@ -54,7 +68,15 @@ pub struct Error(pub Box<Details>);
 
 impl Error {
     fn new(kind: Kind, message: String) -> Self {
-        Self(Box::new(Details { kind, message, hint: None, key: None, place: None, is_collective: false }))
+        Self(Box::new(Details {
+            kind,
+            cause: None,
+            message,
+            hint: None,
+            key: None,
+            place: None,
+            is_collective: false,
+        }))
     }
 
     pub fn input(message: impl Into<String>) -> Self {
@@ -66,12 +88,22 @@ impl Error {
     }
 
     pub fn stopped(signal: u8) -> Self {
-        Self::new(Kind::Stopped(signal), format!("stopped by signal {signal}"))
+        let name = match signal_name(signal.into()) {
+            Some("SIGINT") => "Ctrl-C (SIGINT)".into(),
+            Some(name) => name.into(),
+            None => format!("signal {signal}"),
+        };
+        Self::new(Kind::Stopped(signal), format!("stopped by {name}"))
             .hint("run the same command to continue")
     }
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());
+        self
+    }
+
+    pub fn caused_by(mut self, cause: Cause) -> Self {
+        self.0.cause = Some(cause);
         self
     }
 
