@@ -72,7 +72,7 @@ pub(super) fn point_to_alternatives(error: Error, recipe: &Recipe) -> Error {
         return error;
     }
     error.also(
-        "recipes/whisper_distill.toml needs only a small open model, and takes your own clips with \
+        "recipes/speech/whisper_distill.toml needs only a small open model, and takes your own clips with \
          --set data.path=FOLDER; recipes/voxtral_smoke.toml downloads nothing",
     )
 }

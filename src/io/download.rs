@@ -61,7 +61,7 @@ impl Store {
         let response = client.and_then(|client| client.get(url).send()?.error_for_status());
         let response = response.map_err(|error| failed(cause(&error)))?;
         let task = self.monitor.task(
-            format!("download {name}"),
+            format!("downloading {name}"),
             Unit::Bytes,
             0,
             response.content_length().unwrap_or(0),

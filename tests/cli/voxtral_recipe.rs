@@ -92,7 +92,7 @@ fn the_plan_counts_what_a_shortened_run_then_downloads() {
 
 #[test]
 fn a_refusal_by_the_hub_points_to_the_other_speech_recipes() {
-    let others = ["recipes/whisper_distill.toml", "recipes/voxtral_smoke.toml"];
+    let others = ["recipes/speech/whisper_distill.toml", "recipes/voxtral_smoke.toml"];
     for (gated, page) in [(MODEL, MODEL.into()), (DATASET, format!("datasets/{DATASET}"))] {
         let (project, hub) = serve(&tones(4));
         hub.gate(gated);

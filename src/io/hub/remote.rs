@@ -177,7 +177,7 @@ impl Remote {
                 request.send()?.error_for_status()
             });
         let response = response.map_err(|error| failed(cause(&error.without_url())))?;
-        let task = store.monitor.task(format!("download {name}"), Unit::Bytes, 0, size);
+        let task = store.monitor.task(format!("downloading {name}"), Unit::Bytes, 0, size);
         let path = self.snapshot().join(name);
         atomic::write_with(&path, |file| store.receive(response, file, &path, &task, &failed).map(drop))
     }
@@ -190,7 +190,7 @@ impl Remote {
         size: u64,
     ) -> Result<Result<(), HFError>> {
         let answered = Arc::new(AtomicBool::new(false));
-        let task = store.monitor.task(format!("download {name}"), Unit::Bytes, 0, size);
+        let task = store.monitor.task(format!("downloading {name}"), Unit::Bytes, 0, size);
         let progress = Progress(task, answered.clone());
         let start = Instant::now();
         let (sender, receiver) = std::sync::mpsc::channel();
@@ -254,7 +254,7 @@ impl Remote {
             }
             HFError::Request { source, .. } => Error::input(format!("cannot reach the hub for {id}: {}", cause(&source)))
                 .hint("check the network, HTTPS_PROXY and HF_ENDPOINT; or name a local copy"),
-            other => Error::failed(format!("cannot fetch {id}: {other}")).hint("run the same command again later"),
+            other => Error::failed(format!("cannot fetch {id} from the hub: {other}")).hint("run the same command again later"),
         }
     }
 }
