@@ -96,7 +96,7 @@ impl Gpu {
         spans: &[Span],
         states: Option<&Tensor>,
     ) -> Result<Value> {
-        let DeltaHeads { key_dim, value_dim, .. } = rule.heads;
+        let value_dim = rule.heads.value_dim;
         let numbers = spans.iter().flat_map(|span| [span.rows.start, span.rows.end, span.state, span.kept]);
         let scan = Scan {
             gpu: self.clone(),
