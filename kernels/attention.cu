@@ -12,7 +12,7 @@
 // `means` are `[key heads, rows]`: log₂ of the softmax's denominator, and the row's gradient · its output.
 #include "tile_matmuls.cuh"
 
-// One block's softmax overlaps another's matmuls. On an H100, a third block is worth having fewer registers.
+// Blocks per SM, so that one's softmax overlaps another's matmuls. On an H100, three are faster despite fewer registers.
 constexpr int RESIDENT_BLOCKS = WARPGROUPS && DIM == 64 ? 3 : 1;
 
 // One key head's share of the tensors.
@@ -122,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
     }
     finish_tiles();
     Warp<real> query_rows(query_tile);
-    float scale2 = scale * LOG2_E;
+    float scale_log2 = scale * LOG2_E;
     for (int key = own.first_key, turn = 0; key < own.end_key; key += STEP, turn++) {
         Scores scores;
         query_rows.score(scores, buffer(buffers, turn, 0));
@@ -132,13 +132,13 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
             float highest[2] = {LOWEST, LOWEST}, rescale[2];
             EACH_ENTRY(n, entry, STEP) highest[entry / 2] = fmaxf(highest[entry / 2], scores[n][entry]);
             UNROLL for (int half = 0; half < 2; half++) {
-                highest[half] = fmaxf(top[half], over_warp<4>(highest[half], Max()) * scale2);
+                highest[half] = fmaxf(top[half], over_warp<4>(highest[half], Max()) * scale_log2);
                 rescale[half] = fast_exp2(top[half] - highest[half]);
                 top[half] = highest[half];
                 total[half] *= rescale[half];
             }
             EACH_ENTRY(n, entry, STEP) {
-                scores[n][entry] = fast_exp2(scores[n][entry] * scale2 - top[entry / 2]);
+                scores[n][entry] = fast_exp2(scores[n][entry] * scale_log2 - top[entry / 2]);
                 total[entry / 2] += scores[n][entry];
             }
             EACH_ENTRY(n, entry, PADDED) sums[n][entry] *= rescale[entry / 2];
@@ -302,7 +302,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROWS, RESIDENT_BLOCKS)
         Warp<real>(value_tile).score(d_scores, buffer(buffers, turn, 1));
         overlap(row + STEP >= end, [&] { next = start(turn + 1, row + STEP); }, [&] {
             finish<1>(weights);
-            // Unless every row sees all of the warp's keys.
+            // Mask, unless every row attends to all 16 of the warp's keys.
             if (info[STEP - 1].low > own_key || info[0].high < own_key + 16) EACH_ENTRY(n, entry, STEP) {
                 int key = own_key + entry_row(entry), column = entry_column(n, entry);
                 if (key < info[column].low || key >= info[column].high) weights[n][entry] = LOWEST;

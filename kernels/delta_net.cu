@@ -72,7 +72,7 @@ extern "C" __global__ void delta_values_backward(SCAN, const real* grads, float*
     }
 }
 
-// Each value head's share in the gradients of its query and key, and each row's of the state in that of ln γ.
+// Partial gradients: of q and k for each value head, and of the log decay for each row of the state.
 // `restarts` has room for a state of each head, for each span and each RESTART rows. A lane reads only what it wrote.
 extern "C" __global__ void delta_keys_backward(SCAN, const real* grads, const float* errors, const float* d_deltas,
                                                float* restarts, float* d_queries, float* d_keys, float* d_log_decays) {

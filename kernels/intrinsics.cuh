@@ -87,7 +87,7 @@ __device__ inline unsigned long long matrix_descriptor(const void* start) {
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// The matmuls between the first two form a group. The third waits for all but the newest PENDING groups.
+// `wgmma_begin` and `wgmma_commit` enclose a group of matmuls. `wgmma_wait` waits for all but the newest PENDING groups.
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>

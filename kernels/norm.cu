@@ -63,24 +63,24 @@ extern "C" __global__ void norm_backward(const real* x, const real* gains, const
     i64 row = team.row;
     x += row * width;
     grads += row * width;
-    float mean = 0.0f, scale = 0.0f, along = 0.0f, level = 0.0f;
+    float mean = 0.0f, scale = 0.0f, mean_grad_xhat = 0.0f, mean_grad = 0.0f;
     if (row < rows) mean = at(statistics, 2 * row), scale = at(statistics, 2 * row + 1);
     ALONG_ROW(column) {
         i64 left = width - column;
         Pack value = load(x + column, left), grad = load(grads + column, left);
         Pack gain = load_gain(gains, column, width, offset);
         EACH(i) {
-            along += (value[i] - mean) * grad[i] * gain[i];
-            level += grad[i] * gain[i];
+            mean_grad_xhat += (value[i] - mean) * grad[i] * gain[i];
+            mean_grad += grad[i] * gain[i];
         }
     }
-    along = team.sum(along) * scale / width;
-    level = layer_norm ? team.sum(level) / width : 0.0f;
+    mean_grad_xhat = team.sum(mean_grad_xhat) * scale / width;
+    mean_grad = layer_norm ? team.sum(mean_grad) / width : 0.0f;
     ALONG_ROW(column) {
         i64 left = width - column;
         Pack value = load(x + column, left), grad = load(grads + column, left);
         Pack gain = load_gain(gains, column, width, offset);
-        EACH(i) grad[i] = scale * (grad[i] * gain[i] - level - (value[i] - mean) * scale * along);
+        EACH(i) grad[i] = scale * (grad[i] * gain[i] - mean_grad - (value[i] - mean) * scale * mean_grad_xhat);
         store(d_x + row * width + column, left, grad);
     }
 }

@@ -3,7 +3,7 @@
 #include "softmax.cuh"
 
 enum Kind { LABEL_ENTROPY, TARGET_ENTROPY, FORWARD_KL, REVERSE_KL, TOTAL_VARIATION, HYBRID_LK, LOG_LK };
-constexpr int MOST_OBJECTIVES = 8;
+constexpr int MAX_OBJECTIVES = 8;
 // As in src/ops/args.rs.
 constexpr float LK_DECAY = 3.0f, LK_FLOOR = 1e-5f;
 
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(512, 2)
     score(const float* logits, const float* target, const u32* labels, const u32* target_labels,
           const float* objectives, const float* scales, float* losses, u32* argmax, real* gradient, i64 count,
           i64 width, i64 target_width, i64 pitch, i64 target_pitch, i64 gradient_pitch) {
-    __shared__ Term terms[MOST_OBJECTIVES];
+    __shared__ Term terms[MAX_OBJECTIVES];
     i64 row = blockIdx.x, shared = width < target_width ? width : target_width;
     logits += row * pitch;
     target += row * target_pitch;

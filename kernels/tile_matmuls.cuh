@@ -3,7 +3,7 @@
 //     score(scores, tile)               scores = its rows · tileᵀ
 //     accumulate(sums, weights, tile)   sums += weights · tile
 //
-// Both only start the work. A result may be used after `finish`.
+// With wgmma both are asynchronous. Call `finish` before using a result.
 #pragma once
 
 #include "tiles.cuh"

@@ -72,7 +72,7 @@ pub struct EvalArguments {
     /// Ignore the penalties, suppressed tokens, top-k and top-p in the target's generation_config.json
     #[arg(long)]
     no_generation_config: bool,
-    /// `int8` quantizes the target's weights: about twice as fast on a CPU, but a few tokens change
+    /// `int8` quantizes the target's weights: faster on a CPU, but a few tokens change
     #[arg(long, value_enum, default_value_t)]
     precision: WeightPrecision,
     /// `auto`, `cpu`, `cuda` or `cuda:N`. A GPU computes in bf16

@@ -72,7 +72,7 @@ pub struct GenerateArguments {
     /// The random seed for sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// `int8` quantizes the model's weights: about twice as fast on a CPU, but a few tokens change
+    /// `int8` quantizes the model's weights: faster on a CPU, but a few tokens change
     #[arg(long, value_enum, default_value_t)]
     precision: WeightPrecision,
     /// `auto`, `cpu`, `cuda` or `cuda:N`. A GPU computes in bf16

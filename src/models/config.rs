@@ -36,7 +36,7 @@ pub struct TargetConfig {
     /// they keep the dtype that the run computes in.
     pub states_dtype: Option<StatesDtype>,
     /// `int8` quantizes the target's weight matrices to 8 bits. That halves their memory, and on a CPU makes
-    /// labelling and decoding about twice as fast. The draft then imitates the quantized target, and the metric
+    /// labelling and decoding faster. The draft then imitates the quantized target, and the metric
     /// `target.agreement` says how close that is to the original.
     #[serde(default)]
     pub precision: WeightPrecision,

@@ -26,9 +26,10 @@ impl Entry {
             if available < bytes {
                 self.store.monitor.warn(format!(
                     "the GPU has less free memory than when the stage {key} started, and the batch size is kept so \
-                     that the answers stay the same; if memory runs out, free the GPU, or start over with \
-                     `runner cache clear {key}`",
-                    key = self.key
+                     that the answers stay the same; if memory runs out, free the GPU, or delete {path} to go on with \
+                     smaller batches",
+                    key = self.key,
+                    path = path.display()
                 ));
             }
             return Ok(bytes);

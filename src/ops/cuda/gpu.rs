@@ -31,7 +31,7 @@ pub struct Gpu {
     ordinal: Option<usize>,
     driver: Arc<OnceLock<Box<dyn Driver>>>,
     checks: Arc<Checks>,
-    /// The newest of [`Self::repeated_list`], first.
+    /// The cache of [`Self::repeated_list`], newest first.
     lists: Arc<Mutex<VecDeque<SentList>>>,
     pub meter: Meter,
     /// The type of activations and of the weights that matmuls read.

@@ -8,7 +8,7 @@ use crate::ops::args::Scored;
 use crate::ops::{Objective, Truth};
 
 /// As in `objective.cu`.
-const MOST_OBJECTIVES: usize = 8;
+const MAX_OBJECTIVES: usize = 8;
 
 impl Gpu {
     pub fn score(
@@ -20,8 +20,8 @@ impl Gpu {
     ) -> Result<Scored> {
         let (rows, width) = logits.dims2()?;
         let count = objectives.len();
-        if count > MOST_OBJECTIVES {
-            bail!("score: {objectives:?} are more than {MOST_OBJECTIVES}");
+        if count > MAX_OBJECTIVES {
+            bail!("score: {objectives:?} are more than {MAX_OBJECTIVES}");
         }
         let table = objectives.iter().flat_map(|&(objective, weight)| match objective {
             Objective::CrossEntropy { target_labels } => [target_labels.into(), 1.0, weight],

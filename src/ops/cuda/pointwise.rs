@@ -17,7 +17,7 @@ fn kind(activation: Activation) -> (usize, f32) {
     }
 }
 
-/// The threads that share a row of a norm, each with up to two packs of it, and their grid.
+/// The threads per row of a norm, and the grid.
 fn norm_team(rows: usize, width: usize) -> (usize, Grid) {
     let packs = width.div_ceil(PACK);
     if packs <= 64 {

@@ -12,7 +12,7 @@ use crate::ops::{Backend, DeltaHeads, DeltaRule, Heads, Levels, Norm, Param, Seg
 /// decoding, with a few queries after a long context, alone and with such a block.
 pub fn attention(backend: &Backend, size: usize) -> Result<Vec<Tensor>> {
     let shapes: &[[usize; 3]] =
-        [&[[2, 3, 64], [1, 2, 128]][..], &[[3, 1, 6], [1, 1, 80], [1, 1, 256], [1, 1, 512]]][size];
+        [&[[2, 3, 64], [1, 2, 128], [1, 1, 80]][..], &[[3, 1, 6], [1, 1, 256], [1, 1, 512]]][size];
     let count = [77, 140][size];
     let causal = (0..count).map(|query| if query < 9 { 0..query + 1 } else { 9..query + 1 });
     let context = (0..count).map(|query| query / 40 * 50..query / 40 * 50 + query % 40 / 4 * 5);
