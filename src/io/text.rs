@@ -25,6 +25,20 @@ pub fn decoded(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(bytes)
 }
 
+/// Refuses UTF-32, and UTF-16 without a byte-order mark. Those often decode without an error, to text that is up to
+/// three quarters NULs. A few stray NULs pass.
+pub fn check_encoding(text: &str, path: &Path) -> Result<()> {
+    let nuls = text.bytes().filter(|&byte| byte == 0).count();
+    if nuls <= 1 + text.len() / 50 || nuls > text.len().div_ceil(4) * 3 {
+        return Ok(());
+    }
+    Err(Error::input(format!(
+        "{} has many NUL characters, so it is probably UTF-32, or UTF-16 without a byte-order mark",
+        path.display()
+    ))
+    .hint("save the file as UTF-8"))
+}
+
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     let too_large =
         || Error::input(format!("{} is larger than the limit of {} MiB", path.display(), max_bytes >> 20));
@@ -37,7 +51,9 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     if text.len() as u64 > max_bytes {
         return Err(too_large());
     }
-    String::from_utf8(text).reading(path).map_err(|error| error.hint("save the file as UTF-8"))
+    let text = String::from_utf8(text).reading(path).map_err(|error| error.hint("save the file as UTF-8"))?;
+    check_encoding(&text, path)?;
+    Ok(text)
 }
 
 /// Deserializes a value. An error names the field that is wrong.

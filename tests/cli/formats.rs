@@ -178,3 +178,21 @@ fn an_eagle3_keeps_its_own_embedding_whatever_its_config_calls_it() {
     let (other, is_kept) = start("own", theirs.neg().unwrap());
     assert!(other != loss && is_kept);
 }
+
+#[test]
+fn wide_text_that_would_decode_to_nuls_is_refused() {
+    let project = Project::new();
+    let recipe = "model={kind='llama',hidden_size=8,intermediate_size=8,num_hidden_layers=1,num_attention_heads=2}\n\
+                  data={kind='text',path='a.txt',tokenizer='char',seq_len=8}\n\
+                  optimizer.adamw.lr=1e-3\ntrain.steps=1\n";
+    project.write("text.toml", recipe);
+    let text = "To be, or not to be.\n".repeat(20);
+    let utf16 = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    let utf32 = |text: &str| Vec::from_iter(text.chars().flat_map(|own| u32::from(own).to_le_bytes()));
+    for bytes in [utf16, utf32(&text), utf32(&format!("\u{feff}{text}"))] {
+        project.write("a.txt", bytes);
+        project.command("text.toml").expect(2, &["a.txt has many NUL characters", "as UTF-8"]);
+    }
+    project.write("a.txt", format!("{text}\0{text}\0"));
+    project.command("text.toml").expect(0, &[]);
+}

@@ -13,6 +13,7 @@ use crate::data::tokens::Windows;
 use crate::data::{ContentKey, DataFile, FileTypes, read_rows};
 use crate::error::{Error, FileContext, Result};
 use crate::io::Store;
+use crate::io::text::check_encoding;
 
 pub const FILE_TYPES: FileTypes = FileTypes {
     extensions: &["txt", "jsonl", "ndjson", "json", "csv", "tsv", "parquet", "arrow"],
@@ -151,6 +152,9 @@ impl Text {
                     ))
                     .hint("save the file as UTF-8")
                 })?;
+                if at_start {
+                    check_encoding(text, Path::new(&file.name))?;
+                }
                 emit(text.replace("\r\n", "\n"), format!("{}, from line {line}", file.name), at_start)?;
                 line += lines(&buffer);
                 at_start &= buffer.is_empty();
